@@ -1,0 +1,1 @@
+"""Plans, engines and scheduling."""

@@ -1,0 +1,136 @@
+"""Answers "which releases assemble this?" from the measured instruction table.
+
+A statement's support is the intersection of every rule whose conditions its features meet.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from kbuild.cuda import ptx, targets
+from kbuild.cuda.ptx import Form
+from kbuild.cuda.releases import ReleaseSet
+from kbuild.cuda.tables import table
+
+_DETAIL_PREFIX = re.compile(r"\d+[/=]")
+
+
+class Rule(NamedTuple):
+    when: tuple[str, ...]  # features; one that starts with "!" must be absent
+    support: Mapping[str, str]
+    feature: str = ""  # ptxas's own name for it
+    isa: str = ""  # the PTX ISA version that ptxas asks for
+
+    def releases_on(self, target: str) -> ReleaseSet:
+        return targets.decode_support(self.support, target)
+
+
+class Limit(NamedTuple):
+    """One thing that keeps a statement from some of its target's releases."""
+
+    releases: ReleaseSet
+    certain: bool
+    rule: Rule | None = None
+    unknown: str = ""  # without a rule: what the table does not know
+
+
+def applies(conditions: tuple[str, ...], form: Form) -> bool | None:
+    """Does the form meet the conditions? None if that turns on a detail which is not known."""
+    result: bool | None = True
+    for condition in conditions:
+        feature = condition.lstrip("!")
+        prefix = _DETAIL_PREFIX.match(feature) if form.vague else None
+        if prefix and prefix[0] in form.vague:
+            result = None
+        elif (feature in form.features) != (feature == condition):
+            return False
+    return result
+
+
+class Instruction:
+    """What was measured about one instruction name."""
+
+    def __init__(self, name: str, record: Mapping[str, Any]) -> None:
+        self.name = name
+        self.rules = [
+            Rule(tuple(rule["when"].split()), rule["on"], rule.get("feature", ""), rule.get("isa", ""))
+            for rule in record["rules"]
+        ]
+        self._malformed = [tuple(conditions.split()) for conditions in record.get("malformed", ())]
+        # Per feature, a bit for each feature that some accepted form pairs it with.
+        self._partners = {feature: int(bits, 16) for feature, bits in record.get("pairs", {}).items()}
+        self._bit = {feature: 1 << index for index, feature in enumerate(self._partners)}
+
+    @property
+    def features(self) -> list[str]:
+        return list(self._partners)
+
+    def unknown(self, form: Form) -> str:
+        """What about this form no ptxas was seen to accept; empty if there is nothing."""
+        features = sorted(feature for feature in form.features if not ptx.is_detail(feature))
+        for feature in features:
+            if feature not in self._bit:
+                return f"{self.name} with {spell(feature)}"
+        needed = sum(self._bit[feature] for feature in features)
+        for feature in features:
+            if lacking := needed & ~self._partners[feature]:
+                other = next(other for other in features if self._bit[other] & lacking)
+                return f"{self.name} with both {spell(feature)} and {spell(other)}"
+        for conditions in self._malformed:
+            if applies(conditions, form):
+                return f"{self.name} with {' and '.join(map(spell, conditions))}"
+        return ""
+
+    def limits(self, form: Form, target: str) -> Iterator[Limit]:
+        if unknown := self.unknown(form):
+            yield Limit(0, False, unknown=unknown)
+            return
+        for rule in self.rules:
+            if (met := applies(rule.when, form)) is not False:
+                yield Limit(rule.releases_on(target), met is True, rule)
+
+
+def spell(condition: str) -> str:
+    """A rule's condition in words."""
+    if condition.startswith("!"):
+        return f"no {spell(condition[1:])}"
+    if condition.startswith("."):
+        modifier, _, rank = condition.partition("#")
+        return f"{modifier} in place {rank}" if rank else modifier
+    if condition.startswith("operands="):
+        return f"{condition.partition('=')[2]} operands"
+    position, kind, value = re.split(r"([:/=])", condition, maxsplit=1)
+    if kind == "/" and value.isdigit():
+        return f"{value}-bit operand {position}"
+    return f"operand {position} = {value}" if kind == "=" else f"{value} as operand {position}"
+
+
+def names() -> Mapping[str, Any]:
+    """Instruction names, special registers ("%clusterid") and directives (".maxclusterrank")."""
+    result: Mapping[str, Any] = table("ptx")
+    return result
+
+
+@functools.cache
+def lookup(name: str) -> Instruction | None:
+    return Instruction(name, names()[name]) if name in names() else None
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def limits(form: Form, target: str) -> tuple[Limit, ...]:
+    """Every rule that bears on the form, or else what is unknown about it."""
+    parsed = targets.parse(target)
+    if parsed is None or parsed.number < targets.OLDEST_MEASURED:
+        return (Limit(0, False, unknown=f"any instruction on {target}"),)
+    instruction = lookup(form.name)
+    if instruction is None:
+        return (Limit(0, False, unknown=form.name),)
+    return tuple(instruction.limits(form, target))
+
+
+def bare(name: str) -> Form:
+    """The form of a special register or a directive, which has no features."""
+    return Form(name, frozenset(), frozenset())

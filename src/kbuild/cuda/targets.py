@@ -1,0 +1,75 @@
+"""Compilation targets such as sm_100a."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kbuild.cuda import releases
+from kbuild.cuda.releases import Release, ReleaseSet
+from kbuild.cuda.tables import table
+
+# The instruction table starts at this compute capability.
+OLDEST_MEASURED = 70
+
+
+class Target(NamedTuple):
+    number: int
+    suffix: str  # "a": one chip; "f": a family; "": this chip and later ones
+
+    def __str__(self) -> str:
+        return f"sm_{self.number}{self.suffix}"
+
+
+@functools.cache
+def parse(name: str) -> Target | None:
+    match = re.fullmatch(r"(?:sm|compute)_([0-9]{2,3})([af]?)", name)
+    return Target(int(match[1]), match[2]) if match else None
+
+
+def normalise(name: str) -> str:
+    return name.strip().lower()
+
+
+def known() -> list[str]:
+    return list(table("releases")["targets"])
+
+
+def is_known(name: str) -> bool:
+    return name in table("releases")["targets"]
+
+
+def available(name: str) -> ReleaseSet:
+    """The releases that have this target."""
+    return releases.decode(table("releases")["targets"].get(name, {}).get("releases", ""))
+
+
+def oldest_isa(name: str) -> Release:
+    """The lowest `.version` under which `.target name` is legal."""
+    return releases.named(table("releases")["targets"][name]["ptx_isa"])
+
+
+def gencode(name: str) -> str:
+    return f"-gencode=arch={name.replace('sm_', 'compute_')},code={name}"
+
+
+def assembles_for(written: Target, wanted: Target) -> bool:
+    """Can PTX whose `.target` is `written` be assembled for `wanted`?"""
+    if written.suffix == "a":
+        return written == wanted
+    if written.suffix == "f" and written.number // 10 != wanted.number // 10:
+        return False
+    return written.number <= wanted.number
+
+
+def decode_support(support: Mapping[str, str], name: str) -> ReleaseSet:
+    """Read one target's releases from a table's {releases: targets} record; "*" is every other target."""
+    other = ""
+    for spelled, names in support.items():
+        if names == "*":
+            other = spelled
+        elif name in names.split():
+            return releases.decode(spelled) & available(name)
+    return releases.decode(other) & available(name)

@@ -1,0 +1,33 @@
+"""Every exception that kbuild raises on purpose."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class KbuildError(Exception):
+    """kbuild could not do the job. The message says why and what to do."""
+
+
+class ManifestError(KbuildError):
+    """A manifest cannot be read, or cannot be rewritten."""
+
+
+class SelectionError(KbuildError):
+    """A selection matches nothing, or is ambiguous."""
+
+
+class ToolchainError(KbuildError):
+    """No suitable compiler is available."""
+
+
+class SourceError(KbuildError):
+    """A source file is not text, or is past one of the analysis limits."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A suffix for a message that names the choices nearest to `word`; may be empty."""
+    import difflib
+
+    near = difflib.get_close_matches(word, sorted(set(choices)), n=3, cutoff=0.6)
+    return f"; did you mean {' or '.join(near)}?" if near else ""

@@ -1,0 +1,1 @@
+"""Formats in, entries out; selecting; byte-preserving edits."""

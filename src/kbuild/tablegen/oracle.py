@@ -1,0 +1,110 @@
+"""Asks ptxas about statements, thousands to a run."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from kbuild.cuda import releases
+from kbuild.toolchain.toolkit import Toolkit
+
+_PROLOGUE = """\
+.func nothing() { ret; }
+.func takes(.reg .b32 a) { ret; }
+.func (.reg .b32 b) gives() { ret; }
+.func (.reg .b32 b) maps(.reg .b32 a) { ret; }
+.visible .entry k() {
+.reg .b8 rb<300>; .reg .b16 rs<300>; .reg .b32 r<300>; .reg .b64 rd<300>; .reg .pred p<300>;
+.reg .f32 f<300>; .reg .f64 fd<300>;
+label:
+labels: .branchtargets label;
+prototype: .callprototype (.reg .b32 _) _ (.reg .b32 _);
+procedure: .callprototype _ (.reg .b32 _);
+"""
+_FIRST_WITH_B128 = releases.Release(8, 3)
+# An error on the last line stops ptxas before code generation, and shows that it read that far.
+_SENTINEL = "no_such_instruction;"
+_MESSAGE = re.compile(r", line (\d+); (error|fatal) *: (.*)")
+_BATCH = 4000
+
+
+def header(isa: object, target: str) -> str:
+    return f".version {isa}\n.target {target}\n.address_size 64\n"
+
+
+class Ptxas:
+    def __init__(self, toolkit: Toolkit) -> None:
+        self.program = str(toolkit.ptxas)
+        self.release = toolkit.release
+        # Pieces of syntax that end this release's parse, so that each costs one restart and not one a use.
+        self._parses: dict[str, bool] = {}
+
+    def run(self, module: str, target: str) -> tuple[bool, str]:
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "m.ptx").write_text(module)
+            command = [self.program, f"-arch={target}", "m.ptx", "-o", "m.cubin"]
+            done = subprocess.run(command, cwd=scratch, capture_output=True, timeout=600)
+        return done.returncode == 0, done.stderr.decode("latin-1")
+
+    def _opening(self, target: str, isa: releases.Release | None) -> str:
+        isa = isa or releases.ptx_isa(self.release)
+        wide = ".reg .b128 rq<300>;\n" if isa >= _FIRST_WITH_B128 and int(target[3:].rstrip("af")) >= 70 else ""
+        return header(isa, target) + _PROLOGUE + wide
+
+    def assembles(self, statement: str, target: str) -> tuple[bool, str]:
+        """The full verdict on one statement, code generation included."""
+        return self.run(f"{self._opening(target, None)}{statement}\nret;\n}}\n", target)
+
+    def _ask(self, batch: Sequence[str], target: str, isa: releases.Release | None) -> tuple[list[list[str]], bool]:
+        """The errors of as many statements as ptxas read, and whether the last of them stopped it."""
+        opening = self._opening(target, isa)
+        said = self.run(opening + "\n".join([*batch, _SENTINEL, "}\n"]), target)[1]
+        errors: list[list[str]] = [[] for _ in range(len(batch) + 2)]
+        first = opening.count("\n") + 1
+        for line, severity, message in _MESSAGE.findall(said):
+            index = min(int(line) - first, len(batch) + 1)
+            if index < 0:
+                raise RuntimeError(f"ptxas {self.release} rejects the probe's prologue on {target}: {message}")
+            errors[index].append(message)
+            if severity == "fatal" and index < len(batch):
+                return errors[: index + 1], True
+        if any(_SENTINEL[:-1] in message for message in errors[len(batch)]):
+            return errors[: len(batch)], False
+        if len(batch) == 1:
+            return [["ptxas crashed"]], False
+        return self._ask(batch[: len(batch) // 2], target, isa)
+
+    @staticmethod
+    def _pieces(statement: str) -> list[str]:
+        mnemonic, _, operands = statement[:-1].partition(" ")
+        name, *modifiers = mnemonic.split(".")
+        pieces = [f"{name}.{word};" if "tcgen05" in name else f"mov.{word};" for word in modifiers if ":" in word]
+        return [*pieces, f"mov {operands};"] if "{" in operands or "|" in operands else pieces
+
+    def errors(self, statements: Sequence[str], target: str, isa: releases.Release | None = None) -> list[list[str]]:
+        """For each statement, what the front end of ptxas has against it."""
+        result: list[list[str]] = [["syntax error"]] * len(statements)
+        position, size = 0, _BATCH
+        while position < len(statements):
+            bad = {piece for piece, parses in self._parses.items() if not parses}
+            window = range(position, min(position + size, len(statements)))
+            chosen = [i for i in window if not bad or bad.isdisjoint(self._pieces(statements[i]))]
+            errors, stopped = self._ask([statements[i] for i in chosen], target, isa) if chosen else ([], False)
+            for index, messages in zip(chosen, errors, strict=False):
+                result[index] = messages
+            if stopped:
+                self._blame(statements[chosen[len(errors) - 1]], target)
+            position = window.stop if len(errors) == len(chosen) else chosen[len(errors)]
+            size = max(size // 4, 200) if stopped else min(size * 2, _BATCH * 4)
+        return result
+
+    def _blame(self, statement: str, target: str) -> None:
+        for piece in self._pieces(statement):
+            if piece not in self._parses:
+                errors, stopped = self._ask([piece], target, None)
+                self._parses[piece] = not (stopped and any("Parsing error" in error for error in errors[0]))
+            if not self._parses[piece]:
+                return
