@@ -9,6 +9,7 @@ import functools
 import re
 from typing import NamedTuple
 
+from kbuild import files
 from kbuild.errors import SourceError
 
 STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
@@ -95,6 +96,7 @@ class SourceFile:
             raise SourceError("it is a binary file, not source text")
         self.path = path
         self.text = content.decode("latin-1")
+        self.summaries: dict[object, object] = {}  # what later stages learn about the whole file
 
     @functools.cached_property
     def code(self) -> str:
@@ -109,6 +111,25 @@ class SourceFile:
             if not code[code.rfind("\n", 0, start) + 1 : start].strip():
                 found.append(Directive(start, match.end(), match[1], match[2].strip()))
         return found
+
+    @functools.cached_property
+    def next_branch(self) -> dict[int, int]:
+        """For each `#if`, `#elif` and `#else`, the index of the directive that ends its branch."""
+        result: dict[int, int] = {}
+        opened: list[int] = []
+        for index, directive in enumerate(self.directives):
+            if directive.keyword in ("elif", "elifdef", "elifndef", "else", "endif"):
+                if not opened:
+                    raise self._error(directive, f"#{directive.keyword} has no #if")
+                result[opened.pop()] = index
+            if directive.keyword in ("if", "ifdef", "ifndef", "elif", "elifdef", "elifndef", "else"):
+                opened.append(index)
+        if opened:
+            raise self._error(self.directives[opened[-1]], "this branch has no #endif")
+        return result
+
+    def _error(self, directive: Directive, message: str) -> SourceError:
+        return SourceError(f"{files.shown(self.path)}:{self.line_and_column(directive.start)[0]}: {message}")
 
     def line_and_column(self, offset: int) -> tuple[int, int]:
         start = self.text.rfind("\n", 0, offset) + 1

@@ -134,3 +134,16 @@ def limits(form: Form, target: str) -> tuple[Limit, ...]:
 def bare(name: str) -> Form:
     """The form of a special register or a directive, which has no features."""
     return Form(name, frozenset(), frozenset())
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def targets_with(form: Form) -> tuple[str, ...]:
+    """The targets on which some release assembles a form that the table knows."""
+    instruction = lookup(form.name)
+    rules = [rule for rule in instruction.rules if applies(rule.when, form)] if instruction else []
+    return tuple(
+        target
+        for target in targets.known()
+        if int(target[3:].rstrip("af")) >= targets.OLDEST_MEASURED
+        and functools.reduce(int.__and__, (rule.releases_on(target) for rule in rules), -1)
+    )

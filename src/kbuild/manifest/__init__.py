@@ -1,1 +1,1 @@
-"""Formats in, entries out; selecting; byte-preserving edits."""
+"""Formats in, entries out; selecting; edits that keep every other byte."""

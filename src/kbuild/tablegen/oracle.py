@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -27,12 +28,25 @@ procedure: .callprototype _ (.reg .b32 _);
 _FIRST_WITH_B128 = releases.Release(8, 3)
 # An error on the last line stops ptxas before code generation, and shows that it read that far.
 _SENTINEL = "no_such_instruction;"
-_MESSAGE = re.compile(r", line (\d+); (error|fatal) *: (.*)")
+_MESSAGE = re.compile(r"^ptxas (.*?), line (\d+); (error|fatal) *: (.*)", re.M)
 _BATCH = 4000
 
 
 def header(isa: object, target: str) -> str:
     return f".version {isa}\n.target {target}\n.address_size 64\n"
+
+
+@functools.lru_cache(maxsize=1 << 17)
+def _pieces(statement: str) -> tuple[str, ...]:
+    """Small statements that each hold one piece of this one's syntax."""
+    mnemonic, _, operands = statement[:-1].partition(" ")
+    name, *modifiers = mnemonic.split(".")
+    opcode = name if name == "tcgen05" else "mov"
+    pieces = [f"{opcode}.{word};" for word in modifiers if ":" in word]
+    for address in re.findall(r"\[[^\]]*,[^\]]*\]", operands):
+        plain = re.sub(r"\{[^}]*\}", "{r0}", re.sub(r"\br[a-z]?0\b", "r0", address))
+        pieces.append(f"mov r0, {plain};")
+    return tuple(pieces)
 
 
 class Ptxas:
@@ -64,25 +78,21 @@ class Ptxas:
         said = self.run(opening + "\n".join([*batch, _SENTINEL, "}\n"]), target)[1]
         errors: list[list[str]] = [[] for _ in range(len(batch) + 2)]
         first = opening.count("\n") + 1
-        for line, severity, message in _MESSAGE.findall(said):
+        unattributed = []
+        for file, line, severity, message in _MESSAGE.findall(said):
             index = min(int(line) - first, len(batch) + 1)
-            if index < 0:
-                raise RuntimeError(f"ptxas {self.release} rejects the probe's prologue on {target}: {message}")
+            if index < 0 or file != "m.ptx":
+                # ptxas rewrites some statements, and reports a fault in the result without saying whose it is.
+                unattributed.append(message)
+                continue
             errors[index].append(message)
-            if severity == "fatal" and index < len(batch):
+            if severity == "fatal" and index < len(batch) and not unattributed:
                 return errors[: index + 1], True
-        if any(_SENTINEL[:-1] in message for message in errors[len(batch)]):
+        if not unattributed and any(_SENTINEL[:-1] in message for message in errors[len(batch)]):
             return errors[: len(batch)], False
         if len(batch) == 1:
-            return [["ptxas crashed"]], False
+            return [unattributed or ["ptxas crashed"]], False
         return self._ask(batch[: len(batch) // 2], target, isa)
-
-    @staticmethod
-    def _pieces(statement: str) -> list[str]:
-        mnemonic, _, operands = statement[:-1].partition(" ")
-        name, *modifiers = mnemonic.split(".")
-        pieces = [f"{name}.{word};" if "tcgen05" in name else f"mov.{word};" for word in modifiers if ":" in word]
-        return [*pieces, f"mov {operands};"] if "{" in operands or "|" in operands else pieces
 
     def errors(self, statements: Sequence[str], target: str, isa: releases.Release | None = None) -> list[list[str]]:
         """For each statement, what the front end of ptxas has against it."""
@@ -91,18 +101,18 @@ class Ptxas:
         while position < len(statements):
             bad = {piece for piece, parses in self._parses.items() if not parses}
             window = range(position, min(position + size, len(statements)))
-            chosen = [i for i in window if not bad or bad.isdisjoint(self._pieces(statements[i]))]
+            chosen = [i for i in window if not bad or bad.isdisjoint(_pieces(statements[i]))]
             errors, stopped = self._ask([statements[i] for i in chosen], target, isa) if chosen else ([], False)
             for index, messages in zip(chosen, errors, strict=False):
                 result[index] = messages
             if stopped:
                 self._blame(statements[chosen[len(errors) - 1]], target)
             position = window.stop if len(errors) == len(chosen) else chosen[len(errors)]
-            size = max(size // 4, 200) if stopped else min(size * 2, _BATCH * 4)
+            size = min(max(2 * len(errors), 50) if len(errors) < len(chosen) else 2 * size, _BATCH * 4)
         return result
 
     def _blame(self, statement: str, target: str) -> None:
-        for piece in self._pieces(statement):
+        for piece in _pieces(statement):
             if piece not in self._parses:
                 errors, stopped = self._ask([piece], target, None)
                 self._parses[piece] = not (stopped and any("Parsing error" in error for error in errors[0]))

@@ -1,0 +1,153 @@
+"""Small tools for reading C++ without parsing it. They work on text whose literals are masked."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from kbuild.analysis.source import CHARACTER, STRING
+
+NAME = re.compile(r"[A-Za-z_$][\w$]*")
+_PARENS = r"\((?:[^()]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*\)"
+_LITERAL = re.compile(rf"{STRING}|{CHARACTER}")
+_ATTRIBUTE = re.compile(
+    rf"_(?:_launch_bounds__|_attribute__|_align__|_cluster_dims__|_maxnreg__|_block_size__|_declspec|Pragma)\s*{_PARENS}"
+)
+_OTHER_NOISE = (re.compile(rf"alignas\s*{_PARENS}"), re.compile(r"\[\[[^\[\]]*\]\]"), re.compile(r"#[^\n]*"))
+_BRACKET = re.compile(r"[(\[{]|([)\]}])")
+_ANGLE = re.compile(r"<<=?|<=|->|>=|[<>(\[{)\]};]")
+_SEPARATOR = re.compile(r"[,(\[{]|(?<=[\w$])\s*<(?![<=])")
+_SPACE = re.compile(r"\s*")
+_LONGEST_TEMPLATE_ID = 4000
+
+
+def _blank(match: re.Match[str]) -> str:
+    return " " * len(match[0])
+
+
+def masked(text: str) -> str:
+    """Blank out attributes, pragmas and the insides of string literals; the length stays."""
+    text = _LITERAL.sub(lambda match: match[0][0] + " " * (len(match[0]) - 2) + match[0][0], text)
+    for pattern in (_ATTRIBUTE, *_OTHER_NOISE):
+        text = pattern.sub(_blank, text)
+    return text
+
+
+def skip_space(text: str, position: int) -> int:
+    match = _SPACE.match(text, position)
+    return match.end() if match else position
+
+
+def skip_space_back(text: str, position: int) -> int:
+    while position > 0 and text[position - 1].isspace():
+        position -= 1
+    return position
+
+
+def is_name_character(character: str) -> bool:
+    return character.isalnum() or character in ("_", "$")
+
+
+def name_before(text: str, position: int) -> tuple[str, int]:
+    """The identifier that ends at `position`, white space aside, and its start."""
+    end = start = skip_space_back(text, position)
+    while start > 0 and is_name_character(text[start - 1]):
+        start -= 1
+    return text[start:end], start
+
+
+def occurrences(text: str, name: str, start: int = 0, end: int | None = None) -> Iterator[int]:
+    while name and (start := text.find(name, start, end)) >= 0:
+        after = start + len(name)
+        if not is_name_character(text[start - 1 : start]) and not is_name_character(text[after : after + 1]):
+            yield start
+        start = after
+
+
+def closing(text: str, opening: int) -> int:
+    """The bracket that closes the one at `opening`; the end of the text if none does."""
+    depth = 0
+    for mark in _BRACKET.finditer(text, opening):
+        depth += -1 if mark[1] else 1
+        if depth == 0:
+            return mark.start()
+    return len(text)
+
+
+def opening(text: str, closer: int) -> int:
+    """The bracket or angle that the one at `closer` closes."""
+    opens, closes = ("<", ">") if text[closer] == ">" else ("([{", ")]}")
+    depth = 0
+    for position in range(closer, max(closer - _LONGEST_TEMPLATE_ID, -1), -1):
+        depth += (text[position] in closes) - (text[position] in opens)
+        if depth == 0:
+            return position
+    return closer
+
+
+def closing_angle(text: str, opener: int) -> int | None:
+    """None if the `<` at `opener` is a comparison."""
+    depth, position = 0, opener
+    while mark := _ANGLE.search(text, position, opener + _LONGEST_TEMPLATE_ID):
+        position = mark.end()
+        if mark[0] in "([{":
+            position = closing(text, mark.start()) + 1
+        elif mark[0] in ")]};":
+            return None
+        elif mark[0] in ("<", ">"):
+            depth += 1 if mark[0] == "<" else -1
+            if depth == 0:
+                return mark.start()
+    return None
+
+
+def split_arguments(text: str) -> list[str]:
+    parts, start, position = [], 0, 0
+    while mark := _SEPARATOR.search(text, position):
+        position = mark.end()
+        if mark[0] == ",":
+            parts.append(text[start : mark.start()].strip())
+            start = position
+        elif mark[0][-1] == "<":
+            # `a < b, c > d` is two comparisons, unless what follows could follow a template's arguments.
+            end = closing_angle(text, position - 1)
+            if end is not None and (mark[0] == "<" or not NAME.match(text[end + 1 :].lstrip())):
+                position = end + 1
+        else:
+            position = closing(text, mark.start()) + 1
+    last = text[start:].strip()
+    return [*parts, last] if last or parts else []
+
+
+def flattened(text: str) -> str:
+    """The text with the insides of brackets and of template arguments blanked."""
+    parts, done, position = [], 0, 0
+    while mark := _SEPARATOR.search(text, position):
+        position = mark.end()
+        end = None if mark[0] == "," else (closing_angle if mark[0][-1] == "<" else closing)(text, position - 1)
+        if end is not None:
+            parts += [text[done:position], " " * (end - position)]
+            done = position = end
+    return "".join(parts) + text[done:]
+
+
+def postfix_before(text: str, position: int) -> int:
+    """The start of the name, with its calls, subscripts, members and qualifiers, that ends at `position`."""
+    start = position
+    for _ in range(64):
+        end = skip_space_back(text, start)
+        if end and text[end - 1] in ")]}>" and not text.endswith("->", 0, end):
+            start = opening(text, end - 1)
+            word = name_before(text, start)[0]
+            if start == end - 1 or word in ("if", "while", "for", "return", "else", "constexpr", "switch"):
+                return start if word in ("return", "else") else end
+            continue
+        word, word_start = name_before(text, end)
+        if not word:
+            break
+        end = skip_space_back(text, start := word_start)
+        joint = next((joint for joint in (".", "->", "::") if text.endswith(joint, 0, end)), None)
+        if joint is None:
+            break
+        start = end - len(joint)
+    return start

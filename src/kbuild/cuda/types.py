@@ -1,0 +1,57 @@
+"""The built-in and the vector types of CUDA C++, in one spelling each."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+_SIZES = {"bool": 1, "char": 1, "signed char": 1, "short": 2, "int": 4, "long": 8, "long long": 8}
+_SIZES |= {"float": 4, "double": 8, "__half": 2, "__half2": 4, "__nv_bfloat16": 2, "__nv_bfloat162": 4}
+_SIZES |= {"__nv_fp8_e4m3": 1, "__nv_fp8_e5m2": 1, "__int128": 16, "void": 0}
+_ALIASES = {
+    **{"half": "__half", "half2": "__half2", "nv_half": "__half", "nv_half2": "__half2"},
+    **{"nv_bfloat16": "__nv_bfloat16", "nv_bfloat162": "__nv_bfloat162"},
+    **{"int8_t": "signed char", "int16_t": "short", "int32_t": "int", "int64_t": "long"},
+    **{"uint8_t": "unsigned char", "uint16_t": "unsigned short", "uint32_t": "unsigned int"},
+    **{"uint64_t": "unsigned long", "size_t": "unsigned long", "uintptr_t": "unsigned long"},
+    **{"unsigned": "unsigned int", "uint": "unsigned int", "signed": "int", "signed int": "int"},
+}
+_QUALIFIERS = re.compile(
+    r"\b(?:const|volatile|constexpr|static|inline|extern|typename|struct|register"
+    r"|__(?:restrict|restrict__|shared__|device__|host__|constant__|forceinline__|inline__|grid_constant__))\b|&"
+)
+_VECTOR = re.compile(r"u?(char|short|int|long|longlong|float|double)([1-4])(?:_\d+a)?")
+
+
+@functools.lru_cache(maxsize=4096)
+def without_qualifiers(spelled: str) -> str:
+    return re.sub(r" (?=\W)|(?<=\W) ", "", " ".join(_QUALIFIERS.sub(" ", spelled).split()))
+
+
+@functools.lru_cache(maxsize=4096)
+def built_in(name: str) -> str | None:
+    name = re.sub(r"(?<=long) int$|(?<=short) int$|^(?:::)?(?:cuda::)?(?:std::)?", "", name)
+    name = _ALIASES.get(name, name)
+    return name if name.removeprefix("unsigned ") in _SIZES or _VECTOR.fullmatch(name) else None
+
+
+def is_arithmetic(name: str) -> bool:
+    return name.removeprefix("unsigned ") in _SIZES and not name.startswith(("__half", "__nv", "void"))
+
+
+def size(name: str) -> int | None:
+    if name.endswith("*"):
+        return 8
+    if vector := _VECTOR.fullmatch(name):
+        return _SIZES[vector[1].replace("longlong", "long")] * int(vector[2])
+    return _SIZES.get(name.removeprefix("unsigned "))
+
+
+def of_literal(text: str) -> str | None:
+    if text in ("true", "false"):
+        return "bool"
+    if integer := re.fullmatch(r"-?(?:0[xX][0-9a-fA-F]+|[0-9]+)([uU]?)([lL]{0,2})", text):
+        return "unsigned " * len(integer[1]) + ("int", "long", "long long")[len(integer[2])]
+    if number := re.fullmatch(r"-?(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?([fF]?)", text):
+        return "float" if number[1] else "double"
+    return None

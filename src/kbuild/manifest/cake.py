@@ -1,0 +1,63 @@
+"""Reads `cake-build/1`, the generated format of FlashInfer's packages."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from kbuild.cuda import targets
+from kbuild.manifest.document import Document
+from kbuild.manifest.model import Bound, Entry, Flags, Manifest, Source, portable
+from kbuild.manifest.spans import Pointer
+from kbuild.manifest.validate import validate
+
+
+def _sources(library: Mapping[str, Any], at: Pointer) -> tuple[Source, ...]:
+    digests = library.get("sha256", {})
+    sources = [
+        Source(portable(path), (*at, "sources", index), digests.get(path), (*at, "sha256", path))
+        for index, path in enumerate(library["sources"])
+    ]
+    if record := library.get("nvrtc"):
+        at, options = (*at, "nvrtc"), tuple(record.get("options", ()))
+        path = portable(record["source"])
+        sources.insert(0, Source(path, (*at, "source"), record.get("sha256"), (*at, "sha256"), options))
+    return tuple(sources)
+
+
+def read(document: Document) -> Manifest:
+    validate(document, "cake-build-1")
+    data = document.data
+    common = data.get("common", {})
+    requires = common.get("requires", {})
+    flags = Flags().plus(common.get("nvcc_flags", ()), common.get("nvcc_flags_if", ()))
+    include_dirs = tuple(map(portable, common.get("include_dirs", ())))
+    arch_flags = {
+        targets.normalise(arch): (tuple(listed), ("arch_flags", arch))
+        for arch, listed in data.get("arch_flags", {}).items()
+    }
+    entries = []
+    for index, library in enumerate(data["libraries"]):
+        at: Pointer = ("libraries", index)
+        arch = targets.normalise(library["arch"])
+        gencodes: list[tuple[tuple[str, ...], Pointer]] = [arch_flags[arch]] if arch in arch_flags else []
+        if "gencode" in library:
+            gencodes.append((tuple(library["gencode"].split()), (*at, "gencode")))
+        entry = Entry(
+            manifest=document.path,
+            name=library["name"],
+            arch=arch,
+            sources=_sources(library, at),
+            flags=flags.plus(library.get("nvcc_flags", ()), library.get("nvcc_flags_if", ())),
+            include_dirs=include_dirs,
+            min_cuda=Bound.of(library["min_cuda"], (*at, "min_cuda")),
+            at=at,
+            gencodes=tuple(gencodes),
+            library=portable(library.get("path", f"aot/{library['name']}.so")),
+            link_flags=tuple(common.get("link_flags", ())),
+            tvm_ffi_includes=tuple(requires.get("tvm_ffi", {}).get("include_dirs", ())),
+        )
+        entries.append(entry)
+    lowest = requires.get("cuda_toolkit", {}).get("min")
+    toolkit_min = None if lowest is None else Bound.of(lowest, ("common", "requires", "cuda_toolkit", "min"))
+    return Manifest(document, tuple(entries), "generator" in data, toolkit_min)

@@ -1,0 +1,118 @@
+"""The one model that every manifest format loads into."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from kbuild.cuda import releases
+from kbuild.cuda.releases import Release
+from kbuild.manifest.document import Document, Number
+from kbuild.manifest.spans import Pointer
+
+
+class Conditional(NamedTuple):
+    """Flags for one release (`==`), or for it and all later ones."""
+
+    exact: bool
+    release: Release
+    flags: tuple[str, ...]
+
+    def holds(self, release: Release) -> bool:
+        return release == self.release if self.exact else release >= self.release
+
+
+class Flags(NamedTuple):
+    """Groups of flags in command-line order. An unconditional group holds from release 0.0."""
+
+    groups: tuple[Conditional, ...] = ()
+
+    def on(self, release: Release) -> tuple[str, ...]:
+        return tuple(flag for group in self.groups if group.holds(release) for flag in group.flags)
+
+    def plus(self, flags: Iterable[str], conditional: Iterable[Mapping[str, Any]] = ()) -> Flags:
+        groups = [*self.groups, Conditional(False, Release(0, 0), tuple(flags))]
+        for item in conditional:
+            constraint = item["cuda"].strip()
+            groups.append(Conditional(constraint[0] == "=", releases.named(constraint[2:]), tuple(item["flags"])))
+        return Flags(tuple(group for group in groups if group.flags))
+
+
+class Bound(NamedTuple):
+    """A `min_cuda` or `max_cuda` value."""
+
+    text: str
+    at: Pointer
+
+    @classmethod
+    def of(cls, value: str | float, at: Pointer) -> Bound:
+        text = value.text if isinstance(value, Number) else str(value).strip()
+        return cls(f"{text}.0" if text.isdigit() else text, at)
+
+    @property
+    def release(self) -> Release | None:
+        return releases.parse(self.text)
+
+
+class Source(NamedTuple):
+    path: str  # relative to the manifest
+    at: Pointer = ()
+    sha256: str | None = None
+    sha256_at: Pointer = ()
+    nvrtc_options: tuple[str, ...] | None = None  # set if NVRTC builds it into a cubin that is embedded
+
+
+class Entry(NamedTuple):
+    """One library: sources, built for one target."""
+
+    manifest: str  # absolute
+    name: str
+    arch: str
+    sources: tuple[Source, ...]
+    flags: Flags  # without the target and the include folders
+    include_dirs: tuple[str, ...]
+    min_cuda: Bound | None
+    max_cuda: Bound | None = None
+    at: Pointer = ()
+    gencodes: tuple[tuple[tuple[str, ...], Pointer], ...] = ()  # each place that spells out the target's flags
+    library: str = ""  # where `--emit so` writes it, relative to the manifest
+    link_flags: tuple[str, ...] = ()
+    tvm_ffi_includes: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+
+    @property
+    def root(self) -> str:
+        return os.path.dirname(self.manifest)
+
+    @property
+    def program(self) -> str:
+        """The name less the target."""
+        return self.name.removesuffix(f"_{self.arch}")
+
+    @property
+    def floor(self) -> Release | None:
+        return self.min_cuda.release if self.min_cuda else None
+
+    @property
+    def ceiling(self) -> Release | None:
+        return self.max_cuda.release if self.max_cuda else None
+
+    def locate(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.root, path))
+
+
+class Manifest(NamedTuple):
+    document: Document
+    entries: tuple[Entry, ...]
+    generated: bool = False
+    toolkit_min: Bound | None = None
+
+    @property
+    def path(self) -> str:
+        return self.document.path
+
+
+def portable(path: str) -> str:
+    """A path typed on Windows names the same file."""
+    return path.replace("\\", "/")

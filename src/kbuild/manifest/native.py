@@ -1,0 +1,57 @@
+"""Reads `kbuild/1`, the format for people who write manifests by hand."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from kbuild.cuda import targets
+from kbuild.errors import did_you_mean
+from kbuild.manifest.document import Document
+from kbuild.manifest.model import Bound, Entry, Flags, Manifest, Source, portable
+from kbuild.manifest.spans import Pointer
+from kbuild.manifest.validate import validate
+
+
+def _bounds(document: Document, kernel: Mapping[str, Any], at: Pointer, key: str) -> dict[str, Bound]:
+    """The value of `min_cuda` or `max_cuda` for each target that has one."""
+    arches = [targets.normalise(arch) for arch in kernel["targets"]]
+    value = kernel.get(key, {})
+    if not isinstance(value, dict):
+        return dict.fromkeys(arches, Bound.of(value, (*at, key)))
+    for arch in value:
+        if targets.normalise(arch) not in arches:
+            hint = did_you_mean(arch, arches) or "; add it to targets, or remove it"
+            raise document.error((*at, key, arch), f"{key} names {arch}, which is not among the targets{hint}")
+    return {targets.normalise(arch): Bound.of(release, (*at, key, arch)) for arch, release in value.items()}
+
+
+def read(document: Document) -> Manifest:
+    validate(document, "kbuild-1")
+    data = document.data
+    flags = Flags().plus(data.get("flags", ()), data.get("flags_if", ()))
+    entries = []
+    for index, kernel in enumerate(data["kernels"]):
+        at: Pointer = ("kernels", index)
+        floors, ceilings = (_bounds(document, kernel, at, key) for key in ("min_cuda", "max_cuda"))
+        sources = (Source(portable(path), (*at, "sources", n)) for n, path in enumerate(kernel["sources"]))
+        include_dirs = (*data.get("include_dirs", ()), *kernel.get("include_dirs", ()))
+        shared = Entry(
+            manifest=document.path,
+            name="",
+            arch="",
+            sources=tuple(sources),
+            flags=flags.plus(kernel.get("flags", ()), kernel.get("flags_if", ())),
+            include_dirs=tuple(map(portable, include_dirs)),
+            min_cuda=None,
+            at=at,
+            link_flags=tuple(data.get("link_flags", ("-lcudart",))),
+            ignore=tuple(kernel.get("ignore", ())),
+        )
+        for arch in map(targets.normalise, kernel["targets"]):
+            if arch not in floors:
+                raise document.error((*at, "min_cuda"), f"min_cuda has no value for {arch}; add one")
+            name = f"{kernel['name']}_{arch}"
+            entry = shared._replace(name=name, arch=arch, library=f"aot/{name}.so")
+            entries.append(entry._replace(min_cuda=floors[arch], max_cuda=ceilings.get(arch)))
+    return Manifest(document, tuple(entries))

@@ -1,0 +1,139 @@
+"""Turns `PATH` and `PATH#ENTRY` arguments into manifests and entry names."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kbuild import files
+from kbuild.errors import SelectionError, did_you_mean
+
+MANIFEST_NAMES = ("build.json", "build.test.json", "kbuild.toml")
+_NEVER_SEARCHED = {"node_modules", "__pycache__", "site-packages"}
+
+
+class Selector(NamedTuple):
+    text: str  # as typed
+    manifests: tuple[str, ...]  # absolute
+    searched: bool  # were the manifests found, rather than named?
+    pattern: str = ""
+    file: str = ""  # the real path of a source or header
+
+
+def excluded(path: str, patterns: Sequence[str]) -> bool:
+    """`patterns` are absolute globs; one that matches a folder covers all below it."""
+    return any(fnmatch.fnmatchcase(path, p) or fnmatch.fnmatchcase(path, f"{p}/*") for p in patterns)
+
+
+def find_manifests(folder: str, exclude: Sequence[str] = ()) -> Iterator[str]:
+    """Hidden folders, virtual environments and links to folders are not entered."""
+    pending = [folder]
+    while pending:
+        current = pending.pop()
+        try:
+            with os.scandir(current) as listing:
+                children = {child.name: child.is_dir(follow_symlinks=False) for child in listing}
+        except OSError:
+            continue
+        if current != folder and ("pyvenv.cfg" in children or "CACHEDIR.TAG" in children):
+            continue
+        for name in MANIFEST_NAMES:
+            if children.get(name) is False and not excluded(path := os.path.join(current, name), exclude):
+                yield path
+        for name in sorted((name for name, is_folder in children.items() if is_folder), reverse=True):
+            path = os.path.join(current, name)
+            if name[0] != "." and name not in _NEVER_SEARCHED and not excluded(path, exclude):
+                pending.append(path)
+
+
+def _manifests_above(path: str) -> Iterator[str]:
+    while path != (folder := os.path.dirname(path)):
+        yield from filter(os.path.isfile, (os.path.join(folder, name) for name in MANIFEST_NAMES))
+        if os.path.exists(os.path.join(folder, ".git")):
+            return
+        path = folder
+
+
+def _split(text: str) -> tuple[str, str]:
+    if "#" not in text or os.path.lexists(text):
+        return text, ""
+    path, _, pattern = text.rpartition("#")
+    return path or ".", pattern
+
+
+def is_manifest_name(path: str) -> bool:
+    return path.endswith((".json", ".toml"))
+
+
+def resolve(arguments: Sequence[str], roots: Sequence[str], exclude: Sequence[str]) -> list[Selector]:
+    """`roots` are where to look for the manifests that might use a source file."""
+    selectors = []
+    everywhere: tuple[str, ...] | None = None
+    for text in arguments:
+        typed, pattern = _split(text)
+        path = os.path.abspath(typed)
+        if os.path.isdir(path):
+            selectors.append(Selector(text, tuple(find_manifests(path, exclude)), True, pattern))
+        elif is_manifest_name(path):
+            if not os.path.lexists(path):
+                raise no_such_file(typed)
+            selectors.append(Selector(text, (path,), False, pattern))
+        else:
+            if everywhere is None:
+                everywhere = tuple(found for root in roots for found in _under(root, exclude))
+            above = (found for found in _manifests_above(path) if not excluded(found, exclude))
+            manifests = tuple(dict.fromkeys((*everywhere, *above)))
+            selectors.append(Selector(text, manifests, True, pattern, os.path.realpath(path)))
+    return selectors
+
+
+def _under(root: str, exclude: Sequence[str]) -> Iterator[str]:
+    yield from [root] if os.path.isfile(root) else find_manifests(root, exclude)
+
+
+def no_such_file(typed: str) -> SelectionError:
+    folder, name = os.path.split(typed)
+    siblings = os.listdir(folder or ".") if os.access(folder or ".", os.R_OK) and os.path.isdir(folder or ".") else []
+    return SelectionError(f"{typed}: no such file or folder{did_you_mean(name, siblings)}")
+
+
+def is_glob(pattern: str) -> bool:
+    return any(character in pattern for character in "*?[")
+
+
+def match_names(selector: Selector, arch_of: dict[str, str]) -> set[str]:
+    """The names that the selector's pattern picks. The targets of one program count as one match."""
+    pattern = selector.pattern
+    program = {name: name.removesuffix(f"_{arch}") for name, arch in arch_of.items()}
+    if pattern in arch_of:
+        return {pattern}
+    if is_glob(pattern):
+        found = {name for name in arch_of if fnmatch.fnmatchcase(name, pattern)}
+    else:
+        found = {name for name in arch_of if program[name] == pattern}
+        found = found or {name for name in arch_of if pattern in name}
+        if len(programs := sorted({program[name] for name in found})) > 1:
+            some = ", ".join(programs[:5]) + (", ..." if len(programs) > 5 else "")
+            raise SelectionError(
+                f"{selector.text}: {pattern!r} fits {len(programs)} kernels ({some}); "
+                f"type more of the name, or '*{pattern}*' for all of them"
+            )
+    if not found:
+        where = files.shown(selector.manifests[0]) if len(selector.manifests) == 1 else "any manifest"
+        raise SelectionError(f"no entry of {where} matches {pattern!r}{_near_misses(pattern, list(arch_of))}")
+    return found
+
+
+def _near_misses(pattern: str, names: list[str]) -> str:
+    if hint := did_you_mean(pattern, names):
+        return hint
+    # A mistyped fragment is near a piece of a name, not near the whole of it.
+    import difflib
+
+    pieces = {word[: len(pattern) + 1]: name for name in names for word in name.split("_")}
+    near = [pieces[piece] for piece in difflib.get_close_matches(pattern, pieces)]
+    if near:
+        return f"; did you mean {' or '.join(near)}?"
+    return f"; the entries are {', '.join(names[:4])}{', ...' if len(names) > 4 else ''}" if names else ""

@@ -1,0 +1,82 @@
+"""Measures the options of nvcc and ptxas: `--help` proposes, and each release judges."""
+
+from __future__ import annotations
+
+import functools
+import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kbuild.cuda import flags, releases
+from kbuild.tablegen import bench
+from kbuild.toolchain.toolkit import Toolkit
+
+_OPTION = re.compile(r"^(--[\w-]+)(.*?)\((-[\w-]+)\) *\n((?:[ \t]+.*\n)*)", re.M)
+_UNKNOWN_OPTION = re.compile(r"Unknown option")
+_UNKNOWN_VALUE = re.compile(r"Unknown option|is not defined for option|Unsupported|Invalid", re.I)
+_TOOLS = ("nvcc", "ptxas")
+
+
+def _program(toolkit: Toolkit, tool: str) -> Path | None:
+    return toolkit.nvcc if tool == "nvcc" else toolkit.ptxas
+
+
+def _listed(toolkit: Toolkit, tool: str, options: dict[str, dict[str, Any]]) -> None:
+    command = [str(_program(toolkit, tool)), "--help"]
+    usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    for name, argument, short, description in _OPTION.findall(usage):
+        record = options.setdefault(name, {"short": short, "value": False, "values": set()})
+        if not argument.strip() and name not in ("--help", "--version") and "checked" not in record:
+            # The help text leaves out some options' arguments.
+            record["checked"] = subprocess.run([command[0], name], capture_output=True, text=True).stderr
+        record["value"] |= bool(argument.strip()) or "argument expected" in record.get("checked", "")
+        if name not in (*flags.TARGET_OPTIONS, "--gpu-name"):
+            record["values"] |= set(re.findall(r"'([^'\s]+)'", description.partition("Allowed values")[2]))
+            if choices := re.fullmatch(r" *[\[{]([\w+|,-]+)[\]}] *", argument):
+                record["values"] |= set(re.split(r"[|,]", choices[1]))
+
+
+def _accepted(tool: str, probes: Sequence[tuple[str, bool]], toolkit: Toolkit) -> list[bool]:
+    def ask() -> list[bool]:
+        # With no input file, the tool reads its options and then stops.
+        with tempfile.TemporaryDirectory() as scratch:
+            runs = (
+                subprocess.run([str(_program(toolkit, tool)), word], cwd=scratch, capture_output=True, text=True)
+                for word, _ in probes
+            )
+            return [
+                not (_UNKNOWN_VALUE if with_value else _UNKNOWN_OPTION).search(run.stderr)
+                for run, (_, with_value) in zip(runs, probes, strict=True)
+            ]
+
+    return bench.saved(toolkit, [tool, probes], ask)
+
+
+def _measure(tool: str, toolkits: Sequence[Toolkit]) -> dict[str, Any]:
+    options: dict[str, dict[str, Any]] = {}
+    for toolkit in toolkits:
+        _listed(toolkit, tool, options)
+    plain = {name: f"{name}=1" if record["value"] else name for name, record in sorted(options.items())}
+    probes = [(word, False) for word in plain.values()]
+    probes += [(f"{name}={value}", True) for name in plain for value in sorted(options[name]["values"])]
+    verdicts = bench.in_parallel(functools.partial(_accepted, tool, probes), toolkits)
+    accepted = {
+        probe: releases.encode(releases.set_of(t.release for t, ok in zip(toolkits, column, strict=True) if ok))
+        for probe, column in zip(probes, zip(*verdicts, strict=True), strict=True)
+    }
+    result = {}
+    for name, word in plain.items():
+        record, everywhere = options[name], accepted[word, False]
+        values = {value: accepted[f"{name}={value}", True] for value in sorted(record["values"])}
+        values = {value: found for value, found in values.items() if found and found != everywhere}
+        result[name] = {"short": record["short"], "releases": everywhere}
+        result[name] |= {key: found for key, found in (("value", record["value"]), ("values", values)) if found}
+    return {"measured": releases.encode(releases.set_of(t.release for t in toolkits)), "options": result}
+
+
+def generate(toolkits: Sequence[Toolkit]) -> None:
+    having = {tool: [toolkit for toolkit in toolkits if _program(toolkit, tool)] for tool in _TOOLS}
+    bench.write_table("flags", {tool: _measure(tool, having[tool]) for tool in _TOOLS})
