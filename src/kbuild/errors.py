@@ -25,6 +25,14 @@ class SourceError(KbuildError):
     """A source file is not text, or is past one of the analysis limits."""
 
 
+class CompileError(KbuildError):
+    """An entry that was asked for by name could not be built."""
+
+
+class DriverError(KbuildError):
+    """There is no GPU, or the driver refused a cubin or a launch."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A suffix for a message that names the choices nearest to `word`; may be empty."""
     import difflib

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import hashlib
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 MAX_FILE_BYTES = 64 << 20
@@ -15,15 +16,15 @@ MAX_FILE_BYTES = 64 << 20
 _RACY_NS = 2_000_000_000
 
 
-def read_file(path: str | Path) -> bytes:
+def read_file(path: str | Path, limit: int | None = MAX_FILE_BYTES) -> bytes:
     """Read a regular file of sane size; a named pipe or a device raises OSError and never blocks."""
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
     try:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.EINVAL, "not a regular file", str(path))
-        if status.st_size > MAX_FILE_BYTES:
-            raise OSError(errno.EFBIG, f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB", str(path))
+        if limit and status.st_size > limit:
+            raise OSError(errno.EFBIG, f"larger than the limit of {limit >> 20} MiB", str(path))
         with open(descriptor, "rb", buffering=0, closefd=False) as stream:
             return stream.readall()
     finally:
@@ -61,14 +62,25 @@ def stamp(path: str | Path) -> str | None:
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, keep_waiting: Callable[[], bool] = lambda: True) -> Iterator[None]:
     """Hold a lock that the kernel releases. Locks only save work, so go on without one if need be."""
     import fcntl
 
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(open(path, "ab")), fcntl.LOCK_EX)
+            while True:
+                stream = stack.enter_context(open(path, "ab"))
+                with contextlib.suppress(BlockingIOError, FileNotFoundError):
+                    fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    # The last holder removed the file, and a lock on a removed file keeps nobody out.
+                    if os.path.samestat(os.fstat(stream.fileno()), os.stat(path)):
+                        stack.callback(path.unlink, missing_ok=True)
+                        break
+                stack.close()
+                if not keep_waiting():
+                    break
+                time.sleep(0.02)
         yield
 
 
@@ -96,14 +108,25 @@ def shown(path: str | Path) -> str:
     return os.path.relpath(absolute)
 
 
-def usable_cores() -> int:
+def usable_cores(root: str = "/") -> int:
     """The cores this process may use, within its affinity mask and its cgroup's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for limit in cgroup_values("cpu.max"):
+    for limit in cgroup_values("cpu.max", root):
         quota, _, period = limit.partition(" ")
         if quota.isdigit() and period.isdigit():
             cores = min(cores, -(-int(quota) // int(period)))
     return max(cores, 1)
+
+
+def usable_memory(root: str = "/") -> int:
+    """The bytes that new processes may take, within the machine's free memory and the cgroup's limit."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError):
+        lines = Path(root, "proc/meminfo").read_text().splitlines()
+        limits += [int(line.split()[1]) << 10 for line in lines if line.startswith("MemAvailable:")]
+    for name in ("memory.max", "memory.limit_in_bytes"):
+        limits += [int(limit) for limit in cgroup_values(name, root) if limit.isdigit()]
+    return min(limits)
 
 
 def cgroup_values(name: str, root: str = "/") -> Iterator[str]:
@@ -118,3 +141,51 @@ def cgroup_values(name: str, root: str = "/") -> Iterator[str]:
             for folder in (Path(group), *Path(group).parents):
                 with contextlib.suppress(OSError):
                     yield Path(root, f"sys/fs/cgroup/{controller}/{folder}", name).read_text().strip()
+
+
+def project_of(path: str) -> str:
+    """The folder whose files may be quoted in a report on `path`: its repository, else the working directory."""
+    start = folder = os.path.realpath(os.path.dirname(path))
+    while not os.path.exists(os.path.join(folder, ".git")):
+        if folder == os.path.dirname(folder):
+            here = os.path.realpath(os.getcwd())
+            return here if is_within(start, here) and here != os.sep else start
+        folder = os.path.dirname(folder)
+    return folder
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Both are real paths."""
+    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# This folder is kbuild's cache. See https://bford.info/cachedir/\n"
+
+
+def make_cache_folder(cache: Path, below: str) -> Path:
+    """Only a cache that kbuild itself created is tagged: the tag makes backup tools skip the whole folder."""
+    folder = cache / below
+    if not folder.is_dir():
+        is_ours = not cache.is_dir() or not any(cache.iterdir())
+        folder.mkdir(parents=True, exist_ok=True)
+        if is_ours:
+            write_atomically(cache / "CACHEDIR.TAG", CACHE_TAG.encode(), sync=False)
+    return folder
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def digest_of(path: str | Path) -> str | None:
+    """None if it cannot be read. Unlike `read_file`, it takes a file of any size."""
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            return None
+        with open(path, "rb") as stream:
+            state = hashlib.sha256()
+            while block := stream.read(1 << 20):
+                state.update(block)
+    except (OSError, ValueError):
+        return None
+    return state.hexdigest()

@@ -1,1 +1,1 @@
-"""Source in, requirements out."""
+"""Source in, requirements out. Nothing here runs a compiler or prints."""

@@ -39,7 +39,7 @@ class LiveText:
 class Expansion:
     def __init__(self, run: Pass, live: LiveText) -> None:
         self.run = run
-        self._live = live
+        self.live = live
         versions: dict[str, set[Macro]] = defaultdict(set)
         for _, name, macro in run.definitions:
             if macro:
@@ -62,7 +62,7 @@ class Expansion:
         return self.run.settle(self._current[name] if name in self._current else self.run.toolkit_macros.get(name))
 
     def _expanded(self, wanted: set[str]) -> Iterator[str]:
-        text, starts = self._live.text, self._live.starts
+        text, starts = self.live.text, self.live.starts
         expander = Expander(self._lookup, self._builtins)
         definitions = list(reversed(self.run.definitions))
         done = length = 0
@@ -99,8 +99,8 @@ class Expansion:
         index = bisect.bisect_right(self._offsets, offset) - 1
         start, name_length, _ = self._pieces[index]
         if name_length:
-            return self._live.origin(start, name_length)
-        return self._live.origin(start + offset - self._offsets[index], length)
+            return self.live.origin(start, name_length)
+        return self.live.origin(start + offset - self._offsets[index], length)
 
     def doubtful_macro(self, start: int, end: int) -> str:
         """Why the text between these offsets may not be what the compiler sees; usually empty."""

@@ -21,21 +21,26 @@ class Seen(NamedTuple):
 
 
 class Library:
-    def __init__(self, seen: dict[str, Seen] | None = None) -> None:
-        """`seen` may come from an earlier run: a file whose stamp has not moved is not read to digest it."""
+    def __init__(self) -> None:
         self.seen: dict[str, Seen] = {}
-        self._earlier = seen or {}
+        self.earlier: dict[str, Seen] = {}  # from another run: an unmoved stamp saves reading the file
         self._files: OrderedDict[str, SourceFile] = OrderedDict()
         self._size = 0
 
     def look(self, path: str) -> Seen:
         if path not in self.seen:
-            earlier = self._earlier.get(path)
+            earlier = self.earlier.get(path)
             if earlier and earlier.stamp and earlier.stamp == files.stamp(path):
                 self.seen[path] = earlier
             else:
                 self._read(path)
         return self.seen[path]
+
+    def learn(self, seen: dict[str, Seen]) -> None:
+        for path, state in seen.items():
+            if self.seen.setdefault(path, state).digest != state.digest:
+                # It changed under us, so no result that used it may be trusted later.
+                self.seen[path] = Seen(None, os.urandom(16).hex())
 
     def _read(self, path: str) -> SourceFile | None:
         stamp = files.stamp(path)
@@ -45,14 +50,11 @@ class Library:
             absent = not isinstance(error, OSError) or not os.path.exists(path) or os.path.isdir(path)
             self.seen[path] = Seen(stamp, None, "" if absent else getattr(error, "strerror", ""))
             return None
-        seen = Seen(stamp, hashlib.sha256(content).hexdigest())
-        if self.seen.setdefault(path, seen).digest != seen.digest:
-            # It changed under us, so no result that used it may be trusted later.
-            seen = self.seen[path] = Seen(None, os.urandom(16).hex())
+        self.learn({path: Seen(stamp, hashlib.sha256(content).hexdigest())})
         try:
             source = self._files[path] = SourceFile(path, content)
         except SourceError as error:
-            self.seen[path] = seen._replace(problem=str(error))
+            self.seen[path] = self.seen[path]._replace(problem=str(error))
             return None
         self._size += len(content)
         while self._size > _KEPT_BYTES and len(self._files) > 1:

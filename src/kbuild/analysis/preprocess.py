@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kbuild.analysis import conditions, macros, predefined
 from kbuild.analysis.conditions import Outcome
+from kbuild.analysis.findings import Location
 from kbuild.analysis.library import Library
 from kbuild.analysis.macros import Expander, Macro
 from kbuild.analysis.predefined import Opaque, Varying
@@ -35,6 +36,10 @@ class Place(NamedTuple):
     file: SourceFile
     start: int
     end: int
+
+    @property
+    def location(self) -> Location:
+        return Location(self.file.path, *self.file.line_and_column(self.start), self.end - self.start)
 
 
 class Context(NamedTuple):

@@ -1,1 +1,1 @@
-"""The store of compiler outputs."""
+"""Compiled results, by key: on disk, in a shared store, and in archives."""

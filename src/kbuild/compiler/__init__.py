@@ -1,1 +1,1 @@
-"""Plans, engines and scheduling."""
+"""Plans, engines and scheduling: entries in, cubins and libraries out."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.cuda import releases, targets
@@ -12,6 +13,8 @@ from kbuild.cuda.releases import ReleaseSet
 from kbuild.cuda.tables import table
 
 TARGET_OPTIONS = ("--generate-code", "--gpu-architecture", "--gpu-code")
+# Every nvcc takes these, with a value, and none lists them in --help.
+_UNLISTED = ("-Xfatbin", "-Xcudafe", "-Xcicc")
 
 
 class Option(NamedTuple):
@@ -51,6 +54,9 @@ def parse(flags: tuple[str, ...], tool: str = "nvcc") -> tuple[Option, ...]:
                 options.append(Option(name, following, (word, following)))
             else:
                 options.append(Option(name, value if equals else None, (word,)))
+        elif spelled in _UNLISTED:
+            following = () if equals else tuple(itertools.islice(words, 1))
+            options.append(Option(spelled, value or "".join(following), (word, *following)))
         elif word[:2] in names and _record(tool, names[word[:2]]).get("value") and _may_join(word):
             options.append(Option(names[word[:2]], word[2:], (word,)))
         else:
@@ -109,6 +115,8 @@ class Support(NamedTuple):
 
 def support(option: Option, tool: str = "nvcc") -> Support:
     """A release whose nvcc cannot be had gets the verdict of the measured ones around it."""
+    if option.name in _UNLISTED:
+        return Support(0, 0)
     record = _record(tool, option.name)
     measured = releases.decode(table("flags")[tool]["measured"])
     accepted = releases.decode(record.get("values", {}).get(option.value, record["releases"]))
@@ -120,3 +128,21 @@ def support(option: Option, tool: str = "nvcc") -> Support:
         rejected |= releases.only(release) if False in verdicts else 0
         inferred |= releases.only(release) if len(verdicts) == 2 else 0
     return Support(rejected, inferred)
+
+
+def expanded(words: tuple[str, ...], read: Callable[[str], str | None], depth: int = 8) -> tuple[str, ...]:
+    """The command line with each `--options-file` or `@file` replaced by what it holds."""
+    if not any(word.startswith(("--options-file", "-optf", "@")) for word in words):
+        return words
+    import shlex
+
+    result: list[str] = []
+    for option in parse(words):
+        paths = option.items if option.name == "--options-file" else [str(option)[1:]] * (option.name[:1] == "@")
+        texts = [read(path) for path in paths] if depth else []
+        try:
+            inner = tuple(word for text in texts for word in shlex.split(text or ""))
+        except ValueError:
+            texts = []
+        result += expanded(inner, read, depth - 1) if texts and None not in texts else option.words
+    return tuple(result)

@@ -84,6 +84,11 @@ class Instruction:
                 return f"{self.name} with {' and '.join(map(spell, conditions))}"
         return ""
 
+    def may_meet(self, conditions: tuple[str, ...], form: Form) -> bool:
+        """Could operands be added to the form so that it meets the conditions?"""
+        present = {condition for condition in conditions if condition[0] != "!"}
+        return present != set() and not self.unknown(form._replace(features=form.features | present))
+
     def limits(self, form: Form, target: str) -> Iterator[Limit]:
         if unknown := self.unknown(form):
             yield Limit(0, False, unknown=unknown)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import fnmatch
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kbuild import files
+from kbuild.cuda import targets
 from kbuild.errors import SelectionError, did_you_mean
 
 MANIFEST_NAMES = ("build.json", "build.test.json", "kbuild.toml")
@@ -82,14 +83,14 @@ def resolve(arguments: Sequence[str], roots: Sequence[str], exclude: Sequence[st
             selectors.append(Selector(text, (path,), False, pattern))
         else:
             if everywhere is None:
-                everywhere = tuple(found for root in roots for found in _under(root, exclude))
+                everywhere = tuple(found for root in roots for found in under(root, exclude))
             above = (found for found in _manifests_above(path) if not excluded(found, exclude))
             manifests = tuple(dict.fromkeys((*everywhere, *above)))
             selectors.append(Selector(text, manifests, True, pattern, os.path.realpath(path)))
     return selectors
 
 
-def _under(root: str, exclude: Sequence[str]) -> Iterator[str]:
+def under(root: str, exclude: Sequence[str]) -> Iterator[str]:
     yield from [root] if os.path.isfile(root) else find_manifests(root, exclude)
 
 
@@ -97,6 +98,31 @@ def no_such_file(typed: str) -> SelectionError:
     folder, name = os.path.split(typed)
     siblings = os.listdir(folder or ".") if os.access(folder or ".", os.R_OK) and os.path.isdir(folder or ".") else []
     return SelectionError(f"{typed}: no such file or folder{did_you_mean(name, siblings)}")
+
+
+def no_manifest(selector: Selector) -> SelectionError:
+    names = ", ".join(MANIFEST_NAMES)
+    return SelectionError(f"no manifest ({names}) is in {files.shown(selector.text)}; `kbuild init` writes one")
+
+
+def unused_file(selector: Selector) -> SelectionError:
+    if not os.path.exists(selector.file):
+        return no_such_file(_split(selector.text)[0])
+    return SelectionError(f"no entry uses {selector.text}; `kbuild scan` checks a source that has no manifest")
+
+
+def valid_arches(typed: Iterable[str]) -> list[str]:
+    """From `--arch` values, each of which may list several."""
+    arches = [targets.normalise(name) for value in typed for name in value.split(",")]
+    for arch in arches:
+        if not (parsed := targets.parse(arch)) or str(parsed) != arch:
+            raise SelectionError(f"{arch!r} is not a target{did_you_mean(arch, targets.known())}")
+    return list(dict.fromkeys(arches))
+
+
+def no_such_arch(wanted: Sequence[str], present: Iterable[str]) -> SelectionError:
+    others = ", ".join(sorted(present, key=lambda arch: (len(arch), arch))) or "none"
+    return SelectionError(f"no selected entry is for {' or '.join(wanted)}; their targets are {others}")
 
 
 def is_glob(pattern: str) -> bool:

@@ -1,1 +1,1 @@
-"""Results in, text or JSON out."""
+"""Results in, text out: one module for each format."""

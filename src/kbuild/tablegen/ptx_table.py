@@ -20,7 +20,8 @@ from kbuild.toolchain.toolkit import Toolkit
 
 _PER_LINE = 20_000
 _MEASURED_PER_NAME = 1500
-_ROUNDS = 4
+_ROUNDS = 3
+_UNRELATED = ("brev.b32", "not.b32")
 _ABOUT_THE_TARGET = re.compile(r"target|architecture")
 _NEEDS_ISA = re.compile(r"(?:Feature|Instruction|Modifier) '(.+)' requires PTX ISA \.version (\d+\.\d+)")
 
@@ -151,14 +152,16 @@ class Generator:
         return mutants
 
     def _vocabulary(self, candidates: Iterable[str]) -> list[str]:
-        """Every word that the newest ptxas takes for a modifier."""
+        """Every word that the newest ptxas takes for a modifier, less those that it lets by on any instruction."""
         newest = self.toolkits[-1]
         words = {word for text in candidates for word in text[:-1].split(" ")[0].split(".")[1:]}
         known = sorted(words | harvest.modifiers_named_in(Path(str(newest.ptxas))))
         probes = [f"mov.{word} r0, r0;" for word in known]
         errors = bench.saved(newest, probes, lambda: Ptxas(newest).errors(probes, bench.measured_targets()[-1]))
         unknown = re.compile("syntax error|Unknown modifier|known instruction")
-        return [word for word, found in zip(known, errors, strict=True) if not any(map(unknown.search, found))]
+        real = [word for word, found in zip(known, errors, strict=True) if not any(map(unknown.search, found))]
+        strays = set(plausible([f"{name}.{word} r0, r0;" for word in real for name in _UNRELATED], [newest]))
+        return [word for word in real if not any(f"{name}.{word} r0, r0;" in strays for name in _UNRELATED)]
 
     def explore(self) -> None:
         seeds = harvest.from_folders([*(d for t in self.toolkits for d in t.include_dirs), *self.real_code])

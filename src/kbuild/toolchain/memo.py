@@ -30,7 +30,7 @@ def remembered(topic: str, path: Path, compute: Callable[[], T], *context: str) 
     if value is not None and files.stamp(path) == stamp:
         stored = json.dumps(value).encode()
         with contextlib.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
+            files.make_cache_folder(files.cache_dir(), "tools")
             files.write_atomically(note, _check(stamp, stored) + b"\n" + stored, sync=False)
     return value
 

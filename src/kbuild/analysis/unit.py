@@ -1,0 +1,163 @@
+"""Analyses one source for one target: once per class of releases that the source can tell apart."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from kbuild.analysis import asm, asm_sites, guards, name_sites, other_sites, ptx_needs, screen
+from kbuild.analysis.expansion import LiveText
+from kbuild.analysis.findings import Findings, Ignore, Lint, Requirement
+from kbuild.analysis.library import Library
+from kbuild.analysis.preprocess import Pass, Place
+from kbuild.analysis.settings import Settings
+from kbuild.analysis.sites import Unit
+from kbuild.analysis.source import SourceFile
+from kbuild.cuda import headers, targets, wording
+from kbuild.cuda.releases import ReleaseSet
+from kbuild.errors import SourceError
+
+_IGNORE = re.compile(r"kbuild: ?ignore(?:\[([\w, -]*)\])?")
+_DEVICE_SUFFIXES = (".cuh", ".cu", ".inl")
+
+
+def _ignores(file: SourceFile) -> Iterator[Ignore]:
+    """A comment after code covers its line. One on a line of its own covers the next statement or directive."""
+    for match in _IGNORE.finditer(file.text) if "kbuild:" in file.text else ():
+        if not file.code[match.start()].isspace():
+            continue
+        end = match.start()
+        if not file.code[file.text.rfind("\n", 0, end) + 1 : end].strip():
+            following = re.compile(r"\s*(?:#[^\n]*|[^;\n]*asm[^;\"]*(?:\"[^\n]*\"[^;\"]*)*|[^\n]*)").match(file.code, end)
+            end = following.end() if following else end
+        location = Place(file, *match.span()).location
+        for code in (match[1] or "").split(","):
+            yield Ignore(code.strip(), location, file.line_and_column(end)[0])
+
+
+def _of_directives(run: Pass, text: str) -> Iterator[Requirement]:
+    available = targets.available(run.target)
+    for name, place, doubt in run.toolkit_headers:
+        if available & ~(shipped := headers.shipped()[name]):
+            reason = wording.availability(shipped, available)
+            yield Requirement("header", f"<{name}>", reason, available & ~shipped, doubt, place.location)
+    for message, place, doubt in run.errors:
+        yield Requirement("error", f"#error {message[:200]}", "stops the build", available, doubt, place.location)
+    for name, place, _ in run.missing_headers:
+        if name[1:-1].endswith(_DEVICE_SUFFIXES) or "{" not in text:
+            doubt = "it may hold device code; add its folder to the include folders"
+            yield Requirement("unseen", name, "was not found", available, doubt, place.location)
+    for file, start, end, context in run.passed_over:
+        for block in asm.find(file.code, start, end):
+            for need in ptx_needs.of_asm(asm.template(block.literals), {}, run.target) if block.complete else ():
+                if need.fails_on:
+                    location = Place(file, block.start, block.start + 3).location
+                    yield asm_sites.requirement(need)._replace(doubt=context.doubt, location=location)
+
+
+def _of_ptx_file(file: SourceFile, target: str, thorough: bool) -> Iterator[Requirement]:
+    for need in ptx_needs.of_module(file.text, target):
+        if need.fails_on or (thorough and need.isa):
+            location = Place(file, need.offset, need.offset + need.length).location
+            yield asm_sites.requirement(need)._replace(location=location)
+
+
+def _merged(requirements: Iterable[Requirement], every_place: bool) -> tuple[Requirement, ...]:
+    """One requirement for each thing said, and no doubt about what is certain anyway."""
+    merged: dict[object, Requirement] = {}
+    for requirement in requirements:
+        key = (requirement.subject, requirement.reason, bool(requirement.doubt), every_place and requirement.location)
+        first = merged.setdefault(key, requirement)
+        merged[key] = first._replace(fails_on=first.fails_on | requirement.fails_on)
+    certain = {(one.subject, one.reason): one.fails_on for one in merged.values() if not one.doubt}
+    return tuple(
+        one for one in merged.values() if not one.doubt or one.fails_on & ~certain.get((one.subject, one.reason), 0)
+    )
+
+
+class _Analysis:
+    def __init__(self, library: Library, path: str, root: str, target: str, thorough: bool) -> None:
+        self._library = library
+        self._path = path
+        self._root = root
+        self._target = target
+        self._thorough = thorough
+        self.requirements: list[Requirement] = []
+        self.lints: list[Lint] = []
+        self.ignores: dict[Ignore, None] = {}
+        self.passes: list[Pass] = []
+
+    def _preprocessed(self, settings: Settings, target: str, releases: ReleaseSet) -> Pass:
+        self.passes.append(run := Pass(self._library, settings, target, releases))
+        return run.run(self._path, self._root)
+
+    def one_class(self, settings: Settings, candidates: ReleaseSet) -> ReleaseSet:
+        """Analyse the newest of the candidates, and return all for which the result stands."""
+        run = self._preprocessed(settings, self._target, candidates)
+        live = LiveText(run.chunks)
+        self.ignores.update((ignore, None) for file in run.files.values() for ignore in _ignores(file))
+
+        @functools.cache
+        def look(target: str) -> Unit:
+            if target == self._target:
+                return Unit(run, live)
+            other = self._preprocessed(settings, target, targets.available(target))
+            return Unit(other, LiveText(other.chunks))
+
+        found = list(_of_directives(run, live.text))
+        if run.chunks and (self._thorough or screen.needs_a_closer_look(run, live.text)):
+            found += self._closely(look(self._target))
+        self.lints += [*guards.of_conditions(run), *guards.emptied_kernels(run, look)]
+        for requirement in found:
+            if requirement.fails_on & run.releases or (self._thorough and not requirement.fails_on):
+                self.requirements.append(requirement._replace(fails_on=requirement.fails_on & run.releases))
+        return run.releases
+
+    def _closely(self, unit: Unit) -> Iterator[Requirement]:
+        is_rewritten = self._thorough or len(unit.expansion.text) != len(unit.expansion.live.text)
+        sites = [
+            *asm_sites.find(unit, self._thorough),
+            *name_sites.find(unit, screen.suspect_words(unit.run, unit.structure.text if is_rewritten else None)),
+            *other_sites.asserts(unit),
+            *(other_sites.unseen_calls(unit) if unit.run.missing_headers else ()),
+        ]
+        for requirement, offset in unit.judge(sites, bool(self.ignores)):
+            if requirement.kind != asm_sites.CHIP_SPECIFIC:
+                yield requirement
+            elif not requirement.doubt and (guard := unit.expansion.origin(offset, 1)[1].open_guard):
+                self.lints.append(guards.too_wide(requirement, guard))
+
+
+def analyse(
+    library: Library,
+    path: str,
+    root: str,
+    target: str,
+    variants: Sequence[tuple[Settings, ReleaseSet]],
+    *,
+    thorough: bool = False,
+) -> Findings:
+    """`variants` gives the settings on each release. `thorough` skips the cheap pass, and keeps what is met too."""
+    analysis = _Analysis(library, path, root, target, thorough)
+    problem = ""
+    try:
+        if path.endswith(".ptx"):
+            if file := library.open(path):
+                analysis.requirements += _of_ptx_file(file, target, thorough)
+                analysis.ignores.update(dict.fromkeys(_ignores(file)))
+        else:
+            for settings, remaining in variants:
+                while remaining:
+                    remaining &= ~analysis.one_class(settings, remaining)
+    except SourceError as error:
+        problem = str(error)
+    except RecursionError:
+        problem = "it nests too deeply to analyse"
+    return Findings(
+        _merged(analysis.requirements, bool(analysis.ignores)),
+        tuple({(lint.code, lint.location): lint for lint in reversed(analysis.lints)}.values())[::-1],
+        tuple(analysis.ignores),
+        tuple({path: None, **{looked_for: None for run in analysis.passes for looked_for in run.dependencies}}),
+        problem,
+    )

@@ -1,0 +1,77 @@
+"""One compile's result, and its form as a single checked and optionally signed object."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import json
+import re
+import zlib
+from typing import Any, NamedTuple
+
+from kbuild.files import digest
+
+# Part of every key, so an entry of another layout is never even looked for.
+FORMAT = "kbuild-cache/1"
+SUFFIXES = (".cubin", ".ptx", ".o")
+_KEY = re.compile(r"[0-9a-f]{64}")
+_LARGEST = 1 << 30
+
+
+class Record(NamedTuple):
+    """What a result rests on beyond its key."""
+
+    key: str
+    recipe: str  # the key less the toolchain's identity, for machines that have no compiler
+    suffix: str
+    output: str  # digest
+    ok: bool
+    log: str
+    inputs: dict[str, str]  # the project's files that the compiler read, with their digests
+    system: str  # the digest of the like list of toolkit and system headers, which many results share
+    visible: str  # which folders hold a file of each included name
+    seconds: float
+
+    @classmethod
+    def from_json(cls, value: Any) -> Record:
+        """Raises ValueError, also for names that could lead outside the cache."""
+        kinds = (str, str, str, str, bool, str, dict, str, str, float)
+        if not isinstance(value, list) or list(map(type, value)) != list(kinds):
+            raise ValueError("not a record")
+        record = cls(*value)
+        if record.suffix not in SUFFIXES or not all(map(_KEY.fullmatch, (record.key, record.recipe, record.system))):
+            raise ValueError("not a record")
+        return record
+
+
+class Item(NamedTuple):
+    record: Record
+    output: bytes
+    system: bytes
+
+
+def _signature(body: bytes, secret: bytes | None) -> bytes:
+    return hmac.new(secret, body, hashlib.sha256).hexdigest().encode() if secret else b"unsigned"
+
+
+def pack(item: Item, secret: bytes | None) -> bytes:
+    body = zlib.compress(b"\n".join([json.dumps(item.record).encode(), item.system, item.output]), 1)
+    return b"\n".join([FORMAT.encode(), _signature(body, secret), body])
+
+
+def unpack(packed: bytes, secret: bytes | None) -> Item:
+    """Raises ValueError if it is damaged or, given a secret, not signed with it."""
+    kind, signature, body = packed.split(b"\n", 2)
+    if kind != FORMAT.encode():
+        raise ValueError("another format")
+    if secret and not hmac.compare_digest(signature, _signature(body, secret)):
+        raise ValueError("not signed with this secret")
+    try:
+        inflater = zlib.decompressobj()
+        header, system, output = inflater.decompress(body, _LARGEST).split(b"\n", 2)
+        record = Record.from_json(json.loads(header))
+    except (zlib.error, RecursionError):
+        raise ValueError("damaged") from None
+    if not inflater.eof or digest(output) != record.output or digest(system) != record.system:
+        raise ValueError("damaged")
+    return Item(record, output, system)

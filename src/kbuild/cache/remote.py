@@ -1,0 +1,240 @@
+"""The shared cache, through obstore. Whatever goes wrong with it costs a few seconds and one warning.
+
+Objects are only ever created. Each key has a few numbered slots, so that a damaged object, or one built
+against other system headers, does not block a good one.
+"""
+
+from __future__ import annotations
+
+import configparser
+import os
+import queue
+import threading
+import time
+import urllib.parse
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from concurrent.futures import TimeoutError as WaitTimeoutError
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from kbuild.cache import item as items
+from kbuild.cache.item import Item
+from kbuild.errors import KbuildError
+
+T = TypeVar("T")
+
+SLOTS = 4
+# What a build may lose to the store: waiting for lookups that come to nothing, and for the last uploads.
+LOOKUP_PATIENCE = 4.0
+UPLOAD_PATIENCE = 4.0
+_THREADS = 16
+_SCHEMES = ("s3", "gs", "az", "file")
+
+
+def printable(url: str) -> str:
+    """The URL without credentials."""
+    scheme, _, rest = url.partition("://")
+    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}" if rest else "(not a URL)"
+
+
+def _profile_settings() -> dict[str, Any]:
+    """obstore ignores AWS_PROFILE and the AWS files, which is where most people's keys are."""
+    profile = os.environ.get("AWS_PROFILE", "default")
+    found: dict[str, str] = {}
+    sources = (
+        (os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"), profile if profile == "default" else f"profile {profile}"),
+        (os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"), profile),
+    )
+    for path, section in sources:
+        parser = configparser.RawConfigParser()
+        parser.read(os.path.expanduser(path))
+        found.update(parser[section] if section in parser else {})
+    settings: dict[str, Any] = {}
+    if "region" in found and not os.environ.keys() & {"AWS_REGION", "AWS_DEFAULT_REGION"}:
+        settings["region"] = found["region"]
+    if "endpoint_url" in found and not os.environ.keys() & {"AWS_ENDPOINT", "AWS_ENDPOINT_URL"}:
+        settings["endpoint"] = found["endpoint_url"]
+    if "AWS_ACCESS_KEY_ID" not in os.environ:
+        keys = ("access_key_id", "secret_access_key", "session_token")
+        settings.update({key: found[f"aws_{key}"] for key in keys if f"aws_{key}" in found})
+        if "AWS_PROFILE" in os.environ and "access_key_id" not in settings:
+            raise LookupError("the AWS profile has no keys; run `eval $(aws configure export-credentials --format env)`")
+    return settings
+
+
+def _open(url: str) -> Any:
+    from obstore import store
+
+    if url.startswith("file://"):
+        return store.LocalStore(urllib.parse.unquote(url.removeprefix("file://")), mkdir=True)
+    settings = _profile_settings() if url.startswith("s3://") else {}
+    endpoints = [settings.get("endpoint", ""), *(value for name, value in os.environ.items() if "ENDPOINT" in name)]
+    client: Any = {"timeout": "20s", "connect_timeout": "2s", "allow_http": any(e.startswith("http://") for e in endpoints)}
+    backoff = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=0.3), "base": 2}
+    retry: Any = {"max_retries": 1, "retry_timeout": timedelta(seconds=2), "backoff": backoff}
+    return store.from_url(url, client_options=client, retry_config=retry, **settings)
+
+
+class _Workers:
+    """A pool of daemon threads: the standard pool would hold up the exit for a stalled request."""
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._count = 0
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._tasks.put((future, task))
+        if self._count < _THREADS:
+            self._count += 1
+            threading.Thread(target=self._work, daemon=True).start()
+        return future
+
+    def _work(self) -> None:
+        for future, task in iter(self._tasks.get, None):
+            try:
+                future.set_result(task())
+            except Exception as error:
+                future.set_exception(error)
+
+    def close(self) -> None:
+        for _ in range(self._count):
+            self._tasks.put(None)
+
+
+class Remote:
+    def __init__(self, url: str, *, read_only: bool, secret: bytes | None, warn: Callable[[str], None]) -> None:
+        if url.partition("://")[0] not in _SCHEMES:
+            raise KbuildError(f"the remote cache must be an s3://, gs://, az:// or file:// URL, not {printable(url)}")
+        self._url = url
+        self._read_only = read_only
+        self._secret = secret
+        self._warn = warn
+        self._lookups, self._uploaders = _Workers(), _Workers()
+        self._uploads: list[Future[None]] = []
+        self._warned = self._down = False
+        self._guard = threading.Lock()
+        self._waiting, self._waiting_since, self._wasted = 0, 0.0, 0.0
+        try:
+            self._store = _open(url)
+        except ImportError:
+            self._give_up("needs obstore: pip install 'kbuild[remote]'")
+        except Exception as error:
+            self._give_up(f"cannot be opened: {error if type(error) is LookupError else type(error).__name__}")
+
+    def _warn_once(self, problem: str) -> None:
+        with self._guard:
+            first, self._warned = not self._warned, True
+        if first:
+            self._warn(f"the remote cache {printable(self._url)} {problem}")
+
+    def _give_up(self, problem: str) -> None:
+        self._down = True
+        self._warn_once(f"{problem}; building without it")
+
+    def _get(self, name: str) -> bytes | None:
+        if self._down:
+            return None
+        try:
+            return bytes(self._store.get(f"v1/{name[:2]}/{name}").bytes())
+        except FileNotFoundError:
+            return None
+        except Exception as error:
+            # Only the kind of error is shown: its text may hold a signed URL.
+            self._give_up(f"cannot be read ({type(error).__name__})")
+            return None
+
+    def candidates(self, key: str) -> Iterator[Item]:
+        """The sound objects under this key."""
+        for slot in range(SLOTS):
+            packed = self._get(f"{key}.{slot}")
+            if packed is None:
+                return
+            try:
+                item = items.unpack(packed, self._secret)
+                if item.record.key != key:
+                    raise ValueError("filed under another key")
+            except ValueError:
+                self._warn_once("holds damaged or wrongly signed entries; they count as misses")
+            else:
+                yield item
+
+    def keys_of(self, recipe: str) -> Iterator[str]:
+        for slot in range(SLOTS):
+            if (found := self._get(f"{recipe}.key{slot}")) is None:
+                return
+            if len(found) == 64 and found.isalnum():
+                yield found.decode()
+
+    def look_up(self, search: Callable[[], T | None]) -> Future[T | None]:
+        return self._lookups.submit(search)
+
+    def wait_for(self, lookup: Future[T | None]) -> T | None:
+        """A hit earns back the time spent waiting, since it saves a compile. Once patience runs out, it stays out."""
+        if lookup.done() or self._down:
+            found = lookup.result() if lookup.done() else None
+            self._wasted = 0.0 if found else self._wasted
+            return found
+        with self._guard:
+            self._waiting_since = self._waiting_since if self._waiting else time.monotonic()
+            self._waiting += 1
+            left = LOOKUP_PATIENCE - self._wasted - (time.monotonic() - self._waiting_since)
+        try:
+            found = lookup.result(max(left, 0))
+        except WaitTimeoutError:
+            found = None
+            self._give_up("is too slow")
+        with self._guard:
+            now = time.monotonic()
+            self._wasted = 0.0 if found else self._wasted + now - self._waiting_since
+            self._waiting, self._waiting_since = self._waiting - 1, now
+        return found
+
+    def _create(self, names: list[str], content: bytes, is_as_good: Callable[[bytes], bool]) -> None:
+        from obstore.exceptions import AlreadyExistsError, PreconditionError
+
+        for name in names:
+            try:
+                self._store.put(f"v1/{name[:2]}/{name}", content, mode="create", use_multipart=False)
+                return
+            except (AlreadyExistsError, PreconditionError):
+                if is_as_good(self._get(name) or b""):
+                    return
+
+    def _upload(self, item: Item) -> None:
+        record = item.record
+
+        def is_as_good(packed: bytes) -> bool:
+            try:
+                other = items.unpack(packed, self._secret).record
+            except ValueError:
+                return False
+            return (other.key, other.inputs, other.system, other.visible) == (record.key, record.inputs, record.system, record.visible)
+
+        try:
+            if not (self._down or self._read_only):
+                self._create([f"{record.key}.{n}" for n in range(SLOTS)], items.pack(item, self._secret), is_as_good)
+                pointers = [f"{record.recipe}.key{n}" for n in range(SLOTS if record.ok else 0)]
+                self._create(pointers, record.key.encode(), record.key.encode().__eq__)
+        except Exception as error:
+            self._read_only = True
+            self._warn_once(f"cannot be written ({type(error).__name__}); if that is meant, set KBUILD_REMOTE_CACHE_READ_ONLY=1")
+
+    def upload(self, item: Item) -> None:
+        if not (self._down or self._read_only):
+            self._uploads.append(self._uploaders.submit(lambda: self._upload(item)))
+
+    def abandon(self) -> None:
+        self._down = True
+
+    def close(self) -> None:
+        deadline = time.monotonic() + UPLOAD_PATIENCE
+        try:
+            for upload in self._uploads if not self._down else ():
+                upload.result(max(deadline - time.monotonic(), 0))
+        except WaitTimeoutError:
+            self._warn_once("is too slow; some results were not uploaded")
+        self._down = True
+        self._lookups.close()
+        self._uploaders.close()

@@ -1,0 +1,43 @@
+"""Where the caches are: the environment wins over `[tool.kbuild.cache]`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kbuild import files
+from kbuild.cache.store import DEFAULT_MAX_BYTES, Store, parse_size
+from kbuild.config import Config
+
+if TYPE_CHECKING:
+    from kbuild.cache.remote import Remote
+
+
+def local(config: Config) -> Store:
+    configured = config.cache.get("dir") if not os.environ.get("KBUILD_CACHE_DIR") else None
+    size = os.environ.get("KBUILD_CACHE_MAX_SIZE") or config.cache.get("max-size")
+    root = Path(config.absolute(configured)) if configured else files.cache_dir()
+    return Store(root, parse_size(size) if size else DEFAULT_MAX_BYTES)
+
+
+def secret() -> bytes | None:
+    return os.fsencode(os.environ.get("KBUILD_CACHE_SECRET", "")) or None
+
+
+def remote_url(config: Config) -> str:
+    return os.environ.get("KBUILD_REMOTE_CACHE", config.cache.get("remote", "")) or ""
+
+
+def is_read_only(config: Config) -> bool:
+    chosen = os.environ.get("KBUILD_REMOTE_CACHE_READ_ONLY")
+    return chosen.lower() not in ("0", "false", "no") if chosen else bool(config.cache.get("read-only"))
+
+
+def remote(config: Config, warn: Callable[[str], None]) -> Remote | None:
+    if not (url := remote_url(config)):
+        return None
+    from kbuild.cache.remote import Remote
+
+    return Remote(url, read_only=is_read_only(config), secret=secret(), warn=warn)

@@ -1,0 +1,181 @@
+"""The local cache. An entry is a record and an output; a reader checks both, so writers need no lock.
+
+    objects/ab/<key>.json     the record, after a line with its checksum
+    objects/ab/<key>.cubin    the output, which `compile` points to
+    objects/ab/<digest>.deps  a list of system headers, shared by many records
+    objects/ab/<recipe>.key   the key last built from a recipe
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from kbuild import files
+from kbuild.cache.item import Item, Record
+from kbuild.errors import KbuildError
+
+DEFAULT_MAX_BYTES = 10 << 30
+_OURS = {
+    "objects": re.compile(r"\.?[0-9a-f]{64}\.(?:json|cubin|ptx|o|deps|key)(?:\.[0-9a-f]{12}\.tmp)?"),
+    "locks": re.compile(r"[0-9a-f]{64}"),
+    **dict.fromkeys(("check", "tools", "history"), re.compile(r"\.?[0-9a-f]{32}(?:\.summary|\.units)?(?:\.[0-9a-f]{12}\.tmp)?")),
+}
+_ABANDONED_AFTER = 3600
+# A list of headers must outlive the records that use it, though they may be touched later in a run.
+_SHARED_LEAD = 86400
+
+
+class Usage(NamedTuple):
+    entries: int
+    files: int
+    size: int
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([KMGT]?)(?:i?B)?\s*", text, re.I)
+    if match is None:
+        raise KbuildError(f"{text!r} is not a size; write one such as 500M or 5G")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2].upper() or " "))
+
+
+def _touch(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
+class Store:
+    def __init__(self, root: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
+        self.root = root
+        self.max_bytes = max_bytes
+        self._systems: dict[str, bytes] = {}
+
+    def path(self, name: str, suffix: str) -> str:
+        return f"{self.root}/objects/{name[:2]}/{name}{suffix}"
+
+    def _read(self, name: str, suffix: str) -> bytes:
+        return files.read_file(self.path(name, suffix), limit=None)
+
+    def get(self, key: str, *, touch: bool = True) -> Item | None:
+        """None if it is absent or damaged."""
+        try:
+            checksum, _, body = self._read(key, ".json").partition(b"\n")
+            if checksum != files.digest(body).encode():
+                return None
+            record = Record.from_json(json.loads(body))
+            output = self._read(key, record.suffix)
+        except (OSError, ValueError):
+            return None
+        system = self.system(record.system)
+        if system is None or record.key != key or files.digest(output) != record.output:
+            return None
+        if touch:
+            _touch(self.path(key, ".json"))
+        return Item(record, output, system)
+
+    def system(self, digest: str) -> bytes | None:
+        if digest not in self._systems:
+            with contextlib.suppress(OSError, ValueError):
+                if files.digest(listing := self._read(digest, ".deps")) == digest:
+                    self._systems[digest] = listing
+                    _touch(self.path(digest, ".deps"))
+        return self._systems.get(digest)
+
+    def key_of(self, recipe: str) -> str | None:
+        try:
+            key = self._read(recipe, ".key").decode("ascii")
+        except (OSError, ValueError):
+            return None
+        return key if _OURS["locks"].fullmatch(key) else None
+
+    def write(self, name: str, suffix: str, content: bytes, *, sync: bool = True) -> str:
+        """Raises OSError."""
+        path = self.path(name, suffix)
+        if files.digest_of(path) == files.digest(content):
+            _touch(path)
+        else:
+            files.make_cache_folder(self.root, f"objects/{name[:2]}")
+            files.write_atomically(path, content, sync=sync)
+        return path
+
+    def put(self, item: Item, *, sync: bool = True) -> str:
+        """Returns the output's path. The record goes last, so that it never names what is not there."""
+        record = item.record
+        body = json.dumps(record).encode()
+        self.write(record.system, ".deps", item.system, sync=sync)
+        path = self.write(record.key, record.suffix, item.output, sync=sync)
+        self.write(record.key, ".json", files.digest(body).encode() + b"\n" + body, sync=sync)
+        if record.ok:
+            self.write(record.recipe, ".key", record.key.encode(), sync=False)
+        return path
+
+    def lock_path(self, key: str) -> Path:
+        with contextlib.suppress(OSError):
+            files.make_cache_folder(self.root, "locks")
+        return self.root / "locks" / key
+
+    def _files(self) -> Iterator[tuple[str, os.stat_result]]:
+        """Only what kbuild made: the folder may hold other things."""
+        for name, pattern in _OURS.items():
+            top = self.root / name
+            for folder in sorted(top.glob("[0-9a-f][0-9a-f]")) if name == "objects" else [top]:
+                with contextlib.suppress(OSError):
+                    for child in os.scandir(folder) if not (folder.is_symlink() or top.is_symlink()) else ():
+                        if pattern.fullmatch(child.name) and child.is_file(follow_symlinks=False):
+                            with contextlib.suppress(OSError):
+                                yield child.path, child.stat()
+
+    def keys(self) -> list[str]:
+        return sorted(Path(path).stem for path, _ in self._files() if path.endswith(".json"))
+
+    def usage(self) -> Usage:
+        found = list(self._files())
+        return Usage(sum(path.endswith(".json") for path, _ in found), len(found), sum(s.st_size for _, s in found))
+
+    def _remove(self, paths: Collection[tuple[str, os.stat_result]]) -> Usage:
+        removed = []
+        for path, status in sorted(paths, key=lambda item: not item[0].endswith(".json")):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+                removed.append((path, status))
+        return Usage(sum(path.endswith(".json") for path, _ in removed), len(removed), sum(s.st_size for _, s in removed))
+
+    def prune(self, max_bytes: int, *, max_age: float | None = None, spare: Collection[str] = ()) -> Usage:
+        """Remove the least recently used entries until the rest fit, and what killed runs left behind."""
+        groups = defaultdict(list)
+        doomed, now = [], time.time()
+        for path, status in self._files():
+            folder, name = os.path.split(path)
+            if not name.endswith(".tmp") and not folder.endswith("locks"):
+                groups[name.partition(".")[0]].append((path, status))
+            elif now - status.st_mtime > _ABANDONED_AFTER:
+                doomed.append((path, status))
+
+        def last_use(name: str) -> float:
+            return max(status.st_mtime + _SHARED_LEAD * path.endswith(".deps") for path, status in groups[name])
+
+        size = sum(status.st_size for group in groups.values() for _, status in group)
+        for name in sorted(groups, key=last_use):
+            if name not in spare and (size > max_bytes or (max_age is not None and now - last_use(name) > max_age)):
+                doomed += groups[name]
+                size -= sum(status.st_size for _, status in groups[name])
+        return self._remove(doomed)
+
+    def clear(self) -> Usage:
+        removed = self._remove(list(self._files()))
+        for folder in (*self.root.glob("objects/[0-9a-f][0-9a-f]"), *(self.root / name for name in _OURS)):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        return removed
+
+    def remove_damaged(self) -> list[str]:
+        damaged = {key for key in self.keys() if self.get(key, touch=False) is None}
+        self._remove([item for item in self._files() if Path(item[0]).stem in damaged])
+        return sorted(damaged)

@@ -1,0 +1,55 @@
+"""A baseline file lists today's findings, so that only new ones fail."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+
+from kbuild import files
+from kbuild.checker.results import Report
+from kbuild.errors import ManifestError
+from kbuild.manifest.document import Document
+from kbuild.rules.diagnostic import Diagnostic
+
+_SCHEMA = "kbuild-baseline/1"
+Key = tuple[str, str, str]
+
+
+def _key(diagnostic: Diagnostic, folder: str) -> Key:
+    """Lines play no part, so an edit nearby keeps a finding old. A floor that rises further is a new one."""
+    finding = f"{diagnostic.code} {diagnostic.needs}".strip()
+    return os.path.relpath(diagnostic.manifest, folder), diagnostic.entry or "", finding
+
+
+def _read(path: str) -> set[Key]:
+    document = Document.read(path)
+    try:
+        if document.data["schema"] == _SCHEMA:
+            manifests = document.data["findings"].items()
+            return {(name, entry, one) for name, entries in manifests for entry, found in entries.items() for one in found}
+    except (KeyError, TypeError, AttributeError):
+        pass
+    raise document.error((), f"not a {_SCHEMA} file; write it again with `kbuild check --write-baseline`")
+
+
+def apply(report: Report, path: str) -> Report:
+    if not os.path.exists(path):
+        raise ManifestError(f"{files.shown(path)}: no such baseline; create it with `kbuild check --write-baseline`")
+    old, folder = _read(path), os.path.dirname(path)
+    kept = [diagnostic for diagnostic in report.diagnostics if _key(diagnostic, folder) not in old]
+    return Report(report.entries, kept, len(report.diagnostics) - len(kept))
+
+
+def write(report: Report, path: str) -> int:
+    """What an existing file says of entries that were not checked this time stays, while their manifest does."""
+    folder = os.path.dirname(path)
+    checked = {(os.path.relpath(e.manifest, folder), name) for e in report.entries for name in (e.name, "")}
+    earlier: Iterable[Key] = _read(path) if os.path.exists(path) else ()
+    keys = {key for key in earlier if key[:2] not in checked and os.path.exists(os.path.join(folder, key[0]))}
+    keys |= {_key(diagnostic, folder) for diagnostic in report.diagnostics if diagnostic.severity != "note"}
+    findings: dict[str, dict[str, list[str]]] = {}
+    for manifest, entry, finding in sorted(keys):
+        findings.setdefault(manifest, {}).setdefault(entry, []).append(finding)
+    files.write_atomically(path, (json.dumps({"schema": _SCHEMA, "findings": findings}, indent=2) + "\n").encode())
+    return len(keys)

@@ -1,0 +1,27 @@
+"""`--fix`: from diagnostics to edits."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from kbuild.cuda import releases
+from kbuild.cuda.releases import Release
+from kbuild.manifest import edit
+from kbuild.manifest.edit import Edit
+from kbuild.manifest.load import load
+from kbuild.rules.diagnostic import Diagnostic
+
+
+def plan(diagnostics: Iterable[Diagnostic], *, digests: bool = False) -> list[Edit]:
+    floors: dict[str, dict[str, Release]] = defaultdict(dict)
+    stale: dict[str, set[str]] = defaultdict(set)
+    for diagnostic in diagnostics:
+        if diagnostic.needs:
+            needs, known = releases.named(diagnostic.needs), floors[diagnostic.manifest]
+            if diagnostic.entry:
+                known[diagnostic.entry] = max(needs, known.get(diagnostic.entry, needs))
+        elif digests and diagnostic.code == "digest-mismatch" and diagnostic.entry:
+            stale[diagnostic.manifest].add(diagnostic.entry)
+    edits = (edit.plan(load(path), floors[path], frozenset(stale[path])) for path in sorted({*floors, *stale}))
+    return [one for one in edits if one.changes]

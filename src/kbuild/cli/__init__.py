@@ -1,0 +1,60 @@
+"""The command line: one module for each command, imported only when it is run."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import click
+
+import kbuild
+from kbuild.errors import KbuildError
+
+COMMANDS = ("check", "explain", "scan", "verify", "compile", "matrix", "select", "init", "doctor", "toolchain", "cache")
+
+
+class _Group(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"kbuild.cli.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """The one place where errors become messages and exit codes."""
+        from kbuild.cli import output
+
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(141)
+        except KeyboardInterrupt:
+            output.log("interrupted")
+            ctx.exit(130)
+        except (KbuildError, OSError) as error:
+            place = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
+            message = place + (isinstance(error, OSError) and error.strerror or str(error))
+            output.failure(message, as_json=ctx.meta.get("format") == "json")
+            ctx.exit(2)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(kbuild.__version__, prog_name="kbuild")
+def main() -> None:
+    """Check which CUDA releases your kernels build on, prove it, and compile them.
+
+    \b
+    Examples:
+      kbuild check                         every manifest below this folder; needs no toolkit
+      kbuild explain build.json#walk       why one entry needs the release it does
+      kbuild verify --install              ask the real compilers
+      kbuild compile --arch sm_100a        build and cache the cubins
+
+    Exit status: 0 if there are no errors, 1 for error findings or failed compiles, 2 if kbuild could not do the job.
+    """

@@ -1,0 +1,55 @@
+"""The options of the commands that run compilers."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import signal
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from kbuild.cli import options, output
+from kbuild.compiler.session import DEFAULT_TIMEOUT, Options
+from kbuild.config import Config
+from kbuild.manifest.model import Entry
+
+
+def _shard(_context: click.Context, _parameter: click.Parameter, value: str | None) -> tuple[int, int] | None:
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", value or "")
+    if value is not None and not (match and 1 <= int(match[1]) <= int(match[2])):
+        raise click.BadParameter("write I/N with I from 1 to N, as in 2/8")
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def common(function: options.F) -> options.F:
+    for option in (
+        click.option("--shard", metavar="I/N", callback=_shard, help="Do only this part of N even parts."),
+        click.option("--cluster", metavar="ADDRESS", help="Compile on this Dask scheduler's workers."),
+        click.option("--timeout", type=click.FloatRange(0, 1e6, min_open=True), default=DEFAULT_TIMEOUT, metavar="SECONDS", help="Stop a compiler that runs longer."),
+        click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Compilers at a time. Default: what cores and memory allow."),
+        click.option("--nvcc", metavar="PATH", help="Use this compiler."),
+    ):
+        function = option(function)
+    return function
+
+
+def sharded(entries: Sequence[Entry], shard: tuple[int, int] | None) -> Sequence[Entry]:
+    from kbuild.compiler.shard import take
+
+    return take(entries, *shard) if shard else entries
+
+
+@contextlib.contextmanager
+def session_options(config: Config, title: str, jobs: int | None, timeout: float, cluster: str | None) -> Iterator[Options]:
+    def interrupt(*_: Any) -> None:
+        raise KeyboardInterrupt
+
+    # Compilers run in groups of their own, so it falls to us to end them when we are told to stop.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            with contextlib.suppress(ValueError):
+                signal.signal(number, interrupt)
+    with output.progress(title) as progress:
+        yield Options(config, jobs, timeout, cluster, lambda message: output.log(f"warning: {message}"), progress)

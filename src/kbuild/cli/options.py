@@ -1,0 +1,51 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from kbuild.cuda import releases, targets
+from kbuild.cuda.releases import Release
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class ReleaseType(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    name = "X.Y"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Release:
+        release = value if isinstance(value, Release) else releases.parse(value)
+        if release is None:
+            self.fail(f"{value!r} is not a CUDA release; write one such as 12.9", param, ctx)
+        if not releases.exists(release):
+            self.fail(f"there is no CUDA {release}; the next is {releases.nearest_known(release)}", param, ctx)
+        return release
+
+
+RELEASE = ReleaseType()
+
+
+def _targets(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
+    return [name for name in targets.known() if name.startswith(typed)]
+
+
+def _note_format(context: click.Context, _parameter: click.Parameter, value: str) -> str:
+    context.meta["format"] = value
+    return value
+
+
+def output_format(*choices: str) -> Callable[[F], F]:
+    kind = click.Choice(choices or ("text", "json"))
+    return click.option("--format", "output_format", type=kind, default="text", callback=_note_format, help="How to print the result.")
+
+
+def arch(text: str = "Only the entries for this target. Repeatable.", *, required: bool = False) -> Callable[[F], F]:
+    return click.option("--arch", "arches", multiple=True, required=required, metavar="SM", shell_complete=_targets, help=text)
+
+
+paths = click.argument("paths", nargs=-1, type=click.Path(), metavar="[PATH[#ENTRY]]...")
+verbose = click.option("-v", "--verbose", is_flag=True, help="Show everything that is otherwise summarised.")
+strict = click.option("--strict", is_flag=True, help="Fail on warnings too.")

@@ -1,0 +1,58 @@
+"""Picks the one toolkit, and the default engine, for a build."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kbuild.compiler.nvrtc import has_bindings
+from kbuild.cuda.releases import Release
+from kbuild.errors import ToolchainError
+from kbuild.toolchain import discover
+from kbuild.toolchain.toolkit import Toolkit
+
+_GET_ONE = "install one with `pip install 'kbuild[cu13]'` or `kbuild toolchain install X.Y`"
+
+
+class NoCompilerError(ToolchainError):
+    """There is none at all, so the caches are all that is left."""
+
+
+class Choice(NamedTuple):
+    toolkit: Toolkit
+    engine: str
+
+
+def usable_engines(toolkit: Toolkit) -> list[str]:
+    nvcc = toolkit.nvcc and discover.host_compiler()
+    return ["nvcc"] * bool(nvcc) + ["nvrtc"] * bool(toolkit.nvrtc and has_bindings()) + ["ptxas"] * bool(toolkit.ptxas)
+
+
+def _lack(engine: str, toolkits: list[Toolkit]) -> str:
+    if engine != "nvrtc" and any(toolkit.nvcc for toolkit in toolkits):
+        return "nvcc needs a host compiler; install g++, or use NVRTC with `pip install 'kbuild[cu13]'`"
+    if engine != "nvcc" and any(toolkit.nvrtc for toolkit in toolkits):
+        return "NVRTC needs cuda-python; run `pip install cuda-python`"
+    return f"no toolkit with {'nvcc or NVRTC' if engine == 'auto' else engine} was found; {_GET_ONE}"
+
+
+def choose(engine: str, nvcc: str | None, cuda: Release | None, *, only_ptx: bool = False) -> Choice:
+    candidates: Iterable[Toolkit] = [discover.given_nvcc(nvcc)] if nvcc else discover.discover()
+    seen, others, fallback = [], set(), None
+    wanted = ("nvcc", "nvrtc") if engine == "auto" else (engine,)
+    for toolkit in candidates:
+        if cuda and toolkit.release != cuda:
+            others.add(toolkit.release)
+            continue
+        seen.append(toolkit)
+        usable = usable_engines(toolkit)
+        if wanted[0] in usable:
+            return Choice(toolkit, wanted[0])
+        if fallback is None and (wanted[-1] in usable or (only_ptx and "ptxas" in usable)):
+            fallback = Choice(toolkit, "nvrtc")
+    if fallback:
+        return fallback
+    if cuda and not seen:
+        found = f" (found: {', '.join(map(str, sorted(others)))})" if others else ""
+        raise NoCompilerError(f"CUDA {cuda} was not found{found}; run `kbuild toolchain install {cuda}`")
+    raise NoCompilerError(_lack(engine, seen))

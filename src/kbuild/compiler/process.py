@@ -1,0 +1,91 @@
+"""Starts compilers, and makes sure that none outlives its timeout or an interrupt."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+
+class CancelledError(Exception):
+    pass
+
+
+class Finished(NamedTuple):
+    status: int  # negative for a signal
+    log: str
+
+
+def end(process: subprocess.Popen[bytes]) -> None:
+    """nvcc starts a tree of programs, so the whole group goes."""
+    if process.returncode is None:
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+class Processes:
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.cancelled = False
+        self._running: set[subprocess.Popen[bytes]] = set()
+        self._guard = threading.Lock()
+
+    def start(self, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+        with self._guard:
+            if self.cancelled:
+                raise CancelledError
+            process = subprocess.Popen(command, start_new_session=True, **options)
+            self._running.add(process)
+        return process
+
+    def finish(self, process: subprocess.Popen[bytes]) -> None:
+        end(process)
+        with contextlib.suppress(OSError), process:
+            self._running.discard(process)
+
+    @contextlib.contextmanager
+    def deadline(self, process: subprocess.Popen[bytes]) -> Iterator[threading.Event]:
+        """Yields an event that is set if the process had to be ended."""
+        late = threading.Event()
+
+        def expire() -> None:
+            late.set()
+            end(process)
+
+        timer = threading.Timer(self.timeout, expire)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield late
+        finally:
+            timer.cancel()
+
+    def timed_out(self) -> str:
+        return f"error: the compiler was stopped after {self.timeout:g} s; --timeout allows more"
+
+    def run(self, command: Sequence[str], cwd: str, environment: Mapping[str, str]) -> Finished:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        try:
+            process = self.start(command, cwd=cwd, env=environment, **streams)
+        except OSError as error:
+            return Finished(-1, f"error: {command[0]} could not be started: {error.strerror}")
+        try:
+            with self.deadline(process) as late:
+                said = process.communicate()[0].decode(errors="replace")
+        finally:
+            self.finish(process)
+        if late.is_set():
+            return Finished(-1, f"{said}{self.timed_out()}")
+        if process.returncode < 0:
+            said += f"error: {os.path.basename(command[0])} was ended by signal {-process.returncode}"
+        return Finished(process.returncode, said)
+
+    def cancel(self) -> None:
+        with self._guard:
+            self.cancelled = True
+            for process in list(self._running):
+                end(process)

@@ -1,0 +1,80 @@
+"""The `[tool.kbuild]` table of the nearest `pyproject.toml`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from kbuild.cuda import releases, targets
+from kbuild.cuda.releases import Release
+from kbuild.errors import did_you_mean
+from kbuild.manifest.document import Document
+from kbuild.manifest.validate import validate
+
+AT = ("tool", "kbuild")
+Cell = tuple[str, Release]
+
+
+class Config(NamedTuple):
+    """Paths and patterns are absolute."""
+
+    document: Document | None = None
+    paths: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    baseline: str | None = None
+    strict: bool = False
+    rules: Mapping[str, str] = {}
+    ignore: Mapping[str, list[str]] = {}  # keyed by PATH or PATH#ENTRY as written
+    matrix: tuple[Cell, ...] = ()
+    cache: Mapping[str, Any] = {}
+
+    @property
+    def root(self) -> str:
+        return os.path.dirname(self.document.path) if self.document else os.getcwd()
+
+    def absolute(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.root, os.path.expanduser(path)))
+
+
+def _matrix(document: Document, table: Mapping[str, list[str]]) -> tuple[Cell, ...]:
+    cells = []
+    for text, names in table.items():
+        release = releases.parse(text)
+        if release is None or not releases.exists(release):
+            raise document.error((*AT, "matrix", text), f'{text!r} is not a CUDA release; write one such as "12.9"')
+        for name in map(targets.normalise, names):
+            if not targets.is_known(name):
+                raise document.error((*AT, "matrix", text), f"unknown target {name!r}{did_you_mean(name, targets.known())}")
+            cells.append((name, release))
+    return tuple(cells)
+
+
+def _read(document: Document) -> Config:
+    validate(document, "config", AT)
+    table = document.data["tool"]["kbuild"]
+    config = Config(document)
+    return config._replace(
+        paths=tuple(map(config.absolute, table.get("paths", ()))),
+        exclude=tuple(map(config.absolute, table.get("exclude", ()))),
+        baseline=config.absolute(table["baseline"]) if "baseline" in table else None,
+        strict=table.get("strict", False),
+        rules=table.get("rules", {}),
+        ignore=table.get("ignore", {}),
+        matrix=_matrix(document, table.get("matrix", {})),
+        cache=table.get("cache", {}),
+    )
+
+
+def load() -> Config:
+    """Search from the working directory up to the top of the repository."""
+    folder = os.getcwd()
+    while True:
+        if os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
+            document = Document.read(path)
+            tools = document.data.get("tool") if "kbuild" in document.text else None
+            if isinstance(tools, dict) and "kbuild" in tools:
+                return _read(document)
+        if os.path.exists(os.path.join(folder, ".git")) or folder == os.path.dirname(folder):
+            return Config()
+        folder = os.path.dirname(folder)

@@ -1,0 +1,87 @@
+"""The formats that programs read: JSON, one line per finding, and GitHub's workflow commands."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+from kbuild import files
+from kbuild.checker.results import Report
+from kbuild.cuda import releases
+from kbuild.report.style import safe
+from kbuild.rules.diagnostic import Diagnostic
+
+VERSION = 1
+
+
+def dumps(value: Any) -> str:
+    """One object, with one item of each list a line: readable, and still written by the C encoder."""
+
+    def spelled(item: Any) -> str:
+        if isinstance(item, list) and item and isinstance(item[0], dict):
+            return "[\n    " + ",\n    ".join(map(json.dumps, item)) + "\n  ]"
+        return json.dumps(item)
+
+    fields = ",\n".join(f"  {json.dumps(key)}: {spelled(item)}" for key, item in {"version": VERSION, **value}.items())
+    # An escape that JSON readers undo, and CI runners do not.
+    return "{\n" + fields.replace("##[", "#\\u0023[") + "\n}"
+
+
+@functools.cache
+def release_names(where: int) -> list[str]:
+    return list(map(str, releases.members(where)))
+
+
+def diagnostic_fields(diagnostic: Diagnostic, shown: Callable[[str], str] = files.shown) -> dict[str, Any]:
+    path, line, column, _ = diagnostic.location or (diagnostic.manifest, 1, 1, 0)
+    return {
+        "code": diagnostic.code,
+        "severity": diagnostic.severity,
+        "message": diagnostic.message,
+        "manifest": shown(diagnostic.manifest),
+        "entry": diagnostic.entry,
+        "path": shown(path),
+        "line": line,
+        "column": column,
+        "fix": diagnostic.fix or None,
+    }
+
+
+def fields(report: Report) -> dict[str, Any]:
+    shown = functools.cache(files.shown)
+    entries = [
+        {
+            "manifest": shown(entry.manifest),
+            "name": entry.name,
+            "arch": entry.arch,
+            "declared": entry.declared,
+            "floor": next(iter(release_names(entry.builds_on)), None),
+            "builds_on": release_names(entry.builds_on),
+            "certain": entry.certain,
+        }
+        for entry in report.entries
+    ]
+    return {"entries": entries, "diagnostics": [diagnostic_fields(found, shown) for found in report.diagnostics]}
+
+
+def concise(report: Report) -> str:
+    template = "{path}:{line}:{column}: {severity}[{code}]: {message}"
+    return "\n".join(safe(template.format_map(diagnostic_fields(found))) for found in report.diagnostics)
+
+
+def _escaped(text: str, *, in_property: bool = False) -> str:
+    text = safe(text).replace("%", "%25")
+    return text.replace(":", "%3A").replace(",", "%2C") if in_property else text
+
+
+def github(report: Report) -> str:
+    lines = []
+    for diagnostic in report.diagnostics:
+        found = diagnostic_fields(diagnostic)
+        level = "notice" if diagnostic.severity == "note" else diagnostic.severity
+        place = f"file={_escaped(found['path'], in_property=True)},line={found['line']},col={found['column']}"
+        message = _escaped(diagnostic.message) + f"%0Afix: {_escaped(diagnostic.fix)}" * bool(diagnostic.fix)
+        lines.append(f"::{level} {place},title=kbuild {diagnostic.code}::{message}")
+    return "\n".join(lines)

@@ -1,0 +1,105 @@
+"""Findings about a manifest itself, whatever its sources say."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from kbuild.analysis.library import Library
+from kbuild.cuda import flags, releases, targets
+from kbuild.errors import did_you_mean
+from kbuild.manifest.model import Bound, Entry, Manifest
+from kbuild.manifest.spans import Pointer, Span
+from kbuild.rules.catalog import RULES
+from kbuild.rules.diagnostic import Diagnostic, location_of
+
+
+def _finding(
+    manifest: Manifest, code: str, entry: Entry | None, at: Pointer | Span, message: str, fix: str, severity: str = ""
+) -> Diagnostic:
+    name, location = entry.name if entry else None, location_of(manifest.document, at)
+    return Diagnostic(code, severity or RULES[code].severity, message, manifest.path, name, location, fix=fix)
+
+
+def is_release(bound: Bound | None) -> bool:
+    return bound is not None and bound.release is not None and releases.exists(bound.release)
+
+
+def _of_bound(manifest: Manifest, entry: Entry | None, bound: Bound) -> Iterator[Diagnostic]:
+    release, known = bound.release, releases.known()
+    if release is None or not releases.exists(release):
+        fix = 'write a release such as "12.9"'
+        if release:
+            before = max(other for other in known if other < release)
+            fix = f"{before} is followed by {releases.nearest_known(release)}; write the one that you mean, in quotes"
+        yield _finding(manifest, "unknown-release", entry, bound.at, f"{bound.text!r} is not a CUDA release", fix)
+    elif not known[0] <= release <= known[-1]:
+        message = f"CUDA {release} is outside the tables, and is treated as {releases.nearest_known(release)}"
+        yield _finding(manifest, "release-beyond-tables", entry, bound.at, message, "")
+
+
+def _of_target(manifest: Manifest, entry: Entry) -> Iterator[Diagnostic]:
+    if not targets.is_known(entry.arch):
+        may_be_new = targets.parse(entry.arch) and entry.floor and entry.floor > releases.known()[-1]
+        message = f"no release up to {releases.known()[-1]} has the target {entry.arch!r}"
+        fix = did_you_mean(entry.arch, targets.known())[2:] or "write a target such as sm_90a"
+        at = (*entry.at, "targets" if entry.at[:1] == ("kernels",) else "arch")
+        yield _finding(manifest, "unknown-target", entry, at, message, fix, "warning" if may_be_new else "")
+        return
+    for words, at in entry.gencodes:
+        if flags.virtual_target(words, entry.arch) is None:
+            message = f"{' '.join(words) or 'an empty list of flags'} does not build {entry.arch}"
+            yield _finding(manifest, "gencode-mismatch", entry, at, message, f"write {targets.gencode(entry.arch)}")
+
+
+def _of_sources(manifest: Manifest, entry: Entry, library: Library) -> Iterator[Diagnostic]:
+    for source in entry.sources:
+        seen = library.look(entry.locate(source.path))
+        if seen.digest is None and not seen.problem:
+            fix = "restore it, or correct the path, which is relative to the manifest"
+            yield _finding(manifest, "missing-source", entry, source.at, f"{source.path} does not exist", fix)
+        elif seen.digest and source.sha256 is not None and source.sha256.lower() != seen.digest:
+            message = f"{source.path} has changed since its digest was recorded"
+            fix = "export the package again, or run `kbuild check --fix --update-digests`"
+            yield _finding(manifest, "digest-mismatch", entry, source.sha256_at, message, fix)
+
+
+def _of_toolkit_min(manifest: Manifest, stated: Bound) -> Iterator[Diagnostic]:
+    yield from (found for found in _of_bound(manifest, None, stated) if found.severity == "error")
+    lowest = min((entry.floor for entry in manifest.entries if entry.floor), default=None)
+    sound = all(is_release(bound) for bound in (stated, *(entry.min_cuda for entry in manifest.entries)))
+    if sound and stated.release and lowest and stated.release != lowest:
+        message = f"requires.cuda_toolkit.min is {stated.release}, but the lowest min_cuda is {lowest}"
+        too_low = stated.release < lowest
+        fix = f'set it to "{lowest}"' + " (kbuild check --fix)" * too_low
+        found = _finding(manifest, "toolkit-min-mismatch", None, stated.at, message, fix, "" if too_low else "warning")
+        yield found._replace(needs=str(lowest) * too_low)
+
+
+def findings(manifest: Manifest, entries: Sequence[Entry], library: Library) -> Iterator[Diagnostic]:
+    for pointer, span in manifest.document.repeated_keys():
+        message = f"the key {pointer[-1]!r} appears twice, and the later value wins"
+        yield _finding(manifest, "duplicate-key", None, span, message, "remove one of them")
+    names: set[str] = set()
+    for entry in manifest.entries:
+        if entry.name in names:
+            message = f"{entry.name} is the name of an earlier entry too"
+            yield _finding(manifest, "duplicate-name", entry, (*entry.at, "name"), message, "rename or remove one")
+        names.add(entry.name)
+    if manifest.toolkit_min:
+        yield from _of_toolkit_min(manifest, manifest.toolkit_min)
+    paths = dict.fromkeys(entry.locate(source.path) for entry in manifest.entries for source in entry.sources)
+    sourceless = len(paths) > 1 and all(not library.look(path).digest and not library.look(path).problem for path in paths)
+    if sourceless:
+        first = manifest.entries[0].sources[0]
+        message = f"none of the manifest's {len(paths)} sources exists, starting with {first.path}"
+        fix = "check the source release rather than an installed wheel, or correct the paths"
+        yield _finding(manifest, "missing-source", None, first.at, message, fix)
+    for entry in entries:
+        yield from _of_target(manifest, entry)
+        for bound in filter(None, (entry.min_cuda, entry.max_cuda)):
+            yield from _of_bound(manifest, entry, bound)
+        if entry.max_cuda and entry.floor and entry.ceiling and entry.ceiling < entry.floor:
+            message = f"max_cuda {entry.ceiling} is below min_cuda {entry.floor}"
+            yield _finding(manifest, "unknown-release", entry, entry.max_cuda.at, message, "correct one of them")
+        if not sourceless:
+            yield from _of_sources(manifest, entry, library)

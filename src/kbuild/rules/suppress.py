@@ -1,0 +1,61 @@
+"""Suppressions that name entries: a manifest's `ignore` lists, and the configuration's."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from collections.abc import Iterable, Sequence
+
+from kbuild.analysis.findings import Location
+from kbuild.config import AT, Config
+from kbuild.errors import did_you_mean
+from kbuild.manifest.model import Entry, Manifest
+from kbuild.manifest.selection import excluded
+from kbuild.rules.catalog import RULES
+from kbuild.rules.diagnostic import Diagnostic, location_of
+
+
+def unused(code: str, manifest: str, location: Location) -> Diagnostic:
+    if code in RULES or not code:
+        message = f"this suppression{f' of {code}' * bool(code)} hides nothing"
+    else:
+        message = f"this suppression names no rule{did_you_mean(code, RULES)}"
+    return Diagnostic("unused-suppression", RULES["unused-suppression"].severity, message, manifest, None, location, fix="remove it")
+
+
+def apply_entry_ignores(manifest: Manifest, entries: Sequence[Entry], diagnostics: list[Diagnostic]) -> list[Diagnostic]:
+    """The targets of one kernel share its list, so a code is in use if any of them needs it."""
+    listed = {(entry.name, code): (*entry.at, "ignore", n) for entry in entries for n, code in enumerate(entry.ignore)}
+    used = {listed.get((diagnostic.entry or "", diagnostic.code)) for diagnostic in diagnostics}
+    kept = [diagnostic for diagnostic in diagnostics if (diagnostic.entry, diagnostic.code) not in listed]
+    idle = {at: code for (_, code), at in listed.items() if at not in used and len(entries) == len(manifest.entries)}
+    return kept + [unused(code, manifest.path, location_of(manifest.document, at)) for at, code in idle.items()]
+
+
+def check_codes(config: Config) -> None:
+    named: list[tuple[tuple[str | int, ...], str]] = [(("rules", code), code) for code in config.rules]
+    named += [(("ignore", key, n), code) for key, codes in config.ignore.items() for n, code in enumerate(codes)]
+    for at, code in named:
+        if code not in RULES and config.document:
+            raise config.document.error((*AT, *at), f"there is no rule {code!r}{did_you_mean(code, RULES)}")
+
+
+def apply_config_ignores(config: Config, diagnostics: Iterable[Diagnostic], whole: Sequence[str]) -> list[Diagnostic]:
+    """`whole` are the manifests that were checked in full: only these can show that a suppression is unused."""
+    kept = list(diagnostics)
+    for key, codes in config.ignore.items():
+        path, _, entry = key.partition("#")
+        places = [config.absolute(path)]
+        for index, code in enumerate(codes):
+            before = len(kept)
+            kept = [
+                diagnostic
+                for diagnostic in kept
+                if diagnostic.code != code
+                or not excluded(diagnostic.manifest, places)
+                or not fnmatch.fnmatchcase(diagnostic.entry or "", f"*{entry}*")
+            ]
+            names_one = os.path.isfile(places[0]) and places[0] in whole
+            if len(kept) == before and config.document and (names_one or config.root in whole):
+                kept.append(unused(code, config.document.path, location_of(config.document, (*AT, "ignore", key, index))))
+    return kept
