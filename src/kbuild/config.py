@@ -12,6 +12,7 @@ from kbuild.errors import did_you_mean
 from kbuild.manifest.document import Document
 from kbuild.manifest.validate import validate
 
+DEFAULT_BASELINE = "kbuild-baseline.json"
 AT = ("tool", "kbuild")
 Cell = tuple[str, Release]
 
@@ -66,7 +67,7 @@ def _read(document: Document) -> Config:
     )
 
 
-def load() -> Config:
+def _nearest() -> Config:
     """Search from the working directory up to the top of the repository."""
     folder = os.getcwd()
     while True:
@@ -78,3 +79,9 @@ def load() -> Config:
         if os.path.exists(os.path.join(folder, ".git")) or folder == os.path.dirname(folder):
             return Config()
         folder = os.path.dirname(folder)
+
+
+def load() -> Config:
+    config = _nearest()
+    default = config.absolute(DEFAULT_BASELINE)
+    return config._replace(baseline=default) if not config.baseline and os.path.isfile(default) else config

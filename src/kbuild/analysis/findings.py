@@ -26,6 +26,7 @@ class Requirement(NamedTuple):
     chain: tuple[str, ...] = ()  # from a kernel to the function that holds it
     isa: str = ""
     inferred: ReleaseSet = 0  # the part of `fails_on` that rests on neighbouring releases
+    live_on: ReleaseSet = 0  # releases that see the very text in which it was found
 
     def __str__(self) -> str:
         return f"{self.subject} {self.reason}"

@@ -111,7 +111,8 @@ class _Analysis:
         self.lints += [*guards.of_conditions(run), *guards.emptied_kernels(run, look)]
         for requirement in found:
             if requirement.fails_on & run.releases or (self._thorough and not requirement.fails_on):
-                self.requirements.append(requirement._replace(fails_on=requirement.fails_on & run.releases))
+                fails_on = requirement.fails_on & run.releases
+                self.requirements.append(requirement._replace(fails_on=fails_on, live_on=run.releases))
         return run.releases
 
     def _closely(self, unit: Unit) -> Iterator[Requirement]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild import files
@@ -131,3 +131,17 @@ def assess_one(entry: Entry, document: Document | None, *, thorough: bool = Fals
     found = [units.analyse(unit, library, thorough=thorough) for unit in units.of_entry(entry, library)]
     assessor = Assessor(library, document, files.project_of(entry.manifest) if document else None)
     return assessor.assess(entry, found)
+
+
+def assess_many(entries: Sequence[Entry], documents: Mapping[str, Document]) -> list[Assessment]:
+    """An entry whose manifest is not among `documents` is one of loose sources."""
+    library = Library()
+    units_of = [units.of_entry(entry, library) for entry in entries]
+    found = units.analyse_all([unit for listed in units_of for unit in listed], library)
+    assessors = {
+        path: Assessor(library, documents.get(path), files.project_of(path)) for path in {entry.manifest for entry in entries}
+    }
+    return [
+        assessors[entry.manifest].assess(entry, [found[unit] for unit in listed])
+        for entry, listed in zip(entries, units_of, strict=True)
+    ]

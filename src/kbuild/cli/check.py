@@ -12,8 +12,6 @@ from kbuild.cli import options, output
 from kbuild.report.style import plural, safe
 from kbuild.rules.diagnostic import Diagnostic
 
-_DEFAULT_BASELINE = "kbuild-baseline.json"
-
 
 def apply_fixes(diagnostics: Sequence[Diagnostic], *, digests: bool = False) -> bool:
     from kbuild.checker import fix
@@ -83,9 +81,8 @@ def command(
     settings = config.load()
     if high_floors:
         settings = settings._replace(rules={**settings.rules, "floor-too-high": "note"})
-    default = settings.absolute(_DEFAULT_BASELINE)
     listed = os.path.abspath(baseline) if baseline else settings.baseline
-    listed = listed or (default if write_baseline or os.path.isfile(default) else None)
+    listed = listed or (settings.absolute(config.DEFAULT_BASELINE) if write_baseline else None)
 
     def checked() -> Report:
         report = run.check(paths, arches, settings, changed=changed)

@@ -49,3 +49,18 @@ def arch(text: str = "Only the entries for this target. Repeatable.", *, require
 paths = click.argument("paths", nargs=-1, type=click.Path(), metavar="[PATH[#ENTRY]]...")
 verbose = click.option("-v", "--verbose", is_flag=True, help="Show everything that is otherwise summarised.")
 strict = click.option("--strict", is_flag=True, help="Fail on warnings too.")
+
+
+def compiler_flags(function: F) -> F:
+    for option in (
+        click.option("--flag", "flags", multiple=True, metavar="FLAG", help="Any other nvcc flag, as in --flag=-rdc=true."),
+        click.option("-U", "undefines", multiple=True, metavar="NAME", help="Undefine a macro."),
+        click.option("-D", "defines", multiple=True, metavar="NAME[=VALUE]", help="Define a macro."),
+        click.option("-I", "include_dirs", multiple=True, type=click.Path(), help="An include folder."),
+    ):
+        function = option(function)
+    return function
+
+
+def command_line(defines: tuple[str, ...], undefines: tuple[str, ...], flags: tuple[str, ...]) -> tuple[str, ...]:
+    return (*(f"-D{name}" for name in defines), *(f"-U{name}" for name in undefines), *flags)

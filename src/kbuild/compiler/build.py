@@ -19,6 +19,7 @@ from kbuild.compiler.results import Built, kernels_in
 from kbuild.compiler.session import Options, Product, Session
 from kbuild.cuda.releases import Release
 from kbuild.errors import KbuildError, ToolchainError
+from kbuild.manifest.dispatch import out_of_range
 from kbuild.manifest.model import Entry
 
 _VERBOSE_PTXAS = ("-Xptxas=-v",)
@@ -63,7 +64,7 @@ class Build:
         for index, entry in enumerate(self.entries):
             is_named = (entry.manifest, entry.name) in self._by_name
             try:
-                if reason := plan.out_of_range(entry, self.release):
+                if reason := out_of_range(entry, self.release):
                     self.settle(index, "failed" if is_named else "skipped", reason)
                 elif plan.lacks_target(entry, self.release):
                     self.settle(index, "failed", f"CUDA {self.release} has no target {entry.arch}; `kbuild check` says more")

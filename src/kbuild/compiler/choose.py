@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from kbuild.compiler.nvrtc import has_bindings
@@ -36,8 +36,10 @@ def _lack(engine: str, toolkits: list[Toolkit]) -> str:
     return f"no toolkit with {'nvcc or NVRTC' if engine == 'auto' else engine} was found; {_GET_ONE}"
 
 
-def choose(engine: str, nvcc: str | None, cuda: Release | None, *, only_ptx: bool = False) -> Choice:
+def choose(engine: str, nvcc: str | None, cuda: Release | None, *, only_ptx: bool = False, suits: Callable[[Release], bool] | None = None) -> Choice:
+    """The first toolkit that has the engine; with `suits`, the first of a suitable release if there is one."""
     candidates: Iterable[Toolkit] = [discover.given_nvcc(nvcc)] if nvcc else discover.discover()
+    candidates = (toolkit for toolkit in candidates if suits is None or suits(toolkit.release))
     seen, others, fallback = [], set(), None
     wanted = ("nvcc", "nvrtc") if engine == "auto" else (engine,)
     for toolkit in candidates:
@@ -52,6 +54,8 @@ def choose(engine: str, nvcc: str | None, cuda: Release | None, *, only_ptx: boo
             fallback = Choice(toolkit, "nvrtc")
     if fallback:
         return fallback
+    if suits:
+        return choose(engine, nvcc, cuda, only_ptx=only_ptx)
     if cuda and not seen:
         found = f" (found: {', '.join(map(str, sorted(others)))})" if others else ""
         raise NoCompilerError(f"CUDA {cuda} was not found{found}; run `kbuild toolchain install {cuda}`")

@@ -22,6 +22,7 @@ from kbuild.compiler.process import Processes
 from kbuild.compiler.results import first_error
 from kbuild.compiler.session import Product
 from kbuild.errors import ToolchainError
+from kbuild.manifest.dispatch import out_of_range
 from kbuild.manifest.load import ForeignFileError, load
 from kbuild.manifest.model import Entry
 from kbuild.manifest.selection import MANIFEST_NAMES
@@ -75,7 +76,7 @@ class _Libraries:
         session = self._session
         with contextlib.suppress(Refusal, ToolchainError):
             record = self._packages[entry.root].record_of(entry.library)
-            if record is None or plan.out_of_range(entry, self._build.release):
+            if record is None or out_of_range(entry, self._build.release):
                 return False
             if record["recipe"] != self._recipe(entry, steps or self._steps(entry)):
                 return False

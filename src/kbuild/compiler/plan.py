@@ -38,15 +38,6 @@ class Step(NamedTuple):
     embedded: bool = False  # a cubin that goes into the library as data
 
 
-def out_of_range(entry: Entry, release: Release) -> str:
-    """Why this toolkit is not for this entry; empty if it is."""
-    if entry.floor and release < entry.floor:
-        return f"needs CUDA {entry.floor}; the toolkit is {release}"
-    if entry.ceiling and release > entry.ceiling:
-        return f"builds up to CUDA {entry.ceiling}; the toolkit is {release}"
-    return ""
-
-
 def lacks_target(entry: Entry, release: Release) -> bool:
     is_measured = releases.known()[0] <= release <= releases.known()[-1]
     return is_measured and targets.is_known(entry.arch) and not targets.available(entry.arch) & releases.only(release)

@@ -24,6 +24,7 @@ from kbuild.compiler.session import Options
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
 from kbuild.errors import KbuildError
+from kbuild.manifest.dispatch import out_of_range
 from kbuild.manifest.model import Entry
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class Finder:
 
     def _ways(self, entry: Entry, emit: str, engine: str, newest: Release | None, cuda: Release | None) -> Iterator[tuple[Release, str, dict[Job, str]]]:
         for release in [cuda] if cuda else reversed(releases.known()):
-            if plan.out_of_range(entry, release) or plan.lacks_target(entry, release) or (newest and release > newest):
+            if out_of_range(entry, release) or plan.lacks_target(entry, release) or (newest and release > newest):
                 continue
             for name in ("nvcc", "nvrtc") if engine == "auto" else (engine,):
                 planner = Planner(release, name, self._scanner, os.environ, explicit=engine != "auto")

@@ -11,6 +11,9 @@ from kbuild.cuda.releases import Release
 from kbuild.manifest.document import Document, Number
 from kbuild.manifest.spans import Pointer
 
+# Loose sources get a manifest of this name in the working directory, which need not exist.
+COMMAND_LINE = "(command line)"
+
 
 class Conditional(NamedTuple):
     """Flags for one release (`==`), or for it and all later ones."""

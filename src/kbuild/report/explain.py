@@ -67,6 +67,14 @@ def entry(assessment: Assessment, style: Style, everything: bool) -> Iterator[st
         yield style.paint(f"min_cuda {result.declared} holds.", "good")
 
 
+def causes(assessment: Assessment, style: Style, everything: bool) -> Iterator[str]:
+    """A line for each of the main things that rule out releases."""
+    binding = sorted((r for r in assessment.requirements if r.fails_on), key=lambda r: (bool(r.doubt), -r.fails_on))
+    for one in binding[: None if everything else 3]:
+        place = f" ({text.where(one.location)})" if one.location else ""
+        yield from style.wrap("  possibly: " if one.doubt else "  ", f"{one}{place}", "warning")
+
+
 def rule(code: str, style: Style) -> Iterator[str]:
     found = RULES[code]
     yield from style.wrap(f"{code} ", f"({'off by default' if found.severity == 'off' else found.severity})")

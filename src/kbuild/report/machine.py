@@ -10,6 +10,7 @@ from typing import Any
 from kbuild import files
 from kbuild.checker.results import Report
 from kbuild.cuda import releases
+from kbuild.manifest.model import COMMAND_LINE
 from kbuild.report.style import safe
 from kbuild.rules.diagnostic import Diagnostic
 
@@ -34,13 +35,17 @@ def release_names(where: int) -> list[str]:
     return list(map(str, releases.members(where)))
 
 
+def manifest_name(path: str, shown: Callable[[str], str] = files.shown) -> str | None:
+    return None if path.endswith(COMMAND_LINE) else shown(path)
+
+
 def diagnostic_fields(diagnostic: Diagnostic, shown: Callable[[str], str] = files.shown) -> dict[str, Any]:
     path, line, column, _ = diagnostic.location or (diagnostic.manifest, 1, 1, 0)
     return {
         "code": diagnostic.code,
         "severity": diagnostic.severity,
         "message": diagnostic.message,
-        "manifest": shown(diagnostic.manifest),
+        "manifest": manifest_name(diagnostic.manifest, shown),
         "entry": diagnostic.entry,
         "path": shown(path),
         "line": line,
@@ -53,7 +58,7 @@ def fields(report: Report) -> dict[str, Any]:
     shown = functools.cache(files.shown)
     entries = [
         {
-            "manifest": shown(entry.manifest),
+            "manifest": manifest_name(entry.manifest, shown),
             "name": entry.name,
             "arch": entry.arch,
             "declared": entry.declared,

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from kbuild import files
 from kbuild.analysis.findings import Location
 from kbuild.checker.results import Report
+from kbuild.manifest.model import COMMAND_LINE
 from kbuild.report.style import Style, plural, safe
 from kbuild.rules.diagnostic import Diagnostic
 
@@ -23,6 +24,8 @@ def where(location: Location) -> str:
 
 
 def selector(diagnostic: Diagnostic) -> str:
+    if diagnostic.manifest.endswith(COMMAND_LINE):
+        return diagnostic.entry or ""
     return files.shown(diagnostic.manifest) + f"#{diagnostic.entry}" * bool(diagnostic.entry)
 
 
@@ -104,10 +107,11 @@ def diagnostics(found: Sequence[Diagnostic], style: Style, everything: bool = Fa
 
 
 def closing_line(report: Report) -> str:
-    manifests = len({entry.manifest for entry in report.entries})
+    manifests = len({entry.manifest for entry in report.entries if not entry.manifest.endswith(COMMAND_LINE)})
     counts = [plural(count, severity) for severity in _ORDER if (count := report.count(severity))]
     fixable = sum(bool(diagnostic.needs) for diagnostic in report.diagnostics)
-    line = f"Checked {plural(len(report.entries), 'entry', 'entries')} in {plural(manifests, 'manifest')}: "
+    line = f"Checked {plural(len(report.entries), 'entry', 'entries')}"
+    line += f" in {plural(manifests, 'manifest')}: " if manifests else ": "
     line += ", ".join(counts) or "no findings"
     line += f" ({fixable:,} fixable with --fix)" * bool(fixable)
     return line + f"; {report.baselined:,} more in the baseline" * bool(report.baselined) + "."

@@ -47,6 +47,23 @@ RULES = {
         "That may be deliberate, to avoid a compiler bug for instance, so it is shown only with "
         "`--high-floors`, and `--fix` never lowers a floor.",
     ),
+    "fails-to-build": Rule(
+        "error",
+        "A real compiler rejected the entry on a release inside its declared range.",
+        "Only `verify` reports it. If that release is the floor, and a later one builds, the code is floor-too-low.",
+    ),
+    "unproved": Rule(
+        "warning",
+        "`verify` could not try the entry on a release that it should have.",
+        "The toolkit is missing, has no nvcc, or cannot work with this host compiler. That is never a pass: "
+        "`verify` exits with 2 unless it is given `--allow-unproved`.",
+    ),
+    "static-disagreement": Rule(
+        "warning",
+        "A real compiler contradicts what `check` was certain of.",
+        "The compiler is right. If the entry has an ordinary compile error, fix that; otherwise it is a fault in "
+        "kbuild, and worth a report.",
+    ),
     "guard-major-minor": Rule(
         "warning",
         "A guard tests the major and the minor version apart.",

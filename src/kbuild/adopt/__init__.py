@@ -1,0 +1,1 @@
+"""Helps a project start: entries from loose sources or from a build, and a CI matrix for them."""

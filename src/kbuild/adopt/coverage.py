@@ -1,0 +1,63 @@
+"""What a CI matrix of (target, release) cells leaves untested, and the fewest cells that would test it."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from kbuild.checker.results import EntryResult
+from kbuild.config import Cell
+from kbuild.cuda import gpus, releases, targets
+from kbuild.cuda.releases import ReleaseSet
+
+
+class Coverage(NamedTuple):
+    counts: dict[str, Counter[releases.Release]]  # for each target, how many entries build on each release
+    cells: list[Cell]
+    unbuilt: list[EntryResult]
+    untested_floors: dict[Cell, list[EntryResult]]
+    proposal: list[Cell]  # to add
+
+
+def usable(entry: EntryResult) -> ReleaseSet:
+    """A bulk build skips an entry outside its declared range, whatever it would build on."""
+    return entry.builds_on & entry.declared_range
+
+
+def _ordered(cells: Iterable[Cell]) -> list[Cell]:
+    return sorted(set(cells), key=lambda cell: (gpus.preference(cell[0]), cell[1]))
+
+
+def _fewest(sets: Collection[ReleaseSet]) -> tuple[releases.Release, ...]:
+    """The fewest releases that hit every set. There are few enough releases to search exactly."""
+    newest_first = releases.known()[::-1]
+    choices = (choice for size in range(len(sets) + 1) for choice in itertools.combinations(newest_first, size))
+    return next(choice for choice in choices if all(one & releases.set_of(choice) for one in sets))
+
+
+def coverage(entries: Sequence[EntryResult], cells: Sequence[Cell]) -> Coverage:
+    counts: dict[str, Counter[releases.Release]] = {}
+    untested = defaultdict(list)
+    for entry in sorted(entries, key=lambda entry: gpus.preference(entry.arch)):
+        counts.setdefault(entry.arch, Counter()).update(releases.members(usable(entry)))
+        # A floor from before its target existed can be no cell; `check` reports it.
+        testable = releases.members(entry.declared_range & targets.available(entry.arch))
+        if testable and (entry.arch, testable[0]) not in cells:
+            untested[entry.arch, testable[0]].append(entry)
+
+    def tested(listed: Iterable[Cell]) -> dict[str, ReleaseSet]:
+        result: dict[str, ReleaseSet] = defaultdict(int)
+        for arch, release in listed:
+            result[arch] |= releases.only(release)
+        return result
+
+    now, then = tested(cells), tested([*cells, *untested])
+    left = defaultdict(set)
+    for entry in entries:
+        if usable(entry) and not usable(entry) & then[entry.arch]:
+            left[entry.arch].add(usable(entry))
+    proposal = [*untested, *((arch, release) for arch, sets in left.items() for release in _fewest(sets))]
+    unbuilt = [entry for entry in entries if not usable(entry) & now[entry.arch]]
+    return Coverage(counts, _ordered(cells), unbuilt, {cell: untested[cell] for cell in _ordered(untested)}, _ordered(proposal))

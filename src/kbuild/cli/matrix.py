@@ -1,0 +1,49 @@
+from __future__ import annotations
+
+import re
+
+import click
+
+from kbuild import config
+from kbuild.adopt import loose
+from kbuild.adopt.coverage import coverage
+from kbuild.checker import run
+from kbuild.cli import options, output
+from kbuild.config import Cell
+from kbuild.report import machine, matrix
+from kbuild.report.style import Style
+
+
+def _cells(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[Cell]:
+    cells = []
+    for value in (part for text in values for part in text.replace(",", " ").split()):
+        if not (match := re.fullmatch(r"(\w+)[:@=](.+)", value)):
+            raise click.BadParameter(f"{value!r} is not TARGET:RELEASE, as in sm_100a:12.9")
+        cells.append((loose.known_targets([match[1]])[0], options.RELEASE.convert(match[2], parameter, context)))
+    return cells
+
+
+@click.command("matrix")
+@options.paths
+@options.arch()
+@click.option("--cell", "cells", multiple=True, callback=_cells, metavar="SM:X.Y", help="A cell that CI runs. Repeatable. Default: [tool.kbuild.matrix].")
+@click.option("--strict", is_flag=True, help="Fail if there is a gap.")
+@options.output_format("text", "json", "github")
+@options.verbose
+def command(paths: tuple[str, ...], arches: tuple[str, ...], cells: list[Cell], strict: bool, output_format: str, verbose: bool) -> None:
+    """Draw targets against releases, and find what CI leaves untested.
+
+    --format github prints the proposed cells as a GitHub Actions matrix.
+
+    \b
+    Examples:
+      kbuild matrix
+      kbuild matrix --cell sm_100a:13.0 --cell sm_90a:12.8 --strict
+    """
+    settings = config.load()
+    found = coverage(run.check(paths, arches, settings).entries, cells or settings.matrix)
+    if output_format == "text":
+        output.show(matrix.text(found, Style.of_stdout(), verbose))
+    else:
+        output.show(matrix.github(found) if output_format == "github" else machine.dumps(matrix.fields(found)))
+    raise click.exceptions.Exit(int(strict and bool(found.unbuilt or found.untested_floors)))

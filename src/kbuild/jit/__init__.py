@@ -1,0 +1,1 @@
+"""From `"build.json#entry"` to kernels that launch."""

@@ -1,0 +1,122 @@
+"""Picks a program's entry for a GPU, and gets its cubins. It needs no GPU itself."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kbuild import config
+from kbuild.analysis.includes import Scanner
+from kbuild.checker.pick import pick
+from kbuild.compiler.choose import Choice, NoCompilerError, choose, usable_engines
+from kbuild.compiler.job import Job
+from kbuild.compiler.kit import Kit
+from kbuild.compiler.plan import Planner, Refusal
+from kbuild.compiler.session import Options, Product, Session
+from kbuild.cuda import gpus
+from kbuild.cuda.releases import Release
+from kbuild.errors import CompileError, DriverError, SelectionError, ToolchainError
+from kbuild.manifest.dispatch import decide
+from kbuild.manifest.model import Entry
+
+
+@dataclass(frozen=True)
+class Binary:
+    """An entry's device code."""
+
+    name: str
+    arch: str
+    cuda: str
+    engine: str
+    cached: bool
+    cubins: tuple[bytes, ...] = field(repr=False)  # one for each source that has device code
+
+    @property
+    def cubin(self) -> bytes:
+        if len(self.cubins) != 1:
+            raise SelectionError(f"{self.name} has {len(self.cubins)} cubins; use .cubins")
+        return self.cubins[0]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _candidates(selector: str, entries: Sequence[Entry], gpu: int, target: str | None) -> list[Entry]:
+    programs = sorted({(entry.manifest, entry.program) for entry in entries})
+    if len(programs) != 1:
+        example = f", as in {selector.partition('#')[0]}#{programs[0][1]}" if programs else ""
+        raise SelectionError(f"{selector} selects {len(programs)} kernels; name one{example}")
+    running = [entry for entry in entries if entry.arch == target] or [e for e in entries if not gpus.obstacle(e.arch, gpu)]
+    if not running:
+        reasons = "; ".join(gpus.obstacle(entry.arch, gpu) for entry in entries)
+        raise SelectionError(f"{selector} has no entry for compute capability {gpus.spelled(gpu)}: {reasons}")
+    return running
+
+
+def _compiled(entry: Entry, choice: Choice, explicit: bool, options: Options) -> Binary:
+    scanner, kit, release = Scanner(), Kit(choice.toolkit), choice.toolkit.release
+    try:
+        steps = Planner(release, choice.engine, scanner, kit.environment, explicit=explicit).device_steps("cubin", entry)
+    except Refusal as refusal:
+        raise CompileError(f"{entry.name}: {refusal}") from None
+    if not steps:
+        raise CompileError(f"{entry.name} has no device code")
+    if lacking := {step.job.engine for step in steps} - set(usable_engines(choice.toolkit)):
+        raise ToolchainError(f"{entry.name} needs {lacking.pop()}, which does not work with {choice.toolkit}")
+    products: dict[Job, Product] = {}
+    with contextlib.closing(Session(kit, options, scanner)) as session:
+        session.run([step.job for step in steps], products.__setitem__)
+    made = [products[step.job] for step in steps]
+    for product in made:
+        if product.output is None:
+            from kbuild.compiler import causes
+
+            raise CompileError(f"{entry.name}: {causes.explain(entry, release, product.log)}\n{product.log}")
+    engine = "nvrtc" if any(step.job.engine == "nvrtc" for step in steps) else choice.engine
+    cubins = tuple(product.output or b"" for product in made)
+    return Binary(entry.name, entry.arch, str(release), engine, all(product.cached for product in made), cubins)
+
+
+def _prebuilt(entries: Sequence[Entry], engine: str, cuda: Release | None, driver: Release | None, options: Options) -> Binary | None:
+    from kbuild.compiler.prebuilt import Finder
+
+    with contextlib.closing(Finder(options)) as finder:
+        for entry in sorted(entries, key=lambda entry: gpus.preference(entry.arch), reverse=True):
+            if found := finder.find(entry, "cubin", engine, cuda, driver and Release(driver.major, 99)):
+                cubins = tuple(item.output for item in found.items.values())
+                return Binary(entry.name, entry.arch, str(found.release), found.engine, True, cubins)
+    return None
+
+
+def binary(selector: str, gpu: int, target: str | None, engine: str, cuda: Release | None, driver: Release | None) -> Binary:
+    settings = config.load()
+    options = Options(settings, warn=_warn)
+    entries = _candidates(selector, pick([selector], (), settings).entries, gpu, target)
+
+    def best(release: Release) -> Entry | None:
+        return next((entry for entry, reason in decide(entries, gpu, release) if not reason), None)
+
+    def suits(release: Release) -> bool:
+        # A driver loads the cubins of any release of its own major version, and of older ones.
+        return best(release) is not None and (driver is None or release.major <= driver.major)
+
+    try:
+        choice = choose(engine, None, cuda, suits=suits)
+    except NoCompilerError as error:
+        if found := _prebuilt(entries, engine, cuda, driver, options):
+            return found
+        raise ToolchainError(f"no cache has {selector}, and {error}") from None
+    release = choice.toolkit.release
+    entry = best(release)
+    if entry is None:
+        refused, reason = decide(entries, gpu, release)[0]
+        raise ToolchainError(f"{refused.name} {reason}; run `kbuild toolchain install {refused.floor}`")
+    if driver and not suits(release):
+        raise DriverError(
+            f"the driver supports CUDA {driver}, which is too old for a cubin of CUDA {release}; "
+            f"update the driver, or run `kbuild toolchain install {driver}`"
+        )
+    return _compiled(entry, choice, engine != "auto", options)

@@ -1,0 +1,1 @@
+"""`verify`: the real compilers' word on each declaration."""
