@@ -6,6 +6,8 @@ keeps both branches. Only a condition that the compiler may know and we do not i
 
 from __future__ import annotations
 
+import bisect
+import functools
 import re
 from typing import NamedTuple
 
@@ -16,9 +18,8 @@ from kbuild.analysis.semantics import Program, Scope
 # None: dropped. "": kept. Any other text: why it may be either.
 Gate = str | None
 
-_JUMPS = "return|break|continue|goto|__trap|__builtin_unreachable"
-_CONTROL = re.compile(rf"\{{|\b(?:if|for|while|switch|do|{_JUMPS})\b")
-_ANY_JUMP = re.compile(rf"\b(?:{_JUMPS})\b")
+_JUMPS = ("return", "break", "continue", "goto", "__trap", "__builtin_unreachable")
+_CONTROL = re.compile(rf"\{{|\b(?:if|for|while|switch|do|{'|'.join(_JUMPS)})\b")
 _LABEL = re.compile(r"[;{}]\s*(?:case\b((?:[^:;{}]|::)*)|[A-Za-z_]\w*\s*):(?!:)")
 _CASE = re.compile(r"\b(?:case\b((?:[^:;{}]|::)*)|default\s*):(?!:)")
 _ELSE = re.compile(r"\s*else\b")
@@ -40,11 +41,29 @@ def both(first: Gate, second: Gate) -> Gate:
     return None if first is None or second is None else first or second
 
 
+def _between(positions: list[int], start: int, end: int) -> list[int]:
+    """The first of the sorted positions in this range, or nothing."""
+    index = bisect.bisect_left(positions, start)
+    return positions[index : index + 1] if index < len(positions) and positions[index] < end else []
+
+
 class Flow:
     def __init__(self, program: Program) -> None:
         self._text = program.text
         self._closer = program.structure.closer
-        self._parsed: dict[Node, list[Node]] = {}
+        self._parsed: dict[tuple[str, int], list[Node]] = {}
+        self._values: dict[object, Value] = {}
+
+    def _positions(self, *keywords: str) -> list[int]:
+        return sorted(position for keyword in keywords for position in syntax.occurrences(self._text, keyword))
+
+    @functools.cached_property
+    def _jumps(self) -> list[int]:
+        return self._positions(*_JUMPS)
+
+    @functools.cached_property
+    def _controls(self) -> list[int]:
+        return sorted((*self._closer, *self._jumps, *self._positions("if", "for", "while", "switch", "do")))
 
     def _statement_end(self, position: int) -> int:
         while (stop := _END_OF_STATEMENT.search(self._text, position)) and stop[0] == "{":
@@ -62,7 +81,7 @@ class Flow:
         if keyword == "do":
             body = self._statement(control.end())
             return Node("do", start, self._statement_end(body.end), branches=(body,))
-        if _ANY_JUMP.match(keyword):
+        if keyword in _JUMPS:
             return Node("jump", start, self._statement_end(start))
         paren = text.find("(", start, start + 200)
         if paren < 0:
@@ -76,13 +95,13 @@ class Flow:
 
     def _children(self, node: Node) -> list[Node]:
         """The control statements and the braces directly in a block or in a plain statement."""
-        if node not in self._parsed:
+        if node[:2] not in self._parsed:
             found, position = [], node.start + (node.kind != "plain")
-            while control := _CONTROL.search(self._text, position, node.end):
-                found.append(self._statement(control.start()))
-                position = max(found[-1].end, control.end())
-            self._parsed[node] = found
-        return self._parsed[node]
+            while control := _between(self._controls, position, node.end):
+                found.append(self._statement(control[0]))
+                position = max(found[-1].end, control[0] + 1)
+            self._parsed[node[:2]] = found
+        return self._parsed[node[:2]]
 
     def _is_statement(self, node: Node) -> bool:
         """False for the braces of a lambda, an initialiser or a local class."""
@@ -91,6 +110,12 @@ class Flow:
     def _condition(self, node: Node, scope: Scope, folding: bool) -> Value:
         if not folding and node.kind != "constexpr":
             return RUNTIME
+        key = (node.start, *scope.bindings.items())
+        if key not in self._values:
+            self._values[key] = self._evaluated(node, scope)
+        return self._values[key]
+
+    def _evaluated(self, node: Node, scope: Scope) -> Value:
         start, end = node.header
         parts = self._text[start:end].split(";")
         if node.kind == "for":
@@ -110,7 +135,7 @@ class Flow:
         """Whether control may get past this statement."""
         if node.kind == "jump":
             return None
-        if node.kind not in ("if", "constexpr", "{") or not _ANY_JUMP.search(self._text, node.start, node.end):
+        if node.kind not in ("if", "constexpr", "{") or not _between(self._jumps, node.start, node.end):
             return ""
         if node.kind == "{":
             gate: Gate = ""
@@ -200,7 +225,8 @@ class Flow:
             children = node.branches if node.branches else self._children(node)
             inner = next((child for child in children if child.start <= position < child.end), None)
             if not node.branches:
-                for child in children if folding and node.kind == "{" else ():
+                exits = folding and node.kind == "{" and _between(self._jumps, node.start, position)
+                for child in children if exits else ():
                     if child.end <= position and self._is_statement(child):
                         past = self._falls_through(child, scope)
                         if past != "" and not _LABEL.search(self._text, child.end - 1, position):

@@ -56,7 +56,10 @@ class _Names:
             record = types.without_qualifiers(spelled).rstrip("*").removeprefix("::")
             if record in structure.named or not record.lower().startswith("cu") or "::" in record:
                 return None
-            return next((entry for entry in (f"{record}.{word}", f".{word}") if entry in entries), None)
+            if re.search(r"\.|->", syntax.flattened(use.holder)):
+                return f".{word}" if f".{word}" in entries else None
+            spellings = [f"{name}.{word}" for name in (record, f"{record.removesuffix('_t')}_st")]
+            return next((spelling for spelling in spellings if spelling in entries), None)
         qualifier = self._unaliased(use.holder) if use.joint else ""
         own = structure.of_kind(word, *_DEFINING)
         if qualifier:
@@ -69,12 +72,12 @@ class _Names:
             return None
         if (own or structure.named.get(word)) and not (is_overload and not calls.callees(use, scope)):
             return None
+        # A plain word that is neither called nor a template is more likely the name of some variable.
+        meant = use.arguments is not None or use.template_arguments is not None or self._text.startswith("{", use.end)
         if word in entries:
-            return word
+            return word if meant or not (word.isalnum() and word.islower()) else None
         if use.joint or names.is_device_function(word) or "std" in self._opened:
             return None
-        # After `using namespace`, only a call or a template is surely not some local name.
-        meant = use.arguments is not None or use.template_arguments is not None or self._text.startswith("{", use.end)
         return next((f"{name}::{word}" for name in self._opened if meant and f"{name}::{word}" in entries), None)
 
     def _overload_claims(self, use: Use, position: int, scope: Scope) -> list[Claim]:
@@ -120,7 +123,7 @@ class _Names:
         for definition in self._unit.structure.of_kind(word, "function", "record") if word in entries else ():
             yield from self._redefinition(definition)
         for position in syntax.occurrences(self._text, word):
-            use, scope = calls.use_at(self._text, position, word), self._unit.scope_at(position)
+            use, scope = calls.use_at(self._text, position, word), self._unit.scope_at(position + 1)
             entry = self._entry_for(use, scope, entries)
             if entry is None:
                 continue

@@ -14,6 +14,8 @@ from kbuild.analysis.source import words
 from kbuild.cuda import names, targets, types
 
 VERSION_MACRO = re.compile(r"__CUDA(?:CC|_API)_VER_M|(?:CUDA|CUDART|CUB|THRUST|CCCL)_\w*VERSION|__CUDA_ARCH")
+# The same, and more, as patterns that start with a literal and so are quick to find.
+_MARKS = tuple(map(re.compile, ("_VER(?:_M|SION)", "CUDA_ARCH")))
 _CALL = re.compile(r"(?<![\w$.>:])(?:::)?([A-Za-z_$][\w$]*)((?:::[\w$]+)*)\s*(?:<[^;(){}]{0,200}>\s*)?\(")
 _NOT_CALLS = """if for while switch return sizeof alignof decltype static_assert asm volatile constexpr noexcept
     static_cast reinterpret_cast const_cast assert printf memcpy memset malloc free dim3 operator else
@@ -24,7 +26,7 @@ _MOST_PER_FUNCTION = 4
 def versioned_names(text: str) -> set[str]:
     """Constants that are defined from a version macro."""
     found: set[str] = set()
-    for use in VERSION_MACRO.finditer(text):
+    for use in (use for mark in _MARKS for use in mark.finditer(text)):
         start = max(text.rfind(";", 0, use.start()), use.start() - 300, 0)
         found.update(re.findall(r"([\w$]+)\s*(?:=(?!=)|\(\s*\)\s*\{\s*return)", text[start : use.start()]))
     return found

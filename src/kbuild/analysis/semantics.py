@@ -5,6 +5,7 @@ A type is its canonical spelling without qualifiers, such as "float*" or "Tile<8
 
 from __future__ import annotations
 
+import bisect
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +18,7 @@ from kbuild.cuda import types
 
 Bindings = Mapping[str, "Value | str"]
 
-_MAX_DEPTH = 24
+_MAX_DEPTH = 48
 _STEPS = 400_000
 _KEYWORDS = {"return", "else", "case", "goto", "new", "delete", "sizeof", "throw", "do", "and", "or", "not"}
 _CASTS = ("static_cast", "reinterpret_cast", "const_cast")
@@ -31,6 +32,7 @@ class Local(NamedTuple):
     position: int
     type: str
     initialiser: str | None
+    scope_end: int
 
 
 class Program:
@@ -41,19 +43,30 @@ class Program:
         self.text = structure.text
         self.macro_value = macro_value
         self.steps_left = _STEPS
-        self._locals: dict[tuple[Definition, str], tuple[list[Local], bool]] = {}
+        self.values: dict[object, Value] = {}
+        self._locals: dict[tuple[Definition, str], list[Local]] = {}
+        self._occurrences: dict[tuple[Definition, str], list[int]] = {}
 
-    def declarations(self, function: Definition, name: str) -> tuple[list[Local], bool]:
-        """Where the function declares `name`, and whether it may assign to it."""
+    def _uses(self, function: Definition, name: str) -> list[int]:
+        if (function, name) not in self._occurrences:
+            self._occurrences[function, name] = list(syntax.occurrences(self.text, name, function.body, function.end))
+        return self._occurrences[function, name]
+
+    def local(self, function: Definition, name: str, position: int) -> Local | None:
+        """The declaration of `name` that is in force at `position`."""
         if (function, name) not in self._locals:
-            found, changes, text = [], False, self.text
-            for position in syntax.occurrences(text, name, function.body, function.end):
-                if local := self._local(position, position + len(name)):
-                    found.append(local)
-                elif not changes:
-                    changes = self._may_change(position, position + len(name))
-            self._locals[function, name] = (found, changes)
-        return self._locals[function, name]
+            uses = (use for use in self._uses(function, name) if _AFTER_DECLARED.match(self.text, use + len(name)))
+            self._locals[function, name] = [local for use in uses if (local := self._local(use, use + len(name)))]
+        found = self._locals[function, name]
+        before = range(bisect.bisect_left(found, (position,)) - 1, -1, -1)
+        return next((found[index] for index in before if position < found[index].scope_end), None)
+
+    def may_change(self, function: Definition, name: str, local: Local | None) -> bool:
+        """May the function assign to this variable, or to this parameter?"""
+        start, end = (local.position, local.scope_end) if local else (function.body, function.end)
+        uses = self._uses(function, name)
+        inside = uses[bisect.bisect_right(uses, start) : bisect.bisect_left(uses, end)]
+        return any(self._may_change(use, use + len(name)) and self.local(function, name, use + 1) is local for use in inside)
 
     def _may_change(self, start: int, end: int) -> bool:
         text = self.text
@@ -85,15 +98,7 @@ class Program:
             initialiser = next(iter(syntax.split_arguments(text[after.end() : max(stop, 0)])), None)
         elif after[1] in "{(":
             initialiser = text[after.end() : syntax.closing(text, after.end() - 1)]
-        return Local(start, head + "*" * (after[1] == "["), initialiser)
-
-    def is_visible(self, declared: int, used: int) -> bool:
-        depth = 0
-        for brace in re.findall(r"[{}]", self.text[declared:used]):
-            depth += 1 if brace == "{" else -1
-            if depth < 0:
-                return False
-        return declared < used
+        return Local(start, head + "*" * (after[1] == "["), initialiser, self.structure.end_of_block(start))
 
 
 class Scope(NamedTuple):
@@ -119,10 +124,7 @@ class Scope(NamedTuple):
         return UNKNOWN if self._is_spent() else _Expression(expression, self).value()
 
     def local(self, name: str) -> Local | None:
-        if self.definition.kind != "function":
-            return None
-        found = self.program.declarations(self.definition, name)[0]
-        return next((one for one in reversed(found) if self.program.is_visible(one.position, self.position)), None)
+        return self.program.local(self.definition, name, self.position) if self.definition.kind == "function" else None
 
     def parameter(self, name: str) -> Parameter | None:
         return next((parameter for parameter in self.definition.parameters if parameter.name == name), None)
@@ -150,17 +152,25 @@ class Scope(NamedTuple):
         return [definition for definition in enclosing if len(definition.scope) == deepest] or free
 
     def variable(self, name: str) -> Value:
-        local, parameter = self.local(name), self.parameter(name)
-        if local or parameter:
-            kind = local.type if local else parameter.type if parameter else ""
-            is_constant = re.search(r"\bconst(?:expr)?\b", kind) is not None
-            changes = not is_constant and self.program.declarations(self.definition, name)[1]
-            if changes or "*" in kind or "volatile" in kind or (local and local.initialiser is None):
-                return UNKNOWN if local and "auto" in kind and local.initialiser is None else RUNTIME
-            if local:
-                return _converted(self.at(local.position).value(local.initialiser or "0"), kind)
-        if name in self.bindings or parameter or self.is_template_parameter(name):
-            bound = self.bindings.get(name, RUNTIME if parameter else UNKNOWN)
+        local = self.local(name)
+        key = (self.definition, name, local and local.position, *self.bindings.items())
+        if key not in self.program.values:
+            self.program.values[key] = UNKNOWN  # what it is to its own initialiser
+            self.program.values[key] = self._variable(name, local)
+        return self.program.values[key]
+
+    def _variable(self, name: str, local: Local | None) -> Value:
+        parameter = None if local else self.parameter(name)
+        if declared := local or parameter:
+            if "*" in declared.type or "volatile" in declared.type or (local and local.initialiser is None):
+                return UNKNOWN if local and "auto" in local.type and local.initialiser is None else RUNTIME
+            value = self.at(local.position).value(local.initialiser or "0") if local else self.bindings.get(name, RUNTIME)
+            is_constant = re.search(r"\bconst(?:expr)?\b", declared.type) is not None
+            if value is RUNTIME or (not is_constant and self.program.may_change(self.definition, name, local)):
+                return RUNTIME
+            return UNKNOWN if isinstance(value, str) else _converted(value, declared.type)
+        if name in self.bindings or self.is_template_parameter(name):
+            bound = self.bindings.get(name, UNKNOWN)
             return UNKNOWN if isinstance(bound, str) else bound
         if name in _BUILT_IN_VARIABLES:
             return RUNTIME

@@ -23,7 +23,7 @@ _TEMPLATE = re.compile(r"template\s*<")
 _RECORD = re.compile(r"(?:typedef\s+)?(?:struct|class|union)\b([\w\s$]*(?:::[\w\s$]*)*)(<\s*>)?\s*(?:final\s*)?(:.*)?", re.S)
 _ENUM = re.compile(r"(?:typedef\s+)?enum\b(?:\s+(?:class|struct)\b)?\s*(\w*)")
 _OPERATOR = re.compile(r"\boperator\b\s*(\(\s*\)|[^(]*)")
-_CALLED = re.compile(r"(~?\s*(?<![\w$])[A-Za-z_$][\w$]*)\s*(<\s*>)?\s*\(")
+_CALLED = re.compile(r"((?:~ *)?(?<![\w$])[A-Za-z_$][\w$]*)\s*(?:(<\s*>)\s*)?\(")
 _DECLARED = re.compile(r"(?<![\w$])([A-Za-z_$][\w$]*)\s*(?:<\s*>\s*)?(?:\[\s*\]\s*)*(=|\{|$)")
 _POINTER_TO_FUNCTION = re.compile(r"\(\s*\*\s*(?:const\s+)?([\w$]+)[^()]*\)\s*\(")
 _NOT_FUNCTIONS = {"decltype", "noexcept", "requires", "sizeof", "void", "explicit", "static_assert", "asm"}
@@ -106,12 +106,15 @@ class Structure:
         self.named: dict[str, list[Definition]] = defaultdict(list)
         self.namespaces: set[str] = set()
         self.closer: dict[int, int] = {}
-        opened = []
+        # Each brace, and the innermost one that is open just after it.
+        self._braces, self._open_after, opened = [-1], [-1], [-1]
         for brace in _BRACE.finditer(self.text):
+            self._braces.append(position := brace.start())
             if brace[0] == "{":
-                opened.append(brace.start())
-            elif opened:
-                self.closer[opened.pop()] = brace.start()
+                opened.append(position)
+            elif len(opened) > 1:
+                self.closer[opened.pop()] = position
+            self._open_after.append(opened[-1])
         self.closer.update(dict.fromkeys(opened, len(self.text)))
         self._scan(0, len(self.text), (), None)
         self._leaves = sorted((d for d in self.definitions if d.kind != "record"), key=lambda d: d.start)
@@ -120,6 +123,9 @@ class Structure:
     def at(self, offset: int) -> Definition | None:
         index = bisect.bisect_right(self._starts, offset) - 1
         return self._leaves[index] if index >= 0 and offset < self._leaves[index].end else None
+
+    def end_of_block(self, offset: int) -> int:
+        return self.closer[self._open_after[bisect.bisect_left(self._braces, offset) - 1]]
 
     def of_kind(self, name: str, *kinds: str) -> list[Definition]:
         return [definition for definition in self.named.get(name, ()) if definition.kind in kinds]
@@ -194,7 +200,7 @@ class Structure:
 
     def _function(self, definition: Definition, header: str, flat: str) -> int | None:
         """Fill in the name and the parameters, and return where these end; None if it is no function."""
-        if operator := _OPERATOR.search(header):
+        if operator := "operator" in header and _OPERATOR.search(header):
             name, name_start, paren = f"operator {''.join(operator[1].split())}", operator.start(), operator.end()
             paren = syntax.skip_space(header, paren)
         else:

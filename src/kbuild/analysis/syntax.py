@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator
 
@@ -56,12 +57,15 @@ def name_before(text: str, position: int) -> tuple[str, int]:
     return text[start:end], start
 
 
+@functools.lru_cache(maxsize=8192)
+def _whole_word(name: str) -> re.Pattern[str]:
+    # The look-behind comes last, so that the search can run on the literal.
+    return re.compile(rf"{re.escape(name)}(?![\w$])(?<![\w$]{'.' * len(name)})")
+
+
 def occurrences(text: str, name: str, start: int = 0, end: int | None = None) -> Iterator[int]:
-    while name and (start := text.find(name, start, end)) >= 0:
-        after = start + len(name)
-        if not is_name_character(text[start - 1 : start]) and not is_name_character(text[after : after + 1]):
-            yield start
-        start = after
+    matches = _whole_word(name).finditer(text, start, len(text) if end is None else end) if name else ()
+    return (match.start() for match in matches)
 
 
 def closing(text: str, opening: int) -> int:

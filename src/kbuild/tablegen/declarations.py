@@ -71,7 +71,7 @@ def survey(front: FrontEnd, part: str, target: str) -> dict[str, Any]:
 
     def ask() -> dict[str, Any]:
         text = source.clean(_own_text(front.run(includes, target, "-E").stdout).encode().decode("latin-1"))
-        text = re.sub(r"__attribute__\(\((?:device|device_builtin)\)\)", "__device__", text)
+        text = re.sub(r"__attribute__\(\(device\)\)", "__device__", text)
         names, overloads, wrappers = set(), set(), []
         for definition in Structure(text).definitions:
             name = _public_name(definition, part)
@@ -87,7 +87,7 @@ def survey(front: FrontEnd, part: str, target: str) -> dict[str, Any]:
             names.add(name)
         return {"names": sorted(filter(None, names)), "overloads": sorted(overloads), "wrappers": wrappers}
 
-    return bench.saved(front.toolkit, ["survey", 1, includes, target], ask)
+    return bench.saved(front.toolkit, ["survey", 1 if part == "cccl" else 2, includes, target], ask)
 
 
 def ptx_wrappers(front: FrontEnd) -> list[tuple[str, int, list[tuple[str, dict[str, str]]]]]:

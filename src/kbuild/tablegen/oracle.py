@@ -72,6 +72,19 @@ class Ptxas:
         """The full verdict on one statement, code generation included."""
         return self.run(f"{self._opening(target, None)}{statement}\nret;\n}}\n", target)
 
+    def unlowered(self, statements: Sequence[str], target: str) -> list[str]:
+        """Which of these, all accepted by the front end, fail later. They follow a `ret`, so little code is made."""
+        opening = self._opening(target, None) + "ret;\n"
+        passes, said = self.run(opening + "\n".join([*statements, "}\n"]), target) if statements else (True, "")
+        if passes or len(statements) == 1:
+            return [] if passes else list(statements)
+        lines = {int(line) - opening.count("\n") - 1 for file, line, _, _ in _MESSAGE.findall(said) if file == "m.ptx"}
+        blamed = [text for index, text in enumerate(statements) if index in lines]
+        if blamed:
+            return [*blamed, *self.unlowered([text for index, text in enumerate(statements) if index not in lines], target)]
+        middle = len(statements) // 2
+        return [*self.unlowered(statements[:middle], target), *self.unlowered(statements[middle:], target)]
+
     def _ask(self, batch: Sequence[str], target: str, isa: releases.Release | None) -> tuple[list[list[str]], bool]:
         """The errors of as many statements as ptxas read, and whether the last of them stopped it."""
         opening = self._opening(target, isa)

@@ -13,16 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from kbuild.cuda import instructions, ptx, releases, targets
-from kbuild.tablegen import bench, grammar, harvest, learn, ptx_modules
+from kbuild.tablegen import bench, grammar, harvest, late_errors, learn, ptx_modules
 from kbuild.tablegen.learn import Conditions, Features
 from kbuild.tablegen.oracle import Ptxas
 from kbuild.toolchain.toolkit import Toolkit
 
 _PER_LINE = 20_000
 _MEASURED_PER_NAME = 1500
-_ROUNDS = 3
+_HOPELESS = re.compile("syntax error|^Unknown modifier|crashed")
+# Forms that only an assembler's leniency lets by, and that fail to lower in many ways.
+_ODD = re.compile(r"[ {]_|^wmma|\.(?:tex|sampler|surf)ref\b")
 _UNRELATED = ("brev.b32", "not.b32")
-_ABOUT_THE_TARGET = re.compile(r"target|architecture")
+_ABOUT_THE_TARGET = re.compile(r"target|architecture|for arch ")
 _NEEDS_ISA = re.compile(r"(?:Feature|Instruction|Modifier) '(.+)' requires PTX ISA \.version (\d+\.\d+)")
 
 
@@ -39,7 +41,7 @@ def _plausible_on(job: tuple[Toolkit, str, Sequence[str]]) -> str:
         errors = Ptxas(toolkit).errors(statements, target)
         return "".join("01"[all(map(_ABOUT_THE_TARGET.search, messages))] for messages in errors)
 
-    return bench.saved(toolkit, ["plausible", target, statements], ask)
+    return bench.saved(toolkit, [_ABOUT_THE_TARGET.pattern, target, statements], ask)
 
 
 def plausible(statements: Sequence[str], toolkits: Sequence[Toolkit]) -> list[str]:
@@ -66,7 +68,7 @@ def _masks_on(job: tuple[Toolkit, Sequence[str]]) -> list[int]:
             for index, messages in zip(parsed, errors, strict=True):
                 masks[index] |= 0 if messages else 1 << bit
             # A word or a construct that this release does not know is unknown on its other targets too.
-            hopeless = [any("syntax error" in m or m.startswith("Unknown mod") for m in found) for found in errors]
+            hopeless = [any(map(_HOPELESS.search, found)) for found in errors]
             parsed = [index for index, drop in zip(parsed, hopeless, strict=True) if not drop]
         return masks
 
@@ -148,7 +150,7 @@ class Generator:
             parents = sorted(text for features, text in evidence.examples.items() if evidence.masks[features])
             own = sorted({word for text in parents for word in text[len(name) : -1].split(" ")[0].split(".")[1:]})
             for _ in range(min(1000 + 4 * len(parents), 12_000) if parents else 0):
-                mutants.append(harvest.mutate(self.dice.choice(parents), own, vocabulary, name, self.dice))
+                mutants.append(harvest.mutate(self.dice.choice(parents), own, vocabulary or own or ["b32"], name, self.dice))
         return mutants
 
     def _vocabulary(self, candidates: Iterable[str]) -> list[str]:
@@ -170,14 +172,24 @@ class Generator:
         # Older releases are judges too, or a form that has since been removed would never be measured.
         self._study([*seeds, *candidates], [*self.toolkits[::-5], self.toolkits[0]][:4])
         vocabulary = self._vocabulary([*seeds, *candidates])
-        for _ in range(_ROUNDS):
+        # First with any modifier that ptxas knows, and then with each instruction's own.
+        for words in (vocabulary, []):
             names = [name for name, evidence in self.evidence.items() if evidence.masks]
             rules = dict(zip(names, bench.in_parallel(learn.rules, [self.evidence[n].masks for n in names]), strict=True))
             again = [text for pattern in self.patterns for text in grammar.sample(pattern, 1500, self.dice)]
-            masks = self._study([*self._mutants(vocabulary), *again], self.toolkits[-1:])
+            masks = self._study([*self._mutants(words), *again], self.toolkits[-1:])
             forms = {statement: form_of(statement, self.names) for statement in masks}
             wrong = [s for s, form in forms.items() if form.name in rules and _predicted(rules[form.name], form) != masks[s]]
             bench.log(f"the rules so far were wrong about {len(wrong)} of these, such as {wrong[:: len(wrong) // 5 + 1]}")
+
+    def lower(self) -> None:
+        measured = {
+            name: [(text, f, seen.masks[f]) for f, text in seen.examples.items() if seen.masks[f] and not _ODD.search(text)]
+            for name, seen in self.evidence.items()
+        }
+        for statement, cells in late_errors.find(measured, self.toolkits).items():
+            form = form_of(statement, self.names)
+            self.evidence[form.name].masks[form.features] &= ~cells
 
     def _explanations(self, rules: dict[str, list[tuple[Conditions, int]]]) -> dict[tuple[str, Conditions], Any]:
         """ptxas names a feature, and the ISA it needs, when it is given a `.version` that is too low."""
@@ -232,4 +244,5 @@ class Generator:
 def generate(toolkits: Sequence[Toolkit], real_code: Sequence[Path]) -> None:
     generator = Generator(toolkits, real_code)
     generator.explore()
+    generator.lower()
     bench.write_table("ptx", generator.table())
