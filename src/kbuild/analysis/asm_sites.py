@@ -76,26 +76,28 @@ def _claims(unit: Unit, block: InlineAsm, thorough: bool, scope: Scope) -> Itera
         needs = ptx_needs.of_asm(template, widths, target)
     context = unit.expansion.origin(block.start, 1)[1]
     for need in needs:
-        offset = block.literals_at + asm.written_at(block.literals, need.offset)
-        if need.fails_on or (thorough and need.isa):
+        counts = need.fails_on or (thorough and need.isa)
+        is_loosely_guarded = need.chip_specific and context.open_guard and not context.fenced
+        offset = block.literals_at + asm.written_at(block.literals, need.offset) if counts or is_loosely_guarded else 0
+        if counts:
             yield Claim(offset, need.length, requirement(need))
-        if need.chip_specific and context.open_guard and not context.fenced:
+        if is_loosely_guarded:
             yield Claim(offset, need.length, requirement(need)._replace(kind=CHIP_SPECIFIC, fails_on=0))
 
 
 def find(unit: Unit, thorough: bool) -> Iterator[Site]:
     text, masked = unit.expansion.text, unit.structure.text
-    guarded = any(chunk.context.open_guard for chunk in unit.run.chunks)
     for block in asm.find(text):
         if masked[block.start] == " ":
             continue
         fails_on, chip_specific = risk(block.literals, unit.run.target) if block.complete else (-1, False)
-        lint = chip_specific and guarded
+        context = unit.expansion.origin(block.start, 1)[1] if chip_specific else None
+        lint = bool(context and context.open_guard and not context.fenced)
         doubtful = unit.run.tainted and unit.expansion.doubtful_macro(block.start, block.literals_at + len(block.literals))
         if thorough or lint or doubtful or fails_on & unit.run.releases:
-            varies = lint or doubtful or not block.complete or _may_vary(block.literals, unit.run.target)
+            varies = doubtful or not block.complete or _may_vary(block.literals, unit.run.target)
             claims = functools.partial(_claims, unit, block, thorough)
-            yield Site(block.start, When.EMITTED, claims, None if varies else block.literals)
+            yield Site(block.start, When.EMITTED, claims, None if varies else (block.literals, lint))
 
 
 def _may_vary(literals: str, target: str) -> bool:

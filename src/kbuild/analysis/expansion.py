@@ -14,8 +14,21 @@ from kbuild.analysis.expression import TOKEN
 from kbuild.analysis.macros import Expander, Macro, Token, spelled
 from kbuild.analysis.preprocess import Chunk, Context, Pass, Place
 from kbuild.analysis.source import CHARACTER, STRING, words
+from kbuild.analysis.syntax import occurrences
 
+_FEW_MACROS = 16
 _NAME_OR_LITERAL = re.compile(rf"([A-Za-z_$][\w$]*)|[0-9][\w.']*|{STRING}|{CHARACTER}")
+
+
+def _uses(text: str, start: int, end: int, wanted: set[str]) -> Iterator[re.Match[str]]:
+    """The wanted names outside literals. A literal never spans lines, so only the lines with one are read closely."""
+    if len(wanted) < _FEW_MACROS:
+        hits = (hit for name in wanted for hit in occurrences(text, name, start, end))
+        lines = sorted({max(text.rfind("\n", start, hit), start) for hit in hits})
+        spans = [(line, end if (stop := text.find("\n", line + 1, end)) < 0 else stop) for line in lines]
+    else:
+        spans = [] if wanted.isdisjoint(words(text[start:end])) else [(start, end)]
+    return (use for span in spans for use in _NAME_OR_LITERAL.finditer(text, *span) if use[1] in wanted)
 
 
 class LiveText:
@@ -55,6 +68,8 @@ class Expansion:
         self._offsets: list[int] = []
         self._pieces: list[tuple[int, int, str]] = []
         wanted = (versions.keys() - self.numbers.keys()) | self._builtins.keys()
+        if len(wanted) < _FEW_MACROS:
+            wanted = {name for name in wanted if name in live.text}
         self.text = "".join(self._expanded(wanted))
 
     def _lookup(self, name: str) -> Macro | None:
@@ -84,10 +99,8 @@ class Expansion:
             while definitions and definitions[-1][0] <= index:
                 _, name, macro = definitions.pop()
                 self._current[name] = macro
-            if wanted.isdisjoint(words(text[start:end])):
-                continue
-            for use in _NAME_OR_LITERAL.finditer(text, start, end):
-                if use[1] in wanted and use.start() >= done:
+            for use in _uses(text, start, end, wanted):
+                if use.start() >= done:
                     yield piece(text[done : use.start()], done, 0, "")
                     done, self._doubt = use.end(), ""
                     tokens = expander.expand([Token(use[1])], rest())

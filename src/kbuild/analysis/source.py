@@ -85,7 +85,9 @@ def clean(text: str) -> str:
         text = "   " + text[3:]
     if 'R"' in text:
         text = _plain_strings(text)
-    return _without_comments(_SPLICED_LINES.sub(_joined, text))
+    if _SPLICE.search(text):
+        text = _SPLICED_LINES.sub(_joined, text)
+    return _without_comments(text)
 
 
 class SourceFile:

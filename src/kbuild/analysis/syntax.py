@@ -10,11 +10,16 @@ from kbuild.analysis.source import CHARACTER, STRING
 
 NAME = re.compile(r"[A-Za-z_$][\w$]*")
 _PARENS = r"\((?:[^()]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*\)"
-_LITERAL = re.compile(rf"{STRING}|{CHARACTER}")
+_LITERAL = re.compile(rf"({STRING}|{CHARACTER})")
+_STRING = re.compile(f"({STRING})")
 _ATTRIBUTE = re.compile(
-    rf"_(?:_launch_bounds__|_attribute__|_align__|_cluster_dims__|_maxnreg__|_block_size__|_declspec|Pragma)\s*{_PARENS}"
+    rf"__(?:launch_bounds__|attribute__|align__|cluster_dims__|maxnreg__|block_size__|declspec)\s*{_PARENS}"
 )
-_OTHER_NOISE = (re.compile(rf"alignas\s*{_PARENS}"), re.compile(r"\[\[[^\[\]]*\]\]"), re.compile(r"#[^\n]*"))
+_OTHER_NOISE = (
+    *((word, re.compile(rf"{word}\s*{_PARENS}")) for word in ("alignas", "_Pragma")),
+    ("[[", re.compile(r"\[\[[^\[\]]*\]\]")),
+    ("#", re.compile(r"#[^\n]*")),
+)
 _BRACKET = re.compile(r"[(\[{]|([)\]}])")
 _ANGLE = re.compile(r"<<=?|<=|->|>=|[<>(\[{)\]};]")
 _SEPARATOR = re.compile(r"[,(\[{]|(?<=[\w$])\s*<(?![<=])")
@@ -28,9 +33,12 @@ def _blank(match: re.Match[str]) -> str:
 
 def masked(text: str) -> str:
     """Blank out attributes, pragmas and the insides of string literals; the length stays."""
-    text = _LITERAL.sub(lambda match: match[0][0] + " " * (len(match[0]) - 2) + match[0][0], text)
-    for pattern in (_ATTRIBUTE, *_OTHER_NOISE):
-        text = pattern.sub(_blank, text)
+    # Most kernels have no character literal, and a pattern with one first character is much quicker.
+    parts = (_LITERAL if "'" in text else _STRING).split(text)
+    parts[1::2] = [literal[0].ljust(len(literal) - 1) + literal[0] for literal in parts[1::2]]
+    text = "".join(parts)
+    for mark, pattern in (("__", _ATTRIBUTE), *_OTHER_NOISE):
+        text = pattern.sub(_blank, text) if mark in text else text
     return text
 
 
