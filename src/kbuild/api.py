@@ -113,15 +113,28 @@ def compile(
     settings = config.load()
     picked = pick(list(map(os.fspath, selectors)), _listed(arch), settings)
     folder = None if out is None else os.path.abspath(out)
-    request = Request(_one_of(emit, "cubin", "ptx", "so"), _one_of(engine, "auto", "nvcc", "nvrtc"), folder, cuda=_release(cuda))
+    request = Request(
+        _one_of(emit, "cubin", "ptx", "so"), _one_of(engine, "auto", "nvcc", "nvrtc"), folder, cuda=_release(cuda)
+    )
     options = Options(settings, jobs, warn=lambda message: warnings.warn(message, RuntimeWarning, stacklevel=2))
     return [
-        CompiledEntry(files.shown(entry.manifest), entry.name, entry.arch, status, used, release, tuple(map(files.shown, paths)), reason or None)
+        CompiledEntry(
+            files.shown(entry.manifest),
+            entry.name,
+            entry.arch,
+            status,
+            used,
+            release,
+            tuple(map(files.shown, paths)),
+            reason or None,
+        )
         for entry, status, used, release, paths, reason, *_ in build(picked.entries, picked.by_name, request, options)
     ]
 
 
-def binary(selector: Selector, *, target: str | None = None, engine: Engine = "auto", cuda: str | None = None) -> Binary:
+def binary(
+    selector: Selector, *, target: str | None = None, engine: Engine = "auto", cuda: str | None = None
+) -> Binary:
     """The cubins of a kernel's entry for `target`: a target, or a GPU's name. With one, no GPU is needed."""
     from kbuild.jit import lookup
 
@@ -140,5 +153,7 @@ def load(selector: Selector, *, device: int | None = None, engine: Engine = "aut
     from kbuild.jit import lookup, runtime
 
     gpu = runtime.device(device)
-    found = lookup.binary(os.fspath(selector), gpu.capability, None, _one_of(engine, "auto", "nvcc", "nvrtc"), _release(cuda), gpu.driver)
+    found = lookup.binary(
+        os.fspath(selector), gpu.capability, None, _one_of(engine, "auto", "nvcc", "nvrtc"), _release(cuda), gpu.driver
+    )
     return runtime.Module(found, gpu)

@@ -46,7 +46,9 @@ def _matrix(document: Document, table: Mapping[str, list[str]]) -> tuple[Cell, .
             raise document.error((*AT, "matrix", text), f'{text!r} is not a CUDA release; write one such as "12.9"')
         for name in map(targets.normalise, names):
             if not targets.is_known(name):
-                raise document.error((*AT, "matrix", text), f"unknown target {name!r}{did_you_mean(name, targets.known())}")
+                raise document.error(
+                    (*AT, "matrix", text), f"unknown target {name!r}{did_you_mean(name, targets.known())}"
+                )
             cells.append((name, release))
     return tuple(cells)
 

@@ -159,7 +159,9 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
-CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# This folder is kbuild's cache. See https://bford.info/cachedir/\n"
+CACHE_TAG = (
+    "Signature: 8a477f597d28d172789f06886806bc55\n# This folder is kbuild's cache. See https://bford.info/cachedir/\n"
+)
 
 
 def make_cache_folder(cache: Path, below: str) -> Path:

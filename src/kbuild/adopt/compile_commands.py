@@ -81,8 +81,12 @@ def read(path: str) -> Iterator[Kernel]:
             start = next((n for n, word in enumerate(words[:4]) if os.path.basename(word).startswith("nvcc")), None)
             words = [word + "" for word in words]
         except (KeyError, TypeError, ValueError, AttributeError):
-            raise document.error((index,), 'a command needs "directory", "file", and "command" or "arguments"') from None
-        if start is not None and (source.endswith((".cu", ".ptx")) or flags.last_value(flags.parse(tuple(words)), "--x") == "cu"):
+            raise document.error(
+                (index,), 'a command needs "directory", "file", and "command" or "arguments"'
+            ) from None
+        if start is not None and (
+            source.endswith((".cu", ".ptx")) or flags.last_value(flags.parse(tuple(words)), "--x") == "cu"
+        ):
             end = next((n for n, word in enumerate(words) if word in ("&&", ";")), len(words))
             kernel = _kernel(folder, source, words[start + 1 : end])
             yield kernel if source.endswith((".cu", ".ptx")) else kernel._replace(flags=(*kernel.flags, "-x=cu"))

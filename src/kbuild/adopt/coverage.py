@@ -60,4 +60,6 @@ def coverage(entries: Sequence[EntryResult], cells: Sequence[Cell]) -> Coverage:
             left[entry.arch].add(usable(entry))
     proposal = [*untested, *((arch, release) for arch, sets in left.items() for release in _fewest(sets))]
     unbuilt = [entry for entry in entries if not usable(entry) & now[entry.arch]]
-    return Coverage(counts, _ordered(cells), unbuilt, {cell: untested[cell] for cell in _ordered(untested)}, _ordered(proposal))
+    return Coverage(
+        counts, _ordered(cells), unbuilt, {cell: untested[cell] for cell in _ordered(untested)}, _ordered(proposal)
+    )

@@ -65,7 +65,15 @@ def draft(kernels: Sequence[Kernel], path: str, warn: Callable[[str], None]) -> 
         for name, kernel in zip(_names(kernels), kernels, strict=True)
     ]
     entries = [
-        Entry(path, table["name"], arch, (Source(table["sources"][0]),), Flags().plus(table["flags"]), tuple(table["include_dirs"]), None)
+        Entry(
+            path,
+            table["name"],
+            arch,
+            (Source(table["sources"][0]),),
+            Flags().plus(table["flags"]),
+            tuple(table["include_dirs"]),
+            None,
+        )
         for table, kernel in zip(tables, kernels, strict=True)
         for arch in kernel.targets
     ]
@@ -93,6 +101,10 @@ def draft(kernels: Sequence[Kernel], path: str, warn: Callable[[str], None]) -> 
             manifest[key] = [table.pop(key) for table in tables][-1]
     for table in tables:
         own = floors[table["name"]]
-        table.update(targets=list(own), min_cuda=_one_or_each(own, len(own)), max_cuda=_one_or_each(ceilings[table["name"]], len(own)))
+        table.update(
+            targets=list(own),
+            min_cuda=_one_or_each(own, len(own)),
+            max_cuda=_one_or_each(ceilings[table["name"]], len(own)),
+        )
     manifest["kernels"] = [{key: value for key, value in table.items() if value} for table in tables]
     return {key: value for key, value in manifest.items() if value}

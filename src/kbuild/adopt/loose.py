@@ -24,7 +24,9 @@ def sources_in(paths: Sequence[str]) -> Iterator[str]:
         for folder, children, names in os.walk(path):
             is_made = {"pyvenv.cfg", "CACHEDIR.TAG", "CMakeCache.txt"}.intersection(names) and folder != path
             children[:] = sorted(child for child in children if child[0] != "." and not is_made)
-            yield from (os.path.abspath(os.path.join(folder, n)) for n in sorted(names) if n.endswith(_SUFFIXES) and not is_made)
+            yield from (
+                os.path.abspath(os.path.join(folder, n)) for n in sorted(names) if n.endswith(_SUFFIXES) and not is_made
+            )
 
 
 def known_targets(typed: Sequence[str]) -> list[str]:
@@ -35,13 +37,23 @@ def known_targets(typed: Sequence[str]) -> list[str]:
     return arches
 
 
-def entries(paths: Sequence[str], arches: Sequence[str], flags: Sequence[str], include_dirs: Sequence[str], floor: str | None) -> list[Entry]:
+def entries(
+    paths: Sequence[str], arches: Sequence[str], flags: Sequence[str], include_dirs: Sequence[str], floor: str | None
+) -> list[Entry]:
     sources = list(dict.fromkeys(sources_in(paths)))
     if not sources:
         raise SelectionError(f"no {' or '.join(_SUFFIXES)} file is in {', '.join(paths)}")
     manifest, bound = os.path.join(os.getcwd(), COMMAND_LINE), Bound.of(floor, ()) if floor else None
     return [
-        Entry(manifest, f"{files.shown(path)} for {arch}", arch, (Source(os.path.relpath(path)),), Flags().plus(flags), tuple(include_dirs), bound)
+        Entry(
+            manifest,
+            f"{files.shown(path)} for {arch}",
+            arch,
+            (Source(os.path.relpath(path)),),
+            Flags().plus(flags),
+            tuple(include_dirs),
+            bound,
+        )
         for path in sources
         for arch in known_targets(arches)
     ]

@@ -10,9 +10,7 @@ from typing import NamedTuple
 from kbuild.analysis.source import CHARACTER, SHOW_RAW, STRING
 
 # Starts with a literal, which makes the search fast; `find` checks what comes before it.
-ASM = re.compile(
-    rf"asm(?:__)?\b\s*(?:(?:__)?(?:volatile|inline)(?:__)?\s*)*\(\s*((?:{STRING}\s*)*)([:)]?)"
-)
+ASM = re.compile(rf"asm(?:__)?\b\s*(?:(?:__)?(?:volatile|inline)(?:__)?\s*)*\(\s*((?:{STRING}\s*)*)([:)]?)")
 _STRING = re.compile(STRING)
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{1,2}|[0-7]{1,3}|.)")
 _CONTROL = {"n": "\n", "t": "\t", "r": "\r"}

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from kbuild.analysis import asm, ptx_needs, syntax
 from kbuild.analysis.asm import InlineAsm
 from kbuild.analysis.findings import Requirement
+from kbuild.analysis.preprocess import Pass
 from kbuild.analysis.ptx_needs import Need
 from kbuild.analysis.semantics import Scope
 from kbuild.analysis.sites import Claim, Site, Unit, When
@@ -25,6 +26,12 @@ def risk(literals: str, target: str) -> tuple[ReleaseSet, bool]:
     """Whatever its operands are: where this template could fail, and whether only `a` and `f` targets have it."""
     needs = ptx_needs.of_asm(asm.template(literals), {}, target)
     return functools.reduce(int.__or__, (need.fails_on for need in needs), 0), any(n.chip_specific for n in needs)
+
+
+def may_fail(text: str, block: InlineAsm, run: Pass) -> bool:
+    """As `risk`, given the widths of the block's operands."""
+    needs = ptx_needs.of_asm(asm.template(block.literals), asm.widths(asm.operands(text, block)), run.target)
+    return any(need.fails_on & run.releases for need in needs)
 
 
 def requirement(need: Need) -> Requirement:
@@ -56,7 +63,9 @@ def _claims(unit: Unit, block: InlineAsm, thorough: bool, scope: Scope) -> Itera
     doubt = unit.expansion.doubtful_macro(block.literals_at, block.literals_at + len(block.literals))
     if doubt or not block.complete:
         doubt = doubt or "its text is not a string literal, or comes from a macro that was not found"
-        yield Claim(block.start, 3, Requirement("ptx", "this asm", "may not assemble", targets.available(target), doubt))
+        yield Claim(
+            block.start, 3, Requirement("ptx", "this asm", "may not assemble", targets.available(target), doubt)
+        )
         return
     if _is_unused(unit, block, scope):
         return
@@ -93,14 +102,22 @@ def find(unit: Unit, thorough: bool) -> Iterator[Site]:
         fails_on, chip_specific = risk(block.literals, unit.run.target) if block.complete else (-1, False)
         context = unit.expansion.origin(block.start, 1)[1] if chip_specific else None
         lint = bool(context and context.open_guard and not context.fenced)
-        doubtful = unit.run.tainted and unit.expansion.doubtful_macro(block.start, block.literals_at + len(block.literals))
-        if thorough or lint or doubtful or fails_on & unit.run.releases:
-            varies = doubtful or not block.complete or _may_vary(block.literals, unit.run.target)
+        doubtful = unit.run.tainted and unit.expansion.doubtful_macro(
+            block.start, block.literals_at + len(block.literals)
+        )
+        is_risky = fails_on & unit.run.releases and (
+            not block.complete
+            or not depends_on_operands(block.literals, unit.run.target)
+            or may_fail(text, block, unit.run)
+        )
+        if thorough or lint or doubtful or is_risky:
+            varies = doubtful or not block.complete or depends_on_operands(block.literals, unit.run.target)
             claims = functools.partial(_claims, unit, block, thorough)
             yield Site(block.start, When.EMITTED, claims, None if varies else (block.literals, lint))
 
 
-def _may_vary(literals: str, target: str) -> bool:
+@functools.lru_cache(maxsize=1 << 14)
+def depends_on_operands(literals: str, target: str) -> bool:
     """Does the verdict on this template depend on its operands?"""
     template = asm.template(literals)
     return bool(_HOLE_IN_NAME.search(template)) or any(need.doubt for need in ptx_needs.of_asm(template, {}, target))

@@ -93,14 +93,18 @@ def _is_disabled(function: Definition, inner: Scope) -> bool:
         if inner.value(next(iter(syntax.split_arguments(header[match.end() : closer])), "")) == 0:
             return True
     constraint = re.search(r"\brequires\s*\(", header)
-    return bool(constraint and inner.value(header[constraint.end() : syntax.closing(header, constraint.end() - 1)]) == 0)
+    return bool(
+        constraint and inner.value(header[constraint.end() : syntax.closing(header, constraint.end() - 1)]) == 0
+    )
 
 
 def _members(holder: tuple[Definition, Bindings], name: str, scope: Scope) -> list[Callee] | None:
     """The members of this name in the class or its bases; None if a base is not known."""
     record, bindings = holder
     if any(member.name == name for member in record.members):
-        return [Callee(member, bindings) for member in record.members if member.name == name and member.kind == "function"]
+        return [
+            Callee(member, bindings) for member in record.members if member.name == name and member.kind == "function"
+        ]
     found: list[Callee] = []
     for base in syntax.split_arguments(re.sub(r"\b(?:public|private|protected|virtual)\b", "", record.signature)):
         inner = scope.inside(record, bindings)
@@ -126,7 +130,9 @@ def _in_view(use: Use, scope: Scope) -> tuple[list[Callee], bool]:
         return free, True
     if use.joint and use.holder != "this":
         kind = scope.type(use.holder) if use.joint == "::" else scope.type_of(use.holder)
-        if (holder := scope.instance((kind or "").rstrip("*"))) and (found := _members(holder, use.name, scope)) is not None:
+        if (holder := scope.instance((kind or "").rstrip("*"))) and (
+            found := _members(holder, use.name, scope)
+        ) is not None:
             return found, True
         last = re.sub(r"<.*", "", use.holder, flags=re.S).split("::")[-1].strip()
         if use.joint == "::" and last in structure.namespaces:
@@ -169,7 +175,9 @@ def choose(candidates: Sequence[Callee], use: Use, scope: Scope) -> list[Callee]
     if use.template_arguments is not None:
         fitting = [callee for callee in fitting if callee.definition.template is not None]
     needs_types = len(fitting) > 1 or any(callee.definition.template for callee in fitting)
-    given = [scope.type_of(text) if needs_types or names.is_device_function(use.name) else None for text in arguments or ()]
+    given = [
+        scope.type_of(text) if needs_types or names.is_device_function(use.name) else None for text in arguments or ()
+    ]
     ranked: list[tuple[Callee, list[int | None]]] = []
     for function, bindings, _ in fitting:
         bindings = {**bindings, **scope.bind(function, explicit, _deduced(function, given))}

@@ -13,22 +13,26 @@ from kbuild.analysis import predefined
 from kbuild.analysis.expression import TOKEN
 from kbuild.analysis.macros import Expander, Macro, Token, spelled
 from kbuild.analysis.preprocess import Chunk, Context, Pass, Place
-from kbuild.analysis.source import CHARACTER, STRING, words
+from kbuild.analysis.source import CHARACTER, STRING
 from kbuild.analysis.syntax import occurrences
 
-_FEW_MACROS = 16
+_FEW_MACROS = 64
+_NAME = re.compile(r"[\w$]+")
 _NAME_OR_LITERAL = re.compile(rf"([A-Za-z_$][\w$]*)|[0-9][\w.']*|{STRING}|{CHARACTER}")
 
 
-def _uses(text: str, start: int, end: int, wanted: set[str]) -> Iterator[re.Match[str]]:
+def _uses(text: str, wanted: set[str]) -> Iterator[re.Match[str]]:
     """The wanted names outside literals. A literal never spans lines, so only the lines with one are read closely."""
     if len(wanted) < _FEW_MACROS:
-        hits = (hit for name in wanted for hit in occurrences(text, name, start, end))
-        lines = sorted({max(text.rfind("\n", start, hit), start) for hit in hits})
-        spans = [(line, end if (stop := text.find("\n", line + 1, end)) < 0 else stop) for line in lines]
+        hits = sorted(hit for name in wanted for hit in occurrences(text, name))
     else:
-        spans = [] if wanted.isdisjoint(words(text[start:end])) else [(start, end)]
-    return (use for span in spans for use in _NAME_OR_LITERAL.finditer(text, *span) if use[1] in wanted)
+        hits = [match.start() for match in _NAME.finditer(text) if match[0] in wanted]
+    for hit in hits:
+        line = text.rfind("\n", 0, hit) + 1
+        has_quotes = text.find('"', line, hit) >= 0 or text.find("'", line, hit) >= 0
+        use = next(token for token in _NAME_OR_LITERAL.finditer(text, line if has_quotes else hit) if token.end() > hit)
+        if use.start() == hit and use[1]:
+            yield use
 
 
 class LiveText:
@@ -58,18 +62,15 @@ class Expansion:
             if macro:
                 versions[name].add(macro)
         # Generated kernels hold hundreds of plain numbers, and expanding them would be most of the work.
-        self.numbers = {
-            name: macro for name, (macro, *others) in versions.items() if macro.is_number and not others
-        }
+        self.numbers = {name: macro for name, (macro, *others) in versions.items() if macro.is_number and not others}
         self._builtins = predefined.target_builtins(run.target)
         self._current: dict[str, Macro | None] = {}
         self._doubt = ""
         # For each piece of the text: its offset here and in the live text, its macro's length, and any doubt.
         self._offsets: list[int] = []
         self._pieces: list[tuple[int, int, str]] = []
-        wanted = (versions.keys() - self.numbers.keys()) | self._builtins.keys()
-        if len(wanted) < _FEW_MACROS:
-            wanted = {name for name in wanted if name in live.text}
+        wanted = (versions.keys() - self.numbers.keys()) | (self._builtins.keys() if run.toolkit_headers else set())
+        self.made: list[str] = []  # what the macros expanded to
         self.text = "".join(self._expanded(wanted))
 
     def _lookup(self, name: str) -> Macro | None:
@@ -95,16 +96,16 @@ class Expansion:
             length += len(content)
             return content
 
-        for index, (start, end) in enumerate(itertools.pairwise(starts)):
-            while definitions and definitions[-1][0] <= index:
+        for use in _uses(text, wanted):
+            while definitions and starts[definitions[-1][0]] <= use.start():
                 _, name, macro = definitions.pop()
                 self._current[name] = macro
-            for use in _uses(text, start, end, wanted):
-                if use.start() >= done:
-                    yield piece(text[done : use.start()], done, 0, "")
-                    done, self._doubt = use.end(), ""
-                    tokens = expander.expand([Token(use[1])], rest())
-                    yield piece(f" {spelled(tokens)} ", use.start(), len(use[1]), self._doubt)
+            if use.start() >= done:
+                yield piece(text[done : use.start()], done, 0, "")
+                done, self._doubt = use.end(), ""
+                tokens = expander.expand([Token(use[1])], rest())
+                self.made.append(f" {spelled(tokens)} ")
+                yield piece(self.made[-1], use.start(), len(use[1]), self._doubt)
         yield piece(text[done:], done, 0, "")
 
     def origin(self, offset: int, length: int) -> tuple[Place, Context]:

@@ -21,8 +21,12 @@ _PRECEDENCE = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol
 _COMPARE = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, ">": operator.gt}
 _COMPARE |= {"<=": operator.le, ">=": operator.ge}
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
-    **{"+": operator.add, "-": operator.sub, "*": operator.mul},
-    **{"&": operator.and_, "|": operator.or_, "^": operator.xor},
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "&": operator.and_,
+    "|": operator.or_,
+    "^": operator.xor,
 }
 _WORD = 1 << 64
 
@@ -99,6 +103,7 @@ class Parser:
     def __init__(self, tokens: Sequence[str]) -> None:
         self.tokens = [_WORDS.get(token, token) for token in tokens]
         self.position = 0
+        self.is_moot = False  # the operand being read cannot change the result, so names need not be looked up
 
     def value(self) -> Value:
         try:
@@ -134,7 +139,11 @@ class Parser:
     def _operators(self, lowest: int) -> Value:
         left = self.unary()
         while (level := _PRECEDENCE.get(self.peek(), -1)) >= lowest:
-            left = _binary(self.take(), left, self._operators(level + 1))
+            symbol, was_moot = self.take(), self.is_moot
+            is_decided = isinstance(left, int) and symbol == ("||" if left else "&&")
+            self.is_moot = was_moot or is_decided or (left is RUNTIME and symbol not in ("&&", "||"))
+            left = _binary(symbol, left, self._operators(level + 1))
+            self.is_moot = was_moot
         return left
 
     def unary(self) -> Value:

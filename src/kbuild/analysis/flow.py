@@ -199,7 +199,9 @@ class Flow:
                 break
             before = before[opened + 1 :]
         flat = syntax.flattened(before)
-        guard = re.search(r"(?:^|\breturn\b|(?<![=!<>])=(?!=)|,)((?:(?!\breturn\b)[^?,=]|[=!<>]=)*)(\?|&&|\|\|)[^,]*$", flat)
+        guard = re.search(
+            r"(?:^|\breturn\b|(?<![=!<>])=(?!=)|,)((?:(?!\breturn\b)[^?,=]|[=!<>]=)*)(\?|&&|\|\|)[^,]*$", flat
+        )
         if guard is None:
             return ""
         value = scope.at(start).value(before[slice(*guard.span(1))])

@@ -112,14 +112,18 @@ class Scanner:
             code = code_of(path)
             # Blanking literals is slow, and needed only where a message mentions a keyword.
             first = _DEVICE_CODE.search(code)
-            is_plain = first is not None and '"' not in code[code.rfind("\n", 0, first.start()) + 1 : first.start()].replace('"C"', "")
+            is_plain = first is not None and '"' not in code[
+                code.rfind("\n", 0, first.start()) + 1 : first.start()
+            ].replace('"C"', "")
             self._device_code[path] = is_plain or (_has_device_code(code) and _has_device_code(_LITERAL.sub("", code)))
         return self._device_code[path]
 
-    def is_host_only(self, closure: Closure) -> bool:
+    def is_host_only(self, closure: Closure, *, trust_unseen: bool = False) -> bool:
         """Sure that compiling it yields no device code."""
         harmless = (
-            headers.is_system(name) or name.startswith(_HOST_LIBRARIES) or ("/" not in name and name in headers.shipped())
+            headers.is_system(name)
+            or name.startswith(_HOST_LIBRARIES)
+            or ("/" not in name and (name in headers.shipped() or (trust_unseen and name.endswith(".h"))))
             for name in closure.outside
         )
         return not closure.computed and not any(map(self._holds_device_code, closure.files)) and all(harmless)

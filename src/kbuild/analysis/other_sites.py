@@ -16,6 +16,7 @@ from kbuild.cuda import names, targets, types
 VERSION_MACRO = re.compile(r"__CUDA(?:CC|_API)_VER_M|(?:CUDA|CUDART|CUB|THRUST|CCCL)_\w*VERSION|__CUDA_ARCH")
 # The same, and more, as patterns that start with a literal and so are quick to find.
 _MARKS = tuple(map(re.compile, ("_VER(?:_M|SION)", "CUDA_ARCH")))
+_NEVER_A_CONSTANT = re.compile(r'"[^\n]*|(?:sizeof|alignof)\s*\([^()]*\)|\b[0-9]\w*')
 _CALL = re.compile(r"(?<![\w$.>:])(?:::)?([A-Za-z_$][\w$]*)((?:::[\w$]+)*)\s*(?:<[^;(){}]{0,200}>\s*)?\(")
 _NOT_CALLS = """if for while switch return sizeof alignof decltype static_assert asm volatile constexpr noexcept
     static_cast reinterpret_cast const_cast assert printf memcpy memset malloc free dim3 operator else
@@ -38,8 +39,9 @@ def versioned_asserts(text: str) -> Iterator[tuple[int, int]]:
     for position in syntax.occurrences(text, "static_assert"):
         paren = syntax.skip_space(text, position + len("static_assert"))
         condition = text[paren : text.find(";", paren, paren + 2000)]
-        constants = versioned_names(text) if constants is None else constants
-        if VERSION_MACRO.search(condition) or (constants and not constants.isdisjoint(words(condition))):
+        named = words(_NEVER_A_CONSTANT.sub("", condition))
+        constants = versioned_names(text) if named and constants is None else constants
+        if VERSION_MACRO.search(condition) or (constants and not constants.isdisjoint(named)):
             yield position, paren
 
 

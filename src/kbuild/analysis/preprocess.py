@@ -5,6 +5,7 @@ A pass runs for one release, and narrows `releases` to those on which it would h
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from typing import NamedTuple
@@ -129,10 +130,12 @@ class Pass:
     def _find(self, name: str, beside: str | None, after: str = "") -> SourceFile | None:
         folders = list(self.settings.include_dirs)
         if after:
-            folders = folders[next((n + 1 for n, folder in enumerate(folders) if after.startswith(folder + os.sep)), 0) :]
+            folders = folders[
+                next((n + 1 for n, folder in enumerate(folders) if after.startswith(folder + os.sep)), 0) :
+            ]
         elif beside is not None:
             folders.insert(0, beside)
-        paths = (os.path.normpath(os.path.join(folder, name)) for folder in folders or [os.sep] * os.path.isabs(name))
+        paths = (_joined(folder, name) for folder in folders or [os.sep] * os.path.isabs(name))
         return next(filter(None, map(self._open, paths)), None)
 
     def _include(
@@ -283,6 +286,11 @@ class Pass:
                 self._once.add(file.text)
             position = directives[index].end
             index += 1
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _joined(folder: str, name: str) -> str:
+    return os.path.normpath(os.path.join(folder, name))
 
 
 def _first_word(text: str) -> str:

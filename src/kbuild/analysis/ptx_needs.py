@@ -44,7 +44,9 @@ def _of_form(form: Form, subject: str, offset: int, target: str, version: Releas
         reason = f"needs PTX ISA {isa}, and the file says .version {version}"
         yield Need(offset, len(subject), subject, available, reason, isa=str(isa))
         return
-    narrowest = min(sure, key=lambda limit: (limit.releases.bit_count(), not (limit.rule and limit.rule.isa)), default=None)
+    narrowest = min(
+        sure, key=lambda limit: (limit.releases.bit_count(), not (limit.rule and limit.rule.isa)), default=None
+    )
     feature = narrowest.rule.feature if narrowest and narrowest.rule else ""
     reason = wording.instruction(support, target, having, isa, feature if feature not in subject else "")
     specific = all(name[-1] in "af" for name in having)
@@ -60,7 +62,9 @@ def _spellings(mnemonic: str) -> list[str]:
     """What a mnemonic such as `tcgen05.ld.32x32b.x%1` can become once its operands are filled in."""
     name, modifiers = ptx.split_mnemonic(mnemonic, instructions.names())
     instruction = instructions.lookup(name)
-    known = {feature[1:].partition("#")[0] for feature in instruction.features if feature[0] == "."} if instruction else ()
+    known = (
+        {feature[1:].partition("#")[0] for feature in instruction.features if feature[0] == "."} if instruction else ()
+    )
     choices = [
         sorted(filter(re.compile(r"\d+".join(map(re.escape, re.split(r"%\d+", word)))).fullmatch, known))
         if "%" in word
@@ -70,7 +74,9 @@ def _spellings(mnemonic: str) -> list[str]:
     return [".".join((name, *chosen)) for chosen in itertools.islice(itertools.product(*choices), 512)]
 
 
-def _of_instruction(statement: Statement, widths: Mapping[str, str], target: str, version: Release | None) -> list[Need]:
+def _of_instruction(
+    statement: Statement, widths: Mapping[str, str], target: str, version: Release | None
+) -> list[Need]:
     def needs(mnemonic: str) -> list[Need]:
         form = ptx.form_of(statement._replace(mnemonic=mnemonic), instructions.names(), widths)
         return list(_of_form(form, statement.mnemonic, statement.offset, target, version))

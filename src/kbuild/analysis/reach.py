@@ -21,6 +21,7 @@ from kbuild.analysis.source import words
 from kbuild.analysis.structure import Definition
 
 _MOST_VARIANTS = 24
+_FEW_NAMES = 16
 _SMALL_UNIT = 2000
 _NOT_EXPORTED = {"static", "inline", "__inline__", "__forceinline__", "constexpr"}
 
@@ -73,7 +74,7 @@ class Reach:
                 continue
             for name in self._names_of(definition):
                 if name not in by_name:
-                    pending += self._users.get(name, ())
+                    pending += self._users_of(name, len(by_name))
                 by_name[name].append(definition)
             if definition.is_implicit and len(definitions) < _SMALL_UNIT:
                 # A functor is called by whichever template it is handed to.
@@ -91,6 +92,14 @@ class Reach:
                 users[word].append(definition)
         return users
 
+    def _users_of(self, name: str, asked_before: int) -> Iterable[Definition]:
+        """Searching the text is quicker for the first few names, and an index for the rest."""
+        if asked_before >= _FEW_NAMES:
+            return self._users.get(name, ())
+        found = (self._structure.at(position) for position in syntax.occurrences(self._program.text, name))
+        heirs = (d for d in self._structure.definitions if d.kind == "record" and name in self.words_in(d))
+        return [definition for definition in {*found, *heirs} if definition and definition.kind != "prototype"]
+
     def _roots(self, relevant: set[Definition]) -> Iterator[Visit]:
         for definition in self._structure.definitions:
             if definition not in relevant or definition.is_generic or definition.kind in ("record", "alias"):
@@ -105,7 +114,9 @@ class Reach:
             hidden = definition.in_class or "" in definition.scope or definition.specifiers & _NOT_EXPORTED
             if definition.is_kernel:
                 yield Visit(definition, {}, True, "", (f"kernel {definition}",))
-            elif on_device and (definition.kind == "variable" or (self._settings.keeps_visible_functions and not hidden)):
+            elif on_device and (
+                definition.kind == "variable" or (self._settings.keeps_visible_functions and not hidden)
+            ):
                 yield Visit(definition, {}, True, "", (f"exported {definition}",))
             else:
                 yield Visit(definition, {}, False, "", ())
@@ -149,7 +160,8 @@ class Reach:
             if isinstance(kind, str) and (stem := re.split(r"[<*]", kind)[0]) in by_name
         }
         end = definition.body if definition.kind == "record" else definition.end
-        for name in sorted(self.words_in(definition) & (by_name.keys() | bound.keys())):
+        names = by_name.keys() | bound.keys()
+        for name in sorted(names if len(names) < _FEW_NAMES else names & self.words_in(definition)):
             implicit = [d for d in by_name[bound.get(name, name)] if d.kind != "function" or d.is_implicit]
             named = name in by_name and any(d.kind == "function" and d.name == name for d in by_name[name])
             settled: set[tuple[Definition, object]] = set()
@@ -165,7 +177,9 @@ class Reach:
                     kernel = callee.definition.is_kernel
                     if state in settled:
                         continue
-                    doubt = both(both(visit.doubt, self.gate(here, position, visit.emitted and not kernel)), callee.doubt)
+                    doubt = both(
+                        both(visit.doubt, self.gate(here, position, visit.emitted and not kernel)), callee.doubt
+                    )
                     if doubt is not None:
                         settled |= {state} if doubt == visit.doubt else set()
                         chain = (f"kernel {callee.definition}",) if kernel else (*visit.chain, str(callee.definition))
@@ -187,10 +201,17 @@ class Reach:
         invoked: list[int] = [after] if text.startswith("(", after) and not declared else []
         if declared:
             uses = syntax.occurrences(text, declared[0], declared.end(), scope.definition.end)
-            invoked += [end for at in uses if text.startswith("(", end := syntax.skip_space(text, at + len(declared[0])))]
+            invoked += [
+                end for at in uses if text.startswith("(", end := syntax.skip_space(text, at + len(declared[0])))
+            ]
         found = []
         for candidate in candidates:
-            if instance and candidate.owner and candidate.owner.name == instance[0].name and candidate.owner is not instance[0]:
+            if (
+                instance
+                and candidate.owner
+                and candidate.owner.name == instance[0].name
+                and candidate.owner is not instance[0]
+            ):
                 continue
             bindings = instance[1] if instance and candidate.owner is instance[0] else {}
             found.append(Callee(candidate, bindings, f"`{candidate}` may be used without being named"))

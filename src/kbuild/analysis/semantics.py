@@ -44,7 +44,7 @@ class Program:
         self.macro_value = macro_value
         self.steps_left = _STEPS
         self.values: dict[object, Value] = {}
-        self._locals: dict[tuple[Definition, str], list[Local]] = {}
+        self._locals: dict[int, Local | None] = {}
         self._occurrences: dict[tuple[Definition, str], list[int]] = {}
 
     def _uses(self, function: Definition, name: str) -> list[int]:
@@ -54,19 +54,25 @@ class Program:
 
     def local(self, function: Definition, name: str, position: int) -> Local | None:
         """The declaration of `name` that is in force at `position`."""
-        if (function, name) not in self._locals:
-            uses = (use for use in self._uses(function, name) if _AFTER_DECLARED.match(self.text, use + len(name)))
-            self._locals[function, name] = [local for use in uses if (local := self._local(use, use + len(name)))]
-        found = self._locals[function, name]
-        before = range(bisect.bisect_left(found, (position,)) - 1, -1, -1)
-        return next((found[index] for index in before if position < found[index].scope_end), None)
+        uses = self._uses(function, name)
+        for index in range(bisect.bisect_left(uses, position) - 1, -1, -1):
+            if uses[index] not in self._locals:
+                end = uses[index] + len(name)
+                self._locals[uses[index]] = (
+                    self._local(uses[index], end) if _AFTER_DECLARED.match(self.text, end) else None
+                )
+            if (local := self._locals[uses[index]]) and position < local.scope_end:
+                return local
+        return None
 
     def may_change(self, function: Definition, name: str, local: Local | None) -> bool:
         """May the function assign to this variable, or to this parameter?"""
         start, end = (local.position, local.scope_end) if local else (function.body, function.end)
         uses = self._uses(function, name)
         inside = uses[bisect.bisect_right(uses, start) : bisect.bisect_left(uses, end)]
-        return any(self._may_change(use, use + len(name)) and self.local(function, name, use + 1) is local for use in inside)
+        return any(
+            self._may_change(use, use + len(name)) and self.local(function, name, use + 1) is local for use in inside
+        )
 
     def _may_change(self, start: int, end: int) -> bool:
         text = self.text
@@ -88,7 +94,9 @@ class Program:
         if not head.rstrip("*& ").endswith(">"):
             head = head[max(map(head.rfind, "(,")) + 1 :]
         head = re.sub(r"^\s*(?:for|if)\s*\(", "", head).strip()
-        if not after or not re.fullmatch(r"[A-Za-z_:][\w$\s:]*(?:<\s*>[\w\s:]*)*[*&\s]*(?:(?:const|__restrict__)\s*)*", syntax.flattened(head)):
+        if not after or not re.fullmatch(
+            r"[A-Za-z_:][\w$\s:]*(?:<\s*>[\w\s:]*)*[*&\s]*(?:(?:const|__restrict__)\s*)*", syntax.flattened(head)
+        ):
             return None
         if head.endswith("::") or _KEYWORDS & set(head.split()) or (after[1] in ",)" and head[-1] in "*&"):
             return None
@@ -152,6 +160,10 @@ class Scope(NamedTuple):
         return [definition for definition in enclosing if len(definition.scope) == deepest] or free
 
     def variable(self, name: str) -> Value:
+        if name in _BUILT_IN_VARIABLES:
+            return RUNTIME
+        if (value := self.program.macro_value(name)) is not None:
+            return value
         local = self.local(name)
         key = (self.definition, name, local and local.position, *self.bindings.items())
         if key not in self.program.values:
@@ -164,7 +176,9 @@ class Scope(NamedTuple):
         if declared := local or parameter:
             if "*" in declared.type or "volatile" in declared.type or (local and local.initialiser is None):
                 return UNKNOWN if local and "auto" in local.type and local.initialiser is None else RUNTIME
-            value = self.at(local.position).value(local.initialiser or "0") if local else self.bindings.get(name, RUNTIME)
+            value = (
+                self.at(local.position).value(local.initialiser or "0") if local else self.bindings.get(name, RUNTIME)
+            )
             is_constant = re.search(r"\bconst(?:expr)?\b", declared.type) is not None
             if value is RUNTIME or (not is_constant and self.program.may_change(self.definition, name, local)):
                 return RUNTIME
@@ -172,10 +186,6 @@ class Scope(NamedTuple):
         if name in self.bindings or self.is_template_parameter(name):
             bound = self.bindings.get(name, UNKNOWN)
             return UNKNOWN if isinstance(bound, str) else bound
-        if name in _BUILT_IN_VARIABLES:
-            return RUNTIME
-        if (value := self.program.macro_value(name)) is not None:
-            return value
         return self.value_of(self.nearest(name, "variable"), self.bindings)
 
     def value_of(self, variables: Sequence[Definition], bindings: Bindings) -> Value:
@@ -231,7 +241,9 @@ class Scope(NamedTuple):
         bindings: dict[str, Value | str] = {}
         declared = [other.template_parameters for other in self.program.structure.named[template.name][:8]]
         for index, parameter in enumerate(template.template_parameters):
-            defaults = (others[index].default for others in declared if len(others) == len(template.template_parameters))
+            defaults = (
+                others[index].default for others in declared if len(others) == len(template.template_parameters)
+            )
             if "..." in parameter.type:
                 break
             if index < len(arguments):
@@ -303,7 +315,9 @@ class Scope(NamedTuple):
         if text[0] == "*" or flat[-1] == "]":
             inner = deeper.type_of(text[1:] if text[0] == "*" else text[: flat.rfind("[")])
             return inner[:-1] if inner and inner.endswith("*") else None
-        if cast := re.fullmatch(r"(?:(?:static|reinterpret|const)_cast\s*<(\s*)>\s*\(\s*\))|\((\s*)\)\s*[\w&(][\w\s.()\[\]]*", flat):
+        if cast := re.fullmatch(
+            r"(?:(?:static|reinterpret|const)_cast\s*<(\s*)>\s*\(\s*\))|\((\s*)\)\s*[\w&(][\w\s.()\[\]]*", flat
+        ):
             return deeper.type(text[slice(*cast.span(1 if cast[1] is not None else 2))])
         if call := re.fullmatch(r"([\w$:]+(?:<\s*>)?)\s*[({]\s*[)}]", flat):
             callee = text[: call.end(1)]
@@ -400,6 +414,8 @@ class _Expression(Parser):
             return self._same(arguments)
         if self.peek() in ("(", "{"):
             return self._call(token, arguments, self._enclosed())
+        if self.is_moot:
+            return RUNTIME
         if token == "nullptr":
             return 0
         return self._qualified(qualifier, token, arguments) if qualifier or arguments else self._scope.variable(token)
@@ -415,7 +431,8 @@ class _Expression(Parser):
         variables = [
             variable
             for variable in scope.program.structure.of_kind(name, "variable")
-            if not qualifier or (qualifier.split("::")[-1] in variable.scope and not (variable.owner and variable.is_generic))
+            if not qualifier
+            or (qualifier.split("::")[-1] in variable.scope and not (variable.owner and variable.is_generic))
         ]
         bindings = scope.bind(variables[0], scope.arguments(arguments)) if variables and arguments else {}
         return scope.value_of(variables, bindings)

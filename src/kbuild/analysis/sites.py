@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from kbuild.analysis import macros
-from kbuild.analysis.expansion import Expansion, LiveText
+from kbuild.analysis.expansion import Expansion
 from kbuild.analysis.expression import UNKNOWN, Parser, Value
 from kbuild.analysis.findings import Requirement
 from kbuild.analysis.predefined import Varying
-from kbuild.analysis.preprocess import Pass
 from kbuild.analysis.reach import Reach, Visit
 from kbuild.analysis.semantics import Program, Scope
 from kbuild.analysis.structure import Definition, Structure
@@ -45,9 +44,9 @@ class _Number(Parser):
 class Unit:
     """A pass, looked at closely: its macros expanded and its definitions found."""
 
-    def __init__(self, run: Pass, live: LiveText) -> None:
-        self.run = run
-        self.expansion = Expansion(run, live)
+    def __init__(self, expansion: Expansion) -> None:
+        self.run = expansion.run
+        self.expansion = expansion
         self.structure = Structure(self.expansion.text)
         self.program = Program(self.structure, self._macro_value)
 
@@ -87,7 +86,11 @@ class Unit:
             for site in waiting[position][:]:
                 emitted = site.when is When.EMITTED
                 done = site.key in witnessed
-                if not done and (visit.emitted or not emitted) and (gate := reach.gate(scope, position, emitted)) is not None:
+                if (
+                    not done
+                    and (visit.emitted or not emitted)
+                    and (gate := reach.gate(scope, position, emitted)) is not None
+                ):
                     heard = [self._placed(claim, visit.doubt or gate, visit.chain) for claim in site.claims(scope)]
                     found.extend(heard)
                     done = site.key is not None and bool(heard) and not (visit.doubt or gate)

@@ -36,6 +36,10 @@ class Directive(NamedTuple):
     rest: str
 
 
+def byte_words(text: str) -> list[bytes]:
+    return text.encode("latin-1", "replace").translate(_NOT_A_WORD).split()
+
+
 def words(text: str) -> set[str]:
     """Every run of identifier characters, strings included."""
     return set(text.encode("latin-1").translate(_NOT_A_WORD).decode("latin-1").split())

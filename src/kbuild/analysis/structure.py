@@ -15,12 +15,15 @@ from kbuild.errors import SourceError
 
 MAX_SCOPE_DEPTH = 100
 
-_BRACE = re.compile(r"[{}]")
+# Two searches for a literal are quicker than one for a class.
+_BRACES = (re.compile(r"\{"), re.compile(r"\}"))
 _STOP = re.compile(r"[;{}]")
 _LEAD = re.compile(r'(?:\s+|(?:public|private|protected)\s*:(?!:)|extern\s*"[^"]*"(?=\s*\w))*')
 _NAMESPACE = re.compile(r'(?:[A-Z_]{4,}\s+)*(?:inline\s+)?namespace\b([\w\s:]*)|extern\s*"[^"]*"\s*')
 _TEMPLATE = re.compile(r"template\s*<")
-_RECORD = re.compile(r"(?:typedef\s+)?(?:struct|class|union)\b([\w\s$]*(?:::[\w\s$]*)*)(<\s*>)?\s*(?:final\s*)?(:.*)?", re.S)
+_RECORD = re.compile(
+    r"(?:typedef\s+)?(?:struct|class|union)\b([\w\s$]*(?:::[\w\s$]*)*)(<\s*>)?\s*(?:final\s*)?(:.*)?", re.S
+)
 _ENUM = re.compile(r"(?:typedef\s+)?enum\b(?:\s+(?:class|struct)\b)?\s*(\w*)")
 _OPERATOR = re.compile(r"\boperator\b\s*(\(\s*\)|[^(]*)")
 _CALLED = re.compile(r"((?:~ *)?(?<![\w$])[A-Za-z_$][\w$]*)\s*(?:(<\s*>)\s*)?\(")
@@ -93,7 +96,9 @@ class Definition:
     def is_implicit(self) -> bool:
         """Can it be called without its name being written?"""
         special = self.owner is not None and self.name.lstrip("~") == self.owner.name
-        return self.kind == "function" and (special or self.name.startswith("operator ") or "virtual" in self.specifiers)
+        return self.kind == "function" and (
+            special or self.name.startswith("operator ") or "virtual" in self.specifiers
+        )
 
     def __str__(self) -> str:
         return f"{self.owner.name}::{self.name}" if self.owner else self.name
@@ -108,9 +113,9 @@ class Structure:
         self.closer: dict[int, int] = {}
         # Each brace, and the innermost one that is open just after it.
         self._braces, self._open_after, opened = [-1], [-1], [-1]
-        for brace in _BRACE.finditer(self.text):
-            self._braces.append(position := brace.start())
-            if brace[0] == "{":
+        self._braces += sorted(match.start() for brace in _BRACES for match in brace.finditer(self.text))
+        for position in self._braces[1:]:
+            if self.text[position] == "{":
                 opened.append(position)
             elif len(opened) > 1:
                 self.closer[opened.pop()] = position

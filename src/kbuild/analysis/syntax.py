@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import string
 from collections.abc import Iterator
 
 from kbuild.analysis.source import CHARACTER, STRING
@@ -24,6 +25,8 @@ _BRACKET = re.compile(r"[(\[{]|([)\]}])")
 _ANGLE = re.compile(r"<<=?|<=|->|>=|[<>(\[{)\]};]")
 _SEPARATOR = re.compile(r"[,(\[{]|(?<=[\w$])\s*<(?![<=])")
 _SPACE = re.compile(r"\s*")
+_NAME_CHARACTERS = frozenset(string.ascii_letters + string.digits + "_$")
+_SHORTEST_FOUND_QUICKLY = 5
 _LONGEST_TEMPLATE_ID = 4000
 
 
@@ -72,8 +75,15 @@ def _whole_word(name: str) -> re.Pattern[str]:
 
 
 def occurrences(text: str, name: str, start: int = 0, end: int | None = None) -> Iterator[int]:
-    matches = _whole_word(name).finditer(text, start, len(text) if end is None else end) if name else ()
-    return (match.start() for match in matches)
+    end = len(text) if end is None else end
+    if len(name) < _SHORTEST_FOUND_QUICKLY:
+        yield from (match.start() for match in _whole_word(name).finditer(text, start, end)) if name else ()
+        return
+    while (start := text.find(name, start, end)) >= 0:
+        after = start + len(name)
+        if text[after : after + 1] not in _NAME_CHARACTERS and text[start - 1 : start] not in _NAME_CHARACTERS:
+            yield start
+        start = after
 
 
 def closing(text: str, opening: int) -> int:

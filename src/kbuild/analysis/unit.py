@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from kbuild.analysis import asm, asm_sites, guards, name_sites, other_sites, ptx_needs, screen
-from kbuild.analysis.expansion import LiveText
+from kbuild.analysis.expansion import Expansion, LiveText
 from kbuild.analysis.findings import Findings, Ignore, Lint, Requirement
 from kbuild.analysis.library import Library
 from kbuild.analysis.preprocess import Pass, Place
@@ -29,7 +29,9 @@ def _ignores(file: SourceFile) -> Iterator[Ignore]:
             continue
         end = match.start()
         if not file.code[file.text.rfind("\n", 0, end) + 1 : end].strip():
-            following = re.compile(r"\s*(?:#[^\n]*|[^;\n]*asm[^;\"]*(?:\"[^\n]*\"[^;\"]*)*|[^\n]*)").match(file.code, end)
+            following = re.compile(r"\s*(?:#[^\n]*|[^;\n]*asm[^;\"]*(?:\"[^\n]*\"[^;\"]*)*|[^\n]*)").match(
+                file.code, end
+            )
             end = following.end() if following else end
         location = Place(file, *match.span()).location
         for code in (match[1] or "").split(","):
@@ -98,15 +100,17 @@ class _Analysis:
         live = LiveText(run.chunks)
         self.ignores.update((ignore, None) for file in run.files.values() for ignore in _ignores(file))
 
+        expand = functools.cache(lambda: Expansion(run, live))
+
         @functools.cache
         def look(target: str) -> Unit:
             if target == self._target:
-                return Unit(run, live)
+                return Unit(expand())
             other = self._preprocessed(settings, target, targets.available(target))
-            return Unit(other, LiveText(other.chunks))
+            return Unit(Expansion(other, LiveText(other.chunks)))
 
         found = list(_of_directives(run, live.text))
-        if run.chunks and (self._thorough or screen.needs_a_closer_look(run, live.text)):
+        if run.chunks and (self._thorough or screen.needs_a_closer_look(run, live.text, expand)):
             found += self._closely(look(self._target))
         self.lints += [*guards.of_conditions(run), *guards.emptied_kernels(run, look)]
         for requirement in found:
@@ -116,10 +120,9 @@ class _Analysis:
         return run.releases
 
     def _closely(self, unit: Unit) -> Iterator[Requirement]:
-        is_rewritten = self._thorough or len(unit.expansion.text) != len(unit.expansion.live.text)
         sites = [
             *asm_sites.find(unit, self._thorough),
-            *name_sites.find(unit, screen.suspect_words(unit.run, unit.structure.text if is_rewritten else None)),
+            *name_sites.find(unit, screen.suspect_words(unit.run, "".join(unit.expansion.made))),
             *other_sites.asserts(unit),
             *(other_sites.unseen_calls(unit) if unit.run.missing_headers else ()),
         ]

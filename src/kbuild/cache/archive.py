@@ -45,6 +45,8 @@ def import_into(store: Store, path: str, secret: bytes | None) -> tuple[int, int
                     store.put(item, sync=False)
                     taken += 1
     except (tarfile.TarError, EOFError):
-        problem = f"it is cut short after {taken} entries" if taken else "it is not an archive from `kbuild cache export`"
+        problem = (
+            f"it is cut short after {taken} entries" if taken else "it is not an archive from `kbuild cache export`"
+        )
         raise KbuildError(f"{files.shown(path)}: {problem}") from None
     return taken, refused

@@ -59,7 +59,9 @@ def _profile_settings() -> dict[str, Any]:
         keys = ("access_key_id", "secret_access_key", "session_token")
         settings.update({key: found[f"aws_{key}"] for key in keys if f"aws_{key}" in found})
         if "AWS_PROFILE" in os.environ and "access_key_id" not in settings:
-            raise LookupError("the AWS profile has no keys; run `eval $(aws configure export-credentials --format env)`")
+            raise LookupError(
+                "the AWS profile has no keys; run `eval $(aws configure export-credentials --format env)`"
+            )
     return settings
 
 
@@ -70,7 +72,11 @@ def _open(url: str) -> Any:
         return store.LocalStore(urllib.parse.unquote(url.removeprefix("file://")), mkdir=True)
     settings = _profile_settings() if url.startswith("s3://") else {}
     endpoints = [settings.get("endpoint", ""), *(value for name, value in os.environ.items() if "ENDPOINT" in name)]
-    client: Any = {"timeout": "20s", "connect_timeout": "2s", "allow_http": any(e.startswith("http://") for e in endpoints)}
+    client: Any = {
+        "timeout": "20s",
+        "connect_timeout": "2s",
+        "allow_http": any(e.startswith("http://") for e in endpoints),
+    }
     backoff = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=0.3), "base": 2}
     retry: Any = {"max_retries": 1, "retry_timeout": timedelta(seconds=2), "backoff": backoff}
     return store.from_url(url, client_options=client, retry_config=retry, **settings)
@@ -210,7 +216,12 @@ class Remote:
                 other = items.unpack(packed, self._secret).record
             except ValueError:
                 return False
-            return (other.key, other.inputs, other.system, other.visible) == (record.key, record.inputs, record.system, record.visible)
+            return (other.key, other.inputs, other.system, other.visible) == (
+                record.key,
+                record.inputs,
+                record.system,
+                record.visible,
+            )
 
         try:
             if not (self._down or self._read_only):
@@ -219,7 +230,9 @@ class Remote:
                 self._create(pointers, record.key.encode(), record.key.encode().__eq__)
         except Exception as error:
             self._read_only = True
-            self._warn_once(f"cannot be written ({type(error).__name__}); if that is meant, set KBUILD_REMOTE_CACHE_READ_ONLY=1")
+            self._warn_once(
+                f"cannot be written ({type(error).__name__}); if that is meant, set KBUILD_REMOTE_CACHE_READ_ONLY=1"
+            )
 
     def upload(self, item: Item) -> None:
         if not (self._down or self._read_only):

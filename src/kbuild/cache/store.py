@@ -1,9 +1,9 @@
 """The local cache. An entry is a record and an output; a reader checks both, so writers need no lock.
 
-    objects/ab/<key>.json     the record, after a line with its checksum
-    objects/ab/<key>.cubin    the output, which `compile` points to
-    objects/ab/<digest>.deps  a list of system headers, shared by many records
-    objects/ab/<recipe>.key   the key last built from a recipe
+objects/ab/<key>.json     the record, after a line with its checksum
+objects/ab/<key>.cubin    the output, which `compile` points to
+objects/ab/<digest>.deps  a list of system headers, shared by many records
+objects/ab/<recipe>.key   the key last built from a recipe
 """
 
 from __future__ import annotations
@@ -26,7 +26,9 @@ DEFAULT_MAX_BYTES = 10 << 30
 _OURS = {
     "objects": re.compile(r"\.?[0-9a-f]{64}\.(?:json|cubin|ptx|o|deps|key)(?:\.[0-9a-f]{12}\.tmp)?"),
     "locks": re.compile(r"[0-9a-f]{64}"),
-    **dict.fromkeys(("check", "tools", "history"), re.compile(r"\.?[0-9a-f]{32}(?:\.summary|\.units)?(?:\.[0-9a-f]{12}\.tmp)?")),
+    **dict.fromkeys(
+        ("check", "tools", "history"), re.compile(r"\.?[0-9a-f]{32}(?:\.summary|\.units)?(?:\.[0-9a-f]{12}\.tmp)?")
+    ),
 }
 _ABANDONED_AFTER = 3600
 # A list of headers must outlive the records that use it, though they may be touched later in a run.
@@ -145,7 +147,9 @@ class Store:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
                 removed.append((path, status))
-        return Usage(sum(path.endswith(".json") for path, _ in removed), len(removed), sum(s.st_size for _, s in removed))
+        return Usage(
+            sum(path.endswith(".json") for path, _ in removed), len(removed), sum(s.st_size for _, s in removed)
+        )
 
     def prune(self, max_bytes: int, *, max_age: float | None = None, spare: Collection[str] = ()) -> Usage:
         """Remove the least recently used entries until the rest fit, and what killed runs left behind."""

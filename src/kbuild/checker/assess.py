@@ -30,7 +30,9 @@ class Assessment(NamedTuple):
 
 def _withheld(requirement: Requirement) -> Requirement:
     """Only words from our own tables remain."""
-    from_tables = requirement.kind in ("header", "name", "target") or (requirement.kind == "ptx" and not requirement.doubt)
+    from_tables = requirement.kind in ("header", "name", "target") or (
+        requirement.kind == "ptx" and not requirement.doubt
+    )
     subject = requirement.subject if from_tables else "#error" if requirement.kind == "error" else "code"
     doubt = requirement.doubt and "details are withheld, because it reads files outside the project"
     return requirement._replace(subject=subject, doubt=doubt, chain=())
@@ -51,7 +53,9 @@ class Assessor:
             if folder not in self._real_folders:
                 self._real_folders[folder] = os.path.realpath(folder)
             is_link = os.path.islink(path)
-            self._real_paths[path] = os.path.realpath(path) if is_link else os.path.join(self._real_folders[folder], name)
+            self._real_paths[path] = (
+                os.path.realpath(path) if is_link else os.path.join(self._real_folders[folder], name)
+            )
         return self._real_paths[path]
 
     def _is_outside(self, path: str) -> bool:
@@ -65,7 +69,9 @@ class Assessor:
             for requirement in support.of_flags(words, where, entry.arch):
                 # An unknown flag that the manifest does not spell came from an options file, which may be anywhere.
                 written = {word for group in entry.flags.groups for word in group.flags}
-                requirements.append(requirement if not requirement.doubt or written >= set(words) else _withheld(requirement))
+                requirements.append(
+                    requirement if not requirement.doubt or written >= set(words) else _withheld(requirement)
+                )
         for findings in found:
             if findings.requirements and any(map(self._is_outside, findings.dependencies)):
                 requirements += map(_withheld, findings.requirements)
@@ -115,14 +121,20 @@ class Assessor:
                 if any(map(self._is_outside, findings.dependencies)):
                     message = RULES[code].summary
                 if not covering and not self._is_outside(location.path):
-                    diagnostics.append(Diagnostic(code, RULES[code].severity, message, entry.manifest, entry.name, location, message, fix))
+                    diagnostics.append(
+                        Diagnostic(
+                            code, RULES[code].severity, message, entry.manifest, entry.name, location, message, fix
+                        )
+                    )
         builds_on, doubtful = Support.of(requirements)
         is_whole = bool(found) and all(not f.problem and self._library.look(f.dependencies[0]).digest for f in found)
         if not is_whole:
             diagnostics = [diagnostic for diagnostic in diagnostics if diagnostic.code != "floor-too-high"]
         declared = str(entry.floor or entry.min_cuda.text) if entry.min_cuda else None
         ceiling = str(entry.ceiling) if entry.ceiling else None
-        result = EntryResult(entry.manifest, entry.name, entry.arch, declared, builds_on, is_whole and not doubtful, ceiling)
+        result = EntryResult(
+            entry.manifest, entry.name, entry.arch, declared, builds_on, is_whole and not doubtful, ceiling
+        )
         return Assessment(entry, result, requirements, diagnostics, ignores)
 
 
@@ -139,7 +151,8 @@ def assess_many(entries: Sequence[Entry], documents: Mapping[str, Document]) -> 
     units_of = [units.of_entry(entry, library) for entry in entries]
     found = units.analyse_all([unit for listed in units_of for unit in listed], library)
     assessors = {
-        path: Assessor(library, documents.get(path), files.project_of(path)) for path in {entry.manifest for entry in entries}
+        path: Assessor(library, documents.get(path), files.project_of(path))
+        for path in {entry.manifest for entry in entries}
     }
     return [
         assessors[entry.manifest].assess(entry, [found[unit] for unit in listed])

@@ -27,7 +27,9 @@ def _read(path: str) -> set[Key]:
     try:
         if document.data["schema"] == _SCHEMA:
             manifests = document.data["findings"].items()
-            return {(name, entry, one) for name, entries in manifests for entry, found in entries.items() for one in found}
+            return {
+                (name, entry, one) for name, entries in manifests for entry, found in entries.items() for one in found
+            }
     except (KeyError, TypeError, AttributeError):
         pass
     raise document.error((), f"not a {_SCHEMA} file; write it again with `kbuild check --write-baseline`")

@@ -20,7 +20,6 @@ from kbuild.rules import suppress
 from kbuild.rules.diagnostic import Diagnostic
 
 
-
 class _Run:
     def __init__(self, selectors: Sequence[Selector], arches: Sequence[str], lenient: bool) -> None:
         self._selectors = selectors
@@ -92,7 +91,9 @@ class _Run:
         # A commit that deletes a file does not name it, so a hook has to look for what is missing.
         for path, known in self.summaries.items() if self._lenient else ():
             for diagnostic in known.diagnostics:
-                if diagnostic.code == "missing-source" or (diagnostic.code == "possibly-fails" and "not found" in diagnostic.message):
+                if diagnostic.code == "missing-source" or (
+                    diagnostic.code == "possibly-fails" and "not found" in diagnostic.message
+                ):
                     self.picked[path] |= {diagnostic.entry} if diagnostic.entry else {e.name for e in known.entries}
 
     def report(self) -> Report:
@@ -111,7 +112,12 @@ class _Run:
             if not used and files.is_within(os.path.realpath(ignore.location.path), files.project_of(path)):
                 report.diagnostics.append(suppress.unused(ignore.code, path, ignore.location))
         if self._arches and not report.entries and not self._lenient:
-            present = {arch for path, names in self.picked.items() for name, arch in self._arch_of(path).items() if name in names}
+            present = {
+                arch
+                for path, names in self.picked.items()
+                for name, arch in self._arch_of(path).items()
+                if name in names
+            }
             raise selection.no_such_arch(self._arches, present)
         return report
 

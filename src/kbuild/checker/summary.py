@@ -61,7 +61,9 @@ def _known_findings(manifest: str, wanted: Sequence[Unit], library: Library) -> 
     return known
 
 
-def _summarise(manifest: Manifest, entries: Sequence[Entry], found: Sequence[Sequence[Findings]], library: Library) -> Summary:
+def _summarise(
+    manifest: Manifest, entries: Sequence[Entry], found: Sequence[Sequence[Findings]], library: Library
+) -> Summary:
     from kbuild.checker.assess import Assessor
     from kbuild.rules import structural
     from kbuild.rules.suppress import apply_entry_ignores
@@ -80,7 +82,9 @@ def _summarise(manifest: Manifest, entries: Sequence[Entry], found: Sequence[Seq
     return summary._replace(diagnostics=apply_entry_ignores(manifest, entries, summary.diagnostics))
 
 
-def compute(manifests: Mapping[str, tuple[Manifest, str | None]], wanted: Callable[[Entry], bool]) -> dict[str, Summary]:
+def compute(
+    manifests: Mapping[str, tuple[Manifest, str | None]], wanted: Callable[[Entry], bool]
+) -> dict[str, Summary]:
     """Each manifest comes with its stamp from before it was read. Only the `wanted` entries are summarised."""
     from kbuild.analysis.library import Library
     from kbuild.checker import units
@@ -105,7 +109,9 @@ def compute(manifests: Mapping[str, tuple[Manifest, str | None]], wanted: Callab
         paths.update(options_files, (entry.locate(source.path) for entry in entries[path] for source in entry.sources))
         seen = {dependency: library.look(dependency) for dependency in paths}
         if any(unit in fresh for unit in needed[path]) or any(library.earlier.get(p) != s for p, s in seen.items()):
-            memory.remember("units", path, {"seen": seen, "findings": {unit.key: findings[unit] for unit in needed[path]}})
+            memory.remember(
+                "units", path, {"seen": seen, "findings": {unit.key: findings[unit] for unit in needed[path]}}
+            )
         states = {p: s.stamp or (None if s.digest or s.problem else _ABSENT) for p, s in seen.items()}
         record = {
             "seen_from": [os.getcwd(), files.project_of(path)],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import hashlib
 import itertools
 import sys
@@ -64,7 +65,14 @@ def of_entry(entry: Entry, library: Library) -> list[Unit]:
     return [
         Unit(entry.locate(source.path), entry.root, target, variants, entry.include_dirs, False)
         if source.nvrtc_options is None
-        else Unit(entry.locate(source.path), entry.root, target, _of_nvrtc(source.nvrtc_options, target), entry.include_dirs, True)
+        else Unit(
+            entry.locate(source.path),
+            entry.root,
+            target,
+            _of_nvrtc(source.nvrtc_options, target),
+            entry.include_dirs,
+            True,
+        )
         for source in entry.sources
     ]
 
@@ -85,6 +93,7 @@ def analyse(unit: Unit, library: Library, *, thorough: bool = False) -> Findings
 
 def _analyse_batch(units: Sequence[Unit]) -> tuple[list[Findings], dict[str, Seen]]:
     library = _worker_library()
+    gc.set_threshold(100_000)
     found = [analyse(unit, library) for unit in units]
     return found, {path: library.seen[path] for findings in found for path in findings.dependencies}
 

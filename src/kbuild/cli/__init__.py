@@ -39,7 +39,7 @@ class _Group(click.Group):
             ctx.exit(130)
         except (KbuildError, OSError) as error:
             place = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
-            message = place + (isinstance(error, OSError) and error.strerror or str(error))
+            message = place + ((isinstance(error, OSError) and error.strerror) or str(error))
             output.failure(message, as_json=ctx.meta.get("format") == "json")
             ctx.exit(2)
 

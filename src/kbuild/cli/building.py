@@ -27,8 +27,20 @@ def common(function: options.F) -> options.F:
     for option in (
         click.option("--shard", metavar="I/N", callback=_shard, help="Do only this part of N even parts."),
         click.option("--cluster", metavar="ADDRESS", help="Compile on this Dask scheduler's workers."),
-        click.option("--timeout", type=click.FloatRange(0, 1e6, min_open=True), default=DEFAULT_TIMEOUT, metavar="SECONDS", help="Stop a compiler that runs longer."),
-        click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Compilers at a time. Default: what cores and memory allow."),
+        click.option(
+            "--timeout",
+            type=click.FloatRange(0, 1e6, min_open=True),
+            default=DEFAULT_TIMEOUT,
+            metavar="SECONDS",
+            help="Stop a compiler that runs longer.",
+        ),
+        click.option(
+            "-j",
+            "--jobs",
+            type=click.IntRange(1),
+            metavar="N",
+            help="Compilers at a time. Default: what cores and memory allow.",
+        ),
         click.option("--nvcc", metavar="PATH", help="Use this compiler."),
     ):
         function = option(function)
@@ -42,7 +54,9 @@ def sharded(entries: Sequence[Entry], shard: tuple[int, int] | None) -> Sequence
 
 
 @contextlib.contextmanager
-def session_options(config: Config, title: str, jobs: int | None, timeout: float, cluster: str | None) -> Iterator[Options]:
+def session_options(
+    config: Config, title: str, jobs: int | None, timeout: float, cluster: str | None
+) -> Iterator[Options]:
     def interrupt(*_: Any) -> None:
         raise KeyboardInterrupt
 

@@ -11,7 +11,11 @@ from kbuild.report.style import plural
 
 
 def size(count: float) -> str:
-    return next(f"{count / 1024**power:.{min(power, 1)}f} {unit}" for power, unit in enumerate(("B", "KiB", "MiB", "GiB")) if count < 1024 ** (power + 1) or power == 3)
+    return next(
+        f"{count / 1024**power:.{min(power, 1)}f} {unit}"
+        for power, unit in enumerate(("B", "KiB", "MiB", "GiB"))
+        if count < 1024 ** (power + 1) or power == 3
+    )
 
 
 def spelled(usage: Usage) -> str:
@@ -40,15 +44,33 @@ def info(output_format: str) -> None:
     store, url = settings.local(chosen), settings.remote_url(chosen)
     usage, remote = store.usage(), printable(url) if url else None
     if output_format == "json":
-        output.show(machine.dumps({"dir": str(store.root), "entries": usage.entries, "bytes": usage.size, "max_bytes": store.max_bytes, "remote": remote}))
+        output.show(
+            machine.dumps(
+                {
+                    "dir": str(store.root),
+                    "entries": usage.entries,
+                    "bytes": usage.size,
+                    "max_bytes": store.max_bytes,
+                    "remote": remote,
+                }
+            )
+        )
         return
     traits = ", read-only" * settings.is_read_only(chosen) + ", signed" * bool(settings.secret())
-    output.show([f"folder  {store.root}", f"holds   {spelled(usage)} of at most {size(store.max_bytes)}", f"remote  {remote + traits if remote else 'none'}"])
+    output.show(
+        [
+            f"folder  {store.root}",
+            f"holds   {spelled(usage)} of at most {size(store.max_bytes)}",
+            f"remote  {remote + traits if remote else 'none'}",
+        ]
+    )
 
 
 @command.command()
 @click.option("--max-size", metavar="SIZE", help="Such as 2G. Default: the configured limit.")
-@click.option("--older-than", type=click.FloatRange(0), metavar="DAYS", help="Also remove what has not been used for this long.")
+@click.option(
+    "--older-than", type=click.FloatRange(0), metavar="DAYS", help="Also remove what has not been used for this long."
+)
 def prune(max_size: str | None, older_than: float | None) -> None:
     """Remove the least recently used entries."""
     store = settings.local(config.load())
@@ -67,7 +89,10 @@ def verify() -> None:
     """Check every entry's checksums, and remove the damaged ones. Exits with 1 if there were any."""
     store = settings.local(config.load())
     count, damaged = len(store.keys()), store.remove_damaged()
-    output.show(f"Checked {plural(count, 'entry', 'entries')}: " + (f"removed {len(damaged)} damaged." if damaged else "all are sound."))
+    output.show(
+        f"Checked {plural(count, 'entry', 'entries')}: "
+        + (f"removed {len(damaged)} damaged." if damaged else "all are sound.")
+    )
     raise click.exceptions.Exit(int(bool(damaged)))
 
 
@@ -78,7 +103,9 @@ def export(archive_path: str) -> None:
     from kbuild.cache import archive
 
     store = settings.local(config.load())
-    output.show(f"Exported {plural(archive.export(store, store.keys(), archive_path, settings.secret()), 'entry', 'entries')}.")
+    output.show(
+        f"Exported {plural(archive.export(store, store.keys(), archive_path, settings.secret()), 'entry', 'entries')}."
+    )
 
 
 @command.command("import")
@@ -88,5 +115,9 @@ def import_command(archive_path: str) -> None:
     from kbuild.cache import archive
 
     taken, refused = archive.import_into(settings.local(config.load()), archive_path, settings.secret())
-    output.show(f"Imported {plural(taken, 'entry', 'entries')}" + f"; refused {refused} damaged or wrongly signed" * bool(refused) + ".")
+    output.show(
+        f"Imported {plural(taken, 'entry', 'entries')}"
+        + f"; refused {refused} damaged or wrongly signed" * bool(refused)
+        + "."
+    )
     raise click.exceptions.Exit(int(bool(refused)))

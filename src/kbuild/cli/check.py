@@ -21,7 +21,9 @@ def apply_fixes(diagnostics: Sequence[Diagnostic], *, digests: bool = False) -> 
         edit.write()
         output.log(f"fixed {plural(edit.changes, 'value')} in {files.shown(edit.manifest.path)}")
     if any(edit.manifest.generated for edit in edits):
-        output.log("note: this manifest is generated; the next export undoes the fix unless the generator's input changes too")
+        output.log(
+            "note: this manifest is generated; the next export undoes the fix unless the generator's input changes too"
+        )
     return bool(edits)
 
 

@@ -16,7 +16,12 @@ from kbuild.report.style import Style
 @click.command("compile")
 @options.paths
 @options.arch()
-@click.option("--engine", type=click.Choice(["auto", "nvcc", "nvrtc"]), default="auto", help="auto: what the manifest implies, and NVRTC where nvcc cannot run.")
+@click.option(
+    "--engine",
+    type=click.Choice(["auto", "nvcc", "nvrtc"]),
+    default="auto",
+    help="auto: what the manifest implies, and NVRTC where nvcc cannot run.",
+)
 @click.option("--emit", type=click.Choice(["cubin", "ptx", "so"]), default="cubin", help="What to build.")
 @click.option("--out", type=click.Path(file_okay=False), help="Write the results here, and not only to the cache.")
 @click.option("--cuda", type=options.RELEASE, help="Use this release, among those found or installed.")

@@ -25,17 +25,23 @@ def _entries(selector: str, arches: tuple[str, ...], style: Style, verbose: bool
     picked = pick([selector], arches, config.load())
     if len(picked.entries) > _MOST_ENTRIES and not verbose:
         example = f"{selector.partition('#')[0]}#{picked.entries[0].name}"
-        raise SelectionError(f"{selector} has {len(picked.entries)} entries; name one, as in {example}, or pass --verbose")
+        raise SelectionError(
+            f"{selector} has {len(picked.entries)} entries; name one, as in {example}, or pass --verbose"
+        )
     for index, entry in enumerate(picked.entries):
         manifest = picked.manifests[entry.manifest]
         assessment = assess.assess_one(entry, manifest.document, thorough=True)
-        own = (found for found in structural.findings(manifest, [entry], Library()) if found.entry in (entry.name, None))
+        own = (
+            found for found in structural.findings(manifest, [entry], Library()) if found.entry in (entry.name, None)
+        )
         yield from [""] * bool(index)
         yield from explain.entry(assessment._replace(diagnostics=[*own, *assessment.diagnostics]), style, verbose)
 
 
 @click.command("explain", context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
-@click.argument("subject", nargs=-1, required=True, shell_complete=lambda _c, _p, typed: [c for c in RULES if c.startswith(typed)])
+@click.argument(
+    "subject", nargs=-1, required=True, shell_complete=lambda _c, _p, typed: [c for c in RULES if c.startswith(typed)]
+)
 @options.arch()
 @click.option("--verbose", is_flag=True, help="Show everything that is otherwise summarised.")
 def command(subject: tuple[str, ...], arches: tuple[str, ...], verbose: bool) -> None:

@@ -18,7 +18,15 @@ _USUAL_PLACES = ("compile_commands.json", "build/compile_commands.json")
 @click.argument("sources", nargs=-1, type=click.Path())
 @options.arch("A target to build for. Repeatable. It replaces those of a compile_commands.json.")
 @options.compiler_flags
-@click.option("-o", "--output", "destination", default="kbuild.toml", show_default=True, type=click.Path(dir_okay=False), help="The manifest to write: TOML, or JSON if it ends in .json.")
+@click.option(
+    "-o",
+    "--output",
+    "destination",
+    default="kbuild.toml",
+    show_default=True,
+    type=click.Path(dir_okay=False),
+    help="The manifest to write: TOML, or JSON if it ends in .json.",
+)
 @click.option("--force", is_flag=True, help="Replace the manifest if it exists.")
 def command(
     sources: tuple[str, ...],
@@ -44,14 +52,24 @@ def command(
         raise ManifestError(f"{destination} exists; pass --force to replace it")
     sources = sources or tuple(filter(os.path.isfile, _USUAL_PLACES))[:1] or (".",)
     wanted = tuple(loose.known_targets(arches))
-    found = [kernel for name in sources if name.endswith(".json") for kernel in compile_commands.read(os.path.abspath(name))]
-    found += [Kernel(source, (), (), ()) for source in loose.sources_in([name for name in sources if not name.endswith(".json")])]
+    found = [
+        kernel for name in sources if name.endswith(".json") for kernel in compile_commands.read(os.path.abspath(name))
+    ]
+    found += [
+        Kernel(source, (), (), ())
+        for source in loose.sources_in([name for name in sources if not name.endswith(".json")])
+    ]
     if not found:
         raise SelectionError(f"no CUDA source or nvcc command is in {', '.join(sources)}")
     if lacking := next((kernel for kernel in found if not (wanted or kernel.targets)), None):
-        raise SelectionError(f"nothing says which targets {files.shown(lacking.source)} is for; pass --arch, as in --arch sm_90a")
+        raise SelectionError(
+            f"nothing says which targets {files.shown(lacking.source)} is for; pass --arch, as in --arch sm_90a"
+        )
     words, folders = options.command_line(defines, undefines, flags), tuple(map(os.path.abspath, include_dirs))
-    kernels = [k._replace(targets=wanted or k.targets, flags=k.flags + words, include_dirs=k.include_dirs + folders) for k in found]
+    kernels = [
+        k._replace(targets=wanted or k.targets, flags=k.flags + words, include_dirs=k.include_dirs + folders)
+        for k in found
+    ]
     manifest = draft.draft(kernels, path, lambda message: output.log(f"warning: {message}"))
     os.makedirs(os.path.dirname(path), exist_ok=True)
     files.write_atomically(path, draft.spelled(manifest, path.endswith(".toml")).encode(errors="surrogateescape"))

@@ -26,11 +26,20 @@ def _cells(context: click.Context, parameter: click.Parameter, values: tuple[str
 @click.command("matrix")
 @options.paths
 @options.arch()
-@click.option("--cell", "cells", multiple=True, callback=_cells, metavar="SM:X.Y", help="A cell that CI runs. Repeatable. Default: [tool.kbuild.matrix].")
+@click.option(
+    "--cell",
+    "cells",
+    multiple=True,
+    callback=_cells,
+    metavar="SM:X.Y",
+    help="A cell that CI runs. Repeatable. Default: [tool.kbuild.matrix].",
+)
 @click.option("--strict", is_flag=True, help="Fail if there is a gap.")
 @options.output_format("text", "json", "github")
 @options.verbose
-def command(paths: tuple[str, ...], arches: tuple[str, ...], cells: list[Cell], strict: bool, output_format: str, verbose: bool) -> None:
+def command(
+    paths: tuple[str, ...], arches: tuple[str, ...], cells: list[Cell], strict: bool, output_format: str, verbose: bool
+) -> None:
     """Draw targets against releases, and find what CI leaves untested.
 
     --format github prints the proposed cells as a GitHub Actions matrix.

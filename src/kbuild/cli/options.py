@@ -39,11 +39,15 @@ def _note_format(context: click.Context, _parameter: click.Parameter, value: str
 
 def output_format(*choices: str) -> Callable[[F], F]:
     kind = click.Choice(choices or ("text", "json"))
-    return click.option("--format", "output_format", type=kind, default="text", callback=_note_format, help="How to print the result.")
+    return click.option(
+        "--format", "output_format", type=kind, default="text", callback=_note_format, help="How to print the result."
+    )
 
 
 def arch(text: str = "Only the entries for this target. Repeatable.", *, required: bool = False) -> Callable[[F], F]:
-    return click.option("--arch", "arches", multiple=True, required=required, metavar="SM", shell_complete=_targets, help=text)
+    return click.option(
+        "--arch", "arches", multiple=True, required=required, metavar="SM", shell_complete=_targets, help=text
+    )
 
 
 paths = click.argument("paths", nargs=-1, type=click.Path(), metavar="[PATH[#ENTRY]]...")
@@ -53,7 +57,9 @@ strict = click.option("--strict", is_flag=True, help="Fail on warnings too.")
 
 def compiler_flags(function: F) -> F:
     for option in (
-        click.option("--flag", "flags", multiple=True, metavar="FLAG", help="Any other nvcc flag, as in --flag=-rdc=true."),
+        click.option(
+            "--flag", "flags", multiple=True, metavar="FLAG", help="Any other nvcc flag, as in --flag=-rdc=true."
+        ),
         click.option("-U", "undefines", multiple=True, metavar="NAME", help="Undefine a macro."),
         click.option("-D", "defines", multiple=True, metavar="NAME[=VALUE]", help="Define a macro."),
         click.option("-I", "include_dirs", multiple=True, type=click.Path(), help="An include folder."),

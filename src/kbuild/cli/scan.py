@@ -19,7 +19,9 @@ from kbuild.report.style import Style
 @options.arch("A target to build for. Repeatable.", required=True)
 @options.compiler_flags
 @click.option("--min-cuda", type=options.RELEASE, help="A floor to hold the sources to.")
-@click.option("--verify", "prove", is_flag=True, help="Also compile them, on their floor and on the newest release at hand.")
+@click.option(
+    "--verify", "prove", is_flag=True, help="Also compile them, on their floor and on the newest release at hand."
+)
 @options.strict
 @options.output_format(*output.REPORT_FORMATS)
 @options.verbose
@@ -60,7 +62,11 @@ def command(
     for assessment in assessments if output_format == "text" else ():
         style, result = Style.of_stdout(), assessment.result
         verdict = releases.describe(result.builds_on) + ("" if result.certain else ", at most")
-        output.show(style.wrap("", f"{result.name} builds on CUDA {verdict}" if result.builds_on else f"{result.name} builds nowhere"))
+        output.show(
+            style.wrap(
+                "", f"{result.name} builds on CUDA {verdict}" if result.builds_on else f"{result.name} builds nowhere"
+            )
+        )
         output.show(explain.causes(assessment, style, verbose))
     output.show_report(report, output_format, verbose)
     raise click.exceptions.Exit(int(report.fails(strict or settings.strict)))

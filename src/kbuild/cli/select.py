@@ -33,7 +33,13 @@ def _text(decisions: Sequence[Decision], where: str, verbose: bool) -> Iterator[
 
 @click.command("select")
 @options.paths
-@click.option("--gpu", required=True, metavar="NAME", shell_complete=lambda _c, _p, typed: [n for n in gpus.NAMES if n.startswith(typed)], help="A product such as H100, or a compute capability such as 10.3.")
+@click.option(
+    "--gpu",
+    required=True,
+    metavar="NAME",
+    shell_complete=lambda _c, _p, typed: [n for n in gpus.NAMES if n.startswith(typed)],
+    help="A product such as H100, or a compute capability such as 10.3.",
+)
 @click.option("--cuda", type=options.RELEASE, help="The toolkit's release. Default: the newest known.")
 @options.output_format()
 @options.verbose
@@ -50,14 +56,24 @@ def command(paths: tuple[str, ...], gpu: str, cuda: Release | None, output_forma
 
     def objection(entry: Entry) -> str:
         where = builds_on.get((entry.manifest, entry.name), 0)
-        return "" if where & releases.only(release) else f"does not build on CUDA {release}, whatever it declares; it builds on {releases.describe(where)}"
+        return (
+            ""
+            if where & releases.only(release)
+            else f"does not build on CUDA {release}, whatever it declares; it builds on {releases.describe(where)}"
+        )
 
     decisions = decide(pick(paths, (), settings).entries, number, release, objection)
     if output_format == "text":
         output.show(_text(decisions, f"{gpu} (compute capability {gpus.spelled(number)}) with CUDA {release}", verbose))
         return
     entries = [
-        {"manifest": files.shown(entry.manifest), "name": entry.name, "arch": entry.arch, "selected": not reason, "reason": reason or None}
+        {
+            "manifest": files.shown(entry.manifest),
+            "name": entry.name,
+            "arch": entry.arch,
+            "selected": not reason,
+            "reason": reason or None,
+        }
         for entry, reason in decisions
     ]
     output.show(machine.dumps({"compute_capability": gpus.spelled(number), "cuda": str(release), "entries": entries}))

@@ -37,10 +37,18 @@ def list_command(output_format: str) -> None:
     """Show the toolkits on this machine, the one that `compile` prefers first."""
     toolkits = list(discover.discover())
     if output_format == "json":
-        listed = [{"cuda": str(t.release), "version": t.version, "tools": t.tools, "origin": t.origin, "root": str(t.root)} for t in toolkits]
+        listed = [
+            {"cuda": str(t.release), "version": t.version, "tools": t.tools, "origin": t.origin, "root": str(t.root)}
+            for t in toolkits
+        ]
         output.show(machine.dumps({"toolkits": listed}))
     elif toolkits:
-        output.show([*table(toolkits), *(Style.of_stdout().wrap("", _WITHOUT_NVCC) if not all(t.nvcc for t in toolkits) else ())])
+        output.show(
+            [
+                *table(toolkits),
+                *(Style.of_stdout().wrap("", _WITHOUT_NVCC) if not all(t.nvcc for t in toolkits) else ()),
+            ]
+        )
     else:
         output.show("No toolkit was found; `kbuild toolchain install X.Y` gets one.")
 
@@ -54,7 +62,9 @@ def install_command(wanted: tuple[Release, ...]) -> None:
         output.show(f"{toolkit}: {', '.join(toolkit.tools)}")
         if not toolkit.nvcc:
             needs_conda = release.major == 12 and not install.conda_program()
-            output.log(_WITHOUT_NVCC + " nvcc 12 comes from conda-forge: install micromamba, and run this again." * needs_conda)
+            output.log(
+                _WITHOUT_NVCC + " nvcc 12 comes from conda-forge: install micromamba, and run this again." * needs_conda
+            )
 
 
 @command.command("remove")

@@ -27,7 +27,15 @@ def report_of(proofs: Sequence[Proof], documents: Mapping[str, Document], settin
     return Report([(proof.settled or proof.static).result for proof in proofs], found)
 
 
-def finish(proofs: Sequence[Proof], report: Report, output_format: str, verbose: bool, find: bool, strict: bool, allow_unproved: bool) -> None:
+def finish(
+    proofs: Sequence[Proof],
+    report: Report,
+    output_format: str,
+    verbose: bool,
+    find: bool,
+    strict: bool,
+    allow_unproved: bool,
+) -> None:
     if output_format == "text":
         output.show(rendering.text(proofs, report, Style.of_stdout(), verbose, find))
     elif output_format == "json":

@@ -27,7 +27,9 @@ class Package:
             stored = json.loads(files.read_file(os.path.join(folder, _STATE)))
             if stored["schema"] == _STATE_SCHEMA:
                 fields = ("arch", "digest", "recipe", "inputs", "systems")
-                self._made = {name: {key: record[key] for key in fields} for name, record in dict(stored["libraries"]).items()}
+                self._made = {
+                    name: {key: record[key] for key in fields} for name, record in dict(stored["libraries"]).items()
+                }
 
     def path(self, library: str) -> str:
         return outputs.inside(self.folder, library)

@@ -37,7 +37,14 @@ class Request(NamedTuple):
 class Build:
     """Entries are known by their position, because two may have one name."""
 
-    def __init__(self, entries: Sequence[Entry], by_name: Collection[tuple[str, str]], request: Request, choice: Choice, options: Options) -> None:
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        by_name: Collection[tuple[str, str]],
+        request: Request,
+        choice: Choice,
+        options: Options,
+    ) -> None:
         self.entries = entries
         self.request = request
         self.release = choice.toolkit.release
@@ -47,7 +54,13 @@ class Build:
         self._usable = usable_engines(choice.toolkit)
         scanner, kit = Scanner(), Kit(choice.toolkit)
         self.session = Session(kit, options, scanner)
-        self.planner = Planner(self.release, choice.engine, scanner, kit.environment, explicit=request.engine != "auto" and request.emit != "so")
+        self.planner = Planner(
+            self.release,
+            choice.engine,
+            scanner,
+            kit.environment,
+            explicit=request.engine != "auto" and request.emit != "so",
+        )
         self._history = History(self.session.store.root)
 
     def close(self) -> None:
@@ -67,7 +80,9 @@ class Build:
                 if reason := out_of_range(entry, self.release):
                     self.settle(index, "failed" if is_named else "skipped", reason)
                 elif plan.lacks_target(entry, self.release):
-                    self.settle(index, "failed", f"CUDA {self.release} has no target {entry.arch}; `kbuild check` says more")
+                    self.settle(
+                        index, "failed", f"CUDA {self.release} has no target {entry.arch}; `kbuild check` says more"
+                    )
                 elif entry.min_cuda and not entry.floor:
                     self.settle(index, "failed", f"its min_cuda, {entry.min_cuda.text!r}, is not a CUDA release")
                 elif repeats[entry.manifest, entry.name] > 1:
@@ -94,7 +109,9 @@ class Build:
         if failed := next((product for _, product in made if product.output is None), None):
             from kbuild.compiler import causes
 
-            built = built._replace(status="failed", outputs=(), reason=causes.explain(entry, self.release, failed.log), log=failed.log)
+            built = built._replace(
+                status="failed", outputs=(), reason=causes.explain(entry, self.release, failed.log), log=failed.log
+            )
         self.results[index] = built
         return built
 
@@ -106,7 +123,9 @@ class Build:
             if built.status in ("compiled", "cached")
         }
         logs: dict[Job, str] = {}
-        self.session.run([job for jobs in wanted.values() for job in jobs], lambda job, product: logs.update({job: product.log}))
+        self.session.run(
+            [job for jobs in wanted.values() for job in jobs], lambda job, product: logs.update({job: product.log})
+        )
         for index, jobs in wanted.items():
             kernels = tuple(kernel for job in jobs for kernel in kernels_in(logs[job]))
             self.results[index] = self.results[index]._replace(kernels=kernels)
@@ -119,7 +138,9 @@ def _device_code(build: Build) -> None:
 
     def steps_of(entry: Entry) -> list[Step]:
         steps = build.planner.device_steps(emit, entry)
-        places[entry.manifest, entry.name] = names.of(entry, [step.job.source for step in steps], SUFFIXES[emit]) if names else []
+        places[entry.manifest, entry.name] = (
+            names.of(entry, [step.job.source for step in steps], SUFFIXES[emit]) if names else []
+        )
         return steps
 
     planned = build.plan(steps_of)
@@ -131,7 +152,9 @@ def _device_code(build: Build) -> None:
 
     def deliver(job: Job, product: Product) -> None:
         if product.output is not None and not out and product.path is None:
-            raise KbuildError(f"the cache {build.session.store.root} cannot be written; pass --out, or set KBUILD_CACHE_DIR")
+            raise KbuildError(
+                f"the cache {build.session.store.root} cannot be written; pass --out, or set KBUILD_CACHE_DIR"
+            )
         for place in wanted[job]:
             if product.output is not None:
                 outputs.write(place, product.output)
@@ -142,7 +165,9 @@ def _device_code(build: Build) -> None:
     build.session.run([step.job for steps in planned.values() for step in steps], deliver)
     if not out:
         # Another process may have evicted what this one is about to point to.
-        build.session.run([job for job, product in products.items() if product.path and not os.path.exists(product.path)], deliver)
+        build.session.run(
+            [job for job, product in products.items() if product.path and not os.path.exists(product.path)], deliver
+        )
     for index, steps in planned.items():
         entry, made = build.entries[index], [(step.job, products[step.job]) for step in steps]
         build.conclude(index, made, places[entry.manifest, entry.name] or [product.path or "" for _, product in made])
@@ -156,16 +181,24 @@ def build(
     announce: Callable[[str], None] = lambda _: None,
 ) -> list[Built]:
     if request.emit == "so" and request.engine == "nvrtc":
-        raise ToolchainError("--emit so needs nvcc for the host code; entries with an nvrtc record use NVRTC by themselves")
+        raise ToolchainError(
+            "--emit so needs nvcc for the host code; entries with an nvrtc record use NVRTC by themselves"
+        )
     if not entries:
         return []
     only_ptx = all(source.path.endswith(".ptx") for entry in entries for source in entry.sources)
     try:
-        choice = choose("nvcc" if request.emit == "so" else request.engine, request.nvcc, request.cuda, only_ptx=only_ptx)
+        choice = choose(
+            "nvcc" if request.emit == "so" else request.engine, request.nvcc, request.cuda, only_ptx=only_ptx
+        )
     except NoCompilerError as error:
         from kbuild.compiler import prebuilt
 
-        found = prebuilt.build(entries, request.emit, request.engine, request.cuda, request.out, options) if request.emit != "so" and not request.nvcc else []
+        found = (
+            prebuilt.build(entries, request.emit, request.engine, request.cuda, request.out, options)
+            if request.emit != "so" and not request.nvcc
+            else []
+        )
         if not any(built.status == "cached" for built in found):
             raise error from None
         announce("no compiler was found; using the cache alone")

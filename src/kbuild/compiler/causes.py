@@ -10,13 +10,17 @@ from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
 from kbuild.manifest.model import Entry
 
-_HOST_TOO_NEW = re.compile(
-    r"unsupported (?:GNU|clang) version|^/usr/(?:include|lib/gcc)/[^\n(]*\(\d+\): error", re.M
-)
+_HOST_TOO_NEW = re.compile(r"unsupported (?:GNU|clang) version|^/usr/(?:include|lib/gcc)/[^\n(]*\(\d+\): error", re.M)
 _KNOWN_MESSAGES = (
-    (re.compile("Illegal vector size: 8|Vector type too large"), "a 256-bit access needs CUDA 12.9 and sm_100 or newer"),
+    (
+        re.compile("Illegal vector size: 8|Vector type too large"),
+        "a 256-bit access needs CUDA 12.9 and sm_100 or newer",
+    ),
     (re.compile(r"(?:tvm|dlpack)/\S+: No such file"), "it needs tvm-ffi's headers: pip install apache-tvm-ffi"),
-    (re.compile("host functions are not allowed|cannot open source file"), "NVRTC has no host code and few host headers; try --engine nvcc"),
+    (
+        re.compile("host functions are not allowed|cannot open source file"),
+        "NVRTC has no host code and few host headers; try --engine nvcc",
+    ),
 )
 
 

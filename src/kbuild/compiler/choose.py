@@ -36,7 +36,14 @@ def _lack(engine: str, toolkits: list[Toolkit]) -> str:
     return f"no toolkit with {'nvcc or NVRTC' if engine == 'auto' else engine} was found; {_GET_ONE}"
 
 
-def choose(engine: str, nvcc: str | None, cuda: Release | None, *, only_ptx: bool = False, suits: Callable[[Release], bool] | None = None) -> Choice:
+def choose(
+    engine: str,
+    nvcc: str | None,
+    cuda: Release | None,
+    *,
+    only_ptx: bool = False,
+    suits: Callable[[Release], bool] | None = None,
+) -> Choice:
     """The first toolkit that has the engine; with `suits`, the first of a suitable release if there is one."""
     candidates: Iterable[Toolkit] = [discover.given_nvcc(nvcc)] if nvcc else discover.discover()
     candidates = (toolkit for toolkit in candidates if suits is None or suits(toolkit.release))

@@ -58,10 +58,15 @@ class Cluster:
         self._client = _connect(address)
         self._name = f"kbuild-{files.digest(' '.join(samples).encode())[:16]}"
         try:
-            self._client.register_plugin(cluster_worker.plugin(kbuild.__version__, kit.toolkit.version, samples, self._environment), name=self._name)
+            self._client.register_plugin(
+                cluster_worker.plugin(kbuild.__version__, kit.toolkit.version, samples, self._environment),
+                name=self._name,
+            )
         except Exception as error:
             self._client.close()
-            raise ToolchainError(f"the workers at {address} cannot run kbuild {kbuild.__version__}; install it there ({error})") from None
+            raise ToolchainError(
+                f"the workers at {address} cannot run kbuild {kbuild.__version__}; install it there ({error})"
+            ) from None
         self._last_seen = self._last_asked = time.monotonic()
         # Enough jobs in flight to keep every slot busy, within what this process may hold open.
         most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, 4096)
@@ -117,7 +122,11 @@ class Cluster:
         if closure_of(job, scanner, environment).computed or os.path.isabs(job.source):
             return None
         digests = inputs.describe(job).files
-        blobs = {name: self._blob(os.path.join(job.root, name), digest) for name, digest in digests.items() if digest and not os.path.isabs(name)}
+        blobs = {
+            name: self._blob(os.path.join(job.root, name), digest)
+            for name, digest in digests.items()
+            if digest and not os.path.isabs(name)
+        }
         if None in blobs.values():
             return None
         identity = self._kit.identity(job)

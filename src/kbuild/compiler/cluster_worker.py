@@ -52,7 +52,9 @@ def sealed(order: Order) -> bytes:
 
 
 def _kit(toolkit: Toolkit, environment: Mapping[str, str]) -> Kit:
-    return Kit(toolkit, {**{name: value for name, value in os.environ.items() if name not in VARIABLES["nvcc"]}, **environment})
+    return Kit(
+        toolkit, {**{name: value for name, value in os.environ.items() if name not in VARIABLES["nvcc"]}, **environment}
+    )
 
 
 def _has(toolkit: Toolkit, environment: Mapping[str, str], job: Job, identity: str) -> bool:
@@ -64,7 +66,12 @@ def _has(toolkit: Toolkit, environment: Mapping[str, str], job: Job, identity: s
 
 def _find(version: str, samples: Mapping[str, Job], environment: Mapping[str, str]) -> list[str]:
     toolkits = [toolkit for toolkit in discover.discover() if toolkit.version == version]
-    found = {identity: t for identity, job in samples.items() for t in reversed(toolkits) if _has(t, environment, job, identity)}
+    found = {
+        identity: t
+        for identity, job in samples.items()
+        for t in reversed(toolkits)
+        if _has(t, environment, job, identity)
+    }
     _toolkits.update(found)
     return list(found)
 
@@ -83,10 +90,18 @@ def plugin(client_version: str, version: str, samples: dict[str, Job], environme
 
             from kbuild.compiler import cluster_worker as here
 
-            found = await asyncio.to_thread(here._find, version, samples, environment) if kbuild.__version__ == client_version else []
-            offer = dict.fromkeys(map(tag, found), _UNLIMITED) | {SLOT: slots(worker.state.nthreads, worker.memory_manager.memory_limit)}
+            found = (
+                await asyncio.to_thread(here._find, version, samples, environment)
+                if kbuild.__version__ == client_version
+                else []
+            )
+            offer = dict.fromkeys(map(tag, found), _UNLIMITED) | {
+                SLOT: slots(worker.state.nthreads, worker.memory_manager.memory_limit)
+            }
             # An operator's own `--resources kbuild-slot=N` stands.
-            await worker.set_resources(**{name: n for name, n in offer.items() if name not in worker.state.total_resources})
+            await worker.set_resources(
+                **{name: n for name, n in offer.items() if name not in worker.state.total_resources}
+            )
 
     return Offer()
 
@@ -117,7 +132,9 @@ def run(order_bytes: bytes, *contents: bytes) -> Reply | None:
     engines = _engines.get(key) or _engines.setdefault(key, Engines(kit, _UNLIMITED, order.timeout))
     with tempfile.TemporaryDirectory(prefix="kbuild-") as scratch:
         # Deep enough that every "../" stays inside the scratch folder.
-        depth = max(os.path.normpath(name).split(os.sep).count("..") for name in (*order.names, *order.job.include_dirs))
+        depth = max(
+            os.path.normpath(name).split(os.sep).count("..") for name in (*order.names, *order.job.include_dirs)
+        )
         root = os.path.join(os.path.realpath(scratch), *["project"] * (depth + 1))
         os.makedirs(root)
         for name, content in zip(order.names, contents, strict=True):
@@ -126,6 +143,11 @@ def run(order_bytes: bytes, *contents: bytes) -> Reply | None:
         job = order.job._replace(root=root)
         outcome = engines.run(job)
         digests = {
-            kit.portable(path) if os.path.isabs(path) else path: _digest(os.path.join(root, path)) for path in outcome.dependencies or ()
+            kit.portable(path) if os.path.isabs(path) else path: _digest(os.path.join(root, path))
+            for path in outcome.dependencies or ()
         }
-        return Reply(outcome._replace(dependencies=outcome.dependencies and ()), digests, Inputs(kit).depends_on_paths(job, outcome.output or b""))
+        return Reply(
+            outcome._replace(dependencies=outcome.dependencies and ()),
+            digests,
+            Inputs(kit).depends_on_paths(job, outcome.output or b""),
+        )

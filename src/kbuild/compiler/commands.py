@@ -37,7 +37,9 @@ def argument(path: str) -> str:
 
 
 def _without_own_macros(job: Job) -> tuple[str, ...]:
-    return tuple(flag for flag in job.flags if not flag.startswith(("-D", "-I")) or flag.startswith(("-DNDEBUG", "-D_")))
+    return tuple(
+        flag for flag in job.flags if not flag.startswith(("-D", "-I")) or flag.startswith(("-DNDEBUG", "-D_"))
+    )
 
 
 class Commands:
@@ -66,8 +68,12 @@ class Commands:
         if status == 0 and os.path.exists(output) and os.path.getsize(output):
             return Outcome(files.read_file(output, limit=None), log, dependencies)
         log = log if status else f"{log}error: the compiler wrote no output"
-        is_transient = not 0 < status < 128 and status != 255 or not log.strip() or bool(_NOT_THE_SOURCES_FAULT.search(log))
-        return Outcome(None, log.strip() or f"error: the compiler ended with status {status}", dependencies, is_transient)
+        is_transient = (
+            (not 0 < status < 128 and status != 255) or not log.strip() or bool(_NOT_THE_SOURCES_FAULT.search(log))
+        )
+        return Outcome(
+            None, log.strip() or f"error: the compiler ended with status {status}", dependencies, is_transient
+        )
 
     def _includes(self, job: Job) -> list[str]:
         return [f"-I{folder}" for folder in self._kit.own_include_dirs(job)]
@@ -90,7 +96,9 @@ class Commands:
             if (job.prelude, shared) not in self._precompiled:
                 folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kbuild-"))
                 header = os.path.join(folder, "prelude.h")
-                files.write_atomically(header, "".join(f"#include <{name}>\n" for name in job.prelude).encode(), sync=False)
+                files.write_atomically(
+                    header, "".join(f"#include <{name}>\n" for name in job.prelude).encode(), sync=False
+                )
                 command = [self._kit.host("g++").program, *shared, *self._includes(job), "-x", "c++-header", header]
                 status, _ = self._processes.run([*command, "-MD", "-MF", f"{header}.d"], folder, self._kit.environment)
                 read = tuple(path for path in read_depfile(f"{header}.d") or () if path != header)

@@ -56,7 +56,11 @@ class History:
             return ""
         if old is None:
             return product.miss or "it was not built before"
-        return "; ".join(_differences(old, new)) or product.miss or "its cache entry was evicted or damaged, or it cannot be cached"
+        return (
+            "; ".join(_differences(old, new))
+            or product.miss
+            or "its cache entry was evicted or damaged, or it cannot be cached"
+        )
 
     def save(self) -> None:
         for manifest in self._changed:

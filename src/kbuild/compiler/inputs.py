@@ -58,7 +58,9 @@ def closure_of(job: Job, scanner: Scanner, environment: dict[str, str]) -> Closu
 
 
 def _project_dirs(job: Job, environment: dict[str, str]) -> list[str]:
-    searched = [part for name in SEARCH_VARIABLES if name in environment for part in environment[name].split(os.pathsep)]
+    searched = [
+        part for name in SEARCH_VARIABLES if name in environment for part in environment[name].split(os.pathsep)
+    ]
     return [os.path.normpath(os.path.join(job.root, folder)) for folder in (*job.include_dirs, *searched)]
 
 
@@ -97,11 +99,15 @@ class Inputs:
         return files.digest(json.dumps([key, job.root, os.path.realpath(job.root), self._kit.places]).encode())
 
     def depends_on_paths(self, job: Job, output: bytes) -> bool:
-        if job.emit == "object" and any(flag in ("-G", "-lineinfo", "--generate-line-info", "--device-debug") for flag in job.flags):
+        if job.emit == "object" and any(
+            flag in ("-G", "-lineinfo", "--generate-line-info", "--device-debug") for flag in job.flags
+        ):
             return True  # its cubin is compressed, so the paths in it cannot be seen
         if job.engine == "nvcc" and (b"_GLOBAL__N_" in output or b"_INTERNAL_" in output or b"__nv_static_" in output):
             return True
-        return any(os.fsencode(path) in output for path in (job.root, os.path.realpath(job.root), *self._kit.places.values()))
+        return any(
+            os.fsencode(path) in output for path in (job.root, os.path.realpath(job.root), *self._kit.places.values())
+        )
 
     def _held_by(self, folder: str, names: Iterable[str]) -> list[str]:
         if folder not in self._listings:
@@ -116,8 +122,18 @@ class Inputs:
         """A new file under an included name, in any folder that is searched, changes this."""
         paths = [os.path.normpath(os.path.join(job.root, name)) for name in inputs]
         own = _project_dirs(job, environment_of(job.engine, self._kit.environment))
-        own = list(dict.fromkeys((*own, *map(os.path.dirname, paths), *([job.root] if job.forced_includes or job.engine != "nvrtc" else []))))
-        names = sorted({path[len(folder) + 1 :] for path in paths for folder in own if path.startswith(folder + os.sep)})
+        own = list(
+            dict.fromkeys(
+                (
+                    *own,
+                    *map(os.path.dirname, paths),
+                    *([job.root] if job.forced_includes or job.engine != "nvrtc" else []),
+                )
+            )
+        )
+        names = sorted(
+            {path[len(folder) + 1 :] for path in paths for folder in own if path.startswith(folder + os.sep)}
+        )
         found = []
         for folder in (*own, *self._kit.system_dirs(job)):
             if (folder, system) not in self._holdings:

@@ -40,7 +40,11 @@ def injected_flags(environment: Mapping[str, str], name: str) -> tuple[str, ...]
 
 def with_injected(words: tuple[str, ...], environment: Mapping[str, str]) -> tuple[str, ...]:
     """The command line as nvcc sees it."""
-    return (*injected_flags(environment, "NVCC_PREPEND_FLAGS"), *words, *injected_flags(environment, "NVCC_APPEND_FLAGS"))
+    return (
+        *injected_flags(environment, "NVCC_PREPEND_FLAGS"),
+        *words,
+        *injected_flags(environment, "NVCC_APPEND_FLAGS"),
+    )
 
 
 @functools.cache
@@ -96,7 +100,11 @@ class Kit:
     def system_dirs(self, job: Job) -> tuple[str, ...]:
         """Every folder outside the project in which the job's compiler looks for headers."""
         host = self.host_of(job)
-        folders = (*self.own_include_dirs(job), *map(str, self.toolkit.include_dirs), *(host.include_dirs if host else ()))
+        folders = (
+            *self.own_include_dirs(job),
+            *map(str, self.toolkit.include_dirs),
+            *(host.include_dirs if host else ()),
+        )
         return tuple(dict.fromkeys(folders))
 
     @functools.cached_property

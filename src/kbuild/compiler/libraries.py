@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kbuild import files
-from kbuild.compiler import link, outputs, plan
+from kbuild.compiler import link, outputs
 from kbuild.compiler.aot import Package
 from kbuild.compiler.engines import default_jobs
 from kbuild.compiler.job import Job, Outcome
@@ -70,7 +70,9 @@ class _Libraries:
     def _recipe(self, entry: Entry, steps: Sequence[Step]) -> str:
         words = link.link_flags(entry, self._session.kit)
         keys = [self._session.inputs.describe(job).key for step in steps for job in (step.job, step.fallback) if job]
-        return files.digest(json.dumps([entry.program, entry.link_flags, words, link.linked_files(entry, words), keys]).encode())
+        return files.digest(
+            json.dumps([entry.program, entry.link_flags, words, link.linked_files(entry, words), keys]).encode()
+        )
 
     def _is_current(self, entry: Entry, steps: Sequence[Step] | None = None) -> bool:
         session = self._session
@@ -80,14 +82,24 @@ class _Libraries:
                 return False
             if record["recipe"] != self._recipe(entry, steps or self._steps(entry)):
                 return False
-            unchanged = (session.inputs.scanner.digest(os.path.join(entry.root, name)) == digest for name, digest in record["inputs"].items())
-            return all(unchanged) and all(not session.inputs.changed_header(listing) for listing in map(session.store.system, record["systems"]) if listing)
+            unchanged = (
+                session.inputs.scanner.digest(os.path.join(entry.root, name)) == digest
+                for name, digest in record["inputs"].items()
+            )
+            return all(unchanged) and all(
+                not session.inputs.changed_header(listing)
+                for listing in map(session.store.system, record["systems"])
+                if listing
+            )
         return False
 
     def _sweep(self, root: str, chosen: dict[str, tuple[Entry, list[Step]]]) -> None:
         """Remove every library that is not current, before the folder's record changes."""
         package = self._packages[root] = Package(self.folders[root], self._session.kit.toolkit)
-        known = {entry.library: entry for entry in _neighbours(root, {e.manifest for e in self._build.entries if e.root == root})}
+        known = {
+            entry.library: entry
+            for entry in _neighbours(root, {e.manifest for e in self._build.entries if e.root == root})
+        }
         removed = 0
         for library in sorted({*known, *package.recorded}):
             entry, steps = chosen.get(library) or (known.get(library), None)
@@ -95,7 +107,9 @@ class _Libraries:
                 with contextlib.suppress(Refusal):
                     removed += package.remove(library) and library not in chosen
         if removed:
-            self._session.options.warn(f"removed {removed} stale libraries from {files.shown(package.folder)}; they were not selected, so they were not rebuilt")
+            self._session.options.warn(
+                f"removed {removed} stale libraries from {files.shown(package.folder)}; they were not selected, so they were not rebuilt"
+            )
         package.save(entry.arch for entry, _ in chosen.values())
 
     def _compile(self, planned: dict[int, list[Step]]) -> dict[int, list[tuple[Job, Product]]]:
@@ -104,7 +118,10 @@ class _Libraries:
         self._session.run([step.job for step in steps], products.__setitem__)
         retries = {step: step.fallback for step in steps if step.fallback and products[step.job].output is None}
         self._session.run(list(retries.values()), products.__setitem__)
-        return {index: [(job := retries.get(step, step.job), products[job]) for step in listed] for index, listed in planned.items()}
+        return {
+            index: [(job := retries.get(step, step.job), products[job]) for step in listed]
+            for index, listed in planned.items()
+        }
 
     def _link(self, planned: dict[int, list[Step]]) -> None:
         made = self._compile(planned)
@@ -113,11 +130,15 @@ class _Libraries:
         with ThreadPoolExecutor(self._session.options.jobs or default_jobs()) as pool:
             try:
                 for index, steps in planned.items():
-                    parts = [(step.embedded, product.output) for step, (_, product) in zip(steps, made[index], strict=True)]
+                    parts = [
+                        (step.embedded, product.output) for step, (_, product) in zip(steps, made[index], strict=True)
+                    ]
                     if all(output for _, output in parts):
                         objects = [output for embedded, output in parts if output and not embedded]
                         cubin = next((output for embedded, output in parts if embedded), None)
-                        links[index] = pool.submit(link.link, self._build.entries[index], objects, cubin, self._session.kit, processes)
+                        links[index] = pool.submit(
+                            link.link, self._build.entries[index], objects, cubin, self._session.kit, processes
+                        )
                 for index, steps in planned.items():
                     self._install(index, steps, made[index], links.pop(index).result() if index in links else None)
             except BaseException:
@@ -130,10 +151,14 @@ class _Libraries:
         package = self._packages[entry.root]
         built = self._build.conclude(index, made, [package.path(entry.library)])
         if linked and linked.output is None:
-            self._build.results[index] = built._replace(status="failed", outputs=(), reason=f"linking failed: {first_error(linked.log)}", log=linked.log)
+            self._build.results[index] = built._replace(
+                status="failed", outputs=(), reason=f"linking failed: {first_error(linked.log)}", log=linked.log
+            )
         elif linked and linked.output:
             records = [product.record for _, product in made if product.record]
-            is_exact = len(records) == len(made) and all(p.description == self._session.inputs.describe(job) for job, p in made)
+            is_exact = len(records) == len(made) and all(
+                p.description == self._session.inputs.describe(job) for job, p in made
+            )
             record: dict[str, Any] = {
                 "arch": entry.arch,
                 "recipe": self._recipe(entry, steps) if is_exact else "",
@@ -145,14 +170,19 @@ class _Libraries:
     def build(self) -> None:
         entries, planned = self._build.entries, self._build.plan(self._steps)
         for root in self.folders:
-            self._sweep(root, {entries[i].library: (entries[i], steps) for i, steps in planned.items() if entries[i].root == root})
+            self._sweep(
+                root,
+                {entries[i].library: (entries[i], steps) for i, steps in planned.items() if entries[i].root == root},
+            )
         pending = []
         for index in planned:
             package = self._packages[entries[index].root]
             if entries[index].library in package.recorded:
                 self._build.settle(index, "cached")
                 engine = "nvrtc" if any(step.embedded for step in planned[index]) else "nvcc"
-                self._build.results[index] = self._build.results[index]._replace(engine=engine, outputs=(package.path(entries[index].library),))
+                self._build.results[index] = self._build.results[index]._replace(
+                    engine=engine, outputs=(package.path(entries[index].library),)
+                )
             else:
                 pending.append(index)
         try:

@@ -30,7 +30,9 @@ __tvm_ffi__cubin_{name}_end:
 
 
 def _library(kit: Kit, *patterns: str) -> Path | None:
-    found = (path for pattern in patterns for folder in kit.toolkit.library_dirs for path in sorted(folder.glob(pattern)))
+    found = (
+        path for pattern in patterns for folder in kit.toolkit.library_dirs for path in sorted(folder.glob(pattern))
+    )
     return next(found, None)
 
 
@@ -38,7 +40,9 @@ def link_flags(entry: Entry, kit: Kit) -> list[str]:
     """The manifest's flags, less `-lcuda`, with the toolkit's libraries named by their paths."""
     words = ["-shared"]
     for flag in entry.link_flags:
-        found = _library(kit, f"lib{flag[2:]}.so", f"lib{flag[2:]}.so.*") if re.fullmatch(r"-l(?:cu|nv)\w+", flag) else None
+        found = (
+            _library(kit, f"lib{flag[2:]}.so", f"lib{flag[2:]}.so.*") if re.fullmatch(r"-l(?:cu|nv)\w+", flag) else None
+        )
         if found and flag != "-lcuda":
             words += [str(found), f"-Wl,--enable-new-dtags,-rpath,{found.parent}"]
         elif flag not in ("-shared", "-lcuda"):
@@ -67,7 +71,17 @@ def link(entry: Entry, objects: Sequence[bytes], embedded: bytes | None, kit: Ki
         commands, extra = [], []
         if flags.last_value(flags.parse(entry.flags.on(kit.toolkit.release)), "--relocatable-device-code") == "true":
             device = os.path.join(scratch, "device.o")
-            commands.append([str(kit.toolkit.nvcc), "-dlink", targets.gencode(entry.arch), "-Xcompiler=-fPIC", *inputs, "-o", device])
+            commands.append(
+                [
+                    str(kit.toolkit.nvcc),
+                    "-dlink",
+                    targets.gencode(entry.arch),
+                    "-Xcompiler=-fPIC",
+                    *inputs,
+                    "-o",
+                    device,
+                ]
+            )
             inputs, extra = [*inputs, device], ["-lcudadevrt"]
         if embedded is not None:
             name = re.sub(r"\W", "_", entry.program)
@@ -75,9 +89,13 @@ def link(entry: Entry, objects: Sequence[bytes], embedded: bytes | None, kit: Ki
         called = sorted({name.decode() for content in objects for name in _DRIVER_FUNCTION.findall(content)})
         if "-lcuda" in entry.link_flags and called:
             # Only a library that calls the driver depends on it, so the others load on machines that have none.
-            stub = written("stub.s", "".join(f".globl {name}\n.type {name},%function\n{name}:\n" for name in called).encode())
+            stub = written(
+                "stub.s", "".join(f".globl {name}\n.type {name},%function\n{name}:\n" for name in called).encode()
+            )
             extra += ["-Wl,--as-needed", os.path.join(scratch, "libcuda.so")]
-            commands.append([compiler, "-shared", "-nostdlib", "-Wl,-soname,libcuda.so.1,-z,noexecstack", stub, "-o", extra[-1]])
+            commands.append(
+                [compiler, "-shared", "-nostdlib", "-Wl,-soname,libcuda.so.1,-z,noexecstack", stub, "-o", extra[-1]]
+            )
         output = os.path.join(scratch, "library.so")
         commands.append([compiler, *inputs, *link_flags(entry, kit), *extra, "-o", output])
         for command in commands:

@@ -49,7 +49,11 @@ class Workers:
                 outcome = Outcome(*pickle.load(worker.stdout))
             except (OSError, EOFError, pickle.UnpicklingError):
                 self._processes.finish(worker)
-                problem = self._processes.timed_out() if late.is_set() else f"error: NVRTC crashed (status {worker.returncode})"
+                problem = (
+                    self._processes.timed_out()
+                    if late.is_set()
+                    else f"error: NVRTC crashed (status {worker.returncode})"
+                )
                 return Outcome(None, problem, None, transient=True)
         self._idle.put(worker)
         return outcome

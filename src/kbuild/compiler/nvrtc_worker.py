@@ -36,8 +36,10 @@ def _compile(nvrtc: Any, root: str, source: str, options: list[str], emit: str) 
         os.dup2(listing.fileno(), 2)
         (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
         listing.seek(0)
-        lines = os.fsdecode(listing.read()).splitlines()
-    log = _fetched(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
+        lines = [line.lstrip(" ") for line in os.fsdecode(listing.read()).splitlines()]
+    log = (
+        _fetched(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
+    )
     output = None
     if status == 0 and emit == "ptx":
         output = _fetched(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0")
@@ -46,7 +48,12 @@ def _compile(nvrtc: Any, root: str, source: str, options: list[str], emit: str) 
     nvrtc.nvrtcDestroyProgram(program)
     read = (source, *(line for line in lines if not line.startswith(_BUILT_IN)))
     is_listed = any(line.startswith(_BUILT_IN) for line in lines) and "cannot open source file" not in log
-    return output or None, log if output or log else f"error: {status.name}", read if is_listed else None, "MEMORY" in status.name
+    return (
+        output or None,
+        log if output or log else f"error: {status.name}",
+        read if is_listed else None,
+        "MEMORY" in status.name,
+    )
 
 
 def main() -> None:

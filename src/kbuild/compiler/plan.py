@@ -28,7 +28,7 @@ _UNSAFE_IN_A_NAME = re.compile(r'["`$\\\n]')
 _UNSAFE_WHEN_FORWARDED = re.compile(r"[;|&<>]")
 
 
-class Refusal(Exception):  # noqa: N818
+class Refusal(Exception):
     """The entry cannot be built as asked."""
 
 
@@ -53,16 +53,22 @@ def _virtual_target(entry: Entry) -> str:
 
 
 def _refuse_shell_syntax(job: Job) -> None:
-    forwarded = flags.forwarded(flags.parse(job.flags), "--compiler-options") + flags.forwarded(flags.parse(job.flags), "--ptxas-options")
+    forwarded = flags.forwarded(flags.parse(job.flags), "--compiler-options") + flags.forwarded(
+        flags.parse(job.flags), "--ptxas-options"
+    )
     suspects = [word for word in job.flags if _SHELL_SYNTAX.search(word)]
     suspects += [word for word in forwarded if _UNSAFE_WHEN_FORWARDED.search(word)]
-    suspects += [name for name in (job.source, *job.include_dirs, *job.forced_includes) if _UNSAFE_IN_A_NAME.search(name)]
+    suspects += [
+        name for name in (job.source, *job.include_dirs, *job.forced_includes) if _UNSAFE_IN_A_NAME.search(name)
+    ]
     if suspects:
         raise Refusal(f"nvcc would hand {suspects[0]!r} to a shell; rename it, or use --engine nvrtc")
 
 
 class Planner:
-    def __init__(self, release: Release, engine: str, scanner: Scanner, environment: Mapping[str, str], *, explicit: bool = False) -> None:
+    def __init__(
+        self, release: Release, engine: str, scanner: Scanner, environment: Mapping[str, str], *, explicit: bool = False
+    ) -> None:
         """`engine` is for sources whose manifest implies none, or for all of them if it is `explicit`."""
         self._release = release
         self._engine = engine
@@ -112,14 +118,22 @@ class Planner:
         implied = "nvrtc" if source.nvrtc_options is not None and not self._explicit else self._engine
         options = [*self._options(entry), *flags.parse(extra)]
         if source.nvrtc_options is not None:
-            options = [option for option in flags.parse(source.nvrtc_options + extra) if "default-device" not in option.name]
+            options = [
+                option for option in flags.parse(source.nvrtc_options + extra) if "default-device" not in option.name
+            ]
         if source.path.endswith(".ptx") and (implied != "nvcc" or emit == "ptx"):
-            return self._job("ptxas", emit, entry, source, [f"-arch={entry.arch}", "-m64", *translate.for_ptxas(options)])
+            return self._job(
+                "ptxas", emit, entry, source, [f"-arch={entry.arch}", "-m64", *translate.for_ptxas(options)]
+            )
         if implied == "nvcc":
             return self._nvcc(emit, entry, source, options)
         _virtual_target(entry)
         try:
-            words = translate.for_nvrtc(options) if source.nvrtc_options is None else [*source.nvrtc_options, *translate.for_nvrtc(flags.parse(extra))[1:]]
+            words = (
+                translate.for_nvrtc(options)
+                if source.nvrtc_options is None
+                else [*source.nvrtc_options, *(word.replace("-Xptxas", "--ptxas-options") for word in extra)]
+            )
         except UntranslatableError as error:
             raise Refusal(str(error)) from None
         return self._job("nvrtc", emit, entry, source, [f"--gpu-architecture={entry.arch}", *words])
@@ -132,10 +146,15 @@ class Planner:
             return False
         if source.path.endswith(_HOST_SUFFIXES) and flags.last_value(flags.parse(job.flags), "--x") != "cu":
             return True
-        return not any("__global__" in word for word in job.flags) and self._scanner.is_host_only(self.closure(job))
+        # Beside the source that holds the kernels, a binding stays one even if it names a header that we cannot find.
+        is_companion = len(entry.sources) > 1 and source != entry.sources[0]
+        is_host_only = self._scanner.is_host_only(self.closure(job), trust_unseen=is_companion)
+        return is_host_only and not any("__global__" in word for word in job.flags)
 
     def _nvcc_probe(self, entry: Entry, source: Source) -> Job:
-        return self._job("host", "object", entry, source, [word for option in self._options(entry) for word in option.words])
+        return self._job(
+            "host", "object", entry, source, [word for option in self._options(entry) for word in option.words]
+        )
 
     def device_steps(self, emit: str, entry: Entry, extra: tuple[str, ...] = ()) -> list[Step]:
         sources = [source for source in entry.sources if not self.is_host_only(entry, source)]
@@ -162,7 +181,9 @@ class Planner:
         if prelude is None or source.path.endswith(".c"):
             return Step(by_nvcc)
         try:
-            words = translate.for_host(flags.parse(with_injected(tuple(w for o in options for w in o.words), self._environment)))
+            words = translate.for_host(
+                flags.parse(with_injected(tuple(w for o in options for w in o.words), self._environment))
+            )
         except UntranslatableError:
             return Step(by_nvcc)
         return Step(self._job("host", "object", entry, source, words)._replace(prelude=prelude), fallback=by_nvcc)

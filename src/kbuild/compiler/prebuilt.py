@@ -49,7 +49,9 @@ class Finder:
 
     def _holds(self, item: Item, job: Job, recipe: str) -> bool:
         record = item.record
-        unchanged = all(self._scanner.digest(os.path.join(job.root, name)) == digest for name, digest in record.inputs.items())
+        unchanged = all(
+            self._scanner.digest(os.path.join(job.root, name)) == digest for name, digest in record.inputs.items()
+        )
         return record.ok and record.recipe == recipe and unchanged
 
     def _locally(self, job: Job, recipe: str) -> Item | None:
@@ -63,7 +65,9 @@ class Finder:
             _ = found and self.store.put(found, sync=False)
         return found
 
-    def _ways(self, entry: Entry, emit: str, engine: str, newest: Release | None, cuda: Release | None) -> Iterator[tuple[Release, str, dict[Job, str]]]:
+    def _ways(
+        self, entry: Entry, emit: str, engine: str, newest: Release | None, cuda: Release | None
+    ) -> Iterator[tuple[Release, str, dict[Job, str]]]:
         for release in [cuda] if cuda else reversed(releases.known()):
             if out_of_range(entry, release) or plan.lacks_target(entry, release) or (newest and release > newest):
                 continue
@@ -71,9 +75,15 @@ class Finder:
                 planner = Planner(release, name, self._scanner, os.environ, explicit=engine != "auto")
                 with contextlib.suppress(Refusal):
                     jobs = [step.job for step in planner.device_steps(emit, entry)]
-                    yield release, name, {job: describe(job, release, self._scanner, dict(os.environ), "").recipe for job in jobs}
+                    yield (
+                        release,
+                        name,
+                        {job: describe(job, release, self._scanner, dict(os.environ), "").recipe for job in jobs},
+                    )
 
-    def find(self, entry: Entry, emit: str, engine: str, cuda: Release | None, newest: Release | None = None) -> Found | None:
+    def find(
+        self, entry: Entry, emit: str, engine: str, cuda: Release | None, newest: Release | None = None
+    ) -> Found | None:
         """What is already on this machine goes before what would have to be fetched."""
         ways = [way for way in self._ways(entry, emit, engine, newest, cuda) if way[2]]
         for release, name, recipes in ways:
@@ -83,7 +93,10 @@ class Finder:
         if (remote := self._remote) is None:
             return None
         lookups = [
-            {job: remote.look_up(functools.partial(self._remotely, remote, job, recipe)) for job, recipe in recipes.items()}
+            {
+                job: remote.look_up(functools.partial(self._remotely, remote, job, recipe))
+                for job, recipe in recipes.items()
+            }
             for _, _, recipes in ways
         ]
         for (release, name, recipes), pending in zip(ways, lookups, strict=True):
@@ -93,7 +106,9 @@ class Finder:
         return None
 
 
-def build(entries: Sequence[Entry], emit: str, engine: str, cuda: Release | None, out: str | None, options: Options) -> list[Built]:
+def build(
+    entries: Sequence[Entry], emit: str, engine: str, cuda: Release | None, out: str | None, options: Options
+) -> list[Built]:
     results = []
     names = outputs.Names(entries, out) if out else None
     with contextlib.closing(Finder(options)) as finder:
@@ -108,7 +123,9 @@ def build(entries: Sequence[Entry], emit: str, engine: str, cuda: Release | None
                     for path, item in zip(paths, found.items.values(), strict=True):
                         outputs.write(path, item.output)
                 elif not all(map(os.path.exists, paths)):
-                    raise KbuildError(f"the cache {finder.store.root} cannot be written; pass --out, or set KBUILD_CACHE_DIR")
+                    raise KbuildError(
+                        f"the cache {finder.store.root} cannot be written; pass --out, or set KBUILD_CACHE_DIR"
+                    )
                 results.append(Built(entry, "cached", found.engine, str(found.release), tuple(paths)))
             except Refusal as refusal:
                 results.append(Built(entry, "failed", engine, str(cuda or ""), reason=str(refusal)))

@@ -44,5 +44,7 @@ def kernels_in(log: str) -> list[Kernel]:
     for name, report in re.findall(r"Compiling entry function '([^']+)'(.*?Used \d+ registers[^\n]*)", log, re.S):
         own = report.partition(f"Function properties for {name}")[2] or report
         units = (r"registers", "bytes spill stores", "bytes spill loads", "bytes stack frame", "bytes smem")
-        found.append(Kernel(name, *(int(match[1]) if (match := re.search(rf"(\d+) {unit}", own)) else 0 for unit in units)))
+        found.append(
+            Kernel(name, *(int(match[1]) if (match := re.search(rf"(\d+) {unit}", own)) else 0 for unit in units))
+        )
     return found

@@ -57,7 +57,9 @@ class Product(NamedTuple):
 class Session:
     """One build with one toolkit."""
 
-    def __init__(self, kit: Kit, options: Options, scanner: Scanner | None = None, *, keep_failures: bool = False) -> None:
+    def __init__(
+        self, kit: Kit, options: Options, scanner: Scanner | None = None, *, keep_failures: bool = False
+    ) -> None:
         self.kit = kit
         self.options = options
         self.inputs = Inputs(kit, scanner)
@@ -113,10 +115,14 @@ class Session:
             # No record will name it, so it is never a hit; but the caller may need a path.
             name = files.digest(output)
             self._used.add(name)
-            return product._replace(path=self._stored(lambda: self.store.write(name, suffix, output)) if output else None)
+            return product._replace(
+                path=self._stored(lambda: self.store.write(name, suffix, output)) if output else None
+            )
         key = inputs.bound_key(description.key, job) if inputs.depends_on_paths(job, output) else description.key
         digests = (files.digest(output), bool(output), outcome.log, evidence.inputs, files.digest(evidence.system))
-        item = Item(Record(key, description.recipe, suffix, *digests, evidence.visible, seconds), output, evidence.system)
+        item = Item(
+            Record(key, description.recipe, suffix, *digests, evidence.visible, seconds), output, evidence.system
+        )
         if self._remote:
             self._remote.upload(item)
         return self._product(item, description, self._stored(lambda: self.store.put(item)))._replace(cached=False)
@@ -139,7 +145,14 @@ class Session:
             description = inputs.describe(job)
         return self._keep(job, inputs, description, outcome, round((time.time_ns() - started) / 1e9, 3))
 
-    def _make(self, job: Job, description: Description, lookup: Future[Product | None] | None, engines: Engines, cluster: Cluster | None) -> Product:
+    def _make(
+        self,
+        job: Job,
+        description: Description,
+        lookup: Future[Product | None] | None,
+        engines: Engines,
+        cluster: Cluster | None,
+    ) -> Product:
         if self._remote and lookup and (found := self._remote.wait_for(lookup)):
             return found
         deadline = time.monotonic() + self.options.timeout
@@ -147,7 +160,10 @@ class Session:
         def run(job: Job, inputs: Inputs) -> Outcome:
             return (cluster and cluster.run(job, inputs)) or engines.run(job)
 
-        with files.locked(self.store.lock_path(description.key), lambda: not engines.processes.cancelled and time.monotonic() < deadline):
+        with files.locked(
+            self.store.lock_path(description.key),
+            lambda: not engines.processes.cancelled and time.monotonic() < deadline,
+        ):
             stored = self.look_up(job, description)
             if isinstance(stored, Product):
                 return stored
@@ -177,12 +193,24 @@ class Session:
             if self.options.cluster:
                 from kbuild.compiler.cluster import Cluster
 
-                cluster = stack.enter_context(contextlib.closing(Cluster(self.options.cluster, self.kit, self.options.timeout, ordered)))
+                cluster = stack.enter_context(
+                    contextlib.closing(Cluster(self.options.cluster, self.kit, self.options.timeout, ordered))
+                )
             remote = self._remote = self._remote or settings.remote(self.options.config, self.options.warn)
-            lookups = {job: remote.look_up(functools.partial(self._look_up_remotely, remote, job, misses[job])) for job in ordered} if remote else {}
+            lookups = (
+                {
+                    job: remote.look_up(functools.partial(self._look_up_remotely, remote, job, misses[job]))
+                    for job in ordered
+                }
+                if remote
+                else {}
+            )
             pool = stack.enter_context(ThreadPoolExecutor(cluster.window if cluster else slots))
             try:
-                waiting = {pool.submit(self._make, job, misses[job], lookups.pop(job, None), engines, cluster): job for job in ordered}
+                waiting = {
+                    pool.submit(self._make, job, misses[job], lookups.pop(job, None), engines, cluster): job
+                    for job in ordered
+                }
                 for future in as_completed(waiting):
                     deliver(waiting.pop(future), future.result())
             except BaseException:

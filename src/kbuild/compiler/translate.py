@@ -34,7 +34,11 @@ _NO_EFFECT_ON_A_CUBIN = _names(
 ) | {"-Xfatbin"}
 _HARMLESS_ON_THE_HOST = ("-W", "-O", "-g", "-m", "-pthread", "-fPIC", "-fpic", "-fPIE", "-fvisibility", "-fopenmp")
 _HARMLESS_ON_THE_HOST += ("-fno-strict-aliasing", "-fstack-protector", "-fdiagnostics", "-fno-omit-frame", "-pipe")
-_SAME_IN_PTXAS = {"--device-debug": "-g", "--generate-line-info": "--generate-line-info", "--device-c": "--compile-only"}
+_SAME_IN_PTXAS = {
+    "--device-debug": "-g",
+    "--generate-line-info": "--generate-line-info",
+    "--device-c": "--compile-only",
+}
 _DEVICE_ONLY = (_SAME_IN_NVRTC - {"--std"}) | {"--ptxas-options", "-Xcudafe", *flags.TARGET_OPTIONS}
 
 
@@ -53,12 +57,14 @@ def _of_host_flags(option: Option) -> Iterator[str]:
         if inner.name in _PREPROCESSOR:
             yield from _preprocessor(inner)
         elif not inner.words[0].startswith(_HARMLESS_ON_THE_HOST):
-            raise UntranslatableError(f"NVRTC has no equal of {option}, which may change device code; use --engine nvcc")
+            raise UntranslatableError(
+                f"NVRTC has no equal of {option}, which may change device code; use --engine nvcc"
+            )
 
 
 def for_nvrtc(options: Sequence[Option]) -> list[str]:
-    # nvcc's device pass sees unannotated constexpr functions; NVRTC refuses them unless told this.
-    words = ["-default-device"]
+    # nvcc's device pass sees unannotated constexpr functions and has __int128; NVRTC has to be told both.
+    words = ["-default-device", "--device-int128"]
     for option in options:
         if option.name in _PREPROCESSOR or option.name == "--pre-include":
             words += _preprocessor(option)
@@ -69,7 +75,9 @@ def for_nvrtc(options: Sequence[Option]) -> list[str]:
         elif option.name == "--compiler-options":
             words += _of_host_flags(option)
         elif option.name not in _NO_EFFECT_ON_A_CUBIN and not (option.name == "-Xcudafe" and "diag" in str(option)):
-            raise UntranslatableError(f"NVRTC has no equal of {option}, which may change device code; use --engine nvcc")
+            raise UntranslatableError(
+                f"NVRTC has no equal of {option}, which may change device code; use --engine nvcc"
+            )
     return words
 
 

@@ -30,6 +30,7 @@ def shipped() -> dict[str, ReleaseSet]:
     return dict(_ungrouped(table("headers")["headers"]))
 
 
+@functools.lru_cache(maxsize=1024)
 def is_system(name: str) -> bool:
     """A header of C, C++ or POSIX. The C++ library's are the ones with neither a folder nor a suffix."""
     stem, dot, suffix = name.partition(".")
@@ -59,7 +60,9 @@ def defined_by(header: str) -> Iterator[Definition]:
 def macro_homes() -> dict[str, str]:
     """For each macro of a toolkit header, the plainest header that defines it."""
     homes: dict[str, str] = {}
-    for header in sorted(table("headers")["macros"], key=lambda name: ("version" not in name or "/" not in name, len(name))):
+    for header in sorted(
+        table("headers")["macros"], key=lambda name: ("version" not in name or "/" not in name, len(name))
+    ):
         for name, _, _ in defined_by(header):
             homes.setdefault(name, header)
     return homes

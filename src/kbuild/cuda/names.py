@@ -77,5 +77,9 @@ def suspects(target: str) -> dict[str, list[tuple[str, ReleaseSet]]]:
 def all_words() -> frozenset[str]:
     """The last word of every entry, and the first of every qualified one."""
     names = table("names")
-    listed = [*(name for group in names["declared"] for name in group["names"]), *names["overloads"], *names["wrappers"]]
+    listed = [
+        *(name for group in names["declared"] for name in group["names"]),
+        *names["overloads"],
+        *names["wrappers"],
+    ]
     return frozenset(part for name in listed for part in name.replace(".", "::").split("::") if part)

@@ -41,6 +41,7 @@ def is_known(name: str) -> bool:
     return name in table("releases")["targets"]
 
 
+@functools.cache
 def available(name: str) -> ReleaseSet:
     """The releases that have this target."""
     return releases.decode(table("releases")["targets"].get(name, {}).get("releases", ""))

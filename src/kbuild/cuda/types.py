@@ -9,12 +9,26 @@ _SIZES = {"bool": 1, "char": 1, "signed char": 1, "short": 2, "int": 4, "long": 
 _SIZES |= {"float": 4, "double": 8, "__half": 2, "__half2": 4, "__nv_bfloat16": 2, "__nv_bfloat162": 4}
 _SIZES |= {"__nv_fp8_e4m3": 1, "__nv_fp8_e5m2": 1, "__int128": 16, "void": 0}
 _ALIASES = {
-    **{"half": "__half", "half2": "__half2", "nv_half": "__half", "nv_half2": "__half2"},
-    **{"nv_bfloat16": "__nv_bfloat16", "nv_bfloat162": "__nv_bfloat162"},
-    **{"int8_t": "signed char", "int16_t": "short", "int32_t": "int", "int64_t": "long"},
-    **{"uint8_t": "unsigned char", "uint16_t": "unsigned short", "uint32_t": "unsigned int"},
-    **{"uint64_t": "unsigned long", "size_t": "unsigned long", "uintptr_t": "unsigned long"},
-    **{"unsigned": "unsigned int", "uint": "unsigned int", "signed": "int", "signed int": "int"},
+    "half": "__half",
+    "half2": "__half2",
+    "nv_half": "__half",
+    "nv_half2": "__half2",
+    "nv_bfloat16": "__nv_bfloat16",
+    "nv_bfloat162": "__nv_bfloat162",
+    "int8_t": "signed char",
+    "int16_t": "short",
+    "int32_t": "int",
+    "int64_t": "long",
+    "uint8_t": "unsigned char",
+    "uint16_t": "unsigned short",
+    "uint32_t": "unsigned int",
+    "uint64_t": "unsigned long",
+    "size_t": "unsigned long",
+    "uintptr_t": "unsigned long",
+    "unsigned": "unsigned int",
+    "uint": "unsigned int",
+    "signed": "int",
+    "signed int": "int",
 }
 _QUALIFIERS = re.compile(
     r"\b(?:const|volatile|constexpr|static|inline|extern|typename|struct|register"

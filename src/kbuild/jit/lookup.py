@@ -49,7 +49,9 @@ def _candidates(selector: str, entries: Sequence[Entry], gpu: int, target: str |
     if len(programs) != 1:
         example = f", as in {selector.partition('#')[0]}#{programs[0][1]}" if programs else ""
         raise SelectionError(f"{selector} selects {len(programs)} kernels; name one{example}")
-    running = [entry for entry in entries if entry.arch == target] or [e for e in entries if not gpus.obstacle(e.arch, gpu)]
+    running = [entry for entry in entries if entry.arch == target] or [
+        e for e in entries if not gpus.obstacle(e.arch, gpu)
+    ]
     if not running:
         reasons = "; ".join(gpus.obstacle(entry.arch, gpu) for entry in entries)
         raise SelectionError(f"{selector} has no entry for compute capability {gpus.spelled(gpu)}: {reasons}")
@@ -59,7 +61,9 @@ def _candidates(selector: str, entries: Sequence[Entry], gpu: int, target: str |
 def _compiled(entry: Entry, choice: Choice, explicit: bool, options: Options) -> Binary:
     scanner, kit, release = Scanner(), Kit(choice.toolkit), choice.toolkit.release
     try:
-        steps = Planner(release, choice.engine, scanner, kit.environment, explicit=explicit).device_steps("cubin", entry)
+        steps = Planner(release, choice.engine, scanner, kit.environment, explicit=explicit).device_steps(
+            "cubin", entry
+        )
     except Refusal as refusal:
         raise CompileError(f"{entry.name}: {refusal}") from None
     if not steps:
@@ -80,7 +84,9 @@ def _compiled(entry: Entry, choice: Choice, explicit: bool, options: Options) ->
     return Binary(entry.name, entry.arch, str(release), engine, all(product.cached for product in made), cubins)
 
 
-def _prebuilt(entries: Sequence[Entry], engine: str, cuda: Release | None, driver: Release | None, options: Options) -> Binary | None:
+def _prebuilt(
+    entries: Sequence[Entry], engine: str, cuda: Release | None, driver: Release | None, options: Options
+) -> Binary | None:
     from kbuild.compiler.prebuilt import Finder
 
     with contextlib.closing(Finder(options)) as finder:
@@ -91,7 +97,9 @@ def _prebuilt(entries: Sequence[Entry], engine: str, cuda: Release | None, drive
     return None
 
 
-def binary(selector: str, gpu: int, target: str | None, engine: str, cuda: Release | None, driver: Release | None) -> Binary:
+def binary(
+    selector: str, gpu: int, target: str | None, engine: str, cuda: Release | None, driver: Release | None
+) -> Binary:
     settings = config.load()
     options = Options(settings, warn=_warn)
     entries = _candidates(selector, pick([selector], (), settings).entries, gpu, target)

@@ -21,7 +21,9 @@ _FORKED = "CUDA cannot be used in a process forked from one that used it; start 
 _HINTS = {
     "CUDA_ERROR_NO_DEVICE": "there is no GPU; kbuild.binary(..., target=...) gets the cubins without one",
     "CUDA_ERROR_NOT_INITIALIZED": _FORKED,
-    **dict.fromkeys(("CUDA_ERROR_INVALID_IMAGE", "CUDA_ERROR_UNSUPPORTED_PTX_VERSION"), "the driver may be too old for this cubin"),
+    **dict.fromkeys(
+        ("CUDA_ERROR_INVALID_IMAGE", "CUDA_ERROR_UNSUPPORTED_PTX_VERSION"), "the driver may be too old for this cubin"
+    ),
 }
 
 
@@ -37,7 +39,9 @@ def _call(name: str, *values: Any) -> Any:
     try:
         status, *results = getattr(_driver(), name)(*values)
     except (RuntimeError, OSError):
-        raise DriverError(f"no NVIDIA driver with {name} was found; kbuild.binary(..., target=...) gets the cubins without one") from None
+        raise DriverError(
+            f"no NVIDIA driver with {name} was found; kbuild.binary(..., target=...) gets the cubins without one"
+        ) from None
     if status:
         raise DriverError(f"{name}: {status.name}" + (f": {_HINTS[status.name]}" if status.name in _HINTS else ""))
     return results[0] if results else None
@@ -139,7 +143,11 @@ class Module:
     def __getitem__(self, name: str) -> Kernel:
         """By its symbol or, if that is unambiguous, by its name in the source."""
         if name not in self._kernels:
-            symbols = [name] if name in self._functions else [s for s in self.names if s[:2] == "_Z" and f"{len(name)}{name}" in s]
+            symbols = (
+                [name]
+                if name in self._functions
+                else [s for s in self.names if s[:2] == "_Z" and f"{len(name)}{name}" in s]
+            )
             if len(symbols) != 1:
                 hint = did_you_mean(name, self.names) or f"; it has {', '.join(symbols or self.names)}"
                 raise SelectionError(f"{self.binary.name} has {len(symbols) or 'no'} kernels named {name}{hint}")

@@ -31,9 +31,19 @@ def decide(
         gpus.obstacle(entry.arch, gpu) or (release and out_of_range(entry, release)) or objection(entry)
         for entry in entries
     ]
-    usable = sorted((e for e, reason in zip(entries, reasons, strict=True) if not reason), key=lambda e: gpus.preference(e.arch))
+    usable = sorted(
+        (e for e, reason in zip(entries, reasons, strict=True) if not reason), key=lambda e: gpus.preference(e.arch)
+    )
     best = {(entry.manifest, entry.program): entry for entry in usable}
     return [
-        Decision(entry, reason or ("" if (winner := best[entry.manifest, entry.program]) is entry else f"the entry for {winner.arch} fits the chip better"))
+        Decision(
+            entry,
+            reason
+            or (
+                ""
+                if (winner := best[entry.manifest, entry.program]) is entry
+                else f"the entry for {winner.arch} fits the chip better"
+            ),
+        )
         for entry, reason in zip(entries, reasons, strict=True)
     ]

@@ -20,7 +20,9 @@ _PASSED = (Status.BUILDS, Status.PARTIAL)
 def true_floor(proof: Proof, start: Release | None = None) -> Release | None:
     """The lowest release from `start` on that builds, if every one below it failed or is certain to."""
     possible = (proof.settled or proof.static).result.builds_on
-    for release in releases.members(targets.available(proof.entry.arch) & releases.between(start or releases.known()[0])):
+    for release in releases.members(
+        targets.available(proof.entry.arch) & releases.between(start or releases.known()[0])
+    ):
         trial = proof.trials.get(release)
         if trial and trial.status in _PASSED:
             return release
@@ -40,7 +42,9 @@ class _Conclusions:
         entry = self._entry
         declared = location_of(self._document, entry.min_cuda.at) if self._document and entry.min_cuda else None
         message = f"{entry.name} {headline}: {cause}"
-        return Diagnostic(code, RULES[code].severity, message, entry.manifest, entry.name, declared, cause, fix, declared)
+        return Diagnostic(
+            code, RULES[code].severity, message, entry.manifest, entry.name, declared, cause, fix, declared
+        )
 
     def _at_its_cause(self, diagnostic: Diagnostic, release: Release) -> Diagnostic:
         causes = (r for r in self._proof.static.requirements if r.location and r.fails_on & releases.only(release))
@@ -54,13 +58,19 @@ class _Conclusions:
         if later and entry.floor:
             exact = true_floor(proof, entry.floor)
             headline = f"declares CUDA {entry.floor} but " + (f"needs {exact}" if exact else "fails there")
-            fix = f'set min_cuda to "{exact}" (kbuild verify --fix)' if exact else f"it builds on {later}; `kbuild verify --find --install` finds the floor"
+            fix = (
+                f'set min_cuda to "{exact}" (kbuild verify --fix)'
+                if exact
+                else f"it builds on {later}; `kbuild verify --find --install` finds the floor"
+            )
             found = self._say("floor-too-low", headline, _general(proof.trials[entry.floor].reason), fix)
             yield self._at_its_cause(found._replace(needs=str(exact or "")), entry.floor)
             failed = [release for release in failed if release > later]
         if failed:
             headline = f"fails on CUDA {', '.join(map(str, failed))}"
-            yield self._at_its_cause(self._say("fails-to-build", headline, _general(proof.trials[failed[0]].reason)), failed[0])
+            yield self._at_its_cause(
+                self._say("fails-to-build", headline, _general(proof.trials[failed[0]].reason)), failed[0]
+            )
 
     def gaps(self) -> Iterator[Diagnostic]:
         for release, trial in self._in_range.items():
@@ -68,7 +78,9 @@ class _Conclusions:
                 fix = "run `kbuild verify --install`" if trial.reason.endswith("is not installed") else ""
                 yield self._say("unproved", f"is unproved on CUDA {release}", trial.reason, fix)
             elif trial.status is Status.PARTIAL:
-                yield self._say("unproved", f"is only partly proved on CUDA {release}", trial.reason)._replace(severity="note")
+                yield self._say("unproved", f"is only partly proved on CUDA {release}", trial.reason)._replace(
+                    severity="note"
+                )
         if not self._in_range and (self._proof.trials or not targets.is_known(self._entry.arch)):
             yield self._say("unproved", "is unproved", "no release in its declared range was tried")
 
@@ -79,13 +91,19 @@ class _Conclusions:
         if not untried:
             return
         before = {diagnostic.code for diagnostic in proof.static.diagnostics}
-        judged = [d for d, cause in support.judge(self._entry, (proof.settled or proof.static).requirements) if cause and cause.fails_on & untried]
+        judged = [
+            d
+            for d, cause in support.judge(self._entry, (proof.settled or proof.static).requirements)
+            if cause and cause.fails_on & untried
+        ]
         for diagnostic in judged:
             if diagnostic.code in before or (proof.settled and "possibly-fails" in before):
                 how = "the emitted PTX shows it" if diagnostic.code not in before else "by the tables"
                 declared = self._say(diagnostic.code, "", "").declared_at
                 message = diagnostic.message.replace(": ", f" ({how}): ", 1)
-                yield diagnostic._replace(message=message, declared_at=declared, location=diagnostic.location or declared)
+                yield diagnostic._replace(
+                    message=message, declared_at=declared, location=diagnostic.location or declared
+                )
         if proof.settled and "possibly-fails" in before and not judged:
             cause = "the emitted PTX does not hold the instruction that was in doubt"
             yield self._say("possibly-fails", "is cleared", cause)._replace(severity="note")
@@ -95,7 +113,9 @@ class _Conclusions:
         for release, trial in sorted(self._proof.trials.items()):
             bit = releases.only(release) if release in releases.known() else 0
             if trial.status is Status.BUILDS and bit & ~static.builds_on:
-                yield self._say("static-disagreement", f"builds on CUDA {release}", "`check` is certain that it fails there")
+                yield self._say(
+                    "static-disagreement", f"builds on CUDA {release}", "`check` is certain that it fails there"
+                )
             elif trial.status is Status.FAILS and bit & static.builds_on & ~static.doubtful:
                 yield self._say("static-disagreement", f"fails on CUDA {release}", "`check` sees nothing that would")
                 return

@@ -24,14 +24,23 @@ def can_settle(requirement: Requirement, release: Release) -> bool:
 def settled(requirement: Requirement, modules: Sequence[str], target: str) -> list[Requirement]:
     """What is left of the requirement: nothing if its instruction is not emitted."""
     blocks = {block for module in modules for block in _INLINE.findall(module)}
-    needs = [need for block in sorted(blocks) for need in ptx_needs.of_asm(block, _WIDTHS, target) if need.fails_on & requirement.fails_on]
+    needs = [
+        need
+        for block in sorted(blocks)
+        for need in ptx_needs.of_asm(block, _WIDTHS, target)
+        if need.fails_on & requirement.fails_on
+    ]
     if next(ptx.statements(requirement.subject), None) and " " not in requirement.subject:
         spelling = re.compile(r"\d+".join(map(re.escape, re.split(r"%\d+", requirement.subject))))
         needs = [need for need in needs if spelling.fullmatch(need.subject)]
     else:
         # Its text was unknown, so whatever is emitted may be its own, or may be a toolkit header's.
-        needs = [need._replace(doubt=need.doubt or "the emitted PTX has it, perhaps from a toolkit header") for need in needs]
+        needs = [
+            need._replace(doubt=need.doubt or "the emitted PTX has it, perhaps from a toolkit header") for need in needs
+        ]
     return [
-        requirement._replace(subject=need.subject, reason=need.reason, fails_on=need.fails_on & requirement.fails_on, doubt=need.doubt)
+        requirement._replace(
+            subject=need.subject, reason=need.reason, fails_on=need.fails_on & requirement.fails_on, doubt=need.doubt
+        )
         for need in needs[:1]
     ]

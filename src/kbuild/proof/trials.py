@@ -95,7 +95,9 @@ class Bench:
             return Trial(Status.UNPROVED, reason, product.log, cached)
         # What NVRTC's front end rejects, nvcc's may well accept. Their assembler is the same.
         if product.transient or (attempt.caveat and job.engine == "nvrtc" and not error.startswith("ptxas")):
-            return Trial(Status.UNPROVED, "; ".join(filter(None, (attempt.caveat.partition(":")[0], error))), product.log, cached)
+            return Trial(
+                Status.UNPROVED, "; ".join(filter(None, (attempt.caveat.partition(":")[0], error))), product.log, cached
+            )
         return Trial(Status.FAILS, error, product.log, cached)
 
     def try_all(self, entries: Mapping[int, Entry], extra: tuple[str, ...] = ()) -> dict[int, Trial]:
@@ -111,14 +113,20 @@ class Bench:
         products = self._run(attempts)
         trials.update((index, self._judged(attempt, products)) for index, attempt in attempts.items())
         # nvcc's own limit on the host compiler's version is cautious, and says nothing of the entry.
-        refused = {index: entries[index] for index, trial in trials.items() if "allow-unsupported-compiler" in trial.log}
+        refused = {
+            index: entries[index] for index, trial in trials.items() if "allow-unsupported-compiler" in trial.log
+        }
         return {**trials, **self.try_all(refused, _ANY_HOST)} if refused and not extra else trials
 
     def emitted_ptx(self, entries: Mapping[int, Entry]) -> dict[int, Sequence[str]]:
         attempts = {}
         for index, entry in entries.items() if "nvcc" in self._engines else ():
             with contextlib.suppress(Refusal):
-                attempts[index] = _Attempt([step.job for step in self._planner.device_steps("ptx", entry, _ANY_HOST)], "")
+                attempts[index] = _Attempt(
+                    [step.job for step in self._planner.device_steps("ptx", entry, _ANY_HOST)], ""
+                )
         products = self._run(attempts)
         outputs = {index: [products[job].output for job in attempt.jobs] for index, attempt in attempts.items()}
-        return {index: [text.decode("latin-1") for text in texts if text] for index, texts in outputs.items() if all(texts)}
+        return {
+            index: [text.decode("latin-1") for text in texts if text] for index, texts in outputs.items() if all(texts)
+        }

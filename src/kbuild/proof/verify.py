@@ -42,7 +42,9 @@ class Proof(NamedTuple):
         return self.static.entry
 
     def lowest_that_builds(self, start: Release) -> Release | None:
-        passed = (r for r, trial in self.trials.items() if r >= start and trial.status in (Status.BUILDS, Status.PARTIAL))
+        passed = (
+            r for r, trial in self.trials.items() if r >= start and trial.status in (Status.BUILDS, Status.PARTIAL)
+        )
         return min(passed, default=None)
 
 
@@ -74,7 +76,9 @@ class _Verifier:
 
     def _newest(self, entry: Entry) -> Release | None:
         """Beyond the tables, a release is taken to have the targets of the last one in them."""
-        usable = (r for r in self.toolkits if releases.nearest_known(r) in _with_target(entry) and not out_of_range(entry, r))
+        usable = (
+            r for r in self.toolkits if releases.nearest_known(r) in _with_target(entry) and not out_of_range(entry, r)
+        )
         return max(usable, default=None)
 
     def _is_wanted(self, proof: Proof, release: Release) -> bool:
@@ -86,7 +90,13 @@ class _Verifier:
         if release not in _with_target(entry):
             return False
         # The search goes on past the declared floor, so that `--fix` has a release to raise it to.
-        is_searching = request.find and proof.lowest_that_builds(releases.known()[0] if release <= (entry.floor or release) else entry.floor or release) is None
+        is_searching = (
+            request.find
+            and proof.lowest_that_builds(
+                releases.known()[0] if release <= (entry.floor or release) else entry.floor or release
+            )
+            is None
+        )
         return request.all_releases or is_searching
 
     def _toolkit(self, release: Release) -> Toolkit | None:
@@ -104,7 +114,9 @@ class _Verifier:
     def try_releases(self) -> None:
         floors = {proof.entry.floor for proof in self._proofs}
         for release in sorted({*releases.known(), *self.toolkits, *filter(None, floors)}):
-            entries = {index: proof.entry for index, proof in enumerate(self._proofs) if self._is_wanted(proof, release)}
+            entries = {
+                index: proof.entry for index, proof in enumerate(self._proofs) if self._is_wanted(proof, release)
+            }
             if not entries:
                 continue
             missing = Trial(Status.UNPROVED, f"CUDA {release} is not installed")
@@ -122,7 +134,9 @@ class _Verifier:
             tried = releases.set_of(r for r, trial in proof.trials.items() if trial.status is not Status.UNPROVED)
             open_doubts = [r for r in proof.static.requirements if r.fails_on & declared_range(proof.entry) & ~tried]
             for release in sorted(proof.trials, reverse=True):
-                if proof.trials[release].status is Status.BUILDS and any(settle.can_settle(r, release) for r in open_doubts):
+                if proof.trials[release].status is Status.BUILDS and any(
+                    settle.can_settle(r, release) for r in open_doubts
+                ):
                     wanted.setdefault(release, {})[index] = proof.entry
                     break
         results = {}
@@ -133,15 +147,26 @@ class _Verifier:
                     requirements = [
                         left
                         for one in static.requirements
-                        for left in (settle.settled(one, modules, static.entry.arch) if settle.can_settle(one, release) else [one])
+                        for left in (
+                            settle.settled(one, modules, static.entry.arch)
+                            if settle.can_settle(one, release)
+                            else [one]
+                        )
                     ]
                     builds_on, doubtful = Support.of(requirements)
-                    results[index] = static._replace(requirements=requirements, result=static.result._replace(builds_on=builds_on, certain=not doubtful))
+                    results[index] = static._replace(
+                        requirements=requirements,
+                        result=static.result._replace(builds_on=builds_on, certain=not doubtful),
+                    )
         return results
 
 
 def verify(
-    entries: Sequence[Entry], documents: Mapping[str, Document], request: Request, options: Options, log: Callable[[str], None]
+    entries: Sequence[Entry],
+    documents: Mapping[str, Document],
+    request: Request,
+    options: Options,
+    log: Callable[[str], None],
 ) -> list[Proof]:
     proofs = [Proof(assessment, {}) for assessment in assess_many(entries, documents)]
     verifier = _Verifier(proofs, request, options, log)

@@ -46,7 +46,14 @@ def quoted(log: str, everything: bool) -> Iterator[str]:
 
 def _resources(results: Sequence[Built], style: Style) -> list[str]:
     rows = [
-        [built.entry.name, kernel.name, str(kernel.registers), f"{kernel.spill_stores}/{kernel.spill_loads}", str(kernel.stack), str(kernel.shared)]
+        [
+            built.entry.name,
+            kernel.name,
+            str(kernel.registers),
+            f"{kernel.spill_stores}/{kernel.spill_loads}",
+            str(kernel.stack),
+            str(kernel.shared),
+        ]
         for built in results
         for kernel in built.kernels or ()
     ]
@@ -73,5 +80,9 @@ def text(results: Sequence[Built], style: Style, verbose: bool, why: bool) -> It
     yield from _resources(results, style)
     counts = Counter(built.status for built in results)
     warnings = sum(len(_WARNING.findall(built.log)) for built in results if built.status == "compiled")
-    line = ", ".join(f"{counts[status]:,} {status}" for status in _ROLES if counts[status]) or "Nothing is in this shard"
-    yield line + f"; {plural(warnings, 'compiler warning')} (--verbose shows them)" * bool(warnings and not verbose) + "."
+    line = (
+        ", ".join(f"{counts[status]:,} {status}" for status in _ROLES if counts[status]) or "Nothing is in this shard"
+    )
+    yield (
+        line + f"; {plural(warnings, 'compiler warning')} (--verbose shows them)" * bool(warnings and not verbose) + "."
+    )

@@ -25,7 +25,11 @@ def strip(support: Support, declared: ReleaseSet, style: Style) -> Iterator[str]
     for start in range(0, len(known), per_band):
         bits = [releases.only(release) for release in known[start : start + per_band]]
         verdicts = [
-            ("?", "warning") if bit & support.doubtful else ("ok", "good") if bit & support.builds_on else ("x", "error")
+            ("?", "warning")
+            if bit & support.doubtful
+            else ("ok", "good")
+            if bit & support.builds_on
+            else ("x", "error")
             for bit in bits
         ]
         yield "  CUDA    " + "".join(f"{release!s:>5}" for release in known[start : start + per_band])

@@ -42,9 +42,16 @@ def text(proofs: Sequence[Proof], report: Report, style: Style, verbose: bool, f
         rows = [["entry", "declared", *map(str, tried), *["true floor"] * find]]
         for proof in proofs:
             marks = [_MARKS[proof.trials[release].status] if release in proof.trials else "" for release in tried]
-            rows.append([proof.entry.name, str(proof.entry.floor or ""), *marks, *[str(true_floor(proof) or "?")] * find])
+            rows.append(
+                [proof.entry.name, str(proof.entry.floor or ""), *marks, *[str(true_floor(proof) or "?")] * find]
+            )
         yield from (*style.table(rows), "")
     counts = Counter(trial.status for proof in proofs for trial in proof.trials.values())
-    words = {Status.BUILDS: "built", Status.FAILS: "failed", Status.PARTIAL: "partly proved", Status.UNPROVED: "unproved"}
+    words = {
+        Status.BUILDS: "built",
+        Status.FAILS: "failed",
+        Status.PARTIAL: "partly proved",
+        Status.UNPROVED: "unproved",
+    }
     outcomes = ", ".join(f"{counts[status]:,} {word}" for status, word in words.items() if counts[status])
     yield f"Tried {plural(len(proofs), 'entry', 'entries')} on {plural(len(tried), 'release')}: {outcomes or 'nothing to try'}."

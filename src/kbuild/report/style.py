@@ -44,7 +44,9 @@ class Style(NamedTuple):
         import textwrap
 
         hanging = " " * (min(len(lead), 5) if indent is None else indent)
-        lines = textwrap.wrap(safe(text), self.width, initial_indent=lead, subsequent_indent=hanging, break_on_hyphens=False)
+        lines = textwrap.wrap(
+            safe(text), self.width, initial_indent=lead, subsequent_indent=hanging, break_on_hyphens=False
+        )
         return [self.paint(lead, role) + "".join(lines[:1])[len(lead) :], *map(safe, lines[1:])]
 
     def table(self, rows: list[list[str]], right: frozenset[int] = frozenset()) -> list[str]:
@@ -52,7 +54,9 @@ class Style(NamedTuple):
         rows = [list(map(safe, row)) for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
-            "  ".join(cell.rjust(widths[n]) if n in right else cell.ljust(widths[n]) for n, cell in enumerate(row)).rstrip()
+            "  ".join(
+                cell.rjust(widths[n]) if n in right else cell.ljust(widths[n]) for n, cell in enumerate(row)
+            ).rstrip()
             for row in rows
         ]
         return [self.paint(lines[0], "bold"), *lines[1:]]

@@ -87,7 +87,11 @@ def _others(group: Sequence[Diagnostic], style: Style, everything: bool) -> Iter
     if len(group) <= _OTHERS_SHOWN or everything:
         for diagnostic in group:
             same = diagnostic.cause or not diagnostic.location
-            text = selector(diagnostic) if same or not diagnostic.location else f"{where(diagnostic.location)}: {diagnostic.message}"
+            text = (
+                selector(diagnostic)
+                if same or not diagnostic.location
+                else f"{where(diagnostic.location)}: {diagnostic.message}"
+            )
             yield from style.wrap("   = also: ", text, "frame")
         return
     counts = Counter(diagnostic.manifest for diagnostic in group)

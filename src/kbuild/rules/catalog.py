@@ -79,8 +79,7 @@ RULES = {
     "guard-empties-kernel": Rule(
         "warning",
         "A guard on another chip's feature macro leaves a kernel empty.",
-        "__CUDA_ARCH_FEAT_SM100_ALL is set for sm_100a alone. On sm_103a the kernel builds, launches and does "
-        "nothing.",
+        "__CUDA_ARCH_FEAT_SM100_ALL is set for sm_100a alone. On sm_103a the kernel builds, launches and does nothing.",
     ),
     "guard-arch-too-wide": Rule(
         "warning",
@@ -137,7 +136,5 @@ RULES = {
     "unused-suppression": Rule(
         "warning", "A suppression hides nothing.", "Remove it, so that it cannot hide a later fault."
     ),
-    "foreign-file": Rule(
-        "note", "A file has a manifest's name and belongs to some other tool.", "It is passed over."
-    ),
+    "foreign-file": Rule("note", "A file has a manifest's name and belongs to some other tool.", "It is passed over."),
 }

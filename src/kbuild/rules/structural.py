@@ -88,7 +88,9 @@ def findings(manifest: Manifest, entries: Sequence[Entry], library: Library) -> 
     if manifest.toolkit_min:
         yield from _of_toolkit_min(manifest, manifest.toolkit_min)
     paths = dict.fromkeys(entry.locate(source.path) for entry in manifest.entries for source in entry.sources)
-    sourceless = len(paths) > 1 and all(not library.look(path).digest and not library.look(path).problem for path in paths)
+    sourceless = len(paths) > 1 and all(
+        not library.look(path).digest and not library.look(path).problem for path in paths
+    )
     if sourceless:
         first = manifest.entries[0].sources[0]
         message = f"none of the manifest's {len(paths)} sources exists, starting with {first.path}"

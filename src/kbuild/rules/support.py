@@ -31,7 +31,9 @@ class Support(NamedTuple):
 @functools.cache
 def of_target(arch: str) -> Requirement:
     available = targets.available(arch)
-    return Requirement("target", f"the target {arch}", wording.availability(available), releases.everything() & ~available)
+    return Requirement(
+        "target", f"the target {arch}", wording.availability(available), releases.everything() & ~available
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -91,7 +93,9 @@ def judge(entry: Entry, requirements: Sequence[Requirement]) -> Iterator[Judgeme
         return
     certain = [r for r in requirements if not r.doubt]
 
-    def say(code: str, headline: str, cause: Requirement | None, fix: str, why: str = "", needs: Release | None = None) -> Judgement:
+    def say(
+        code: str, headline: str, cause: Requirement | None, fix: str, why: str = "", needs: Release | None = None
+    ) -> Judgement:
         why = why or str(cause or "")
         location: Location | None = cause.location if cause else None
         message = f"{entry.name} {headline}" + f": {why}" * bool(why)

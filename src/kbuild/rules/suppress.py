@@ -20,10 +20,14 @@ def unused(code: str, manifest: str, location: Location) -> Diagnostic:
         message = f"this suppression{f' of {code}' * bool(code)} hides nothing"
     else:
         message = f"this suppression names no rule{did_you_mean(code, RULES)}"
-    return Diagnostic("unused-suppression", RULES["unused-suppression"].severity, message, manifest, None, location, fix="remove it")
+    return Diagnostic(
+        "unused-suppression", RULES["unused-suppression"].severity, message, manifest, None, location, fix="remove it"
+    )
 
 
-def apply_entry_ignores(manifest: Manifest, entries: Sequence[Entry], diagnostics: list[Diagnostic]) -> list[Diagnostic]:
+def apply_entry_ignores(
+    manifest: Manifest, entries: Sequence[Entry], diagnostics: list[Diagnostic]
+) -> list[Diagnostic]:
     """The targets of one kernel share its list, so a code is in use if any of them needs it."""
     listed = {(entry.name, code): (*entry.at, "ignore", n) for entry in entries for n, code in enumerate(entry.ignore)}
     used = {listed.get((diagnostic.entry or "", diagnostic.code)) for diagnostic in diagnostics}
@@ -57,5 +61,7 @@ def apply_config_ignores(config: Config, diagnostics: Iterable[Diagnostic], whol
             ]
             names_one = os.path.isfile(places[0]) and places[0] in whole
             if len(kept) == before and config.document and (names_one or config.root in whole):
-                kept.append(unused(code, config.document.path, location_of(config.document, (*AT, "ignore", key, index))))
+                kept.append(
+                    unused(code, config.document.path, location_of(config.document, (*AT, "ignore", key, index)))
+                )
     return kept

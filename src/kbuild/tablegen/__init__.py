@@ -1,1 +1,1 @@
-"""Asks the real compilers and writes `kbuild/cuda/data`. Run `python -m kbuild.tablegen`."""
+"""Generates the tables in `kbuild/cuda/data` by asking the real compilers. Run `python -m kbuild.tablegen`."""

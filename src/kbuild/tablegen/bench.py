@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from kbuild import files
-from kbuild.cuda import releases, tables, targets
+from kbuild.cuda import headers, instructions, releases, tables, targets
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.toolchain.toolkit import Toolkit
 
@@ -75,7 +75,10 @@ def _pretty(value: Any, indent: str) -> str:
 def write_table(name: str, value: Any) -> None:
     path = Path(tables.DATA_DIR, f"{name}.json")
     files.write_atomically(path, (_pretty(value, "") + "\n").encode())
-    tables.table.cache_clear()
+    # Later generators read this table, through functions that remember the old one.
+    for module in (tables, releases, targets, instructions, headers):
+        for function in vars(module).values():
+            getattr(function, "cache_clear", lambda: None)()
     log(f"wrote {path.name}")
 
 

@@ -51,7 +51,9 @@ def _public_name(definition: Definition, part: str) -> str | None:
         return None
     if not scope:
         return definition.name if part != "cccl" else None
-    hidden = any(name.startswith(("_", "detail", "cuda_cub", "internal")) or not name for name in (*scope, definition.name))
+    hidden = any(
+        name.startswith(("_", "detail", "cuda_cub", "internal")) or not name for name in (*scope, definition.name)
+    )
     return "::".join((*scope, definition.name)) if scope[0] in _ROOTS.get(part, ()) and not hidden else None
 
 

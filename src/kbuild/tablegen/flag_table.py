@@ -39,7 +39,7 @@ def _listed(toolkit: Toolkit, tool: str, options: dict[str, dict[str, Any]]) -> 
                 record["values"] |= set(re.split(r"[|,]", choices[1]))
 
 
-def _accepted(tool: str, probes: Sequence[tuple[str, bool]], toolkit: Toolkit) -> list[bool]:
+def accepted_by(tool: str, probes: Sequence[tuple[str, bool]], toolkit: Toolkit) -> list[bool]:
     def ask() -> list[bool]:
         # With no input file, the tool reads its options and then stops.
         with tempfile.TemporaryDirectory() as scratch:
@@ -62,7 +62,7 @@ def _measure(tool: str, toolkits: Sequence[Toolkit]) -> dict[str, Any]:
     plain = {name: f"{name}=1" if record["value"] else name for name, record in sorted(options.items())}
     probes = [(word, False) for word in plain.values()]
     probes += [(f"{name}={value}", True) for name in plain for value in sorted(options[name]["values"])]
-    verdicts = bench.in_parallel(functools.partial(_accepted, tool, probes), toolkits)
+    verdicts = bench.in_parallel(functools.partial(accepted_by, tool, probes), toolkits)
     accepted = {
         probe: releases.encode(releases.set_of(t.release for t, ok in zip(toolkits, column, strict=True) if ok))
         for probe, column in zip(probes, zip(*verdicts, strict=True), strict=True)

@@ -30,7 +30,9 @@ class FrontEnd:
         if self.lender is not self.toolkit:
             command += [f"-I{folder}" for folder in self.toolkit.include_dirs]
             parts = {"MAJOR": self.release.major, "MINOR": self.release.minor}
-            text = "".join(f"#undef __CUDACC_VER_{p}__\n#define __CUDACC_VER_{p}__ {n}\n" for p, n in parts.items()) + text
+            text = (
+                "".join(f"#undef __CUDACC_VER_{p}__\n#define __CUDACC_VER_{p}__ {n}\n" for p, n in parts.items()) + text
+            )
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "probe.cu").write_text(text)
             return subprocess.run(

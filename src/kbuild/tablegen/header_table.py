@@ -31,7 +31,9 @@ _INTEGER = re.compile(r"\d+U?L*")
 
 
 def shipped_by(toolkit: Toolkit) -> set[str]:
-    found = (path.relative_to(folder) for folder in toolkit.include_dirs for path in folder.rglob("*") if path.is_file())
+    found = (
+        path.relative_to(folder) for folder in toolkit.include_dirs for path in folder.rglob("*") if path.is_file()
+    )
     names = (name.as_posix() for name in found if name.parts[0] != "cccl")
     return {name for name in names if not _OPTIONAL.match(name) and not _PRIVATE.search(name)}
 
@@ -115,7 +117,13 @@ def generate(toolkits: Sequence[Toolkit]) -> None:
         if not has_whole_cccl(toolkit):
             bit, next_bit = releases.only(toolkit.release), releases.only(following.release)
             for found in (shipped, *(macros for header, macros in defined.items() if "/" in header)):
-                found.update({name: where & ~bit | bit * bool(where & next_bit) for name, where in found.items() if found is not shipped or name.startswith(("cuda/", "nv/"))})
+                found.update(
+                    {
+                        name: where & ~bit | bit * bool(where & next_bit)
+                        for name, where in found.items()
+                        if found is not shipped or name.startswith(("cuda/", "nv/"))
+                    }
+                )
     measured = {target for by_target in predefined.values() for target in by_target}
     record = {
         "headers": _grouped(shipped),

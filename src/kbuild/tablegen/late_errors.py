@@ -34,14 +34,19 @@ def _witnesses(measured: Measured) -> dict[str, tuple[str, int]]:
 def _unlowered(ptxas: Ptxas, statements: Sequence[str], target: str) -> list[str]:
     # One kernel may not mix the two kinds of CTA group.
     paired = [text for text in statements if "cta_group::2" in text]
-    return [*ptxas.unlowered(paired, target), *ptxas.unlowered([t for t in statements if "cta_group::2" not in t], target)]
+    return [
+        *ptxas.unlowered(paired, target),
+        *ptxas.unlowered([t for t in statements if "cta_group::2" not in t], target),
+    ]
 
 
 def _of_targets(measured: Measured, toolkits: Sequence[Toolkit], names: Sequence[str]) -> list[tuple[str, int]]:
     assemblers = {toolkit.release: Ptxas(toolkit) for toolkit in toolkits}
     witnesses, found = _witnesses(measured), []
     for target in names:
-        (newest_bit, newest), *older = [(1 << bit, assemblers[at]) for bit, (name, at) in enumerate(bench.cells()) if name == target][::-1]
+        (newest_bit, newest), *older = [
+            (1 << bit, assemblers[at]) for bit, (name, at) in enumerate(bench.cells()) if name == target
+        ][::-1]
         for text in _unlowered(newest, [text for text, (_, mask) in witnesses.items() if mask & newest_bit], target):
             del witnesses[text]
         sound: dict[str, list[tuple[str, int]]] = {}
@@ -52,7 +57,10 @@ def _of_targets(measured: Measured, toolkits: Sequence[Toolkit], names: Sequence
                     accepted = {text: mask for text, _, mask in measured[name] if mask & newest_bit}
                     malformed = _unlowered(newest, list(accepted), target)
                     sound[name] = [(text, mask) for text, mask in accepted.items() if text not in malformed]
-                found += [(text, bit) for text in _unlowered(ptxas, [text for text, mask in sound[name] if mask & bit], target)]
+                found += [
+                    (text, bit)
+                    for text in _unlowered(ptxas, [text for text, mask in sound[name] if mask & bit], target)
+                ]
         bench.log(f"lowered the witnesses on {target}; {len(found)} failures so far")
     return found
 

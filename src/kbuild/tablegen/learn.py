@@ -102,7 +102,9 @@ def rules(measured: Mapping[Features, int]) -> list[tuple[Conditions, int]]:
     return _without_redundant(found, classes)
 
 
-def _without_redundant(found: list[tuple[Conditions, int, int]], classes: dict[int, int]) -> list[tuple[Conditions, int]]:
+def _without_redundant(
+    found: list[tuple[Conditions, int, int]], classes: dict[int, int]
+) -> list[tuple[Conditions, int]]:
     kept = list(found)
     cells = [1 << bit for bit in range(found[0][1].bit_length())]
     # Cells that every class treats alike need checking once.

@@ -29,7 +29,9 @@ def _cells(part: str, tier: str, release: Release) -> dict[int, str]:
     def tier_of(target: str) -> str:
         return f"sm_{max((n for n in numbers if n <= int(target[3:].rstrip('af'))), default=numbers[0])}"
 
-    return {1 << bit: target for bit, (target, at) in enumerate(bench.cells()) if at == release and tier_of(target) == tier}
+    return {
+        1 << bit: target for bit, (target, at) in enumerate(bench.cells()) if at == release and tier_of(target) == tier
+    }
 
 
 def _survey(job: Job) -> dict[str, Any]:
@@ -40,11 +42,15 @@ def _existing(candidates: dict[str, list[str]], job: Job) -> list[str]:
     return list(declarations.existing(*job, candidates[job[1]]))
 
 
-def _wrapper_masks(wrappers: Iterable[Wrapper], cells: dict[int, str], release: Release, masks: dict[tuple[str, int], int]) -> None:
+def _wrapper_masks(
+    wrappers: Iterable[Wrapper], cells: dict[int, str], release: Release, masks: dict[tuple[str, int], int]
+) -> None:
     for name, count, blocks in wrappers:
         for bit, target in cells.items():
             needs = (need for text, widths in blocks for need in ptx_needs.of_asm(text, widths, target))
-            if masks[name, count] & bit or not any(need.fails_on & releases.only(release) and not need.doubt for need in needs):
+            if masks[name, count] & bit or not any(
+                need.fails_on & releases.only(release) and not need.doubt for need in needs
+            ):
                 masks[name, count] |= bit
 
 
@@ -83,8 +89,14 @@ def generate(toolkits: Sequence[Toolkit]) -> None:
             _wrapper_masks(wrappers, _cells(part, tier, release), release, wrapped)
     bench.log("surveyed the headers")
 
-    macros = {name for header in ("cuda.h", "cuda_fp4.h", "math_constants.h", headers.IMPLICIT) for name, _, _ in headers.defined_by(header)}
-    candidates = {part: sorted(name for name, mask in seen[part].items() if mask != everywhere) for part in ("core", "cccl")}
+    macros = {
+        name
+        for header in ("cuda.h", "cuda_fp4.h", "math_constants.h", headers.IMPLICIT)
+        for name, _, _ in headers.defined_by(header)
+    }
+    candidates = {
+        part: sorted(name for name, mask in seen[part].items() if mask != everywhere) for part in ("core", "cccl")
+    }
     candidates["core"] = sorted({*candidates["core"], *(name for name in macros if name[0] != "_")})
     probes = [job for job in jobs if job[1] in candidates]
     declared: dict[str, int] = defaultdict(int)
@@ -114,7 +126,8 @@ def generate(toolkits: Sequence[Toolkit]) -> None:
         "wrappers": {
             name: {str(count): bench.support_of_mask(mask) for count, mask in found.items()}
             for name, found in wrappers_of.items()
-            if set(found.values()) != {declared.get(name, everywhere)} and (name not in overloads or len(overloads[name]) == 1)
+            if set(found.values()) != {declared.get(name, everywhere)}
+            and (name not in overloads or len(overloads[name]) == 1)
         },
         "device_functions": " ".join(sorted(overloads)),
         "implicit": " ".join(name for name in sorted(seen["implicit"]) if declared.get(name, everywhere) != everywhere),

@@ -81,7 +81,10 @@ class Ptxas:
         lines = {int(line) - opening.count("\n") - 1 for file, line, _, _ in _MESSAGE.findall(said) if file == "m.ptx"}
         blamed = [text for index, text in enumerate(statements) if index in lines]
         if blamed:
-            return [*blamed, *self.unlowered([text for index, text in enumerate(statements) if index not in lines], target)]
+            return [
+                *blamed,
+                *self.unlowered([text for index, text in enumerate(statements) if index not in lines], target),
+            ]
         middle = len(statements) // 2
         return [*self.unlowered(statements[:middle], target), *self.unlowered(statements[middle:], target)]
 

@@ -18,7 +18,7 @@ from kbuild.tablegen.learn import Conditions, Features
 from kbuild.tablegen.oracle import Ptxas
 from kbuild.toolchain.toolkit import Toolkit
 
-_PER_LINE = 20_000
+PER_LINE = 20_000
 _MEASURED_PER_NAME = 1500
 _HOPELESS = re.compile("syntax error|^Unknown modifier|crashed")
 # Forms that only an assembler's leniency lets by, and that fail to lower in many ways.
@@ -150,7 +150,9 @@ class Generator:
             parents = sorted(text for features, text in evidence.examples.items() if evidence.masks[features])
             own = sorted({word for text in parents for word in text[len(name) : -1].split(" ")[0].split(".")[1:]})
             for _ in range(min(1000 + 4 * len(parents), 12_000) if parents else 0):
-                mutants.append(harvest.mutate(self.dice.choice(parents), own, vocabulary or own or ["b32"], name, self.dice))
+                mutants.append(
+                    harvest.mutate(self.dice.choice(parents), own, vocabulary or own or ["b32"], name, self.dice)
+                )
         return mutants
 
     def _vocabulary(self, candidates: Iterable[str]) -> list[str]:
@@ -168,23 +170,31 @@ class Generator:
     def explore(self) -> None:
         seeds = harvest.from_folders([*(d for t in self.toolkits for d in t.include_dirs), *self.real_code])
         bench.log(f"{len(seeds)} statements from real code")
-        candidates = [text for pattern in self.patterns for text in grammar.expand(pattern, _PER_LINE, self.dice)]
+        candidates = [text for pattern in self.patterns for text in grammar.expand(pattern, PER_LINE, self.dice)]
         # Older releases are judges too, or a form that has since been removed would never be measured.
         self._study([*seeds, *candidates], [*self.toolkits[::-5], self.toolkits[0]][:4])
         vocabulary = self._vocabulary([*seeds, *candidates])
         # First with any modifier that ptxas knows, and then with each instruction's own.
         for words in (vocabulary, []):
             names = [name for name, evidence in self.evidence.items() if evidence.masks]
-            rules = dict(zip(names, bench.in_parallel(learn.rules, [self.evidence[n].masks for n in names]), strict=True))
+            rules = dict(
+                zip(names, bench.in_parallel(learn.rules, [self.evidence[n].masks for n in names]), strict=True)
+            )
             again = [text for pattern in self.patterns for text in grammar.sample(pattern, 1500, self.dice)]
             masks = self._study([*self._mutants(words), *again], self.toolkits[-1:])
             forms = {statement: form_of(statement, self.names) for statement in masks}
-            wrong = [s for s, form in forms.items() if form.name in rules and _predicted(rules[form.name], form) != masks[s]]
-            bench.log(f"the rules so far were wrong about {len(wrong)} of these, such as {wrong[:: len(wrong) // 5 + 1]}")
+            wrong = [
+                s for s, form in forms.items() if form.name in rules and _predicted(rules[form.name], form) != masks[s]
+            ]
+            bench.log(
+                f"the rules so far were wrong about {len(wrong)} of these, such as {wrong[:: len(wrong) // 5 + 1]}"
+            )
 
     def lower(self) -> None:
         measured = {
-            name: [(text, f, seen.masks[f]) for f, text in seen.examples.items() if seen.masks[f] and not _ODD.search(text)]
+            name: [
+                (text, f, seen.masks[f]) for f, text in seen.examples.items() if seen.masks[f] and not _ODD.search(text)
+            ]
             for name, seen in self.evidence.items()
         }
         for statement, cells in late_errors.find(measured, self.toolkits).items():
@@ -210,7 +220,9 @@ class Generator:
             errors = dict(zip(texts, ptxas.errors(texts, "sm_90", lowest), strict=True))
             before = max(v for v in map(releases.ptx_isa, releases.known()) if v < releases.named(isa))
             for name, when, witnesses in items:
-                needs = [{match.groups() for m in errors[text] if (match := _NEEDS_ISA.search(m))} for text in witnesses]
+                needs = [
+                    {match.groups() for m in errors[text] if (match := _NEEDS_ISA.search(m))} for text in witnesses
+                ]
                 for feature, version in sorted(set.intersection(*needs)):
                     if before < releases.named(version) <= releases.named(isa):
                         explanations[name, when] = {"feature": feature, "isa": version}
@@ -232,7 +244,9 @@ class Generator:
             }
         registers = ptx_modules.special_registers()
         reads = measure([read for found in registers.values() for read in found], self.toolkits)
-        plain = {name: functools.reduce(operator.or_, (reads[read] for read in found)) for name, found in registers.items()}
+        plain = {
+            name: functools.reduce(operator.or_, (reads[read] for read in found)) for name, found in registers.items()
+        }
         for name, mask in {**plain, **ptx_modules.directive_masks(self.toolkits)}.items():
             if mask:
                 result[name] = {"rules": [{"when": "", "on": bench.support_of_mask(mask)}]}

@@ -51,7 +51,9 @@ def _ask(program: str) -> tuple[str, list[str], list[str]]:
     environment = {name: value for name, value in os.environ.items() if not name.endswith(("CPATH", "INCLUDE_PATH"))}
 
     def said(*arguments: str) -> str:
-        done = subprocess.run([program, *arguments], capture_output=True, timeout=60, env={**environment, "LC_ALL": "C"})
+        done = subprocess.run(
+            [program, *arguments], capture_output=True, timeout=60, env={**environment, "LC_ALL": "C"}
+        )
         return os.fsdecode(done.stdout + done.stderr)
 
     verbose = said("-E", "-v", "-x", "c++", os.devnull)
@@ -77,4 +79,6 @@ def host(chosen: str | None, default: str) -> HostCompiler:
             version, parts, folders = _ask(program)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ToolchainError(f"the host compiler {program} does not run: {error}") from None
-    return HostCompiler(program, files.digest(f"{version} {of_files([real, *map(Path, parts)])}".encode()), tuple(folders))
+    return HostCompiler(
+        program, files.digest(f"{version} {of_files([real, *map(Path, parts)])}".encode()), tuple(folders)
+    )

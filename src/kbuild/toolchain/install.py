@@ -58,7 +58,7 @@ def _install_wheels(release: Release, folder: Path) -> None:
 def _install_conda(conda: str, release: Release, folder: Path) -> str | None:
     platform = "linux-aarch64" if os.uname().machine == "aarch64" else "linux-64"
     packages = [f"cuda-version={release}", *(name.format(platform=platform) for name in _CONDA_PACKAGES)]
-    problem = _run([conda, "create", "--yes", "--quiet", "--prefix", str(folder), "-c", "conda-forge", *packages])
+    problem = _run([conda, "create", "--yes", "--prefix", str(folder), "-c", "conda-forge", *packages])
     if problem:
         shutil.rmtree(folder, ignore_errors=True)
     return problem

@@ -71,9 +71,7 @@ def assemble(roots: list[Path], origin: str, nvcc: Path | None = None) -> Toolki
     ptxas = _first(roots, "bin/ptxas")
     library_dirs = [folder for root in roots for folder in (root / "lib64", root / "lib") if folder.is_dir()]
     library_dirs += [folder for root in roots for folder in root.glob("lib/*-linux-gnu")]
-    include_dirs = [
-        folder for root in roots for folder in (root / "include", root / "include/cccl") if folder.is_dir()
-    ]
+    include_dirs = [folder for root in roots for folder in (root / "include", root / "include/cccl") if folder.is_dir()]
     version = tool_version(tool) if (tool := nvcc or ptxas) else None
     builtins = _first(library_dirs, "libnvrtc-builtins.so.*.*")
     nvrtc_version = ".".join(builtins.name.split(".")[2:4]) if builtins else None

@@ -1,0 +1,67 @@
+"""Builds a sample with ninja and nvcc, alone or behind ccache or sccache."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shlex
+import socket
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from common import Timing, manifests, nvcc_flags, timed
+
+from kbuild.toolchain.toolkit import Toolkit
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return int(listener.getsockname()[1])
+
+
+def kernels(root: Path, toolkit: Toolkit) -> Iterator[tuple[str, Path, list[str]]]:
+    """Each entry's kernel, with relative paths so that a peer can hit from another checkout."""
+    for path in manifests(root):
+        data, folder = json.loads(path.read_bytes()), path.parent.relative_to(root)
+        for entry in data["libraries"]:
+            flags = [
+                *nvcc_flags(data, entry, toolkit.release),
+                *(f"-I{folder / d}" for d in data["common"]["include_dirs"]),
+            ]
+            yield entry["name"], folder / entry["sources"][0], flags
+
+
+def ninja(
+    root: Path, toolkit: Toolkit, jobs: int, launcher: str = "", environment: Mapping[str, object] = {}
+) -> Timing:
+    # ccache caches a cubin only if -c is there too.
+    mode = "-c -cubin" if launcher == "ccache" else "-cubin"
+    lines = [f"rule nvcc\n  command = {launcher} {toolkit.nvcc} {mode} $flags -MD -MF $out.d $in -o $out"]
+    lines.append("  depfile = $out.d\n  deps = gcc")
+    for index, (name, source, flags) in enumerate(kernels(root, toolkit)):
+        lines.append(f"build ninja-out/{index}-{name}.cubin: nvcc {source}\n  flags = {shlex.join(flags)}")
+    (root / "build.ninja").write_text("\n".join(lines) + "\n")
+    return timed(["ninja", f"-j{jobs}"], root, environment)
+
+
+def ccache(root: Path, cache: Path) -> dict[str, object]:
+    return {"CCACHE_DIR": cache, "CCACHE_BASEDIR": root, "CCACHE_NOHASHDIR": 1, "CCACHE_DEPEND": 1}
+
+
+@contextlib.contextmanager
+def sccache(root: Path, storage: Mapping[str, object]) -> Iterator[dict[str, object]]:
+    environment = {**storage, "SCCACHE_BASEDIRS": root, "SCCACHE_SERVER_PORT": free_port()}
+    timed(["sccache", "--start-server"], root, environment)
+    try:
+        yield environment
+    finally:
+        said = timed(["sccache", "--stop-server"], root, environment).output
+        print(
+            "  sccache:",
+            "; ".join(
+                " ".join(line.split())
+                for line in said.splitlines()
+                if line.startswith(("Cache hits  ", "Cache misses  "))
+            ),
+        )

@@ -1,0 +1,173 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from kbuild import files
+from kbuild.compiler.choose import choose
+from kbuild.cuda import releases
+from kbuild.manifest.validate import schema
+from kbuild.toolchain import discover, install
+
+REPOSITORY = Path(__file__).parent.parent
+# Downloads are kept here between runs.
+TOOLS = Path(os.environ.get("KBUILD_TESTS_TOOLS") or REPOSITORY / ".toolchains")
+KBUILD = [sys.executable, "-m", "kbuild"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("KBUILD_TESTS_FORBID_SKIPS") and "no GPU" not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"this skip is not allowed in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "NVCC_", "KBUILD_REMOTE", "KBUILD_CACHE", "GIT_")) or name in (
+                "COLUMNS",
+                "FORCE_COLOR",
+                "CPATH",
+            ):
+                patch.delenv(name)
+        patch.setenv("KBUILD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("KBUILD_TOOLCHAIN_DIR", str(TOOLS))
+        patch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+        yield
+
+
+@pytest.fixture(scope="session")
+def toolkit():
+    """The one that the `dev` extra installs."""
+    if not discover.host_compiler():
+        pytest.skip("nvcc needs g++")
+    return choose("nvcc", None, None).toolkit
+
+
+@pytest.fixture(scope="session")
+def release():
+    """Installs a release: its wheels, and with `nvcc=True` its nvcc too."""
+
+    def installed(name, nvcc=False):
+        if nvcc and not (install.conda_program() and discover.host_compiler()):
+            pytest.skip("nvcc 12 needs micromamba or conda, and g++")
+        return install.install(releases.named(name), print, nvcc=nvcc)
+
+    return installed
+
+
+@pytest.fixture(scope="session")
+def conda_package():
+    def prefix(spec):
+        if not (conda := install.conda_program()):
+            pytest.skip(f"{spec} comes from conda-forge, which needs micromamba or conda")
+        folder = TOOLS / spec.replace("=", "-")
+        with files.locked(TOOLS / f".{folder.name}.lock"):
+            if not (folder / "complete").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                subprocess.run([conda, "create", "-y", "-q", "-p", folder, "-c", "conda-forge", spec], check=True)
+                (folder / "complete").touch()
+        return folder
+
+    return prefix
+
+
+class Project:
+    """A folder with a cache of its own, and the real command line."""
+
+    def __init__(self, root, cache):
+        self.root, self.cache = root, cache
+        self.environment = {"KBUILD_CACHE_DIR": str(cache)}
+        root.mkdir(parents=True)
+
+    def write(self, name, content):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    def read(self, name):
+        return (self.root / name).read_bytes()
+
+    def manifest(self, *kernels, **common):
+        default = {"name": "k", "sources": ["k.cu"], "targets": ["sm_100a"], "min_cuda": "12.8"}
+        listed = [{**default, **kernel} for kernel in kernels or [{}]]
+        self.write("build.json", json.dumps({"schema": "kbuild/1", **common, "kernels": listed}, indent=2))
+
+    def script(self, name, body):
+        path = self.write(name, f"#!/bin/sh\n{body}\n")
+        path.chmod(0o755)
+        return path
+
+    def start(self, *arguments, command=KBUILD, **environment):
+        variables = {**os.environ, **self.environment, **{name: str(value) for name, value in environment.items()}}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([*command, *map(str, arguments)], cwd=self.root, env=variables, **pipes)
+
+    def run(self, *arguments, status=0, **options):
+        process = self.start(*arguments, **options)
+        out, err = process.communicate()
+        assert "Traceback" not in err, err
+        assert status is None or process.returncode == status, out + err
+        return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+    def json(self, command, *arguments, status=None, **options):
+        result = json.loads(self.run(command, *arguments, "--format=json", status=status, **options).stdout)
+        if name := {"compile": "compile", "check": "check", "scan": "check", "verify": "check"}.get(command):
+            jsonschema.validate(result, schema(f"{name}-output"))
+        return result
+
+    def codes(self, *arguments, **options):
+        return [found["code"] for found in self.json("check", *arguments, **options)["diagnostics"]]
+
+    def build(self, *arguments, **options):
+        """Compiles the one entry, and returns its status and its cubin."""
+        (entry,) = self.json("compile", *arguments, status=0, **options)["entries"]
+        return entry["status"], self.read(entry["outputs"][0])
+
+    def by_hand(self, toolkit, *flags, source="k.cu", **environment):
+        command = [str(toolkit.nvcc), "-cubin", "-gencode=arch=compute_100a,code=sm_100a"]
+        self.run(*flags, source, "-o", "by-hand.cubin", command=command, **environment)
+        return self.read("by-hand.cubin")
+
+    def elsewhere(self, name="elsewhere", own_cache=False):
+        other = Project(
+            self.root.parent / name / "project", self.root.parent / name / "cache" if own_cache else self.cache
+        )
+        shutil.copytree(self.root, other.root, dirs_exist_ok=True)
+        other.environment = {**self.environment, **other.environment}
+        return other
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "project", tmp_path / "cache")
+
+
+@pytest.fixture
+def examples(project):
+    for name in ("manifests", "kernels_src", "docs"):
+        shutil.copytree(REPOSITORY / name, project.root / name)
+    return project
+
+
+@pytest.fixture
+def assess(tmp_path):
+    """Analyses one source in this process."""
+    from kbuild.checker.assess import assess_one
+    from kbuild.manifest.model import Entry, Flags, Source
+
+    def assessed(text, arch="sm_100a", flags=(), name="k.cu", thorough=False):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        entry = Entry(str(tmp_path / "m.json"), "k", arch, (Source(name),), Flags().plus(flags), (), None)
+        return assess_one(entry, None, thorough=thorough)
+
+    return assessed

@@ -1,0 +1,127 @@
+"""Our preprocessor against the real one, on generated inputs, and its limits."""
+
+import os
+import random
+import subprocess
+
+import pytest
+from samples import NEEDS_12_9, PLAIN
+
+from kbuild.analysis import macros, settings
+from kbuild.analysis.expansion import Expansion, LiveText
+from kbuild.analysis.expression import TOKEN
+from kbuild.analysis.library import Library
+from kbuild.analysis.preprocess import Pass
+from kbuild.cuda import targets
+
+PLAIN_MACROS, CALLS = ["A", "B", "C"], {"F": 1, "G": 2, "V": 3}
+
+
+def expression(dice, depth=3):
+    if depth == 0 or dice.random() < 0.2:
+        return dice.choice(["0", "1", "7", "0x10", "3u", "010", "'a'", "N", "M", "UNSET", "defined A", "defined(F)"])
+    a, b, c = (expression(dice, depth - 1) for _ in range(3))
+    symbol = dice.choice("+ - * < > <= == != && || & | ^".split())  # noqa: SIM905
+    return dice.choice(
+        [
+            f"{a} {symbol} {b}",
+            f"({a} {symbol} {b})",
+            f"! {a}",
+            f"- {a}",
+            f"({a} ? {b} : {c})",
+            f"({a}) / 3",
+            f"({a}) % 5",
+            f"(({a}) >> 1)",
+        ]
+    )
+
+
+def text(dice, words, depth=2):
+    parts = []
+    for _ in range(dice.randrange(4)):
+        name = dice.choice(list(CALLS))
+        call = f"{name}({', '.join(text(dice, words, depth - 1) for _ in range(CALLS[name]))})" if depth else "y"
+        parts.append(dice.choice([*words, *PLAIN_MACROS, "word", "+", '"A \\" // s"', "/* A */", "\\\n", call, call]))
+    return " ".join(parts)
+
+
+def program(dice, depth=2):
+    lines = []
+    for _ in range(dice.randrange(2, 7)):
+        name = dice.choice(PLAIN_MACROS)
+        choices = [
+            f"#undef {name}\n#define {name} [ {text(dice, [])} ]",
+            f"#undef F\n#define F(a) {text(dice, ['a', '#a'])}",
+            f"#undef G\n#define G(a, b) {text(dice, ['a', 'b', 'x##y', '#b'])}",
+            f"#undef V\n#define V(a, ...) {text(dice, ['a', '__VA_ARGS__', '#__VA_ARGS__', '__VA_OPT__(a)'])}",
+            f"#undef N\n#define N ({dice.randrange(9)} + M)",
+            f"#undef {name}",
+            f"begin {text(dice, [])} ; // {name}",
+            f"begin {text(dice, [])} ;",
+        ]
+        if depth:
+            branches = [program(dice, depth - 1) for _ in range(3)]
+            choices += [
+                f"# if {expression(dice)}\n{branches[0]}\n#elif {expression(dice)}\n{branches[1]}\n#else\n{branches[2]}\n#endif"
+            ] * 3
+        lines.append(dice.choice(choices))
+    return "\n".join(lines)
+
+
+def tokens(preprocessed):
+    """White space inside a stringified argument is the one thing that compilers differ on."""
+    return [token.replace(" ", "") for token in TOKEN.findall(preprocessed)]
+
+
+@pytest.mark.usefixtures("toolkit")
+def test_it_agrees_with_the_real_preprocessor(tmp_path):
+    path, dice = tmp_path / "k.cu", random.Random(0)
+    for _ in range(300):
+        path.write_text(program(dice) + "\n")
+        theirs = subprocess.run(
+            ["g++", "-E", "-P", "-w", "-x", "c++", path], capture_output=True, text=True, check=True
+        ).stdout
+        run = Pass(Library(), settings.of_flags((), "/", ()), "sm_90", targets.available("sm_90")).run(str(path), "/")
+        assert tokens(Expansion(run, LiveText(run.chunks)).text) == tokens(theirs), path.read_text()
+
+
+def test_pasting_handles_empty_arguments_and_the_gnu_comma():
+    defined = {m.name: m for m in map(macros.define, ["P(a, b, c) a##b##c", "L(f, ...) (f, ##__VA_ARGS__)"])}
+    expanded = macros.Expander(defined.get).expand(list(macros.tokenize("P(x,,z) P(,,) P(,1,2) L(a) L(a, b)")))
+    assert macros.spelled(expanded).split() == ["xz", "12", "(a)", "(a,", "b)"]
+
+
+BOMB = "#define A0 asm\n" + "".join(f"#define A{n + 1} A{n} A{n}\n" for n in range(40)) + "A40"
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ('#include "k.cu"\n', "includes nest deeper"),
+        ("#if 1\n", "no #endif"),
+        ("#endif\n", "has no #if"),
+        (BOMB, "macros expand to more"),
+        ("#define F(x) x asm\n" + "F(" * 300 + ")" * 300, "nest deeper"),
+        ("namespace a {" * 200 + NEEDS_12_9, "nest deeper"),
+        (bytes(range(4)) * 100, "binary file"),
+        (PLAIN.encode("utf-16"), "UTF-16"),
+    ],
+    ids=lambda value: value if len(value) < 30 else "",
+)
+def test_what_is_past_a_limit_is_refused_by_name(source, cause, assess):
+    assessment = assess(source)
+    (diagnostic,) = assessment.diagnostics
+    assert (diagnostic.code, assessment.result.certain) == ("unreadable-source", False)
+    assert cause in diagnostic.message
+
+
+@pytest.mark.parametrize(
+    "tail", ["/* never closed", '"never closed', 'R"x(never closed', "{" * 3000, "(" * 3000, "\\", "a<" * 3000]
+)
+def test_what_is_left_open_hides_nothing_before_it(tail, assess):
+    assert str(assess(NEEDS_12_9 + tail).result.floor) == "12.9"
+
+
+def test_a_named_pipe_is_not_waited_on(tmp_path, assess):
+    os.mkfifo(tmp_path / "pipe.h")
+    assert "not a regular file" in assess('#include "pipe.h"\n').diagnostics[0].message
