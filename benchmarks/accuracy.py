@@ -31,7 +31,8 @@ def forms(seed: int = 1) -> None:
         print(f"{title}: {len(statements)} forms, {len(found)} pairs, {len(found) - len(wrong)} exact", end="; ")
         print(f"{len({one.statement for one in wrong})} forms with an inexact pair", end="; ")
         print(
-            f"{sum(one.is_false_error for one in found)} false errors; {sum(not one.ours.certain for one in wrong)} possible"
+            f"{sum(one.is_false_error for one in found)} false errors; "
+            f"{sum(not one.ours.certain for one in wrong)} possible"
         )
         for one in list({one.statement: one for one in wrong}.values())[:12]:
             print("  ", one)
@@ -41,7 +42,8 @@ def _report(output: str) -> Any:
     found = json.loads(output[output.index("{\n") :])
     trials = collections.Counter(trial["status"] for entry in found["entries"] for trial in entry["trials"])
     print(
-        f"{len(found['entries'])} entries, {sum(e['certain'] for e in found['entries'])} certain; trials: {dict(trials)}"
+        f"{len(found['entries'])} entries, {sum(e['certain'] for e in found['entries'])} certain; "
+        f"trials: {dict(trials)}"
     )
     for diagnostic in found["diagnostics"]:
         if diagnostic["code"] in ("static-disagreement", "fails-to-build"):

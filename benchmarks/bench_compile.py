@@ -34,9 +34,8 @@ def cold() -> None:
         report(f"cold, {engine} ({ours.output.splitlines()[-1]})", ours.seconds, "ninja + nvcc", plain)
         if engine == "nvcc":
             theirs = {path.read_bytes() for path in (root / "ninja-out").glob("*.cubin")}
-            print(
-                f"  {sum(path.read_bytes() in theirs for path in (root / 'out').rglob('*.cubin'))} cubins are byte-identical"
-            )
+            same = sum(path.read_bytes() in theirs for path in (root / "out").rglob("*.cubin"))
+            print(f"  {same} cubins are byte-identical")
 
 
 def warm() -> None:

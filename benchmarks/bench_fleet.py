@@ -98,7 +98,8 @@ def overhead(count: int = 5000) -> None:
         scheduler = running.scheduler_seconds()
     client = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
     print(
-        f"cluster, ms a job: wall {seconds / count * 1000:.1f}, client CPU {client / count * 1000:.1f}, scheduler CPU {scheduler / count * 1000:.1f}"
+        f"cluster, ms a job: wall {seconds / count * 1000:.1f}, client CPU {client / count * 1000:.1f}, "
+        f"scheduler CPU {scheduler / count * 1000:.1f}"
     )
 
 

@@ -90,7 +90,7 @@ def check(*selectors: Selector, arch: str | Sequence[str] = ()) -> CheckResult:
     from kbuild.report import machine
 
     settings = config.load()
-    report = run.check(list(map(os.fspath, selectors)), _listed(arch), settings)
+    report = run.check([os.fspath(selector) for selector in selectors], _listed(arch), settings)
     found = machine.fields(baseline.apply(report, settings.baseline) if settings.baseline else report)
     entries = (CheckedEntry(**{**entry, "builds_on": tuple(entry["builds_on"])}) for entry in found["entries"])
     return CheckResult(tuple(entries), tuple(Diagnostic(**diagnostic) for diagnostic in found["diagnostics"]))
@@ -111,7 +111,7 @@ def compile(
     from kbuild.compiler.session import Options
 
     settings = config.load()
-    picked = pick(list(map(os.fspath, selectors)), _listed(arch), settings)
+    picked = pick([os.fspath(selector) for selector in selectors], _listed(arch), settings)
     folder = None if out is None else os.path.abspath(out)
     request = Request(
         _one_of(emit, "cubin", "ptx", "so"), _one_of(engine, "auto", "nvcc", "nvrtc"), folder, cuda=_release(cuda)

@@ -155,7 +155,7 @@ class Expander:
         return arguments, token or Token(")")
 
     def _substituted(self, body: Sequence[Token], macro: Macro, arguments: dict[str, list[Token]]) -> list[Token]:
-        parameters = macro.parameters or ()
+        parameters = macro.parameters or []
         expanded: dict[str, list[Token]] = {}
 
         def expansion(name: str) -> list[Token]:

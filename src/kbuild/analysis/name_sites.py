@@ -28,7 +28,7 @@ class _Names:
         self._target = unit.run.target
         self._available = targets.available(self._target)
         self._declared = names.declared(self._target)
-        self._aliases = dict(_NAMESPACE_ALIAS.findall(self._text))
+        self._aliases: dict[str, str] = dict(_NAMESPACE_ALIAS.findall(self._text))
         self._opened = [self._unaliased(name) for name in _USING_NAMESPACE.findall(self._text)]
         unseen = next((event.text for event in unit.run.missing_headers if event.text[0] == '"'), "")
         self._unseen = f"{unseen} was not found, and may define it" if unseen else ""

@@ -47,7 +47,7 @@ def _vocabulary(file: SourceFile) -> _Vocabulary:
 
 
 def suspect_words(run: Pass, made: str = "") -> set[str]:
-    """The words of the unit, and of what its macros `made`, that may name something which a release of its target lacks."""
+    """The words of the unit, and of what its macros `made`, that may name something which a release lacks."""
     parts = [_vocabulary(file) for file in run.files.values()]
     parts.append(_vocabulary_of(" ".join((*run.settings.definitions, made))))
     suspects = names.suspects(run.target)

@@ -236,7 +236,7 @@ class Scope(NamedTuple):
     def arguments(self, text: str) -> list[Value | str]:
         return [self.type(argument) or self.value(argument) for argument in syntax.split_arguments(text)]
 
-    def bind(self, template: Definition, arguments: Sequence[Value | str], deduced: Bindings = {}) -> Bindings:
+    def bind(self, template: Definition, arguments: Sequence[Value | str], deduced: Bindings | None = None) -> Bindings:
         """A template's parameters: from the arguments, else from deduction, else from their defaults."""
         bindings: dict[str, Value | str] = {}
         declared = [other.template_parameters for other in self.program.structure.named[template.name][:8]]
@@ -248,7 +248,7 @@ class Scope(NamedTuple):
                 break
             if index < len(arguments):
                 bindings[parameter.name] = arguments[index]
-            elif parameter.name in deduced:
+            elif deduced and parameter.name in deduced:
                 bindings[parameter.name] = deduced[parameter.name]
             elif default := parameter.default or next(filter(None, defaults), ""):
                 bindings[parameter.name] = next(iter(self.inside(template, dict(bindings)).arguments(default)), UNKNOWN)

@@ -49,7 +49,7 @@ def _profile_settings() -> dict[str, Any]:
     for path, section in sources:
         parser = configparser.RawConfigParser()
         parser.read(os.path.expanduser(path))
-        found.update(parser[section] if section in parser else {})
+        found.update(parser.items(section) if parser.has_section(section) else ())
     settings: dict[str, Any] = {}
     if "region" in found and not os.environ.keys() & {"AWS_REGION", "AWS_DEFAULT_REGION"}:
         settings["region"] = found["region"]

@@ -51,7 +51,7 @@ def command_lines(entry: Entry, library: Library) -> Variants:
             source = library.open(entry.locate(name))
         except SourceError:
             return None
-        return source and source.text.encode("latin-1").decode(errors="surrogateescape")
+        return source.text.encode("latin-1").decode(errors="surrogateescape") if source else None
 
     return tuple((flags.expanded(words, read), where) for words, where in _command_lines(entry.flags, entry.arch))
 
@@ -115,7 +115,7 @@ def analyse_all(units: Sequence[Unit], library: Library) -> dict[Unit, Findings]
     import multiprocessing
     from concurrent.futures import ProcessPoolExecutor
 
-    results = {}
+    results: dict[Unit, Findings] = {}
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
         for batch, (found, seen) in zip(batches, pool.map(_analyse_batch, batches), strict=True):
             results.update(zip(batch, found, strict=True))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from kbuild.checker.results import Report
 from kbuild.report import machine
@@ -49,7 +50,7 @@ def show_report(report: Report, output_format: str, verbose: bool) -> None:
 def progress(title: str) -> Iterator[Callable[[int, int], None]]:
     """Yields a function that takes (done, total). There is a bar only on a terminal, and only once there is work."""
     with contextlib.ExitStack() as stack:
-        bars = []
+        bars: list[tuple[Any, Any]] = []
 
         def update(done: int, total: int) -> None:
             if not sys.stderr.isatty():

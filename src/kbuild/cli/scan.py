@@ -52,9 +52,10 @@ def command(
         from kbuild.cli import building, verify
         from kbuild.compiler.session import DEFAULT_TIMEOUT
         from kbuild.proof.verify import Request
+        from kbuild.proof.verify import verify as run_verify
 
         with building.session_options(settings, "verifying", None, DEFAULT_TIMEOUT, None) as session:
-            proofs = verify.verify(entries, {}, Request(), session, output.log)
+            proofs = run_verify(entries, {}, Request(), session, output.log)
         verify.finish(proofs, verify.report_of(proofs, {}, settings), output_format, verbose, False, strict, False)
     assessments = assess_many(entries, {})
     found = with_severities([diagnostic for one in assessments for diagnostic in one.diagnostics], settings.rules)

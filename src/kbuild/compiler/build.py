@@ -116,7 +116,7 @@ class Build:
         return built
 
     def add_resources(self) -> None:
-        """`ptxas -v` is recorded in the cubin, so the figures come from a compile of their own, cached like any other."""
+        """`ptxas -v` is recorded in the cubin, so the figures come from a cached compile of their own."""
         wanted = {
             index: [step.job for step in self.planner.device_steps("cubin", built.entry, _VERBOSE_PTXAS)]
             for index, built in self.results.items()

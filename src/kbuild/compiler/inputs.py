@@ -180,7 +180,7 @@ class Inputs:
 
     def evidence(self, job: Job, dependencies: Sequence[str]) -> Evidence | None:
         """None if the result must not be stored: a file is gone, or the source reads the clock."""
-        inputs, system, names = {}, {}, set()
+        inputs, system, names = {}, {}, set[str]()
         system_dirs = self._kit.system_dirs(job)
         folders = [*system_dirs, *_project_dirs(job, self._kit.environment)]
         for path in dict.fromkeys(dependencies):

@@ -86,7 +86,7 @@ class Kit:
         if engine != "host" and engine not in toolkit.tools:
             raise ToolchainError(f"{toolkit} has no {engine}")
         if engine not in self._identities:
-            parts = {"nvrtc": identity.nvrtc_libraries(toolkit), "ptxas": [toolkit.ptxas]}.get(engine, [])
+            parts = identity.nvrtc_libraries(toolkit) if engine == "nvrtc" else [toolkit.ptxas] * (engine == "ptxas")
             self._identities[engine] = identity.of_nvcc(toolkit) if engine == "nvcc" else identity.of_files(parts)
         host = self.host_of(job)
         return files.digest(f"{toolkit.version} {self._identities[engine]} {host and host.identity}".encode())

@@ -108,7 +108,8 @@ class _Libraries:
                     removed += package.remove(library) and library not in chosen
         if removed:
             self._session.options.warn(
-                f"removed {removed} stale libraries from {files.shown(package.folder)}; they were not selected, so they were not rebuilt"
+                f"removed {removed} stale libraries from {files.shown(package.folder)}; "
+                "they were not selected, so they were not rebuilt"
             )
         package.save(entry.arch for entry, _ in chosen.values())
 

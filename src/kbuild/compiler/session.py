@@ -216,8 +216,9 @@ class Session:
             except BaseException:
                 pool.shutdown(wait=False, cancel_futures=True)
                 engines.processes.cancel()
-                for part in filter(None, (remote, cluster)):
-                    part.abandon()
+                for part in (remote, cluster):
+                    if part:
+                        part.abandon()
                 raise
 
     def run(self, jobs: Sequence[Job], deliver: Callable[[Job, Product], None]) -> None:

@@ -32,7 +32,18 @@ _NO_EFFECT_ON_A_CUBIN = _names(
     Wno-deprecated-gpu-targets Wno-deprecated-declarations Wext-lambda-captures-this Wmissing-launch-bounds
     Wdefault-stream-launch ftemplate-backtrace-limit resource-usage brief-diagnostics"""
 ) | {"-Xfatbin"}
-_HARMLESS_ON_THE_HOST = ("-W", "-O", "-g", "-m", "-pthread", "-fPIC", "-fpic", "-fPIE", "-fvisibility", "-fopenmp")
+_HARMLESS_ON_THE_HOST: tuple[str, ...] = (
+    "-W",
+    "-O",
+    "-g",
+    "-m",
+    "-pthread",
+    "-fPIC",
+    "-fpic",
+    "-fPIE",
+    "-fvisibility",
+    "-fopenmp",
+)
 _HARMLESS_ON_THE_HOST += ("-fno-strict-aliasing", "-fstack-protector", "-fdiagnostics", "-fno-omit-frame", "-pipe")
 _SAME_IN_PTXAS = {
     "--device-debug": "-g",

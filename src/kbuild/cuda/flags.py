@@ -55,8 +55,8 @@ def parse(flags: tuple[str, ...], tool: str = "nvcc") -> tuple[Option, ...]:
             else:
                 options.append(Option(name, value if equals else None, (word,)))
         elif spelled in _UNLISTED:
-            following = () if equals else tuple(itertools.islice(words, 1))
-            options.append(Option(spelled, value or "".join(following), (word, *following)))
+            rest = () if equals else tuple(itertools.islice(words, 1))
+            options.append(Option(spelled, value or "".join(rest), (word, *rest)))
         elif word[:2] in names and _record(tool, names[word[:2]]).get("value") and _may_join(word):
             options.append(Option(names[word[:2]], word[2:], (word,)))
         else:

@@ -17,7 +17,10 @@ from kbuild.jit.lookup import Binary
 Dimensions = int | Sequence[int]
 
 _SHARED_WITHOUT_OPT_IN = 48 << 10
-_FORKED = "CUDA cannot be used in a process forked from one that used it; start workers with 'spawn', or only call kbuild.binary() before forking"
+_FORKED = (
+    "CUDA cannot be used in a process forked from one that used it; "
+    "start workers with 'spawn', or call only kbuild.binary(..., target=...) before forking"
+)
 _HINTS = {
     "CUDA_ERROR_NO_DEVICE": "there is no GPU; kbuild.binary(..., target=...) gets the cubins without one",
     "CUDA_ERROR_NOT_INITIALIZED": _FORKED,

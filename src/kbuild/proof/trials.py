@@ -62,7 +62,10 @@ class Bench:
             if is_host and (self._device_only or not source.path.endswith(".cu")):
                 continue
             if not has_nvcc and not source.path.endswith(".ptx") and source.nvrtc_options is None:
-                caveat = f"CUDA {self.release} has no working nvcc here, so NVRTC stood in: that proves the PTX, not the flags or the host code"
+                caveat = (
+                    f"CUDA {self.release} has no working nvcc here, so NVRTC stood in: "
+                    "that proves the PTX, not the flags or the host code"
+                )
                 if is_host:
                     continue
             job = self._planner.device_job(emit, entry, source, extra if source.nvrtc_options is None else ())

@@ -54,4 +54,5 @@ def text(proofs: Sequence[Proof], report: Report, style: Style, verbose: bool, f
         Status.UNPROVED: "unproved",
     }
     outcomes = ", ".join(f"{counts[status]:,} {word}" for status, word in words.items() if counts[status])
-    yield f"Tried {plural(len(proofs), 'entry', 'entries')} on {plural(len(tried), 'release')}: {outcomes or 'nothing to try'}."
+    extent = f"{plural(len(proofs), 'entry', 'entries')} on {plural(len(tried), 'release')}"
+    yield f"Tried {extent}: {outcomes or 'nothing to try'}."
