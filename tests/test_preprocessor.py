@@ -76,19 +76,24 @@ def tokens(preprocessed):
 @pytest.mark.usefixtures("toolkit")
 def test_it_agrees_with_the_real_preprocessor(tmp_path):
     path, dice = tmp_path / "k.cu", random.Random(0)
+    compared = 0
     for _ in range(300):
         path.write_text(program(dice) + "\n")
-        theirs = subprocess.run(
-            ["g++", "-E", "-P", "-w", "-x", "c++", path], capture_output=True, text=True, check=True
-        ).stdout
+        done = subprocess.run(
+            ["g++", "-E", "-P", "-w", "-x", "c++", path], capture_output=True, text=True
+        )
+        if done.returncode:
+            continue  # a macro handed on a comma, and so too many arguments
+        compared += 1
         run = Pass(Library(), settings.of_flags((), "/", ()), "sm_90", targets.available("sm_90")).run(str(path), "/")
-        assert tokens(Expansion(run, LiveText(run.chunks)).text) == tokens(theirs), path.read_text()
+        assert tokens(Expansion(run, LiveText(run.chunks)).text) == tokens(done.stdout), path.read_text()
+    assert compared > 250
 
 
 def test_pasting_handles_empty_arguments_and_the_gnu_comma():
     defined = {m.name: m for m in map(macros.define, ["P(a, b, c) a##b##c", "L(f, ...) (f, ##__VA_ARGS__)"])}
     expanded = macros.Expander(defined.get).expand(list(macros.tokenize("P(x,,z) P(,,) P(,1,2) L(a) L(a, b)")))
-    assert macros.spelled(expanded).split() == ["xz", "12", "(a)", "(a,", "b)"]
+    assert [token.text for token in expanded] == ["xz", "12", *"(a)(a,b)"]
 
 
 BOMB = "#define A0 asm\n" + "".join(f"#define A{n + 1} A{n} A{n}\n" for n in range(40)) + "A40"

@@ -186,10 +186,10 @@ def build(
         )
     if not entries:
         return []
-    only_ptx = all(source.path.endswith(".ptx") for entry in entries for source in entry.sources)
+    sources = [source.path for entry in entries for source in entry.sources]
     try:
         choice = choose(
-            "nvcc" if request.emit == "so" else request.engine, request.nvcc, request.cuda, only_ptx=only_ptx
+            "nvcc" if request.emit == "so" else request.engine, request.nvcc, request.cuda, sources=sources
         )
     except NoCompilerError as error:
         from kbuild.compiler import prebuilt

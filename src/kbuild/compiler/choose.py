@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.nvrtc import has_bindings
@@ -41,12 +41,14 @@ def choose(
     nvcc: str | None,
     cuda: Release | None,
     *,
-    only_ptx: bool = False,
+    sources: Sequence[str] = (),
     suits: Callable[[Release], bool] | None = None,
 ) -> Choice:
     """The first toolkit that has the engine; with `suits`, the first of a suitable release if there is one."""
     candidates: Iterable[Toolkit] = [discover.given_nvcc(nvcc)] if nvcc else discover.discover()
     candidates = (toolkit for toolkit in candidates if suits is None or suits(toolkit.release))
+    is_ptx = [source.endswith(".ptx") for source in sources]
+    has_ptx, only_ptx = any(is_ptx), any(is_ptx) and all(is_ptx)
     seen, others, fallback = [], set(), None
     wanted = ("nvcc", "nvrtc") if engine == "auto" else (engine,)
     for toolkit in candidates:
@@ -55,14 +57,14 @@ def choose(
             continue
         seen.append(toolkit)
         usable = usable_engines(toolkit)
-        if wanted[0] in usable:
+        if wanted[0] in usable and ("ptxas" in usable or not has_ptx):
             return Choice(toolkit, wanted[0])
         if fallback is None and (wanted[-1] in usable or (only_ptx and "ptxas" in usable)):
             fallback = Choice(toolkit, "nvrtc")
     if fallback:
         return fallback
     if suits:
-        return choose(engine, nvcc, cuda, only_ptx=only_ptx)
+        return choose(engine, nvcc, cuda, sources=sources)
     if cuda and not seen:
         found = f" (found: {', '.join(map(str, sorted(others)))})" if others else ""
         raise NoCompilerError(f"CUDA {cuda} was not found{found}; run `kbuild toolchain install {cuda}`")

@@ -112,7 +112,7 @@ def binary(
         return best(release) is not None and (driver is None or release.major <= driver.major)
 
     try:
-        choice = choose(engine, None, cuda, suits=suits)
+        choice = choose(engine, None, cuda, sources=[source.path for source in entries[0].sources], suits=suits)
     except NoCompilerError as error:
         if found := _prebuilt(entries, engine, cuda, driver, options):
             return found

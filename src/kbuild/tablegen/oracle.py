@@ -30,6 +30,9 @@ _FIRST_WITH_B128 = releases.Release(8, 3)
 _SENTINEL = "no_such_instruction;"
 _MESSAGE = re.compile(r"^ptxas (.*?), line (\d+); (error|fatal) *: (.*)", re.M)
 _BATCH = 4000
+# ptxas rewrites some statements, and reports faults in the result at line numbers of its own. These lines keep
+# such reports from landing on some other statement.
+_PADDING = "\n" * 2000
 
 
 def header(isa: object, target: str) -> str:
@@ -66,7 +69,7 @@ class Ptxas:
     def _opening(self, target: str, isa: releases.Release | None) -> str:
         isa = isa or releases.ptx_isa(self.release)
         wide = ".reg .b128 rq<300>;\n" if isa >= _FIRST_WITH_B128 and int(target[3:].rstrip("af")) >= 70 else ""
-        return header(isa, target) + _PROLOGUE + wide
+        return header(isa, target) + _PADDING + _PROLOGUE + wide
 
     def assembles(self, statement: str, target: str) -> tuple[bool, str]:
         """The full verdict on one statement, code generation included."""
@@ -98,8 +101,7 @@ class Ptxas:
         for file, line, severity, message in _MESSAGE.findall(said):
             index = min(int(line) - first, len(batch) + 1)
             if index < 0 or file != "m.ptx":
-                # ptxas rewrites some statements, and reports a fault in the result without saying whose it is.
-                unattributed.append(message)
+                unattributed += [message] if severity == "fatal" else []
                 continue
             errors[index].append(message)
             if severity == "fatal" and index < len(batch) and not unattributed:
