@@ -119,9 +119,9 @@ class Project:
         assert status is None or process.returncode == status, out + err
         return subprocess.CompletedProcess(arguments, process.returncode, out, err)
 
-    def json(self, command, *arguments, status=None, **options):
-        result = json.loads(self.run(command, *arguments, "--format=json", status=status, **options).stdout)
-        if name := {"compile": "compile", "check": "check", "scan": "check", "verify": "check"}.get(command):
+    def json(self, verb, *arguments, status=None, **options):
+        result = json.loads(self.run(verb, *arguments, "--format=json", status=status, **options).stdout)
+        if name := {"compile": "compile", "check": "check", "scan": "check", "verify": "check"}.get(verb):
             jsonschema.validate(result, schema(f"{name}-output"))
         return result
 

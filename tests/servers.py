@@ -76,9 +76,10 @@ class S3:
         )
 
     def is_ready(self):
+        """Small objects are accepted well before the volumes that hold larger ones are up."""
         assert self.process.poll() is None, "SeaweedFS stopped"
         with contextlib.suppress(Exception):
-            return bool(self.store().put("ready", b"yes"))
+            return bool(self.store().put("ready", bytes(1 << 20)))
         return False
 
     @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The shared cache on a real S3 server, archives, and a real Dask cluster."""
 
+import json
 import os
 import shutil
 import sys
@@ -147,7 +148,5 @@ def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(project, too
         assert "no worker" in refused.stderr
         result = project.json("verify", ".#k0", "--cuda", toolkit.release, "--cluster", cluster.address, status=0)
         assert result["entries"][0]["trials"][0]["status"] == "builds"
-    import json
-
     assert json.loads(out) == expected
     assert all(project.read(path) == local.read(path) for entry in expected["entries"] for path in entry["outputs"])

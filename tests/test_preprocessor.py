@@ -79,9 +79,7 @@ def test_it_agrees_with_the_real_preprocessor(tmp_path):
     compared = 0
     for _ in range(300):
         path.write_text(program(dice) + "\n")
-        done = subprocess.run(
-            ["g++", "-E", "-P", "-w", "-x", "c++", path], capture_output=True, text=True
-        )
+        done = subprocess.run(["g++", "-E", "-P", "-w", "-x", "c++", path], capture_output=True, text=True)
         if done.returncode:
             continue  # a macro handed on a comma, and so too many arguments
         compared += 1

@@ -188,9 +188,7 @@ def build(
         return []
     sources = [source.path for entry in entries for source in entry.sources]
     try:
-        choice = choose(
-            "nvcc" if request.emit == "so" else request.engine, request.nvcc, request.cuda, sources=sources
-        )
+        choice = choose("nvcc" if request.emit == "so" else request.engine, request.nvcc, request.cuda, sources=sources)
     except NoCompilerError as error:
         from kbuild.compiler import prebuilt
 

@@ -65,7 +65,7 @@ def _has(toolkit: Toolkit, environment: Mapping[str, str], job: Job, identity: s
 
 
 def _find(version: str, samples: Mapping[str, Job], environment: Mapping[str, str]) -> list[str]:
-    toolkits = [toolkit for toolkit in discover.discover() if toolkit.version == version]
+    toolkits = [toolkit for toolkit in discover.candidates() if toolkit and toolkit.version == version]
     found = {
         identity: t
         for identity, job in samples.items()

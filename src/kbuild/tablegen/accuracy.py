@@ -64,4 +64,9 @@ def compare(statements: Sequence[str], names: Sequence[str], toolkits: Sequence[
                     accepted[index] |= 0 if errors else bit
         for statement, theirs in zip(statements, accepted, strict=True):
             ours = verdict(statement, target)
+            # A batch stops at ptxas's front end, so a disagreement gets the full verdict.
+            for ptxas in assemblers:
+                bit = releases.only(ptxas.release)
+                if bit & theirs & ~ours.builds_on and not ptxas.assembles(statement, target)[0]:
+                    theirs &= ~bit
             yield Comparison(statement, target, ours._replace(builds_on=ours.builds_on & tried), theirs)

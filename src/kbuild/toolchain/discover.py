@@ -59,7 +59,8 @@ def of_nvcc(nvcc: Path, origin: str) -> Toolkit | None:
     return assemble([_behind_wrapper(nvcc.absolute()).parent], origin, nvcc.absolute())
 
 
-def _candidates() -> Iterator[Toolkit | None]:
+def candidates() -> Iterator[Toolkit | None]:
+    """One toolkit may turn up several times, as when a wrapper on PATH starts its nvcc."""
     for site in filter(None, sys.path):
         yield from (assemble(roots, "pip") for roots in _wheel_roots(Path(site)))
     for variable in ("CUDA_HOME", "CUDA_PATH"):
@@ -77,7 +78,7 @@ def _candidates() -> Iterator[Toolkit | None]:
 def discover() -> Iterator[Toolkit]:
     """Lazy, so that a caller who takes the first pays for no others."""
     seen = set()
-    for toolkit in _candidates():
+    for toolkit in candidates():
         if toolkit and toolkit.root.resolve() not in seen:
             seen.add(toolkit.root.resolve())
             yield toolkit
