@@ -54,7 +54,7 @@ def stamp(path: str | Path) -> str | None:
     """A value that changes whenever the file does, or None if the file is missing or too young to tell."""
     try:
         status = os.stat(path)
-    except OSError:
+    except (OSError, ValueError):
         return None
     if time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns) < _RACY_NS:
         return None

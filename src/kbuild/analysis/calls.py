@@ -122,7 +122,9 @@ def _in_view(use: Use, scope: Scope) -> tuple[list[Callee], bool]:
     functions = structure.of_kind(use.name, "function")
     # A template that is only declared still stands between a call and its specialisations.
     if all(not function.template for function in functions):
-        functions += [prototype for prototype in structure.of_kind(use.name, "prototype") if prototype.template][:1]
+        functions = (
+            functions + [prototype for prototype in structure.of_kind(use.name, "prototype") if prototype.template][:1]
+        )
     free = [Callee(function, {}) for function in functions if not function.owner]
     members = [Callee(function, {}) for function in functions if function.owner]
     owner = scope.definition.owner

@@ -80,7 +80,10 @@ def emptied_kernels(run: Pass, look: Callable[[str], Unit]) -> Iterator[Lint]:
             continue
         there = look(sibling)
         for kernel in empty:
-            if any(_does_something(twin, there) for twin in there.structure.of_kind(kernel.name, "function")):
+            twins = (
+                twin for twin in there.structure.of_kind(kernel.name, "function") if twin.signature == kernel.signature
+            )
+            if any(twin.is_kernel and _does_something(twin, there) for twin in twins):
                 message = f"{macro} selects {sibling} alone, so on {run.target} kernel {kernel.name} does nothing"
                 fix = f"add {run.target} to the guard, or add an #else with a fallback or an #error"
                 yield Lint("guard-empties-kernel", message, fix, place.location)

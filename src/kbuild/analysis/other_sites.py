@@ -18,9 +18,11 @@ VERSION_MACRO = re.compile(r"__CUDA(?:CC|_API)_VER_M|(?:CUDA|CUDART|CUB|THRUST|C
 _MARKS = tuple(map(re.compile, ("_VER(?:_M|SION)", "CUDA_ARCH")))
 _NEVER_A_CONSTANT = re.compile(r'"[^\n]*|(?:sizeof|alignof)\s*\([^()]*\)|\b[0-9]\w*')
 _CALL = re.compile(r"(?<![\w$.>:])(?:::)?([A-Za-z_$][\w$]*)((?:::[\w$]+)*)\s*(?:<[^;(){}]{0,200}>\s*)?\(")
-_NOT_CALLS = """if for while switch return sizeof alignof decltype static_assert asm volatile constexpr noexcept
+_NOT_CALLS = frozenset(
+    """if for while switch return sizeof alignof decltype static_assert asm volatile constexpr noexcept
     static_cast reinterpret_cast const_cast assert printf memcpy memset malloc free dim3 operator else
-    isnan isinf isfinite signbit offsetof std cuda cub thrust cooperative_groups nvcuda wmma"""
+    isnan isinf isfinite signbit offsetof std cuda cub thrust cooperative_groups nvcuda wmma""".split()
+)  # noqa: SIM905
 _MOST_PER_FUNCTION = 4
 
 
@@ -63,7 +65,7 @@ def asserts(unit: Unit) -> Iterator[Site]:
 
 def _is_unseen(name: str, unit: Unit, scope: Scope) -> bool:
     structure = unit.structure
-    if name in structure.named or name in structure.namespaces or name in _NOT_CALLS.split():
+    if name in structure.named or name in structure.namespaces or name in _NOT_CALLS:
         return False
     if name.startswith(("__", "make_", "cuda")) or types.built_in(name) or names.is_device_function(name):
         return False
@@ -80,10 +82,10 @@ def unseen_calls(unit: Unit) -> Iterator[Site]:
         claim = Claim(position, len(name), Requirement("unseen", name, "is not defined in sight", everything, doubt))
         return Site(position, when, lambda _: [claim], header)
 
-    for function in unit.structure.definitions:
+    for function in unit.structure.definitions if "__global__" in text else ():
         if function.kind == "function" and function.specifiers & {"__global__", "__device__"}:
             calls = _CALL.finditer(text, function.body, function.end)
-            unseen = (call for call in calls if _is_unseen(call[1], unit, unit.scope_at(call.start())))
+            unseen = (call for call in calls if _is_unseen(call[1], unit, unit.scope_at(call.end(1))))
             for _, call in zip(range(_MOST_PER_FUNCTION), unseen, strict=False):
                 yield site(call.start(1), call[1] + call[2], When.EMITTED)
     for launch in re.finditer("<<<", text):

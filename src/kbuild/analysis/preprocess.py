@@ -128,6 +128,8 @@ class Pass:
         return source
 
     def _find(self, name: str, beside: str | None, after: str = "") -> SourceFile | None:
+        if "\0" in name:
+            return None
         folders = list(self.settings.include_dirs)
         if after:
             folders = folders[

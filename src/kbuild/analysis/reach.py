@@ -22,6 +22,7 @@ from kbuild.analysis.structure import Definition
 
 _MOST_VARIANTS = 24
 _FEW_NAMES = 16
+_STEPS_PER_USE = 20
 _SMALL_UNIT = 2000
 _NOT_EXPORTED = {"static", "inline", "__inline__", "__forceinline__", "constexpr"}
 
@@ -94,7 +95,7 @@ class Reach:
 
     def _users_of(self, name: str, asked_before: int) -> Iterable[Definition]:
         """Searching the text is quicker for the first few names, and an index for the rest."""
-        if asked_before >= _FEW_NAMES:
+        if asked_before >= _FEW_NAMES or len(self._structure.definitions) >= _SMALL_UNIT:
             return self._users.get(name, ())
         found = (self._structure.at(position) for position in syntax.occurrences(self._program.text, name))
         heirs = (d for d in self._structure.definitions if d.kind == "record" and name in self.words_in(d))
@@ -129,7 +130,10 @@ class Reach:
         relevant, by_name = self._relevant(wanted)
         pending = deque(self._roots(relevant))
         seen: dict[Definition, set[object]] = defaultdict(set)
-        while pending and any(wanted.values()):
+        # In a library such as CUTLASS, what is in doubt anyway is followed by name alone, and each name once.
+        is_large = len(self._structure.definitions) >= _SMALL_UNIT
+        followed: set[tuple[str, bool]] = set()
+        while pending and (is_large or any(wanted.values())):
             visit = pending.popleft()
             variants = seen[visit.definition]
             if len(variants) >= _MOST_VARIANTS or self._program.steps_left < 0:
@@ -141,7 +145,11 @@ class Reach:
             scope = Scope(self._program, visit.definition, visit.bindings, visit.definition.body)
             if here := wanted.get(visit.definition):
                 here[:] = [place for place in here if not listener(place, scope.at(place), visit)]
-            for following in self._references(visit, scope, by_name):
+            if visit.doubt and (is_large or self._program.steps_left < 0):
+                references = self._by_name_alone(visit, self.words_in(visit.definition), by_name, followed)
+            else:
+                references = self._references(visit, scope, by_name, followed if is_large else None)
+            for following in references:
                 if following.definition in relevant:
                     pending.append(following)
 
@@ -152,7 +160,18 @@ class Reach:
             return "the unit is too large to follow"
         return self._flow.gate(scope, position, emitted and self._settings.folds_constants)
 
-    def _references(self, visit: Visit, scope: Scope, by_name: dict[str, list[Definition]]) -> Iterator[Visit]:
+    def _by_name_alone(
+        self, visit: Visit, names: Iterable[str], by_name: dict[str, list[Definition]], followed: set[tuple[str, bool]]
+    ) -> Iterator[Visit]:
+        for name in sorted(name for name in names if name in by_name and (name, visit.emitted) not in followed):
+            followed.add((name, visit.emitted))
+            for other in by_name[name]:
+                chain = (f"kernel {other}",) if other.is_kernel else (*visit.chain, str(other))
+                yield Visit(other, {}, visit.emitted or other.is_kernel, visit.doubt, chain)
+
+    def _references(
+        self, visit: Visit, scope: Scope, by_name: dict[str, list[Definition]], followed: set[tuple[str, bool]] | None
+    ) -> Iterator[Visit]:
         definition, text = visit.definition, self._program.text
         bound = {
             name: stem
@@ -164,6 +183,11 @@ class Reach:
         for name in sorted(names if len(names) < _FEW_NAMES else names & self.words_in(definition)):
             implicit = [d for d in by_name[bound.get(name, name)] if d.kind != "function" or d.is_implicit]
             named = name in by_name and any(d.kind == "function" and d.name == name for d in by_name[name])
+            if followed is not None and len(by_name[bound.get(name, name)]) > _MOST_VARIANTS:
+                doubtful = visit._replace(doubt=f"`{name}` has too many definitions to tell apart")
+                is_mentioned = name in self.words_in(definition)
+                yield from self._by_name_alone(doubtful, [bound.get(name, name)] * is_mentioned, by_name, followed)
+                continue
             settled: set[tuple[Definition, object]] = set()
             for position in syntax.occurrences(text, name, definition.start, end):
                 if position < definition.body and name == definition.name:
@@ -172,6 +196,7 @@ class Reach:
                 found = self._through_type(use, here, implicit) if implicit else []
                 if named and not self._structure.of_kind(name, "record"):
                     found += calls.callees(use, here)
+                self._program.steps_left -= _STEPS_PER_USE + len(found)
                 for callee in found:
                     state = (callee.definition, frozenset(callee.bindings.items()))
                     kernel = callee.definition.is_kernel

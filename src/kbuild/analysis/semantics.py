@@ -19,7 +19,7 @@ from kbuild.cuda import types
 Bindings = Mapping[str, "Value | str"]
 
 _MAX_DEPTH = 48
-_STEPS = 400_000
+_STEPS = 150_000
 _KEYWORDS = {"return", "else", "case", "goto", "new", "delete", "sizeof", "throw", "do", "and", "or", "not"}
 _CASTS = ("static_cast", "reinterpret_cast", "const_cast")
 _BUILT_IN_VARIABLES = {"threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize", "this"}

@@ -82,17 +82,17 @@ class Definition:
     def template_parameters(self) -> list[Parameter]:
         return parameters_of(self.template or "")
 
-    @property
+    @functools.cached_property
     def is_kernel(self) -> bool:
         return "__global__" in self.specifiers
 
-    @property
+    @functools.cached_property
     def is_generic(self) -> bool:
         """Is it compiled only when something instantiates it?"""
         abbreviated = self.kind == "function" and "auto" in self.signature and "auto" in words(self.signature)
         return bool(self.template) or abbreviated or bool(self.owner and self.owner.is_generic)
 
-    @property
+    @functools.cached_property
     def is_implicit(self) -> bool:
         """Can it be called without its name being written?"""
         special = self.owner is not None and self.name.lstrip("~") == self.owner.name
@@ -109,6 +109,7 @@ class Structure:
         self.text = syntax.masked(text)
         self.definitions: list[Definition] = []
         self.named: dict[str, list[Definition]] = defaultdict(list)
+        self._by_kind: dict[object, list[Definition]] = {}
         self.namespaces: set[str] = set()
         self.closer: dict[int, int] = {}
         # Each brace, and the innermost one that is open just after it.
@@ -133,7 +134,12 @@ class Structure:
         return self.closer[self._open_after[bisect.bisect_left(self._braces, offset) - 1]]
 
     def of_kind(self, name: str, *kinds: str) -> list[Definition]:
-        return [definition for definition in self.named.get(name, ()) if definition.kind in kinds]
+        """The caller must not change the list."""
+        named = self.named.get(name, ())
+        key = (name, kinds, len(named))
+        if key not in self._by_kind:
+            self._by_kind[key] = [definition for definition in named if definition.kind in kinds]
+        return self._by_kind[key]
 
     def _add(self, definition: Definition) -> Definition:
         self.definitions.append(definition)
