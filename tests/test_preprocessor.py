@@ -125,6 +125,11 @@ def test_what_is_left_open_hides_nothing_before_it(tail, assess):
     assert str(assess(NEEDS_12_9 + tail).result.floor) == "12.9"
 
 
+def test_stray_bytes_neither_hang_nor_crash(assess):
+    source = b'#include "a\0b"\n' + NEEDS_12_9.encode().replace(b"{\n", b"{\n\xc6switch (2) { if ", 1)
+    assert assess(source, thorough=True).result.builds_on
+
+
 def test_a_named_pipe_is_not_waited_on(tmp_path, assess):
     os.mkfifo(tmp_path / "pipe.h")
     assert "not a regular file" in assess('#include "pipe.h"\n').diagnostics[0].message

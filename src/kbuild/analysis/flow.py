@@ -98,8 +98,10 @@ class Flow:
         if node[:2] not in self._parsed:
             found, position = [], node.start + (node.kind != "plain")
             while control := _between(self._controls, position, node.end):
-                found.append(self._statement(control[0]))
-                position = max(found[-1].end, control[0] + 1)
+                child = self._statement(control[0])
+                # In malformed code a keyword may start no statement, and must not become its own child.
+                found += [child] if child.kind != "plain" else []
+                position = max(child.end if child.kind != "plain" else 0, control[0] + 1)
             self._parsed[node[:2]] = found
         return self._parsed[node[:2]]
 
