@@ -76,10 +76,10 @@ class S3:
         )
 
     def is_ready(self):
-        """Small objects are accepted well before the volumes that hold larger ones are up."""
+        """Plain writes are accepted some seconds before conditional ones are."""
         assert self.process.poll() is None, "SeaweedFS stopped"
         with contextlib.suppress(Exception):
-            return bool(self.store().put("ready", bytes(1 << 20)))
+            return bool(self.store().put(f"ready-{os.urandom(4).hex()}", bytes(1 << 16), mode="create"))
         return False
 
     @contextlib.contextmanager

@@ -140,7 +140,8 @@ def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(project, too
         assert build.returncode == 1, err
         lines = log.read_text().splitlines()
         assert not any(line.startswith(str(project.root)) for line in lines), "nothing was compiled in the checkout"
-        assert sum("broken.cu" in line for line in lines) == 1, "a failure is a result"
+        project.run("compile", "--nvcc", spy, "--cluster", cluster.address, status=1)
+        assert len(log.read_text().splitlines()) == len(lines) + 1, "a failure is a result, and is not retried"
 
         project.write("k.cu", PLAIN)
         odd = project.script("odd/nvcc", f'exec {toolkit.nvcc} "$@"')
