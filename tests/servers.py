@@ -65,7 +65,7 @@ class S3:
         from obstore.store import S3Store
 
         keys = {"access_key_id": KEY, "secret_access_key": SECRET, "region": "us-east-1"}
-        client = {"allow_http": True, "timeout": "5s"}
+        client = {"allow_http": True, "timeout": "2s"}
         return S3Store(
             self.bucket,
             prefix=prefix,
@@ -76,10 +76,13 @@ class S3:
         )
 
     def is_ready(self):
-        """Plain writes are accepted some seconds before conditional ones are."""
+        """A new server takes a write or two, and then stalls for some seconds while it adds volumes."""
         assert self.process.poll() is None, "SeaweedFS stopped"
         with contextlib.suppress(Exception):
-            return bool(self.store().put(f"ready-{os.urandom(4).hex()}", bytes(1 << 16), mode="create"))
+            for _ in range(6):
+                self.store().put(f"ready-{os.urandom(4).hex()}", os.urandom(1 << 16), mode="create")
+                time.sleep(0.5)
+            return True
         return False
 
     @contextlib.contextmanager
