@@ -57,6 +57,9 @@ def warm() -> None:
     ours = median(5, lambda: kbuild(elsewhere(), WORK / "warm-cache"))
     print(" ", kbuild(elsewhere(), WORK / "warm-cache").output.splitlines()[-1])
     report(f"warm, {warm_count} entries", ours, "ccache", median(3, lambda: with_ccache(elsewhere())))
+    if toolkit.release >= (13, 4):
+        print("sccache 0.16 caches nothing with this nvcc; bench_fleet.py has it with 13.0")
+        return
     shutil.rmtree(first / "ninja-out")
     print(f"filling sccache: {with_sccache(first).seconds:.1f} s", flush=True)
     report(f"warm, {warm_count} entries", ours, "sccache", with_sccache(elsewhere()).seconds)

@@ -34,7 +34,8 @@ def kbuild(root: Path, *options: object, **environment: object) -> Timing:
 
 
 def remote() -> None:
-    first = sample("first-machine", 100, SMALL)
+    """Run it with 13.0: sccache 0.16 caches nothing with nvcc 13.4."""
+    first = sample("first-machine", 100, SMALL, "sm_107a")
 
     def second() -> Path:
         return Path(shutil.copytree(first / "flashinfer", fresh("second-machine") / "flashinfer")).parent
@@ -55,7 +56,7 @@ def remote() -> None:
                 theirs = peers.ninja(root, toolkit, 2, "sccache", environment).seconds
         report("100 entries from S3", seconds, "sccache", theirs)
 
-        few = sample("few", 6, SMALL)
+        few = sample("few", 6, SMALL, "sm_107a")
         alone = kbuild(few).seconds
         with s3.stalled():
             print(f"stalled server: {kbuild(few, **ours).seconds - alone:+.1f} s")

@@ -45,10 +45,11 @@ def fresh(name: str) -> Path:
     return WORK / name
 
 
-def sample(name: str, count: int, largest: int = 1 << 30) -> Path:
+def sample(name: str, count: int, largest: int = 1 << 30, without: str = "") -> Path:
     """A tree with a seeded random choice of the corpus's entries, each in its own package.
 
     `largest` bounds a kernel's bytes. It shortens the set-up of benchmarks in which nothing is compiled.
+    `without` is a target to leave out.
     """
     root, source = fresh(name), corpus()
     loaded = {path: json.loads(path.read_bytes()) for path in manifests(source)}
@@ -56,7 +57,7 @@ def sample(name: str, count: int, largest: int = 1 << 30) -> Path:
         (path, entry)
         for path, data in loaded.items()
         for entry in data["libraries"]
-        if (path.parent / entry["sources"][0]).stat().st_size <= largest
+        if (path.parent / entry["sources"][0]).stat().st_size <= largest and entry["arch"] != without
     ]
     chosen = random.Random(0).sample(everything, count)
     for path, data in loaded.items():
