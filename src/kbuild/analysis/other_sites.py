@@ -18,11 +18,11 @@ VERSION_MACRO = re.compile(r"__CUDA(?:CC|_API)_VER_M|(?:CUDA|CUDART|CUB|THRUST|C
 _MARKS = tuple(map(re.compile, ("_VER(?:_M|SION)", "CUDA_ARCH")))
 _NEVER_A_CONSTANT = re.compile(r'"[^\n]*|(?:sizeof|alignof)\s*\([^()]*\)|\b[0-9]\w*')
 _CALL = re.compile(r"(?<![\w$.>:])(?:::)?([A-Za-z_$][\w$]*)((?:::[\w$]+)*)\s*(?:<[^;(){}]{0,200}>\s*)?\(")
-_NOT_CALLS = frozenset(
+_NOT_CALLS = words(
     """if for while switch return sizeof alignof decltype static_assert asm volatile constexpr noexcept
     static_cast reinterpret_cast const_cast assert printf memcpy memset malloc free dim3 operator else
-    isnan isinf isfinite signbit offsetof std cuda cub thrust cooperative_groups nvcuda wmma""".split()
-)  # noqa: SIM905
+    isnan isinf isfinite signbit offsetof std cuda cub thrust cooperative_groups nvcuda wmma"""
+)
 _MOST_PER_FUNCTION = 4
 
 
