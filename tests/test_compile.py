@@ -45,6 +45,16 @@ def test_a_cubin_is_what_nvcc_gives_by_hand_and_a_binding_gives_none(project, to
     assert b".entry" in project.build("--emit=ptx")[1]
 
 
+@pytest.mark.parametrize(("flags", "cubins"), [([], 1), (["-rdc=true"], 2)])
+def test_device_functions_alone_make_a_cubin_only_under_rdc(flags, cubins, project):
+    project.write("k.cu", PLAIN)
+    project.write("helper.cu", "__device__ int twice(int x) { return 2 * x; }")
+    project.manifest({"sources": ["k.cu", "helper.cu"], "flags": flags}, link_flags=["-lcudart"])
+    assert len(project.json("compile", status=0)["entries"][0]["outputs"]) == cubins
+    project.run("compile", "--emit=so")
+    project.run("-c", "import ctypes; ctypes.CDLL('aot/k_sm_100a.so')", command=[sys.executable])
+
+
 def test_a_floor_above_the_toolkit(project):
     project.write("k.cu", PLAIN)
     project.manifest({}, {"name": "future", "min_cuda": "99.0", "targets": ["sm_90a"]})

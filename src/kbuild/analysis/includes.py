@@ -16,9 +16,9 @@ from kbuild.analysis.source import STRING, clean
 from kbuild.cuda import headers
 
 _INCLUDE = re.compile(rb'include(?:_next)?\b[ \t(]*(?:/\*.*?\*/|\\\r?\n|[ \t])*(?:"([^"\n]*)"|<([^>\n]*)>|[A-Za-z_])')
-# A kernel's prototype, as a host binding declares it, is not device code.
+# A kernel's prototype, as a host binding declares it, is not device code; nor is a function that no kernel calls.
 _DEVICE_CODE = re.compile(
-    r"__(?:global__(?![^;{#]*\)\s*;)|(?:device|constant|managed|tile)\w*__(?![^;{#=]*\)\s*;)"
+    r"__(?:global__(?![^;{#]*\)\s*;)|(?:device|constant|managed|tile)\w*__(?![^;{#=]*\)\s*(?:const\s*)?[;{])"
     r"|attribute__\s*\(\(\s*(?:global|device))"
 )
 _HIDDEN_BY_MACRO = re.compile(r"define[^\n]*__(?:global|device)__")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kbuild import files
-from kbuild.analysis import includes
+from kbuild.analysis import includes, settings
 from kbuild.analysis.includes import Closure, Scanner
 from kbuild.compiler import translate
 from kbuild.compiler.inputs import closure_of
@@ -149,6 +149,8 @@ class Planner:
         # Beside the source that holds the kernels, a binding stays one even if it names a header that we cannot find.
         is_companion = len(entry.sources) > 1 and source != entry.sources[0]
         is_host_only = self._scanner.is_host_only(self.closure(job), trust_unseen=is_companion)
+        if is_host_only and settings.of_flags(job.flags, job.root, ()).keeps_visible_functions:
+            return not any("__device__" in includes.code_of(path) for path in self.closure(job).files)
         return is_host_only and not any("__global__" in word for word in job.flags)
 
     def _nvcc_probe(self, entry: Entry, source: Source) -> Job:
