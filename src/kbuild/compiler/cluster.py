@@ -106,15 +106,18 @@ class Cluster:
     def _result(self, future: Any) -> cluster_worker.Reply | None:
         import distributed
 
-        while not self._abandoned:
-            try:
-                reply: cluster_worker.Reply = future.result(timeout=1)
-                return reply
-            except (TimeoutError, distributed.TimeoutError):
-                self._check_for_workers()
-            except distributed.KilledWorker:
-                return None
-        raise CancelledError
+        # Dask's own timeout is not safe to hit from many threads at once.
+        done = threading.Event()
+        future.add_done_callback(lambda _: done.set())
+        while not done.wait(1):
+            if self._abandoned:
+                raise CancelledError
+            self._check_for_workers()
+        try:
+            reply: cluster_worker.Reply = future.result()
+        except distributed.KilledWorker:
+            return None
+        return reply
 
     def run(self, job: Job, inputs: Inputs) -> Outcome | None:
         """None if the job has to run here: its inputs cannot all be named in advance, or the worker's differ."""
