@@ -23,7 +23,7 @@ _DEVICE_CODE = re.compile(
 )
 _HIDDEN_BY_MACRO = re.compile(r"define[^\n]*__(?:global|device)__")
 _LITERAL = re.compile(STRING)
-_HOST_LIBRARIES = ("tvm/", "dlpack/")
+TVM_FFI_HEADERS = ("tvm/", "dlpack/")
 # File times come from a coarser clock than ours, and on a network from another machine's.
 _CLOCK_SLACK_NS = 2_000_000_000
 
@@ -122,7 +122,7 @@ class Scanner:
         """Sure that compiling it yields no device code."""
         harmless = (
             headers.is_system(name)
-            or name.startswith(_HOST_LIBRARIES)
+            or name.startswith(TVM_FFI_HEADERS)
             or ("/" not in name and (name in headers.shipped() or (trust_unseen and name.endswith(".h"))))
             for name in closure.outside
         )

@@ -14,7 +14,6 @@ from kbuild.cuda.releases import Release, ReleaseSet
 
 _SPECIAL_REGISTER = re.compile(r"%[a-z]\w+")
 _DIRECTIVE_WORD = re.compile(r'\.pragma\s+"\w+|\.\w+')
-HOLE = re.compile(r"%(\d{1,4})")
 
 
 class Need(NamedTuple):

@@ -21,7 +21,6 @@ from kbuild.cuda.releases import Release
 from kbuild.manifest.model import Entry, Source
 
 _HOST_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
-_TVM_FFI = ("tvm/", "dlpack/")
 # nvcc hands its arguments to a shell, in double quotes or none.
 _SHELL_SYNTAX = re.compile(r"[`\n]|\$[({\w]")
 _UNSAFE_IN_A_NAME = re.compile(r'["`$\\\n]')
@@ -96,7 +95,9 @@ class Planner:
         job = Job(engine, emit, entry.root, source.path, tuple(words), tuple(dict.fromkeys(folders)), tuple(forced))
         if engine == "nvcc":
             _refuse_shell_syntax(job)
-        return job._replace(tvm_ffi=any(name.startswith(_TVM_FFI) for name in self.closure(job).outside))
+        return job._replace(
+            tvm_ffi=any(name.startswith(includes.TVM_FFI_HEADERS) for name in self.closure(job).outside)
+        )
 
     def closure(self, job: Job) -> Closure:
         return closure_of(job, self._scanner, environment_of(job.engine, self._environment))
@@ -167,7 +168,7 @@ class Planner:
         texts = list(map(includes.code_of, closure.files))
         if any(re.search("__CUDACC|__NVCC|__CUDA_ARCH", text) for text in texts):
             return None
-        heavy = sorted(name for name in closure.outside if name.startswith(_TVM_FFI))
+        heavy = sorted(name for name in closure.outside if name.startswith(includes.TVM_FFI_HEADERS))
         # A macro of the library's own, or a reserved one, may be meant to configure those headers.
         configures = any(re.search(r"#\s*(?:define|undef)\s+(?:TVM|DLPACK|NDEBUG|CUDA_|_)", text) for text in texts)
         return ("cuda_runtime.h", *heavy) if heavy and not configures else ()

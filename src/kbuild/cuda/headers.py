@@ -10,7 +10,6 @@ from kbuild.cuda.releases import ReleaseSet
 from kbuild.cuda.tables import table
 
 IMPLICIT = "cuda_runtime.h"
-CCCL_FOLDERS = ("cub/", "thrust/", "cuda/", "nv/")
 _C_HEADERS = """assert complex ctype errno fenv float inttypes iso646 limits locale math setjmp signal stdalign
     stdarg stdatomic stdbool stddef stdint stdio stdlib string tgmath time uchar wchar wctype"""
 _POSIX_HEADERS = """alloca cxxabi dirent dlfcn execinfo fcntl immintrin malloc memory omp poll pthread sched

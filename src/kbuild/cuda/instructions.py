@@ -148,7 +148,6 @@ def targets_with(form: Form) -> tuple[str, ...]:
     rules = [rule for rule in instruction.rules if applies(rule.when, form)] if instruction else []
     return tuple(
         target
-        for target in targets.known()
-        if int(target[3:].rstrip("af")) >= targets.OLDEST_MEASURED
-        and functools.reduce(int.__and__, (rule.releases_on(target) for rule in rules), -1)
+        for target in targets.measured()
+        if functools.reduce(int.__and__, (rule.releases_on(target) for rule in rules), -1)
     )

@@ -37,6 +37,11 @@ def known() -> list[str]:
     return list(table("releases")["targets"])
 
 
+def measured() -> list[str]:
+    """The targets that the instruction table covers."""
+    return [name for name in known() if (target := parse(name)) and target.number >= OLDEST_MEASURED]
+
+
 def is_known(name: str) -> bool:
     return name in table("releases")["targets"]
 

@@ -95,10 +95,6 @@ def _by_target(support: dict[str, ReleaseSet], style: Style) -> Iterator[str]:
         yield from style.wrap(lead, " ".join(listed), indent=6)
 
 
-def _measured_targets() -> list[str]:
-    return [name for name in targets.known() if int(name[3:].rstrip("af")) >= targets.OLDEST_MEASURED]
-
-
 def instruction(typed: str, style: Style) -> list[str] | None:
     statement = next(ptx.statements(typed), None)
     if statement is None:
@@ -119,7 +115,7 @@ def instruction(typed: str, style: Style) -> list[str] | None:
             sure.append(one)
         elif met is not False and found.may_meet(one.when, form):
             conditional.append(one)
-    support = {target: targets.available(target) for target in _measured_targets()}
+    support = {target: targets.available(target) for target in targets.measured()}
     for one in sure:
         support = {target: where & one.releases_on(target) for target, where in support.items()}
     lines = style.wrap("", typed)
@@ -144,7 +140,7 @@ def other(typed: str, style: Style) -> list[str] | None:
     if typed.startswith("-") and (option := flags.parse(tuple(typed.split()))[0]).known:
         accepted = releases.everything() & ~flags.support(option).rejected
         return style.wrap("", f"nvcc accepts {option} in CUDA {releases.describe(accepted)}")
-    support = {t: names.declared(t).get(typed, targets.available(t)) for t in _measured_targets()}
+    support = {t: names.declared(t).get(typed, targets.available(t)) for t in targets.measured()}
     if any(typed in names.declared(target) for target in support):
         return [*style.wrap("", typed), *_by_target(support, style)]
     return None

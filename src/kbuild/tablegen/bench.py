@@ -26,13 +26,9 @@ def log(message: str) -> None:
     print(time.strftime("%H:%M:%S"), message, file=sys.stderr, flush=True)
 
 
-def measured_targets() -> list[str]:
-    return [name for name in targets.known() if int(name[3:].rstrip("af")) >= targets.OLDEST_MEASURED]
-
-
 def cells() -> list[tuple[str, Release]]:
     """Every (target, release) that exists; a cell's index is its bit in a mask."""
-    return [(name, release) for name in measured_targets() for release in releases.members(targets.available(name))]
+    return [(name, release) for name in targets.measured() for release in releases.members(targets.available(name))]
 
 
 def encode_support(by_target: Mapping[str, ReleaseSet]) -> dict[str, str]:

@@ -10,6 +10,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from kbuild.cuda import targets
 from kbuild.tablegen import bench
 from kbuild.tablegen.learn import Features
 from kbuild.tablegen.oracle import Ptxas
@@ -67,7 +68,7 @@ def _of_targets(measured: Measured, toolkits: Sequence[Toolkit], names: Sequence
 
 def find(measured: Measured, toolkits: Sequence[Toolkit]) -> dict[str, int]:
     """For each statement that some cell fails to lower, the mask of those cells."""
-    names = bench.measured_targets()[::-1]
+    names = targets.measured()[::-1]
 
     def ask() -> list[list[tuple[str, int]]]:
         return bench.in_parallel(functools.partial(_of_targets, measured, toolkits), [names[::2], names[1::2]])

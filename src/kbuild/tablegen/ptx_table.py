@@ -161,7 +161,7 @@ class Generator:
         words = {word for text in candidates for word in text[:-1].split(" ")[0].split(".")[1:]}
         known = sorted(words | harvest.modifiers_named_in(Path(str(newest.ptxas))))
         probes = [f"mov.{word} r0, r0;" for word in known]
-        errors = bench.saved(newest, probes, lambda: Ptxas(newest).errors(probes, bench.measured_targets()[-1]))
+        errors = bench.saved(newest, probes, lambda: Ptxas(newest).errors(probes, targets.measured()[-1]))
         unknown = re.compile("syntax error|Unknown modifier|known instruction")
         real = [word for word, found in zip(known, errors, strict=True) if not any(map(unknown.search, found))]
         strays = set(plausible([f"{name}.{word} r0, r0;" for word in real for name in _UNRELATED], [newest]))
