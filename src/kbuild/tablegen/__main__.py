@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from pathlib import Path
-
 import click
 
 from kbuild.cli.options import RELEASE
@@ -10,27 +8,25 @@ from kbuild.cuda.releases import Release
 from kbuild.tablegen import bench, flag_table, header_table, name_table, ptx_table, release_table
 from kbuild.toolchain import install
 
-_TABLES = ("releases", "flags", "headers", "ptx", "names")
+# Each may read the tables before it.
+_GENERATORS = {
+    "releases": release_table,
+    "flags": flag_table,
+    "headers": header_table,
+    "ptx": ptx_table,
+    "names": name_table,
+}
 
 
 @click.command()
-@click.argument("tables", nargs=-1, type=click.Choice(_TABLES))
+@click.argument("tables", nargs=-1, type=click.Choice(list(_GENERATORS)))
 @click.option("--add", type=RELEASE, multiple=True, help="A release that the tables do not have yet.")
-@click.option(
-    "--real-code",
-    type=click.Path(exists=True, path_type=Path),
-    multiple=True,
-    help="A folder of kernels whose inline asm joins the candidates.",
-)
-def main(tables: tuple[str, ...], add: tuple[Release, ...], real_code: tuple[Path, ...]) -> None:
+def main(tables: tuple[str, ...], add: tuple[Release, ...]) -> None:
     """Install every release, and measure the tables again: all of them, or those named. An interrupted run resumes."""
     toolkits = [install.install(release, bench.log) for release in sorted({*releases.known(), *add})]
-    for name in _TABLES:
-        if name == "ptx" and (name in tables or not tables):
-            ptx_table.generate(toolkits, real_code)
-        elif name in tables or not tables:
-            generators = {"releases": release_table, "flags": flag_table, "headers": header_table, "names": name_table}
-            generators[name].generate(toolkits)
+    for name, generator in _GENERATORS.items():
+        if name in tables or not tables:
+            generator.generate(toolkits)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def from_folders(folders: Iterable[Path]) -> list[str]:
     """The statements in the inline `asm` of every source under these folders."""
     found: set[str | None] = set()
     seen = set()
-    for path in (path for folder in folders for path in folder.rglob("*")):
+    for path in (path for folder in folders for path in sorted(folder.rglob("*"))):
         if path.suffix not in _SUFFIXES or not path.is_file() or b"asm" not in (content := path.read_bytes()):
             continue
         code = source.clean(content.decode("latin-1"))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kbuild.cuda import instructions, ptx, releases, targets
-from kbuild.tablegen import bench, grammar, harvest, late_errors, learn, ptx_modules
+from kbuild.tablegen import bench, downloads, grammar, harvest, late_errors, learn, ptx_modules
 from kbuild.tablegen.learn import Conditions, Features
 from kbuild.tablegen.oracle import Ptxas
 from kbuild.toolchain.toolkit import Toolkit
@@ -255,8 +255,8 @@ class Generator:
         return result
 
 
-def generate(toolkits: Sequence[Toolkit], real_code: Sequence[Path]) -> None:
-    generator = Generator(toolkits, real_code)
+def generate(toolkits: Sequence[Toolkit]) -> None:
+    generator = Generator(toolkits, downloads.real_code())
     generator.explore()
     generator.lower()
     bench.write_table("ptx", generator.table())
