@@ -7,11 +7,12 @@ import subprocess
 import pytest
 from samples import NEEDS_12_9, PLAIN
 
-from kbuild.analysis import macros, settings
-from kbuild.analysis.expansion import Expansion, LiveText
-from kbuild.analysis.expression import TOKEN
+from kbuild.analysis.preprocess import macros
+from kbuild.analysis import settings
+from kbuild.analysis.preprocess.expansion import Expansion
+from kbuild.analysis.preprocess.expression import TOKEN
 from kbuild.analysis.library import Library
-from kbuild.analysis.preprocess import Pass
+from kbuild.analysis.preprocess.directives import Pass
 from kbuild.cuda import targets
 
 PLAIN_MACROS, CALLS = ["A", "B", "C"], {"F": 1, "G": 2, "V": 3}
@@ -84,7 +85,7 @@ def test_it_agrees_with_the_real_preprocessor(tmp_path):
             continue  # a macro handed on a comma, and so too many arguments
         compared += 1
         run = Pass(Library(), settings.of_flags((), "/", ()), "sm_90", targets.available("sm_90")).run(str(path), "/")
-        assert tokens(Expansion(run, LiveText(run.chunks)).text) == tokens(done.stdout), path.read_text()
+        assert tokens(Expansion(run).text) == tokens(done.stdout), path.read_text()
     assert compared > 250
 
 

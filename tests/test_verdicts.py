@@ -97,7 +97,7 @@ def test_nvcc_confirms_the_labels_on_reach(toolkit, tmp_path):
         (kernel("if constexpr (std::is_trivial_v<dim3>) wide(p);"), [], "12.8-?"),
         (kernel("unseen(p);", '#include "absent.h"'), [], "12.8-?"),
         (kernel("#if ABSENT\nWIDE\n#endif", '#include "absent.h"'), [], "12.8-?"),
-        (kernel("*p = 1;", '#include "absent.h"'), [], "12.8-"),
+        (kernel("*p = 1;", '#include "absent.h"'), [], "12.8-?"),
         ("#include <tvm/ffi/function.h>\n__global__ void k();\nvoid run() { unseen(); }", [], "12.8-"),
     ],
 )

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from kbuild import files
 from kbuild.analysis.source import STRING, clean
-from kbuild.cuda import headers
+from kbuild.cuda import catalog, headers
 
 _INCLUDE = re.compile(rb'include(?:_next)?\b[ \t(]*(?:/\*.*?\*/|\\\r?\n|[ \t])*(?:"([^"\n]*)"|<([^>\n]*)>|[A-Za-z_])')
 # A kernel's prototype, as a host binding declares it, is not device code; nor is a function that no kernel calls.
@@ -123,7 +123,7 @@ class Scanner:
         harmless = (
             headers.is_system(name)
             or name.startswith(TVM_FFI_HEADERS)
-            or ("/" not in name and (name in headers.shipped() or (trust_unseen and name.endswith(".h"))))
+            or ("/" not in name and (name in catalog.of(catalog.Part.CORE).files or (trust_unseen and name.endswith(".h"))))
             for name in closure.outside
         )
         return not closure.computed and not any(map(self._holds_device_code, closure.files)) and all(harmless)

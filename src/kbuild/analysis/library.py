@@ -11,7 +11,7 @@ from kbuild import files
 from kbuild.analysis.source import SourceFile
 from kbuild.errors import SourceError
 
-_KEPT_BYTES = 24 << 20
+_KEPT_BYTES = 48 << 20
 
 
 class Seen(NamedTuple):
@@ -60,6 +60,11 @@ class Library:
         while self._size > _KEPT_BYTES and len(self._files) > 1:
             self._size -= len(self._files.popitem(last=False)[1].text)
         return source
+
+    def let_go(self, path: str) -> None:
+        if source := self._files.pop(path, None):
+            self._size -= len(source.text)
+            source.summaries.clear()
 
     def open(self, path: str) -> SourceFile | None:
         """None if there is no such file."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kbuild import files
 from kbuild.errors import SourceError
@@ -102,11 +102,15 @@ class SourceFile:
             raise SourceError("it is a binary file, not source text")
         self.path = path
         self.text = content.decode("latin-1")
-        self.summaries: dict[object, object] = {}  # what later stages learn about the whole file
+        self.summaries: dict[object, Any] = {}  # what later stages learn about the whole file
 
     @functools.cached_property
     def code(self) -> str:
         return clean(self.text)
+
+    @functools.cached_property
+    def words(self) -> set[str]:
+        return words(self.code)
 
     @functools.cached_property
     def directives(self) -> list[Directive]:

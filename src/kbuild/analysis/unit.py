@@ -6,20 +6,19 @@ import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from kbuild.analysis import asm, asm_sites, guards, name_sites, other_sites, ptx_needs, screen
-from kbuild.analysis.expansion import Expansion, LiveText
+from kbuild.analysis.detect import asm_sites, directive_sites, guards, language_sites, member_sites, name_sites, ptx_needs, screen
+from kbuild.analysis.detect.sites import Unit
 from kbuild.analysis.findings import Findings, Ignore, Lint, Requirement
 from kbuild.analysis.library import Library
-from kbuild.analysis.preprocess import Pass, Place
+from kbuild.analysis.preprocess.directives import Pass, Place
+from kbuild.analysis.preprocess.expansion import Expansion
 from kbuild.analysis.settings import Settings
-from kbuild.analysis.sites import Unit
 from kbuild.analysis.source import SourceFile
-from kbuild.cuda import headers, targets, wording
+from kbuild.cuda import targets
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.errors import SourceError
 
 _IGNORE = re.compile(r"kbuild: ?ignore(?:\[([\w, -]*)\])?")
-_DEVICE_SUFFIXES = (".cuh", ".cu", ".inl")
 
 
 def _ignores(file: SourceFile) -> Iterator[Ignore]:
@@ -36,26 +35,6 @@ def _ignores(file: SourceFile) -> Iterator[Ignore]:
         location = Place(file, *match.span()).location
         for code in (match[1] or "").split(","):
             yield Ignore(code.strip(), location, file.line_and_column(end)[0])
-
-
-def _of_directives(run: Pass, text: str) -> Iterator[Requirement]:
-    available = targets.available(run.target)
-    for name, place, doubt in run.toolkit_headers:
-        if available & ~(shipped := headers.shipped()[name]):
-            reason = wording.availability(shipped, available)
-            yield Requirement("header", f"<{name}>", reason, available & ~shipped, doubt, place.location)
-    for message, place, doubt in run.errors:
-        yield Requirement("error", f"#error {message[:200]}", "stops the build", available, doubt, place.location)
-    for name, place, _ in run.missing_headers:
-        if name[1:-1].endswith(_DEVICE_SUFFIXES) or "{" not in text:
-            doubt = "it may hold device code; add its folder to the include folders"
-            yield Requirement("unseen", name, "was not found", available, doubt, place.location)
-    for file, start, end, context in run.passed_over:
-        for block in asm.find(file.code, start, end):
-            for need in ptx_needs.of_asm(asm.template(block.literals), {}, run.target) if block.complete else ():
-                if need.fails_on:
-                    location = Place(file, block.start, block.start + 3).location
-                    yield asm_sites.requirement(need)._replace(doubt=context.doubt, location=location)
 
 
 def _of_ptx_file(file: SourceFile, target: str, thorough: bool) -> Iterator[Requirement]:
@@ -97,21 +76,22 @@ class _Analysis:
     def one_class(self, settings: Settings, candidates: ReleaseSet) -> ReleaseSet:
         """Analyse the newest of the candidates, and return all for which the result stands."""
         run = self._preprocessed(settings, self._target, candidates)
-        live = LiveText(run.chunks)
         self.ignores.update((ignore, None) for file in run.files.values() for ignore in _ignores(file))
 
-        expand = functools.cache(lambda: Expansion(run, live))
+        expand = functools.cache(lambda: Expansion(run))
 
         @functools.cache
         def look(target: str) -> Unit:
             if target == self._target:
                 return Unit(expand())
             other = self._preprocessed(settings, target, targets.available(target))
-            return Unit(Expansion(other, LiveText(other.chunks)))
+            return Unit(Expansion(other))
 
-        found = list(_of_directives(run, live.text))
-        if run.chunks and (self._thorough or screen.needs_a_closer_look(run, live.text, expand)):
-            found += self._closely(look(self._target))
+        found = list(directive_sites.requirements(run))
+        ruled_out = functools.reduce(int.__or__, (one.fails_on for one in found if not one.doubt), 0)
+        if run.chunks and (self._thorough or screen.needs_a_closer_look(run, expand)):
+            # A suppression must not hide a second cause, so with one about, every cause is needed.
+            found += self._closely(look(self._target), None if self._thorough or self.ignores else ruled_out)
         self.lints += [*guards.of_conditions(run), *guards.emptied_kernels(run, look)]
         for requirement in found:
             if requirement.fails_on & run.releases or (self._thorough and not requirement.fails_on):
@@ -119,14 +99,16 @@ class _Analysis:
                 self.requirements.append(requirement._replace(fails_on=fails_on, live_on=run.releases))
         return run.releases
 
-    def _closely(self, unit: Unit) -> Iterator[Requirement]:
+    def _closely(self, unit: Unit, ruled_out: ReleaseSet | None) -> Iterator[Requirement]:
+        suspects = screen.suspects(unit.run, unit.expansion.made)
         sites = [
             *asm_sites.find(unit, self._thorough),
-            *name_sites.find(unit, screen.suspect_words(unit.run, "".join(unit.expansion.made))),
-            *other_sites.asserts(unit),
-            *(other_sites.unseen_calls(unit) if unit.run.missing_headers else ()),
+            *name_sites.find(unit, suspects.names),
+            *member_sites.find(unit, suspects.members),
+            *language_sites.asserts(unit),
+            *language_sites.features(unit),
         ]
-        for requirement, offset in unit.judge(sites, bool(self.ignores)):
+        for requirement, offset in unit.judge(sites, ruled_out):
             if requirement.kind != asm_sites.CHIP_SPECIFIC:
                 yield requirement
             elif not requirement.doubt and (guard := unit.expansion.origin(offset, 1)[1].open_guard):

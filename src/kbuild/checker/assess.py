@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kbuild import files
 from kbuild.analysis.findings import Findings, Ignore, Requirement
 from kbuild.analysis.library import Library
-from kbuild.checker import units
+from kbuild.checker import remembered, units
 from kbuild.checker.results import EntryResult
 from kbuild.cuda import targets
 from kbuild.manifest.document import Document
@@ -26,6 +26,7 @@ class Assessment(NamedTuple):
     requirements: list[Requirement]
     diagnostics: list[Diagnostic]
     ignores: dict[Ignore, bool]  # and whether each hid something
+    findings: Sequence[Findings]
 
 
 def _withheld(requirement: Requirement) -> Requirement:
@@ -135,12 +136,17 @@ class Assessor:
         result = EntryResult(
             entry.manifest, entry.name, entry.arch, declared, builds_on, is_whole and not doubtful, ceiling
         )
-        return Assessment(entry, result, requirements, diagnostics, ignores)
+        return Assessment(entry, result, requirements, diagnostics, ignores, found)
 
 
 def assess_one(entry: Entry, document: Document | None, *, thorough: bool = False) -> Assessment:
+    """`thorough` finds the requirements that are met too, and remembers nothing."""
     library = Library()
-    found = [units.analyse(unit, library, thorough=thorough) for unit in units.of_entry(entry, library)]
+    listed = units.of_entry(entry, library)
+    if thorough:
+        found = [units.analyse(unit, library, thorough=True) for unit in listed]
+    else:
+        found = list(map(remembered.findings_of(listed, library).__getitem__, listed))
     assessor = Assessor(library, document, files.project_of(entry.manifest) if document else None)
     return assessor.assess(entry, found)
 
@@ -149,7 +155,7 @@ def assess_many(entries: Sequence[Entry], documents: Mapping[str, Document]) -> 
     """An entry whose manifest is not among `documents` is one of loose sources."""
     library = Library()
     units_of = [units.of_entry(entry, library) for entry in entries]
-    found = units.analyse_all([unit for listed in units_of for unit in listed], library)
+    found = remembered.findings_of((unit for listed in units_of for unit in listed), library)
     assessors = {
         path: Assessor(library, documents.get(path), files.project_of(path))
         for path in {entry.manifest for entry in entries}

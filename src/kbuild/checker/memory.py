@@ -13,7 +13,8 @@ from typing import Any
 import kbuild
 from kbuild import files
 
-_CODE_THAT_DECIDES = ("analysis", "checker", "cuda", "cuda/data", "manifest", "manifest/schemas", "rules")
+_CODE_THAT_DECIDES: tuple[str, ...] = ("analysis", "analysis/detect", "analysis/preprocess", "analysis/reach", "checker", "cuda")
+_CODE_THAT_DECIDES += ("cuda/data", "manifest", "manifest/schemas", "rules")
 
 
 @functools.cache
@@ -29,8 +30,8 @@ def _version() -> str:
     return hashlib.sha256(repr([kbuild.__version__, sorted(listing)]).encode()).hexdigest()
 
 
-def _path(kind: str, manifest: str) -> str:
-    name = hashlib.sha256(os.fsencode(manifest)).hexdigest()[:32]
+def _path(kind: str, subject: str) -> str:
+    name = hashlib.sha256(os.fsencode(subject)).hexdigest()[:32]
     return os.path.join(files.cache_dir(), "check", f"{name}.{kind}")
 
 
@@ -38,16 +39,16 @@ def _seal(body: bytes) -> bytes:
     return f"{_version()} {zlib.crc32(body):08x}".encode()
 
 
-def recall(kind: str, manifest: str) -> Any:
+def recall(kind: str, subject: str) -> Any:
     with contextlib.suppress(OSError):
-        seal, _, body = files.read_file(_path(kind, manifest)).partition(b"\n")
+        seal, _, body = files.read_file(_path(kind, subject)).partition(b"\n")
         if seal == _seal(body):
             return json.loads(body)
     return None
 
 
-def remember(kind: str, manifest: str, value: Any) -> None:
+def remember(kind: str, subject: str, value: Any) -> None:
     body = json.dumps(value, separators=(",", ":")).encode()
     with contextlib.suppress(OSError):
         files.make_cache_folder(files.cache_dir(), "check")
-        files.write_atomically(_path(kind, manifest), _seal(body) + b"\n" + body, sync=False)
+        files.write_atomically(_path(kind, subject), _seal(body) + b"\n" + body, sync=False)

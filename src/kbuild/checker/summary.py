@@ -15,7 +15,6 @@ from kbuild.rules.diagnostic import Diagnostic
 
 if TYPE_CHECKING:
     from kbuild.analysis.library import Library
-    from kbuild.checker.units import Unit
     from kbuild.manifest.model import Entry, Manifest
 
 _ABSENT = "absent"
@@ -46,21 +45,6 @@ def recall(manifest: str) -> Summary | None:
     )
 
 
-def _known_findings(manifest: str, wanted: Sequence[Unit], library: Library) -> dict[Unit, Findings]:
-    from kbuild.analysis.library import Seen
-
-    stored = memory.recall("units", manifest) or {"seen": {}, "findings": {}}
-    earlier = {path: Seen(*state) for path, state in stored["seen"].items()}
-    library.earlier.update(earlier)
-    known = {}
-    for unit in wanted if earlier else ():
-        if value := stored["findings"].get(unit.key):
-            findings = Findings.from_json(value)
-            if all(library.look(path)[1:] == earlier[path][1:] for path in findings.dependencies):
-                known[unit] = findings
-    return known
-
-
 def _summarise(
     manifest: Manifest, entries: Sequence[Entry], found: Sequence[Sequence[Findings]], library: Library
 ) -> Summary:
@@ -87,18 +71,14 @@ def compute(
 ) -> dict[str, Summary]:
     """Each manifest comes with its stamp from before it was read. Only the `wanted` entries are summarised."""
     from kbuild.analysis.library import Library
-    from kbuild.checker import units
+    from kbuild.checker import remembered, units
 
     library = Library()
     entries = {path: list(filter(wanted, manifest.entries)) for path, (manifest, _) in manifests.items()}
     units_of = {path: [units.of_entry(entry, library) for entry in chosen] for path, chosen in entries.items()}
     options_files = list(library.seen)
     needed = {path: list({unit: None for listed in lists for unit in listed}) for path, lists in units_of.items()}
-    findings: dict[Unit, Findings] = {}
-    for path in manifests:
-        findings.update(_known_findings(path, needed[path], library))
-    fresh = units.analyse_all([unit for listed in needed.values() for unit in listed if unit not in findings], library)
-    findings.update(fresh)
+    findings = remembered.findings_of((unit for listed in needed.values() for unit in listed), library)
     summaries = {}
     for path, (manifest, stamp) in manifests.items():
         found = [[findings[unit] for unit in listed] for listed in units_of[path]]
@@ -108,10 +88,6 @@ def compute(
         paths = {dependency for unit in needed[path] for dependency in findings[unit].dependencies}
         paths.update(options_files, (entry.locate(source.path) for entry in entries[path] for source in entry.sources))
         seen = {dependency: library.look(dependency) for dependency in paths}
-        if any(unit in fresh for unit in needed[path]) or any(library.earlier.get(p) != s for p, s in seen.items()):
-            memory.remember(
-                "units", path, {"seen": seen, "findings": {unit.key: findings[unit] for unit in needed[path]}}
-            )
         states = {p: s.stamp or (None if s.digest or s.problem else _ABSENT) for p, s in seen.items()}
         record = {
             "seen_from": [os.getcwd(), files.project_of(path)],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import hashlib
@@ -9,19 +10,21 @@ import itertools
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kbuild import files
 from kbuild.analysis.findings import Findings
 from kbuild.analysis.library import Library, Seen
+from kbuild.checker import progress
 from kbuild.cuda import flags, releases, targets
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.errors import SourceError
 from kbuild.manifest.model import Entry, Flags
 
 Variants = tuple[tuple[tuple[str, ...], ReleaseSet], ...]
-_SOURCES_PER_BATCH = 24
+_SOURCES_PER_BATCH = 48
+_SOURCES_PER_WORKER = 12
 
 
 class Unit(NamedTuple):
@@ -53,7 +56,8 @@ def command_lines(entry: Entry, library: Library) -> Variants:
             return None
         return source.text.encode("latin-1").decode(errors="surrogateescape") if source else None
 
-    return tuple((flags.expanded(words, read), where) for words, where in _command_lines(entry.flags, entry.arch))
+    variants = _command_lines(entry.flags, entry.arch)
+    return tuple((flags.expanded(words, read, as_nvcc=True), where) for words, where in variants)
 
 
 def of_entry(entry: Entry, library: Library) -> list[Unit]:
@@ -91,10 +95,16 @@ def analyse(unit: Unit, library: Library, *, thorough: bool = False) -> Findings
     return analyse(library, unit.path, unit.root, unit.target, list(variants.items()), thorough=thorough)
 
 
-def _analyse_batch(units: Sequence[Unit]) -> tuple[list[Findings], dict[str, Seen]]:
-    library = _worker_library()
-    gc.set_threshold(100_000)
+def _analyse_source(units: Sequence[Unit], library: Library) -> list[Findings]:
+    """The units of one source, which is then let go so that the headers stay in memory."""
     found = [analyse(unit, library) for unit in units]
+    library.let_go(units[0].path)
+    return found
+
+
+def _analyse_batch(by_source: Sequence[Sequence[Unit]]) -> tuple[list[Findings], dict[str, Seen]]:
+    library = _worker_library()
+    found = [findings for units in by_source for findings in _analyse_source(units, library)]
     return found, {path: library.seen[path] for findings in found for path in findings.dependencies}
 
 
@@ -103,21 +113,42 @@ def _worker_library() -> Library:
     return Library()
 
 
-def analyse_all(units: Sequence[Unit], library: Library) -> dict[Unit, Findings]:
-    ordered = sorted(set(units))
-    by_source = [list(group) for _, group in itertools.groupby(ordered, lambda unit: unit.path)]
-    size = _SOURCES_PER_BATCH
-    batches = [sum(by_source[start : start + size], []) for start in range(0, len(by_source), size)]  # noqa: RUF017
-    workers = min(files.usable_cores(), len(batches) // 2)
-    # Forking is what makes workers cheap to start, and it is safe only while there is one thread.
-    if workers < 2 or sys.platform != "linux" or threading.active_count() > 1:
-        return {unit: analyse(unit, library) for unit in ordered}
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """The analysis makes millions of small objects that live long, and the collector would walk them again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, 20, 20)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def _in_workers(by_source: list[list[Unit]], workers: int, library: Library) -> Iterator[list[Findings]]:
     import multiprocessing
     from concurrent.futures import ProcessPoolExecutor
 
-    results: dict[Unit, Findings] = {}
+    size = min(_SOURCES_PER_BATCH, len(by_source) // (4 * workers) + 1)
+    batches = [by_source[start : start + size] for start in range(0, len(by_source), size)]
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-        for batch, (found, seen) in zip(batches, pool.map(_analyse_batch, batches), strict=True):
-            results.update(zip(batch, found, strict=True))
+        for found, seen in pool.map(_analyse_batch, batches):
             library.learn(seen)
-    return results
+            yield found
+
+
+def analyse_all(units: Sequence[Unit], library: Library) -> dict[Unit, Findings]:
+    ordered = sorted(set(units))
+    by_source = [list(group) for _, group in itertools.groupby(ordered, lambda unit: unit.path)]
+    workers = min(files.usable_cores(), len(by_source) // _SOURCES_PER_WORKER)
+    # Forking is what makes workers cheap to start, and it is safe only while there is one thread.
+    if workers < 2 or sys.platform != "linux" or threading.active_count() > 1:
+        results: Iterator[list[Findings]] = (_analyse_source(group, library) for group in by_source)
+    else:
+        results = _in_workers(by_source, workers, library)
+    found: list[Findings] = []
+    state = progress.Progress(len(ordered))
+    with _collecting_rarely(), progress.watcher.get()(state):
+        for some in results:
+            found += some
+            state.done = len(found)
+    return dict(zip(ordered, found, strict=True))

@@ -27,8 +27,10 @@ class _Group(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         """The one place where errors become messages and exit codes."""
+        from kbuild.checker import progress
         from kbuild.cli import output
 
+        progress.watcher.set(output.analysis_progress)
         try:
             return super().invoke(ctx)
         except BrokenPipeError:

@@ -19,6 +19,13 @@ from kbuild.rules import structural
 from kbuild.rules.catalog import RULES
 
 _MOST_ENTRIES = 24
+_SMALL_BYTES = 400_000
+
+
+def _is_small(assessment: assess.Assessment) -> bool:
+    """Only for such an entry is it worth reading the sources again, to show the requirements that are met."""
+    paths = {path for findings in assessment.findings for path in findings.dependencies}
+    return sum(os.path.getsize(path) for path in paths if os.path.isfile(path)) < _SMALL_BYTES
 
 
 def _entries(selector: str, arches: tuple[str, ...], style: Style, verbose: bool) -> Iterator[str]:
@@ -30,7 +37,9 @@ def _entries(selector: str, arches: tuple[str, ...], style: Style, verbose: bool
         )
     for index, entry in enumerate(picked.entries):
         manifest = picked.manifests[entry.manifest]
-        assessment = assess.assess_one(entry, manifest.document, thorough=True)
+        assessment = assess.assess_one(entry, manifest.document)
+        if verbose or _is_small(assessment):
+            assessment = assess.assess_one(entry, manifest.document, thorough=True)
         own = (
             found for found in structural.findings(manifest, [entry], Library()) if found.entry in (entry.name, None)
         )
@@ -65,4 +74,4 @@ def command(subject: tuple[str, ...], arches: tuple[str, ...], verbose: bool) ->
             output.show(lines)
         else:
             hint = did_you_mean(typed, RULES) or did_you_mean(typed.partition(".")[0], instructions.names())
-            raise SelectionError(f"{typed!r} is no file, rule or instruction, and no name that comes or goes{hint}")
+            raise SelectionError(f"{typed!r} is no file, rule, instruction or name of the toolkit{hint}")

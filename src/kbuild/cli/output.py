@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import signal
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from kbuild.checker.progress import Progress
 from kbuild.checker.results import Report
 from kbuild.report import machine
 from kbuild.report.style import Style, safe
 
 REPORT_FORMATS = ("text", "concise", "json", "github", "sarif")
+_PATIENCE = 2.0  # seconds
+_STDERR = 2
 
 
 def show(text: str | Iterable[str]) -> None:
@@ -47,6 +54,30 @@ def show_report(report: Report, output_format: str, verbose: bool) -> None:
 
 
 @contextlib.contextmanager
+def analysis_progress(state: Progress) -> Iterator[None]:
+    """Says how far a slow analysis is. A timer does it, since a thread would keep the workers from being forked."""
+    if not state.total or not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    started, on_terminal = time.monotonic(), sys.stderr.isatty()
+
+    def tell(*_: object) -> None:
+        line = f"analysing: {state.done} of {state.total} units done, {time.monotonic() - started:.0f} s"
+        with contextlib.suppress(OSError):
+            os.write(_STDERR, (f"\r{line}\x1b[K" if on_terminal else f"{line}\n").encode())
+
+    handler = signal.signal(signal.SIGALRM, tell)
+    timer = signal.setitimer(signal.ITIMER_REAL, _PATIENCE, 0.5 if on_terminal else 10)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, handler)
+        if on_terminal and time.monotonic() - started >= _PATIENCE:
+            os.write(_STDERR, b"\r\x1b[K")
+
+
+@contextlib.contextmanager
 def progress(title: str) -> Iterator[Callable[[int, int], None]]:
     """Yields a function that takes (done, total). There is a bar only on a terminal, and only once there is work."""
     with contextlib.ExitStack() as stack:
@@ -57,10 +88,11 @@ def progress(title: str) -> Iterator[Callable[[int, int], None]]:
                 return
             if not bars:
                 from rich.console import Console
-                from rich.progress import MofNCompleteColumn, Progress
+                from rich.progress import MofNCompleteColumn
+                from rich.progress import Progress as Bar
 
-                columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-                bar = stack.enter_context(Progress(*columns, console=Console(stderr=True), transient=True))
+                columns = (*Bar.get_default_columns(), MofNCompleteColumn())
+                bar = stack.enter_context(Bar(*columns, console=Console(stderr=True), transient=True))
                 bars.append((bar, bar.add_task(title)))
             bars[0][0].update(bars[0][1], completed=done, total=total)
 

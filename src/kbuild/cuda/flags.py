@@ -113,6 +113,12 @@ class Support(NamedTuple):
     inferred: ReleaseSet  # the part of `rejected` that lies between two measured releases which disagree
 
 
+def is_rejected(option: Option) -> bool:
+    """Is this a word that every nvcc was seen to refuse?"""
+    word = "@file" if option.words[0].startswith("@") else option.words[0]
+    return word in table("flags")["nvcc"]["rejected"].split()
+
+
 def support(option: Option, tool: str = "nvcc") -> Support:
     """A release whose nvcc cannot be had gets the verdict of the measured ones around it."""
     if option.name in _UNLISTED:
@@ -130,19 +136,23 @@ def support(option: Option, tool: str = "nvcc") -> Support:
     return Support(rejected, inferred)
 
 
-def expanded(words: tuple[str, ...], read: Callable[[str], str | None], depth: int = 8) -> tuple[str, ...]:
-    """The command line with each `--options-file` or `@file` replaced by what it holds."""
+def expanded(
+    words: tuple[str, ...], read: Callable[[str], str | None], depth: int = 8, *, as_nvcc: bool = False
+) -> tuple[str, ...]:
+    """The command line with each `--options-file` or `@file` replaced by what it holds. nvcc itself knows no `@file`."""
     if not any(word.startswith(("--options-file", "-optf", "@")) for word in words):
         return words
     import shlex
 
     result: list[str] = []
     for option in parse(words):
-        paths = option.items if option.name == "--options-file" else [str(option)[1:]] * (option.name[:1] == "@")
+        paths = option.items if option.name == "--options-file" else []
+        if option.name.startswith("@") and not as_nvcc:
+            paths = [str(option)[1:]]
         texts = [read(path) for path in paths] if depth else []
         try:
             inner = tuple(word for text in texts for word in shlex.split(text or ""))
         except ValueError:
             texts = []
-        result += expanded(inner, read, depth - 1) if texts and None not in texts else option.words
+        result += expanded(inner, read, depth - 1, as_nvcc=as_nvcc) if texts and None not in texts else option.words
     return tuple(result)

@@ -1,67 +1,83 @@
-"""What the measured tables say of toolkit headers and their macros, and which headers are the system's."""
+"""Which headers are the host compiler's, and what is measured of the macros that no project defines itself."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from kbuild.cuda import releases, targets
+from kbuild.cuda import targets
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.cuda.tables import table
 
-IMPLICIT = "cuda_runtime.h"
-_C_HEADERS = """assert complex ctype errno fenv float inttypes iso646 limits locale math setjmp signal stdalign
+_C = """assert complex ctype errno fenv float inttypes iso646 limits locale math setjmp signal stdalign
     stdarg stdatomic stdbool stddef stdint stdio stdlib string tgmath time uchar wchar wctype"""
-_POSIX_HEADERS = """alloca cxxabi dirent dlfcn execinfo fcntl immintrin malloc memory omp poll pthread sched
-    semaphore strings unistd"""
+_POSIX = """aio alloca byteswap cpuid cxxabi dirent dlfcn elf endian err error execinfo fcntl features fnmatch ftw
+    getopt glob grp iconv ifaddrs langinfo libgen link malloc memory mm_malloc netdb omp poll pthread pwd regex sched
+    semaphore spawn strings syscall syslog termios ucontext unistd unwind utime wordexp arpa/inet netinet/in
+    netinet/tcp sys/file sys/ioctl sys/mman sys/param sys/resource sys/socket sys/stat sys/syscall sys/time
+    sys/types sys/wait"""
+_CPP = """algorithm any array atomic barrier bit bitset charconv chrono codecvt compare complex concepts
+    condition_variable coroutine deque exception execution expected filesystem flat_map flat_set format forward_list
+    fstream functional future generator initializer_list iomanip ios iosfwd iostream istream iterator latch limits list
+    locale map mdspan memory memory_resource mutex new numbers numeric optional ostream print queue random ranges ratio
+    regex scoped_allocator semaphore set shared_mutex source_location span spanstream sstream stack stacktrace
+    stdexcept stdfloat stop_token streambuf string string_view strstream syncstream system_error thread tuple
+    type_traits typeindex typeinfo unordered_map unordered_set utility valarray variant vector version"""
+MEASURED = tuple(f"{stem}.h" for stem in (*_C.split(), *_POSIX.split()))
+_C_IN_CPP = {f"c{stem}": f"{stem}.h" for stem in _C.split()}
+_SYSTEM = frozenset((*MEASURED, *_C_IN_CPP, *_CPP.split()))
+_SYSTEM_FAMILIES = re.compile(r"(?:sys|bits|linux|asm|net|netinet|ext|tr1|experimental)/[\w.]+|\w+intrin\.h")
 
-# A macro's name, its value ("" if it is of no interest) and the releases that define it so.
-Definition = tuple[str, str, ReleaseSet]
 
+class Change(NamedTuple):
+    """What a flag does to the predefined macros."""
 
-def _ungrouped(groups: Mapping[str, list[str]]) -> Iterator[tuple[str, ReleaseSet]]:
-    return ((name, releases.decode(spelled)) for spelled, names in groups.items() for name in names)
-
-
-@functools.cache
-def shipped() -> dict[str, ReleaseSet]:
-    """The toolkit's public headers, each with the releases that have it."""
-    return dict(_ungrouped(table("headers")["headers"]))
+    defines: tuple[str, ...]  # as after `#define`
+    undefines: tuple[str, ...]
 
 
 @functools.lru_cache(maxsize=1024)
 def is_system(name: str) -> bool:
-    """A header of C, C++ or POSIX. The C++ library's are the ones with neither a folder nor a suffix."""
-    stem, dot, suffix = name.partition(".")
-    if not dot:
-        return "/" not in name
-    return suffix == "h" and (stem in (_C_HEADERS + " " + _POSIX_HEADERS).split() or stem.startswith("sys/"))
+    """A header of C, C++, POSIX, Linux or the host compiler."""
+    return name in _SYSTEM or _SYSTEM_FAMILIES.fullmatch(name) is not None
 
 
-def predefined(target: str) -> Iterator[Definition]:
-    for macro, support in table("headers")["predefined"].items():
+def c_name(header: str) -> str:
+    """`limits.h` for `climits`."""
+    return _C_IN_CPP.get(header, header)
+
+
+def of_nvcc(target: str) -> Iterator[tuple[str, ReleaseSet]]:
+    """The definitions that tell of the release and the target, each with the releases that make it."""
+    for definition, support in table("macros")["nvcc"].items():
         if where := targets.decode_support(support, target):
-            name, _, value = macro.partition("=")
-            yield name, value, where
-
-
-def has_measured_macros(header: str) -> bool:
-    return header in table("headers")["macros"]
-
-
-def defined_by(header: str) -> Iterator[Definition]:
-    for macro, where in _ungrouped(table("headers")["macros"].get(header, {})):
-        name, _, value = macro.partition("=")
-        yield name, value, where
+            yield definition, where
 
 
 @functools.cache
-def macro_homes() -> dict[str, str]:
-    """For each macro of a toolkit header, the plainest header that defines it."""
-    homes: dict[str, str] = {}
-    for header in sorted(
-        table("headers")["macros"], key=lambda name: ("version" not in name or "/" not in name, len(name))
-    ):
-        for name, _, _ in defined_by(header):
-            homes.setdefault(name, header)
-    return homes
+def of_host() -> dict[str, str]:
+    """What the host compiler predefines, and what its headers define in every unit. A value of "" is not known."""
+    return {name: value for name, _, value in (item.partition("=") for item in table("macros")["host"].split())}
+
+
+@functools.cache
+def of_system_headers() -> dict[str, tuple[str, list[str]]]:
+    """For each of the other macros of the system's headers, its value and the headers that define it."""
+    homes: dict[str, list[str]] = defaultdict(list)
+    for header, listed in table("macros")["system"].items():
+        for item in listed.split():
+            homes[item].append(header)
+    return {item.partition("=")[0]: (item.partition("=")[2], found) for item, found in homes.items()}
+
+
+@functools.cache
+def change_by(flag: str, *, of_host_compiler: bool = False) -> Change | None:
+    """None for a flag that was not measured."""
+    record = table("macros")["host_flags" if of_host_compiler else "nvcc_flags"].get(flag)
+    if record is None:
+        return None
+    defines = (item.replace("=", " ", 1) for item in record.get("define", "").split())
+    return Change(tuple(defines), tuple(record.get("undefine", "").split()))

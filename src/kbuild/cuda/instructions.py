@@ -127,8 +127,7 @@ def lookup(name: str) -> Instruction | None:
 @functools.lru_cache(maxsize=1 << 14)
 def limits(form: Form, target: str) -> tuple[Limit, ...]:
     """Every rule that bears on the form, or else what is unknown about it."""
-    parsed = targets.parse(target)
-    if parsed is None or parsed.number < targets.OLDEST_MEASURED:
+    if targets.is_below_range(target):
         return (Limit(0, False, unknown=f"any instruction on {target}"),)
     instruction = lookup(form.name)
     if instruction is None:

@@ -1,85 +1,162 @@
-"""What the measured table says of the names in toolkit headers. It lists only those that come or go."""
+"""The toolkit's names as one unit has them: on its target, and through the headers that it includes."""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-from kbuild.cuda import targets
+from kbuild.cuda import catalog, releases, targets
+from kbuild.cuda.catalog import Catalog, Form, Part
 from kbuild.cuda.releases import ReleaseSet
-from kbuild.cuda.tables import table
+from kbuild.cuda.sight import Sight
 
 
-def _support(record: Mapping[str, str], target: str) -> ReleaseSet:
-    parsed = targets.parse(target)
-    if parsed is None or parsed.number < targets.OLDEST_MEASURED:
-        return targets.available(target)
-    return targets.decode_support(record, target)
+class Presence(NamedTuple):
+    declared: ReleaseSet  # in some header, for this target
+    surely: ReleaseSet  # and in sight
+    maybe: ReleaseSet
 
 
-@functools.cache
-def declared(target: str) -> dict[str, ReleaseSet]:
-    """Names that some release of this target lacks: "double4_32a", "cub::Max", "cudaDeviceProp.clockRate"."""
-    result = {}
-    for group in table("names")["declared"]:
-        if (where := _support(group["on"], target)) != targets.available(target):
-            result.update(dict.fromkeys(group["names"], where))
-    return result
+def _last_word(name: str) -> str:
+    return name.replace(".", ":").rpartition(":")[2]
 
 
-@functools.cache
-def overloads(name: str, target: str) -> dict[tuple[str, ...], ReleaseSet]:
-    """For a device function whose overloads differ, the releases that have each list of parameter types."""
-    found = table("names")["overloads"].get(name, {})
-    return {tuple(filter(None, kinds.split(","))): _support(record, target) for kinds, record in found.items()}
-
-
-@functools.cache
-def emitted(name: str, target: str) -> dict[int, ReleaseSet]:
-    """For a function that wraps PTX, by its number of arguments, the releases that assemble some overload."""
-    found = table("names")["wrappers"].get(name, {})
-    return {int(count): _support(record, target) for count, record in found.items()}
+def declared(name: str, target: str) -> ReleaseSet | None:
+    """Whatever is included. None if no part has such a name or member."""
+    for one in map(catalog.of, Part):
+        if record := one.members.get(name) or one.by_target.get(name):
+            return catalog.support(record, target)
+        if name in one.by_target:
+            return 0
+        if homes := one.homes.get(name):
+            return functools.reduce(int.__or__, (home.releases for home in homes)) & targets.available(target)
+    return None
 
 
 @functools.cache
-def _words(key: str) -> frozenset[str]:
-    return frozenset(table("names")[key].split())
-
-
-def is_device_function(name: str) -> bool:
-    return name in _words("device_functions")
-
-
-def is_implicit(name: str) -> bool:
-    """Is it declared without any `#include`, on the releases that have it?"""
-    return name in _words("implicit")
-
-
-@functools.cache
-def suspects(target: str) -> dict[str, list[tuple[str, ReleaseSet]]]:
-    """For each word, the entries that end in it, each with the releases on which it could fail."""
-    available, names = targets.available(target), table("names")
-    risks = [(name, available & ~where) for name, where in declared(target).items()]
-    risks += [(name, available & ~where) for name in names["overloads"] for where in overloads(name, target).values()]
-    risks += [(name, available & ~where) for name in names["wrappers"] for where in emitted(name, target).values()]
-    by_name: dict[str, ReleaseSet] = defaultdict(int)
-    for name, fails in risks:
-        by_name[name] |= fails
-    result = defaultdict(list)
-    for name, fails in by_name.items():
-        if fails:
-            result[name.replace(".", ":").rpartition(":")[2]].append((name, fails))
-    return dict(result)
+def _risky_on(one: Catalog, target: str) -> frozenset[str]:
+    """The names that may fail on this target for another reason than not being in sight."""
+    available = targets.available(target)
+    found = {name for name, record in one.by_target.items() if catalog.support(record, target) != available}
+    for name in one.functions:
+        forms = one.forms(name, target)
+        if any(form.resolves & form.on_device & form.on_host != available for form in forms):
+            found.add(name)
+    for name, records in (*one.wrappers.items(), *one.specialisations.items()):
+        if any(catalog.support(record, target) != available for record in records.values()):
+            found.add(name)
+    if targets.is_below_range(target):
+        found.update(name.partition("(")[0].partition("<")[0] for name in one.differing_below)
+    return frozenset(found)
 
 
 @functools.cache
-def all_words() -> frozenset[str]:
-    """The last word of every entry, and the first of every qualified one."""
-    names = table("names")
-    listed = [
-        *(name for group in names["declared"] for name in group["names"]),
-        *names["overloads"],
-        *names["wrappers"],
-    ]
-    return frozenset(part for name in listed for part in name.replace(".", "::").split("::") if part)
+def _members_at_risk(one: Catalog, target: str) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for name, record in one.members.items():
+        if catalog.support(record, target) != targets.available(target):
+            found[_last_word(name)].append(name)
+    return dict(found)
+
+
+class Names:
+    def __init__(self, sight: Sight, target: str, with_deprecated: bool) -> None:
+        self.sight = sight
+        self.target = target
+        self.available = targets.available(target)
+        self._with_deprecated = with_deprecated
+
+    @functools.cached_property
+    def suspects(self) -> dict[str, list[str]]:
+        """For each word, the names that end in it and may fail somewhere."""
+        sight, risky, safe = self.sight, set(), set()
+        for one in sight.catalogs:
+            for home, names in one.groups:
+                seen = home.releases & (sight.files.get(home.file, 0) | sight.unread)
+                if not self.available & ~seen:
+                    safe.update(names)
+                elif seen or home.file in sight.files:
+                    risky.update(names)
+        in_sight, risky = risky | safe, risky - safe
+        for one in sight.catalogs:
+            risky |= in_sight & _risky_on(one, self.target)
+            risky |= in_sight & one.deprecated.keys() if self._with_deprecated else set()
+        found = defaultdict(list)
+        for name in risky:
+            found[_last_word(name)].append(name)
+        return dict(found)
+
+    @functools.cached_property
+    def members(self) -> dict[str, list[str]]:
+        """For each word, the members of that name that come or go, such as "cudaDeviceProp.clockRate"."""
+        found = defaultdict(list)
+        for one in self.sight.catalogs:
+            for word, names in _members_at_risk(one, self.target).items():
+                found[word] += names
+        return dict(found)
+
+    def _holding(self, name: str) -> Iterator[Catalog]:
+        return (one for one in self.sight.catalogs if name in one.homes)
+
+    def has(self, name: str) -> bool:
+        return any(self._holding(name))
+
+    def presence(self, name: str) -> Presence:
+        homes = self.sight.homes(name)
+        where = functools.reduce(int.__or__, (home.releases for home in homes), 0) & self.available
+        for one in self._holding(name):
+            if name in one.by_target:
+                where &= catalog.support(one.by_target[name], self.target)
+        surely, maybe = self.sight.of_homes(homes)
+        # What only a header that was not read can bring in is taken to be brought in.
+        return Presence(where, where & (surely if surely and not self.sight.unread else maybe), where & maybe)
+
+    def home(self, name: str, where: ReleaseSet) -> str:
+        """A file that declares the name on some of these releases."""
+        homes = (home.file for home in self.sight.homes(name) if home.releases & where)
+        return min(homes, key=lambda file: ("__" in file or "detail" in file, len(file)), default="")
+
+    def switches(self, name: str) -> set[str]:
+        """The macros with which a user may make its headers declare more than was measured."""
+        files = {home.file for home in self.sight.homes(name)}
+        return {switch for file in files for switch, _ in catalog.includes(file, "switches")}
+
+    def differs_below(self, name: str) -> bool:
+        return targets.is_below_range(self.target) and any(name in one.differing_below for one in self.sight.catalogs)
+
+    def deprecated(self, name: str) -> ReleaseSet:
+        return functools.reduce(int.__or__, (one.deprecated.get(name, 0) for one in self._holding(name)), 0)
+
+    def forms(self, name: str) -> list[Form]:
+        return [form for one in self._holding(name) for form in one.forms(name, self.target)]
+
+    def assembles(self, name: str, count: int) -> ReleaseSet:
+        """For a function that wraps PTX, where some overload with this many arguments does."""
+        records = (one.wrappers.get(name, {}).get(str(count)) for one in self._holding(name))
+        return next((catalog.support(one, self.target) for one in records if one is not None), releases.everything())
+
+    def specialisations(self, name: str) -> Mapping[tuple[str, ...], ReleaseSet]:
+        records = (item for one in self._holding(name) for item in one.specialisations.get(name, {}).items())
+        return {arguments: catalog.support(record, self.target) for arguments, record in records}
+
+    def member(self, name: str) -> ReleaseSet:
+        records = (one.members[name] for one in self.sight.catalogs if name in one.members)
+        return next((catalog.support(record, self.target) for record in records), self.available)
+
+    def meaning(self, type_name: str) -> str:
+        """What a typedef stands for; else "enum", "struct" or "class"; "" if it is none of the toolkit's types."""
+        return next((one.types[type_name] for one in self.sight.catalogs if type_name in one.types), "")
+
+
+@functools.lru_cache(maxsize=512)
+def of(sight: Sight, target: str, with_deprecated: bool) -> Names:
+    return Names(sight, target, with_deprecated)
+
+
+@functools.cache
+def features(target: str) -> dict[str, ReleaseSet]:
+    """The attributes and the `asm` constraints that some release lacks on this target."""
+    supports = {name: catalog.support(record, target) for name, record in catalog.of(Part.CORE).features.items()}
+    return {name: where for name, where in supports.items() if where != targets.available(target)}

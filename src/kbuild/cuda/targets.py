@@ -42,6 +42,12 @@ def measured() -> list[str]:
     return [name for name in known() if (target := parse(name)) and target.number >= OLDEST_MEASURED]
 
 
+@functools.cache
+def is_below_range(name: str) -> bool:
+    target = parse(name)
+    return target is None or target.number < OLDEST_MEASURED
+
+
 def is_known(name: str) -> bool:
     return name in table("releases")["targets"]
 

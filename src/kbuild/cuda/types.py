@@ -28,10 +28,13 @@ _ALIASES = {
     "unsigned": "unsigned int",
     "uint": "unsigned int",
     "signed": "int",
-    "signed int": "int",
+    "ptrdiff_t": "long",
+    "intptr_t": "long",
+    "__int128_t": "__int128",
+    "__uint128_t": "unsigned __int128",
 }
 _QUALIFIERS = re.compile(
-    r"\b(?:const|volatile|constexpr|static|inline|extern|typename|struct|register"
+    r"\b(?:const|volatile|constexpr|static|inline|extern|typename|struct|enum|union|class|register|mutable|friend|virtual"
     r"|__(?:restrict|restrict__|shared__|device__|host__|constant__|forceinline__|inline__|grid_constant__))\b|&"
 )
 _VECTOR = re.compile(r"u?(char|short|int|long|longlong|float|double)([1-4])(?:_\d+a)?")
@@ -44,7 +47,11 @@ def without_qualifiers(spelled: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def built_in(name: str) -> str | None:
-    name = re.sub(r"(?<=long) int$|(?<=short) int$|^(?:::)?(?:cuda::)?(?:std::)?", "", name)
+    name = re.sub(r"^(?:::)?(?:cuda::)?(?:std::)?", "", name)
+    parts = name.split()
+    if len(parts) > 1 and set(parts) <= {"unsigned", "signed", "int", "short", "long"}:
+        size = " ".join(part for part in parts if part in ("short", "long")) or "int"
+        name = f"unsigned {size}" if "unsigned" in parts else size
     name = _ALIASES.get(name, name)
     return name if name.removeprefix("unsigned ") in _SIZES or _VECTOR.fullmatch(name) else None
 
@@ -64,8 +71,20 @@ def size(name: str) -> int | None:
 def of_literal(text: str) -> str | None:
     if text in ("true", "false"):
         return "bool"
-    if integer := re.fullmatch(r"-?(?:0[xX][0-9a-fA-F]+|[0-9]+)([uU]?)([lL]{0,2})", text):
-        return "unsigned " * len(integer[1]) + ("int", "long", "long long")[len(integer[2])]
-    if number := re.fullmatch(r"-?(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?([fF]?)", text):
-        return "float" if number[1] else "double"
-    return None
+    if integer := re.fullmatch(r"(0[xX][0-9a-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9][0-9]{0,19})([uUlL]{0,3})", text):
+        digits, suffix = integer[1], integer[2].lower()
+        number = int(digits, 8 if digits[0] == "0" and digits.isdigit() else 0)
+        for kind in ("int", "long", "long long")[suffix.count("l") :]:
+            if "u" not in suffix and number < 1 << 8 * _SIZES[kind] - 1:
+                return kind
+            if ("u" in suffix or digits[0] == "0") and number < 1 << 8 * _SIZES[kind]:
+                return f"unsigned {kind}"
+    if number_match := re.fullmatch(r"(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?([fF]?)", text):
+        return "float" if number_match[1] else "double"
+    return "char" if re.fullmatch(r"'.+'", text) and text[1] != " " else None
+
+
+def result_of(function: str) -> str | None:
+    """What one of the toolkit's conversions gives, which its name tells: `__float2half_rn` gives `__half`."""
+    match = re.fullmatch(r"__(?:float|double|half|bfloat16|int|uint)(?:s2|2?2)(half2?|bfloat162?|float2?)(?:_r[nzud])?", function)
+    return match and built_in(match[1].replace("bfloat", "nv_bfloat"))

@@ -21,6 +21,11 @@ def availability(support: ReleaseSet, within: ReleaseSet | None = None) -> str:
     return f"is only in CUDA {releases.describe(support & within)}"
 
 
+def of_name(support: ReleaseSet, target: str) -> str:
+    available = targets.available(target)
+    return availability(support, available) if support & available else f"does not exist on {target}"
+
+
 def target_list(names: Sequence[str]) -> str:
     known = targets.known()
     if names and list(names) == known[known.index(names[0]) :]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from kbuild.analysis import ptx_needs
+from kbuild.analysis.detect import ptx_needs
 from kbuild.analysis.findings import Requirement
 from kbuild.cuda import ptx, releases
 from kbuild.cuda.releases import Release

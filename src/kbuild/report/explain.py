@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from kbuild import files
 from kbuild.analysis.findings import Requirement
 from kbuild.checker.assess import Assessment
-from kbuild.cuda import flags, headers, instructions, names, ptx, releases, targets
+from kbuild.cuda import catalog, flags, instructions, names, ptx, releases, targets
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.report import text
 from kbuild.report.style import Style
@@ -135,12 +135,12 @@ def other(typed: str, style: Style) -> list[str] | None:
     """A target, a header, a flag or a toolkit name."""
     if targets.is_known(target := targets.normalise(typed)):
         return style.wrap("", f"the target {target} is in CUDA {releases.describe(targets.available(target))}")
-    if (header := typed.strip("<>")) in headers.shipped():
-        return style.wrap("", f"<{header}> is in CUDA {releases.describe(headers.shipped()[header])}")
+    if shipped := catalog.shipped(header := typed.strip("<>")):
+        return style.wrap("", f"<{header}> is in CUDA {releases.describe(shipped)}")
     if typed.startswith("-") and (option := flags.parse(tuple(typed.split()))[0]).known:
         accepted = releases.everything() & ~flags.support(option).rejected
         return style.wrap("", f"nvcc accepts {option} in CUDA {releases.describe(accepted)}")
-    support = {t: names.declared(t).get(typed, targets.available(t)) for t in targets.measured()}
-    if any(typed in names.declared(target) for target in support):
+    if names.declared(typed, targets.measured()[0]) is not None:
+        support = {target: names.declared(typed, target) or 0 for target in targets.measured()}
         return [*style.wrap("", typed), *_by_target(support, style)]
     return None

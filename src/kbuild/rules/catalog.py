@@ -76,6 +76,12 @@ RULES = {
         "The preprocessor takes it for 0. CUDA_VERSION needs <cuda.h>; nvcc defines CUDART_VERSION and "
         "__CUDACC_VER_MAJOR__ without any include.",
     ),
+    "guard-impossible-version": Rule(
+        "warning",
+        "A guard compares a version macro with a number that no release has.",
+        "CUDART_VERSION is 12040 on CUDA 12.4, so `CUDART_VERSION >= 12400` is false until 13.0, and the guarded "
+        "code silently disappears on the releases between.",
+    ),
     "guard-empties-kernel": Rule(
         "warning",
         "A guard on another chip's feature macro leaves a kernel empty.",

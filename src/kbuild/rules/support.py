@@ -45,7 +45,12 @@ def of_flags(words: tuple[str, ...], live_on: ReleaseSet, arch: str) -> tuple[Re
     for tool, option in (*(("nvcc", one) for one in options), *(("ptxas", one) for one in passed_on)):
         subject = f"the {'ptxas ' * (tool == 'ptxas')}flag {option}"
         if not option.known:
-            if not (forwards and tool == "nvcc"):
+            if forwards and tool == "nvcc":
+                continue
+            if tool == "nvcc" and flags.is_rejected(option):
+                hint = "--options-file" if option.name.startswith("@") else "-Xcompiler"
+                found.append(Requirement("flag", subject, f"is rejected by nvcc; use {hint}", live_on))
+            else:
                 found.append(Requirement("flag", subject, "may be rejected", live_on, f"no {tool} lists it in --help"))
         elif (support := flags.support(option, tool)).rejected & live_on:
             reason = wording.availability(~support.rejected, targets.available(arch))

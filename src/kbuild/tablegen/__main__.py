@@ -5,14 +5,14 @@ import click
 from kbuild.cli.options import RELEASE
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
-from kbuild.tablegen import bench, flag_table, header_table, name_table, ptx_table, release_table
+from kbuild.tablegen import bench, flag_table, macro_table, name_table, ptx_table, release_table
 from kbuild.toolchain import install
 
 # Each may read the tables before it.
 _GENERATORS = {
     "releases": release_table,
     "flags": flag_table,
-    "headers": header_table,
+    "macros": macro_table,
     "ptx": ptx_table,
     "names": name_table,
 }

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kbuild.analysis import ptx_needs
+from kbuild.analysis.detect import ptx_needs
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.tablegen import grammar, ptx_table

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from kbuild import files
-from kbuild.cuda import headers, instructions, releases, tables, targets
+from kbuild.cuda import instructions, releases, tables, targets
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.toolchain.toolkit import Toolkit
 
@@ -59,7 +59,7 @@ def support_of_mask(mask: int) -> dict[str, str]:
 def _pretty(value: Any, indent: str) -> str:
     """JSON with one fact a line, so that a diff of a table can be read."""
     flat = json.dumps(value)
-    if len(flat) <= _LINE_LENGTH or not isinstance(value, dict | list) or (isinstance(value, dict) and "on" in value):
+    if len(flat) <= _LINE_LENGTH or not isinstance(value, dict | list) or (isinstance(value, dict) and "when" in value):
         return flat
     inner = indent + " "
     if isinstance(value, list):
@@ -72,7 +72,7 @@ def write_table(name: str, value: Any) -> None:
     path = Path(tables.DATA_DIR, f"{name}.json")
     files.write_atomically(path, (_pretty(value, "") + "\n").encode())
     # Later generators read this table, through functions that remember the old one.
-    for module in (tables, releases, targets, instructions, headers):
+    for module in (tables, releases, targets, instructions):
         for function in vars(module).values():
             getattr(function, "cache_clear", lambda: None)()
     log(f"wrote {path.name}")

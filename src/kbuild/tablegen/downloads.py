@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -40,6 +41,8 @@ def _downloaded(name: str, wanted: Sequence[str], unpack: Callable[[Path, Path],
 
 
 def _unpack_headers(wheel: Path, folder: Path) -> None:
+    if re.match(r"nvidia_(?:cuda_(?:runtime|cccl|crt|nvcc)|nvvm)", wheel.name):
+        return  # a library may depend on the toolkit itself
     with zipfile.ZipFile(wheel) as archive:
         for member in archive.namelist():
             name = member.partition("/include/")[2]

@@ -17,6 +17,11 @@ from kbuild.toolchain.toolkit import Toolkit
 _OPTION = re.compile(r"^(--[\w-]+)(.*?)\((-[\w-]+)\) *\n((?:[ \t]+.*\n)*)", re.M)
 _UNKNOWN_OPTION = re.compile(r"Unknown option")
 _UNKNOWN_VALUE = re.compile(r"Unknown option|is not defined for option|Unsupported|Invalid", re.I)
+# Words that people bring from gcc. No help text lists them, so only a measurement makes their rejection certain.
+_MISTAKES = """@file -Wall -Wextra -Wpedantic -fPIC -fpic -fopenmp -pthread -ffast-math -fno-exceptions -fno-rtti
+    -fvisibility=hidden -march=native -mavx2 -Os -Ofast -pedantic"""
+_DIALECTS = [f"{kind}++{year}" for kind in ("c", "gnu") for year in "98 03 0x 11 1y 14 1z 17 2a 20 2b 23 2c 26".split()]  # noqa: SIM905
+_UNKNOWN_WORD = re.compile(r"Unknown option|Don't know what to do|expected a number")
 _TOOLS = ("nvcc", "ptxas")
 
 
@@ -59,6 +64,7 @@ def _measure(tool: str, toolkits: Sequence[Toolkit]) -> dict[str, Any]:
     options: dict[str, dict[str, Any]] = {}
     for toolkit in toolkits:
         _listed(toolkit, tool, options)
+    options.get("--std", {"values": set()})["values"].update(_DIALECTS)
     plain = {name: f"{name}=1" if record["value"] else name for name, record in sorted(options.items())}
     probes = [(word, False) for word in plain.values()]
     probes += [(f"{name}={value}", True) for name in plain for value in sorted(options[name]["values"])]
@@ -71,12 +77,21 @@ def _measure(tool: str, toolkits: Sequence[Toolkit]) -> dict[str, Any]:
     for name, word in plain.items():
         record, everywhere = options[name], accepted[word, False]
         values = {value: accepted[f"{name}={value}", True] for value in sorted(record["values"])}
-        values = {value: found for value, found in values.items() if found and found != everywhere}
+        values = {value: found for value, found in values.items() if (found or name == "--std") and found != everywhere}
         result[name] = {"short": record["short"], "releases": everywhere}
         result[name] |= {key: found for key, found in (("value", record["value"]), ("values", values)) if found}
     return {"measured": releases.encode(releases.set_of(t.release for t in toolkits)), "options": result}
 
 
+def _rejects(word: str, toolkit: Toolkit) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        done = subprocess.run([str(toolkit.nvcc), word], cwd=scratch, capture_output=True, text=True)
+    return _UNKNOWN_WORD.search(done.stderr) is not None
+
+
 def generate(toolkits: Sequence[Toolkit]) -> None:
     having = {tool: [toolkit for toolkit in toolkits if _program(toolkit, tool)] for tool in _TOOLS}
-    bench.write_table("flags", {tool: _measure(tool, having[tool]) for tool in _TOOLS})
+    record = {tool: _measure(tool, having[tool]) for tool in _TOOLS}
+    mistakes = (word for word in _MISTAKES.split() if all(_rejects(word, toolkit) for toolkit in having["nvcc"]))
+    record["nvcc"]["rejected"] = " ".join(mistakes)
+    bench.write_table("flags", record)

@@ -1,135 +1,313 @@
-"""Measures which names, members, overloads and PTX wrappers each release offers on each target."""
+"""Measures what each part of the toolkit declares: on which releases and targets, in which files, and how."""
 
 from __future__ import annotations
 
 import functools
+import operator
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from kbuild.analysis import ptx_needs
-from kbuild.cuda import headers, releases
-from kbuild.cuda.releases import Release
-from kbuild.tablegen import bench, declarations
+from kbuild.analysis.detect import ptx_needs
+from kbuild.cuda import releases, targets, types
+from kbuild.cuda.catalog import Part
+from kbuild.cuda.releases import Release, ReleaseSet
+from kbuild.tablegen import bench, probes, survey, umbrella
 from kbuild.tablegen.frontend import FrontEnd
-from kbuild.tablegen.header_table import has_whole_cccl
 from kbuild.toolchain.toolkit import Toolkit
 
-# The headers test __CUDA_ARCH__ at these steps. Each stands for the targets up to the next.
-_TIERS = {"core": ("sm_75", "sm_80", "sm_90", "sm_100"), "cccl": ("sm_90",), "implicit": ("sm_90",)}
-Job = tuple[FrontEnd, str, str]
-Wrapper = tuple[str, int, Sequence[tuple[str, dict[str, str]]]]
+# The declarations change at these values of __CUDA_ARCH__. Each stands for the targets up to the next.
+_TIERS = {Part.CORE: ("sm_70", "sm_72", "sm_75", "sm_80", "sm_90", "sm_100"), Part.CCCL: ("sm_90",)}
+_TIERS[Part.LIBRARIES] = ("sm_90",)
+# What differs on this target is in doubt on all those below the tables' range.
+_BELOW = "sm_50"
+_OLD_DIALECTS = ("03", "11", "14")
+
+
+class _Job(NamedTuple):
+    front: FrontEnd
+    part: Part
+    tier: str
+    stands_for: ReleaseSet
+
+    @property
+    def cells(self) -> dict[int, tuple[str, Release]]:
+        return _cells(self.part, self.tier, self.stands_for)
 
 
 @functools.cache
-def _cells(part: str, tier: str, release: Release) -> dict[int, str]:
+def _cells(part: Part, tier: str, where: ReleaseSet) -> dict[int, tuple[str, Release]]:
     """The cells that a measurement stands for, by their bits."""
     numbers = [int(name[3:]) for name in _TIERS[part]]
 
     def tier_of(target: str) -> str:
         return f"sm_{max((n for n in numbers if n <= int(target[3:].rstrip('af'))), default=numbers[0])}"
 
-    return {
-        1 << bit: target for bit, (target, at) in enumerate(bench.cells()) if at == release and tier_of(target) == tier
-    }
+    cells = enumerate(bench.cells())
+    return {1 << bit: cell for bit, cell in cells if releases.only(cell[1]) & where and tier_of(cell[0]) == tier}
 
 
-def _survey(job: Job) -> dict[str, Any]:
-    return declarations.survey(*job)
+def _jobs(fronts: Sequence[FrontEnd], part: Part) -> list[_Job]:
+    stands_for = {front: releases.only(front.release) for front in fronts}
+    for before, front, after in zip(fronts, fronts[1:], fronts[2:], strict=False):
+        # A release that cannot be measured gets whatever either of its neighbours has.
+        if part is Part.CCCL and not front.has_whole_cccl:
+            stands_for[before] |= stands_for[front]
+            stands_for[after] |= stands_for.pop(front)
+    tiers = (*_TIERS[part], _BELOW) if part is Part.CORE else _TIERS[part]
+    return [_Job(front, part, t, where) for front, where in stands_for.items() for t in tiers if front.has_target(t)]
 
 
-def _existing(candidates: dict[str, list[str]], job: Job) -> list[str]:
-    return list(declarations.existing(*job, candidates[job[1]]))
+def _survey(job: _Job) -> dict[str, Any]:
+    found = survey.survey(job.front, job.part, job.tier, "17")
+    if job.part is Part.CCCL:
+        # A name or an include that only C++20 has is not missing.
+        newer = survey.survey(job.front, job.part, job.tier, "20")
+        for key in ("includes", "names"):
+            found[key] |= {name: sorted({*listed, *found[key].get(name, ())}) for name, listed in newer[key].items()}
+        found["wrappers"] = survey.ptx_wrappers(job.front)
+    # cuCtxCreate is a macro for whichever of cuCtxCreate_v2 and its kin is current.
+    for name, macro in found["macros"].items():
+        for key in ("calls", "types") if job.part is not Part.CCCL else ():
+            if macro["alias"] in found[key]:
+                found[key][name] = found[key][macro["alias"]] if key == "calls" else macro["alias"]
+    if job.tier == "sm_90":
+        ask = functools.partial(survey.refusing, job.front, job.part)
+        found["refusing"] = {f"c++{dialect}": ask("sm_90", dialect) for dialect in _OLD_DIALECTS}
+        found["refusing"][_BELOW] = ask(_BELOW, "17") if job.front.has_target(_BELOW) else []
+    return found
 
 
-def _wrapper_masks(
-    wrappers: Iterable[Wrapper], cells: dict[int, str], release: Release, masks: dict[tuple[str, int], int]
-) -> None:
-    for name, count, blocks in wrappers:
-        for bit, target in cells.items():
-            needs = (need for text, widths in blocks for need in ptx_needs.of_asm(text, widths, target))
-            if masks[name, count] & bit or not any(
-                need.fails_on & releases.only(release) and not need.doubt for need in needs
-            ):
-                masks[name, count] |= bit
+def _judge(questions: Mapping[str, str], calls: Mapping[str, tuple[str, str]], job: _Job) -> set[str]:
+    """The keys that the compiler accepts. A call that device code may make has a second one, with "device " before it."""
+    ask = functools.partial(probes.accepted, job.front, job.part, job.tier)
+    on_host = {key: probes.of_call(*call, "") for key, call in calls.items()}
+    passed = ask([*questions.values(), *on_host.values()])
+    found = {key for key, probe in {**questions, **on_host}.items() if probe in passed}
+    on_device = {key: probes.of_call(*calls[key], "__device__") for key in calls if key in found}
+    passed = ask(on_device.values(), calls=True)
+    return found | {f"device {key}" for key, probe in on_device.items() if probe in passed}
+
+
+def _grouped(found: Mapping[str, ReleaseSet]) -> dict[str, str]:
+    groups = defaultdict(list)
+    for name, where in sorted(found.items()):
+        groups[where].append(name)
+    return {releases.encode(where): " ".join(names) for where, names in sorted(groups.items(), reverse=True) if where}
+
+
+def _by_support(masks: Mapping[str, int]) -> list[dict[str, Any]]:
+    groups = defaultdict(list)
+    for name, mask in sorted(masks.items()):
+        groups[mask].append(name)
+    return [{"names": " ".join(names), "on": bench.support_of_mask(mask)} for mask, names in groups.items()]
+
+
+class _Measurement:
+    def __init__(self, fronts: Sequence[FrontEnd], part: Part) -> None:
+        self.fronts, self.part = fronts, part
+        self.jobs = _jobs(fronts, part)
+        bench.in_parallel(functools.partial(umbrella.headers_of, part=part), {job.front for job in self.jobs})
+        self.surveys = bench.in_parallel(_survey, self.jobs)
+        bench.log(f"surveyed {part.value}")
+        # From here on, a set of jobs is the bits of an int.
+        self.seen = self._sets(lambda found: (*found["names"], *found["macros"]))
+        self.parts_seen = self._sets(lambda found: (*found.get("members", ()), *found.get("specialisations", ())))
+        self.calls = self._varying_calls()
+        everywhere = (1 << len(self.jobs)) - 1
+        varying = [name for name, jobs in self.seen.items() if jobs != everywhere]
+        varying += [name for name, jobs in self.parts_seen.items() if jobs != self.seen.get(_whole_of(name), 0)]
+        questions = {name: probes.of_name(name) for name in varying}
+        questions |= probes.FEATURES if part is Part.CORE else {}
+        verdicts = bench.in_parallel(functools.partial(_judge, questions, self.calls), self.jobs)
+        self.accepted: dict[str, int] = defaultdict(int, {k: everywhere for k in self.seen if k not in questions})
+        for index, found in enumerate(verdicts):
+            for key in found:
+                self.accepted[key] |= 1 << index
+        # The probes are in C++17, and cannot see a name that only C++20 has.
+        for name in self.seen if part is Part.CCCL else ():
+            self.accepted[name] |= self.seen[name] if self.accepted[name] else 0
+
+    def _sets(self, keys_of: Callable[[dict[str, Any]], Iterable[str]]) -> dict[str, int]:
+        result: dict[str, int] = defaultdict(int)
+        for index, found in enumerate(self.surveys):
+            for key in keys_of(found):
+                result[key] |= 1 << index
+        return dict(result)
+
+    def _varying_calls(self) -> dict[str, tuple[str, str]]:
+        shapes = defaultdict(list)
+        for found in self.surveys:
+            for name, forms in found.get("calls", {}).items():
+                shapes[name].append(forms)
+        return {
+            f"{name}({signature})": (name, signature)
+            for name, versions in sorted(shapes.items())
+            if any(forms != versions[0] for forms in versions)
+            for signature in sorted(set().union(*versions))
+            if re.fullmatch(r"[\w ,*?]*", signature)
+        }
+
+    def _chosen(self, jobs: int) -> list[_Job]:
+        return [job for index, job in enumerate(self.jobs) if jobs >> index & 1]
+
+    @functools.cache  # noqa: B019
+    def mask(self, jobs: int) -> int:
+        return functools.reduce(operator.or_, (sum(job.cells) for job in self._chosen(jobs) if job.tier != _BELOW), 0)
+
+    @functools.cache  # noqa: B019
+    def releases(self, jobs: int) -> ReleaseSet:
+        return functools.reduce(operator.or_, (job.stands_for for job in self._chosen(jobs)), 0)
+
+    def _of_files(self, keys_of: Callable[[int, dict[str, Any]], Iterable[tuple[str, str]]]) -> dict[str, Any]:
+        where: dict[str, dict[str, ReleaseSet]] = defaultdict(lambda: defaultdict(int))
+        for index, (job, found) in enumerate(zip(self.jobs, self.surveys, strict=True)):
+            for file, key in keys_of(index, found):
+                where[file][key] |= job.stands_for
+        return {file: _grouped(found) for file, found in where.items()}
+
+    def files(self) -> dict[str, Any]:
+        """What the compiler accepts and no file was seen to declare belongs to the file "", which is always in sight."""
+        values = defaultdict(set)
+        for job, found in zip(self.jobs, self.surveys, strict=True):
+            for name, macro in found["macros"].items():
+                values[name, job.front.release].add(macro["value"])
+
+        def names(index: int, found: dict[str, Any]) -> Iterable[tuple[str, str]]:
+            for name in self.seen:
+                if self.accepted[name] >> index & 1 and name not in found["macros"]:
+                    yield from ((home, name) for home in found["names"].get(name) or [""])
+
+        def macros(index: int, found: dict[str, Any]) -> Iterable[tuple[str, str]]:
+            for name, macro in found["macros"].items():
+                value, *others = values[name, self.jobs[index].front.release]
+                yield from ((home, name if others or value is None else f"{name}={value}") for home in macro["homes"])
+
+        def listed(key: str) -> dict[str, Any]:
+            return self._of_files(lambda _, found: ((file, one) for file, many in found[key].items() for one in many))
+
+        shipped: dict[str, ReleaseSet] = defaultdict(int)
+        for job in self.jobs:
+            for name in (name for name in job.front.shipped if umbrella.part_in(job.front, name) is self.part):
+                shipped[name] |= job.stands_for
+        read = self._sets(lambda found: found["includes"])
+        columns = {key: listed(key) for key in ("includes", "may_include", "switches")}
+        columns |= {"names": self._of_files(names), "macros": self._of_files(macros)}
+        result = {}
+        for file in sorted({"", *shipped, *read}):
+            record = {"in": releases.encode(shipped[file])}
+            if unread := shipped[file] & ~self.releases(read.get(file, 0)):
+                record["unread"] = releases.encode(unread)
+            result[file] = record | {key: found[file] for key, found in columns.items() if found.get(file)}
+        return result
+
+    def by_target(self) -> dict[str, int]:
+        """The masks of the names that only some of a release's targets have."""
+        result = {}
+        for name in self.seen:
+            where = self.releases(self.accepted[name])
+            whole = sum(1 << index for index, job in enumerate(self.jobs) if job.stands_for & where)
+            if self.mask(self.accepted[name]) != self.mask(whole):
+                result[name] = self.mask(self.accepted[name])
+        return result
+
+    def parts(self, mark: str) -> dict[str, int]:
+        """The masks of the members or the specialisations that come and go apart from what they belong to."""
+        accepted = {name: self.accepted[name] for name in self.parts_seen if mark in name and self.accepted.get(name)}
+        varying = {name for name, jobs in accepted.items() if self.accepted.get(_whole_of(name), jobs) & ~jobs}
+        if mark == "<":
+            # The steady ones are listed too, so that a use can be matched against all of them.
+            templates = set(map(_whole_of, varying))
+            varying = {name for name in self.parts_seen if _whole_of(name) in templates}
+        return {name: self.mask(accepted.get(name, self.parts_seen[name])) for name in varying}
+
+    def forms(self) -> dict[str, dict[str, Any]]:
+        declared = self._sets(lambda found: (f"{n}({s})" for n, forms in found.get("calls", {}).items() for s in forms))
+        for_host = self._sets(
+            lambda found: (f"{n}({s})" for n, forms in found.get("calls", {}).items() for s in forms if forms[s]["host"])
+        )
+        result: dict[str, dict[str, Any]] = defaultdict(dict)
+        for key, (name, signature) in self.calls.items():
+            # No probe can call a form whose template arguments are not deduced.
+            resolves = self.accepted[key] if "?" not in signature and self.accepted[key] else declared[key]
+            record = result[name][signature] = {"on": bench.support_of_mask(self.mask(resolves))}
+            narrower = {"device": resolves & self.accepted[f"device {key}"] if "?" not in signature else resolves}
+            narrower["host"] = resolves & (for_host.get(key, 0) | ~declared[key]) if key in for_host else resolves
+            for space, jobs in narrower.items():
+                if jobs and self.mask(jobs) != self.mask(resolves):
+                    record[space] = bench.support_of_mask(self.mask(jobs))
+        steady = {name: {"on": bench.support_of_mask(self.mask(self.accepted[name]))} for name in result}
+        below = {self.calls[key][0] for key in self.differing_below() if key in self.calls}
+        return {n: forms for n, forms in result.items() if n in below or any(f != steady[n] for f in forms.values())}
+
+    def type_names(self) -> dict[str, str]:
+        """A type that is not the same thing on every release is left out."""
+        meanings = defaultdict(set)
+        for found in self.surveys:
+            for name, meaning in found.get("types", {}).items():
+                meanings[name].add(types.built_in(meaning) or meaning)
+        return {name: found.pop() for name, found in sorted(meanings.items()) if len(found) == 1}
+
+    def wrappers(self) -> dict[str, dict[str, Any]]:
+        """Where every overload with some number of arguments holds PTX that ptxas rejects."""
+        defined: dict[tuple[str, int], int] = defaultdict(int)
+        sound: dict[tuple[str, int], int] = defaultdict(int)
+        for job, found in zip(self.jobs, self.surveys, strict=True):
+            for name, count, blocks in found["wrappers"] if job.tier != _BELOW else ():
+                for bit, (target, release) in job.cells.items():
+                    needs = (need for text, widths in blocks for need in ptx_needs.of_asm(text, widths, target))
+                    defined[name, count] |= bit
+                    if sound[name, count] & bit or not any(
+                        need.fails_on & releases.only(release) and not need.doubt for need in needs
+                    ):
+                        sound[name, count] |= bit
+        result: dict[str, dict[str, Any]] = defaultdict(dict)
+        everywhere = (1 << len(bench.cells())) - 1
+        for (name, count), mask in sorted(defined.items()):
+            if name in self.seen and sound[name, count] not in (0, mask):
+                result[name][str(count)] = bench.support_of_mask(everywhere & ~mask | sound[name, count])
+        return result
+
+    def differing_below(self) -> list[str]:
+        pairs = [
+            (index, other)
+            for index, job in enumerate(self.jobs)
+            for other, twin in enumerate(self.jobs)
+            if job.tier == _BELOW and twin.front is job.front and twin.tier == f"sm_{targets.OLDEST_MEASURED}"
+        ]
+        differing = (key for key, jobs in self.accepted.items() if any((jobs >> a ^ jobs >> b) & 1 for a, b in pairs))
+        return sorted({key.removeprefix("device ") for key in differing})
+
+    def table(self) -> dict[str, Any]:
+        refusing = self._of_files(
+            lambda _, found: ((why, name) for why, names in found.get("refusing", {}).items() for name in names)
+        )
+        deprecated = self._sets(lambda found: found["deprecated"])
+        features = {name: self.mask(self.accepted[name]) for name in probes.FEATURES if self.part is Part.CORE}
+        moved = (f.release for f in self.fronts if any(folder.name == "cccl" for folder in f.toolkit.include_dirs))
+        return {
+            **({"own_folder": releases.encode(releases.set_of(moved))} if self.part is Part.CCCL else {}),
+            "files": self.files(),
+            "refusing": refusing,
+            "by_target": _by_support(self.by_target()),
+            "differing_below": self.differing_below(),
+            "deprecated": _grouped({name: self.releases(jobs) for name, jobs in deprecated.items()}),
+            "members": _by_support(self.parts(".")),
+            "specialisations": {name: bench.support_of_mask(mask) for name, mask in sorted(self.parts("<").items())},
+            "features": {name: bench.support_of_mask(mask) for name, mask in features.items()},
+            "calls": self.forms(),
+            "types": self.type_names(),
+            "wrappers": self.wrappers(),
+        }
+
+
+def _whole_of(name: str) -> str:
+    """The template of a specialisation, or what a member is a member of."""
+    return name.partition("<")[0] if "<" in name else name.rpartition(".")[0]
 
 
 def generate(toolkits: Sequence[Toolkit]) -> None:
     fronts = [FrontEnd(toolkit, toolkits) for toolkit in toolkits]
-    jobs = [
-        (front, part, tier)
-        for part, tiers in _TIERS.items()
-        for front in reversed(fronts)
-        for tier in tiers
-        if front.has_target(tier) and has_whole_cccl(front.toolkit)
-    ]
-    # A release that cannot be measured gets whatever either of its neighbours has.
-    stands_for = {front.release: [front.release] for front in fronts}
-    for before, front, after in zip(fronts, fronts[1:], fronts[2:], strict=False):
-        if not has_whole_cccl(front.toolkit):
-            stands_for[before.release].append(front.release)
-            stands_for[after.release].append(front.release)
-
-    def cells(job: Job) -> int:
-        return sum(bit for release in stands_for[job[0].release] for bit in _cells(job[1], job[2], release))
-
-    everywhere = (1 << len(bench.cells())) - 1
-    seen: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-    overloads: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-    wrapped: dict[tuple[str, int], int] = defaultdict(int)
-    for job, survey in zip(jobs, bench.in_parallel(_survey, jobs), strict=True):
-        front, part, tier = job
-        for name in survey["names"]:
-            seen[part][name] |= cells(job)
-        for signature in survey["overloads"] if part == "core" else ():
-            name, _, kinds = signature[:-1].partition("(")
-            overloads[name][kinds] |= cells(job)
-        wrappers = declarations.ptx_wrappers(front) if part == "cccl" else survey["wrappers"]
-        for release in stands_for[front.release]:
-            _wrapper_masks(wrappers, _cells(part, tier, release), release, wrapped)
-    bench.log("surveyed the headers")
-
-    macros = {
-        name
-        for header in ("cuda.h", "cuda_fp4.h", "math_constants.h", headers.IMPLICIT)
-        for name, _, _ in headers.defined_by(header)
-    }
-    candidates = {
-        part: sorted(name for name, mask in seen[part].items() if mask != everywhere) for part in ("core", "cccl")
-    }
-    candidates["core"] = sorted({*candidates["core"], *(name for name in macros if name[0] != "_")})
-    probes = [job for job in jobs if job[1] in candidates]
-    declared: dict[str, int] = defaultdict(int)
-    for job, found in zip(probes, bench.in_parallel(functools.partial(_existing, candidates), probes), strict=True):
-        for name in found:
-            declared[name] |= cells(job)
-    # A member that is reached through another member is judged by its name alone.
-    for name, mask in {**seen["core"], **declared}.items():
-        if "." in name:
-            declared[name[name.index(".") :]] |= mask
-    groups = defaultdict(list)
-    for name, mask in sorted(declared.items()):
-        if mask != everywhere:
-            groups[mask].append(name)
-
-    wrappers_of: dict[str, dict[int, int]] = defaultdict(dict)
-    for (name, count), mask in sorted(wrapped.items()):
-        if mask and (name in seen["core"] or name in seen["cccl"]):
-            wrappers_of[name][count] = mask
-    record = {
-        "declared": [{"names": listed, "on": bench.support_of_mask(mask)} for mask, listed in groups.items()],
-        "overloads": {
-            name: {kinds: bench.support_of_mask(mask) for kinds, mask in sorted(found.items())}
-            for name, found in sorted(overloads.items())
-            if set(found.values()) != {everywhere}
-        },
-        "wrappers": {
-            name: {str(count): bench.support_of_mask(mask) for count, mask in found.items()}
-            for name, found in wrappers_of.items()
-            if set(found.values()) != {declared.get(name, everywhere)}
-            and (name not in overloads or len(overloads[name]) == 1)
-        },
-        "device_functions": " ".join(sorted(overloads)),
-        "implicit": " ".join(name for name in sorted(seen["implicit"]) if declared.get(name, everywhere) != everywhere),
-    }
-    bench.write_table("names", record)
+    for part in Part:
+        bench.write_table(part.value, _Measurement(fronts, part).table())

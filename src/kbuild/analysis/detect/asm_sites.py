@@ -1,0 +1,139 @@
+"""The sites that inline `asm` makes."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+
+from kbuild.analysis.detect import asm, ptx_needs
+from kbuild.analysis.detect.asm import InlineAsm
+from kbuild.analysis.detect.ptx_needs import Need
+from kbuild.analysis.detect.sites import Arrival, Claim, Site, Unit, When
+from kbuild.analysis.findings import Requirement
+from kbuild.analysis.preprocess.directives import Pass
+from kbuild.analysis.reach import results, syntax
+from kbuild.analysis.reach.scope import Scope
+from kbuild.analysis.reach.values import Constant
+from kbuild.cuda import targets
+from kbuild.cuda.releases import ReleaseSet
+
+# The kind of a requirement that only the guard lints care about.
+CHIP_SPECIFIC = "chip-specific"
+_HOLE_IN_NAME = re.compile(r"(?<=[\w.:])%(\d{1,4})")
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def risk(literals: str, target: str) -> tuple[ReleaseSet, bool]:
+    """Whatever its operands are: where this template could fail, and whether only `a` and `f` targets have it."""
+    needs = ptx_needs.of_asm(asm.template(literals), {}, target)
+    return functools.reduce(int.__or__, (need.fails_on for need in needs), 0), any(n.chip_specific for n in needs)
+
+
+def may_fail(text: str, block: InlineAsm, run: Pass) -> bool:
+    """As `risk`, given the widths of the block's operands."""
+    needs = ptx_needs.of_asm(asm.template(block.literals), asm.widths(asm.operands(text, block)), run.target)
+    return any(need.fails_on & run.releases for need in needs)
+
+
+def requirement(need: Need) -> Requirement:
+    return Requirement("ptx", need.subject, need.reason, need.fails_on, need.doubt, isa=need.isa)
+
+
+def _outputs(unit: Unit, block: InlineAsm) -> tuple[list[str], int]:
+    """The outputs on whose use it depends whether the `asm` is kept, and where it ends."""
+    text = unit.expansion.text
+    if "volatile" in text[block.start : block.literals_at] or not unit.run.settings.folds_constants:
+        return [], 0
+    end = syntax.closing(unit.text, text.find("(", block.start))
+    if '"memory"' in text[block.literals_at + len(block.literals) : end]:
+        return [], 0
+    return [operand.expression.strip() for operand in asm.operands(text, block) if operand.is_output], end
+
+
+def _is_never_read(name: str, block: InlineAsm, end: int, scope: Scope) -> bool:
+    local = scope.local(name) if syntax.NAME.fullmatch(name) else None
+    if local is None or not local.type or re.search(r"[&*]|static|__shared__|volatile", local.type):
+        return False
+    uses = scope.program.variables.uses(scope.definition, name)
+    return all(use == local.position or block.start < use < end for use in uses)
+
+
+def _is_result_used(outputs: list[str], end: int, arrival: Arrival) -> bool:
+    scope, visit, walk = arrival
+    if visit is None or walk is None:
+        return True
+    path_to = functools.partial(walk.path_to, emitted=True)
+    return any(results.is_surely_used(output, end, scope, visit, path_to) for output in outputs)
+
+
+def _claims(unit: Unit, block: InlineAsm, thorough: bool, arrival: Arrival) -> Iterator[Claim]:
+    target, text, scope = unit.run.target, unit.expansion.text, arrival.scope
+    doubt = unit.expansion.doubtful_macro(block.literals_at, block.literals_at + len(block.literals))
+    if doubt or not block.complete:
+        doubt = doubt or "its text is not a string literal, or comes from a macro that was not found"
+        yield Claim(
+            block.start, 3, Requirement("ptx", "this asm", "may not assemble", targets.available(target), doubt)
+        )
+        return
+    outputs, end = _outputs(unit, block)
+    if outputs and all(_is_never_read(output, block, end, scope) for output in outputs):
+        return
+    operands = asm.operands(text, block)
+
+    def filled(hole: re.Match[str]) -> str:
+        value = scope.value(operands[int(hole[1])].expression) if int(hole[1]) < len(operands) else None
+        return str(value.number) if isinstance(value, Constant) else hole[0]
+
+    template = _HOLE_IN_NAME.sub(filled, asm.template(block.literals))
+    widths = asm.widths(operands)
+    needs = ptx_needs.of_asm(template, widths, target)
+    if any(need.doubt for need in needs):
+        # An immediate's value may be what decides.
+        immediate = re.compile(r"%(\d{1,4})")
+        template = immediate.sub(lambda hole: filled(hole) if widths.get(hole[0]) == "imm" else hole[0], template)
+        needs = ptx_needs.of_asm(template, widths, target)
+    context = unit.expansion.origin(block.start, 1)[1]
+    for need in needs:
+        counts = need.fails_on or (thorough and need.isa)
+        is_loosely_guarded = need.chip_specific and context.open_guard and not context.fenced
+        offset = block.literals_at + asm.written_at(block.literals, need.offset) if counts or is_loosely_guarded else 0
+        if need.fails_on and not need.doubt and outputs and not _is_result_used(outputs, end, arrival):
+            doubt = "the asm is not volatile, and its result was not seen to be used"
+            yield Claim(offset, need.length, requirement(need)._replace(doubt=doubt))
+        elif counts:
+            yield Claim(offset, need.length, requirement(need))
+        if is_loosely_guarded:
+            yield Claim(offset, need.length, requirement(need)._replace(kind=CHIP_SPECIFIC, fails_on=0))
+
+
+def _blocks(unit: Unit) -> Iterator[InlineAsm]:
+    for part, start in unit.expansion.placed_blocks():
+        if _blocks not in part.summaries:
+            part.summaries[_blocks] = [block for block in asm.find(part.text) if not part.masked[block.start].isspace()]
+        for block in part.summaries[_blocks]:
+            yield InlineAsm(start + block.start, start + block.literals_at, *block[2:]) if start else block
+
+
+def find(unit: Unit, thorough: bool) -> Iterator[Site]:
+    run, text = unit.run, unit.expansion.text
+    has_guards = any(chunk.context.open_guard and not chunk.context.fenced for chunk in run.chunks)
+    for block in _blocks(unit):
+        fails_on, chip_specific = risk(block.literals, run.target) if block.complete else (-1, False)
+        context = unit.expansion.origin(block.start, 1)[1] if chip_specific and has_guards else None
+        lint = bool(context and context.open_guard and not context.fenced)
+        if doubtful := unit.expansion.doubtful_macro(block.literals_at, block.literals_at + len(block.literals)):
+            fails_on = -1
+        varies = fails_on and (doubtful or not block.complete or depends_on_operands(block.literals, run.target))
+        is_risky = fails_on & run.releases and (fails_on == -1 or not varies or may_fail(text, block, run))
+        if thorough or lint or is_risky:
+            claims = functools.partial(_claims, unit, block, thorough)
+            key = None if varies else (block.literals, lint)
+            yield Site(block.start, When.EMITTED, 0 if lint else fails_on, claims, key)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def depends_on_operands(literals: str, target: str) -> bool:
+    """Does the verdict on this template depend on its operands?"""
+    template = asm.template(literals)
+    return bool(_HOLE_IN_NAME.search(template)) or any(need.doubt for need in ptx_needs.of_asm(template, {}, target))

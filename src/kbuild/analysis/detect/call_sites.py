@@ -1,0 +1,154 @@
+"""Holds a call of a toolkit function, or a use of a toolkit template, against the forms that were measured."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from kbuild.analysis.detect import provenance
+from kbuild.analysis.findings import Requirement
+from kbuild.analysis.reach import calls, typeset
+from kbuild.analysis.reach.scope import Scope
+from kbuild.analysis.reach.typeset import Argument, Fit, Type
+from kbuild.analysis.reach.values import Constant
+from kbuild.cuda import types, wording
+from kbuild.cuda.catalog import Form
+from kbuild.cuda.names import Names
+from kbuild.cuda.releases import ReleaseSet
+
+_KINDS = ("enum", "struct", "class")
+_UNKNOWN_ARGUMENT = "the type of an argument could not be worked out"
+
+
+def union(sets: Iterable[ReleaseSet]) -> ReleaseSet:
+    return functools.reduce(int.__or__, sets, 0)
+
+
+def resolved(kind: Type | None, names: Names) -> Type | None:
+    """Through the toolkit's typedefs, and without const."""
+    if kind is None or kind.name == "?":
+        return None
+    name, stars = kind.name, kind.plain.suffix.count("*")
+    for _ in range(8 if kind.definition is None else 0):
+        if (meaning := names.meaning(name)) in ("", *_KINDS):
+            break
+        name, stars = meaning.rstrip("*"), stars + meaning.count("*")
+    return kind._replace(name=types.built_in(name) or name if kind.definition is None else name, suffix="*" * stars)
+
+
+def parameter_types(form: Form, names: Names) -> list[Type | None]:
+    return [resolved(Type(spelled.rstrip("*"), "*" * spelled.count("*")), names) for spelled in form.types]
+
+
+def _fit(text: str, given: Type | None, wanted: Type | None, names: Names) -> Fit | None:
+    result = typeset.fit(given, wanted, is_null=text in calls.NULLS)
+    if result is not None or given is None or wanted is None or given.definition:
+        return result
+    if given == wanted:
+        return Fit.EXACT
+    kinds = ["built-in" if one.is_built_in else names.meaning(one.name) for one in (given, wanted)]
+    if "" in kinds or any(kind == "class" and not one.is_pointer for kind, one in zip(kinds, (given, wanted), strict=True)):
+        return None
+    return Fit.CONVERTS if kinds[0] == "enum" and not given.is_pointer and wanted.is_arithmetic else Fit.NONE
+
+
+def _best(ranked: list[tuple[Form, list[Fit | None]]]) -> list[tuple[Form, list[Fit | None]]]:
+    def beats(ours: list[Fit | None], theirs: list[Fit | None]) -> bool:
+        known = [(a, b) for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None]
+        is_comparable = all((a is None) == (b is None) or a is Fit.EXACT for a, b in zip(ours, theirs, strict=True))
+        return is_comparable and all(a >= b for a, b in known) and any(a is Fit.EXACT and b < a for a, b in known)
+
+    return [(form, fits) for form, fits in ranked if not any(beats(other, fits) for _, other in ranked)]
+
+
+def _is_plausible(form: Form, fits: Sequence[Fit | None], rivals: Sequence[Form], arguments: Sequence[str], scope: Scope) -> bool:
+    """Among overloads, one for a special type is meant only by code that has that type about it."""
+    for index, (spelled, fit) in enumerate(zip(form.types, fits, strict=True)):
+        if fit is None and any(rival.types[index] != spelled for rival in rivals):
+            stem = spelled.rstrip("*").removeprefix("__").removeprefix("nv_").removeprefix("unsigned ").removesuffix(" int")
+            if stem == "?" or not provenance.may_involve(arguments[index], re.compile(re.escape(stem)), scope):
+                return False
+    return True
+
+
+class Call:
+    """One call, and the forms that its arguments may select."""
+
+    def __init__(self, name: str, arguments: Sequence[str], scope: Scope, names: Names) -> None:
+        self._names = names
+        self._declared = names.presence(name).maybe
+        forms = [form for form in names.forms(name) if len(form.types) == len(arguments)]
+        is_plain = bool(forms) and not any("..." in text for text in arguments)
+        given = [resolved(scope.type_of(text), names) for text in arguments] if is_plain else []
+        ranked = [
+            (form, [_fit(*triple, names) for triple in zip(arguments, given, parameter_types(form, names), strict=True)])
+            for form in (forms if is_plain else ())
+        ]
+        ranked = _best([(form, fits) for form, fits in ranked if Fit.NONE not in fits])
+        self._forms = [form for form, _ in ranked]
+        # Where one form serves on every release, the others are overloads; where none does, the function changed.
+        has_overloads = any(not self._declared & ~form.resolves for form in self._forms)
+        self._plausible = [
+            form
+            for form, fits in ranked
+            if not has_overloads or (self._is_limited(form) and _is_plausible(form, fits, self._forms, arguments, scope))
+        ]
+        self._subject = f"{name}({', '.join(str(kind or '...') for kind in given)})"
+        if len(arguments) > 3 and len(self._forms) == len(forms):
+            self._subject = f"{name} with {len(arguments)} arguments"
+
+    def _is_limited(self, form: Form) -> bool:
+        return bool(self._declared & ~(form.resolves & form.on_device & form.on_host)) or form.differs_below
+
+    def _requirements(self, where: str, supports: dict[Form, ReleaseSet], within: ReleaseSet) -> Iterator[Requirement]:
+        support = union(supports.values())
+        subject, target = self._subject + where, self._names.target
+        is_below = any(form.differs_below for form in self._forms)
+        if supports and within & ~support and not is_below:
+            yield Requirement("name", subject, wording.of_name(support, target), within & ~support)
+        for form in self._plausible:
+            spelled = f"{self._subject.partition('(')[0].partition(' ')[0]}({', '.join(form.types)}){where}"
+            if form.differs_below:
+                yield Requirement("name", spelled, "may not exist", self._names.available, f"{target} is below the tables' range")
+            elif failing := within & support & ~supports[form]:
+                yield Requirement("name", spelled, wording.of_name(supports[form], target), failing, _UNKNOWN_ARGUMENT)
+
+    def to_resolve(self) -> Iterator[Requirement]:
+        return self._requirements("", {form: form.resolves for form in self._forms}, self._declared)
+
+    def on_device(self) -> Iterator[Requirement]:
+        return self._in_space(" in device code", {form: form.on_device for form in self._forms})
+
+    def on_host(self) -> Iterator[Requirement]:
+        doubt = "only the host pass rejects that, and a cubin is built without it"
+        found = self._in_space(" in host code", {form: form.on_host for form in self._forms})
+        return (one._replace(doubt=one.doubt or doubt) for one in found)
+
+    def _in_space(self, where: str, supports: dict[Form, ReleaseSet]) -> Iterator[Requirement]:
+        if any(supports[form] != form.resolves for form in self._forms):
+            yield from self._requirements(where, supports, union(form.resolves for form in self._forms))
+
+
+def _matches(argument: Argument, spelled: str) -> bool | None:
+    if spelled.isdigit():
+        return argument.number == int(spelled) if isinstance(argument, Constant) else None
+    if not isinstance(argument, Type):
+        return None
+    return argument.name.rpartition("::")[2] == (types.built_in(spelled) or spelled.rpartition("::")[2])
+
+
+def of_specialisation(name: str, arguments: Sequence[Argument], names: Names) -> Iterator[Requirement]:
+    arguments = [argument for argument in arguments if argument != Type("void")]
+    fitting = {
+        spelled: where
+        for spelled, where in names.specialisations(name).items()
+        if len(spelled) == len(arguments) and False not in map(_matches, arguments, spelled)
+    }
+    support, declared = union(fitting.values()), names.presence(name).maybe
+    for spelled, where in fitting.items():
+        if declared & ~where:
+            doubt = "" if where == support else "its template arguments could not be worked out"
+            subject = f"{name}<{', '.join(spelled)}>"
+            yield Requirement("name", subject, wording.of_name(where, names.target), declared & ~where, doubt)
+            return

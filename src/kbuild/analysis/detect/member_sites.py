@@ -1,0 +1,60 @@
+"""The sites that members of the toolkit's structs make. A member of an object of unknown type is never an error."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Iterator
+
+from kbuild.analysis.detect import provenance
+from kbuild.analysis.detect.sites import Arrival, Claim, Site, Unit, When
+from kbuild.analysis.findings import Requirement
+from kbuild.analysis.reach import calls
+from kbuild.analysis.reach.calls import Use
+from kbuild.analysis.reach.scope import Scope
+from kbuild.cuda import wording
+
+_LAST_MEMBER = re.compile(r"(.*?)\s*(\.|->)\s*([\w$]+)", re.S)
+
+
+def _entry(use: Use, scope: Scope, unit: Unit) -> tuple[bool, str]:
+    """Whether the object's type is known, and the member with as much of the way to it as is known."""
+    path = f".{use.name}"
+    while True:
+        kind = calls.object_of(use, scope)
+        if kind and (kind.definition or kind.is_built_in or unit.names.has(kind.name)):
+            # One of the unit's classes may derive from one of the toolkit's, or hold one where we could not follow.
+            is_known = not kind.definition or (path.count(".") == 1 and not kind.definition.signature)
+            return is_known, path if kind.definition else kind.name + path
+        outer = _LAST_MEMBER.fullmatch(use.holder) if use.joint == "." else None
+        if outer is None:
+            return False, path
+        use, path = Use(outer[3], outer[2], outer[1]), f".{outer[3]}{path}"
+
+
+def _claims(unit: Unit, use: Use, position: int, arrival: Arrival) -> Iterator[Claim]:
+    names, scope = unit.names, arrival.scope
+    is_known, path = _entry(use, scope, unit)
+    entries = [name for name in names.members[use.name] if (name == path if is_known else name.endswith(path) or path.endswith(name[name.index(".") :]))]
+    if entries and not is_known:
+        records = re.compile("|".join(sorted({rf"\b{name.partition('.')[0]}\b" for name in entries})))
+        statement = unit.text[unit.program.statements.start_of(unit.outline.open_brace(position)) : position]
+        entries = entries if provenance.may_involve(use.holder or statement, records, scope) else []
+    for entry in entries[:1]:
+        support = names.member(entry)
+        doubt = "" if is_known else "the type of the object could not be worked out"
+        requirement = Requirement("name", entry, wording.of_name(support, names.target), names.available & ~support, doubt)
+        yield Claim(position, len(use.name), requirement)
+
+
+def find(unit: Unit, suspect_words: Iterable[str]) -> Iterator[Site]:
+    names = unit.names
+    for word in sorted(suspect_words):
+        risk = functools.reduce(int.__or__, (names.available & ~names.member(name) for name in names.members[word]))
+        for position in unit.outline.occurrences(word) if risk & unit.run.releases else ():
+            if unit.text[max(position - 8, 0) : position].rstrip().endswith((".", "->")):
+                use = calls.use_at(unit.text, position, word)
+                claims = functools.partial(_claims, unit, use, position)
+                # Most are plainly some other type's, and need no walk to the templates that they stand in.
+                if use.arguments is None and any(claims(Arrival(unit.program.scope_at(position)))):
+                    yield Site(position, When.INSTANTIATED, risk, claims)

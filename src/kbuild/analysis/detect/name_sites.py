@@ -1,0 +1,205 @@
+"""The sites that toolkit names make: types, functions, macros and wrappers that some release lacks."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from kbuild.analysis.detect import call_sites
+from kbuild.analysis.detect.call_sites import Call
+from kbuild.analysis.detect.sites import Arrival, Claim, Site, Unit, When, fixed
+from kbuild.analysis.findings import Requirement
+from kbuild.analysis.reach import calls, namespaces, syntax
+from kbuild.analysis.reach.calls import Use
+from kbuild.analysis.reach.definitions import CALLABLE, Definition, Kind
+from kbuild.analysis.reach.scope import Scope
+from kbuild.analysis.reach.statements import Form
+from kbuild.analysis.settings import Deprecations
+from kbuild.cuda import releases, wording
+
+_INLINE = {"inline", "__inline__", "__forceinline__", "static", "constexpr", "__host__"}
+_DECLARES = re.compile(r"\s*[A-Za-z_$]")
+
+
+class _Occurrence:
+    """One place that names one of the toolkit's names."""
+
+    def __init__(self, unit: Unit, name: str, use: Use, scope: Scope, doubt: str) -> None:
+        self._unit, self._names = unit, unit.names
+        self._name, self._use, self._scope = name, use, scope
+        self._doubt = doubt
+        self._position, self._holder = scope.position - 1, scope.definition
+        self._is_code = self._holder.kind is Kind.FUNCTION and self._position >= self._holder.body
+
+    def _claim(self, requirement: Requirement) -> Claim:
+        return Claim(self._position, len(self._use.name), requirement._replace(doubt=requirement.doubt or self._doubt))
+
+    def _lambdas(self) -> list[str]:
+        around = self._unit.program.statements.around(self._holder, self._position) if self._is_code else ()
+        return [self._unit.text[slice(*one.header)] for one in around if one.form is Form.LAMBDA]
+
+    def _when(self) -> When:
+        """nvcc reads a template's body only to instantiate it, and its declaration at once, calls aside."""
+        is_deferred = self._is_code or self._use.arguments is not None
+        is_deferred = is_deferred or (self._holder.kind is Kind.VARIABLE and self._position > self._holder.body)
+        return When.INSTANTIATED if is_deferred else When.PARSED
+
+    def _absence(self) -> Iterator[Requirement]:
+        names, name = self._names, self._name
+        declared, surely, maybe = names.presence(name)
+        if names.differs_below(name):
+            doubt = f"{names.target} is below the tables' range"
+            yield Requirement("name", name, "may not exist", names.available, doubt)
+            return
+        yield Requirement("name", name, wording.of_name(declared, names.target), names.available & ~declared)
+        if unseen := declared & ~surely:
+            reason = f"is not declared by these includes in CUDA {releases.describe(unseen)}"
+            home = names.home(name, unseen)
+            reason += f"; include <{home}>" if "__" not in home and "detail" not in home else ""
+            yield Requirement("name", name, reason, declared & ~maybe)
+            yield Requirement("name", name, reason, maybe & ~surely, "some header includes it under a condition")
+
+    def _deprecation(self) -> Requirement:
+        """The device pass reports only what device functions declare and call; the rest is the host compiler's."""
+        unit, use = self._unit, self._use
+        where = self._names.deprecated(self._name) & self._names.presence(self._name).maybe
+        declares = _DECLARES.match(unit.text, use.end) and unit.program.variables.open_parenthesis(self._position) is None
+        is_reported = self._is_code and unit.runs_on_device(self._holder) and (declares or use.arguments is not None)
+        is_fatal = unit.run.settings.deprecations is Deprecations.FAIL and not unit.run.tunes_diagnostics
+        is_silenced = any("DEPRECAT" in name for name in unit.run.environment.own)
+        doubt = "" if is_reported and is_fatal and not is_silenced else "the warning may not be given, or not be an error"
+        reason = f"is deprecated in CUDA {releases.describe(where)}, and warnings are errors"
+        return Requirement("name", self._name, reason, where, doubt)
+
+    def _of_call(self, judge: Callable[[Call], Iterable[Requirement]], arrival: Arrival) -> Iterator[Claim]:
+        return map(self._claim, judge(Call(self._name, self._use.arguments or (), arrival.scope, self._names)))
+
+    def _of_template(self, arrival: Arrival) -> Iterator[Claim]:
+        arguments = arrival.scope.arguments(self._use.template_arguments or "")
+        makes_object = self._is_code and _DECLARES.match(self._unit.text, self._use.end)
+        for found in call_sites.of_specialisation(self._name, arguments, self._names):
+            yield self._claim(found if makes_object else found._replace(doubt=found.doubt or "it may never be instantiated"))
+
+    def _depending_on_types(self, when: When, claims: Callable[[Arrival], Iterable[Claim]]) -> Iterator[Site]:
+        """What cannot fail whatever the template's arguments are needs no walk."""
+        risk = call_sites.union(claim.requirement.fails_on for claim in claims(Arrival(self._scope)))
+        yield from [Site(self._position, when, risk, claims)] if risk else ()
+
+    def _call_sites(self) -> Iterator[Site]:
+        judged = functools.partial(functools.partial, self._of_call)
+        yield from self._depending_on_types(When.INSTANTIATED, judged(Call.to_resolve))
+        if not self._is_code:
+            return
+        specifiers = self._unit.program.specifiers(self._holder)
+        if self._unit.runs_on_device(self._holder) or any("__device__" in header for header in self._lambdas()):
+            # nvcc looks at the calls of every device function that is visible outside the unit.
+            is_visible = not (specifiers & _INLINE or self._holder.record or self._holder.is_anonymous or self._lambdas())
+            yield from self._depending_on_types(When.INSTANTIATED if is_visible and not self._holder.is_generic else When.EMITTED, judged(Call.on_device))
+        else:
+            yield from self._depending_on_types(When.INSTANTIATED, judged(Call.on_host))
+
+    def sites(self) -> Iterator[Site]:
+        names, name, use = self._names, self._name, self._use
+        if use.arguments is not None and any("auto" in header for header in self._lambdas()):
+            self._doubt = self._doubt or "it is called in a generic lambda"
+        requirements = list(self._absence())
+        if self._unit.run.settings.deprecations is not Deprecations.PASS:
+            requirements.append(self._deprecation())
+        for requirement in requirements:
+            if requirement.fails_on:
+                yield fixed(self._position, self._when(), self._claim(requirement), requirement)
+        if use.template_arguments is not None and names.specialisations(name):
+            yield from self._depending_on_types(When.INSTANTIATED, self._of_template)
+        if use.arguments is None:
+            return
+        if use.template_arguments is None and names.forms(name):
+            yield from self._call_sites()
+        support = names.assembles(name, len(use.arguments))
+        if failing := names.presence(name).maybe & ~support:
+            requirement = Requirement("name", name, wording.of_name(support & names.presence(name).maybe, names.target), failing)
+            yield fixed(self._position, When.EMITTED, self._claim(requirement), requirement)
+
+
+def _is_own(use: Use, scope: Scope) -> bool:
+    """Does the name mean something that the unit declares?"""
+    if not use.joint and scope.is_local_name(use.name):
+        return True
+    if not scope.program.outline.named(use.name):
+        return False
+    found = scope.find(use.holder if use.joint else None, use.name)
+    others = [one for one in found.definitions if one.name_at != scope.position - 1]
+    if others and use.arguments is not None and all(one.kind in CALLABLE for one in others):
+        return bool(calls.callees(use, scope))
+    return bool(others) and (found.is_sure or not use.joint or not set(namespaces.path_of(use.holder)) & set(namespaces.EXTERNAL))
+
+
+def _meaning(use: Use, scope: Scope, unit: Unit) -> str | None:
+    """The toolkit's name that this use means, if it means one."""
+    if use.joint in (".", "->") or "<" in use.holder or "(" in use.holder:
+        return None
+    # A plain word that is neither called nor a template is more likely the name of some variable.
+    is_applied = use.arguments is not None or use.template_arguments is not None or unit.text.startswith("{", use.end)
+    if not use.holder and unit.names.has(use.name):
+        return use.name if is_applied or not (use.name.isalpha() and use.name.islower()) else None
+    spaces, path = unit.program.namespaces, namespaces.path_of(use.holder)
+    here = spaces.of(scope.definition)
+    if path[:1] == ("std",) and here[:1] != ("cuda",):
+        return None
+    if use.joint:
+        prefixes = spaces.meanings(path, here, scope.position) if path else []
+    else:
+        prefixes = spaces.opened(here, scope.position) if is_applied or use.name[0].isupper() else []
+        prefixes = [] if ("std",) in prefixes and use.name.islower() else prefixes
+    meanings = {name for prefix in prefixes if unit.names.has(name := "::".join((*prefix, use.name)))}
+    return meanings.pop() if len(meanings) == 1 else None
+
+
+def _doubt_about(name: str, use: Use, unit: Unit) -> str:
+    environment = unit.run.environment
+    if switch := next((one for one in sorted(unit.names.switches(name)) if environment.own.get(one)), None):
+        return f"{switch} changes what its header declares"
+    if "::" not in name and environment.missing:
+        return f"{environment.missing[0]} was not found, and may declare it"
+    if use.name in environment.tainted or ("::" not in name and use.name in unit.hidden_words):
+        return "a branch of an `#if` that could not be evaluated may declare it"
+    return "it may be another namespace's function" if "::" in name and not use.joint and use.name.islower() else ""
+
+
+def _redefinition(definition: Definition, unit: Unit) -> Iterator[Site]:
+    """A stand-in for something that newer toolkits define themselves."""
+    name, names = definition.name, unit.names
+    if definition.namespace or definition.record or definition.is_anonymous or definition.qualifier or definition.template is not None:
+        return
+    clash, doubt = names.presence(name).surely & unit.names.sight.of_homes(names.sight.homes(name)).surely, ""
+    if definition.kind is Kind.FUNCTION and "__device__" in definition.specifiers:
+        scope = unit.program.scope_at(definition.name_at)
+        kinds = [call_sites.resolved(scope.type(parameter.type), names) for parameter in definition.parameters]
+        forms = [form for form in names.forms(name) if call_sites.parameter_types(form, names) == kinds and None not in kinds]
+        if names.forms(name):
+            clash &= call_sites.union(form.resolves for form in forms)
+        if not names.forms(name) or any(form.differs_below for form in forms):
+            doubt = "it may be another overload"
+    elif definition.kind is not Kind.RECORD or names.meaning(name) not in ("struct", "class"):
+        return
+    if clash:
+        reason = f"is defined here, and by the toolkit too in CUDA {releases.describe(clash)}"
+        claim = Claim(definition.name_at, len(name), Requirement("name", name, reason, clash, doubt))
+        yield fixed(definition.name_at, When.PARSED, claim)
+
+
+def find(unit: Unit, suspect_words: Iterable[str]) -> Iterator[Site]:
+    for word in sorted(suspect_words):
+        entries = unit.names.suspects[word]
+        for position in unit.outline.occurrences(word) if word not in unit.run.environment.own else ():
+            joint = unit.text[syntax.skip_space_back(unit.text, position) - 1]
+            if joint == "." or (joint != ":" and word not in entries and not unit.program.namespaces.opens_toolkit):
+                continue
+            use, scope = calls.use_at(unit.text, position, word), unit.program.scope_at(position + 1)
+            name = _meaning(use, scope, unit)
+            if name not in entries or name is None:
+                continue
+            if scope.definition.name_at == position and scope.definition.kind is not Kind.USING:
+                yield from _redefinition(scope.definition, unit)
+            elif not _is_own(use, scope):
+                yield from _Occurrence(unit, name, use, scope, _doubt_about(name, use, unit)).sites()

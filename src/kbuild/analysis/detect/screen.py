@@ -1,0 +1,91 @@
+"""The cheap pass: could this live text hold anything that a closer look would report?
+
+It may say yes in vain. It must never say no wrongly.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from kbuild.analysis.detect import asm, asm_sites, language_sites
+from kbuild.analysis.detect.sites import names_of
+from kbuild.analysis.preprocess.directives import Pass
+from kbuild.analysis.preprocess.expansion import Expansion
+from kbuild.analysis.preprocess.macros import Macro
+from kbuild.analysis.reach import syntax
+from kbuild.analysis.source import STRING, words
+
+_ASM = re.compile(rf"asm(?:__)?\b(?:\s*(?:(?:__)?(?:volatile|inline)(?:__)?\s*)*\(\s*((?:{STRING}\s*)+)[:)])?")
+
+
+class Suspects(NamedTuple):
+    """The words of a unit that may stand for something which a release lacks."""
+
+    names: set[str]
+    members: set[str]
+
+
+def suspects(run: Pass, made: Iterable[str] = ()) -> Suspects:
+    """`made` is what the unit's macros expanded to."""
+    toolkit = names_of(run)
+    extra = " ".join((*(definition or "" for _, definition in run.settings.macros), *made))
+    vocabularies = [*(file.words for file in run.files.values()), words(extra)]
+
+    @functools.cache
+    def is_present(word: str) -> bool:
+        return any(word in vocabulary for vocabulary in vocabularies)
+
+    def among(table: dict[str, list[str]], separator: str) -> set[str]:
+        found = set[str]().union(*(table.keys() & vocabulary for vocabulary in vocabularies))
+        return {word for word in found if any(is_present(name.partition(separator)[0]) for name in table[word])}
+
+    return Suspects(among(toolkit.suspects, "::"), among(toolkit.members, "."))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _hides_code(macro: Macro) -> bool:
+    body = macro.body
+    return any(mark in body for mark in ("asm", "##", "static_assert", '"q"', '"C"', "__cluster", "__launch", "__block", "maxnreg")) or bool(
+        language_sites.VERSION_MACRO.search(body)
+    )
+
+
+def _has_risky_asm(run: Pass, text: str) -> bool:
+    templates = set(_ASM.findall(text))
+    risky = {one for one in templates if not one or asm_sites.risk(one, run.target)[0] & run.releases}
+    if not risky or not all(one and asm_sites.depends_on_operands(one, run.target) for one in risky):
+        return bool(risky)
+    return any(asm_sites.may_fail(text, block, run) for block in asm.find(text) if block.literals in risky)
+
+
+def _has_loose_guard(run: Pass) -> bool:
+    loose = (chunk for chunk in run.chunks if chunk.context.open_guard and not chunk.context.fenced)
+    templates = (one for chunk in loose for one in _ASM.findall(chunk.file.code, chunk.start, chunk.end))
+    return any(not one or asm_sites.risk(one, run.target)[1] for one in templates)
+
+
+def _has_versioned_assert(run: Pass, text: str) -> bool:
+    positions = list(syntax.occurrences(text, "static_assert"))
+    constants = language_sites.versioned_names(text) if positions else set()
+    if any(language_sites.is_versioned(text, position, constants) for position in positions):
+        return True
+    return bool(language_sites.ALWAYS_FAILS.search(text) if positions else False) and any(c.context.versioned for c in run.chunks)
+
+
+def needs_a_closer_look(run: Pass, expand: Callable[[], Expansion]) -> bool:
+    if any(suspects(run)):
+        return True
+    text = "".join([chunk.file.code[chunk.start : chunk.end] for chunk in run.chunks])
+    macros = [macro for _, _, macro in run.definitions if macro and not macro.is_number]
+    bodies = " ".join(macro.body for macro in macros)
+    if any(_hides_code(macro) and (macro.name in text or macro.name in bodies) for macro in macros):
+        expansion = expand()
+        text, made = expansion.text, expansion.made
+        if any("asm" in piece for piece in made) or any(suspects(run, made)):
+            return True
+    if _has_risky_asm(run, text) or _has_loose_guard(run) or _has_versioned_assert(run, text):
+        return True
+    return any(True for _ in language_sites.uses_of_features(text, run.target))

@@ -1,0 +1,174 @@
+"""A site is a place in expanded text that may rule out releases, if the compiler gets that far with it."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from kbuild.analysis.findings import Requirement
+from kbuild.analysis.preprocess.directives import Pass
+from kbuild.analysis.preprocess.expansion import Expansion
+from kbuild.analysis.preprocess.predefined import Assumed, Opaque
+from kbuild.analysis.reach import evaluate
+from kbuild.analysis.reach.definitions import Definition, Kind
+from kbuild.analysis.reach.flow import Answer, Path
+from kbuild.analysis.reach.outline import Outline
+from kbuild.analysis.reach.scope import Program, Scope
+from kbuild.analysis.reach.walk import Visit, Walk
+from kbuild.analysis.settings import Deprecations
+from kbuild.analysis.source import words
+from kbuild.cuda import names
+from kbuild.cuda.releases import ReleaseSet
+
+
+class When(enum.Enum):
+    PARSED = "any live text counts"
+    INSTANTIATED = "the body of a template counts only once it is instantiated"
+    EMITTED = "only code that a kernel reaches counts"
+
+
+class Claim(NamedTuple):
+    offset: int
+    length: int
+    requirement: Requirement
+
+
+class Arrival(NamedTuple):
+    """One way in which the compiler gets to a site."""
+
+    scope: Scope
+    visit: Visit | None = None
+    walk: Walk | None = None
+
+
+class Site(NamedTuple):
+    position: int
+    when: When
+    risk: ReleaseSet  # all that its claims could rule out; 0 for one that is of interest anyway
+    claims: Callable[[Arrival], Iterable[Claim]]
+    key: object = None  # sites with one key say the same, so one certain witness is enough
+
+
+def fixed(position: int, when: When, claim: Claim, key: object = None) -> Site:
+    """A site that says the same however it is reached."""
+    return Site(position, when, claim.requirement.fails_on, lambda _: [claim], key)
+
+
+def names_of(run: Pass) -> names.Names:
+    return names.of(run.environment.sight, run.target, run.settings.deprecations is not Deprecations.PASS)
+
+
+class Unit:
+    """A pass, looked at closely: its macros expanded and its definitions found."""
+
+    def __init__(self, expansion: Expansion) -> None:
+        self.run = expansion.run
+        self.expansion = expansion
+        self.outline = Outline(expansion.blocks)
+        self.text = self.outline.text
+        self.program = Program(self.outline, expansion.text, evaluate, functools.cache(self._macro))
+        self.names = names_of(self.run)
+
+    def _macro(self, name: str) -> str | None:
+        environment = self.run.environment
+        macro = self.expansion.numbers.get(name) or (None if name in environment.own else environment.lookup(name))
+        if macro is None:
+            return None
+        macro = self.run.settle(macro)
+        return "" if macro is None or isinstance(macro, Opaque | Assumed) or name in environment.tainted else macro.body
+
+    @functools.cached_property
+    def hidden_words(self) -> set[str]:
+        """The words of the branches that a doubtful condition skipped, and of the macros that they may use."""
+        found = words(" ".join(chunk.file.code[chunk.start : chunk.end] for chunk in self.run.passed_over))
+        pending = list(found)
+        for word in pending:
+            if macro := self.run.environment.own.get(word):
+                fresh = words(macro.body) - found
+                found |= fresh
+                pending += fresh
+        return found
+
+    def runs_on_device(self, definition: Definition) -> bool:
+        return definition.kind is Kind.FUNCTION and bool(self.program.specifiers(definition) & {"__device__", "__global__"})
+
+    def judge(self, sites: Sequence[Site], ruled_out: ReleaseSet | None) -> list[tuple[Requirement, int]]:
+        """The requirements of the sites that count, each with its offset.
+
+        A site that could add nothing to `ruled_out`, or to what others rule out, is skipped. With None, none is.
+        """
+        return _Judgement(self, ruled_out).of(sites)
+
+
+class _Judgement:
+    def __init__(self, unit: Unit, ruled_out: ReleaseSet | None) -> None:
+        self._unit = unit
+        self._ruled_out = ruled_out
+        self._witnessed: set[object] = set()
+        self._found: list[tuple[Requirement, int]] = []
+
+    def _is_moot(self, site: Site) -> bool:
+        if self._ruled_out is None:
+            return False
+        return site.key in self._witnessed or bool(site.risk and not site.risk & self._unit.run.releases & ~self._ruled_out)
+
+    def _placed(self, claims: Iterable[Claim], doubt: str, chain: tuple[str, ...]) -> Iterator[tuple[Requirement, int]]:
+        for offset, length, requirement in claims:
+            place, context = self._unit.expansion.origin(offset, length)
+            why = requirement.doubt or doubt or context.doubt
+            yield requirement._replace(doubt=why, location=place.location, chain=chain), offset
+
+    def _record(self, site: Site, claims: Iterable[Claim], doubt: str, chain: tuple[str, ...] = ()) -> bool:
+        """True if no other way of getting to the site could add anything."""
+        heard = list(self._placed(claims, doubt, chain))
+        self._found += heard
+        for requirement, _ in heard:
+            if self._ruled_out is not None and not requirement.doubt:
+                self._ruled_out |= requirement.fails_on
+        is_settled = site.key is not None and bool(heard) and not any(one.doubt for one, _ in heard)
+        if is_settled:
+            self._witnessed.add(site.key)
+        return is_settled
+
+    def of(self, sites: Sequence[Site]) -> list[tuple[Requirement, int]]:
+        waiting: dict[When, dict[int, list[Site]]] = {when: defaultdict(list) for when in (When.INSTANTIATED, When.EMITTED)}
+        for site in sites:
+            if self._is_moot(site):
+                continue
+            scope = self._unit.program.scope_at(site.position)
+            holder = scope.definition
+            is_code = holder.kind is Kind.FUNCTION and site.position >= holder.body
+            doubt = self._unit.expansion.doubtful_macro(site.position, site.position + 1)
+            if site.when is When.PARSED or (site.when is When.INSTANTIATED and not holder.is_generic):
+                self._record(site, site.claims(Arrival(scope)), doubt)
+            elif is_code:
+                waiting[site.when][site.position].append(site)
+            elif site.when is When.EMITTED and holder.head in ("asm", "__asm__"):
+                self._record(site, site.claims(Arrival(scope)), doubt)
+            else:
+                self._record(site, site.claims(Arrival(scope)), "it stands outside any function's body")
+        for when, places in waiting.items():
+            if pending := {at: left for at, listed in places.items() if (left := [s for s in listed if not self._is_moot(s)])}:
+                self._follow(pending, emitted=when is When.EMITTED)
+        return self._found
+
+    def _follow(self, waiting: dict[int, list[Site]], *, emitted: bool) -> None:
+        unit = self._unit
+        walk = Walk(unit.program, unit.run.settings, unit.expansion.doubt_at, unit.hidden_words, for_emission=emitted)
+        doubted: set[int] = set()
+
+        def hear(position: int, scope: Scope, visit: Visit) -> bool:
+            sites = waiting[position] = [site for site in waiting[position] if not self._is_moot(site)]
+            if visit.path.doubt and position in doubted and all(site.key is not None for site in sites):
+                return True
+            path: Path | None = walk.path_to(scope, position, visit, emitted=emitted).settled() if sites else None
+            if path and path.answer is not Answer.NO:
+                doubted.add(position)
+                arrival = Arrival(scope, visit, walk)
+                sites[:] = [site for site in sites if not self._record(site, site.claims(arrival), path.doubt, visit.chain)]
+            return not sites
+
+        walk.explore(waiting, hear)

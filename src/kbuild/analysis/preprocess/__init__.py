@@ -1,0 +1,1 @@
+"""Source to live text: directives, macros, and what is predefined."""

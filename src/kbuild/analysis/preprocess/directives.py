@@ -1,0 +1,312 @@
+"""Follows a unit's directives to find its live text. Macros in that text are left for `expansion`.
+
+A pass runs for one release, and narrows `releases` to those on which it would have gone the same way.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from typing import NamedTuple
+
+from kbuild.analysis.findings import Location
+from kbuild.analysis.includes import TVM_FFI_HEADERS
+from kbuild.analysis.library import Library
+from kbuild.analysis.preprocess import conditions, environment, macros
+from kbuild.analysis.preprocess.conditions import Outcome
+from kbuild.analysis.preprocess.environment import Environment
+from kbuild.analysis.preprocess.macros import Expander, Macro
+from kbuild.analysis.preprocess.predefined import Opaque, Varying
+from kbuild.analysis.settings import Settings
+from kbuild.analysis.source import Directive, SourceFile
+from kbuild.cuda import catalog, headers, releases
+from kbuild.cuda.releases import ReleaseSet
+from kbuild.errors import SourceError
+
+MAX_INCLUDE_DEPTH = 200
+MAX_DIRECTIVES = 2_000_000
+MAX_LIVE_BYTES = 128 << 20
+
+_HEADER_NAME = re.compile(r'"([^"]*)"|<([^>]*)>')
+_WORD = re.compile(r"[\w$]*")
+_MACRO_STACK = re.compile(r'(push|pop)_macro\s*\(\s*"([\w$]+)"')
+FEATURE_MACRO = re.compile(r"__CUDA_ARCH_(?:FEAT|SPECIFIC|FAMILY)")
+
+
+class Place(NamedTuple):
+    file: SourceFile
+    start: int
+    end: int
+
+    @property
+    def location(self) -> Location:
+        return Location(self.file.path, *self.file.line_and_column(self.start), self.end - self.start)
+
+
+class Context(NamedTuple):
+    """What the conditionals around some text say about it."""
+
+    doubt: str = ""  # why it may be live, or not
+    open_guard: Place | None = None  # a test of __CUDA_ARCH__ that every future target passes
+    fenced: bool = False  # some other test may keep those targets out
+    versioned: bool = False  # whether it is live depends on the release or the target
+
+
+class Chunk(NamedTuple):
+    file: SourceFile
+    start: int
+    end: int
+    context: Context
+
+
+class Event(NamedTuple):
+    """A directive that bears on the verdict."""
+
+    text: str
+    place: Place
+    doubt: str
+
+
+class Pass:
+    def __init__(self, library: Library, settings: Settings, target: str, candidates: ReleaseSet) -> None:
+        self.settings = settings
+        self.target = target
+        self.releases = candidates
+        self.index = candidates.bit_length() - 1
+        self.chunks: list[Chunk] = []
+        self.passed_over: list[Chunk] = []  # branches that a doubtful condition skipped
+        self.definitions: list[tuple[int, str, Macro | None]] = []  # with the chunk that each precedes
+        self.environment = Environment(settings, target)
+        self.toolkit_headers: list[Event] = []
+        self.missing_headers: list[Event] = []
+        self.skipped_headers: list[Event] = []  # of the project, in branches that were passed over
+        self.errors: list[Event] = []
+        self.bad_calls: list[tuple[Event, ReleaseSet]] = []  # of toolkit macros in an `#if`, where they are none
+        self.tests: list[tuple[Place, Outcome, str]] = []
+        self.dependencies: dict[str, None] = {}  # every path that was looked for, found or not
+        self.files: dict[str, SourceFile] = {}
+        self.tunes_diagnostics = False
+        self._library = library
+        self._once: set[str] = set()
+        self._directives_left, self._bytes_left = MAX_DIRECTIVES, MAX_LIVE_BYTES
+
+    def run(self, path: str, root: str) -> Pass:
+        for name, macro in environment.of_command_line(self.settings):
+            self._set(name, macro)
+        if main := self._open(path):
+            for name in self.settings.forced_includes:
+                self._include(name, root, Place(main, 0, 0), Context(), 0)
+            self._process(main, Context(), 0)
+        return self
+
+    def settle(self, macro: Macro | None) -> Macro | None:
+        """The macro on this pass's release; from here on the pass stands only for releases that agree."""
+        if isinstance(macro, Varying):
+            mine = macro.by_release[self.index]
+            self.releases &= sum(1 << index for index, other in enumerate(macro.by_release) if other is mine)
+            macro = mine
+        return None if isinstance(macro, Opaque) else macro
+
+    def _agree(self, where: ReleaseSet) -> bool:
+        holds = bool(where >> self.index & 1)
+        self.releases &= where if holds else ~where
+        return holds
+
+    def _set(self, name: str, macro: Macro | None) -> None:
+        self.environment.own[name] = macro
+        self.definitions.append((len(self.chunks), name, macro))
+
+    def _open(self, path: str) -> SourceFile | None:
+        self.dependencies[path] = None
+        if source := self._library.open(path):
+            self.files[path] = source
+        return source
+
+    def _find(self, name: str, beside: str | None, after: str = "") -> SourceFile | None:
+        if "\0" in name:
+            return None
+        folders = list(self.settings.include_dirs)
+        if after:
+            folders = folders[
+                next((n + 1 for n, folder in enumerate(folders) if after.startswith(folder + os.sep)), 0) :
+            ]
+        elif beside is not None:
+            folders.insert(0, beside)
+        paths = (_joined(folder, name) for folder in folders or [os.sep] * os.path.isabs(name))
+        return next(filter(None, map(self._open, paths)), None)
+
+    def _include(
+        self, name: str, beside: str | None, place: Place, context: Context, depth: int, after: str = ""
+    ) -> None:
+        if source := self._find(name, beside, after):
+            if depth >= MAX_INCLUDE_DEPTH:
+                raise SourceError(f"includes nest deeper than the limit of {MAX_INCLUDE_DEPTH}; is a guard missing?")
+            if source.text not in self._once:
+                self._process(source, context, depth + 1)
+        elif headers.is_system(name):
+            self.environment.include_system(name)
+        elif catalog.shipped(name):
+            self.toolkit_headers.append(Event(name, place, context.doubt))
+            self.environment.sight = self.environment.sight.plus(name)
+        elif name.startswith(TVM_FFI_HEADERS):
+            self.environment.has_dependency = True
+            self.environment.sight = self.environment.sight.blurred()
+        else:
+            self._miss(Event(f'"{name}"' if beside else f"<{name}>", place, context.doubt))
+
+    def _miss(self, header: Event) -> None:
+        self.missing_headers.append(header)
+        self.environment.missing.append(header.text)
+        self.environment.sight = self.environment.sight.blurred(is_lost=True)
+
+    def _include_directive(self, directive: Directive, place: Place, context: Context, depth: int) -> None:
+        match = _HEADER_NAME.match(directive.rest)
+        if match is None:
+            expander = Expander(lambda name: self.settle(self.environment.lookup(name)))
+            tokens = expander.expand(list(macros.tokenize(directive.rest)))
+            match = _HEADER_NAME.match("".join(token.text for token in tokens))
+        if match is None:
+            self._miss(Event('"(computed)"', place, context.doubt))
+            return
+        beside = os.path.dirname(place.file.path) if match[1] is not None else None
+        after = place.file.path if directive.keyword == "include_next" else ""
+        self._include(match[1] or match[2] or "", beside, place, context, depth, after)
+
+    def _has_include(self, spelled: str, file: SourceFile) -> ReleaseSet | None:
+        name = spelled[1:-1]
+        if self._find(name, os.path.dirname(file.path) if spelled[:1] == '"' else None):
+            return releases.everything()
+        if headers.is_system(name):
+            return releases.everything()
+        return catalog.shipped(name) or (0 if spelled[:1] == '"' else None)
+
+    def _test(self, directive: Directive, place: Place, outer_doubt: str) -> tuple[bool, str, Outcome]:
+        text = directive.rest
+        if directive.keyword.endswith("def"):
+            text = f"{'!' * directive.keyword.endswith('ndef')}defined {_first_word(text)}"
+        lookup = self.environment.lookup
+        outcome = conditions.evaluate(text, self.target, lookup, lambda name: self._has_include(name, place.file))
+        doubt = "its `#if` could not be evaluated" if self._agree(outcome.unknown_on) else ""
+        if outcome.assumed:
+            doubt = f"{outcome.assumed} depends on the host compiler"
+        doubts = {name: why for name, macro in outcome.consulted if (why := self.environment.doubt(name, macro))}
+        if doubts and conditions.depends_on(frozenset(doubts), text, outcome, self.index):
+            doubt = next(iter(doubts.values()))
+        for name, where in outcome.called:
+            if any(self.environment.sight.macro_homes(name)):
+                self.bad_calls.append((Event(name, place, outer_doubt or doubts.get(name, "")), where))
+        self.tests.append((place, outcome, doubt))
+        return self._agree(outcome.true_on), doubt, outcome
+
+    def _enter_group(self, file: SourceFile, index: int, outer: Context) -> tuple[int, Context | None]:
+        """Find the live branch: the directive that opens it and its context, or the `#endif` and None."""
+        directives = file.directives
+        doubt, guard, fenced, on_old, on_future = "", None, outer.fenced, True, True
+        passed_over, chosen, first, versioned = [], None, index, outer.versioned
+        while (directive := directives[index]).keyword != "endif":
+            if chosen is None:
+                holds = True
+                if directive.keyword != "else":
+                    place = Place(file, directive.start, directive.end)
+                    holds, why, outcome = self._test(directive, place, outer.doubt or doubt)
+                    doubt = doubt or ("" if _is_include_guard(directives, index) else why)
+                    versioned = versioned or outcome.is_versioned
+                    if outcome.by_arch:
+                        guard = place
+                        on_old &= outcome.by_arch[0] == holds
+                        on_future &= outcome.by_arch[1] == holds
+                    fenced = fenced or any(
+                        FEATURE_MACRO.match(name) or self.environment.own.get(name) for name, _ in outcome.consulted
+                    )
+                chosen = index if holds else None
+            if chosen != index and doubt:
+                passed_over.append(index)
+            index = file.next_branch[index]
+        for branch in passed_over:
+            self._pass_over(file, branch, doubt)
+        if chosen is None:
+            return index, None
+        if chosen == first and doubt and directives[first + 1].keyword == "define":
+            # `#ifndef X / #define X 1`: the default may not be the value.
+            self.environment.tainted[_first_word(directives[first + 1].rest)] = doubt
+        open_guard = guard if not on_old else outer.open_guard
+        return chosen, Context(outer.doubt or doubt, open_guard, fenced or not on_future, versioned)
+
+    def _pass_over(self, file: SourceFile, index: int, doubt: str) -> None:
+        end = file.next_branch[index]
+        self.passed_over.append(Chunk(file, file.directives[index].end, file.directives[end].start, Context(doubt)))
+        for directive in file.directives[index + 1 : end]:
+            if directive.keyword in ("define", "undef"):
+                self.environment.tainted[_first_word(directive.rest)] = doubt
+            elif directive.keyword == "include" and (name := _HEADER_NAME.match(directive.rest)):
+                header = self._find(name[1] or name[2] or "", os.path.dirname(file.path) if name[1] else None)
+                if header and re.search(r"\basm\b|__asm__|__global__", header.code):
+                    self.skipped_headers.append(Event(header.path, Place(file, directive.start, directive.end), doubt))
+
+    def _pragma(self, file: SourceFile, text: str) -> None:
+        if text == "once":
+            self._once.add(file.text)
+        elif stack := _MACRO_STACK.match(text):
+            if stack[1] == "push":
+                self.environment.push(stack[2])
+            else:
+                self._set(stack[2], self.environment.pop(stack[2]))
+        elif "diag" in text or "system_header" in text:
+            self.tunes_diagnostics = True
+
+    def _process(self, file: SourceFile, context: Context, depth: int) -> None:
+        directives, code, next_branch = file.directives, file.code, file.next_branch
+        outer: list[Context] = []
+        index = position = 0
+        while True:
+            end = directives[index].start if index < len(directives) else len(code)
+            if end - position > 1 and (end - position > 200 or not code[position:end].isspace()):
+                self.chunks.append(Chunk(file, position, end, context))
+                self._bytes_left -= end - position
+            self._directives_left -= 1
+            if self._directives_left < 0 or self._bytes_left < 0:
+                limits = f"{MAX_DIRECTIVES:,} directives or {MAX_LIVE_BYTES >> 20} MiB"
+                raise SourceError(f"with its includes it is past the limit of {limits}")
+            if index == len(directives):
+                return
+            directive = directives[index]
+            keyword = directive.keyword
+            if keyword == "define" or keyword == "undef":
+                macro = macros.define(directive.rest) if keyword == "define" else None
+                name = macro.name if macro else _first_word(directive.rest)
+                self._set(name, macro)
+                if context.doubt:
+                    self.environment.tainted[name] = context.doubt
+            elif keyword.startswith("if") and index in next_branch:
+                index, inner = self._enter_group(file, index, context)
+                if inner is not None:
+                    outer.append(context)
+                    context = inner
+            elif keyword == "endif" or index in next_branch:
+                while index in next_branch:
+                    index = next_branch[index]
+                context = outer.pop()
+            elif keyword in ("include", "include_next"):
+                self._include_directive(directive, Place(file, directive.start, directive.end), context, depth)
+            elif keyword == "error":
+                self.errors.append(Event(directive.rest, Place(file, directive.start, directive.end), context.doubt))
+            elif keyword == "pragma":
+                self._pragma(file, directive.rest)
+            position = directives[index].end
+            index += 1
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _joined(folder: str, name: str) -> str:
+    return os.path.normpath(os.path.join(folder, name))
+
+
+def _first_word(text: str) -> str:
+    match = _WORD.match(text)
+    return match[0] if match else ""
+
+
+def _is_include_guard(directives: list[Directive], index: int) -> bool:
+    following = directives[index + 1]
+    return following.keyword == "define" and following.rest in re.findall(r"\w+", directives[index].rest)

@@ -1,0 +1,117 @@
+"""The macros that a unit does not define itself: nvcc's, the host's and the toolkit headers'."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from kbuild.analysis.preprocess.macros import Builtin, Macro, Token, define
+from kbuild.cuda import headers, releases, targets
+from kbuild.cuda.releases import ReleaseSet
+from kbuild.cuda.sight import Sight
+
+# The preprocessor has these built in, so no listing shows them.
+_BUILT_IN = ("__has_include", "__has_include_next", "__has_cpp_attribute", "__has_attribute", "__has_builtin")
+_BUILT_IN += ("__FILE__", "__LINE__", "__COUNTER__")
+_HOST_VERSION = re.compile(r"__GNU[CG]_|__GLIBC|_GLIBCXX|__GXX_ABI")
+
+
+class Opaque(Macro):
+    """Defined, to something that we do not know. It is never expanded."""
+
+
+class Assumed(Macro):
+    """Defined everywhere, to a value that is only the measured host compiler's."""
+
+
+class Varying(Macro):
+    """Defined differently, or not at all, on some releases."""
+
+    def __init__(self, name: str, by_release: tuple[Macro | None, ...]) -> None:
+        super().__init__(name, None, "")
+        self.by_release = by_release
+
+
+def on_release(macro: Macro | None, index: int) -> Macro | None:
+    return macro.by_release[index] if isinstance(macro, Varying) else macro
+
+
+@functools.cache
+def from_table(definition: str) -> Macro | None:
+    """A definition that is only a name is one whose value was not recorded."""
+    name, _, value = definition.partition(" ")
+    if not value:
+        return Opaque(name, None, "")
+    return Assumed(name, None, value) if _HOST_VERSION.match(name) else define(definition)
+
+
+@functools.cache
+def _combined(name: str, by_release: tuple[str | None, ...], available: ReleaseSet) -> Macro | None:
+    distinct = {one for index, one in enumerate(by_release) if available >> index & 1}
+    if len(distinct) == 1:
+        definition = distinct.pop()
+        return None if definition is None else from_table(definition)
+    return Varying(name, tuple(None if one is None else from_table(one) for one in by_release))
+
+
+def _across_releases(name: str, definitions: Iterable[tuple[str, ReleaseSet]], target: str) -> Macro | None:
+    row: list[str | None] = [None] * len(releases.known())
+    for definition, where in definitions:
+        for index in range(where.bit_length()):
+            if where >> index & 1:
+                row[index] = definition
+    return _combined(name, tuple(row), targets.available(target))
+
+
+@functools.cache
+def of_compilers(target: str) -> dict[str, Macro | None]:
+    """What is defined before the unit's first line."""
+    result = {name: from_table(f"{name} {value}".strip()) for name, value in headers.of_host().items()}
+    result.update((name, from_table(name)) for name in _BUILT_IN)
+    definitions = defaultdict(list)
+    for definition, where in headers.of_nvcc(target):
+        definitions[re.split(r"[ (]", definition)[0]].append((definition, where))
+    return result | {name: _across_releases(name, listed, target) for name, listed in definitions.items()}
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def of_toolkit(name: str, target: str, sight: Sight) -> Macro | None:
+    homes = list(sight.macro_homes(name))
+    definitions = [(f"{name} {home.value}".strip(), home.releases & sight.files.get(home.file, 0)) for home in homes]
+    return _across_releases(name, definitions, target) if homes else None
+
+
+def _holds_on(query: str, target: str) -> bool:
+    number = int(target[3:].rstrip("af"))
+    match = re.fullmatch(r"NV_(PROVIDES|IS_EXACTLY|HAS_FEATURE)_SM_(\d+)([af]?)", query)
+    if match is None:
+        return query in ("NV_IS_DEVICE", "NV_ANY_TARGET")
+    if match[3] == "f":
+        return target[-1] in "af" and number // 10 == int(match[2]) // 10 and number >= int(match[2])
+    if match[3]:
+        return target == f"sm_{match[2]}a"
+    return number >= int(match[2]) if match[1] == "PROVIDES" else number == int(match[2])
+
+
+@functools.cache
+def target_builtins(target: str) -> dict[str, Builtin]:
+    """The dispatch macros of `<nv/target>`, which keep one of their arguments. The queries stay, as names to judge."""
+
+    def holds(query: list[Token]) -> bool:
+        return _holds_on("".join(token.text for token in query), target)
+
+    def block(queries: list[list[Token]], kept: list[list[Token]]) -> list[Token]:
+        code = kept[0] if kept else []
+        asked = [token for query in queries for token in (*query, Token(";"))]
+        return [Token("{"), *asked, *(code[1:-1] if code and code[0].text == "(" else code), Token("}")]
+
+    def choose(arguments: list[list[Token]]) -> list[Token]:
+        return block(arguments[:1], arguments[1:2] if holds(arguments[0]) else arguments[2:3])
+
+    def dispatch(arguments: list[list[Token]]) -> list[Token]:
+        pairs = zip(arguments[::2], arguments[1::2], strict=False)
+        return block(arguments[::2], [code for query, code in pairs if holds(query)])
+
+    return {"NV_IF_TARGET": choose, "NV_IF_ELSE_TARGET": choose, "NV_DISPATCH_TARGET": dispatch}

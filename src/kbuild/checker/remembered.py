@@ -1,0 +1,70 @@
+"""Each unit's findings, kept on disk until a file that they rest on changes. Every command that analyses uses them."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from kbuild.analysis.findings import Findings
+from kbuild.analysis.library import Library, Seen
+from kbuild.checker import memory, units
+from kbuild.checker.units import Unit
+
+_MOST_UNITS_PER_FOLDER = 10_000
+
+
+class _Store:
+    """The units whose sources are in one folder. They share most of their headers, so each path is stored once."""
+
+    def __init__(self, folder: str, library: Library) -> None:
+        self._folder, self._library = folder, library
+        stored = memory.recall("units", folder) or {"seen": {}, "findings": {}}
+        self._seen = {path: Seen(*state) for path, state in stored["seen"].items()}
+        self._paths = list(self._seen)
+        self._records = stored["findings"]
+        self._is_same: dict[int, bool] = {}
+        self._has_moved = False
+        library.earlier.update(self._seen)
+
+    def _holds(self, index: int) -> bool:
+        if index not in self._is_same:
+            path = self._paths[index]
+            now = self._library.look(path)
+            self._is_same[index] = now[1:] == self._seen[path][1:]
+            self._has_moved |= now != self._seen[path]
+        return self._is_same[index]
+
+    def recall(self, unit: Unit) -> Findings | None:
+        record = self._records.get(unit.key) if self._records else None
+        if record is None or not all(map(self._holds, record[1])):
+            return None
+        return Findings.from_json(record[0])._replace(dependencies=tuple(self._paths[index] for index in record[1]))
+
+    def save(self, fresh: Mapping[Unit, Findings]) -> None:
+        if not fresh and not self._has_moved:
+            return
+        read = self._library.seen
+        changed = {index for index, path in enumerate(self._paths) if read.get(path, self._seen[path])[1:] != self._seen[path][1:]}
+        records = {
+            key: (findings, [self._paths[index] for index in indexes])
+            for key, (findings, indexes) in list(self._records.items())[-_MOST_UNITS_PER_FOLDER:]
+            if changed.isdisjoint(indexes)
+        }
+        records.update((unit.key, (found._replace(dependencies=()), list(found.dependencies))) for unit, found in fresh.items())
+        numbers: dict[str, int] = {}
+        findings = {key: (found, [numbers.setdefault(path, len(numbers)) for path in paths]) for key, (found, paths) in records.items()}
+        seen = {path: read.get(path) or self._seen[path] for path in numbers}
+        memory.remember("units", self._folder, {"seen": seen, "findings": findings})
+
+
+def findings_of(wanted: Iterable[Unit], library: Library) -> dict[Unit, Findings]:
+    by_folder: dict[str, list[Unit]] = defaultdict(list)
+    for unit in dict.fromkeys(wanted):
+        by_folder[os.path.dirname(unit.path)].append(unit)
+    stores = {folder: _Store(folder, library) for folder in by_folder}
+    known = {unit: found for folder, listed in by_folder.items() for unit in listed if (found := stores[folder].recall(unit))}
+    fresh = units.analyse_all([unit for listed in by_folder.values() for unit in listed if unit not in known], library)
+    for folder, listed in by_folder.items():
+        stores[folder].save({unit: fresh[unit] for unit in listed if unit in fresh})
+    return known | fresh

@@ -1,0 +1,91 @@
+"""What a unit can see of the toolkit, on each release, given the headers that it has included."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from kbuild.cuda import catalog, releases
+from kbuild.cuda.catalog import ANYWHERE, Catalog, Home, Part
+from kbuild.cuda.releases import ReleaseSet
+
+
+class Visibility(NamedTuple):
+    surely: ReleaseSet
+    maybe: ReleaseSet  # these and more
+
+
+def _spread(reached: Mapping[str, ReleaseSet], start: Iterable[str], keys: tuple[str, ...]) -> dict[str, ReleaseSet]:
+    result, pending = dict(reached), dict.fromkeys(start)
+    while pending:
+        file = next(iter(pending))
+        del pending[file]
+        for key in keys:
+            for other, where in catalog.includes(file, key):
+                if fresh := result[file] & where & ~result.get(other, 0):
+                    result[other] = result.get(other, 0) | fresh
+                    pending[other] = None
+    return result
+
+
+class Sight:
+    """Instances are shared and never change, so whatever is worked out from one can be kept on it."""
+
+    def __init__(self, files: dict[str, ReleaseSet], unread: ReleaseSet = 0, is_lost: bool = False) -> None:
+        self.files = files
+        self.unread = unread  # where some header was included whose own includes are not known
+        self._is_lost = is_lost
+        self._following: dict[str | bool, Sight] = {}
+
+    def plus(self, header: str) -> Sight:
+        if header not in self._following:
+            name = header.removeprefix("cccl/")
+            where = catalog.shipped(header)
+            if not where & ~self.files.get(name, 0):
+                return self
+            holder = catalog.holding(name)
+            unread = releases.decode(holder.files[name].get("unread", "")) if holder else 0
+            files = _spread({**self.files, name: self.files.get(name, 0) | where}, [name], ("includes",))
+            self._following[header] = Sight(files, self.unread | unread, self._is_lost)
+        return self._following[header]
+
+    def blurred(self, *, is_lost: bool = False) -> Sight:
+        """After a header that was not read, which may include anything. One that is lost may bring in any part."""
+        if self.unread == releases.everything() and self._is_lost >= is_lost:
+            return self
+        return self._following.setdefault(is_lost, Sight(self.files, releases.everything(), is_lost))
+
+    @functools.cached_property
+    def catalogs(self) -> list[Catalog]:
+        parts = {holder.part for file in self.files if (holder := catalog.holding(file))}
+        return [catalog.of(part) for part in Part if part in parts or part is Part.CORE or self._is_lost]
+
+    @functools.cached_property
+    def _maybe(self) -> dict[str, ReleaseSet]:
+        return _spread(self.files, self.files, ("includes", "may_include"))
+
+    def of_homes(self, homes: Iterable[Home]) -> Visibility:
+        surely = everywhere = 0
+        for home in homes:
+            surely |= home.releases & self.files.get(home.file, 0)
+            everywhere |= home.releases
+        if surely == everywhere:
+            return Visibility(surely, surely)
+        others = (home.releases & (self._maybe.get(home.file, 0) | self.unread) for home in homes)
+        return Visibility(surely, functools.reduce(operator.or_, others, surely))
+
+    def homes(self, name: str) -> list[Home]:
+        return [home for one in self.catalogs for home in one.homes.get(name, ())]
+
+    def macro_homes(self, name: str) -> Iterator[Home]:
+        for one in self.catalogs:
+            yield from one.macros.get(name, ())
+
+
+@functools.cache
+def initial(*, nvrtc: bool = False) -> Sight:
+    """nvcc includes the runtime's header in every unit. NVRTC does not, though it has the device functions."""
+    nothing = Sight({ANYWHERE: releases.everything()})
+    return nothing.blurred() if nvrtc else nothing.plus(catalog.IMPLICIT)
