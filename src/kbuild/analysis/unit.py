@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from kbuild.analysis.detect import asm_sites, directive_sites, guards, language_sites, member_sites, name_sites, ptx_needs, screen
-from kbuild.analysis.detect.sites import Unit
+from kbuild.analysis.detect.sites import Doubts, Unit
 from kbuild.analysis.findings import Findings, Ignore, Lint, Requirement
 from kbuild.analysis.library import Library
 from kbuild.analysis.preprocess.directives import Pass, Place
@@ -64,6 +65,7 @@ class _Analysis:
         self._root = root
         self._target = target
         self._thorough = thorough
+        self._doubts: Doubts = {}
         self.requirements: list[Requirement] = []
         self.lints: list[Lint] = []
         self.ignores: dict[Ignore, None] = {}
@@ -89,7 +91,8 @@ class _Analysis:
 
         found = list(directive_sites.requirements(run))
         ruled_out = functools.reduce(int.__or__, (one.fails_on for one in found if not one.doubt), 0)
-        if run.chunks and (self._thorough or screen.needs_a_closer_look(run, expand)):
+        is_open = run.releases & ~ruled_out or self.ignores
+        if run.chunks and (self._thorough or (is_open and screen.needs_a_closer_look(run, expand))):
             # A suppression must not hide a second cause, so with one about, every cause is needed.
             found += self._closely(look(self._target), None if self._thorough or self.ignores else ruled_out)
         self.lints += [*guards.of_conditions(run), *guards.emptied_kernels(run, look)]
@@ -101,14 +104,15 @@ class _Analysis:
 
     def _closely(self, unit: Unit, ruled_out: ReleaseSet | None) -> Iterator[Requirement]:
         suspects = screen.suspects(unit.run, unit.expansion.made)
-        sites = [
-            *asm_sites.find(unit, self._thorough),
-            *name_sites.find(unit, suspects.names),
-            *member_sites.find(unit, suspects.members),
-            *language_sites.asserts(unit),
-            *language_sites.features(unit),
-        ]
-        for requirement, offset in unit.judge(sites, ruled_out):
+        # The cheapest come first: once every release is ruled out, the others are not even looked for.
+        sites = itertools.chain(
+            language_sites.features(unit),
+            name_sites.find(unit, suspects.names),
+            member_sites.find(unit, suspects.members),
+            language_sites.asserts(unit),
+            asm_sites.find(unit, self._thorough),
+        )
+        for requirement, offset in unit.judge(sites, ruled_out, self._doubts):
             if requirement.kind != asm_sites.CHIP_SPECIFIC:
                 yield requirement
             elif not requirement.doubt and (guard := unit.expansion.origin(offset, 1)[1].open_guard):

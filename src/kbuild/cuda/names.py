@@ -67,6 +67,7 @@ class Names:
         self.target = target
         self.available = targets.available(target)
         self._with_deprecated = with_deprecated
+        self._risks: dict[str, ReleaseSet] = {}
 
     @functools.cached_property
     def suspects(self) -> dict[str, list[str]]:
@@ -112,6 +113,18 @@ class Names:
         surely, maybe = self.sight.of_homes(homes)
         # What only a header that was not read can bring in is taken to be brought in.
         return Presence(where, where & (surely if surely and not self.sight.unread else maybe), where & maybe)
+
+    def risk(self, name: str) -> ReleaseSet:
+        """The releases on which some use of the name could fail."""
+        if name not in self._risks:
+            supports = [self.presence(name).surely, *self.specialisations(name).values()]
+            supports += [form.resolves & form.on_device & form.on_host for form in self.forms(name)]
+            counts = (count for one in self._holding(name) for count in one.wrappers.get(name, ()))
+            supports += [self.assembles(name, int(count)) for count in counts]
+            supports += [~self.deprecated(name)] if self._with_deprecated else []
+            is_in_doubt = self.differs_below(name) or any(form.differs_below for form in self.forms(name))
+            self._risks[name] = self.available & ~(0 if is_in_doubt else functools.reduce(int.__and__, supports))
+        return self._risks[name]
 
     def home(self, name: str, where: ReleaseSet) -> str:
         """A file that declares the name on some of these releases."""

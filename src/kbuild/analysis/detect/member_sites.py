@@ -47,9 +47,9 @@ def _claims(unit: Unit, use: Use, position: int, arrival: Arrival) -> Iterator[C
         yield Claim(position, len(use.name), requirement)
 
 
-def find(unit: Unit, suspect_words: Iterable[str]) -> Iterator[Site]:
+def find(unit: Unit, suspects: Iterable[str]) -> Iterator[Site]:
     names = unit.names
-    for word in sorted(suspect_words):
+    for word in sorted({name.rpartition(".")[2] for name in suspects}):
         risk = functools.reduce(int.__or__, (names.available & ~names.member(name) for name in names.members[word]))
         for position in unit.outline.occurrences(word) if risk & unit.run.releases else ():
             if unit.text[max(position - 8, 0) : position].rstrip().endswith((".", "->")):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 
 from kbuild.analysis.detect import call_sites
 from kbuild.analysis.detect.call_sites import Call
@@ -19,6 +19,7 @@ from kbuild.analysis.settings import Deprecations
 from kbuild.cuda import releases, wording
 
 _INLINE = {"inline", "__inline__", "__forceinline__", "static", "constexpr", "__host__"}
+_QUALIFIED = re.compile(r"\s*::\s*([\w$]+)")
 _DECLARES = re.compile(r"\s*[A-Za-z_$]")
 
 
@@ -43,7 +44,9 @@ class _Occurrence:
         """nvcc reads a template's body only to instantiate it, and its declaration at once, calls aside."""
         is_deferred = self._is_code or self._use.arguments is not None
         is_deferred = is_deferred or (self._holder.kind is Kind.VARIABLE and self._position > self._holder.body)
-        return When.INSTANTIATED if is_deferred else When.PARSED
+        if not is_deferred:
+            return When.PARSED
+        return When.INSTANTIATED if self._use.arguments is not None and not self._use.joint else When.DEFINED
 
     def _absence(self) -> Iterator[Requirement]:
         names, name = self._names, self._name
@@ -113,7 +116,9 @@ class _Occurrence:
             yield from self._depending_on_types(When.INSTANTIATED, self._of_template)
         if use.arguments is None:
             return
-        if use.template_arguments is None and names.forms(name):
+        forms = [form for form in names.forms(name) if len(form.types) == len(use.arguments)]
+        limits = (self._unit.run.releases & ~(form.resolves & form.on_device & form.on_host) or form.differs_below for form in forms)
+        if use.template_arguments is None and any(limits):
             yield from self._call_sites()
         support = names.assembles(name, len(use.arguments))
         if failing := names.presence(name).maybe & ~support:
@@ -188,18 +193,30 @@ def _redefinition(definition: Definition, unit: Unit) -> Iterator[Site]:
         yield fixed(definition.name_at, When.PARSED, claim)
 
 
-def find(unit: Unit, suspect_words: Iterable[str]) -> Iterator[Site]:
-    for word in sorted(suspect_words):
-        entries = unit.names.suspects[word]
-        for position in unit.outline.occurrences(word) if word not in unit.run.environment.own else ():
-            joint = unit.text[syntax.skip_space_back(unit.text, position) - 1]
-            if joint == "." or (joint != ":" and word not in entries and not unit.program.namespaces.opens_toolkit):
-                continue
-            use, scope = calls.use_at(unit.text, position, word), unit.program.scope_at(position + 1)
-            name = _meaning(use, scope, unit)
-            if name not in entries or name is None:
-                continue
-            if scope.definition.name_at == position and scope.definition.kind is not Kind.USING:
-                yield from _redefinition(scope.definition, unit)
-            elif not _is_own(use, scope):
-                yield from _Occurrence(unit, name, use, scope, _doubt_about(name, use, unit)).sites()
+def _positions(unit: Unit, suspects: Set[str]) -> Iterator[tuple[int, str]]:
+    """Words such as `size` are everywhere, so a qualified name is looked for behind the toolkit's namespaces."""
+    spaces = unit.program.namespaces
+    plain = {name for name in suspects if "::" not in name}
+    qualified = {name.rpartition("::")[2] for name in suspects - plain}
+    for word in sorted(plain | qualified if qualified and spaces.opens_toolkit else plain):
+        yield from ((position, word) for position in unit.outline.occurrences(word))
+    for root in (*namespaces.EXTERNAL[1:], *spaces.aliases) if qualified and not spaces.opens_toolkit else ():
+        for position in unit.outline.occurrences(root):
+            position += len(root)
+            while step := _QUALIFIED.match(unit.text, position):
+                yield from [(step.start(1), step[1])] if step[1] in qualified else ()
+                position = step.end()
+
+
+def find(unit: Unit, suspects: Set[str]) -> Iterator[Site]:
+    for position, word in _positions(unit, suspects):
+        if word in unit.run.environment.own or unit.text[position - 1] == ".":
+            continue
+        use, scope = calls.use_at(unit.text, position, word), unit.program.scope_at(position + 1)
+        name = _meaning(use, scope, unit)
+        if name is None or name not in suspects:
+            continue
+        if scope.definition.name_at == position and scope.definition.kind is not Kind.USING:
+            yield from _redefinition(scope.definition, unit)
+        elif not _is_own(use, scope):
+            yield from _Occurrence(unit, name, use, scope, _doubt_about(name, use, unit)).sites()

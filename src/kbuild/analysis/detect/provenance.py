@@ -24,8 +24,8 @@ def _spellings(word: str, scope: Scope) -> list[str] | None:
         bound = scope.bindings.get(word)
         if isinstance(bound, Type):
             return None if bound.arguments else [bound.name]
-        declared = (one for holder in scope.enclosing() for one in holder.template_parameters if one.name == word)
-        return None if next(declared).type.startswith(("typename", "class", "template")) else []
+        declared = scope.program.template_parameters(scope.definition)[word]
+        return None if declared.type.startswith(("typename", "class", "template")) else []
     found = []
     for one in scope.program.outline.named(word):
         if one.kind is Kind.ALIAS or "auto" in one.specifiers:

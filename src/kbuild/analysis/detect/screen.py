@@ -17,12 +17,13 @@ from kbuild.analysis.preprocess.expansion import Expansion
 from kbuild.analysis.preprocess.macros import Macro
 from kbuild.analysis.reach import syntax
 from kbuild.analysis.source import STRING, words
+from kbuild.cuda.releases import ReleaseSet
 
 _ASM = re.compile(rf"asm(?:__)?\b(?:\s*(?:(?:__)?(?:volatile|inline)(?:__)?\s*)*\(\s*((?:{STRING}\s*)+)[:)])?")
 
 
 class Suspects(NamedTuple):
-    """The words of a unit that may stand for something which a release lacks."""
+    """The toolkit's names and members that a unit may use, and that one of the pass's releases may lack."""
 
     names: set[str]
     members: set[str]
@@ -38,11 +39,12 @@ def suspects(run: Pass, made: Iterable[str] = ()) -> Suspects:
     def is_present(word: str) -> bool:
         return any(word in vocabulary for vocabulary in vocabularies)
 
-    def among(table: dict[str, list[str]], separator: str) -> set[str]:
-        found = set[str]().union(*(table.keys() & vocabulary for vocabulary in vocabularies))
-        return {word for word in found if any(is_present(name.partition(separator)[0]) for name in table[word])}
+    def among(table: dict[str, list[str]], separator: str, risk: Callable[[str], ReleaseSet]) -> set[str]:
+        present = set[str]().union(*(table.keys() & vocabulary for vocabulary in vocabularies))
+        names = (name for word in present for name in table[word])
+        return {name for name in names if is_present(name.partition(separator)[0]) and risk(name) & run.releases}
 
-    return Suspects(among(toolkit.suspects, "::"), among(toolkit.members, "."))
+    return Suspects(among(toolkit.suspects, "::", toolkit.risk), among(toolkit.members, ".", lambda name: ~toolkit.member(name)))
 
 
 @functools.lru_cache(maxsize=1 << 14)

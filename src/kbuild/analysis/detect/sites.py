@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from kbuild.analysis.findings import Requirement
@@ -14,10 +14,10 @@ from kbuild.analysis.preprocess.expansion import Expansion
 from kbuild.analysis.preprocess.predefined import Assumed, Opaque
 from kbuild.analysis.reach import evaluate
 from kbuild.analysis.reach.definitions import Definition, Kind
-from kbuild.analysis.reach.flow import Answer, Path
+from kbuild.analysis.reach.flow import CLOSED, Answer, Path
 from kbuild.analysis.reach.outline import Outline
 from kbuild.analysis.reach.scope import Program, Scope
-from kbuild.analysis.reach.walk import Visit, Walk
+from kbuild.analysis.reach.walk import SMALL_UNIT, Visit, Walk
 from kbuild.analysis.settings import Deprecations
 from kbuild.analysis.source import words
 from kbuild.cuda import names
@@ -26,7 +26,8 @@ from kbuild.cuda.releases import ReleaseSet
 
 class When(enum.Enum):
     PARSED = "any live text counts"
-    INSTANTIATED = "the body of a template counts only once it is instantiated"
+    DEFINED = "the body of a template counts once it is instantiated, discarded branches and all"
+    INSTANTIATED = "a branch of a template counts only once it is instantiated"
     EMITTED = "only code that a kernel reaches counts"
 
 
@@ -50,6 +51,10 @@ class Site(NamedTuple):
     risk: ReleaseSet  # all that its claims could rule out; 0 for one that is of interest anyway
     claims: Callable[[Arrival], Iterable[Claim]]
     key: object = None  # sites with one key say the same, so one certain witness is enough
+
+
+# The places that a walk has left in doubt, on some other class of releases, each with the doubt and the chain.
+Doubts = dict[tuple[str, int], tuple[str, tuple[str, ...]]]
 
 
 def fixed(position: int, when: When, claim: Claim, key: object = None) -> Site:
@@ -95,16 +100,17 @@ class Unit:
     def runs_on_device(self, definition: Definition) -> bool:
         return definition.kind is Kind.FUNCTION and bool(self.program.specifiers(definition) & {"__device__", "__global__"})
 
-    def judge(self, sites: Sequence[Site], ruled_out: ReleaseSet | None) -> list[tuple[Requirement, int]]:
+    def judge(self, sites: Iterable[Site], ruled_out: ReleaseSet | None, doubts: Doubts) -> list[tuple[Requirement, int]]:
         """The requirements of the sites that count, each with its offset.
 
         A site that could add nothing to `ruled_out`, or to what others rule out, is skipped. With None, none is.
         """
-        return _Judgement(self, ruled_out).of(sites)
+        return _Judgement(self, ruled_out, doubts).of(sites)
 
 
 class _Judgement:
-    def __init__(self, unit: Unit, ruled_out: ReleaseSet | None) -> None:
+    def __init__(self, unit: Unit, ruled_out: ReleaseSet | None, doubts: Doubts) -> None:
+        self._doubts = doubts
         self._unit = unit
         self._ruled_out = ruled_out
         self._witnessed: set[object] = set()
@@ -133,8 +139,8 @@ class _Judgement:
             self._witnessed.add(site.key)
         return is_settled
 
-    def of(self, sites: Sequence[Site]) -> list[tuple[Requirement, int]]:
-        waiting: dict[When, dict[int, list[Site]]] = {when: defaultdict(list) for when in (When.INSTANTIATED, When.EMITTED)}
+    def of(self, sites: Iterable[Site]) -> list[tuple[Requirement, int]]:
+        waiting: dict[bool, dict[int, list[Site]]] = {emitted: defaultdict(list) for emitted in (False, True)}
         for site in sites:
             if self._is_moot(site):
                 continue
@@ -142,33 +148,62 @@ class _Judgement:
             holder = scope.definition
             is_code = holder.kind is Kind.FUNCTION and site.position >= holder.body
             doubt = self._unit.expansion.doubtful_macro(site.position, site.position + 1)
-            if site.when is When.PARSED or (site.when is When.INSTANTIATED and not holder.is_generic):
+            if site.when is When.PARSED or (site.when is not When.EMITTED and not holder.is_generic):
                 self._record(site, site.claims(Arrival(scope)), doubt)
             elif is_code:
-                waiting[site.when][site.position].append(site)
+                waiting[site.when is When.EMITTED][site.position].append(site)
             elif site.when is When.EMITTED and holder.head in ("asm", "__asm__"):
                 self._record(site, site.claims(Arrival(scope)), doubt)
             else:
                 self._record(site, site.claims(Arrival(scope)), "it stands outside any function's body")
-        for when, places in waiting.items():
+            if self._ruled_out is not None and not self._unit.run.releases & ~self._ruled_out:
+                break
+        for emitted, places in waiting.items():
             if pending := {at: left for at, listed in places.items() if (left := [s for s in listed if not self._is_moot(s)])}:
-                self._follow(pending, emitted=when is When.EMITTED)
+                self._follow(pending, emitted=emitted)
         return self._found
+
+    def _arrive(self, site: Site, arrival: Arrival, path: Path, visit: Visit) -> bool:
+        if site.when is When.DEFINED:
+            return self._record(site, site.claims(arrival), visit.path.doubt, visit.chain)
+        if path.answer is not Answer.NO:
+            return self._record(site, site.claims(arrival), path.doubt, visit.chain)
+        if site.when is When.INSTANTIATED:
+            unbound = site.claims(Arrival(arrival.scope._replace(bindings={})))
+            doubt = "its branch is discarded, but what depends on no template argument is checked all the same"
+            self._record(site, (claim for claim in unbound if not claim.requirement.doubt), doubt, visit.chain)
+        return False
 
     def _follow(self, waiting: dict[int, list[Site]], *, emitted: bool) -> None:
         unit = self._unit
         walk = Walk(unit.program, unit.run.settings, unit.expansion.doubt_at, unit.hidden_words, for_emission=emitted)
         doubted: set[int] = set()
 
+        def place_of(position: int) -> tuple[str, int]:
+            place = unit.expansion.origin(position, 1)[0]
+            return place.file.path, place.start
+
         def hear(position: int, scope: Scope, visit: Visit) -> bool:
             sites = waiting[position] = [site for site in waiting[position] if not self._is_moot(site)]
             if visit.path.doubt and position in doubted and all(site.key is not None for site in sites):
                 return True
-            path: Path | None = walk.path_to(scope, position, visit, emitted=emitted).settled() if sites else None
-            if path and path.answer is not Answer.NO:
+            path = walk.path_to(scope, position, visit, emitted=emitted).settled() if sites else CLOSED
+            if path.answer is not Answer.NO:
                 doubted.add(position)
-                arrival = Arrival(scope, visit, walk)
-                sites[:] = [site for site in sites if not self._record(site, site.claims(arrival), path.doubt, visit.chain)]
+            if path.answer is Answer.UNKNOWN:
+                self._doubts.setdefault(place_of(position), (path.doubt, visit.chain))
+            elif path.answer is Answer.YES:
+                self._doubts.pop(place_of(position), None)
+            sites[:] = [site for site in sites if not self._arrive(site, Arrival(scope, visit, walk), path, visit)]
             return not sites
 
-        walk.explore(waiting, hear)
+        def is_all_in_doubt() -> bool:
+            doubtful = functools.reduce(int.__or__, (requirement.fails_on for requirement, _ in self._found), 0)
+            return not any(site.risk & unit.run.releases & ~doubtful for sites in waiting.values() for site in sites)
+
+        # A large unit is not walked again for each class of releases, only to come to the same doubts.
+        for position in list(waiting) if self._doubts and len(unit.text) > SMALL_UNIT else ():
+            if earlier := self._doubts.get(place_of(position)):
+                for site in waiting.pop(position):
+                    self._record(site, site.claims(Arrival(unit.program.scope_at(position))), *earlier)
+        walk.explore(waiting, hear, is_all_in_doubt)

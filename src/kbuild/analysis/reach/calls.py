@@ -262,8 +262,7 @@ def choose(found: Found, use: Use, scope: Scope, given: Sequence[Type | None] | 
 
 def _bound(function: Definition, of_class: Bindings, explicit: Sequence[Argument], given: Sequence[Type | None], scope: Scope) -> Bindings:
     owner = scope.program.owner(function)
-    around = [one.name for record in scope.inside(function, {}).enclosing()[1:] for one in record.template_parameters]
-    known = {name: of_class.get(name) for name in around}
+    known = {name: of_class.get(name) for name in (scope.program.template_parameters(owner) if owner else ())}
     if not function.template:
         return known
     if function.qualifier and owner and owner.template:
@@ -282,7 +281,7 @@ def callees(use: Use, scope: Scope, holder: Type | None = None) -> list[Callee]:
     return choose(found, use, scope) if any(one.kind in CALLABLE for one in found.definitions) else []
 
 
-def with_arguments(callee: Callee, arguments: Sequence[str], scope: Scope) -> Bindings:
+def with_arguments(callee: Callee, arguments: Sequence[str], scope: Scope, *, numbers_only: bool = False) -> Bindings:
     """Device calls are inlined, so a constant argument decides the callee's branches."""
     function, bindings = callee.definition, dict(callee.bindings)
     if any("..." in text for text in (*arguments, function.signature)):
@@ -290,7 +289,8 @@ def with_arguments(callee: Callee, arguments: Sequence[str], scope: Scope) -> Bi
     inner = scope.inside(function, callee.bindings)
     is_inlined = "__noinline__" not in function.specifiers
     for index, parameter in enumerate(function.parameters):
-        if parameter.name:
+        is_number = types.built_in(types.without_qualifiers(parameter.type))
+        if parameter.name and (is_number or not numbers_only):
             value = scope.value(arguments[index]) if index < len(arguments) else inner.value(parameter.default)
             kind = inner.type(parameter.type) if value else None
             value = values.converted(value, kind and kind.kind)

@@ -92,7 +92,7 @@ def _type_of_name(name: str, scope: Scope) -> Type | None:
         kind = scope.type(parameter.type)
         return kind.plain if kind and "[" in parameter.type and "&" not in parameter.type else kind
     if scope.is_template_parameter(name):
-        declared = next(one for holder in scope.enclosing() for one in holder.template_parameters if one.name == name)
+        declared = scope.program.template_parameters(scope.definition)[name]
         return None if declared.type in ("typename", "class") else scope.type(declared.type)
     if name == "warpSize":
         return Type("int")

@@ -32,6 +32,12 @@ class Answer(enum.Enum):
     UNKNOWN = enum.auto()
 
 
+class Folding(enum.Enum):
+    NONE = "only `if constexpr` drops code: the rule for instantiating templates"
+    DEBUG = "-G keeps both branches of a statement, and may drop what follows a jump or stands behind `&&`"
+    FULL = "the optimiser drops whatever it can prove dead"
+
+
 class Path(NamedTuple):
     """All that must hold for control to get somewhere."""
 
@@ -66,9 +72,11 @@ class Path(NamedTuple):
 OPEN, CLOSED = Path(), Path(is_closed=True)
 
 
-class Flow:
-    """Without `folding`, only `if constexpr` drops code: that is the rule for instantiating templates."""
+def _as_folded(condition: Value, folding: Folding) -> Value:
+    return values.on_some_run(condition) if folding is Folding.DEBUG else condition
 
+
+class Flow:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._text = program.text
@@ -164,8 +172,16 @@ class Flow:
             result = values.both(self._past_sequence(body, label.end(), end, scope, ()), result)
         return result
 
-    def _within_expression(self, position: int, floor: int, scope: Scope, folding: bool) -> Path:
+    def is_unevaluated(self, position: int) -> bool:
+        while (paren := self._program.variables.open_parenthesis(position)) is not None:
+            if syntax.name_before(self._text, position := paren)[0] in _UNEVALUATED:
+                return True
+        return False
+
+    def _within_expression(self, position: int, floor: int, scope: Scope, folding: Folding) -> Path:
         """`a ? here : b`, `a && here` and `decltype(here)`."""
+        if self.is_unevaluated(position):
+            return OPEN.doubting("it is in an operand that is not evaluated") if folding is Folding.NONE else CLOSED
         path, end = OPEN, position
         start = max(self._statements.start_of(position), floor)
         while end > start:
@@ -173,7 +189,7 @@ class Flow:
             begin = start if paren is None or paren < start else paren + 1
             flat = syntax.flattened(self._text[begin:end])
             skipped = operand.end() if (operand := _NEW_OPERAND.match(flat)) else 0
-            marks = list(_SHORT_CIRCUIT.finditer(flat, skipped)) if folding else []
+            marks = list(_SHORT_CIRCUIT.finditer(flat, skipped)) if folding is not Folding.NONE else []
             symbols = [{"and": "&&", "or": "||"}.get(mark[0], mark[0]) for mark in marks]
             if marks:
                 conditional = [symbol for symbol in symbols if symbol in "?:"]
@@ -182,17 +198,15 @@ class Flow:
                 if conditional not in (["?"], ["?", ":"], []) or (symbols[-1] not in "?:" and len(set(symbols)) > 1):
                     condition = None
                 holds = values.negated(condition) if symbols[-1] in (":", "||") else condition
-                path = path.requiring(holds, "the operator before it")
-            if begin > start and syntax.name_before(self._text, begin - 1)[0] in _UNEVALUATED:
-                return CLOSED if folding else path.doubting("it is in an operand that is not evaluated")
+                path = path.requiring(_as_folded(holds, folding), "the operator before it")
             end = begin - 1
         return path
 
-    def _into_lambda(self, body: Statement, scope: Scope, folding: bool, depth: int) -> Path:
+    def _into_lambda(self, body: Statement, scope: Scope, folding: Folding, depth: int) -> Path:
         """The path to a call of the lambda, in place of the path to its definition."""
         text, header = self._text, self._text[slice(*body.header)]
         is_generic = re.search(r"\bauto\b[^)]*\)|\]\s*<", header) is not None
-        if not folding and not is_generic:
+        if folding is Folding.NONE and not is_generic:
             return OPEN
         if text.startswith("(", syntax.skip_space(text, body.end)):
             return OPEN
@@ -211,7 +225,7 @@ class Flow:
                 result = result if path.is_closed else path
         return result
 
-    def path(self, scope: Scope, position: int, folding: bool, depth: int = 0) -> Path:
+    def path(self, scope: Scope, position: int, folding: Folding, depth: int = 0) -> Path:
         function = scope.definition
         if function.kind is not Kind.FUNCTION or position < function.body:
             return OPEN
@@ -229,19 +243,20 @@ class Flow:
                 if re.search(r"\b(?:struct|class|catch)\b", self._text[self._statements.start_of(start) : start]):
                     path = path.doubting("it is in a local class or a handler")
             if inner not in statement.branches:
-                if statement.form is Form.FOR and folding and self._text.count(";", statement.header[0], position) > 1:
+                if statement.form is Form.FOR and folding is not Folding.NONE and self._text.count(";", statement.header[0], position) > 1:
                     path = path.doubting("it is in the step of a loop")
-                if folding and not statement.branches and not (outer and outer.form is Form.SWITCH):
+                if folding is not Folding.NONE and not statement.branches and not (outer and outer.form is Form.SWITCH):
                     end = inner.start if inner else position
-                    path = path.requiring(self._past_sequence(statement, statement.start, end, scope, ()), "a jump before it")
-            elif statement.form is Form.SWITCH and folding:
+                    passes = self._past_sequence(statement, statement.start, end, scope, ())
+                    path = path.requiring(_as_folded(passes, folding), "a jump before it")
+            elif statement.form is Form.SWITCH and folding is not Folding.NONE:
                 end = around[around.index(statement) + 2].start if inner is not around[-1] else position
-                path = path.requiring(self._in_switch(statement, end, scope), what)
-            elif statement.form is Form.CONSTEXPR or (folding and statement.form is not Form.DO):
+                path = path.requiring(_as_folded(self._in_switch(statement, end, scope), folding), what)
+            elif statement.form is Form.CONSTEXPR or (folding is Folding.FULL and statement.form is not Form.DO):
                 condition = self._condition(statement, scope)
                 if statement.form is Form.CONSTEXPR and not isinstance(condition, Constant):
                     condition = None
                 path = path.requiring(condition if inner is statement.branches[0] else values.negated(condition), what)
-        if folding and path != OPEN and self._program.variables.uses(function, "goto"):
+        if folding is not Folding.NONE and path != OPEN and self._program.variables.uses(function, "goto"):
             return OPEN.doubting("its function has a `goto`")
         return path

@@ -35,19 +35,21 @@ class Namespaces:
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
         self._directives: list[Opening] = []
-        self._aliases: dict[str, list[Opening]] = {}
+        self.aliases: dict[str, list[Opening]] = {}
+        self._free: dict[str, list[Definition]] = {}
         text = outline.text
         for position in outline.occurrences("namespace"):
             if directive := _DIRECTIVE.match(text, position):
                 self._directives.append(self._opening(position, directive[1]))
             elif alias := _ALIAS.match(text, position):
-                self._aliases.setdefault(alias[1], []).append(self._opening(position, alias[2]))
+                self.aliases.setdefault(alias[1], []).append(self._opening(position, alias[2]))
 
     @functools.cached_property
     def opens_toolkit(self) -> bool:
         """May a using-directive make the toolkit's qualified names plain ones?"""
-        paths = (path_of(directive.target) for directive in self._directives)
-        return any(part in EXTERNAL[1:] or self.is_alias(part) or part == "wmma" for path in paths for part in path)
+        firsts = {next(filter(None, path_of(directive.target)), "") for directive in self._directives}
+        firsts |= {part for first in firsts for alias in self.aliases.get(first, ()) for part in path_of(alias.target)}
+        return not firsts.isdisjoint(EXTERNAL[1:])
 
     def _opening(self, position: int, target: str) -> Opening:
         holder = self._outline.at(position)
@@ -64,9 +66,6 @@ class Namespaces:
     def is_class(self, name: str) -> bool:
         return any(one.kind in (Kind.RECORD, Kind.FORWARD) for one in self._outline.named(name))
 
-    def is_alias(self, name: str) -> bool:
-        return name in self._aliases
-
     @staticmethod
     def _in_force(openings: Iterable[Opening], here: Path, position: int) -> list[Opening]:
         return [
@@ -80,7 +79,7 @@ class Namespaces:
         if qualifier[:1] == ("",):
             qualifier, here = qualifier[1:], ()
         for index, name in enumerate(qualifier if steps else ()):
-            earlier = [alias for alias in self._aliases.get(name, ()) if alias.position < position]
+            earlier = [alias for alias in self.aliases.get(name, ()) if alias.position < position]
             if index:
                 aliases = [alias for alias in earlier if alias.within[-1:] == qualifier[index - 1 : index]]
             else:
@@ -104,7 +103,7 @@ class Namespaces:
         pending = list(directives)
         for directive in pending:
             target = path_of(directive.target)
-            if aliases := self._in_force(self._aliases.get(target[0], ()), directive.within, directive.position):
+            if aliases := self._in_force(self.aliases.get(target[0], ()), directive.within, directive.position):
                 paths = self.meanings((*path_of(aliases[-1].target), *target[1:]), aliases[-1].within, 0, 0)
             else:
                 paths = self.meanings(target, directive.within, directive.position, 0)
@@ -116,7 +115,9 @@ class Namespaces:
 
     def free(self, name: str) -> list[Definition]:
         """The declarations of this name that are no members."""
-        return [one for one in self._outline.named(name) if not self.is_member(one)]
+        if name not in self._free:
+            self._free[name] = [one for one in self._outline.named(name) if not self.is_member(one)]
+        return self._free[name]
 
     def is_member(self, definition: Definition) -> bool:
         if definition.qualifier:

@@ -21,6 +21,8 @@ _SEARCHED_WHOLE = 300_000
 _MOST_BRACES_IN_A_HEADER = 64
 # Two searches for a literal are quicker than one for a class.
 _BRACES = (re.compile(r"\{"), re.compile(r"\}"))
+_AFTER_DECLARED = re.compile(r"\s*(?:[=;,(){}\[<]|:(?!:)|final\b)")
+_AFTER_QUALIFIER = re.compile(r"\s*(?:<|::)")
 _STOP = re.compile(r"[;{}]")
 _LEAD = re.compile(r'(?:\s+|(?:public|private|protected)\s*:(?!:)|extern\s*"[^"]*"(?=\s*\w)|__extension__\b)*')
 
@@ -112,12 +114,25 @@ class Outline:
         if name not in self._named:
             found, done = [], 0
             for position in self.occurrences(name):
-                if position >= done and (declared := self.declaration_at(position)):
+                if position >= done and self._may_declare(position, name) and (declared := self.declaration_at(position)):
                     found += [one for one in declared if one.name_at == position and one.name == name]
                     if declared[0].kind is Kind.FUNCTION and position >= declared[0].name_at:
                         done = declared[0].end
             self._named[name] = found
         return self._named[name]
+
+    def _may_declare(self, position: int, name: str) -> bool:
+        """A look at its neighbours spares reading the declarations around most uses of a common name."""
+        before = self.text[syntax.skip_space_back(self.text, position) - 1]
+        return before not in "(<=.+-/[!?|~" and _AFTER_DECLARED.match(self.text, position + len(name)) is not None
+
+    def qualified(self, class_name: str) -> list[Definition]:
+        """What is defined as `class_name::member`."""
+        if (key := f"{class_name}::") not in self._named:
+            heads = (at for at in self.occurrences(class_name) if _AFTER_QUALIFIER.match(self.text, at + len(class_name)))
+            found = (one for at in heads if (one := self.at(at)) and at < one.name_at and one.qualifier)
+            self._named[key] = [one for one in dict.fromkeys(found) if one.class_name == class_name]
+        return self._named[key]
 
     def members(self, parent: Definition | None) -> list[Definition]:
         """What stands directly in a class, a namespace or the unit."""

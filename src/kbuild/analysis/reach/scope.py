@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from kbuild.analysis.reach import namespaces, syntax, typeset, values
 from kbuild.analysis.reach.definitions import CALLABLE, Definition, Kind, Parameter
@@ -18,6 +18,7 @@ from kbuild.analysis.reach.variables import Local, Variables
 from kbuild.analysis.source import words
 from kbuild.cuda import types
 
+T = TypeVar("T")
 MAX_DEPTH = 40
 _STEPS = 60_000
 _TYPES = (Kind.RECORD, Kind.FORWARD, Kind.ENUM, Kind.ALIAS)
@@ -50,6 +51,8 @@ class Program:
         self.statements = Statements(outline)
         self.variables = Variables(outline, self.statements, unmasked)
         self.steps_left = _STEPS
+        self.remembered: dict[object, Any] = {}
+        self._parameters: dict[Definition, dict[str, Parameter]] = {}
         self._owners: dict[Definition, Definition | None] = {}
 
     @functools.cached_property
@@ -70,8 +73,24 @@ class Program:
             self._owners[definition] = records[0] if len(records) == 1 else None
         return self._owners[definition]
 
+    def enclosing(self, definition: Definition) -> list[Definition]:
+        """The definition and the classes around it, from the inside out."""
+        found = [definition]
+        while (owner := self.owner(found[-1])) and owner not in found:
+            found.append(owner)
+        return found
+
+    def template_parameters(self, definition: Definition) -> dict[str, Parameter]:
+        """Its own, and those of the classes around it."""
+        if definition not in self._parameters:
+            holders = reversed(self.enclosing(definition))
+            self._parameters[definition] = {one.name: one for holder in holders for one in holder.template_parameters}
+        return self._parameters[definition]
+
     def specifiers(self, function: Definition) -> set[str]:
         """With those of its prototypes."""
+        if function.record:
+            return function.specifiers
         twins = (
             one.specifiers
             for one in self.outline.named(function.name)
@@ -119,8 +138,17 @@ class Scope(NamedTuple):
         self.program.steps_left -= 1
         return self.depth > MAX_DEPTH or self.program.steps_left < 0
 
+    def once(self, question: object, answer: Callable[[], T]) -> T:
+        """Outside a function, an answer depends only on the definition and its bindings."""
+        if self.definition.kind is Kind.FUNCTION:
+            return answer()
+        key, known = (question, self.definition, *self.bindings.items()), self.program.remembered
+        if key not in known:
+            known[key] = answer()
+        return known[key]  # type: ignore[no-any-return]
+
     def value(self, expression: str) -> Value:
-        return None if self.is_spent() else self.program.evaluator.value(self, expression)
+        return None if self.is_spent() else self.once(expression, lambda: self.program.evaluator.value(self, expression))
 
     def type_of(self, expression: str) -> Type | None:
         return None if self.is_spent() else self.program.evaluator.type_of(self, expression)
@@ -131,15 +159,8 @@ class Scope(NamedTuple):
     def parameter(self, name: str) -> Parameter | None:
         return next((parameter for parameter in self.definition.parameters if parameter.name == name), None)
 
-    def enclosing(self) -> list[Definition]:
-        """The definition and the classes around it, from the inside out."""
-        found = [self.definition]
-        while (owner := self.program.owner(found[-1])) and owner not in found:
-            found.append(owner)
-        return found
-
     def is_template_parameter(self, name: str) -> bool:
-        return any(parameter.name == name for one in self.enclosing() for parameter in one.template_parameters)
+        return name in self.program.template_parameters(self.definition)
 
     def is_local_name(self, name: str) -> bool:
         return bool(self.local(name) or self.parameter(name) or self.is_template_parameter(name))
@@ -149,8 +170,9 @@ class Scope(NamedTuple):
         record, bindings = instance
         outline = self.program.outline
         found = [one for one in outline.members(record) if one.name == name]
-        if any(one.kind in CALLABLE for one in found):
-            outside = [one for one in outline.named(name) if one.qualifier and one.class_name == record.name]
+        # A member may be defined outside its class, or be specialised there.
+        if any(one.kind is Kind.PROTOTYPE or (one.kind is Kind.FUNCTION and one.is_generic) for one in found):
+            outside = [one for one in outline.qualified(record.name) if one.name == name]
             outside = [one for one in outside if self.program.owner(one) in (record, None)]
             is_sure = all(self.program.owner(one) and one.template != "" for one in outside)
             found += outside
@@ -168,7 +190,7 @@ class Scope(NamedTuple):
             kind = inner.type(base, in_base_list=True)
             if parent := inner.instance(kind):
                 inherited.append(inner.members(parent, name))
-            elif any(map(self.program.namespaces.is_member, outline.named(name))):
+            elif kind is None or kind.definition:
                 return self.anything(name)
         inherited = [one for one in inherited if one.definitions or not one.is_sure]
         return inherited[0] if len(inherited) == 1 else self.anything(name) if inherited else Found([], {})
@@ -187,7 +209,7 @@ class Scope(NamedTuple):
             instance = self.instance(holder)
             return self.members(instance, name) if instance else self.anything(name)
         if qualifier is None:
-            enclosing = self.enclosing()
+            enclosing = self.program.enclosing(self.definition)
             if any(one.qualifier and spaces.is_member(one) and not self.program.owner(one) for one in enclosing):
                 return self.anything(name)
             for record in enclosing[in_base_list:]:
@@ -215,6 +237,9 @@ class Scope(NamedTuple):
 
     def type(self, spelled: str, *, in_base_list: bool = False) -> Type | None:
         """A reference is taken for what it refers to."""
+        return self.once((spelled, in_base_list), lambda: self._type(spelled, in_base_list))
+
+    def _type(self, spelled: str, in_base_list: bool) -> Type | None:
         parts = _split_type(spelled)
         if parts is None or self.is_spent():
             return None
@@ -256,16 +281,15 @@ class Scope(NamedTuple):
         meant = (defined or meanings)[-1]
         if len(defined) > 1 or (not defined and len({one.signature for one in meanings}) > 1):
             return None
-        outer = {key: bound for key, bound in found.bindings.items() if meant.record and self.inside(meant.record, {}).is_template_parameter(key)}
+        around = self.program.template_parameters(meant.record) if meant.record else {}
+        outer = {key: _as_argument(found.bindings.get(key)) for key in around}
         if meant.template and match[2] is None:
             return None
         bindings = self.bind(meant, self.arguments(match[2] or ""), outer) if meant.template else outer
         if meant.kind is Kind.ALIAS and not meant.of_type:
             return None if "&" in meant.signature else self.inside(meant, bindings).type(meant.signature)
         arguments = tuple(_as_argument(bindings.get(parameter.name or str(index))) for index, parameter in enumerate(meant.template_parameters))
-        around = [one for record in self.inside(meant, {}).enclosing()[1:] for one in record.template_parameters]
-        known = tuple((one.name, _as_argument(outer.get(one.name))) for one in around)
-        return Type(name, "*" * meant.head.count("*"), meant.of_type or meant, arguments, known)
+        return Type(name, "*" * meant.head.count("*"), meant.of_type or meant, arguments, tuple(outer.items()))
 
     def arguments(self, text: str) -> list[Argument]:
         found: list[Argument] = []
@@ -308,6 +332,9 @@ class Scope(NamedTuple):
         primary = kind.definition if kind and not kind.plain.suffix else None
         if kind is None or primary is None or primary.kind not in (Kind.RECORD, Kind.FORWARD):
             return None
+        return self.inside(primary, {}).once(kind.plain, lambda: self._selected(primary, kind))
+
+    def _selected(self, primary: Definition, kind: Type) -> Instance | None:
         outer: Bindings = dict(kind.outer)
         fitting = []
         for special in self.program.outline.named(primary.name) if primary.template else ():

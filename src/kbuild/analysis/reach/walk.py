@@ -16,7 +16,7 @@ from typing import NamedTuple
 from kbuild.analysis.reach import calls, syntax, values
 from kbuild.analysis.reach.calls import Callee, Use
 from kbuild.analysis.reach.definitions import Definition, Kind, Parameter
-from kbuild.analysis.reach.flow import OPEN, Flow, Path
+from kbuild.analysis.reach.flow import OPEN, Flow, Folding, Path
 from kbuild.analysis.reach.mentions import Mentions
 from kbuild.analysis.reach.scope import Program, Scope
 from kbuild.analysis.reach.statements import Form
@@ -26,7 +26,8 @@ from kbuild.analysis.settings import Settings
 _MOST_VARIANTS = 32
 _WITNESSES_PER_VARIANT = 3
 _MOST_RELEVANT = 1500
-_SMALL_UNIT = 100_000
+_MOST_MENTIONS = 1000
+SMALL_UNIT = 100_000
 _NOT_EXPORTED = {"static", "inline", "__inline__", "__forceinline__", "constexpr"}
 _APPLIED = re.compile(r"(?<![\w$.>:])[A-Za-z_$][\w$]*(?=\s*(?:<[^;(){}]*>\s*)?[({;])")
 TOO_LARGE = "the unit is too large to follow"
@@ -81,8 +82,9 @@ class Walk:
             if not self.is_in_device_lambda(scope.definition, position):
                 return path._replace(is_closed=True)
             path = path.doubting("it is in a device lambda, which the host hands on")
+        folding = Folding.FULL if self._settings.folds_constants else Folding.DEBUG
         try:
-            path = path.then(self._flow.path(scope, position, emitted and self._settings.folds_constants))
+            path = path.then(self._flow.path(scope, position, folding if emitted else Folding.NONE))
         except RecursionError:
             path = path.doubting("its function nests too deeply to follow")
         return path.doubting(self._doubt_at(position))
@@ -126,6 +128,9 @@ class Walk:
             if function.is_implicit or "virtual" in self._program.specifiers(function):
                 self._root(function, f"`{function}` may be called without being named")
                 pending += self._for_objects()
+            if len(self._program.outline.occurrences(function.name)) > _MOST_MENTIONS:
+                self._root(function, f"`{function.name}` is too common a name to follow")
+                continue
             if function.name not in by_name:
                 by_name[function.name] = users = [holder for holder, _ in self._mentions.holders(function.name) if self._mentions.may_be_used(holder)]
                 for user in users:
@@ -140,7 +145,7 @@ class Walk:
 
     def _for_objects(self) -> list[Definition]:
         """A functor is called by whichever template it is handed to, so in a small unit every function is followed."""
-        if self._follows_objects or len(self._program.text) > _SMALL_UNIT:
+        if self._follows_objects or len(self._program.text) > SMALL_UNIT:
             return []
         self._follows_objects = True
         functions = (one for one in self._program.outline.everything() if one.kind is Kind.FUNCTION)
@@ -150,7 +155,14 @@ class Walk:
         program, name = self._program, function.name
         positions = [at for at in syntax.occurrences(program.text, name, user.start, user.end) if at != user.name_at]
         is_table = user.kind is Kind.VARIABLE and "__device__" in user.specifiers and "static" not in user.specifiers
-        if not positions or user.is_generic or not (user.kind is Kind.INSTANTIATION or is_table):
+        if function.class_name and not user.record:
+            # Outside classes, only a qualifier or an object can name a member.
+            positions = [at for at in positions if calls.use_at(program.text, at, name).joint]
+        is_unevaluated = user.specifiers & {"concept", "static_assert"}
+        positions = [at for at in positions if not is_unevaluated and not self._flow.is_unevaluated(at)]
+        if not any(self._may_mean(function, Scope(program, user, {}, at)) for at in positions):
+            return
+        if user.is_generic or not (user.kind is Kind.INSTANTIATION or is_table):
             self._root(function, f"`{name}` is named outside any function")
             return
         scope, use = Scope(program, user, {}, positions[0]), calls.use_at(program.text, positions[0], name)
@@ -166,6 +178,10 @@ class Walk:
                     path = path.doubting("an explicit instantiation may be exported")
                 self._roots.append(Visit(function, callee.bindings, function.is_kernel or is_table or is_exported, path, chain))
 
+    def _may_mean(self, function: Definition, scope: Scope) -> bool:
+        use = calls.use_at(self._program.text, scope.position, function.name)
+        return function in calls.in_view(use._replace(arguments=use.arguments and ["?"]), scope).definitions
+
     def _instantiated_with_its_class(self, function: Definition) -> None:
         """`template struct X<1>;` instantiates every member."""
         for user, position in self._mentions.holders(function.class_name):
@@ -177,8 +193,8 @@ class Walk:
                 elif instance.record is function.record and not function.template:
                     self._roots.append(Visit(function, instance.bindings, False, OPEN.doubting(self._doubt_at(position))))
 
-    def explore(self, places: Iterable[int], listener: Listener) -> None:
-        """Each place is in a function's body."""
+    def explore(self, places: Iterable[int], listener: Listener, is_all_in_doubt: Callable[[], bool]) -> None:
+        """Each place is in a function's body. `is_all_in_doubt` says that one more doubt would change no verdict."""
         wanted: dict[Definition, list[int]] = defaultdict(list)
         for place in places:
             if holder := self._program.outline.at(place):
@@ -188,6 +204,9 @@ class Walk:
         doubtful = deque(visit for visit in self._roots if visit.path.doubt)
         seen: dict[Definition, Counter[object]] = defaultdict(Counter)
         while (sure or doubtful) and any(wanted.values()) and self._program.steps_left > 0:
+            if not sure and len(self._program.text) > SMALL_UNIT and is_all_in_doubt():
+                is_whole = False
+                break
             visit = (sure or doubtful).popleft()
             variants = seen[visit.function]
             if len(variants) >= _MOST_VARIANTS:
@@ -269,6 +288,6 @@ class Walk:
                 yield Visit(function, bindings, True, Path(doubt=path.doubt), (f"kernel {function}",))
                 continue
             if emitted and use.arguments is not None:
-                bindings = calls.with_arguments(callee, use.arguments, scope.at(position))
+                bindings = calls.with_arguments(callee, use.arguments, scope.at(position), numbers_only=bool(path.doubt))
             path = path if emitted else Path(doubt=path.doubt)
             yield Visit(function, bindings, emitted, path, (*visit.chain, str(function)), (scope, position, visit))
