@@ -119,12 +119,13 @@ class _Measurement:
         varying = [name for name, jobs in self.seen.items() if jobs != everywhere]
         varying += [name for name, jobs in self.parts_seen.items() if jobs != self.seen.get(_whole_of(name), 0)]
         questions = {name: probes.of_name(name) for name in varying}
+        questions |= {key: probe for name in varying for key, probe in probes.of_specifier(name).items()}
         questions |= probes.FEATURES if part is Part.CORE else {}
         verdicts = bench.in_parallel(functools.partial(_judge, questions, self.calls), self.jobs)
         self.accepted: dict[str, int] = defaultdict(int, {k: everywhere for k in self.seen if k not in questions})
         for index, found in enumerate(verdicts):
             for key in found:
-                self.accepted[key] |= 1 << index
+                self.accepted[key.partition(" as ")[0]] |= 1 << index
         # The probes are in C++17, and cannot see a name that only C++20 has.
         for name in self.seen if part is Part.CCCL else ():
             self.accepted[name] |= self.seen[name] if self.accepted[name] else 0

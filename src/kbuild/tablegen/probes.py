@@ -43,6 +43,12 @@ def of_name(name: str) -> str:
     return f"using ::{name};" if "::" in name else f"\n#ifndef {name}\nusing ::{name};\n#endif\n"
 
 
+def of_specifier(name: str) -> dict[str, str]:
+    """A macro such as `__noinline__` may go because the compiler has made a keyword of it."""
+    uses = (name, f"{name}(16)") if re.fullmatch(r"__\w+__", name) else ()
+    return {f"{name} as {use}": f"__device__ {use} void f() {{}}" for use in uses}
+
+
 def of_call(name: str, signature: str, space: str) -> str:
     kinds = [kind.replace("?", "int") for kind in signature.split(",") if kind]
     parameters = ", ".join(f"{kind}& a{index}" for index, kind in enumerate(kinds))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from kbuild.analysis.detect import asm, ptx_needs
 from kbuild.analysis.detect.asm import InlineAsm
 from kbuild.analysis.detect.ptx_needs import Need
-from kbuild.analysis.detect.sites import Arrival, Claim, Site, Unit, When
+from kbuild.analysis.detect.sites import Arrival, Claim, Site, Unit, When, fixed
 from kbuild.analysis.findings import Requirement
 from kbuild.analysis.preprocess.directives import Pass
 from kbuild.analysis.reach import results, syntax
@@ -93,18 +93,18 @@ def _claims(unit: Unit, block: InlineAsm, thorough: bool, arrival: Arrival) -> I
         immediate = re.compile(r"%(\d{1,4})")
         template = immediate.sub(lambda hole: filled(hole) if widths.get(hole[0]) == "imm" else hole[0], template)
         needs = ptx_needs.of_asm(template, widths, target)
-    context = unit.expansion.origin(block.start, 1)[1]
     for need in needs:
-        counts = need.fails_on or (thorough and need.isa)
-        is_loosely_guarded = need.chip_specific and context.open_guard and not context.fenced
-        offset = block.literals_at + asm.written_at(block.literals, need.offset) if counts or is_loosely_guarded else 0
-        if need.fails_on and not need.doubt and outputs and not _is_result_used(outputs, end, arrival):
-            doubt = "the asm is not volatile, and its result was not seen to be used"
-            yield Claim(offset, need.length, requirement(need)._replace(doubt=doubt))
-        elif counts:
-            yield Claim(offset, need.length, requirement(need))
-        if is_loosely_guarded:
-            yield Claim(offset, need.length, requirement(need)._replace(kind=CHIP_SPECIFIC, fails_on=0))
+        if need.fails_on or (thorough and need.isa):
+            found = requirement(need)
+            if need.fails_on and not need.doubt and outputs and not _is_result_used(outputs, end, arrival):
+                found = found._replace(doubt="the asm is not volatile, and its result was not seen to be used")
+            yield Claim(block.literals_at + asm.written_at(block.literals, need.offset), need.length, found)
+
+
+def _loosely_guarded(block: InlineAsm, target: str) -> Site:
+    need = next(need for need in ptx_needs.of_asm(asm.template(block.literals), {}, target) if need.chip_specific)
+    found = requirement(need)._replace(kind=CHIP_SPECIFIC, fails_on=0)
+    return fixed(block.start, When.CALLED, Claim(block.start, 3, found), (CHIP_SPECIFIC, block.literals))
 
 
 def _blocks(unit: Unit) -> Iterator[InlineAsm]:
@@ -121,15 +121,15 @@ def find(unit: Unit, thorough: bool) -> Iterator[Site]:
     for block in _blocks(unit):
         fails_on, chip_specific = risk(block.literals, run.target) if block.complete else (-1, False)
         context = unit.expansion.origin(block.start, 1)[1] if chip_specific and has_guards else None
-        lint = bool(context and context.open_guard and not context.fenced)
+        if context and context.open_guard and not context.fenced:
+            yield _loosely_guarded(block, run.target)
         if doubtful := unit.expansion.doubtful_macro(block.literals_at, block.literals_at + len(block.literals)):
             fails_on = -1
         varies = fails_on and (doubtful or not block.complete or depends_on_operands(block.literals, run.target))
         is_risky = fails_on & run.releases and (fails_on == -1 or not varies or may_fail(text, block, run))
-        if thorough or lint or is_risky:
+        if thorough or is_risky:
             claims = functools.partial(_claims, unit, block, thorough)
-            key = None if varies else (block.literals, lint)
-            yield Site(block.start, When.EMITTED, 0 if lint else fails_on, claims, key)
+            yield Site(block.start, When.EMITTED, fails_on, claims, None if varies else block.literals)
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -55,12 +55,31 @@ def _hides_code(macro: Macro) -> bool:
     )
 
 
-def _has_risky_asm(run: Pass, text: str) -> bool:
-    templates = set(_ASM.findall(text))
-    risky = {one for one in templates if not one or asm_sites.risk(one, run.target)[0] & run.releases}
+class _Text:
+    """Live text, with what is the same on every target that sees it."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.templates = set(_ASM.findall(text))
+        asserts = list(syntax.occurrences(text, "static_assert"))
+        constants = language_sites.versioned_names(text) if asserts else set()
+        self.has_versioned_assert = any(language_sites.is_versioned(text, position, constants) for position in asserts)
+        self.has_failing_assert = any(language_sites.ALWAYS_FAILS.match(text, position) for position in asserts)
+
+
+def _live_text(run: Pass) -> _Text:
+    summaries = run.chunks[-1].file.summaries
+    spans = [chunk[:3] for chunk in run.chunks]
+    if _Text not in summaries or summaries[_Text][0] != spans:
+        summaries[_Text] = (spans, _Text("".join([file.code[start:end] for file, start, end in spans])))
+    return summaries[_Text][1]  # type: ignore[no-any-return]
+
+
+def _has_risky_asm(run: Pass, live: _Text) -> bool:
+    risky = {one for one in live.templates if not one or asm_sites.risk(one, run.target)[0] & run.releases}
     if not risky or not all(one and asm_sites.depends_on_operands(one, run.target) for one in risky):
         return bool(risky)
-    return any(asm_sites.may_fail(text, block, run) for block in asm.find(text) if block.literals in risky)
+    return any(asm_sites.may_fail(live.text, block, run) for block in asm.find(live.text) if block.literals in risky)
 
 
 def _has_loose_guard(run: Pass) -> bool:
@@ -69,25 +88,17 @@ def _has_loose_guard(run: Pass) -> bool:
     return any(not one or asm_sites.risk(one, run.target)[1] for one in templates)
 
 
-def _has_versioned_assert(run: Pass, text: str) -> bool:
-    positions = list(syntax.occurrences(text, "static_assert"))
-    constants = language_sites.versioned_names(text) if positions else set()
-    if any(language_sites.is_versioned(text, position, constants) for position in positions):
-        return True
-    return bool(language_sites.ALWAYS_FAILS.search(text) if positions else False) and any(c.context.versioned for c in run.chunks)
-
-
 def needs_a_closer_look(run: Pass, expand: Callable[[], Expansion]) -> bool:
     if any(suspects(run)):
         return True
-    text = "".join([chunk.file.code[chunk.start : chunk.end] for chunk in run.chunks])
     macros = [macro for _, _, macro in run.definitions if macro and not macro.is_number]
-    bodies = " ".join(macro.body for macro in macros)
-    if any(_hides_code(macro) and (macro.name in text or macro.name in bodies) for macro in macros):
+    if any(map(_hides_code, macros)):
         expansion = expand()
-        text, made = expansion.text, expansion.made
-        if any("asm" in piece for piece in made) or any(suspects(run, made)):
+        if any("asm" in piece for piece in expansion.made) or any(suspects(run, expansion.made)):
             return True
-    if _has_risky_asm(run, text) or _has_loose_guard(run) or _has_versioned_assert(run, text):
+    live = _Text(expand().text) if any(map(_hides_code, macros)) else _live_text(run)
+    if _has_risky_asm(run, live) or _has_loose_guard(run) or live.has_versioned_assert:
         return True
-    return any(True for _ in language_sites.uses_of_features(text, run.target))
+    if live.has_failing_assert and any(chunk.context.versioned for chunk in run.chunks):
+        return True
+    return any(True for _ in language_sites.uses_of_features(live.text, run.target))

@@ -28,6 +28,7 @@ class When(enum.Enum):
     PARSED = "any live text counts"
     DEFINED = "the body of a template counts once it is instantiated, discarded branches and all"
     INSTANTIATED = "a branch of a template counts only once it is instantiated"
+    CALLED = "a function that a kernel calls counts, whatever its branches"
     EMITTED = "only code that a kernel reaches counts"
 
 
@@ -55,6 +56,9 @@ class Site(NamedTuple):
 
 # The places that a walk has left in doubt, on some other class of releases, each with the doubt and the chain.
 Doubts = dict[tuple[str, int], tuple[str, tuple[str, ...]]]
+
+
+_ON_THE_DEVICE = (When.CALLED, When.EMITTED)
 
 
 def fixed(position: int, when: When, claim: Claim, key: object = None) -> Site:
@@ -148,10 +152,10 @@ class _Judgement:
             holder = scope.definition
             is_code = holder.kind is Kind.FUNCTION and site.position >= holder.body
             doubt = self._unit.expansion.doubtful_macro(site.position, site.position + 1)
-            if site.when is When.PARSED or (site.when is not When.EMITTED and not holder.is_generic):
+            if site.when is When.PARSED or (site.when not in _ON_THE_DEVICE and not holder.is_generic):
                 self._record(site, site.claims(Arrival(scope)), doubt)
             elif is_code:
-                waiting[site.when is When.EMITTED][site.position].append(site)
+                waiting[site.when in _ON_THE_DEVICE][site.position].append(site)
             elif site.when is When.EMITTED and holder.head in ("asm", "__asm__"):
                 self._record(site, site.claims(Arrival(scope)), doubt)
             else:
@@ -164,7 +168,9 @@ class _Judgement:
         return self._found
 
     def _arrive(self, site: Site, arrival: Arrival, path: Path, visit: Visit) -> bool:
-        if site.when is When.DEFINED:
+        if site.when is When.CALLED and not visit.emitted:
+            return False
+        if site.when in (When.DEFINED, When.CALLED):
             return self._record(site, site.claims(arrival), visit.path.doubt, visit.chain)
         if path.answer is not Answer.NO:
             return self._record(site, site.claims(arrival), path.doubt, visit.chain)
@@ -187,7 +193,8 @@ class _Judgement:
             sites = waiting[position] = [site for site in waiting[position] if not self._is_moot(site)]
             if visit.path.doubt and position in doubted and all(site.key is not None for site in sites):
                 return True
-            path = walk.path_to(scope, position, visit, emitted=emitted).settled() if sites else CLOSED
+            has_branches = any(site.when in (When.INSTANTIATED, When.EMITTED) for site in sites)
+            path = walk.path_to(scope, position, visit, emitted=emitted).settled() if has_branches else CLOSED
             if path.answer is not Answer.NO:
                 doubted.add(position)
             if path.answer is Answer.UNKNOWN:

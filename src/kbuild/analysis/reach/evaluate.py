@@ -17,8 +17,9 @@ from kbuild.cuda import types
 _GEOMETRY = ("threadIdx", "blockIdx", "blockDim", "gridDim")
 _LAUNCH_BOUNDS = re.compile(r"__launch_bounds__\s*\(")
 _SAME = re.compile(r"(?:[\w:]*::)?is_same(?:_v\s*<(.*)>|\s*<(.*)>\s*::\s*value)", re.S)
-# The optimiser cannot see through these. Each gives the type of one of its arguments, or the type that is named.
-_OPAQUE = re.compile(r"__shfl(?:_up|_down|_xor)?_sync|atomic[A-Z]\w+|__ld(?:g|c[agsv]|lu)|__ballot_sync|__activemask")
+# The optimiser cannot see through these. The first kind gives the type of one of its arguments.
+_OPAQUE = re.compile(r"__shfl(?:_up|_down|_xor)?_sync|atomic[A-Z]\w+|__ld(?:g|c[agsv]|lu)|__reduce_\w+_sync")
+_VOTE = re.compile(r"__(?:all|any|ballot)_sync|__syncthreads_(?:and|or)|__isGlobal")
 _VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double)[1-4]")
 
 
@@ -58,7 +59,7 @@ def _only_return(function: Definition, scope: Scope) -> tuple[int, str] | None:
     """The function's one `return`, if that stands in no branch."""
     program = scope.program
     returns = program.variables.uses(function, "return") if function.kind is Kind.FUNCTION else []
-    if len(returns) != 1 or len(list(program.statements.around(function, returns[0]))) > 1:
+    if len(returns) != 1 or len(program.statements.around(function, returns[0])) > 1:
         return None
     return returns[0], program.text[returns[0] + len("return") : program.statements.end_of(returns[0]) - 1]
 
@@ -136,10 +137,8 @@ def _type_of_call(node: Call, scope: Scope) -> Type | None:
         return Type("unsigned long")
     if name and _is_foreign(name, scope):
         if _OPAQUE.fullmatch(name) and node.arguments:
-            if name == "__ballot_sync":
-                return Type("unsigned int")
-            kind = scope.type_of(node.arguments[min(name.startswith("__shfl"), len(node.arguments) - 1)])
-            kind = kind and (kind if name.startswith("__shfl") else kind.pointee)
+            kind = scope.type_of(node.arguments[min(name.endswith("_sync"), len(node.arguments) - 1)])
+            kind = kind and (kind if name.endswith("_sync") else kind.pointee)
             return kind.plain if kind and kind.is_built_in and (kind.size or 0) >= 4 else None
         built_in = types.built_in(name.removeprefix("make_")) or types.result_of(name)
         return Type(built_in) if built_in else None
@@ -204,7 +203,7 @@ def _geometry(name: str, axis: str, scope: Scope) -> Value:
         threads = max(int(limit.number), 1) if isinstance(limit, Constant) else 32
     threads = min(threads, 64 if axis == "z" else 1024)
     choices = {"threadIdx": range(threads), "blockDim": range(threads, threads + 1), "blockIdx": range(65_535)}
-    return values.free((name, axis), "unsigned int", choices.get(name, range(65_535, 65_536)))
+    return values.free((name, axis), "unsigned int", choices.get(name, range(65_535, 65_536)), is_index=True)
 
 
 def _value_of_name(name: str, scope: Scope) -> Value:
@@ -247,6 +246,9 @@ def _loaded(node: Element | Member, scope: Scope) -> Value:
     """Memory behind a run-time pointer, and a member of a kernel's argument, may hold anything."""
     if isinstance(node, Member) and isinstance(node.holder, Name) and node.holder.text in _GEOMETRY:
         return _geometry(node.holder.text, node.name, scope) if _is_foreign(node.holder.text, scope) else None
+    if isinstance(node, Element) and isinstance(node.holder, Name) and (kind := _type(node, scope)):
+        if value := history.element_of(node.holder.text, f"[{node.index}]", kind.kind, scope):
+            return value
     root: Node = node
     while isinstance(root, Element | Member | Cast | Binary):
         root = root.operand if isinstance(root, Cast) else root.left if isinstance(root, Binary) else root.holder
@@ -271,7 +273,14 @@ def _value_of_call(node: Call, scope: Scope) -> Value:
     if name and _is_foreign(word, scope):
         if _OPAQUE.fullmatch(name):
             kind = _type_of_call(node, scope)
-            return values.free((scope.definition, scope.position, node), kind.kind) if kind else None
+            return values.free((scope.definition, scope.position, node), kind.kind, is_index=True) if kind else None
+        if _VOTE.fullmatch(name) and node.arguments:
+            # On some run all threads vote alike, and a run-time pointer is a global one.
+            voted = values.on_some_run(scope.value(node.arguments[-1]))
+            is_known = name != "__isGlobal" or (isinstance(voted, Term) and all(one.choices.stop > 2048 for one in voted.inputs))
+            if name == "__ballot_sync":
+                return values.chosen(voted, values.on_some_run(scope.value(node.arguments[0])), Constant(0, "unsigned int"))
+            return values.converted(voted, "bool") if is_known else None
         if word in ("min", "max") and len(node.arguments) == 2:
             left, right = map(scope.value, node.arguments)
             return values.chosen(values.binary("<" if word == "min" else ">", left, right), left, right)

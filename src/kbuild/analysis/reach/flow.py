@@ -101,28 +101,13 @@ class Flow:
         jumps = self._jumps[function]
         return jumps[bisect.bisect_left(jumps, (start,)) : bisect.bisect_left(jumps, (end,))]
 
-    def _condition(self, statement: Statement, scope: Scope) -> Value:
-        start, end = statement.header
-        parts = self._text[start:end].split(";")
-        if statement.form is not Form.FOR:
-            return scope.at(end).value(parts[-1])
-        if len(parts) != 3:
-            return None
-        if not parts[1].strip():
-            return TRUE
-        scope = scope.at(start + len(parts[0]) + 1)
-        first = scope._replace(bindings={**scope.bindings, history.ENTERING: Constant(statement.start)}).value(parts[1])
-        return first if isinstance(first, Constant) and not first.number else scope.value(parts[1])
-
     def _past_jump(self, position: int, name: str, scope: Scope) -> Value:
         if name in _ASSUMPTIONS:
             paren = syntax.skip_space(self._text, position + len(name))
             condition = scope.at(position).value(self._text[paren + 1 : syntax.closing(self._text, paren)])
             return values.on_some_run(condition)
-        start = self._statements.start_of(position)
-        is_conditional = _SHORT_CIRCUIT.search(self._text, start, position)
-        is_keyword = name in ("return", *_LOOP_JUMPS)
-        return FALSE if is_keyword or (name in _TRAPS[:3] and not is_conditional) else None
+        # Whether the optimiser drops what follows a trap differs from case to case.
+        return FALSE if name in ("return", *_LOOP_JUMPS) else None
 
     def _past_sequence(self, holder: Statement, start: int, end: int, scope: Scope, caught: tuple[str, ...]) -> Value:
         """The condition that control gets from `start` to `end`, both directly in `holder`."""
@@ -154,14 +139,14 @@ class Flow:
             return None
         first, second = [*(self._past(branch, scope, caught) for branch in statement.branches), TRUE][:2]
         if statement.form not in LOOPS:
-            return first if first == second else values.chosen(self._condition(statement, scope), first, second)
+            return first if first == second else values.chosen(history.condition_of(statement, scope), first, second)
         # Every trip must get through, and we know only what holds on all trips alike.
         is_steady = isinstance(first, Term) and first.inputs and not any(one.is_counter for one in first.inputs)
         return first if first == TRUE or is_steady else None
 
     def _in_switch(self, switch: Statement, position: int, scope: Scope) -> Value:
         body = switch.branches[0]
-        children, selector = self._statements.children(body), self._condition(switch, scope)
+        children, selector = self._statements.children(body), history.condition_of(switch, scope)
         labels = [label for label in _CASE.finditer(self._text, body.start, body.end) if not any(child.start <= label.start() < child.end for child in children)]
         matches = {label: values.binary("==", selector, scope.at(label.start()).value(label[1])) for label in labels if label[1]}
         default = values.negated(functools.reduce(values.either, matches.values(), FALSE))
@@ -229,7 +214,7 @@ class Flow:
         function = scope.definition
         if function.kind is not Kind.FUNCTION or position < function.body:
             return OPEN
-        around = list(self._statements.around(function, position))
+        around = self._statements.around(function, position)
         path = self._within_expression(position, around[-1].start, scope, folding)
         for outer, statement, inner in zip([None, *around], around, [*around[1:], None], strict=False):
             if path.is_closed:
@@ -253,7 +238,7 @@ class Flow:
                 end = around[around.index(statement) + 2].start if inner is not around[-1] else position
                 path = path.requiring(_as_folded(self._in_switch(statement, end, scope), folding), what)
             elif statement.form is Form.CONSTEXPR or (folding is Folding.FULL and statement.form is not Form.DO):
-                condition = self._condition(statement, scope)
+                condition = history.condition_of(statement, scope)
                 if statement.form is Form.CONSTEXPR and not isinstance(condition, Constant):
                     condition = None
                 path = path.requiring(condition if inner is statement.branches[0] else values.negated(condition), what)

@@ -50,7 +50,7 @@ def is_surely_used(target: str, after: int, scope: Scope, visit: Visit, path_to:
 
 def _gets_out(position: int, scope: Scope, visit: Visit, path_to: PathTo, depth: int) -> bool:
     program = scope.program
-    innermost = list(program.statements.around(scope.definition, position))[-1]
+    innermost = program.statements.around(scope.definition, position)[-1]
     start = max(program.statements.start_of(position), innermost.start)
     end = program.statements.end_of(position)
     statement = program.text[start:end]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import enum
+import operator
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from kbuild.analysis.reach import syntax
 from kbuild.analysis.reach.definitions import Definition
@@ -16,6 +18,7 @@ _ELSE = re.compile(r"\s*else\b")
 _END_OF_STATEMENT = re.compile(r"[;{}]")
 _RETURN_TYPE = re.compile(r"->[\w\s:<>,*&]*$|->\s*decltype\s*\(.*\)\s*$", re.S)
 _LAMBDA_WORDS = ("mutable", "constexpr", "noexcept", "__device__", "__host__")
+_START = operator.attrgetter("start")
 _LOOKED_BACK = 4000
 
 
@@ -35,7 +38,8 @@ class Form(enum.Enum):
 LOOPS = (Form.FOR, Form.WHILE, Form.DO)
 
 
-class Statement(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Statement:
     form: Form
     start: int
     end: int
@@ -114,30 +118,32 @@ class Statements:
         form = Form.CONSTEXPR if "constexpr" in text[start:paren] else Form(control[0])
         return Statement(form, start, max(branches[-1].end, control.end()), header, tuple(branches))
 
-    def children(self, statement: Statement) -> list[Statement]:
+    def children(self, statement: Statement) -> Sequence[Statement]:
         """The control statements and the braces directly in it; for a control statement, its branches."""
         if statement.branches:
-            return list(statement.branches)
-        if statement[:2] not in self._children:
+            return statement.branches
+        if (key := (statement.form, statement.start)) not in self._children:
             found, position = [], statement.start + (statement.form is not Form.PLAIN)
             while control := _CONTROL.search(self._text, position, statement.end):
                 child = self._statement(control.start(), is_branch=False)
                 # In malformed code a keyword may start no statement, and must not become its own child.
                 found += [child] if child.form is not Form.PLAIN else []
                 position = max(child.end if child.form is not Form.PLAIN else 0, control.end())
-            self._children[statement[:2]] = found
-        return self._children[statement[:2]]
+            self._children[key] = found
+        return self._children[key]
 
     def body(self, function: Definition) -> Statement:
         form = Form.BLOCK if self._text.startswith("{", function.body) else Form.PLAIN
         return Statement(form, function.body, function.end)
 
-    def around(self, function: Definition, position: int) -> Iterator[Statement]:
+    def around(self, function: Definition, position: int) -> list[Statement]:
         """The statements that hold this position, from the function's body inwards."""
-        statement: Statement | None = self.body(function)
-        while statement:
-            yield statement
-            inner = self.children(statement)
-            if statement.branches and statement.header[0] <= position < statement.header[1]:
-                inner = self.children(Statement(Form.PLAIN, *statement.header))
-            statement = next((child for child in inner if child.start <= position < child.end), None)
+        found = [self.body(function)]
+        while True:
+            statement = found[-1]
+            is_in_header = statement.branches and statement.header[0] <= position < statement.header[1]
+            inner = self.children(Statement(Form.PLAIN, *statement.header) if is_in_header else statement)
+            index = bisect.bisect_right(inner, position, key=_START) - 1
+            if index < 0 or position >= inner[index].end:
+                return found
+            found.append(inner[index])

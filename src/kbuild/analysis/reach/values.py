@@ -9,6 +9,7 @@ import functools
 import itertools
 import random
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from kbuild.analysis.preprocess.expression import ARITHMETIC, COMPARISONS
@@ -16,9 +17,10 @@ from kbuild.cuda import types
 
 POINTER = "*"
 AGGREGATE = "{}"
-_MOST_TRIALS = 3000
+_MOST_TRIALS = 600
 _RESTARTS = 12
-_LARGEST_TERM = 400
+_LARGEST_TERM = 2000
+_LARGE = 1 << 12
 _USUAL = (0, 1, 2, 32, 128, 1 << 12, 1 << 20, -1)
 
 
@@ -27,16 +29,28 @@ class Constant(NamedTuple):
     kind: str = "int"  # an arithmetic type, or POINTER
 
 
-class Input(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Input:
     """Something that the compiler cannot know, with the values that it surely may have."""
 
-    key: Hashable
     choices: range
-    is_counter: bool = False
+    is_counter: bool
+    is_index: bool
 
 
-Inputs = dict[Input, int]
+@functools.lru_cache(maxsize=1 << 12)
+def _input(key: Hashable, choices: range, is_counter: bool, is_index: bool) -> Input:
+    """One object for each key, which makes it quick to hash."""
+    return Input(choices, is_counter, is_index)
+
+
 Number = int | float | None
+
+
+class Inputs(dict[Input, int]):
+    def __init__(self, numbers: dict[Input, int]) -> None:
+        super().__init__(numbers)
+        self.computed: dict[object, Number] = {}
 
 
 class Term:
@@ -70,12 +84,12 @@ def _range_of(kind: str) -> range:
     return range(1 << bits) if kind.startswith("unsigned") or kind == POINTER else range(-1 << bits - 1, 1 << bits - 1)
 
 
-def free(key: Hashable, kind: str, choices: range | None = None, *, is_counter: bool = False) -> Term:
+def free(key: Hashable, kind: str, choices: range | None = None, *, is_counter: bool = False, is_index: bool = False) -> Term:
     """A floating-point or a wide input is tried only with small integers, which it holds exactly."""
     if choices is None:
         whole = _range_of("int" if kind in ("float", "double", AGGREGATE) else kind)
         choices = range(max(whole.start, -1 << 24), min(whole.stop, 1 << 24))
-    one = Input(key, choices, is_counter)
+    one = _input(key, choices, is_counter, is_index)
     term = Term(kind, lambda inputs: inputs[one])
     term.inputs[one] = None
     return term
@@ -86,6 +100,22 @@ def _computer(value: Value) -> Callable[[Inputs], Number]:
         return value.compute
     number = value and value.number
     return lambda _: number
+
+
+def shared(value: Value) -> Value:
+    """The same value, computed once a trial however many terms it is a part of."""
+    if not isinstance(value, Term) or value.size < 4:
+        return value
+    compute = value.compute
+
+    def remembered(inputs: Inputs) -> Number:
+        if remembered not in inputs.computed:
+            inputs.computed[remembered] = compute(inputs)
+        return inputs.computed[remembered]
+
+    term = Term(value.kind, remembered, [value])
+    term.size = 1
+    return term
 
 
 def on_some_run(value: Value) -> Value:
@@ -100,11 +130,12 @@ def _applied(kind: str, operation: Callable[..., Number], *operands: Value) -> V
     if len(constants) == len(operands):
         number = operation(*constants)
         return None if number is None else Constant(number, kind)
-    computers = [_computer(operand) for operand in operands]
+    first, second = _computer(operands[0]), _computer(operands[-1])
 
     def compute(inputs: Inputs) -> Number:
-        numbers = [computer(inputs) for computer in computers]
-        return None if None in numbers else operation(*numbers)
+        if (left := first(inputs)) is None or len(operands) == 1:
+            return None if left is None else operation(left)
+        return None if (right := second(inputs)) is None else operation(left, right)
 
     term = Term(kind, compute, operands)
     return term if term.size < _LARGEST_TERM else None
@@ -220,6 +251,12 @@ def either(left: Value, right: Value) -> Value:
     return chosen(right, TRUE, None) if left is None else chosen(left, TRUE, right)
 
 
+def _first_guess(one: Input) -> int:
+    """The first thread of the first block, in a large problem, gets through most code."""
+    is_size = one.choices.stop > _LARGE and not one.is_index
+    return _LARGE if is_size and _LARGE in one.choices else 0 if 0 in one.choices else one.choices[0]
+
+
 def _candidates(one: Input, condition: Term, inputs: Inputs) -> list[int]:
     if one.is_counter:
         return list(one.choices)
@@ -232,12 +269,13 @@ def _candidates(one: Input, condition: Term, inputs: Inputs) -> list[int]:
 
 def has_witness(conditions: Sequence[Term]) -> bool:
     """Were inputs found on which all of these hold? The search is short, so False proves nothing."""
-    inputs = {one: 0 if 0 in one.choices else one.choices[0] for condition in conditions for one in condition.inputs}
+    inputs = Inputs({one: _first_guess(one) for condition in conditions for one in condition.inputs})
     dice, trials = None, 0
 
     def progress() -> int:
         nonlocal trials
         trials += 1
+        inputs.computed.clear()
         return next((index for index, one in enumerate(conditions) if not one.compute(inputs)), len(conditions))
 
     def improved(reached: int) -> bool:

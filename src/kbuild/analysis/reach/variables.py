@@ -50,6 +50,7 @@ class Change(NamedTuple):
     effect: Effect
     symbol: str = ""  # the `+` of `+=`
     expression: str = ""
+    part: str = ""  # the `[1]` or the `.x` that is stored to
 
 
 class Variables:
@@ -171,10 +172,11 @@ class Variables:
         is_dereferenced = before.endswith("*") and not self._ends_operand(last - 1)
         is_whole = end == name_end and not is_dereferenced
         if assigned := _ASSIGNED.match(text, end):
-            if not is_whole:
-                return Change(start, Effect.ESCAPES if assigned[2] and end == name_end else Effect.STORES)
+            if assigned[2] and is_dereferenced and end == name_end:
+                return Change(start, Effect.ESCAPES)
             value = "1" if assigned[2] else text[assigned.end() : self._statements.end_of(end) - 1]
-            return Change(start, Effect.ASSIGNS, assigned[2][0] if assigned[2] else assigned[1], value)
+            symbol, part = assigned[2][0] if assigned[2] else assigned[1], "".join(text[name_end:end].split())
+            return Change(start, Effect.ASSIGNS if is_whole else Effect.STORES, symbol, value, part)
         indirect = Effect.ESCAPES if is_whole else Effect.STORES
         if before in ("++", "--"):
             return Change(start, Effect.ASSIGNS, before[0], "1") if is_whole else Change(start, indirect)
@@ -209,7 +211,8 @@ class Variables:
             if text[start - 1] == "{" and not re.search(r"[=;]|\breturn\b", text[start:position]):
                 return True
             return re.search(r"&\s*[\w$]+\s*[={]", text[start:position]) is not None and "const" not in text[start:position]
-        callee = text[syntax.postfix_before(text, paren) : paren]
+        is_grouped = not syntax.is_name_character(text[syntax.skip_space_back(text, paren) - 1].replace(">", "x"))
+        callee = "" if is_grouped or text.endswith(" > ", 0, paren) else text[syntax.postfix_before(text, paren) : paren]
         name = syntax.last_name(callee)
         if not name or name in _LOOKS_AT_ITS_VALUE or name.endswith("_cast"):
             closer = syntax.closing(text, paren)
