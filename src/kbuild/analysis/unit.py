@@ -78,7 +78,10 @@ class _Analysis:
     def one_class(self, settings: Settings, candidates: ReleaseSet) -> ReleaseSet:
         """Analyse the newest of the candidates, and return all for which the result stands."""
         run = self._preprocessed(settings, self._target, candidates)
-        self.ignores.update((ignore, None) for file in run.files.values() for ignore in _ignores(file))
+        for file in run.files.values():
+            if Ignore not in file.summaries:
+                file.summaries[Ignore] = dict.fromkeys(_ignores(file))
+            self.ignores.update(file.summaries[Ignore])
 
         expand = functools.cache(lambda: Expansion(run))
 
@@ -103,7 +106,7 @@ class _Analysis:
         return run.releases
 
     def _closely(self, unit: Unit, ruled_out: ReleaseSet | None) -> Iterator[Requirement]:
-        suspects = screen.suspects(unit.run, unit.expansion.made)
+        suspects = screen.suspects(unit.run, unit.expansion.made_words)
         # The cheapest come first: once every release is ruled out, the others are not even looked for.
         sites = itertools.chain(
             language_sites.features(unit),

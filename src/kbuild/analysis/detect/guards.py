@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -45,14 +46,19 @@ _OPERAND = rf"\(?\s*({'|'.join(_ENCODINGS)}|[1-9][0-9]{{0,9}})[uUlL]*\b\s*\)?"
 _COMPARISON = re.compile(rf"(?:if|&&|\|\||\b(?:and|or)\b)[\s(!]*{_OPERAND}\s*(?:[<>]=?|[=!]=)\s*{_OPERAND}(?!\s*[-+*/%])")
 
 
+@functools.lru_cache(maxsize=4096)
+def _impossible_comparisons(directive: str) -> list[tuple[str, int]]:
+    pairs = (sorted(operands) for operands in _COMPARISON.findall(directive))
+    compared = ((name, int(number)) for number, name in pairs if name in _ENCODINGS and number.isdigit())
+    return [(name, number) for name, number in compared if number > 1 and not _ENCODINGS[name].is_possible(number)]
+
+
 def _impossible_versions(place: Place, outcome: Outcome, run: Pass) -> Iterator[Lint]:
     if not any(macro and name in _ENCODINGS and name not in run.environment.own for name, macro in outcome.consulted):
         return
-    for comparison in _COMPARISON.finditer(place.file.code, place.start, place.end):
-        number, name = sorted(comparison.groups())
-        if name in _ENCODINGS and number.isdigit() and int(number) > 1 and not _ENCODINGS[name].is_possible(int(number)):
-            message = f"{name} is never {number}, so this guard does not test what it seems to"
-            yield Lint("guard-impossible-version", message, f"{name} is {_ENCODINGS[name].example}", place.location)
+    for name, number in _impossible_comparisons(place.file.code[place.start : place.end]):
+        message = f"{name} is never {number}, so this guard does not test what it seems to"
+        yield Lint("guard-impossible-version", message, f"{name} is {_ENCODINGS[name].example}", place.location)
 
 
 def of_conditions(run: Pass) -> Iterator[Lint]:

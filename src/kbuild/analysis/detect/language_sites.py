@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kbuild.analysis.detect.sites import Arrival, Claim, Site, Unit, When, fixed
 from kbuild.analysis.findings import Requirement
@@ -30,9 +30,18 @@ def versioned_names(text: str) -> set[str]:
     return found
 
 
+def _condition(text: str, position: int) -> str:
+    return text[position + len("static_assert") : text.find(";", position, position + 2000)]
+
+
+def have_names(text: str, asserts: Iterable[int]) -> bool:
+    """Does any of these conditions name something that could be a constant?"""
+    return any(words(_NEVER_A_CONSTANT.sub("", _condition(text, position))) for position in asserts)
+
+
 def is_versioned(text: str, position: int, constants: set[str]) -> bool:
     """May the `static_assert` at this position depend on the release or the target?"""
-    condition = text[position : text.find(";", position, position + 2000)]
+    condition = _condition(text, position)
     return bool(VERSION_MACRO.search(condition) or (constants and constants & words(_NEVER_A_CONSTANT.sub("", condition))))
 
 
@@ -48,7 +57,7 @@ def _assert_claims(unit: Unit, position: int, paren: int, arrival: Arrival) -> I
 def asserts(unit: Unit) -> Iterator[Site]:
     positions = unit.outline.occurrences("static_assert")
     constants: set[str] = set()
-    for part in unit.expansion.blocks if positions else ():
+    for part in unit.expansion.blocks if have_names(unit.text, positions) else ():
         if versioned_names not in part.summaries:
             part.summaries[versioned_names] = versioned_names(part.masked)
         constants |= part.summaries[versioned_names]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Set
 from typing import NamedTuple
 
 from kbuild.analysis.detect import asm, asm_sites, language_sites
@@ -17,8 +17,10 @@ from kbuild.analysis.preprocess.expansion import Expansion
 from kbuild.analysis.preprocess.macros import Macro
 from kbuild.analysis.reach import syntax
 from kbuild.analysis.source import STRING, words
-from kbuild.cuda.releases import ReleaseSet
+from kbuild.analysis.settings import Settings
+from kbuild.cuda.names import Names
 
+_FIRST_WORD = re.compile(r"[.:]")
 _ASM = re.compile(rf"asm(?:__)?\b(?:\s*(?:(?:__)?(?:volatile|inline)(?:__)?\s*)*\(\s*((?:{STRING}\s*)+)[:)])?")
 
 
@@ -29,22 +31,33 @@ class Suspects(NamedTuple):
     members: set[str]
 
 
-def suspects(run: Pass, made: Iterable[str] = ()) -> Suspects:
-    """`made` is what the unit's macros expanded to."""
+def _among(toolkit: Names, vocabulary: Set[str]) -> list[str]:
+    names = (name for word in toolkit.suspects.keys() & vocabulary for name in toolkit.suspects[word])
+    return [*names, *(name for word in toolkit.members.keys() & vocabulary for name in toolkit.members[word])]
+
+
+def suspects(run: Pass, made_words: Set[str] = frozenset()) -> Suspects:
+    """`made_words` are those of what the unit's macros expanded to."""
     toolkit = names_of(run)
-    extra = " ".join((*(definition or "" for _, definition in run.settings.macros), *made))
-    vocabularies = [*(file.words for file in run.files.values()), words(extra)]
+    extra = made_words | _words_of_flags(run.settings)
+    found = set(_among(toolkit, extra))
+    for file in run.files.values():
+        if toolkit not in file.summaries:
+            file.summaries[toolkit] = _among(toolkit, file.words)
+        found.update(file.summaries[toolkit])
+    # A member needs its struct to be named somewhere, and a qualified name its namespace.
+    firsts = {name: _FIRST_WORD.split(name, maxsplit=1)[0] for name in found}
+    present = {word for word in set(firsts.values()) if word in extra or any(word in file.words for file in run.files.values())}
+    found = {name for name in found if firsts[name] in present}
+    return Suspects(
+        {name for name in found if "." not in name and toolkit.risk(name) & run.releases},
+        {name for name in found if "." in name and run.releases & ~toolkit.member(name)},
+    )
 
-    @functools.cache
-    def is_present(word: str) -> bool:
-        return any(word in vocabulary for vocabulary in vocabularies)
 
-    def among(table: dict[str, list[str]], separator: str, risk: Callable[[str], ReleaseSet]) -> set[str]:
-        present = set[str]().union(*(table.keys() & vocabulary for vocabulary in vocabularies))
-        names = (name for word in present for name in table[word])
-        return {name for name in names if is_present(name.partition(separator)[0]) and risk(name) & run.releases}
-
-    return Suspects(among(toolkit.suspects, "::", toolkit.risk), among(toolkit.members, ".", lambda name: ~toolkit.member(name)))
+@functools.lru_cache(maxsize=1024)
+def _words_of_flags(settings: Settings) -> set[str]:
+    return words(" ".join(definition or "" for _, definition in settings.macros))
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -62,7 +75,7 @@ class _Text:
         self.text = text
         self.templates = set(_ASM.findall(text))
         asserts = list(syntax.occurrences(text, "static_assert"))
-        constants = language_sites.versioned_names(text) if asserts else set()
+        constants = language_sites.versioned_names(text) if language_sites.have_names(text, asserts) else set()
         self.has_versioned_assert = any(language_sites.is_versioned(text, position, constants) for position in asserts)
         self.has_failing_assert = any(language_sites.ALWAYS_FAILS.match(text, position) for position in asserts)
 
@@ -94,7 +107,7 @@ def needs_a_closer_look(run: Pass, expand: Callable[[], Expansion]) -> bool:
     macros = [macro for _, _, macro in run.definitions if macro and not macro.is_number]
     if any(map(_hides_code, macros)):
         expansion = expand()
-        if any("asm" in piece for piece in expansion.made) or any(suspects(run, expansion.made)):
+        if expansion.made_words & {"asm", "__asm__", "__asm"} or any(suspects(run, expansion.made_words)):
             return True
     live = _Text(expand().text) if any(map(_hides_code, macros)) else _live_text(run)
     if _has_risky_asm(run, live) or _has_loose_guard(run) or live.has_versioned_assert:

@@ -19,9 +19,9 @@ from kbuild.analysis.preprocess.expression import TOKEN
 from kbuild.analysis.preprocess.macros import Builtin, Expander, Macro, Token, spelled
 from kbuild.analysis.reach.outline import Part
 from kbuild.analysis.reach.syntax import occurrences
-from kbuild.analysis.source import CHARACTER, STRING
+from kbuild.analysis.source import CHARACTER, STRING, words
 
-_FEW_MACROS = 24
+_FEW_MACROS = 100
 _MOST_VARIANTS = 8
 _NAME = re.compile(r"[\w$]+")
 _NAME_OR_LITERAL = re.compile(rf"([A-Za-z_$][\w$]*)|[0-9][\w.']*|{STRING}|{CHARACTER}")
@@ -64,7 +64,9 @@ class Block(Part):
         self.offsets: list[int] = []
         self.pieces: list[tuple[int, int, str]] = []
         text = "".join([chunk.file.code[chunk.start : chunk.end] for chunk in chunks])
-        super().__init__("".join(self._expanded(text, list(reversed(changes)), wanted, outside, builtins)))
+        text = "".join(self._expanded(text, list(reversed(changes)), wanted, outside, builtins))
+        self.made_words = words(" ".join(set(self.made)))
+        super().__init__(text, [chunks[0].file.words, self.made_words] if self.made else [chunks[0].file.words])
 
     def _expanded(
         self,
@@ -155,9 +157,9 @@ class Expansion:
         return "".join([block.text for block in self.blocks])
 
     @functools.cached_property
-    def made(self) -> set[str]:
-        """What the macros expanded to."""
-        return {piece for block in self.blocks for piece in block.made}
+    def made_words(self) -> set[str]:
+        """The words of what the macros expanded to."""
+        return set[str]().union(*(block.made_words for block in self.blocks))
 
     def placed_blocks(self) -> Iterator[tuple[Block, int]]:
         return zip(self.blocks, self._starts, strict=False)

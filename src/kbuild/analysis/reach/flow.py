@@ -96,7 +96,8 @@ class Flow:
         function = scope.definition
         if function not in self._jumps:
             names = ("return", "goto", *_LOOP_JUMPS, *_TRAPS, *_ASSUMPTIONS, *self._stoppers)
-            found = ((at, name) for name in names for at in syntax.occurrences(self._text, name, function.body, function.end))
+            present = (name for name in names if self._program.outline.may_hold(name))
+            found = ((at, name) for name in present for at in self._program.variables.uses(function, name))
             self._jumps[function] = sorted(found)
         jumps = self._jumps[function]
         return jumps[bisect.bisect_left(jumps, (start,)) : bisect.bisect_left(jumps, (end,))]

@@ -7,7 +7,7 @@ import itertools
 import re
 from typing import NamedTuple
 
-from kbuild.analysis.reach import values, variables
+from kbuild.analysis.reach import syntax, values, variables
 from kbuild.analysis.reach.definitions import Definition, Kind
 from kbuild.analysis.reach.scope import Scope
 from kbuild.analysis.reach.statements import LOOPS, Form, Statement
@@ -23,7 +23,7 @@ _MOST_TRIPS = 16
 _BOUND = re.compile(r"[^<>=!&|?]*[<>]=?[^<>=!&|?]*")
 _BARRIER = re.compile(r"__sync(?:threads|warp)|asm\s+volatile")
 _NUMBERED = re.compile(r"\[\d+\]")
-_WAY_OUT = re.compile(r"\b(?:break|return|goto)\b")
+_STEP = re.compile(r"\s*(?:(\+\+|--)\s*@|@\s*(\+\+|--)|@\s*([-+])=([^,]*))\s*")
 
 
 class _Variable(NamedTuple):
@@ -86,9 +86,10 @@ def _counter(name: str, first: Value, loop: Statement, changes: list[Change], sc
     """A counter that only its `for` changes may have any of its first few values; its condition is among the path's."""
     text = scope.program.text
     parts = text[slice(*loop.header)].split(";")
-    step = re.fullmatch(rf"\s*(?:(\+\+|--)\s*{name}|{name}\s*(\+\+|--)|{name}\s*([-+])=([^,]*))\s*", parts[-1])
-    is_plain = len(parts) == 3 and len(changes) == 1 and _BOUND.fullmatch(parts[1]) and len(re.findall(rf"\b{name}\b", parts[1])) == 1
-    if not step or not is_plain or _WAY_OUT.search(text, loop.header[1], loop.end) or scope.position < loop.header[0]:
+    step = _STEP.fullmatch(parts[-1].replace(name, "@"))
+    is_plain = len(parts) == 3 and len(changes) == 1 and _BOUND.fullmatch(parts[1]) and syntax.NAME.findall(parts[1]).count(name) == 1
+    ways_out = (at for word in ("break", "return", "goto") for at in scope.program.variables.uses(scope.definition, word))
+    if not step or not is_plain or "@" in (step[4] or "") or any(loop.start < at < loop.end for at in ways_out):
         return values.on_some_run(first)
     is_rising = (step[1] or step[2] or step[3])[0] == "+"
     size = scope.at(loop.header[1]).value(step[4]) if step[4] else Constant(1)

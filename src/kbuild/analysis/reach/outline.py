@@ -7,17 +7,15 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from kbuild.analysis.reach import declarators, syntax
 from kbuild.analysis.reach.definitions import SCOPES, Definition, Kind
-from kbuild.analysis.source import words
 from kbuild.errors import SourceError
 
 MAX_SCOPE_DEPTH = 100
 
-_SEARCHED_WHOLE = 300_000
 _MOST_BRACES_IN_A_HEADER = 64
 # Two searches for a literal are quicker than one for a class.
 _BRACES = (re.compile(r"\{"), re.compile(r"\}"))
@@ -30,17 +28,21 @@ _LEAD = re.compile(r'(?:\s+|(?:public|private|protected)\s*:(?!:)|extern\s*"[^"]
 class Part:
     """A stretch of expanded text, with what every unit that holds it needs to know of it."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, words: Sequence[Container[str]] = ()) -> None:
+        """Between them, `words` hold every word of the text, and perhaps more."""
         self.text = text
+        self._words = words
         self.summaries: dict[object, Any] = {}  # what later stages learn about it
 
     @functools.cached_property
     def masked(self) -> str:
         return syntax.masked(self.text)
 
-    @functools.cached_property
-    def words(self) -> set[str]:
-        return words(self.masked)
+    def may_hold(self, word: str) -> bool:
+        for known in self._words:
+            if word in known:
+                return True
+        return not self._words
 
     @functools.cached_property
     def braces(self) -> list[int]:
@@ -80,11 +82,12 @@ class Outline:
         """The innermost brace that is open at this position; -1 if there is none."""
         return self._open_after[bisect.bisect_left(self._braces, position) - 1]
 
+    def may_hold(self, word: str) -> bool:
+        return any(part.may_hold(word) for part, _ in self.parts)
+
     def occurrences(self, name: str) -> list[int]:
         if name not in self._occurrences:
-            spans = [(0, len(self.text))]
-            if len(self.text) > _SEARCHED_WHOLE:
-                spans = [(start, start + len(part.text)) for part, start in self.parts if name in part.words]
+            spans = [(start, start + len(part.text)) for part, start in self.parts if part.may_hold(name)]
             self._occurrences[name] = [at for span in spans for at in syntax.occurrences(self.text, name, *span)]
         return self._occurrences[name]
 

@@ -219,10 +219,8 @@ class Scope(NamedTuple):
                         return found
         if not spaces.free(name):
             return Found([], {})
-        if qualifier is None and self.definition.kind is Kind.FUNCTION:
-            declaration = re.compile(rf"\busing\s+[\w\s:]+::\s*{re.escape(name)}\s*;")
-            if declaration.search(self.program.text, self.definition.body, self.position):
-                return self.anything(name)
+        if qualifier is None and name in self.program.variables.brought_in(self.definition):
+            return self.anything(name)
         path = () if qualifier is None else namespaces.path_of(qualifier) or ("",)
         definitions = spaces.find((*path, name), spaces.of(self.definition), self.position)
         is_sure = bool(definitions) or any(part in namespaces.EXTERNAL for part in path[:2])

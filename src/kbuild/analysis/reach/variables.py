@@ -21,6 +21,7 @@ _POINTERS = r"(?:[*&.\s]|const\b|__restrict(?:__)?\b)*"
 _HEAD = re.compile(_TYPE + _POINTERS)
 _LATER_DECLARATOR = re.compile(rf"({_TYPE}){_POINTERS}(?<![\w$:])[\w$]+\s*(?:[=\[({{].*)?,({_POINTERS})", re.S)
 _LEAD = re.compile(r"\s*(?:(?:case\b(?:[^:]|::)*|default\s*):(?!:)\s*)*")
+_USING = re.compile(r"using\s+[\w\s:]*::\s*([\w$]+)\s*;")
 _BINDING = re.compile(r"\bauto[\s&]*\[[\w\s,]*$")
 _ASSIGNED = re.compile(r"\s*(?:((?:[-+*/%&|^]|<<|>>)?)=(?!=)|(\+\+|--))")
 _PATH = re.compile(r"\s*(?:(?:\.|(->))\s*[\w$]+|(\[))")
@@ -70,6 +71,11 @@ class Variables:
             found = syntax.occurrences(text, name, function.body, function.end)
             self._uses[function, name] = [at for at in found if not text.endswith((".", "->", "::"), 0, at)]
         return self._uses[function, name]
+
+    def brought_in(self, function: Definition) -> list[str]:
+        """The names of the using-declarations in its body."""
+        uses = self.uses(function, "using") if function.kind is Kind.FUNCTION else ()
+        return [match[1] for use in uses if (match := _USING.match(self._text, use))]
 
     def local(self, function: Definition, name: str, position: int) -> Local | None:
         """The declaration of `name` that is in force at `position`."""
