@@ -13,9 +13,8 @@ import atheris
 from common import WORK
 
 with atheris.instrument_imports(include=["kbuild"]):
+    from kbuild.analysis import settings, unit
     from kbuild.analysis.detect import ptx_needs
-    from kbuild.analysis import settings
-    from kbuild.analysis import unit
     from kbuild.analysis.library import Library
     from kbuild.cuda import flags, releases, targets
     from kbuild.errors import KbuildError

@@ -44,7 +44,9 @@ def uses(headers, target):
     toolkit = names.of(seen, target, False)
     found = [one for name in sorted(sum(toolkit.suspects.values(), [])) for one in _statements(name, toolkit)]  # noqa: RUF017
     members = sorted(name.partition(".") for listed in toolkit.members.values() for name in listed)
-    return found + [f"{record} v; (void)sizeof(v.{path});" for record, _, path in members if toolkit.presence(record).surely]
+    return found + [
+        f"{record} v; (void)sizeof(v.{path});" for record, _, path in members if toolkit.presence(record).surely
+    ]
 
 
 def _source(headers, functions):
@@ -88,6 +90,8 @@ def compare(headers, target, front, every=1):
         read |= _read(headers, functions[start : start + 200], target, front.release)
     rejected = _rejected(headers, functions, target, front)
     # What the front end lets by may still fail in ptxas, which does not say where.
-    built = [one for one in sorted(read - rejected) if not front.run(_source(headers, [one]), target, "-cubin").returncode]
+    built = [
+        one for one in sorted(read - rejected) if not front.run(_source(headers, [one]), target, "-cubin").returncode
+    ]
     rejected |= read.difference(built)
     return Outcome(len(functions), len(rejected), len(read & rejected), [" ".join(one) for one in built])

@@ -11,7 +11,9 @@ from kbuild.analysis.library import Library
 from kbuild.cuda import releases, targets
 
 TARGET, RELEASE = "sm_100a", "12.8"
-_REJECTION = re.compile("Illegal vector size|Vector type too large|Arguments mismatch for instruction 'max'|double4_32a")
+_REJECTION = re.compile(
+    "Illegal vector size|Vector type too large|Arguments mismatch for instruction 'max'|double4_32a"
+)
 _MAX3 = 'asm("max.f32 %0, %1, %2, %3;" : "=f"({}) : "f"((float)n), "f"(1.f), "f"((float)p[9]));'
 _CORES = [
     *['asm volatile("st.global.v8.b32 [%0], {%1,%1,%1,%1,%1,%1,%1,%1};" :: "l"(p), "r"(n));'] * 6,
@@ -21,7 +23,22 @@ _CORES = [
 ]
 _FLAGS = [*[()] * 8, ("-O3",), ("-rdc=true",), ("-G",), ("-std=c++20",)]
 _TYPES = ["int", "unsigned", "float", "double", "long", "short", "bool", "unsigned char"]
-_ARGUMENTS = ["1", "1u", "1.f", "1.0", "1L", "n", "p[1]", "(short)n", "n > 1", "'a'", "n * 2.f", "p[1] - p[2]", "-n", "(char)n + 1"]
+_ARGUMENTS = [
+    "1",
+    "1u",
+    "1.f",
+    "1.0",
+    "1L",
+    "n",
+    "p[1]",
+    "(short)n",
+    "n > 1",
+    "'a'",
+    "n * 2.f",
+    "p[1] - p[2]",
+    "-n",
+    "(char)n + 1",
+]
 _AT_RUN_TIME = [
     "n", "n > 4", "n < 0", "n == 3", "n & 1", "n % 4 == 5", "n - n", "n * 0", "n > 2 && n < 2", "n > 2 && n < 9", "(unsigned)n < 0",
     "threadIdx.x == 0", "threadIdx.x / 32 == 3", "threadIdx.x > 2000", "blockIdx.x < n", "p[4] > 1", "p[4] != p[4]", "p", "!n",
@@ -78,7 +95,13 @@ class _Program:
         return use
 
     def test(self, operand):
-        return self.pick(f"{operand}", f"{operand} == {self.number()}", f"{operand} > {self.number()}", f"!({operand})", f"{operand} != 8")
+        return self.pick(
+            f"{operand}",
+            f"{operand} == {self.number()}",
+            f"{operand} > {self.number()}",
+            f"!({operand})",
+            f"{operand} != 8",
+        )
 
     def condition(self):
         simple = self.pick(self.test(self.constant()), self.pick(*_AT_RUN_TIME), self.pick(*_AT_RUN_TIME[:4]))
@@ -157,7 +180,9 @@ class _Program:
         )
         self.declare(f"struct A{f} {{}}; struct B{f} {{}}; struct C{f} : A{f} {{}};")
         for kind, body in zip(kinds, bodies, strict=True):
-            self.declare(f"{'template <class T> ' if 'T' in kind else ''}{head}void {f}(unsigned* p, int n, {kind}) {{ {body} }}")
+            self.declare(
+                f"{'template <class T> ' if 'T' in kind else ''}{head}void {f}(unsigned* p, int n, {kind}) {{ {body} }}"
+            )
         return f"{f}(p, n, {argument});"
 
     def template(self, code):
@@ -258,7 +283,16 @@ def program(seed):
     """The source, and nvcc's flags for it."""
     dice = random.Random(seed)
     made, code = _Program(dice), dice.choice(_CORES)
-    layers = [made.branch, made.variable, made.function, made.overload, made.template, made.member, made.namespace, made.closure]
+    layers = [
+        made.branch,
+        made.variable,
+        made.function,
+        made.overload,
+        made.template,
+        made.member,
+        made.namespace,
+        made.closure,
+    ]
     for _ in range(dice.choice([1, 1, 2, 2, 3])):
         code = dice.choice(layers)(code)
     root = made.root(code)

@@ -7,12 +7,12 @@ import subprocess
 import pytest
 from samples import NEEDS_12_9, PLAIN
 
-from kbuild.analysis.preprocess import macros
 from kbuild.analysis import settings
+from kbuild.analysis.library import Library
+from kbuild.analysis.preprocess import macros
+from kbuild.analysis.preprocess.directives import Pass
 from kbuild.analysis.preprocess.expansion import Expansion
 from kbuild.analysis.preprocess.expression import TOKEN
-from kbuild.analysis.library import Library
-from kbuild.analysis.preprocess.directives import Pass
 from kbuild.cuda import targets
 
 PLAIN_MACROS, CALLS = ["A", "B", "C"], {"F": 1, "G": 2, "V": 3}

@@ -1,12 +1,12 @@
 """Replays a sample of each table's measurements on the real compilers."""
 
 import pytest
+from kbuild.tablegen.header_table import shipped_by
 
 from kbuild.cuda import flags, headers, names, releases
 from kbuild.cuda.tables import table
 from kbuild.tablegen import declarations, flag_table, learn
 from kbuild.tablegen.frontend import FrontEnd
-from kbuild.tablegen.header_table import shipped_by
 
 
 @pytest.fixture(params=["12.8", "the newest"])

@@ -123,7 +123,10 @@ class Scanner:
         harmless = (
             headers.is_system(name)
             or name.startswith(TVM_FFI_HEADERS)
-            or ("/" not in name and (name in catalog.of(catalog.Part.CORE).files or (trust_unseen and name.endswith(".h"))))
+            or (
+                "/" not in name
+                and (name in catalog.of(catalog.Part.CORE).files or (trust_unseen and name.endswith(".h")))
+            )
             for name in closure.outside
         )
         return not closure.computed and not any(map(self._holds_device_code, closure.files)) and all(harmless)

@@ -7,7 +7,16 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from kbuild.analysis.detect import asm_sites, directive_sites, guards, language_sites, member_sites, name_sites, ptx_needs, screen
+from kbuild.analysis.detect import (
+    asm_sites,
+    directive_sites,
+    guards,
+    language_sites,
+    member_sites,
+    name_sites,
+    ptx_needs,
+    screen,
+)
 from kbuild.analysis.detect.sites import Doubts, Unit
 from kbuild.analysis.findings import Findings, Ignore, Lint, Requirement
 from kbuild.analysis.library import Library
@@ -16,7 +25,7 @@ from kbuild.analysis.preprocess.expansion import Expansion
 from kbuild.analysis.settings import Settings
 from kbuild.analysis.source import SourceFile
 from kbuild.cuda import targets
-from kbuild.cuda.releases import ReleaseSet
+from kbuild.cuda.releases import ReleaseSet, union
 from kbuild.errors import SourceError
 
 _IGNORE = re.compile(r"kbuild: ?ignore(?:\[([\w, -]*)\])?")
@@ -93,7 +102,7 @@ class _Analysis:
             return Unit(Expansion(other))
 
         found = list(directive_sites.requirements(run))
-        ruled_out = functools.reduce(int.__or__, (one.fails_on for one in found if not one.doubt), 0)
+        ruled_out = union(one.fails_on for one in found if not one.doubt)
         is_open = run.releases & ~ruled_out or self.ignores
         if run.chunks and (self._thorough or (is_open and screen.needs_a_closer_look(run, expand))):
             # A suppression must not hide a second cause, so with one about, every cause is needed.

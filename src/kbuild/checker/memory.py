@@ -13,7 +13,14 @@ from typing import Any
 import kbuild
 from kbuild import files
 
-_CODE_THAT_DECIDES: tuple[str, ...] = ("analysis", "analysis/detect", "analysis/preprocess", "analysis/reach", "checker", "cuda")
+_CODE_THAT_DECIDES: tuple[str, ...] = (
+    "analysis",
+    "analysis/detect",
+    "analysis/preprocess",
+    "analysis/reach",
+    "checker",
+    "cuda",
+)
 _CODE_THAT_DECIDES += ("cuda/data", "manifest", "manifest/schemas", "rules")
 
 

@@ -45,15 +45,24 @@ class _Store:
         if not fresh and not self._has_moved:
             return
         read = self._library.seen
-        changed = {index for index, path in enumerate(self._paths) if read.get(path, self._seen[path])[1:] != self._seen[path][1:]}
+        changed = {
+            index
+            for index, path in enumerate(self._paths)
+            if read.get(path, self._seen[path])[1:] != self._seen[path][1:]
+        }
         records = {
             key: (findings, [self._paths[index] for index in indexes])
             for key, (findings, indexes) in list(self._records.items())[-_MOST_UNITS_PER_FOLDER:]
             if changed.isdisjoint(indexes)
         }
-        records.update((unit.key, (found._replace(dependencies=()), list(found.dependencies))) for unit, found in fresh.items())
+        records.update(
+            (unit.key, (found._replace(dependencies=()), list(found.dependencies))) for unit, found in fresh.items()
+        )
         numbers: dict[str, int] = {}
-        findings = {key: (found, [numbers.setdefault(path, len(numbers)) for path in paths]) for key, (found, paths) in records.items()}
+        findings = {
+            key: (found, [numbers.setdefault(path, len(numbers)) for path in paths])
+            for key, (found, paths) in records.items()
+        }
         seen = {path: read.get(path) or self._seen[path] for path in numbers}
         memory.remember("units", self._folder, {"seen": seen, "findings": findings})
 
@@ -63,7 +72,9 @@ def findings_of(wanted: Iterable[Unit], library: Library) -> dict[Unit, Findings
     for unit in dict.fromkeys(wanted):
         by_folder[os.path.dirname(unit.path)].append(unit)
     stores = {folder: _Store(folder, library) for folder in by_folder}
-    known = {unit: found for folder, listed in by_folder.items() for unit in listed if (found := stores[folder].recall(unit))}
+    known = {
+        unit: found for folder, listed in by_folder.items() for unit in listed if (found := stores[folder].recall(unit))
+    }
     fresh = units.analyse_all([unit for listed in by_folder.values() for unit in listed if unit not in known], library)
     for folder, listed in by_folder.items():
         stores[folder].save({unit: fresh[unit] for unit in listed if unit in fresh})

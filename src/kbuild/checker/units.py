@@ -115,7 +115,7 @@ def _worker_library() -> Library:
 
 @contextlib.contextmanager
 def _collecting_rarely() -> Iterator[None]:
-    """The analysis makes millions of small objects that live long, and the collector would walk them again and again."""
+    """The analysis makes millions of small objects that live long, which the collector would walk over and over."""
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000, 20, 20)
     try:

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kbuild import files
-from kbuild.analysis import includes
-from kbuild.analysis import settings
+from kbuild.analysis import includes, settings
 from kbuild.analysis.includes import Closure, Scanner
 from kbuild.compiler import translate
 from kbuild.compiler.inputs import closure_of

@@ -98,6 +98,15 @@ class Catalog:
         return dict(found)
 
     @functools.cached_property
+    def forwards(self) -> dict[str, list[Home]]:
+        """The classes of other parts that a file declares and does not define."""
+        found = defaultdict(list)
+        for file, record in self.files.items():
+            for name, where in _ungrouped(record.get("forwards", {})):
+                found[name].append(Home(file, where))
+        return dict(found)
+
+    @functools.cached_property
     def deprecated(self) -> dict[str, ReleaseSet]:
         return dict(_ungrouped(self._table["deprecated"]))
 

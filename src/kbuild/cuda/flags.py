@@ -139,7 +139,7 @@ def support(option: Option, tool: str = "nvcc") -> Support:
 def expanded(
     words: tuple[str, ...], read: Callable[[str], str | None], depth: int = 8, *, as_nvcc: bool = False
 ) -> tuple[str, ...]:
-    """The command line with each `--options-file` or `@file` replaced by what it holds. nvcc itself knows no `@file`."""
+    """The command line with each `--options-file` or `@file` replaced by what it holds. nvcc has no `@file`."""
     if not any(word.startswith(("--options-file", "-optf", "@")) for word in words):
         return words
     import shlex

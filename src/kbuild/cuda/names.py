@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kbuild.cuda import catalog, releases, targets
 from kbuild.cuda.catalog import Catalog, Form, Part
-from kbuild.cuda.releases import ReleaseSet
+from kbuild.cuda.releases import ReleaseSet, union
 from kbuild.cuda.sight import Sight
 
 
@@ -31,7 +31,7 @@ def declared(name: str, target: str) -> ReleaseSet | None:
         if name in one.by_target:
             return 0
         if homes := one.homes.get(name):
-            return functools.reduce(int.__or__, (home.releases for home in homes)) & targets.available(target)
+            return union(home.releases for home in homes) & targets.available(target)
     return None
 
 
@@ -44,9 +44,11 @@ def _risky_on(one: Catalog, target: str) -> frozenset[str]:
         forms = one.forms(name, target)
         if any(form.resolves & form.on_device & form.on_host != available for form in forms):
             found.add(name)
-    for name, records in (*one.wrappers.items(), *one.specialisations.items()):
-        if any(catalog.support(record, target) != available for record in records.values()):
-            found.add(name)
+    records = [(name, record) for name, by_count in one.wrappers.items() for record in by_count.values()]
+    records += [
+        (name, record) for name, by_arguments in one.specialisations.items() for record in by_arguments.values()
+    ]
+    found.update(name for name, record in records if catalog.support(record, target) != available)
     if targets.is_below_range(target):
         found.update(name.partition("(")[0].partition("<")[0] for name in one.differing_below)
     return frozenset(found)
@@ -92,7 +94,7 @@ class Names:
     @functools.cached_property
     def members(self) -> dict[str, list[str]]:
         """For each word, the members of that name that come or go, such as "cudaDeviceProp.clockRate"."""
-        found = defaultdict(list)
+        found: dict[str, list[str]] = defaultdict(list)
         for one in self.sight.catalogs:
             for word, names in _members_at_risk(one, self.target).items():
                 found[word] += names
@@ -106,11 +108,12 @@ class Names:
 
     def presence(self, name: str) -> Presence:
         homes = self.sight.homes(name)
-        where = functools.reduce(int.__or__, (home.releases for home in homes), 0) & self.available
+        where = union(home.releases for home in homes) & self.available
         for one in self._holding(name):
             if name in one.by_target:
                 where &= catalog.support(one.by_target[name], self.target)
         surely, maybe = self.sight.of_homes(homes)
+        maybe |= self.sight.of_homes(home for one in self.sight.catalogs for home in one.forwards.get(name, ())).maybe
         # What only a header that was not read can bring in is taken to be brought in.
         return Presence(where, where & (surely if surely and not self.sight.unread else maybe), where & maybe)
 
@@ -140,7 +143,7 @@ class Names:
         return targets.is_below_range(self.target) and any(name in one.differing_below for one in self.sight.catalogs)
 
     def deprecated(self, name: str) -> ReleaseSet:
-        return functools.reduce(int.__or__, (one.deprecated.get(name, 0) for one in self._holding(name)), 0)
+        return union(one.deprecated.get(name, 0) for one in self._holding(name))
 
     def forms(self, name: str) -> list[Form]:
         return [form for one in self._holding(name) for form in one.forms(name, self.target)]

@@ -73,6 +73,10 @@ def between(low: Release, high: Release | None = None) -> ReleaseSet:
     return above if high is None else above & (only(high) * 2 - 1)
 
 
+def union(sets: Iterable[ReleaseSet]) -> ReleaseSet:
+    return functools.reduce(int.__or__, sets, 0)
+
+
 def set_of(releases: Iterable[Release]) -> ReleaseSet:
     return sum({only(release) for release in releases})
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -67,6 +66,7 @@ class Sight:
         return _spread(self.files, self.files, ("includes", "may_include"))
 
     def of_homes(self, homes: Iterable[Home]) -> Visibility:
+        homes = list(homes)
         surely = everywhere = 0
         for home in homes:
             surely |= home.releases & self.files.get(home.file, 0)
@@ -74,7 +74,7 @@ class Sight:
         if surely == everywhere:
             return Visibility(surely, surely)
         others = (home.releases & (self._maybe.get(home.file, 0) | self.unread) for home in homes)
-        return Visibility(surely, functools.reduce(operator.or_, others, surely))
+        return Visibility(surely, surely | releases.union(others))
 
     def homes(self, name: str) -> list[Home]:
         return [home for one in self.catalogs for home in one.homes.get(name, ())]

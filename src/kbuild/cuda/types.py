@@ -71,7 +71,9 @@ def size(name: str) -> int | None:
 def of_literal(text: str) -> str | None:
     if text in ("true", "false"):
         return "bool"
-    if integer := re.fullmatch(r"(0[xX][0-9a-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9][0-9]{0,19})([uUlL]{0,3})", text):
+    if integer := re.fullmatch(
+        r"(0[xX][0-9a-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9][0-9]{0,19})([uUlL]{0,3})", text
+    ):
         digits, suffix = integer[1], integer[2].lower()
         number = int(digits, 8 if digits[0] == "0" and digits.isdigit() else 0)
         for kind in ("int", "long", "long long")[suffix.count("l") :]:
@@ -86,5 +88,7 @@ def of_literal(text: str) -> str | None:
 
 def result_of(function: str) -> str | None:
     """What one of the toolkit's conversions gives, which its name tells: `__float2half_rn` gives `__half`."""
-    match = re.fullmatch(r"__(?:float|double|half|bfloat16|int|uint)(?:s2|2?2)(half2?|bfloat162?|float2?)(?:_r[nzud])?", function)
+    match = re.fullmatch(
+        r"__(?:float|double|half|bfloat16|int|uint)(?:s2|2?2)(half2?|bfloat162?|float2?)(?:_r[nzud])?", function
+    )
     return match and built_in(match[1].replace("bfloat", "nv_bfloat"))

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kbuild.analysis.findings import Location, Requirement
 from kbuild.cuda import flags, releases, targets, wording
-from kbuild.cuda.releases import Release, ReleaseSet
+from kbuild.cuda.releases import Release, ReleaseSet, union
 from kbuild.manifest.model import Entry
 from kbuild.rules.catalog import RULES
 from kbuild.rules.diagnostic import Diagnostic
-
-
-def union(sets: Iterable[ReleaseSet]) -> ReleaseSet:
-    return functools.reduce(int.__or__, sets, 0)
 
 
 class Support(NamedTuple):

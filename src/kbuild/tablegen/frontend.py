@@ -40,7 +40,9 @@ class FrontEnd:
             for path in sorted(folder.rglob("*"))
             if path.is_file()
         }
-        return {name: path for name, path in found.items() if not name.startswith("cccl/") and not _OPTIONAL.match(name)}
+        return {
+            name: path for name, path in found.items() if not name.startswith("cccl/") and not _OPTIONAL.match(name)
+        }
 
     @functools.cached_property
     def _roots(self) -> list[str]:

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kbuild.analysis.detect import asm
 from kbuild.analysis import source
+from kbuild.analysis.detect import asm
 from kbuild.cuda import ptx
 from kbuild.tablegen.grammar import REGISTER_OF_WIDTH, register_for
 

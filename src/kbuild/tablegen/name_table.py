@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -80,7 +79,7 @@ def _survey(job: _Job) -> dict[str, Any]:
 
 
 def _judge(questions: Mapping[str, str], calls: Mapping[str, tuple[str, str]], job: _Job) -> set[str]:
-    """The keys that the compiler accepts. A call that device code may make has a second one, with "device " before it."""
+    """The keys that the compiler accepts. A call that device code may make has a second, "device KEY"."""
     ask = functools.partial(probes.accepted, job.front, job.part, job.tier)
     on_host = {key: probes.of_call(*call, "") for key, call in calls.items()}
     passed = ask([*questions.values(), *on_host.values()])
@@ -108,6 +107,7 @@ class _Measurement:
     def __init__(self, fronts: Sequence[FrontEnd], part: Part) -> None:
         self.fronts, self.part = fronts, part
         self.jobs = _jobs(fronts, part)
+        self.mask, self.where = functools.cache(self._mask), functools.cache(self._releases)
         bench.in_parallel(functools.partial(umbrella.headers_of, part=part), {job.front for job in self.jobs})
         self.surveys = bench.in_parallel(_survey, self.jobs)
         bench.log(f"surveyed {part.value}")
@@ -153,13 +153,11 @@ class _Measurement:
     def _chosen(self, jobs: int) -> list[_Job]:
         return [job for index, job in enumerate(self.jobs) if jobs >> index & 1]
 
-    @functools.cache  # noqa: B019
-    def mask(self, jobs: int) -> int:
-        return functools.reduce(operator.or_, (sum(job.cells) for job in self._chosen(jobs) if job.tier != _BELOW), 0)
+    def _mask(self, jobs: int) -> int:
+        return releases.union(sum(job.cells) for job in self._chosen(jobs) if job.tier != _BELOW)
 
-    @functools.cache  # noqa: B019
-    def releases(self, jobs: int) -> ReleaseSet:
-        return functools.reduce(operator.or_, (job.stands_for for job in self._chosen(jobs)), 0)
+    def _releases(self, jobs: int) -> ReleaseSet:
+        return releases.union(job.stands_for for job in self._chosen(jobs))
 
     def _of_files(self, keys_of: Callable[[int, dict[str, Any]], Iterable[tuple[str, str]]]) -> dict[str, Any]:
         where: dict[str, dict[str, ReleaseSet]] = defaultdict(lambda: defaultdict(int))
@@ -169,7 +167,7 @@ class _Measurement:
         return {file: _grouped(found) for file, found in where.items()}
 
     def files(self) -> dict[str, Any]:
-        """What the compiler accepts and no file was seen to declare belongs to the file "", which is always in sight."""
+        """What the compiler accepts and no file was seen to declare belongs to the file "", always in sight."""
         values = defaultdict(set)
         for job, found in zip(self.jobs, self.surveys, strict=True):
             for name, macro in found["macros"].items():
@@ -193,12 +191,12 @@ class _Measurement:
             for name in (name for name in job.front.shipped if umbrella.part_in(job.front, name) is self.part):
                 shipped[name] |= job.stands_for
         read = self._sets(lambda found: found["includes"])
-        columns = {key: listed(key) for key in ("includes", "may_include", "switches")}
+        columns = {key: listed(key) for key in ("includes", "may_include", "switches", "forwards")}
         columns |= {"names": self._of_files(names), "macros": self._of_files(macros)}
         result = {}
         for file in sorted({"", *shipped, *read}):
             record = {"in": releases.encode(shipped[file])}
-            if unread := shipped[file] & ~self.releases(read.get(file, 0)):
+            if unread := shipped[file] & ~self.where(read.get(file, 0)):
                 record["unread"] = releases.encode(unread)
             result[file] = record | {key: found[file] for key, found in columns.items() if found.get(file)}
         return result
@@ -207,7 +205,7 @@ class _Measurement:
         """The masks of the names that only some of a release's targets have."""
         result = {}
         for name in self.seen:
-            where = self.releases(self.accepted[name])
+            where = self.where(self.accepted[name])
             whole = sum(1 << index for index, job in enumerate(self.jobs) if job.stands_for & where)
             if self.mask(self.accepted[name]) != self.mask(whole):
                 result[name] = self.mask(self.accepted[name])
@@ -226,7 +224,9 @@ class _Measurement:
     def forms(self) -> dict[str, dict[str, Any]]:
         declared = self._sets(lambda found: (f"{n}({s})" for n, forms in found.get("calls", {}).items() for s in forms))
         for_host = self._sets(
-            lambda found: (f"{n}({s})" for n, forms in found.get("calls", {}).items() for s in forms if forms[s]["host"])
+            lambda found: (
+                f"{n}({s})" for n, forms in found.get("calls", {}).items() for s in forms if forms[s]["host"]
+            )
         )
         result: dict[str, dict[str, Any]] = defaultdict(dict)
         for key, (name, signature) in self.calls.items():
@@ -293,7 +293,7 @@ class _Measurement:
             "refusing": refusing,
             "by_target": _by_support(self.by_target()),
             "differing_below": self.differing_below(),
-            "deprecated": _grouped({name: self.releases(jobs) for name, jobs in deprecated.items()}),
+            "deprecated": _grouped({name: self.where(jobs) for name, jobs in deprecated.items()}),
             "members": _by_support(self.parts(".")),
             "specialisations": {name: bench.support_of_mask(mask) for name, mask in sorted(self.parts("<").items())},
             "features": {name: bench.support_of_mask(mask) for name, mask in features.items()},

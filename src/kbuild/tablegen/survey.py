@@ -32,7 +32,9 @@ Wrapper = tuple[str, int, Sequence[tuple[str, dict[str, str]]]]
 _ROOTS = {Part.CORE: ("cooperative_groups", "nvcuda"), Part.CCCL: ("cub", "thrust", "cuda"), Part.LIBRARIES: ("nvtx3",)}
 _VERSIONED_NAMESPACE = re.compile(r"__v\d+")
 _PRIVATE = ("_", "detail", "cuda_cub", "internal", "system")
-_PRIVATE_GLOBAL = re.compile(r"__(?:nv_(?:tex|itex|surf|isurf|is|get|aligned)|internal|cuda(?!_)|assert)|_[A-Z]|.*_impl$")
+_PRIVATE_GLOBAL = re.compile(
+    r"__(?:nv_(?:tex|itex|surf|isurf|is|get|aligned)|internal|cuda(?!_)|assert)|_[A-Z]|.*_impl$"
+)
 _CCCL_MACRO = re.compile(r"(?:CUB|THRUST|CCCL)_(?!PP_)\w+|_LIBCUDACXX_CUDA_API_VERSION\w*|__cccl_ptx_isa")
 _VERSION = re.compile(r"VERSION|__cccl_ptx_isa")
 _SPACES = re.compile(r"__attribute__\(\((device|host|global)\)\)")
@@ -77,24 +79,29 @@ class _Declarations:
         self._outline = Outline([outline.Part(self._text)])
         self.named: dict[str, list[Definition]] = defaultdict(list)
         self.specialised: list[Definition] = []
+        self.forwards: dict[str, list[str]] = defaultdict(list)  # for each file, the other parts' classes that it names
         for definition in self._outline.everything():
+            if definition.kind is Kind.FORWARD:
+                foreign = {_public_name(definition, other) for other in Part} - {_public_name(definition, part)}
+                self.forwards[self._file_of(definition)] += filter(None, foreign)
             if name := _public_name(definition, part):
                 self.named[name].append(definition)
             elif definition.kind is Kind.RECORD and definition.template == "" and definition.specialises:
                 self.specialised.append(definition)
 
+    def _file_of(self, definition: Definition) -> str:
+        return self._files[bisect.bisect_right(self._starts, definition.start) - 1]
+
     def homes(self) -> dict[str, list[str]]:
-        return {
-            name: sorted({self._files[bisect.bisect_right(self._starts, one.start) - 1] for one in definitions})
-            for name, definitions in self.named.items()
-        }
+        return {name: sorted(set(map(self._file_of, definitions))) for name, definitions in self.named.items()}
 
     def deprecated(self) -> list[str]:
         def is_marked(definition: Definition) -> bool:
             start = syntax.skip_space_back(self._outline.text, definition.start)
             end = definition.body if definition.kind in (Kind.FUNCTION, Kind.RECORD, Kind.ENUM) else definition.end
             if definition.kind is Kind.ENUMERATOR:
-                start, end = definition.name_at, re.compile("[,}]").search(self._outline.text, definition.name_at).end()  # type: ignore[union-attr]
+                start = definition.name_at
+                end = syntax.skip_space(self._outline.text, start + len(definition.name))
             return re.search(r"(?:\[\[|\(\()\s*(?:__)?deprecated", self._text[start:end]) is not None
 
         def is_deprecated(definitions: list[Definition]) -> bool:
@@ -121,7 +128,7 @@ class _Declarations:
 
     def type_names(self) -> dict[str, str]:
         """What each global type is: another type's spelling, or "enum", "struct" or, with constructors, "class"."""
-        found = {}
+        found: dict[str, str] = {}
         for name, definitions in self.named.items():
             for one in definitions if "::" not in name else ():
                 meant = one.of_type or one
@@ -156,11 +163,12 @@ class _Declarations:
                 yield from self._paths(member, depth)
 
     def members(self) -> list[str]:
-        found = set()
+        found: set[str] = set()
         for name, definitions in self.named.items():
             for one in definitions if "::" not in name else ():
                 record = self._record_of(one) if one.kind in (Kind.RECORD, Kind.ALIAS) else None
-                found.update(f"{name}.{path}" for path in self._paths(record, 1)) if record else None
+                if record:
+                    found.update(f"{name}.{path}" for path in self._paths(record, 1))
         return sorted(found)
 
     def specialisations(self) -> list[str]:
@@ -233,6 +241,7 @@ def survey(front: FrontEnd, part: Part, target: str, dialect: str) -> dict[str, 
             },
             "may_include": may_include,
             "switches": switches,
+            "forwards": declarations.forwards,
             # What the host's headers may declare too is in sight whatever is included.
             "names": {name: [] if name in of_the_host else listed for name, listed in homes.items()},
             "macros": _macros(front, part, read),

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.cuda import targets
-from kbuild.cuda.catalog import IMPLICIT, Part, part_of
+from kbuild.cuda.catalog import Part, part_of
 from kbuild.tablegen import bench
 from kbuild.tablegen.frontend import FrontEnd
 
-# Private headers come in through the public ones. The others need another product, or exclude a header that is used more.
+# Private headers come in through the public ones. The others need another product, or clash with a commoner one.
 _LEFT_OUT = re.compile(
     r"(?:^|/)_|[dD]etails?/|\.inl$|^crt/|^[^/]*\.hpp$|/(?:tbb|omp)/|GL|gl_|VDPAU|vdpau|OpenCL|cuda_tile"
     r"|^(?:cublas|nvblas|nvToolsExt\w*)\.h$|^cuda/experimental/"

@@ -16,7 +16,7 @@ from kbuild.analysis.reach import results, syntax
 from kbuild.analysis.reach.scope import Scope
 from kbuild.analysis.reach.values import Constant
 from kbuild.cuda import targets
-from kbuild.cuda.releases import ReleaseSet
+from kbuild.cuda.releases import ReleaseSet, union
 
 # The kind of a requirement that only the guard lints care about.
 CHIP_SPECIFIC = "chip-specific"
@@ -27,7 +27,7 @@ _HOLE_IN_NAME = re.compile(r"(?<=[\w.:])%(\d{1,4})")
 def risk(literals: str, target: str) -> tuple[ReleaseSet, bool]:
     """Whatever its operands are: where this template could fail, and whether only `a` and `f` targets have it."""
     needs = ptx_needs.of_asm(asm.template(literals), {}, target)
-    return functools.reduce(int.__or__, (need.fails_on for need in needs), 0), any(n.chip_specific for n in needs)
+    return union(need.fails_on for need in needs), any(n.chip_specific for n in needs)
 
 
 def may_fail(text: str, block: InlineAsm, run: Pass) -> bool:

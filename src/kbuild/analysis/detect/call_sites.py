@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from kbuild.analysis.detect import provenance
 from kbuild.analysis.findings import Requirement
@@ -15,14 +14,10 @@ from kbuild.analysis.reach.values import Constant
 from kbuild.cuda import types, wording
 from kbuild.cuda.catalog import Form
 from kbuild.cuda.names import Names
-from kbuild.cuda.releases import ReleaseSet
+from kbuild.cuda.releases import ReleaseSet, union
 
 _KINDS = ("enum", "struct", "class")
 _UNKNOWN_ARGUMENT = "the type of an argument could not be worked out"
-
-
-def union(sets: Iterable[ReleaseSet]) -> ReleaseSet:
-    return functools.reduce(int.__or__, sets, 0)
 
 
 def resolved(kind: Type | None, names: Names) -> Type | None:
@@ -48,7 +43,9 @@ def _fit(text: str, given: Type | None, wanted: Type | None, names: Names) -> Fi
     if given == wanted:
         return Fit.EXACT
     kinds = ["built-in" if one.is_built_in else names.meaning(one.name) for one in (given, wanted)]
-    if "" in kinds or any(kind == "class" and not one.is_pointer for kind, one in zip(kinds, (given, wanted), strict=True)):
+    if "" in kinds or any(
+        kind == "class" and not one.is_pointer for kind, one in zip(kinds, (given, wanted), strict=True)
+    ):
         return None
     return Fit.CONVERTS if kinds[0] == "enum" and not given.is_pointer and wanted.is_arithmetic else Fit.NONE
 
@@ -62,14 +59,18 @@ def _best(ranked: list[tuple[Form, list[Fit | None]]]) -> list[tuple[Form, list[
     return [(form, fits) for form, fits in ranked if not any(beats(other, fits) for _, other in ranked)]
 
 
-def _is_plausible(form: Form, fits: Sequence[Fit | None], rivals: Sequence[Form], arguments: Sequence[str], scope: Scope) -> bool:
+def _deciding(
+    form: Form, given: Sequence[Type | None], fits: Sequence[Fit | None], rivals: Sequence[Form]
+) -> list[int]:
+    """The arguments whose types are not known well enough to choose between this form and its rivals."""
+    unclear = (n for n, fit in enumerate(fits) if fit is None and not (given[n] and "?" in form.types[n]))
+    return [n for n in unclear if any(rival.types[n] != form.types[n] for rival in rivals)]
+
+
+def _may_be(spelled: str, argument: str, scope: Scope) -> bool:
     """Among overloads, one for a special type is meant only by code that has that type about it."""
-    for index, (spelled, fit) in enumerate(zip(form.types, fits, strict=True)):
-        if fit is None and any(rival.types[index] != spelled for rival in rivals):
-            stem = spelled.rstrip("*").removeprefix("__").removeprefix("nv_").removeprefix("unsigned ").removesuffix(" int")
-            if stem == "?" or not provenance.may_involve(arguments[index], re.compile(re.escape(stem)), scope):
-                return False
-    return True
+    stem = spelled.rstrip("*").removeprefix("__").removeprefix("nv_").removeprefix("unsigned ").removesuffix(" int")
+    return stem != "?" and provenance.may_involve(argument, re.compile(re.escape(stem)), scope)
 
 
 class Call:
@@ -82,18 +83,22 @@ class Call:
         is_plain = bool(forms) and not any("..." in text for text in arguments)
         given = [resolved(scope.type_of(text), names) for text in arguments] if is_plain else []
         ranked = [
-            (form, [_fit(*triple, names) for triple in zip(arguments, given, parameter_types(form, names), strict=True)])
+            (
+                form,
+                [_fit(*triple, names) for triple in zip(arguments, given, parameter_types(form, names), strict=True)],
+            )
             for form in (forms if is_plain else ())
         ]
         ranked = _best([(form, fits) for form, fits in ranked if Fit.NONE not in fits])
         self._forms = [form for form, _ in ranked]
         # Where one form serves on every release, the others are overloads; where none does, the function changed.
         has_overloads = any(not self._declared & ~form.resolves for form in self._forms)
-        self._plausible = [
-            form
-            for form, fits in ranked
-            if not has_overloads or (self._is_limited(form) and _is_plausible(form, fits, self._forms, arguments, scope))
-        ]
+        self._plausible = []
+        for form, fits in ranked:
+            deciding = _deciding(form, given, fits, self._forms)
+            matters = self._is_limited(form) and (deciding or form.differs_below)
+            if matters and (not has_overloads or all(_may_be(form.types[n], arguments[n], scope) for n in deciding)):
+                self._plausible.append(form)
         self._subject = f"{name}({', '.join(str(kind or '...') for kind in given)})"
         if len(arguments) > 3 and len(self._forms) == len(forms):
             self._subject = f"{name} with {len(arguments)} arguments"
@@ -110,7 +115,9 @@ class Call:
         for form in self._plausible:
             spelled = f"{self._subject.partition('(')[0].partition(' ')[0]}({', '.join(form.types)}){where}"
             if form.differs_below:
-                yield Requirement("name", spelled, "may not exist", self._names.available, f"{target} is below the tables' range")
+                yield Requirement(
+                    "name", spelled, "may not exist", self._names.available, f"{target} is below the tables' range"
+                )
             elif failing := within & support & ~supports[form]:
                 yield Requirement("name", spelled, wording.of_name(supports[form], target), failing, _UNKNOWN_ARGUMENT)
 

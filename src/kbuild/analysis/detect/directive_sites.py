@@ -42,7 +42,9 @@ def requirements(run: Pass) -> Iterator[Requirement]:
         doubt = "it may hold anything; add its folder to the include folders"
         yield Requirement(MISSING_HEADER, name, "was not found", available, doubt, place.location)
     for _, place, doubt in run.skipped_headers:
-        yield Requirement("header", "this header", "may be included, and holds device code", available, doubt, place.location)
+        yield Requirement(
+            "header", "this header", "may be included, and holds device code", available, doubt, place.location
+        )
     for file, start, end, context in run.passed_over:
         for block in asm.find(file.code, start, end):
             for need in ptx_needs.of_asm(asm.template(block.literals), {}, run.target) if block.complete else ():

@@ -38,12 +38,16 @@ _ENCODINGS = {
     "CUDART_VERSION": _OF_CUDA,
     "CUB_VERSION": _OF_CUB,
     "THRUST_VERSION": _OF_CUB,
-    "CCCL_VERSION": _Encoding("2008000 for 2.8", lambda n: n >= 1_000_000 and (n % 100 == 99 or n % 1_000_000 < 30_000)),
+    "CCCL_VERSION": _Encoding(
+        "2008000 for 2.8", lambda n: n >= 1_000_000 and (n % 100 == 99 or n % 1_000_000 < 30_000)
+    ),
     "__CUDA_ARCH__": _Encoding("900 for sm_90", lambda n: 100 <= n < 3000 and n % 10 in (0, 9)),
     "__CUDACC_VER_MAJOR__": _Encoding("12 for 12.4", lambda n: n < 100),
 }
 _OPERAND = rf"\(?\s*({'|'.join(_ENCODINGS)}|[1-9][0-9]{{0,9}})[uUlL]*\b\s*\)?"
-_COMPARISON = re.compile(rf"(?:if|&&|\|\||\b(?:and|or)\b)[\s(!]*{_OPERAND}\s*(?:[<>]=?|[=!]=)\s*{_OPERAND}(?!\s*[-+*/%])")
+_COMPARISON = re.compile(
+    rf"(?:if|&&|\|\||\b(?:and|or)\b)[\s(!]*{_OPERAND}\s*(?:[<>]=?|[=!]=)\s*{_OPERAND}(?!\s*[-+*/%])"
+)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -127,9 +131,7 @@ def emptied_kernels(run: Pass, look: Callable[[str], Unit]) -> Iterator[Lint]:
             continue
         there = look(sibling)
         for kernel in empty:
-            twins = (
-                twin for twin in _functions(there, kernel.name) if twin.signature == kernel.signature
-            )
+            twins = (twin for twin in _functions(there, kernel.name) if twin.signature == kernel.signature)
             if any(twin.is_kernel and _does_something(twin, there) for twin in twins):
                 message = f"{macro} selects {sibling} alone, so on {run.target} kernel {kernel.name} does nothing"
                 fix = f"add {run.target} to the guard, or add an #else with a fallback or an #error"

@@ -42,7 +42,9 @@ def have_names(text: str, asserts: Iterable[int]) -> bool:
 def is_versioned(text: str, position: int, constants: set[str]) -> bool:
     """May the `static_assert` at this position depend on the release or the target?"""
     condition = _condition(text, position)
-    return bool(VERSION_MACRO.search(condition) or (constants and constants & words(_NEVER_A_CONSTANT.sub("", condition))))
+    return bool(
+        VERSION_MACRO.search(condition) or (constants and constants & words(_NEVER_A_CONSTANT.sub("", condition)))
+    )
 
 
 def _assert_claims(unit: Unit, position: int, paren: int, arrival: Arrival) -> Iterator[Claim]:
@@ -66,7 +68,7 @@ def asserts(unit: Unit) -> Iterator[Site]:
         if is_guarded or is_versioned(unit.text, position, constants):
             paren = syntax.skip_space(unit.text, position + len("static_assert"))
             claims = functools.partial(_assert_claims, unit, position, paren)
-            scope = unit.program.scope_at(position)
+            scope = unit.scope_at(position)
             is_decided = scope.definition.kind is not Kind.FUNCTION and not any(claims(Arrival(scope)))
             if not is_decided:
                 yield Site(position, When.INSTANTIATED, unit.names.available, claims)

@@ -13,6 +13,7 @@ from kbuild.analysis.reach import calls
 from kbuild.analysis.reach.calls import Use
 from kbuild.analysis.reach.scope import Scope
 from kbuild.cuda import wording
+from kbuild.cuda.releases import union
 
 _LAST_MEMBER = re.compile(r"(.*?)\s*(\.|->)\s*([\w$]+)", re.S)
 
@@ -35,7 +36,11 @@ def _entry(use: Use, scope: Scope, unit: Unit) -> tuple[bool, str]:
 def _claims(unit: Unit, use: Use, position: int, arrival: Arrival) -> Iterator[Claim]:
     names, scope = unit.names, arrival.scope
     is_known, path = _entry(use, scope, unit)
-    entries = [name for name in names.members[use.name] if (name == path if is_known else name.endswith(path) or path.endswith(name[name.index(".") :]))]
+    entries = [
+        name
+        for name in names.members[use.name]
+        if (name == path if is_known else name.endswith(path) or path.endswith(name[name.index(".") :]))
+    ]
     if entries and not is_known:
         records = re.compile("|".join(sorted({rf"\b{name.partition('.')[0]}\b" for name in entries})))
         statement = unit.text[unit.program.statements.start_of(unit.outline.open_brace(position)) : position]
@@ -43,18 +48,20 @@ def _claims(unit: Unit, use: Use, position: int, arrival: Arrival) -> Iterator[C
     for entry in entries[:1]:
         support = names.member(entry)
         doubt = "" if is_known else "the type of the object could not be worked out"
-        requirement = Requirement("name", entry, wording.of_name(support, names.target), names.available & ~support, doubt)
+        requirement = Requirement(
+            "name", entry, wording.of_name(support, names.target), names.available & ~support, doubt
+        )
         yield Claim(position, len(use.name), requirement)
 
 
 def find(unit: Unit, suspects: Iterable[str]) -> Iterator[Site]:
     names = unit.names
     for word in sorted({name.rpartition(".")[2] for name in suspects}):
-        risk = functools.reduce(int.__or__, (names.available & ~names.member(name) for name in names.members[word]))
+        risk = union(names.available & ~names.member(name) for name in names.members[word])
         for position in unit.outline.occurrences(word) if risk & unit.run.releases else ():
             if unit.text[max(position - 8, 0) : position].rstrip().endswith((".", "->")):
                 use = calls.use_at(unit.text, position, word)
                 claims = functools.partial(_claims, unit, use, position)
                 # Most are plainly some other type's, and need no walk to the templates that they stand in.
-                if use.arguments is None and any(claims(Arrival(unit.program.scope_at(position)))):
+                if use.arguments is None and any(claims(Arrival(unit.scope_at(position)))):
                     yield Site(position, When.INSTANTIATED, risk, claims)

@@ -10,13 +10,15 @@ from kbuild.analysis.detect import call_sites
 from kbuild.analysis.detect.call_sites import Call
 from kbuild.analysis.detect.sites import Arrival, Claim, Site, Unit, When, fixed
 from kbuild.analysis.findings import Requirement
-from kbuild.analysis.reach import calls, namespaces, syntax
+from kbuild.analysis.reach import calls, namespaces
 from kbuild.analysis.reach.calls import Use
 from kbuild.analysis.reach.definitions import CALLABLE, Definition, Kind
 from kbuild.analysis.reach.scope import Scope
 from kbuild.analysis.reach.statements import Form
 from kbuild.analysis.settings import Deprecations
+from kbuild.analysis.source import words
 from kbuild.cuda import releases, wording
+from kbuild.cuda.releases import union
 
 _INLINE = {"inline", "__inline__", "__forceinline__", "static", "constexpr", "__host__"}
 _QUALIFIED = re.compile(r"\s*::\s*([\w$]+)")
@@ -46,7 +48,13 @@ class _Occurrence:
         is_deferred = is_deferred or (self._holder.kind is Kind.VARIABLE and self._position > self._holder.body)
         if not is_deferred:
             return When.PARSED
-        return When.INSTANTIATED if self._use.arguments is not None and not self._use.joint else When.DEFINED
+        return self._when_called() if self._use.arguments is not None and not self._use.joint else When.DEFINED
+
+    def _when_called(self) -> When:
+        scope, named = self._scope, words(" ".join(self._use.arguments or ()))
+        declared = (one.type for word in named if (one := scope.local(word) or scope.parameter(word)))
+        is_dependent = self._holder.is_generic and any(map(scope.is_template_parameter, words(" ".join(declared))))
+        return When.DEPENDENT if is_dependent else When.INSTANTIATED
 
     def _absence(self) -> Iterator[Requirement]:
         names, name = self._names, self._name
@@ -61,17 +69,23 @@ class _Occurrence:
             home = names.home(name, unseen)
             reason += f"; include <{home}>" if "__" not in home and "detail" not in home else ""
             yield Requirement("name", name, reason, declared & ~maybe)
-            yield Requirement("name", name, reason, maybe & ~surely, "some header includes it under a condition")
+            yield Requirement(
+                "name", name, reason, maybe & ~surely, "it may be declared there in part, or under a condition"
+            )
 
     def _deprecation(self) -> Requirement:
         """The device pass reports only what device functions declare and call; the rest is the host compiler's."""
         unit, use = self._unit, self._use
         where = self._names.deprecated(self._name) & self._names.presence(self._name).maybe
-        declares = _DECLARES.match(unit.text, use.end) and unit.program.variables.open_parenthesis(self._position) is None
+        declares = (
+            _DECLARES.match(unit.text, use.end) and unit.program.variables.open_parenthesis(self._position) is None
+        )
         is_reported = self._is_code and unit.runs_on_device(self._holder) and (declares or use.arguments is not None)
         is_fatal = unit.run.settings.deprecations is Deprecations.FAIL and not unit.run.tunes_diagnostics
         is_silenced = any("DEPRECAT" in name for name in unit.run.environment.own)
-        doubt = "" if is_reported and is_fatal and not is_silenced else "the warning may not be given, or not be an error"
+        doubt = (
+            "" if is_reported and is_fatal and not is_silenced else "the warning may not be given, or not be an error"
+        )
         reason = f"is deprecated in CUDA {releases.describe(where)}, and warnings are errors"
         return Requirement("name", self._name, reason, where, doubt)
 
@@ -82,25 +96,32 @@ class _Occurrence:
         arguments = arrival.scope.arguments(self._use.template_arguments or "")
         makes_object = self._is_code and _DECLARES.match(self._unit.text, self._use.end)
         for found in call_sites.of_specialisation(self._name, arguments, self._names):
-            yield self._claim(found if makes_object else found._replace(doubt=found.doubt or "it may never be instantiated"))
+            yield self._claim(
+                found if makes_object else found._replace(doubt=found.doubt or "it may never be instantiated")
+            )
 
     def _depending_on_types(self, when: When, claims: Callable[[Arrival], Iterable[Claim]]) -> Iterator[Site]:
         """What cannot fail whatever the template's arguments are needs no walk."""
-        risk = call_sites.union(claim.requirement.fails_on for claim in claims(Arrival(self._scope)))
+        risk = union(claim.requirement.fails_on for claim in claims(Arrival(self._scope)))
         yield from [Site(self._position, when, risk, claims)] if risk else ()
 
     def _call_sites(self) -> Iterator[Site]:
         judged = functools.partial(functools.partial, self._of_call)
-        yield from self._depending_on_types(When.INSTANTIATED, judged(Call.to_resolve))
+        yield from self._depending_on_types(self._when_called(), judged(Call.to_resolve))
         if not self._is_code:
             return
         specifiers = self._unit.program.specifiers(self._holder)
         if self._unit.runs_on_device(self._holder) or any("__device__" in header for header in self._lambdas()):
             # nvcc looks at the calls of every device function that is visible outside the unit.
-            is_visible = not (specifiers & _INLINE or self._holder.record or self._holder.is_anonymous or self._lambdas())
-            yield from self._depending_on_types(When.INSTANTIATED if is_visible and not self._holder.is_generic else When.EMITTED, judged(Call.on_device))
+            is_visible = not (
+                specifiers & _INLINE or self._holder.record or self._holder.is_anonymous or self._lambdas()
+            )
+            yield from self._depending_on_types(
+                When.INSTANTIATED if is_visible and not self._holder.is_generic else When.EMITTED,
+                judged(Call.on_device),
+            )
         else:
-            yield from self._depending_on_types(When.INSTANTIATED, judged(Call.on_host))
+            yield from self._depending_on_types(When.DEPENDENT, judged(Call.on_host))
 
     def sites(self) -> Iterator[Site]:
         names, name, use = self._names, self._name, self._use
@@ -117,12 +138,17 @@ class _Occurrence:
         if use.arguments is None:
             return
         forms = [form for form in names.forms(name) if len(form.types) == len(use.arguments)]
-        limits = (self._unit.run.releases & ~(form.resolves & form.on_device & form.on_host) or form.differs_below for form in forms)
+        limits = (
+            self._unit.run.releases & ~(form.resolves & form.on_device & form.on_host) or form.differs_below
+            for form in forms
+        )
         if use.template_arguments is None and any(limits):
             yield from self._call_sites()
         support = names.assembles(name, len(use.arguments))
         if failing := names.presence(name).maybe & ~support:
-            requirement = Requirement("name", name, wording.of_name(support & names.presence(name).maybe, names.target), failing)
+            requirement = Requirement(
+                "name", name, wording.of_name(support & names.presence(name).maybe, names.target), failing
+            )
             yield fixed(self._position, When.EMITTED, self._claim(requirement), requirement)
 
 
@@ -136,7 +162,9 @@ def _is_own(use: Use, scope: Scope) -> bool:
     others = [one for one in found.definitions if one.name_at != scope.position - 1]
     if others and use.arguments is not None and all(one.kind in CALLABLE for one in others):
         return bool(calls.callees(use, scope))
-    return bool(others) and (found.is_sure or not use.joint or not set(namespaces.path_of(use.holder)) & set(namespaces.EXTERNAL))
+    return bool(others) and (
+        found.is_sure or not use.joint or not set(namespaces.path_of(use.holder)) & set(namespaces.EXTERNAL)
+    )
 
 
 def _meaning(use: Use, scope: Scope, unit: Unit) -> str | None:
@@ -174,15 +202,23 @@ def _doubt_about(name: str, use: Use, unit: Unit) -> str:
 def _redefinition(definition: Definition, unit: Unit) -> Iterator[Site]:
     """A stand-in for something that newer toolkits define themselves."""
     name, names = definition.name, unit.names
-    if definition.namespace or definition.record or definition.is_anonymous or definition.qualifier or definition.template is not None:
+    if (
+        definition.namespace
+        or definition.record
+        or definition.is_anonymous
+        or definition.qualifier
+        or definition.template is not None
+    ):
         return
     clash, doubt = names.presence(name).surely & unit.names.sight.of_homes(names.sight.homes(name)).surely, ""
     if definition.kind is Kind.FUNCTION and "__device__" in definition.specifiers:
-        scope = unit.program.scope_at(definition.name_at)
+        scope = unit.scope_at(definition.name_at)
         kinds = [call_sites.resolved(scope.type(parameter.type), names) for parameter in definition.parameters]
-        forms = [form for form in names.forms(name) if call_sites.parameter_types(form, names) == kinds and None not in kinds]
+        forms = [
+            form for form in names.forms(name) if call_sites.parameter_types(form, names) == kinds and None not in kinds
+        ]
         if names.forms(name):
-            clash &= call_sites.union(form.resolves for form in forms)
+            clash &= union(form.resolves for form in forms)
         if not names.forms(name) or any(form.differs_below for form in forms):
             doubt = "it may be another overload"
     elif definition.kind is not Kind.RECORD or names.meaning(name) not in ("struct", "class"):
@@ -212,7 +248,7 @@ def find(unit: Unit, suspects: Set[str]) -> Iterator[Site]:
     for position, word in _positions(unit, suspects):
         if word in unit.run.environment.own or unit.text[position - 1] == ".":
             continue
-        use, scope = calls.use_at(unit.text, position, word), unit.program.scope_at(position + 1)
+        use, scope = calls.use_at(unit.text, position, word), unit.scope_at(position + 1)
         name = _meaning(use, scope, unit)
         if name is None or name not in suspects:
             continue

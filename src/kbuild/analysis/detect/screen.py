@@ -16,8 +16,8 @@ from kbuild.analysis.preprocess.directives import Pass
 from kbuild.analysis.preprocess.expansion import Expansion
 from kbuild.analysis.preprocess.macros import Macro
 from kbuild.analysis.reach import syntax
-from kbuild.analysis.source import STRING, words
 from kbuild.analysis.settings import Settings
+from kbuild.analysis.source import STRING, words
 from kbuild.cuda.names import Names
 
 _FIRST_WORD = re.compile(r"[.:]")
@@ -47,7 +47,9 @@ def suspects(run: Pass, made_words: Set[str] = frozenset()) -> Suspects:
         found.update(file.summaries[toolkit])
     # A member needs its struct to be named somewhere, and a qualified name its namespace.
     firsts = {name: _FIRST_WORD.split(name, maxsplit=1)[0] for name in found}
-    present = {word for word in set(firsts.values()) if word in extra or any(word in file.words for file in run.files.values())}
+    present = {
+        word for word in set(firsts.values()) if word in extra or any(word in file.words for file in run.files.values())
+    }
     found = {name for name in found if firsts[name] in present}
     return Suspects(
         {name for name in found if "." not in name and toolkit.risk(name) & run.releases},
@@ -63,9 +65,10 @@ def _words_of_flags(settings: Settings) -> set[str]:
 @functools.lru_cache(maxsize=1 << 14)
 def _hides_code(macro: Macro) -> bool:
     body = macro.body
-    return any(mark in body for mark in ("asm", "##", "static_assert", '"q"', '"C"', "__cluster", "__launch", "__block", "maxnreg")) or bool(
-        language_sites.VERSION_MACRO.search(body)
-    )
+    return any(
+        mark in body
+        for mark in ("asm", "##", "static_assert", '"q"', '"C"', "__cluster", "__launch", "__block", "maxnreg")
+    ) or bool(language_sites.VERSION_MACRO.search(body))
 
 
 class _Text:

@@ -16,18 +16,20 @@ from kbuild.analysis.reach import evaluate
 from kbuild.analysis.reach.definitions import Definition, Kind
 from kbuild.analysis.reach.flow import CLOSED, Answer, Path
 from kbuild.analysis.reach.outline import Outline
-from kbuild.analysis.reach.scope import Program, Scope
+from kbuild.analysis.reach.program import Program
+from kbuild.analysis.reach.scope import Scope, scope_at
 from kbuild.analysis.reach.walk import SMALL_UNIT, Visit, Walk
 from kbuild.analysis.settings import Deprecations
 from kbuild.analysis.source import words
 from kbuild.cuda import names
-from kbuild.cuda.releases import ReleaseSet
+from kbuild.cuda.releases import ReleaseSet, union
 
 
 class When(enum.Enum):
     PARSED = "any live text counts"
     DEFINED = "the body of a template counts once it is instantiated, discarded branches and all"
-    INSTANTIATED = "a branch of a template counts only once it is instantiated"
+    INSTANTIATED = "a branch of a template counts once it is instantiated, and may count before"
+    DEPENDENT = "it depends on a template's arguments, so a discarded branch does not count"
     CALLED = "a function that a kernel calls counts, whatever its branches"
     EMITTED = "only code that a kernel reaches counts"
 
@@ -101,10 +103,17 @@ class Unit:
                 pending += fresh
         return found
 
-    def runs_on_device(self, definition: Definition) -> bool:
-        return definition.kind is Kind.FUNCTION and bool(self.program.specifiers(definition) & {"__device__", "__global__"})
+    def scope_at(self, position: int) -> Scope:
+        return scope_at(self.program, position)
 
-    def judge(self, sites: Iterable[Site], ruled_out: ReleaseSet | None, doubts: Doubts) -> list[tuple[Requirement, int]]:
+    def runs_on_device(self, definition: Definition) -> bool:
+        return definition.kind is Kind.FUNCTION and bool(
+            self.program.specifiers(definition) & {"__device__", "__global__"}
+        )
+
+    def judge(
+        self, sites: Iterable[Site], ruled_out: ReleaseSet | None, doubts: Doubts
+    ) -> list[tuple[Requirement, int]]:
         """The requirements of the sites that count, each with its offset.
 
         A site that could add nothing to `ruled_out`, or to what others rule out, is skipped. With None, none is.
@@ -123,7 +132,9 @@ class _Judgement:
     def _is_moot(self, site: Site) -> bool:
         if self._ruled_out is None:
             return False
-        return site.key in self._witnessed or bool(site.risk and not site.risk & self._unit.run.releases & ~self._ruled_out)
+        return site.key in self._witnessed or bool(
+            site.risk and not site.risk & self._unit.run.releases & ~self._ruled_out
+        )
 
     def _placed(self, claims: Iterable[Claim], doubt: str, chain: tuple[str, ...]) -> Iterator[tuple[Requirement, int]]:
         for offset, length, requirement in claims:
@@ -148,7 +159,7 @@ class _Judgement:
         for site in sites:
             if self._is_moot(site):
                 continue
-            scope = self._unit.program.scope_at(site.position)
+            scope = self._unit.scope_at(site.position)
             holder = scope.definition
             is_code = holder.kind is Kind.FUNCTION and site.position >= holder.body
             doubt = self._unit.expansion.doubtful_macro(site.position, site.position + 1)
@@ -163,7 +174,9 @@ class _Judgement:
             if self._ruled_out is not None and not self._unit.run.releases & ~self._ruled_out:
                 break
         for emitted, places in waiting.items():
-            if pending := {at: left for at, listed in places.items() if (left := [s for s in listed if not self._is_moot(s)])}:
+            if pending := {
+                at: left for at, listed in places.items() if (left := [s for s in listed if not self._is_moot(s)])
+            }:
                 self._follow(pending, emitted=emitted)
         return self._found
 
@@ -193,7 +206,7 @@ class _Judgement:
             sites = waiting[position] = [site for site in waiting[position] if not self._is_moot(site)]
             if visit.path.doubt and position in doubted and all(site.key is not None for site in sites):
                 return True
-            has_branches = any(site.when in (When.INSTANTIATED, When.EMITTED) for site in sites)
+            has_branches = any(site.when not in (When.DEFINED, When.CALLED) for site in sites)
             path = walk.path_to(scope, position, visit, emitted=emitted).settled() if has_branches else CLOSED
             if path.answer is not Answer.NO:
                 doubted.add(position)
@@ -205,12 +218,12 @@ class _Judgement:
             return not sites
 
         def is_all_in_doubt() -> bool:
-            doubtful = functools.reduce(int.__or__, (requirement.fails_on for requirement, _ in self._found), 0)
+            doubtful = union(requirement.fails_on for requirement, _ in self._found)
             return not any(site.risk & unit.run.releases & ~doubtful for sites in waiting.values() for site in sites)
 
         # A large unit is not walked again for each class of releases, only to come to the same doubts.
         for position in list(waiting) if self._doubts and len(unit.text) > SMALL_UNIT else ():
             if earlier := self._doubts.get(place_of(position)):
                 for site in waiting.pop(position):
-                    self._record(site, site.claims(Arrival(unit.program.scope_at(position))), *earlier)
+                    self._record(site, site.claims(Arrival(unit.scope_at(position))), *earlier)
         walk.explore(waiting, hear, is_all_in_doubt)

@@ -20,7 +20,9 @@ _OF_DEPENDENCIES = tuple(folder.rstrip("/").upper() for folder in TVM_FFI_HEADER
 @functools.lru_cache(maxsize=256)
 def _before_the_first_line(settings: Settings, target: str) -> dict[str, Macro | None]:
     result = dict(predefined.of_compilers(target))
-    result.update((definition.partition(" ")[0], predefined.from_table(definition)) for definition in settings.predefined)
+    result.update(
+        (definition.partition(" ")[0], predefined.from_table(definition)) for definition in settings.predefined
+    )
     result.update(dict.fromkeys(settings.not_predefined))
     return result
 

@@ -13,8 +13,16 @@ from kbuild.cuda.releases import ReleaseSet
 from kbuild.cuda.sight import Sight
 
 # The preprocessor has these built in, so no listing shows them.
-_BUILT_IN = ("__has_include", "__has_include_next", "__has_cpp_attribute", "__has_attribute", "__has_builtin")
-_BUILT_IN += ("__FILE__", "__LINE__", "__COUNTER__")
+_BUILT_IN = (
+    "__has_include",
+    "__has_include_next",
+    "__has_cpp_attribute",
+    "__has_attribute",
+    "__has_builtin",
+    "__FILE__",
+    "__LINE__",
+    "__COUNTER__",
+)
 _HOST_VERSION = re.compile(r"__GNU[CG]_|__GLIBC|_GLIBCXX|__GXX_ABI")
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from kbuild.analysis.reach import syntax, typeset, values
 from kbuild.analysis.reach.definitions import CALLABLE, Definition, Kind, Parameter
-from kbuild.analysis.reach.scope import Found, Instance, Scope, same_parameters
+from kbuild.analysis.reach.program import same_parameters
+from kbuild.analysis.reach.scope import Found, Instance, Scope
 from kbuild.analysis.reach.typeset import Argument, Bindings, Fit, Type
 from kbuild.analysis.source import words
 from kbuild.cuda import catalog, types
@@ -92,7 +93,10 @@ def in_view(use: Use, scope: Scope, holder: Type | None = None) -> Found:
     others = [one for one in others if one.template != "" or one not in found.definitions]
     if not others or not found.is_sure:
         return found
-    if all((kind := scope.type_of(text)) and not kind.definition and types.is_arithmetic(kind.name) for text in use.arguments):
+    if all(
+        (kind := scope.type_of(text)) and not kind.definition and types.is_arithmetic(kind.name)
+        for text in use.arguments
+    ):
         return found._replace(definitions=[one for one in found.definitions if one not in others])
     return Found(list(dict.fromkeys((*found.definitions, *others))), {}, False)
 
@@ -101,9 +105,14 @@ def _is_twin(one: Definition, other: Definition, scope: Scope) -> bool:
     """Do these declare one function?"""
     if other.kind not in CALLABLE or Kind.PROTOTYPE not in (one.kind, other.kind) or not same_parameters(one, other):
         return False
-    own = [len(f.template_parameters) - len(o.template_parameters if f.qualifier and (o := scope.program.owner(f)) else ()) for f in (one, other)]
+    own = [
+        len(f.template_parameters) - len(o.template_parameters if f.qualifier and (o := scope.program.owner(f)) else ())
+        for f in (one, other)
+    ]
     spaces = scope.program.namespaces
-    is_alike = own[0] == own[1] and one.specialises == other.specialises and ("const" in one.tail) == ("const" in other.tail)
+    is_alike = (
+        own[0] == own[1] and one.specialises == other.specialises and ("const" in one.tail) == ("const" in other.tail)
+    )
     return is_alike and spaces.of(one) == spaces.of(other)
 
 
@@ -116,7 +125,10 @@ def _functions(found: Found, scope: Scope) -> list[tuple[Definition, list[Parame
         if twin is None:
             result.append((function, list(function.parameters)))
         else:
-            twin[:] = [one._replace(default=one.default or other.default) for one, other in zip(twin, function.parameters, strict=True)]
+            twin[:] = [
+                one._replace(default=one.default or other.default)
+                for one, other in zip(twin, function.parameters, strict=True)
+            ]
     return result
 
 
@@ -175,7 +187,9 @@ def _fit(text: str, given: Type | None, wanted: Type | None, scope: Scope) -> Fi
     for kind in (given, wanted):
         instance = scope.instance(kind)
         members = scope.program.outline.members(instance.record) if instance else []
-        if not kind.is_built_in and (not instance or instance.record.signature or any(one.kind in CALLABLE for one in members)):
+        if not kind.is_built_in and (
+            not instance or instance.record.signature or any(one.kind in CALLABLE for one in members)
+        ):
             return None
     return Fit.NONE if typeset.same(given.plain, wanted.plain) is False else None
 
@@ -200,7 +214,10 @@ def _best(candidates: list[_Candidate]) -> list[_Candidate]:
 def _specialised(callee: Callee, specials: Sequence[Definition], scope: Scope) -> list[Callee]:
     """An explicit specialisation that fits replaces its template."""
     template = callee.definition
-    arguments = [one if isinstance(one := callee.bindings.get(p.name), Type | values.Constant) else None for p in template.template_parameters]
+    arguments = [
+        one if isinstance(one := callee.bindings.get(p.name), Type | values.Constant) else None
+        for p in template.template_parameters
+    ]
     unclear = []
     for special in specials if template.template else ():
         if len(special.parameters) != len(template.parameters):
@@ -208,9 +225,9 @@ def _specialised(callee: Callee, specials: Sequence[Definition], scope: Scope) -
         ours, theirs = scope.inside(template, callee.bindings), scope.inside(special, {})
         written = theirs.arguments(special.specialises or "")
         alike = [typeset.same(*pair) for pair in zip(written, arguments, strict=False)]
-        for one, other in zip(template.parameters, special.parameters, strict=True):
-            if "".join(one.type.split()) != "".join(other.type.split()):
-                kinds = (ours.type(one.type), theirs.type(other.type))
+        for general, own in zip(template.parameters, special.parameters, strict=True):
+            if "".join(general.type.split()) != "".join(own.type.split()):
+                kinds = (ours.type(general.type), theirs.type(own.type))
                 alike.append(typeset.same(*(kind and kind.plain for kind in kinds)))
         if all(alike) and (len(written) == len(arguments) or len(alike) >= len(arguments)):
             return [callee._replace(definition=special)]
@@ -245,22 +262,37 @@ def choose(found: Found, use: Use, scope: Scope, given: Sequence[Type | None] | 
         inner = scope.inside(function, bindings)
         has_pack = any("..." in text for text in (*arguments, function.signature))
         pairs = zip(arguments, given, function.parameters, strict=False)
-        fits = [None if has_pack else _fit(text, kind, kind and inner.type(one.type), scope) for text, kind, one in pairs]
+        fits = [
+            None if has_pack else _fit(text, kind, kind and inner.type(one.type), scope) for text, kind, one in pairs
+        ]
         is_enabled = _is_enabled(function, inner) if len(general) > 1 else True
         if Fit.NONE not in fits and is_enabled is not False:
             candidates.append(_Candidate(function, bindings, fits + [None] * has_pack, bool(is_enabled)))
     if not candidates and not is_shared:
         # The code is taken to be well-formed, so it is our reading that is wrong.
-        return [Callee(one, {}, f"no overload of `{use.name}` was seen to fit") for one, _ in functions if found.is_sure]
+        return [
+            Callee(one, {}, f"no overload of `{use.name}` was seen to fit") for one, _ in functions if found.is_sure
+        ]
     candidates = _best(candidates) if use.arguments is not None else candidates
     doubt = f"`{use.name}` is overloaded" if len(candidates) > 1 else ""
-    is_exact = bool(candidates) and bool(arguments) and candidates[0].fits[0] is Fit.EXACT and not candidates[0].function.template
+    is_exact = (
+        bool(candidates)
+        and bool(arguments)
+        and candidates[0].fits[0] is Fit.EXACT
+        and not candidates[0].function.template
+    )
     if not found.is_sure or (is_shared and not is_exact):
         doubt = f"`{use.name}` may name another function"
-    return [callee for one in candidates for callee in _specialised(Callee(one.function, one.bindings, doubt), specials, scope)]
+    return [
+        callee
+        for one in candidates
+        for callee in _specialised(Callee(one.function, one.bindings, doubt), specials, scope)
+    ]
 
 
-def _bound(function: Definition, of_class: Bindings, explicit: Sequence[Argument], given: Sequence[Type | None], scope: Scope) -> Bindings:
+def _bound(
+    function: Definition, of_class: Bindings, explicit: Sequence[Argument], given: Sequence[Type | None], scope: Scope
+) -> Bindings:
     owner = scope.program.owner(function)
     known = {name: of_class.get(name) for name in (scope.program.template_parameters(owner) if owner else ())}
     if not function.template:

@@ -56,7 +56,7 @@ class Element(NamedTuple):
     """`*p` and `p->x` are element "0"."""
 
     holder: Node
-    index: str
+    subscript: str
 
 
 class Call(NamedTuple):

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from kbuild.analysis.reach import history, syntax, values
 from kbuild.analysis.reach.definitions import Definition, Kind
-from kbuild.analysis.reach.scope import Program, Scope
-from kbuild.analysis.reach.statements import LOOPS, Form, Statement
+from kbuild.analysis.reach.program import Program
+from kbuild.analysis.reach.scope import Scope
+from kbuild.analysis.reach.statements import LOOPS, Form, Statement, holding
 from kbuild.analysis.reach.values import FALSE, TRUE, Constant, Term, Value
 
 _TRAPS = ("__trap", "__builtin_trap", "__builtin_unreachable", "__assert_fail", "__assertfail", "abort", "exit")
@@ -114,13 +115,13 @@ class Flow:
         """The condition that control gets from `start` to `end`, both directly in `holder`."""
         result: Value = TRUE
         jumps = [jump for jump in self._jumps_between(scope, start, end) if jump[1] not in caught]
-        for child in self._statements.children(holder):
+        children = self._statements.children(holder)
+        for child in children:
             if start <= child.start and child.end <= end and (jumps or child.form in LOOPS):
                 result = values.both(result, self._past(child, scope, caught))
         for position, name in jumps:
-            if not any(child.start <= position < child.end for child in self._statements.children(holder)):
-                if self._statements.end_of(position) <= end:
-                    result = values.both(result, self._past_jump(position, name, scope))
+            if holding(children, position) is None and self._statements.end_of(position) <= end:
+                result = values.both(result, self._past_jump(position, name, scope))
         return result
 
     def _past(self, statement: Statement, scope: Scope, caught: tuple[str, ...]) -> Value:
@@ -148,9 +149,19 @@ class Flow:
     def _in_switch(self, switch: Statement, position: int, scope: Scope) -> Value:
         body = switch.branches[0]
         children, selector = self._statements.children(body), history.condition_of(switch, scope)
-        labels = [label for label in _CASE.finditer(self._text, body.start, body.end) if not any(child.start <= label.start() < child.end for child in children)]
-        matches = {label: values.binary("==", selector, scope.at(label.start()).value(label[1])) for label in labels if label[1]}
-        default = values.negated(functools.reduce(values.either, matches.values(), FALSE))
+        labels = [
+            label
+            for label in _CASE.finditer(self._text, body.start, body.end)
+            if holding(children, label.start()) is None
+        ]
+        matches = {
+            label: values.binary("==", selector, scope.at(label.start()).value(label[1]))
+            for label in labels
+            if label[1]
+        }
+        default: Value = TRUE
+        for match in matches.values():
+            default = values.both(default, values.negated(match))
         result: Value = FALSE
         before = [label for label in labels if label.end() <= position]
         for label, end in zip(before, [*(label.start() for label in before[1:]), position], strict=False):
@@ -229,7 +240,11 @@ class Flow:
                 if re.search(r"\b(?:struct|class|catch)\b", self._text[self._statements.start_of(start) : start]):
                     path = path.doubting("it is in a local class or a handler")
             if inner not in statement.branches:
-                if statement.form is Form.FOR and folding is not Folding.NONE and self._text.count(";", statement.header[0], position) > 1:
+                if (
+                    statement.form is Form.FOR
+                    and folding is not Folding.NONE
+                    and self._text.count(";", statement.header[0], position) > 1
+                ):
                     path = path.doubting("it is in the step of a loop")
                 if folding is not Folding.NONE and not statement.branches and not (outer and outer.form is Form.SWITCH):
                     end = inner.start if inner else position

@@ -35,16 +35,20 @@ class _Variable(NamedTuple):
 def is_stored_to(name: str, scope: Scope) -> bool:
     """May the compiler know what is behind this name, from a store before this place?"""
     changes = scope.program.variables.changes(scope.definition, name, scope.local(name))
-    stores = [change.position for change in changes if change.effect is Effect.STORES and change.position < scope.position]
+    stores = [
+        change.position for change in changes if change.effect is Effect.STORES and change.position < scope.position
+    ]
     return bool(stores) and not _BARRIER.search(scope.program.text, stores[-1], scope.position)
 
 
-def element_of(name: str, part: str, kind: str, scope: Scope) -> Value:
+def element_of(name: str, local: Local, part: str, kind: str, scope: Scope) -> Value:
     """`name[1]` of a local array that is only ever used with numbers for subscripts."""
-    local, text = scope.local(name), scope.program.text
-    if local is None or "[" not in local.type or _is_out_of_sight(local.type) or "extern" in local.type:
+    text = scope.program.text
+    if _is_out_of_sight(local.type):
         return None
-    uses = (use for use in scope.program.variables.uses(scope.definition, name) if local.position < use < scope.position)
+    uses = (
+        use for use in scope.program.variables.uses(scope.definition, name) if local.position < use < scope.position
+    )
     if not all(_NUMBERED.match(text, use + len(name)) for use in uses):
         return None
     changes = [one for one in scope.program.variables.changes(scope.definition, name, local) if one.part in (part, "")]
@@ -57,13 +61,17 @@ def element_of(name: str, part: str, kind: str, scope: Scope) -> Value:
 def is_written_anywhere(variable: Definition, scope: Scope) -> bool:
     program = scope.program
     holders = {program.outline.at(position) for position in program.outline.occurrences(variable.name)}
-    functions = (one for one in holders if one and one.kind is Kind.FUNCTION and one.specifiers & {"__device__", "__global__"})
+    functions = (
+        one for one in holders if one and one.kind is Kind.FUNCTION and one.specifiers & {"__device__", "__global__"}
+    )
     return any(program.variables.changes(function, variable.name, None) for function in functions)
 
 
 def _initial(name: str, local: Local | None, kind: str | None, scope: Scope) -> Value:
     if local is None:
-        return values.free((scope.definition, name), kind) if scope.definition.is_kernel and kind else _bound(name, scope)
+        return (
+            values.free((scope.definition, name), kind) if scope.definition.is_kernel and kind else _bound(name, scope)
+        )
     if _is_shared_array(local.type):
         return values.free("shared memory", POINTER, range(1024, 1025))
     if local.initialiser is None or "[" in local.type:
@@ -87,8 +95,15 @@ def _counter(name: str, first: Value, loop: Statement, changes: list[Change], sc
     text = scope.program.text
     parts = text[slice(*loop.header)].split(";")
     step = _STEP.fullmatch(parts[-1].replace(name, "@"))
-    is_plain = len(parts) == 3 and len(changes) == 1 and _BOUND.fullmatch(parts[1]) and syntax.NAME.findall(parts[1]).count(name) == 1
-    ways_out = (at for word in ("break", "return", "goto") for at in scope.program.variables.uses(scope.definition, word))
+    is_plain = (
+        len(parts) == 3
+        and len(changes) == 1
+        and _BOUND.fullmatch(parts[1])
+        and syntax.NAME.findall(parts[1]).count(name) == 1
+    )
+    ways_out = (
+        at for word in ("break", "return", "goto") for at in scope.program.variables.uses(scope.definition, word)
+    )
     if not step or not is_plain or "@" in (step[4] or "") or any(loop.start < at < loop.end for at in ways_out):
         return values.on_some_run(first)
     is_rising = (step[1] or step[2] or step[3])[0] == "+"
@@ -97,7 +112,9 @@ def _counter(name: str, first: Value, loop: Statement, changes: list[Change], sc
     if first is None or not isinstance(size, Constant) or size.number <= 0 or runs_away:
         return values.on_some_run(first)
     trips = _trips(loop, scope)
-    return values.converted(values.binary("+" if is_rising else "-", first, values.binary("*", trips, size)), first.kind)
+    return values.converted(
+        values.binary("+" if is_rising else "-", first, values.binary("*", trips, size)), first.kind
+    )
 
 
 def _assigned(variable: _Variable, change: Change, innermost: Statement, scope: Scope) -> Value:
@@ -164,8 +181,12 @@ def _of_variable(variable: _Variable, changes: list[Change], scope: Scope) -> Va
         return None
     # A loop's step comes after its body.
     steps = [range(program.text.rfind(";", *one.header), one.header[1]) for one in around if one.form is Form.FOR]
-    before = [one for one in changes if one.position < scope.position and not any(one.position in step for step in steps)]
-    if any(one.effect in (Effect.ESCAPES, Effect.STORES) for one in before) or program.variables.uses(scope.definition, "goto"):
+    before = [
+        one for one in changes if one.position < scope.position and not any(one.position in step for step in steps)
+    ]
+    if any(one.effect in (Effect.ESCAPES, Effect.STORES) for one in before) or program.variables.uses(
+        scope.definition, "goto"
+    ):
         return None
     if before and any(one.form is Form.SWITCH and one.start < before[-1].position for one in around):
         return None
@@ -179,7 +200,11 @@ def _of_variable(variable: _Variable, changes: list[Change], scope: Scope) -> Va
     else:
         value = _initial(name, local, kind, scope)
     for loop in around:
-        if loop.form in LOOPS and loop.start > declared_at and any(loop.start < one.position < loop.end for one in changes):
+        if (
+            loop.form in LOOPS
+            and loop.start > declared_at
+            and any(loop.start < one.position < loop.end for one in changes)
+        ):
             value = values.chosen(values.binary("==", _trips(loop, scope), Constant(0)), value, None)
     return value
 
@@ -197,7 +222,14 @@ def value_of(name: str, local: Local | None, scope: Scope) -> Value:
     is_entering = local and local.statement and scope.bindings.get(_ENTERING) == Constant(local.statement.start)
     if _ENTERING in scope.bindings and not is_entering:
         scope = scope._replace(bindings={key: bound for key, bound in scope.bindings.items() if key != _ENTERING})
-    key = (value_of, scope.definition, name, local and local.position, bool(changes) and scope.position, *scope.bindings.items())
+    key = (
+        value_of,
+        scope.definition,
+        name,
+        local and local.position,
+        bool(changes) and scope.position,
+        *scope.bindings.items(),
+    )
     known = scope.program.remembered
     if key not in known:
         kind = scope.type_of(name)

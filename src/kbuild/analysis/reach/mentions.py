@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Iterator
 
 from kbuild.analysis.reach import syntax
 from kbuild.analysis.reach.definitions import CALLABLE, Definition, Kind
-from kbuild.analysis.reach.scope import Program
+from kbuild.analysis.reach.program import Program
 from kbuild.analysis.source import words
 
 _DEEPEST = 120
@@ -40,7 +40,9 @@ class Mentions:
             if "template" in part.masked:
                 if _EXPLICIT not in part.summaries:
                     part.summaries[_EXPLICIT] = [match.end() for match in _EXPLICIT.finditer(part.masked)]
-                found |= {syntax.last_name(text[start + at : text.find(";", start + at)]) for at in part.summaries[_EXPLICIT]}
+                found |= {
+                    syntax.last_name(text[start + at : text.find(";", start + at)]) for at in part.summaries[_EXPLICIT]
+                }
         return found
 
     def holders(self, name: str) -> Iterator[tuple[Definition, int]]:
@@ -92,7 +94,9 @@ class Mentions:
         if definition.kind is Kind.RECORD:
             yield from self._classes_in(definition.specialises or "", definition)
             # `struct { } x;` is used through `x`.
-            if definition.name and self._outline.text.startswith(";", syntax.skip_space(self._outline.text, definition.end)):
+            if definition.name and self._outline.text.startswith(
+                ";", syntax.skip_space(self._outline.text, definition.end)
+            ):
                 yield definition.name
         elif definition.kind in CALLABLE:
             if definition.class_name and definition.class_name in self._instantiated_whole:
@@ -102,7 +106,10 @@ class Mentions:
             elif not definition.class_name:
                 yield from self._classes_in(", ".join(one.type for one in definition.parameters), definition)
         elif definition.kind is Kind.VARIABLE:
-            is_constant = definition.specifiers & {"const", "constexpr"} and not definition.specifiers & {"__device__", "__constant__"}
+            is_constant = definition.specifiers & {"const", "constexpr"} and not definition.specifiers & {
+                "__device__",
+                "__constant__",
+            }
             if (is_constant or definition.template) and (not owner or "static" in definition.specifiers):
                 yield definition.name
         elif definition.kind in (Kind.ALIAS, Kind.ENUMERATOR):

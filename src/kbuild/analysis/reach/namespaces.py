@@ -71,7 +71,8 @@ class Namespaces:
         return [
             one
             for one in openings
-            if one.position < position and (position < one.end or (one.end < 0 and here[: len(one.within)] == one.within))
+            if one.position < position
+            and (position < one.end or (one.end < 0 and here[: len(one.within)] == one.within))
         ]
 
     def meanings(self, qualifier: Path, here: Path, position: int, steps: int = _MOST_STEPS) -> list[Path]:
@@ -84,7 +85,9 @@ class Namespaces:
                 aliases = [alias for alias in earlier if alias.within[-1:] == qualifier[index - 1 : index]]
             else:
                 aliases = self._in_force(earlier, here, position)
-                aliases = aliases or [one for one in earlier if one.end < 0 and one.within in self.opened(here, position)]
+                aliases = aliases or [
+                    one for one in earlier if one.end < 0 and one.within in self.opened(here, position)
+                ]
             if aliases:
                 alias = aliases[-1]
                 found = self.meanings(path_of(alias.target), alias.within, alias.position, steps - 1)
@@ -129,7 +132,11 @@ class Namespaces:
         for one in self.free(name):
             is_scoped = one.kind is Kind.ENUMERATOR and one.of_type and one.of_type.specifiers & {"class", "struct"}
             if self.of(one) in paths and not is_scoped:
-                named = self.find(path_of(one.signature), one.namespace, one.start, steps - 1) if one.kind is Kind.USING else []
+                named = (
+                    self.find(path_of(one.signature), one.namespace, one.start, steps - 1)
+                    if one.kind is Kind.USING
+                    else []
+                )
                 found += named or [one]
         return found
 

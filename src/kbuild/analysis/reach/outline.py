@@ -117,7 +117,11 @@ class Outline:
         if name not in self._named:
             found, done = [], 0
             for position in self.occurrences(name):
-                if position >= done and self._may_declare(position, name) and (declared := self.declaration_at(position)):
+                if (
+                    position >= done
+                    and self._may_declare(position, name)
+                    and (declared := self.declaration_at(position))
+                ):
                     found += [one for one in declared if one.name_at == position and one.name == name]
                     if declared[0].kind is Kind.FUNCTION and position >= declared[0].name_at:
                         done = declared[0].end
@@ -132,7 +136,9 @@ class Outline:
     def qualified(self, class_name: str) -> list[Definition]:
         """What is defined as `class_name::member`."""
         if (key := f"{class_name}::") not in self._named:
-            heads = (at for at in self.occurrences(class_name) if _AFTER_QUALIFIER.match(self.text, at + len(class_name)))
+            heads = (
+                at for at in self.occurrences(class_name) if _AFTER_QUALIFIER.match(self.text, at + len(class_name))
+            )
             found = (one for at in heads if (one := self.at(at)) and at < one.name_at and one.qualifier)
             self._named[key] = [one for one in dict.fromkeys(found) if one.class_name == class_name]
         return self._named[key]
@@ -167,7 +173,9 @@ class Outline:
         if position < known_end:
             return scope.runs[index - 1]
         start = position
-        while (start := self.text.rfind(";", known_end, start)) >= 0 and (brace := self.open_brace(start)) >= scope.start:
+        while (start := self.text.rfind(";", known_end, start)) >= 0 and (
+            brace := self.open_brace(start)
+        ) >= scope.start:
             start = brace
         start = max(start + 1, known_end)
         definitions, end = self._read_run(parent, start, scope.end)

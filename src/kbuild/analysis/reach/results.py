@@ -14,7 +14,9 @@ from kbuild.analysis.reach.walk import Visit
 _DEEPEST = 8
 _MOST_USES = 12
 _ASSIGNMENT = re.compile(r"(?<![=!<>])(?:[-+|^]|<<|>>)?=(?!=)")
-_HAS_EFFECT = re.compile(r"\s*(?:(?:asm|__asm__)\s+(?:__)?volatile|atomic[A-Z]\w*\s*\(|printf\s*\(|__st(?:wb|c[gs]|wt)\s*\()")
+_HAS_EFFECT = re.compile(
+    r"\s*(?:(?:asm|__asm__)\s+(?:__)?volatile|atomic[A-Z]\w*\s*\(|printf\s*\(|__st(?:wb|c[gs]|wt)\s*\()"
+)
 # Operators and operands with which the rest of an expression may not matter.
 _MAY_IGNORE = re.compile(r"\?|&&|\|\||sizeof|[*&]\s*0\b(?![.x])|\b0\s*[*&]|[<>]=?\s*0\b")
 _CALLED = re.compile(r"([\w$]+)\s*(?:<[^;()]*>\s*)?\(")
@@ -42,9 +44,19 @@ def is_surely_used(target: str, after: int, scope: Scope, visit: Visit, path_to:
     later = [one for one in variables.changes(function, name, local) if one.position >= after]
     end = next((one.position for one in later if one.effect is not Effect.STORES and not one.symbol), local.scope_end)
     written = "".join(target.split())
-    uses = [use for use in variables.uses(function, name) if after <= use < end and all(use != one.position for one in later)]
+    uses = [
+        use
+        for use in variables.uses(function, name)
+        if after <= use < end and all(use != one.position for one in later)
+    ]
     # Of an aggregate, the very part that was written must be read, or else the whole.
-    uses = [use for use in uses if "".join(text[use : use + 2 * len(target) + 8].split()).startswith(written) or text[use + len(name)] in ";,)" or "[" in written]
+    uses = [
+        use
+        for use in uses
+        if "".join(text[use : use + 2 * len(target) + 8].split()).startswith(written)
+        or text[use + len(name)] in ";,)"
+        or "[" in written
+    ]
     return any(_gets_out(use, scope, visit, path_to, depth) for use in uses[:_MOST_USES])
 
 
@@ -54,9 +66,17 @@ def _gets_out(position: int, scope: Scope, visit: Visit, path_to: PathTo, depth:
     start = max(program.statements.start_of(position), innermost.start)
     end = program.statements.end_of(position)
     statement = program.text[start:end]
-    if innermost.branches or _MAY_IGNORE.search(statement) or path_to(scope, position, visit).settled().answer is not Answer.YES:
+    if (
+        innermost.branches
+        or _MAY_IGNORE.search(statement)
+        or path_to(scope, position, visit).settled().answer is not Answer.YES
+    ):
         return False
-    calls_around = (call for call in _CALLED.finditer(program.text, start, position) if syntax.closing(program.text, call.end() - 1) > position)
+    calls_around = (
+        call
+        for call in _CALLED.finditer(program.text, start, position)
+        if syntax.closing(program.text, call.end() - 1) > position
+    )
     if any(program.outline.named(call[1]) or scope.at(position).is_local_name(call[1]) for call in calls_around):
         return False
     if _HAS_EFFECT.match(statement):
@@ -71,4 +91,6 @@ def _gets_out(position: int, scope: Scope, visit: Visit, path_to: PathTo, depth:
     target = statement[: assignment.start()]
     name, name_start = syntax.name_before(target, len(target))
     declared = scope.at(end).local(name) if name else None
-    return is_surely_used(name if declared and declared.position == start + name_start else target, end, scope, visit, path_to, depth + 1)
+    return is_surely_used(
+        name if declared and declared.position == start + name_start else target, end, scope, visit, path_to, depth + 1
+    )

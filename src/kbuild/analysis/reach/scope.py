@@ -5,22 +5,19 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 from kbuild.analysis.reach import namespaces, syntax, typeset, values
-from kbuild.analysis.reach.definitions import CALLABLE, Definition, Kind, Parameter
-from kbuild.analysis.reach.namespaces import Namespaces
-from kbuild.analysis.reach.outline import Outline
-from kbuild.analysis.reach.statements import Statements
+from kbuild.analysis.reach.definitions import Definition, Kind, Parameter
+from kbuild.analysis.reach.program import Program, same_parameters
 from kbuild.analysis.reach.typeset import Argument, Bindings, Type
 from kbuild.analysis.reach.values import Constant, Value
-from kbuild.analysis.reach.variables import Local, Variables
+from kbuild.analysis.reach.variables import Local
 from kbuild.analysis.source import words
 from kbuild.cuda import types
 
 T = TypeVar("T")
 MAX_DEPTH = 40
-_STEPS = 60_000
 _TYPES = (Kind.RECORD, Kind.FORWARD, Kind.ENUM, Kind.ALIAS)
 _SPECIFIERS = re.compile(
     r"\b(?:static|inline|extern|typename|struct|class|enum|union|register|mutable|friend|virtual|explicit|typedef|public"
@@ -31,81 +28,6 @@ _QUALIFIER = re.compile(r"\b(?:const(?:expr)?|volatile)\b")
 _DECLARATOR = re.compile(r"[*&\[]")
 _MODIFIER = re.compile(r"\*|\bconst\b|\bvolatile\b")
 _TEMPLATE_ID = re.compile(r"([\w$]+)\s*(?:<(.*)>)?", re.S)
-
-
-class Evaluator(Protocol):
-    def value(self, scope: Scope, expression: str) -> Value: ...
-    def type_of(self, scope: Scope, expression: str) -> Type | None: ...
-
-
-class Program:
-    """A unit's expanded text, with what has been looked up in it."""
-
-    def __init__(self, outline: Outline, unmasked: str, evaluator: Evaluator, macro: Callable[[str], str | None]) -> None:
-        """`macro` gives the body of a macro that was left in the text: "" if that is not known."""
-        self.outline = outline
-        self.text = outline.text
-        self.unmasked = unmasked
-        self.evaluator = evaluator
-        self.macro = macro
-        self.statements = Statements(outline)
-        self.variables = Variables(outline, self.statements, unmasked)
-        self.steps_left = _STEPS
-        self.remembered: dict[object, Any] = {}
-        self._parameters: dict[Definition, dict[str, Parameter]] = {}
-        self._owners: dict[Definition, Definition | None] = {}
-
-    @functools.cached_property
-    def namespaces(self) -> Namespaces:
-        return Namespaces(self.outline)
-
-    def owner(self, definition: Definition) -> Definition | None:
-        """The class that it is a member of. None also where that is one of several."""
-        if not definition.qualifier:
-            return definition.record
-        if definition not in self._owners:
-            records = [one for one in self.outline.named(definition.class_name) if one.kind is Kind.RECORD]
-            written = "".join(syntax.split_qualified(definition.qualifier)[-1].partition("<")[2][:-1].split())
-            exact = [one for one in records if one.specialises and "".join(one.specialises.split()) == written]
-            records = exact or [one for one in records if one.specialises is None and one is not definition]
-            if len(records) > 1:
-                records = [one for one in records if one.namespace == self.namespaces.of(definition)]
-            self._owners[definition] = records[0] if len(records) == 1 else None
-        return self._owners[definition]
-
-    def enclosing(self, definition: Definition) -> list[Definition]:
-        """The definition and the classes around it, from the inside out."""
-        found = [definition]
-        while (owner := self.owner(found[-1])) and owner not in found:
-            found.append(owner)
-        return found
-
-    def template_parameters(self, definition: Definition) -> dict[str, Parameter]:
-        """Its own, and those of the classes around it."""
-        if definition not in self._parameters:
-            holders = reversed(self.enclosing(definition))
-            self._parameters[definition] = {one.name: one for holder in holders for one in holder.template_parameters}
-        return self._parameters[definition]
-
-    def specifiers(self, function: Definition) -> set[str]:
-        """With those of its prototypes."""
-        if function.record:
-            return function.specifiers
-        twins = (
-            one.specifiers
-            for one in self.outline.named(function.name)
-            if one.kind is Kind.PROTOTYPE and one.class_name == function.class_name and same_parameters(one, function)
-        )
-        return function.specifiers.union(*twins)
-
-    def scope_at(self, position: int) -> Scope:
-        nowhere = Definition(Kind.OTHER, "", position, position, None, body=position)
-        return Scope(self, self.outline.at(position) or nowhere, {}, position)
-
-
-def same_parameters(one: Definition, other: Definition) -> bool:
-    spellings = [["".join(parameter.type.split()) for parameter in function.parameters] for function in (one, other)]
-    return spellings[0] == spellings[1]
 
 
 class Found(NamedTuple):
@@ -148,7 +70,9 @@ class Scope(NamedTuple):
         return known[key]  # type: ignore[no-any-return]
 
     def value(self, expression: str) -> Value:
-        return None if self.is_spent() else self.once(expression, lambda: self.program.evaluator.value(self, expression))
+        return (
+            None if self.is_spent() else self.once(expression, lambda: self.program.evaluator.value(self, expression))
+        )
 
     def type_of(self, expression: str) -> Type | None:
         return None if self.is_spent() else self.program.evaluator.type_of(self, expression)
@@ -231,7 +155,11 @@ class Scope(NamedTuple):
             return True
         name = syntax.last_name(qualifier)
         kinds = (one.kind for one in self.program.outline.named(name) if not one.head.startswith("namespace"))
-        return any(kind in (*_TYPES, Kind.USING) for kind in kinds) or self.is_template_parameter(name) or bool(self.local(name))
+        return (
+            any(kind in (*_TYPES, Kind.USING) for kind in kinds)
+            or self.is_template_parameter(name)
+            or bool(self.local(name))
+        )
 
     def type(self, spelled: str, *, in_base_list: bool = False) -> Type | None:
         """A reference is taken for what it refers to."""
@@ -243,9 +171,9 @@ class Scope(NamedTuple):
             return None
         base, suffix, bounds = parts
         built_in = types.built_in(base)
-        is_own = built_in and base.isidentifier() and not base.startswith("__") and base != built_in and (
-            self.is_template_parameter(base) or self.program.outline.named(base) and not base.endswith("_t")
-        )
+        # A unit may have a `half` or a `uint` of its own.
+        is_free_word = base != built_in and base.isalnum() and base not in ("unsigned", "signed")
+        is_own = built_in and is_free_word and (self.is_template_parameter(base) or self.program.outline.named(base))
         kind = Type(built_in) if built_in and not is_own else self._named_type(base, in_base_list)
         for bound in reversed(bounds):
             length = self.value(bound) if bound.strip() else None
@@ -286,7 +214,10 @@ class Scope(NamedTuple):
         bindings = self.bind(meant, self.arguments(match[2] or ""), outer) if meant.template else outer
         if meant.kind is Kind.ALIAS and not meant.of_type:
             return None if "&" in meant.signature else self.inside(meant, bindings).type(meant.signature)
-        arguments = tuple(_as_argument(bindings.get(parameter.name or str(index))) for index, parameter in enumerate(meant.template_parameters))
+        arguments = tuple(
+            _as_argument(bindings.get(parameter.name or str(index)))
+            for index, parameter in enumerate(meant.template_parameters)
+        )
         return Type(name, "*" * meant.head.count("*"), meant.of_type or meant, arguments, tuple(outer.items()))
 
     def arguments(self, text: str) -> list[Argument]:
@@ -296,7 +227,9 @@ class Scope(NamedTuple):
                 return [*found, *[None] * 16]
             value = self.value(argument)
             is_reference = argument.endswith("&")
-            found.append(value if isinstance(value, Constant) else None if is_reference or value else self.type(argument))
+            found.append(
+                value if isinstance(value, Constant) else None if is_reference or value else self.type(argument)
+            )
         return found
 
     def bind(self, template: Definition, arguments: Sequence[Argument], known: Bindings) -> Bindings:
@@ -322,7 +255,11 @@ class Scope(NamedTuple):
         names = [parameter.name for parameter in template.template_parameters]
         for other in self.program.outline.named(template.name):
             is_twin = other.kind in (Kind.FORWARD, Kind.PROTOTYPE) and other.namespace == template.namespace
-            if is_twin and [one.name for one in other.template_parameters] == names and same_parameters(other, template):
+            if (
+                is_twin
+                and [one.name for one in other.template_parameters] == names
+                and same_parameters(other, template)
+            ):
                 return other.template_parameters[index].default
         return ""
 
@@ -336,19 +273,25 @@ class Scope(NamedTuple):
         outer: Bindings = dict(kind.outer)
         fitting = []
         for special in self.program.outline.named(primary.name) if primary.template else ():
-            if special.kind is Kind.RECORD and special.specialises is not None:
-                if self.program.namespaces.of(special) == primary.namespace and special.class_name == primary.class_name:
-                    fits, bindings = self.specialisation(special, kind.arguments, outer)
-                    if fits is None:
-                        return None
-                    fitting += [Instance(special, bindings)] if fits else []
+            if special.kind is not Kind.RECORD or special.specialises is None:
+                continue
+            if (
+                self.program.namespaces.of(special) == primary.namespace
+                and self.program.owner(special) is primary.record
+            ):
+                fits, bindings = self.specialisation(special, kind.arguments, outer)
+                if fits is None:
+                    return None
+                fitting += [Instance(special, bindings)] if fits else []
         full = [one for one in fitting if not one.record.template]
         if fitting or primary.kind is Kind.FORWARD:
             return full[0] if full else fitting[0] if len(fitting) == 1 else None
         names = (parameter.name for parameter in primary.template_parameters)
         return Instance(primary, {**outer, **dict(zip(names, kind.arguments, strict=True))})
 
-    def specialisation(self, special: Definition, arguments: Sequence[Argument], outer: Bindings) -> tuple[bool | None, Bindings]:
+    def specialisation(
+        self, special: Definition, arguments: Sequence[Argument], outer: Bindings
+    ) -> tuple[bool | None, Bindings]:
         """Whether the specialisation fits these arguments, None if that is not clear, and its own parameters."""
         own = {parameter.name for parameter in special.template_parameters}
         bindings = dict(outer)
@@ -363,6 +306,11 @@ class Scope(NamedTuple):
                 return False, {}
             is_clear = is_clear and alike is True
         return is_clear or None, bindings
+
+
+def scope_at(program: Program, position: int) -> Scope:
+    nowhere = Definition(Kind.OTHER, "", position, position, None, body=position)
+    return Scope(program, program.outline.at(position) or nowhere, {}, position)
 
 
 def _as_argument(bound: Type | Value) -> Argument:

@@ -47,6 +47,11 @@ class Statement:
     branches: tuple[Statement, ...] = ()
 
 
+def holding(statements: Sequence[Statement], position: int) -> Statement | None:
+    index = bisect.bisect_right(statements, position, key=_START) - 1
+    return statements[index] if index >= 0 and position < statements[index].end else None
+
+
 class Statements:
     def __init__(self, outline: Outline) -> None:
         self._text = outline.text
@@ -143,7 +148,6 @@ class Statements:
             statement = found[-1]
             is_in_header = statement.branches and statement.header[0] <= position < statement.header[1]
             inner = self.children(Statement(Form.PLAIN, *statement.header) if is_in_header else statement)
-            index = bisect.bisect_right(inner, position, key=_START) - 1
-            if index < 0 or position >= inner[index].end:
+            if (child := holding(inner, position)) is None:
                 return found
-            found.append(inner[index])
+            found.append(child)

@@ -84,7 +84,9 @@ def _range_of(kind: str) -> range:
     return range(1 << bits) if kind.startswith("unsigned") or kind == POINTER else range(-1 << bits - 1, 1 << bits - 1)
 
 
-def free(key: Hashable, kind: str, choices: range | None = None, *, is_counter: bool = False, is_index: bool = False) -> Term:
+def free(
+    key: Hashable, kind: str, choices: range | None = None, *, is_counter: bool = False, is_index: bool = False
+) -> Term:
     """A floating-point or a wide input is tried only with small integers, which it holds exactly."""
     if choices is None:
         whole = _range_of("int" if kind in ("float", "double", AGGREGATE) else kind)

@@ -114,8 +114,15 @@ class Variables:
             if is_capture or _BINDING.search(text, begin, start):
                 return Local(start, "", None, block_end)
             return None
-        if bracket is not None and (word := syntax.name_before(text, bracket)[0]) not in ("for", "if", "while", "switch"):
-            return self._parameter(bracket, start, after[1]) if word in ("", "catch", "__device__", "__host__") else None
+        if bracket is not None and (word := syntax.name_before(text, bracket)[0]) not in (
+            "for",
+            "if",
+            "while",
+            "switch",
+        ):
+            return (
+                self._parameter(bracket, start, after[1]) if word in ("", "catch", "__device__", "__host__") else None
+            )
         if after[2] in ")]" or (bracket is not None and after[2] not in "=:{"):
             return None
         lead = _LEAD.match(text, begin if bracket is None else bracket + 1, start)
@@ -124,14 +131,18 @@ class Variables:
             return None
         initialiser = None
         if after[2] == "=":
-            stop = min(self._statements.end_of(after.end()) - 1, syntax.closing(text, bracket) if bracket else block_end)
+            stop = min(
+                self._statements.end_of(after.end()) - 1, syntax.closing(text, bracket) if bracket else block_end
+            )
             initialiser = next(iter(syntax.split_arguments(text[after.end() : stop])), None)
         elif after[2] in "{(":
             initialiser = text[after.end() : syntax.closing(text, after.end() - 1)].strip() or "0"
         owner = None
         if bracket is not None:
             owner = next((s for s in self._statements.around(function, start) if s.header[0] == bracket + 1), None)
-        return Local(start, spelled and spelled + after[1].strip(), initialiser, owner.end if owner else block_end, owner)
+        return Local(
+            start, spelled and spelled + after[1].strip(), initialiser, owner.end if owner else block_end, owner
+        )
 
     def _spelled_type(self, head: str, follows_brace: bool) -> str | None:
         """The type that this text gives the name after it; None if it is no start of a declaration."""
@@ -153,7 +164,9 @@ class Variables:
             return None
         closer = syntax.closing(text, paren)
         brace = text.find("{", closer, self._statements.end_of(closer))
-        if brace < 0 or ((self._statements.lambda_start(brace) or paren) >= paren and "catch" not in text[paren - 8 : paren]):
+        if brace < 0 or (
+            (self._statements.lambda_start(brace) or paren) >= paren and "catch" not in text[paren - 8 : paren]
+        ):
             return None
         return Local(start, head + bounds, None, self._outline.closer[brace])
 
@@ -194,7 +207,11 @@ class Variables:
             constraint = self._unmasked[text.rfind('"', 0, text.rfind('"', 0, last)) : last]
             is_output = "=" in constraint or "+" in constraint
             return Change(start, Effect.ASM_OUTPUT if is_whole else Effect.STORES) if is_output else None
-        if before[-1:] in ("(", ",", "{", "=", "?", ":") and after in (")", ",", "}", ";", ":") and self._may_bind(start):
+        if (
+            before[-1:] in ("(", ",", "{", "=", "?", ":")
+            and after in (")", ",", "}", ";", ":")
+            and self._may_bind(start)
+        ):
             return Change(start, indirect)
         return None
 
@@ -216,9 +233,14 @@ class Variables:
         if paren is None:
             if text[start - 1] == "{" and not re.search(r"[=;]|\breturn\b", text[start:position]):
                 return True
-            return re.search(r"&\s*[\w$]+\s*[={]", text[start:position]) is not None and "const" not in text[start:position]
+            return (
+                re.search(r"&\s*[\w$]+\s*[={]", text[start:position]) is not None
+                and "const" not in text[start:position]
+            )
         is_grouped = not syntax.is_name_character(text[syntax.skip_space_back(text, paren) - 1].replace(">", "x"))
-        callee = "" if is_grouped or text.endswith(" > ", 0, paren) else text[syntax.postfix_before(text, paren) : paren]
+        callee = (
+            "" if is_grouped or text.endswith(" > ", 0, paren) else text[syntax.postfix_before(text, paren) : paren]
+        )
         name = syntax.last_name(callee)
         if not name or name in _LOOKS_AT_ITS_VALUE or name.endswith("_cast"):
             closer = syntax.closing(text, paren)

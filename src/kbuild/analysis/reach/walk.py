@@ -18,7 +18,8 @@ from kbuild.analysis.reach.calls import Callee, Use
 from kbuild.analysis.reach.definitions import Definition, Kind, Parameter
 from kbuild.analysis.reach.flow import OPEN, Flow, Folding, Path
 from kbuild.analysis.reach.mentions import Mentions
-from kbuild.analysis.reach.scope import Program, Scope
+from kbuild.analysis.reach.program import Program
+from kbuild.analysis.reach.scope import Scope
 from kbuild.analysis.reach.statements import Form
 from kbuild.analysis.reach.typeset import Bindings
 from kbuild.analysis.settings import Settings
@@ -29,6 +30,8 @@ _MOST_RELEVANT = 1500
 _MOST_MENTIONS = 1000
 SMALL_UNIT = 100_000
 _NOT_EXPORTED = {"static", "inline", "__inline__", "__forceinline__", "constexpr"}
+# CCCL's macros, which may stand for `__device__`, are not expanded.
+_FOR_THE_DEVICE = re.compile(r"__device__|constexpr$|_*(?:CCCL|CUB|THRUST|LIBCUDACXX)_")
 _APPLIED = re.compile(r"(?<![\w$.>:])[A-Za-z_$][\w$]*(?=\s*(?:<[^;(){}]*>\s*)?[({;])")
 TOO_LARGE = "the unit is too large to follow"
 
@@ -47,7 +50,15 @@ Listener = Callable[[int, Scope, Visit], bool]
 
 
 class Walk:
-    def __init__(self, program: Program, settings: Settings, doubt_at: Callable[[int], str], hidden: Container[str], *, for_emission: bool) -> None:
+    def __init__(
+        self,
+        program: Program,
+        settings: Settings,
+        doubt_at: Callable[[int], str],
+        hidden: Container[str],
+        *,
+        for_emission: bool,
+    ) -> None:
         """Without `for_emission`, the question is only which templates are instantiated."""
         self._program = program
         self._settings = settings
@@ -66,7 +77,7 @@ class Walk:
         return self._settings.keeps_visible_functions and not is_hidden and self._may_run_on_device(function)
 
     def _may_run_on_device(self, function: Definition) -> bool:
-        return not {"__device__", "constexpr"}.isdisjoint(self._program.specifiers(function))
+        return any(map(_FOR_THE_DEVICE.match, self._program.specifiers(function)))
 
     def _is_root(self, function: Definition) -> bool:
         if function.is_generic:
@@ -132,14 +143,16 @@ class Walk:
                 self._root(function, f"`{function.name}` is too common a name to follow")
                 continue
             if function.name not in by_name:
-                by_name[function.name] = users = [holder for holder, _ in self._mentions.holders(function.name) if self._mentions.may_be_used(holder)]
+                by_name[function.name] = users = [
+                    holder for holder, _ in self._mentions.holders(function.name) if self._mentions.may_be_used(holder)
+                ]
                 for user in users:
                     self._names[user].add(function.name)
                 pending += [user for user in users if user.kind is Kind.FUNCTION]
             for user in by_name[function.name]:
                 if user.kind is not Kind.FUNCTION:
                     self._mentioned_outside_code(function, user)
-            if function.record and function.is_generic or function.qualifier:
+            if function.class_name and function.is_generic:
                 self._instantiated_with_its_class(function)
         return True
 
@@ -176,7 +189,9 @@ class Walk:
                 is_exported = self._settings.keeps_visible_functions and self._may_run_on_device(function)
                 if is_exported and not is_table and not function.is_kernel:
                     path = path.doubting("an explicit instantiation may be exported")
-                self._roots.append(Visit(function, callee.bindings, function.is_kernel or is_table or is_exported, path, chain))
+                self._roots.append(
+                    Visit(function, callee.bindings, function.is_kernel or is_table or is_exported, path, chain)
+                )
 
     def _may_mean(self, function: Definition, scope: Scope) -> bool:
         use = calls.use_at(self._program.text, scope.position, function.name)
@@ -191,7 +206,9 @@ class Walk:
                 if instance is None or function.qualifier or self._settings.keeps_visible_functions:
                     self._root(function, f"`{function.class_name}` is instantiated explicitly")
                 elif instance.record is function.record and not function.template:
-                    self._roots.append(Visit(function, instance.bindings, False, OPEN.doubting(self._doubt_at(position))))
+                    self._roots.append(
+                        Visit(function, instance.bindings, False, OPEN.doubting(self._doubt_at(position)))
+                    )
 
     def explore(self, places: Iterable[int], listener: Listener, is_all_in_doubt: Callable[[], bool]) -> None:
         """Each place is in a function's body. `is_all_in_doubt` says that one more doubt would change no verdict."""
@@ -212,7 +229,10 @@ class Walk:
             if len(variants) >= _MOST_VARIANTS:
                 visit = visit._replace(bindings={}, path=visit.path.doubting("it is used in too many ways to follow"))
             # Only constants can close a path, so visits that agree on those differ only in their witnesses.
-            state = (frozenset(item for item in visit.bindings.items() if not isinstance(item[1], values.Term | None)), visit.emitted)
+            state = (
+                frozenset(item for item in visit.bindings.items() if not isinstance(item[1], values.Term | None)),
+                visit.emitted,
+            )
             variants[state] += 1
             if variants[state] > (1 if visit.path.doubt or not visit.emitted else _WITNESSES_PER_VARIANT):
                 continue
@@ -288,6 +308,8 @@ class Walk:
                 yield Visit(function, bindings, True, Path(doubt=path.doubt), (f"kernel {function}",))
                 continue
             if emitted and use.arguments is not None:
-                bindings = calls.with_arguments(callee, use.arguments, scope.at(position), numbers_only=bool(path.doubt))
+                bindings = calls.with_arguments(
+                    callee, use.arguments, scope.at(position), numbers_only=bool(path.doubt)
+                )
             path = path if emitted else Path(doubt=path.doubt)
             yield Visit(function, bindings, emitted, path, (*visit.chain, str(function)), (scope, position, visit))
