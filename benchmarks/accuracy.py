@@ -84,7 +84,7 @@ def cutlass(count: int = 20) -> None:
     ]
     command += [*(f"-I{folder}" for folder in folders), *(path for _, path in sorted(units)[:count])]
     scan = timed(command, root, ok=(0, 1))
-    found = json.loads(scan.output)
+    found = json.loads(scan.output[scan.output.index("{\n") :])
     print(f"scan: {len(found['entries'])} of {len(units)} units in {scan.seconds:.1f} s", end="; ")
     print(dict(collections.Counter((one["severity"], one["code"]) for one in found["diagnostics"])), flush=True)
     _report(timed([*command, "--verify"], root, {"KBUILD_CACHE_DIR": WORK / "verify-cache"}, ok=(0, 1, 2)).output)

@@ -1,11 +1,12 @@
 """Replays a sample of each table's measurements on the real compilers."""
 
+import generated_names
 import pytest
-from kbuild.tablegen.header_table import shipped_by
 
-from kbuild.cuda import flags, headers, names, releases
+from kbuild.cuda import catalog, flags, headers, releases
+from kbuild.cuda.catalog import Part
 from kbuild.cuda.tables import table
-from kbuild.tablegen import declarations, flag_table, learn
+from kbuild.tablegen import flag_table, learn
 from kbuild.tablegen.frontend import FrontEnd
 
 
@@ -14,9 +15,26 @@ def real(request, release, toolkit):
     return toolkit if request.param == "the newest" else release(request.param, nvcc=True)
 
 
-def test_headers(real):
-    expected = {name for name, where in headers.shipped().items() if where & releases.only(real.release)}
-    assert {name for name in shipped_by(real) ^ expected if not name.startswith("crt/")} == set()
+@pytest.fixture
+def front(real, tmp_path):
+    """Without the libraries' headers, whose wheels are large: `benchmarks/generated.py` has those."""
+    return FrontEnd(real, [real], libraries=tmp_path)
+
+
+def test_headers(front):
+    listed = {name for part in (Part.CORE, Part.CCCL) for name in catalog.of(part).files}
+    expected = {name for name in listed if catalog.shipped(name) & releases.only(front.release)}
+    assert {name for name in front.shipped.keys() ^ expected if not catalog.shipped(name) or name in listed} == set()
+
+
+@pytest.mark.parametrize("flag", ["-fopenmp", "-fno-exceptions", "-Os"])
+def test_macros(front, flag):
+    listing = front.run("", "sm_90", "-E", f"-Xcompiler=-dM,{flag}").stdout
+    defined = {line.split()[1] for line in listing.splitlines()}
+    change = headers.change_by(flag, of_host_compiler=True)
+    assert change.defines or change.undefines
+    assert defined >= {definition.split()[0] for definition in change.defines}
+    assert defined.isdisjoint(change.undefines)
 
 
 def test_flags(real):
@@ -30,11 +48,14 @@ def test_flags(real):
     assert flag_table.accepted_by("nvcc", [(word, False) for word in words], real) == expected
 
 
-def test_names(real):
-    declared = names.declared("sm_90")
-    sample = sorted(name for name in declared if "::" not in name and not name.startswith("."))[::5]
-    found = declarations.existing(FrontEnd(real, [real]), "core", "sm_90", sample)
-    assert set(found) == {name for name in sample if declared[name] & releases.only(real.release)}
+@pytest.mark.parametrize(
+    ("included", "target", "every"),
+    [("cuda.h cudaTypedefs.h cuda_bf16.h mma.h", "sm_75", 5), ("thrust/functional.h", "sm_90", 15)],
+)
+def test_names_in_host_and_in_device_code(front, included, target, every):
+    outcome = generated_names.compare(included.split(), target, front, every)
+    assert outcome.false_errors == []
+    assert outcome.found >= 0.8 * outcome.rejected > 50
 
 
 def test_the_learner_finds_the_plainest_cause():

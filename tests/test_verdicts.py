@@ -14,22 +14,52 @@ from kbuild.tablegen import accuracy
 from kbuild.tablegen.oracle import Ptxas
 
 CASES = REPOSITORY / "tests/cases"
-ENTRIES = [entry for name in ("sources", "reports") for entry in load(str(CASES / name / "build.json")).entries]
+
+
+def entries(*packages):
+    return [entry for name in packages for entry in load(str(CASES / name / "build.json")).entries]
+
+
+# Only ptxas knows how much shared memory a kernel takes.
+ENTRIES = [entry for entry in entries("sources", "reports", "reports-2") if "static_smem" not in entry.name]
+READING = [json.loads(line) for line in (CASES / "reading.jsonl").read_text().splitlines()]
+UNDECIDED_PROBES = {
+    "flag_set_by_if_constexpr",
+    "lambda_constant_argument",
+    "missing_header",
+    "reference_alias",
+    "unrolled_loop",
+}
 
 
 def spelled(assessment):
     return releases.encode(assessment.result.builds_on) + ("" if assessment.result.certain else "?")
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
-def test_labelled_cases_get_the_compilers_set_on_the_cheap_and_the_full_path(entry):
-    expected = json.loads((CASES / entry.root / "expected.json").read_text())[entry.name]
-    result = assess_one(entry, None).result
+def grade(result, labels):
     builds_on = set(map(str, releases.members(result.builds_on)))
-    assert builds_on >= set(expected["builds_on"])
-    assert not builds_on & set(expected["fails_on"])
-    assert result.certain
+    if not builds_on >= set(labels["builds_on"]):
+        return "false error"
+    return "uncertain" if not result.certain else "silent miss" if builds_on & set(labels["fails_on"]) else "exact"
+
+
+@pytest.mark.parametrize("entry", [*ENTRIES, *entries("probes")], ids=lambda entry: entry.name)
+def test_labelled_cases_get_the_compilers_set_on_the_cheap_and_the_full_path(entry):
+    labels = json.loads((CASES / entry.root / "expected.json").read_text())[entry.name]
+    result = assess_one(entry, None).result
+    assert grade(result, labels) == ("uncertain" if entry.name.rpartition("_sm_")[0] in UNDECIDED_PROBES else "exact")
     assert assess_one(entry, None, thorough=True).result == result
+
+
+@pytest.mark.parametrize("case", READING, ids=lambda case: case["name"])
+def test_macros_names_and_libraries_as_the_compiler_sees_them(case, assess):
+    result = assess(case["source"], case["arch"], case["flags"]).result
+    assert grade(result, case) == case["grade"]
+    assert assess(case["source"], case["arch"], case["flags"], thorough=True).result == result
+
+
+def test_a_library_name_that_was_removed(assess):
+    assert spelled(assess((CASES / "libraries/cufft_result_removed.cu").read_text(), "sm_90")) == "11.8-12.9"
 
 
 def test_labelled_forms_get_the_set_of_ptxas():
@@ -149,6 +179,12 @@ MAJOR, MINOR = "__CUDACC_VER_MAJOR__", "__CUDACC_VER_MINOR__"
         (f"{MAJOR} * 10 + {MINOR} >= 123", "*p = 1;", "sm_90a", []),
         ("CUDA_VERSION >= 12090", WIDE, "sm_100a", ["guard-undefined-macro"]),
         ("CUDART_VERSION >= 12090", WIDE, "sm_100a", []),
+        ("CUDART_VERSION >= 12400", "*p = 1;", "sm_90a", ["guard-impossible-version"]),
+        ("defined(A) || (1204 > CUDART_VERSION)", "*p = 1;", "sm_90a", ["guard-impossible-version"]),
+        ("CUDART_VERSION > 0 && CUDART_VERSION <= 12999", "*p = 1;", "sm_90a", []),
+        ("CUDART_VERSION / 10 >= 1204", "*p = 1;", "sm_90a", []),
+        ("__CUDA_ARCH__ >= 80", "*p = 1;", "sm_90a", ["guard-impossible-version"]),
+        ("CUBLAS_VERSION >= 120400", "*p = 1;", "sm_90a", ["guard-undefined-macro"]),
         ("defined(__CUDA_ARCH_FEAT_SM100_ALL)", "*p = 1;", "sm_103a", ["guard-empties-kernel"]),
         ("defined(__CUDA_ARCH_FEAT_SM100_ALL)", "*p = 1;\n#else\n*p = 2;", "sm_103a", []),
         ("defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM103_ALL)", "*p = 1;", "sm_103a", []),

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from kbuild.analysis.detect import (
     asm_sites,
+    assert_sites,
     directive_sites,
+    feature_sites,
     guards,
-    language_sites,
     member_sites,
     name_sites,
     ptx_needs,
@@ -118,10 +119,10 @@ class _Analysis:
         suspects = screen.suspects(unit.run, unit.expansion.made_words)
         # The cheapest come first: once every release is ruled out, the others are not even looked for.
         sites = itertools.chain(
-            language_sites.features(unit),
+            feature_sites.find(unit),
             name_sites.find(unit, suspects.names),
             member_sites.find(unit, suspects.members),
-            language_sites.asserts(unit),
+            assert_sites.find(unit),
             asm_sites.find(unit, self._thorough),
         )
         for requirement, offset in unit.judge(sites, ruled_out, self._doubts):

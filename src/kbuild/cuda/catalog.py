@@ -99,7 +99,7 @@ class Catalog:
 
     @functools.cached_property
     def forwards(self) -> dict[str, list[Home]]:
-        """The classes of other parts that a file declares and does not define."""
+        """The classes that a file declares and does not define."""
         found = defaultdict(list)
         for file, record in self.files.items():
             for name, where in _ungrouped(record.get("forwards", {})):

@@ -173,6 +173,7 @@ def of(sight: Sight, target: str, with_deprecated: bool) -> Names:
 
 @functools.cache
 def features(target: str) -> dict[str, ReleaseSet]:
-    """The attributes and the `asm` constraints that some release lacks on this target."""
+    """The attributes, `asm` constraints, built-in types and operators that some release lacks on this target."""
     supports = {name: catalog.support(record, target) for name, record in catalog.of(Part.CORE).features.items()}
-    return {name: where for name, where in supports.items() if where != targets.available(target)}
+    known = {name for name, record in catalog.of(Part.CORE).features.items() if record}
+    return {name: where for name, where in supports.items() if name in known and where != targets.available(target)}

@@ -56,6 +56,10 @@ def built_in(name: str) -> str | None:
     return name if name.removeprefix("unsigned ") in _SIZES or _VECTOR.fullmatch(name) else None
 
 
+def spellings(name: str) -> list[str]:
+    return [name, *(alias for alias, meant in _ALIASES.items() if meant == name)]
+
+
 def is_arithmetic(name: str) -> bool:
     return name.removeprefix("unsigned ") in _SIZES and not name.startswith(("__half", "__nv", "void"))
 

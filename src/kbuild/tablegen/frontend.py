@@ -22,12 +22,12 @@ _OPTIONAL = re.compile(r"nvvm|nvPTX|fatbinary|CL/|.*__init__|.*\.(?:txt|cmake|in
 
 
 class FrontEnd:
-    def __init__(self, toolkit: Toolkit, toolkits: Sequence[Toolkit]) -> None:
+    def __init__(self, toolkit: Toolkit, toolkits: Sequence[Toolkit], libraries: Path | None = None) -> None:
         self.toolkit = toolkit
         self.release = toolkit.release
         lenders = [other for other in toolkits if other.nvcc and other.release >= toolkit.release]
         self.lender = min(lenders, key=lambda other: other.release)
-        self.libraries = downloads.library_headers(self.release)
+        self.libraries = libraries or downloads.library_headers(self.release)
 
     @functools.cached_property
     def shipped(self) -> dict[str, Path]:

@@ -89,6 +89,13 @@ def _judge(questions: Mapping[str, str], calls: Mapping[str, tuple[str, str]], j
     return found | {f"device {key}" for key, probe in on_device.items() if probe in passed}
 
 
+def _unassembled(names: set[str], job: _Job) -> set[tuple[str, int]]:
+    declared = survey.survey(job.front, job.part, job.tier, "17").get("calls", {}) if names else {}
+    calls = [(name, signature) for name in sorted(names) for signature in list(declared.get(name, ()))[:1]]
+    failing = probes.unassembled(job.front, job.tier, calls)
+    return {(name, len(signature.split(","))) for name, signature in failing}
+
+
 def _grouped(found: Mapping[str, ReleaseSet]) -> dict[str, str]:
     groups = defaultdict(list)
     for name, where in sorted(found.items()):
@@ -117,12 +124,14 @@ class _Measurement:
         self.calls = self._varying_calls()
         everywhere = (1 << len(self.jobs)) - 1
         varying = [name for name, jobs in self.seen.items() if jobs != everywhere]
-        varying += [name for name, jobs in self.parts_seen.items() if jobs != self.seen.get(_whole_of(name), 0)]
+        seen = self.seen | self.parts_seen
+        varying += [name for name, jobs in self.parts_seen.items() if jobs != seen.get(_whole_of(name), 0)]
         questions = {name: probes.of_name(name) for name in varying}
         questions |= {key: probe for name in varying for key, probe in probes.of_specifier(name).items()}
         questions |= probes.FEATURES if part is Part.CORE else {}
         verdicts = bench.in_parallel(functools.partial(_judge, questions, self.calls), self.jobs)
-        self.accepted: dict[str, int] = defaultdict(int, {k: everywhere for k in self.seen if k not in questions})
+        self.unassembled = bench.in_parallel(functools.partial(_unassembled, self._deprecated_on_device()), self.jobs)
+        self.accepted: dict[str, int] = defaultdict(int, {key: seen[key] for key in seen if key not in questions})
         for index, found in enumerate(verdicts):
             for key in found:
                 self.accepted[key.partition(" as ")[0]] |= 1 << index
@@ -149,6 +158,12 @@ class _Measurement:
             for signature in sorted(set().union(*versions))
             if re.fullmatch(r"[\w ,*?]*", signature)
         }
+
+    def _deprecated_on_device(self) -> set[str]:
+        """Such a function may stand for an instruction that ptxas has dropped, and hold no `asm` that tells."""
+        core = self.surveys if self.part is Part.CORE else ()
+        forms = ((name, found["calls"].get(name, {})) for found in core for name in found["deprecated"])
+        return {name for name, listed in forms if any(one["device"] and not one["host"] for one in listed.values())}
 
     def _chosen(self, jobs: int) -> list[_Job]:
         return [job for index, job in enumerate(self.jobs) if jobs >> index & 1]
@@ -263,10 +278,16 @@ class _Measurement:
                         need.fails_on & releases.only(release) and not need.doubt for need in needs
                     ):
                         sound[name, count] |= bit
+        dropped = set().union(*self.unassembled)
+        for job, failing in zip(self.jobs, self.unassembled, strict=True):
+            for key in failing if job.tier != _BELOW else ():
+                defined[key] |= sum(job.cells)
+                sound[key] &= ~sum(job.cells)
         result: dict[str, dict[str, Any]] = defaultdict(dict)
         everywhere = (1 << len(bench.cells())) - 1
         for (name, count), mask in sorted(defined.items()):
-            if name in self.seen and sound[name, count] not in (0, mask):
+            # PTX that fails everywhere is more likely misread, unless ptxas itself said so.
+            if name in self.seen and sound[name, count] != mask and (sound[name, count] or (name, count) in dropped):
                 result[name][str(count)] = bench.support_of_mask(everywhere & ~mask | sound[name, count])
         return result
 

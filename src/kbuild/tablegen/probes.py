@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
+from kbuild.cuda import releases
 from kbuild.cuda.catalog import Part
 from kbuild.tablegen import bench, umbrella
 from kbuild.tablegen.frontend import FrontEnd
+from kbuild.tablegen.oracle import Ptxas
 
 # What the compiler offers with no declaration in a header. An attribute is named with its number of arguments.
 FEATURES = {
@@ -25,6 +29,13 @@ FEATURES = {
     "__block_size__/2": "__global__ void __block_size__((128, 1, 1), (2, 1, 1)) k() {}",
     "__maxnreg__/1": "__global__ void __maxnreg__(32) k() {}",
     "__local_maxnreg__/1": "__device__ __local_maxnreg__(32) void f() {}",
+    **{
+        kind: f"__global__ void k({kind}* p) {{ p[0] = p[1] * p[2]; }}" for kind in ("__float128", "_Float16", "__bf16")
+    },
+    **{
+        f"{kind}/operators": f"__device__ void f({kind}& v) {{ v = -v * v + v; v += v; }}"
+        for kind in ("__half", "__half2", "__nv_bfloat16", "__nv_bfloat162")
+    },
     "__grid_constant__": "__global__ void k(const __grid_constant__ int x) {}",
 }
 # The front end looks at who calls whom only once all else is right, so each round has its own last line.
@@ -53,6 +64,34 @@ def of_call(name: str, signature: str, space: str) -> str:
     kinds = [kind.replace("?", "int") for kind in signature.split(",") if kind]
     parameters = ", ".join(f"{kind}& a{index}" for index, kind in enumerate(kinds))
     return f"{space} void f({parameters}) {{ {name}({', '.join(f'a{index}' for index in range(len(kinds)))}); }}"
+
+
+def unassembled(front: FrontEnd, target: str, calls: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    """The calls, each a function's name and its signature, whose PTX the release's own ptxas rejects."""
+
+    def kernel(number: int, name: str, signature: str) -> str:
+        kinds = signature.split(",")
+        arguments = ", ".join(f"*({kind}*)p" for kind in kinds if kind)
+        body = f"auto made = {name}({arguments}); *(decltype(made)*)p = made;"
+        return f'extern "C" __global__ void kernel{number}(int* p) {{ {body} }}\n'
+
+    def rejected(numbers: Sequence[int]) -> list[int]:
+        with tempfile.TemporaryDirectory() as scratch:
+            output = Path(scratch, "probe.ptx")
+            text = "".join(kernel(number, *calls[number]) for number in numbers)
+            if front.run(text, target, "-ptx", "-o", str(output)).returncode:
+                # One that gives no PTX is the other probes' business.
+                half = len(numbers) // 2
+                return [*rejected(numbers[:half]), *rejected(numbers[half:])] if half else []
+            module = re.sub(r"\.version .*", f".version {releases.ptx_isa(front.release)}", output.read_text())
+        lines = map(int, re.findall(r"line (\d+); error", Ptxas(front.toolkit).run(module, target)[1]))
+        before = ("\n".join(module.split("\n")[:line]) for line in lines)
+        return sorted({int(re.findall(r"entry kernel(\d+)", text)[-1]) for text in before})
+
+    found = (
+        bench.saved(front.toolkit, ["unassembled", target, calls], lambda: rejected(range(len(calls)))) if calls else []
+    )
+    return [calls[number] for number in found]
 
 
 def accepted(front: FrontEnd, part: Part, target: str, probes: Iterable[str], *, calls: bool = False) -> set[str]:

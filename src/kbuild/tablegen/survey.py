@@ -79,7 +79,7 @@ class _Declarations:
         self._outline = Outline([outline.Part(self._text)])
         self.named: dict[str, list[Definition]] = defaultdict(list)
         self.specialised: list[Definition] = []
-        self.forwards: dict[str, list[str]] = defaultdict(list)  # for each file, the other parts' classes that it names
+        self.forwards: dict[str, list[str]] = defaultdict(list)  # for each file, the classes that it only names
         for definition in self._outline.everything():
             if definition.kind is Kind.FORWARD:
                 foreign = {_public_name(definition, other) for other in Part} - {_public_name(definition, part)}
@@ -88,12 +88,20 @@ class _Declarations:
                 self.named[name].append(definition)
             elif definition.kind is Kind.RECORD and definition.template == "" and definition.specialises:
                 self.specialised.append(definition)
+        # A class that is only declared may be in sight, and still be of no use.
+        for name, definitions in self.named.items():
+            for one in definitions:
+                if one not in self._defining(name):
+                    self.forwards[self._file_of(one)].append(name)
+
+    def _defining(self, name: str) -> list[Definition]:
+        return [one for one in self.named[name] if one.kind is not Kind.FORWARD] or self.named[name]
 
     def _file_of(self, definition: Definition) -> str:
         return self._files[bisect.bisect_right(self._starts, definition.start) - 1]
 
     def homes(self) -> dict[str, list[str]]:
-        return {name: sorted(set(map(self._file_of, definitions))) for name, definitions in self.named.items()}
+        return {name: sorted(set(map(self._file_of, self._defining(name)))) for name in self.named}
 
     def deprecated(self) -> list[str]:
         def is_marked(definition: Definition) -> bool:
@@ -243,7 +251,7 @@ def survey(front: FrontEnd, part: Part, target: str, dialect: str) -> dict[str, 
             "switches": switches,
             "forwards": declarations.forwards,
             # What the host's headers may declare too is in sight whatever is included.
-            "names": {name: [] if name in of_the_host else listed for name, listed in homes.items()},
+            "names": {name: [] if name in of_the_host and name[0] != "_" else listed for name, listed in homes.items()},
             "macros": _macros(front, part, read),
             "deprecated": declarations.deprecated(),
         }

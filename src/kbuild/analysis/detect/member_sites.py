@@ -9,23 +9,34 @@ from collections.abc import Iterable, Iterator
 from kbuild.analysis.detect import provenance
 from kbuild.analysis.detect.sites import Arrival, Claim, Site, Unit, When
 from kbuild.analysis.findings import Requirement
-from kbuild.analysis.reach import calls
+from kbuild.analysis.reach import calls, syntax
 from kbuild.analysis.reach.calls import Use
 from kbuild.analysis.reach.scope import Scope
+from kbuild.analysis.reach.typeset import Type
 from kbuild.cuda import wording
 from kbuild.cuda.releases import union
 
 _LAST_MEMBER = re.compile(r"(.*?)\s*(\.|->)\s*([\w$]+)", re.S)
 
 
+def _declaring(kind: Type | None, member: str, scope: Scope) -> Type | None:
+    """One of the unit's classes may inherit the member from one of the toolkit's."""
+    instance = scope.instance(kind)
+    if instance is None or not instance.record.signature or scope.members(instance, member).definitions:
+        return kind
+    bases = syntax.split_arguments(instance.record.signature)
+    inner = scope.inside(*instance)
+    return _declaring(inner.type(bases[0], in_base_list=True), member, inner) if len(bases) == 1 else None
+
+
 def _entry(use: Use, scope: Scope, unit: Unit) -> tuple[bool, str]:
     """Whether the object's type is known, and the member with as much of the way to it as is known."""
     path = f".{use.name}"
     while True:
-        kind = calls.object_of(use, scope)
+        kind = _declaring(calls.object_of(use, scope), use.name, scope)
         if kind and (kind.definition or kind.is_built_in or unit.names.has(kind.name)):
-            # One of the unit's classes may derive from one of the toolkit's, or hold one where we could not follow.
-            is_known = not kind.definition or (path.count(".") == 1 and not kind.definition.signature)
+            # One of the unit's classes may hold one of the toolkit's where we could not follow.
+            is_known = not kind.definition or path.count(".") == 1
             return is_known, path if kind.definition else kind.name + path
         outer = _LAST_MEMBER.fullmatch(use.holder) if use.joint == "." else None
         if outer is None:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Set
 from typing import NamedTuple
 
-from kbuild.analysis.detect import asm, asm_sites, language_sites
+from kbuild.analysis.detect import asm, asm_sites, assert_sites, feature_sites
 from kbuild.analysis.detect.sites import names_of
 from kbuild.analysis.preprocess.directives import Pass
 from kbuild.analysis.preprocess.expansion import Expansion
@@ -18,6 +18,7 @@ from kbuild.analysis.preprocess.macros import Macro
 from kbuild.analysis.reach import syntax
 from kbuild.analysis.settings import Settings
 from kbuild.analysis.source import STRING, words
+from kbuild.cuda import names
 from kbuild.cuda.names import Names
 
 _FIRST_WORD = re.compile(r"[.:]")
@@ -32,8 +33,8 @@ class Suspects(NamedTuple):
 
 
 def _among(toolkit: Names, vocabulary: Set[str]) -> list[str]:
-    names = (name for word in toolkit.suspects.keys() & vocabulary for name in toolkit.suspects[word])
-    return [*names, *(name for word in toolkit.members.keys() & vocabulary for name in toolkit.members[word])]
+    found = (name for word in toolkit.suspects.keys() & vocabulary for name in toolkit.suspects[word])
+    return [*found, *(name for word in toolkit.members.keys() & vocabulary for name in toolkit.members[word])]
 
 
 def suspects(run: Pass, made_words: Set[str] = frozenset()) -> Suspects:
@@ -68,7 +69,7 @@ def _hides_code(macro: Macro) -> bool:
     return any(
         mark in body
         for mark in ("asm", "##", "static_assert", '"q"', '"C"', "__cluster", "__launch", "__block", "maxnreg")
-    ) or bool(language_sites.VERSION_MACRO.search(body))
+    ) or bool(assert_sites.VERSION_MACRO.search(body))
 
 
 class _Text:
@@ -78,9 +79,9 @@ class _Text:
         self.text = text
         self.templates = set(_ASM.findall(text))
         asserts = list(syntax.occurrences(text, "static_assert"))
-        constants = language_sites.versioned_names(text) if language_sites.have_names(text, asserts) else set()
-        self.has_versioned_assert = any(language_sites.is_versioned(text, position, constants) for position in asserts)
-        self.has_failing_assert = any(language_sites.ALWAYS_FAILS.match(text, position) for position in asserts)
+        constants = assert_sites.versioned_names(text) if assert_sites.have_names(text, asserts) else set()
+        self.has_versioned_assert = any(assert_sites.is_versioned(text, position, constants) for position in asserts)
+        self.has_failing_assert = any(assert_sites.ALWAYS_FAILS.match(text, position) for position in asserts)
 
 
 def _live_text(run: Pass) -> _Text:
@@ -117,4 +118,8 @@ def needs_a_closer_look(run: Pass, expand: Callable[[], Expansion]) -> bool:
         return True
     if live.has_failing_assert and any(chunk.context.versioned for chunk in run.chunks):
         return True
-    return any(True for _ in language_sites.uses_of_features(live.text, run.target))
+    return any(
+        True
+        for _, name in feature_sites.uses(live.text, run.target)
+        if run.releases & ~names.features(run.target)[name]
+    )

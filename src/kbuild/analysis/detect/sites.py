@@ -17,8 +17,9 @@ from kbuild.analysis.reach.definitions import Definition, Kind
 from kbuild.analysis.reach.flow import CLOSED, Answer, Path
 from kbuild.analysis.reach.outline import Outline
 from kbuild.analysis.reach.program import Program
+from kbuild.analysis.reach.relevance import SMALL_UNIT, Visit
 from kbuild.analysis.reach.scope import Scope, scope_at
-from kbuild.analysis.reach.walk import SMALL_UNIT, Visit, Walk
+from kbuild.analysis.reach.walk import Walk
 from kbuild.analysis.settings import Deprecations
 from kbuild.analysis.source import words
 from kbuild.cuda import names

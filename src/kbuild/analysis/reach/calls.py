@@ -17,6 +17,7 @@ from kbuild.cuda import catalog, types
 NULLS = ("0", "NULL", "nullptr")
 _MOST_OVERLOADS = 64
 _ENABLE_IF = re.compile(r"\benable_if(?:_t)?\s*<")
+_OVERRIDES = re.compile(r"\b(?:override|final)\b")
 _REQUIRES = re.compile(r"\brequires\s*\(")
 _CONSTRAINED = re.compile(r"\b(?:requires|decltype|enable_if\w*)\b|::\s*type\b|_t\s*<")
 
@@ -70,7 +71,13 @@ def object_of(use: Use, scope: Scope) -> Type | None:
 
 
 def in_view(use: Use, scope: Scope, holder: Type | None = None) -> Found:
-    """What name lookup finds. `holder` is the object's type, where the caller knows that."""
+    """What the name may mean. `holder` is the object's type, where the caller knows that."""
+    found = _looked_up(use, scope, holder)
+    is_virtual = any("virtual" in one.specifiers or _OVERRIDES.search(one.tail) for one in found.definitions)
+    return scope.anything(use.name) if is_virtual else found
+
+
+def _looked_up(use: Use, scope: Scope, holder: Type | None) -> Found:
     if use.joint in (".", "->"):
         owner = scope.program.owner(scope.definition)
         instance = scope.instance(holder or object_of(use, scope))
@@ -304,12 +311,16 @@ def _bound(
     return scope.bind(function, explicit, {**known, **_deduced(function, given)})
 
 
+def may_name_a_function(use: Use, scope: Scope) -> bool:
+    return (
+        use.arguments is not None if use.joint in (".", "->") else bool(use.joint) or not scope.is_local_name(use.name)
+    )
+
+
 def callees(use: Use, scope: Scope, holder: Type | None = None) -> list[Callee]:
-    if (not use.joint and scope.is_local_name(use.name)) or (use.joint in (".", "->") and use.arguments is None):
+    if not may_name_a_function(use, scope):
         return []
     found = in_view(use, scope, holder)
-    if any("virtual" in one.specifiers or re.search("override|final", one.tail) for one in found.definitions):
-        found = scope.anything(use.name)
     return choose(found, use, scope) if any(one.kind in CALLABLE for one in found.definitions) else []
 
 

@@ -140,13 +140,13 @@ def _after(variable: _Variable, change: Change, around_use: list[Statement], sco
     for statement, inner in reversed(list(itertools.pairwise(around))):
         if inner in around_use:
             break
-        if statement.form in (Form.IF, Form.CONSTEXPR, Form.FOR) and statement not in around_use:
+        if statement.form in (Form.IF, Form.CONSTEXPR, Form.FOR, Form.WHILE) and statement not in around_use:
             condition = condition_of(statement, scope)
-            if statement.form is Form.FOR and not _is_gathered(result, change):
-                return None
+            if statement.form is Form.WHILE or (statement.form is Form.FOR and not _is_gathered(result, change)):
+                result = None  # known only on a run that makes no trip
             is_first = inner is statement.branches[0]
             # The first branch may have assigned to it as well.
-            there = scope.at(statement.start if is_first else statement.branches[0].end)
+            there = scope.at(statement.start if is_first else statement.branches[0].end - 1)
             other = value_of(variable.name, variable.local, there)
             result = values.chosen(condition, result, other) if is_first else values.chosen(condition, other, result)
         elif statement.form is not Form.BLOCK or inner.form in (Form.LAMBDA, Form.BRACES):

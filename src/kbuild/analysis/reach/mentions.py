@@ -17,7 +17,7 @@ from kbuild.analysis.source import words
 
 _DEEPEST = 120
 _EXPLICIT = re.compile(r"template\s+(?:struct|class)\s")
-_NO_USES = (Kind.NAMESPACE, Kind.DIRECTIVE, Kind.USING, Kind.FORWARD)
+NO_USES = (Kind.NAMESPACE, Kind.DIRECTIVE, Kind.USING, Kind.FORWARD)
 
 Node = Definition | str
 
@@ -50,7 +50,7 @@ class Mentions:
         done = 0
         for position in self._outline.occurrences(name):
             holder = self._outline.at(position) if position >= done else None
-            if holder and holder.name_at != position and holder.kind not in _NO_USES:
+            if holder and holder.name_at != position and holder.kind not in NO_USES:
                 done = holder.end if holder.kind is Kind.FUNCTION else 0
                 yield holder, position
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from kbuild.analysis.reach import syntax, values
 from kbuild.analysis.reach.flow import Answer, Path
+from kbuild.analysis.reach.relevance import Visit
 from kbuild.analysis.reach.scope import Scope
 from kbuild.analysis.reach.variables import Effect
-from kbuild.analysis.reach.walk import Visit
 
 _DEEPEST = 8
 _MOST_USES = 12

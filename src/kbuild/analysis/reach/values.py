@@ -17,8 +17,8 @@ from kbuild.cuda import types
 
 POINTER = "*"
 AGGREGATE = "{}"
-_MOST_TRIALS = 600
-_RESTARTS = 12
+_MOST_TRIALS = 1500
+_RESTARTS = 40
 _LARGEST_TERM = 2000
 _LARGE = 1 << 12
 _USUAL = (0, 1, 2, 32, 128, 1 << 12, 1 << 20, -1)
@@ -296,5 +296,6 @@ def has_witness(conditions: Sequence[Term]) -> bool:
             return reached == len(conditions)
         dice = dice or random.Random(0)
         for one in conditions[reached].inputs if restart % 2 else list(inputs):
-            inputs[one] = dice.choice(_candidates(one, conditions[reached], inputs))
+            if dice.random() < 0.5:
+                inputs[one] = dice.choice(_candidates(one, conditions[reached], inputs))
     return False

@@ -1,4 +1,4 @@
-"""The sites that the language makes: `static_assert`, attributes and `asm` constraints."""
+"""The sites of each `static_assert` that depends on the release or the target."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import functools
 import re
 from collections.abc import Iterable, Iterator
 
-from kbuild.analysis.detect.sites import Arrival, Claim, Site, Unit, When, fixed
+from kbuild.analysis.detect.sites import Arrival, Claim, Site, Unit, When
 from kbuild.analysis.findings import Requirement
 from kbuild.analysis.reach import syntax
 from kbuild.analysis.reach.definitions import Kind
 from kbuild.analysis.reach.values import Constant
 from kbuild.analysis.source import words
-from kbuild.cuda import names, targets, wording
+from kbuild.cuda import targets
 
 VERSION_MACRO = re.compile(r"__CUDA(?:CC|_API)_VER_M|(?:CUDA|CUDART|CUB|THRUST|CCCL|CU[A-Z]+)_\w*VERSION|__CUDA_ARCH")
 # The same, and more, as patterns that start with a literal and so are quick to find.
@@ -56,7 +56,7 @@ def _assert_claims(unit: Unit, position: int, paren: int, arrival: Arrival) -> I
         yield Claim(position, len("static_assert"), requirement)
 
 
-def asserts(unit: Unit) -> Iterator[Site]:
+def find(unit: Unit) -> Iterator[Site]:
     positions = unit.outline.occurrences("static_assert")
     constants: set[str] = set()
     for part in unit.expansion.blocks if have_names(unit.text, positions) else ():
@@ -72,45 +72,3 @@ def asserts(unit: Unit) -> Iterator[Site]:
             is_decided = scope.definition.kind is not Kind.FUNCTION and not any(claims(Arrival(scope)))
             if not is_decided:
                 yield Site(position, When.INSTANTIATED, unit.names.available, claims)
-
-
-@functools.cache
-def feature_pattern(target: str) -> re.Pattern[str] | None:
-    """Finds the attributes and the constraints that some release lacks on this target."""
-    spellings = {name.partition("/")[0] for name in names.features(target)}
-    patterns = [rf'"[=+&]*{name[1]}"' if name[0] == '"' else name for name in sorted(spellings)]
-    return re.compile(rf"({'|'.join(patterns)})\s*\(") if patterns else None
-
-
-def uses_of_features(text: str, target: str) -> Iterator[tuple[int, str]]:
-    """Where the text seems to use one of them, and which."""
-    pattern, features = feature_pattern(target), names.features(target)
-    # A search for each spelling is quicker than one for them all.
-    for spelled in {name.partition("/")[0].removeprefix('"') for name in features} if pattern else ():
-        position = 0
-        while pattern and (position := text.find(spelled, position + 1)) >= 0:
-            start = text.rfind('"', max(position - 3, 0), position) if spelled.endswith('"') else position
-            if start >= 0 and (use := pattern.match(text, start)):
-                count = len(syntax.split_arguments(text[use.end() : syntax.closing(text, use.end() - 1)]))
-                name = f'"{spelled}' if spelled.endswith('"') else f"{spelled}/{count}"
-                yield from [(start, name)] if name in features else ()
-
-
-def features(unit: Unit) -> Iterator[Site]:
-    available, supports = unit.names.available, names.features(unit.run.target)
-    for part, start in unit.expansion.placed_blocks():
-        if (key := (features, unit.run.target)) not in part.summaries:
-            part.summaries[key] = sorted(uses_of_features(part.text, unit.run.target))
-        for offset, name in part.summaries[key]:
-            position, word = start + offset, name.partition("/")[0]
-            if unit.text[position] != ('"' if name[0] == '"' else syntax.HIDDEN):
-                continue
-            subject = f"the asm constraint {name}" if name[0] == '"' else name.replace("/", " with ") + " arguments"
-            reason = wording.of_name(supports[name], unit.run.target)
-            requirement = Requirement("name", subject, reason, available & ~supports[name])
-            # An attribute is judged with the function that it stands on, unless its macro is missing altogether.
-            holder = unit.outline.at(syntax.skip_space(unit.text, position)) if name[0] != '"' else None
-            at = holder.body if holder and holder.kind is Kind.FUNCTION else position
-            yield fixed(at, When.INSTANTIATED, Claim(position, len(word), requirement), name)
-            if missing := holder and available & ~unit.names.presence(word).declared:
-                yield fixed(position, When.PARSED, Claim(position, len(word), requirement._replace(fails_on=missing)))
