@@ -46,10 +46,8 @@ def main(nvcc: str, manifests: Sequence[str]) -> None:
                 commands = (compile_it, [*KBUILD, "check", selector], [*KBUILD, "explain", selector])
                 runs.append([_cpu(command, root, cache) for command in commands])
             peer, cold, again = map(statistics.median, zip(*runs, strict=True))
-            print(
-                f"{entry.sources[0].path} {entry.arch}: nvcc {peer:.1f} s, cold {cold:.2f} s, ratio {cold / peer:.2f}; explain after it {again:.2f} s",
-                flush=True,
-            )
+            print(f"{entry.sources[0].path} {entry.arch}: nvcc {peer:.1f} s", end=", ")
+            print(f"cold {cold:.2f} s, ratio {cold / peer:.2f}; explain after it {again:.2f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -125,7 +125,12 @@ class _Analysis:
             assert_sites.find(unit),
             asm_sites.find(unit, self._thorough),
         )
-        for requirement, offset in unit.judge(sites, ruled_out, self._doubts):
+        try:
+            judged = unit.judge(sites, ruled_out, self._doubts)
+        except RecursionError:
+            doubt = "it nests too deeply to follow"
+            judged = [(Requirement("error", "this unit", "may not build", unit.names.available, doubt), 0)]
+        for requirement, offset in judged:
             if requirement.kind != asm_sites.CHIP_SPECIFIC:
                 yield requirement
             elif not requirement.doubt and (guard := unit.expansion.origin(offset, 1)[1].open_guard):
