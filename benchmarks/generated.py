@@ -61,9 +61,9 @@ def names(wanted: list[str]) -> bool:
         jobs += [("core", umbrella.headers_of(front, Part.CORE), target, front) for target in others]
         jobs += [(header, [header], "sm_90", front) for header in _COMMON.split()]
     outcomes = bench.in_parallel(_compare, jobs)
-    uses, rejected, found = (sum(column) for column in list(zip(*outcomes, strict=True))[:3])
+    uses, rejected, found, doubted = (sum(column) for column in list(zip(*outcomes, strict=True))[:4])
     false_errors = sum(len(outcome.false_errors) for outcome in outcomes)
-    print(f"{uses} uses; nvcc rejects {rejected}, of which {found} are found for certain; {false_errors} false errors")
+    print(f"{uses} uses, {false_errors} false errors; of {rejected} rejected, {found} certain and {doubted} possible")
     return not false_errors
 
 

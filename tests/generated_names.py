@@ -17,6 +17,7 @@ class Outcome(NamedTuple):
     uses: int
     rejected: int  # by nvcc
     found: int  # of those, by reading and for certain
+    doubted: int  # and as possible
     false_errors: list[str]
 
 
@@ -57,15 +58,18 @@ def _source(headers, functions):
 
 
 def _read(headers, functions, target, release):
-    """The functions on which reading is certain that the release fails."""
+    """The functions on which reading is certain that the release fails, and those on which it may."""
     with tempfile.TemporaryDirectory() as scratch:
         # With a suppression about, the same cause is reported in every place that has it.
         Path(scratch, "k.cu").write_text(_source(headers, functions) + "int end; // kbuild: ignore[none]\n")
         variants = [(settings.of_flags((), scratch, ()), releases.only(release))]
         found = unit.analyse(Library(), f"{scratch}/k.cu", scratch, target, variants)
     assert not found.problem, found.problem
-    lines = {one.location.line - len(headers) - 1 for one in found.requirements if not one.doubt}
-    return {functions[line] for line in lines if 0 <= line < len(functions)}
+    certain, possible = set(), set()
+    for one in found.requirements:
+        if 0 <= (line := one.location.line - len(headers) - 1) < len(functions):
+            (possible if one.doubt else certain).add(functions[line])
+    return certain, possible - certain
 
 
 def _rejected(headers, functions, target, front):
@@ -85,13 +89,16 @@ def compare(headers, target, front, every=1):
     assert targets.available(target) & here
     functions = [(space, statement) for statement in uses(headers, target)[::every] for space in _SPACES]
     headers = [header for header in headers if catalog.shipped(header) & here]
-    read = set()
+    read, doubted = set(), set()
     for start in range(0, len(functions), 200):
-        read |= _read(headers, functions[start : start + 200], target, front.release)
+        certain, possible = _read(headers, functions[start : start + 200], target, front.release)
+        read, doubted = read | certain, doubted | possible
     rejected = _rejected(headers, functions, target, front)
     # What the front end lets by may still fail in ptxas, which does not say where.
     built = [
         one for one in sorted(read - rejected) if not front.run(_source(headers, [one]), target, "-cubin").returncode
     ]
     rejected |= read.difference(built)
-    return Outcome(len(functions), len(rejected), len(read & rejected), [" ".join(one) for one in built])
+    return Outcome(
+        len(functions), len(rejected), len(read & rejected), len(doubted & rejected), [" ".join(one) for one in built]
+    )

@@ -1,5 +1,7 @@
 """The parts of the reader, and the rule that holds them together: what it is certain of, nvcc agrees with."""
 
+import itertools
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import generated_programs
@@ -52,6 +54,20 @@ def test_the_outline_is_the_same_whole_and_piece_by_piece():
     for kind, name, position in whole:
         if kind is not Kind.NAMESPACE:
             assert (kind, position) in [(one.kind, one.name_at) for one in Outline([Part(DECLARATIONS)]).named(name)]
+
+
+def test_braces_match_alike_however_the_text_is_cut():
+    dice = random.Random(0)
+    for _ in range(200):
+        text = "".join(dice.choices("{{}} ", k=30))
+        cuts = [0, *sorted(dice.choices(range(30), k=4)), 30]
+        whole, cut = (
+            Outline([Part(text)]).braces,
+            Outline([Part(text[a:b]) for a, b in itertools.pairwise(cuts)]).braces,
+        )
+        for position, character in enumerate(text):
+            assert cut.open_at(position) == whole.open_at(position), (text, cuts)
+            assert character != "{" or cut.closer(position) == whole.closer(position)
 
 
 @pytest.mark.parametrize(

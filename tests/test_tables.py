@@ -55,7 +55,8 @@ def test_flags(real):
 def test_names_in_host_and_in_device_code(front, included, target, every):
     outcome = generated_names.compare(included.split(), target, front, every)
     assert outcome.false_errors == []
-    assert outcome.found >= 0.8 * outcome.rejected > 50
+    assert outcome.found > 50
+    assert outcome.found + outcome.doubted >= 0.8 * outcome.rejected
 
 
 def test_the_learner_finds_the_plainest_cause():

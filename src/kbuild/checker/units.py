@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
 import hashlib
@@ -104,6 +103,7 @@ def _analyse_source(units: Sequence[Unit], library: Library) -> list[Findings]:
 
 def _analyse_batch(by_source: Sequence[Sequence[Unit]]) -> tuple[list[Findings], dict[str, Seen]]:
     library = _worker_library()
+    gc.set_threshold(200_000, 20, 20)
     found = [findings for units in by_source for findings in _analyse_source(units, library)]
     return found, {path: library.seen[path] for findings in found for path in findings.dependencies}
 
@@ -111,17 +111,6 @@ def _analyse_batch(by_source: Sequence[Sequence[Unit]]) -> tuple[list[Findings],
 @functools.cache
 def _worker_library() -> Library:
     return Library()
-
-
-@contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """The analysis makes millions of small objects that live long, which the collector would walk over and over."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000, 20, 20)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _in_workers(by_source: list[list[Unit]], workers: int, library: Library) -> Iterator[list[Findings]]:
@@ -147,7 +136,7 @@ def analyse_all(units: Sequence[Unit], library: Library) -> dict[Unit, Findings]
         results = _in_workers(by_source, workers, library)
     found: list[Findings] = []
     state = progress.Progress(len(ordered))
-    with _collecting_rarely(), progress.watcher.get()(state):
+    with progress.watcher.get()(state):
         for some in results:
             found += some
             state.done = len(found)

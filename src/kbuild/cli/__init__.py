@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -31,6 +33,9 @@ class _Group(click.Group):
         from kbuild.cli import output
 
         progress.watcher.set(output.analysis_progress)
+        # Most of what a command makes lives until it ends, so collecting, and above all at exit, is wasted.
+        gc.set_threshold(200_000, 20, 20)
+        atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
         except BrokenPipeError:

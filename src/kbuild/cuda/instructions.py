@@ -144,7 +144,15 @@ def bare(name: str) -> Form:
 def targets_with(form: Form) -> tuple[str, ...]:
     """The targets on which some release assembles a form that the table knows."""
     instruction = lookup(form.name)
-    rules = [rule for rule in instruction.rules if applies(rule.when, form)] if instruction else []
+    rules = instruction.rules if instruction else []
+    return _targets_under(form.name, tuple(number for number, rule in enumerate(rules) if applies(rule.when, form)))
+
+
+@functools.cache
+def _targets_under(name: str, numbers: tuple[int, ...]) -> tuple[str, ...]:
+    """Thousands of forms come under the same few rules."""
+    instruction = lookup(name)
+    rules = [instruction.rules[number] for number in numbers] if instruction else []
     return tuple(
         target
         for target in targets.measured()

@@ -10,6 +10,7 @@ A feature is a short string. Support for a statement is a function of its featur
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -69,7 +70,10 @@ def statements(text: str) -> Iterator[Statement]:
 
 def split_operands(text: str) -> tuple[str, ...]:
     operands, depth, start = [], 0, 0
-    for mark in re.finditer(r"[,(){}\[\]]", text):
+    # A plain vector is skipped whole, since one may have hundreds of registers.
+    for mark in re.finditer(r"\{[^(){}\[\]]*\}|([,(){}\[\]])", text):
+        if not mark[1]:
+            continue
         if mark[0] != ",":
             depth += 1 if mark[0] in "({[" else -1
         elif depth == 0:
@@ -93,6 +97,7 @@ def declared_registers(directive: str) -> dict[str, str]:
     return {name.partition("<")[0].strip(): width for name in match[2].split(",")}
 
 
+@functools.lru_cache(maxsize=4096)
 def modifier_class(modifier: str) -> str | None:
     """The class of a modifier whose position among its like has a meaning."""
     match = _ORDERED_MODIFIER.fullmatch(modifier)

@@ -54,7 +54,7 @@ def _claims(unit: Unit, use: Use, position: int, arrival: Arrival) -> Iterator[C
     ]
     if entries and not is_known:
         records = re.compile("|".join(sorted({rf"\b{name.partition('.')[0]}\b" for name in entries})))
-        statement = unit.text[unit.program.statements.start_of(unit.outline.open_brace(position)) : position]
+        statement = unit.text[unit.program.statements.start_of(unit.outline.braces.open_at(position)) : position]
         entries = entries if provenance.may_involve(use.holder or statement, records, scope) else []
     for entry in entries[:1]:
         support = names.member(entry)

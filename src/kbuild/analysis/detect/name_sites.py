@@ -23,6 +23,7 @@ from kbuild.cuda.releases import union
 _INLINE = {"inline", "__inline__", "__forceinline__", "static", "constexpr", "__host__"}
 _QUALIFIED = re.compile(r"\s*::\s*([\w$]+)")
 _DECLARES = re.compile(r"\s*[A-Za-z_$]")
+_DECLARES_ANYTHING = re.compile(r"[\s*&]*[A-Za-z_$]")
 
 
 class _Occurrence:
@@ -78,7 +79,8 @@ class _Occurrence:
         unit, use = self._unit, self._use
         where = self._names.deprecated(self._name) & self._names.presence(self._name).maybe
         declares = (
-            _DECLARES.match(unit.text, use.end) and unit.program.variables.open_parenthesis(self._position) is None
+            _DECLARES_ANYTHING.match(unit.text, use.end)
+            and unit.program.variables.open_parenthesis(self._position) is None
         )
         is_reported = self._is_code and unit.runs_on_device(self._holder) and (declares or use.arguments is not None)
         is_fatal = unit.run.settings.deprecations is Deprecations.FAIL and not unit.run.tunes_diagnostics
@@ -110,7 +112,7 @@ class _Occurrence:
         yield from self._depending_on_types(self._when_called(), judged(Call.to_resolve))
         if not self._is_code:
             return
-        specifiers = self._unit.program.specifiers(self._holder)
+        specifiers = self._unit.program.specifiers(self._holder, thoroughly=True)
         if self._unit.runs_on_device(self._holder) or any("__device__" in header for header in self._lambdas()):
             # nvcc looks at the calls of every device function that is visible outside the unit.
             is_visible = not (

@@ -227,4 +227,9 @@ class _Judgement:
             if earlier := self._doubts.get(place_of(position)):
                 for site in waiting.pop(position):
                     self._record(site, site.claims(Arrival(unit.scope_at(position))), *earlier)
-        walk.explore(waiting, hear, is_all_in_doubt)
+        if waiting and self._doubts and len(unit.text) > SMALL_UNIT and is_all_in_doubt():
+            risk = union(site.risk for sites in waiting.values() for site in sites)
+            rest = Requirement("error", "other code", "may not build", risk, "it was not followed, as all is in doubt")
+            self._found += self._placed([Claim(min(waiting), 1, rest)] if risk else [], "", ())
+        else:
+            walk.explore(waiting, hear, is_all_in_doubt)

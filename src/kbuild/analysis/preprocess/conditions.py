@@ -104,6 +104,13 @@ class _Evaluation:
         self.called.update((name, self.called.get(name, 0) | 1 << index) for name in called)
         return value
 
+    def agreeing_with(self, index: int) -> ReleaseSet:
+        """The releases on which all that was consulted means the same as on this one."""
+        alike = 1 << index if self.probes_files or self.called else releases.everything()
+        for macro in self.consulted.values():
+            alike &= macro.agreeing_with(index) if isinstance(macro, Varying) else alike
+        return alike
+
     def assumed(self, index: int) -> str:
         """A macro of the host compiler whose value, and not just its being defined, decides."""
         names = [name for name, macro in self.consulted.items() if isinstance(macro, Assumed)]
@@ -145,7 +152,12 @@ def evaluate(text: str, target: str, lookup: Lookup, has_include: HasInclude) ->
     values = {available: evaluation.on(newest)}
     varies = any(isinstance(macro, Varying) for macro in evaluation.consulted.values())
     if evaluation.probes_files or varies:
-        values = {1 << index: evaluation.on(index) for index in range(newest + 1) if available >> index & 1}
+        values, left = {}, available
+        while left:
+            index = left.bit_length() - 1
+            value = evaluation.on(index)
+            alike = left & evaluation.agreeing_with(index)
+            values[alike], left = value, left & ~alike
     true_on = sum(where for where, value in values.items() if value is not UNKNOWN and value)
     by_arch = None
     if evaluation.consulted.get("__CUDA_ARCH__"):
@@ -159,7 +171,7 @@ def evaluate(text: str, target: str, lookup: Lookup, has_include: HasInclude) ->
         evaluation.misjudged(true_on) & available,
         by_arch,
         evaluation.assumed(newest),
-        tuple((name, where if len(values) > 1 else available) for name, where in evaluation.called.items()),
+        tuple((name, where if varies else available) for name, where in evaluation.called.items()),
         varies or by_arch is not None,
     )
     if not evaluation.probes_files:

@@ -103,9 +103,8 @@ class Pass:
     def settle(self, macro: Macro | None) -> Macro | None:
         """The macro on this pass's release; from here on the pass stands only for releases that agree."""
         if isinstance(macro, Varying):
-            mine = macro.by_release[self.index]
-            self.releases &= sum(1 << index for index, other in enumerate(macro.by_release) if other is mine)
-            macro = mine
+            self.releases &= macro.agreeing_with(self.index)
+            macro = macro.by_release[self.index]
         return None if isinstance(macro, Opaque) else macro
 
     def _agree(self, where: ReleaseSet) -> bool:

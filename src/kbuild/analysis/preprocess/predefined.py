@@ -41,6 +41,9 @@ class Varying(Macro):
         super().__init__(name, None, "")
         self.by_release = by_release
 
+    def agreeing_with(self, index: int) -> ReleaseSet:
+        return sum(1 << other for other, macro in enumerate(self.by_release) if macro is self.by_release[index])
+
 
 def on_release(macro: Macro | None, index: int) -> Macro | None:
     return macro.by_release[index] if isinstance(macro, Varying) else macro

@@ -61,7 +61,8 @@ def callee_of(node: Call, scope: Scope) -> Callee | None:
 
 def is_foreign(name: str, scope: Scope) -> bool:
     """Is this the toolkit's or the language's name, and none of the unit's?"""
-    return not scope.program.outline.named(name) and not scope.is_local_name(name)
+    word = syntax.last_name(name)
+    return not scope.program.outline.named(word) and not scope.is_local_name(word)
 
 
 def _type_of_name(name: str, scope: Scope) -> Type | None:

@@ -46,12 +46,15 @@ class Mentions:
         return found
 
     def holders(self, name: str) -> Iterator[tuple[Definition, int]]:
-        """The definitions that mention a name, other than to declare it, each with the first place."""
-        done = 0
-        for position in self._outline.occurrences(name):
-            holder = self._outline.at(position) if position >= done else None
+        """The definitions that mention a name, other than to declare it, each with a place.
+
+        The last come first: kernels stand at the end of a unit, behind the libraries that they use.
+        """
+        done = len(self._outline.text)
+        for position in reversed(self._outline.occurrences(name)):
+            holder = self._outline.at(position) if position < done else None
             if holder and holder.name_at != position and holder.kind not in NO_USES:
-                done = holder.end if holder.kind is Kind.FUNCTION else 0
+                done = holder.start if holder.kind is Kind.FUNCTION else position
                 yield holder, position
 
     def may_be_used(self, definition: Definition) -> bool:

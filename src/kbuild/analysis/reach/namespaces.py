@@ -54,7 +54,7 @@ class Namespaces:
     def _opening(self, position: int, target: str) -> Opening:
         holder = self._outline.at(position)
         is_local = holder is not None and holder.kind is Kind.FUNCTION
-        end = self._outline.closer[self._outline.open_brace(position)] if is_local else -1
+        end = self._outline.braces.closer(self._outline.braces.open_at(position)) if is_local else -1
         return Opening(position, end, self.of(holder) if holder else (), target)
 
     def of(self, definition: Definition) -> Path:

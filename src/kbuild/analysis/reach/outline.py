@@ -11,14 +11,13 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from kbuild.analysis.reach import declarators, syntax
+from kbuild.analysis.reach.braces import Braces, LocalBraces
 from kbuild.analysis.reach.definitions import SCOPES, Definition, Kind
 from kbuild.errors import SourceError
 
 MAX_SCOPE_DEPTH = 100
 
 _MOST_BRACES_IN_A_HEADER = 64
-# Two searches for a literal are quicker than one for a class.
-_BRACES = (re.compile(r"\{"), re.compile(r"\}"))
 _AFTER_DECLARED = re.compile(r"\s*(?:[=;,(){}\[<]|:(?!:)|final\b)")
 _AFTER_QUALIFIER = re.compile(r"\s*(?:<|::)")
 _STOP = re.compile(r"[;{}]")
@@ -45,8 +44,8 @@ class Part:
         return not self._words
 
     @functools.cached_property
-    def braces(self) -> list[int]:
-        return sorted(match.start() for brace in _BRACES for match in brace.finditer(self.masked))
+    def braces(self) -> LocalBraces:
+        return LocalBraces(self.masked)
 
 
 class _Scope:
@@ -62,25 +61,11 @@ class Outline:
     def __init__(self, parts: Sequence[Part]) -> None:
         self.text = text = "".join([part.masked for part in parts])
         self.parts = list(zip(parts, itertools.accumulate((len(part.text) for part in parts), initial=0), strict=False))
-        # Each brace, and the innermost one that is open just after it.
-        self._braces = [-1, *(start + brace for part, start in self.parts for brace in part.braces)]
-        self._open_after, opened = [-1], [-1]
-        self.closer: dict[int, int] = {}
-        for position in self._braces[1:]:
-            if text[position] == "{":
-                opened.append(position)
-            elif len(opened) > 1:
-                self.closer[opened.pop()] = position
-            self._open_after.append(opened[-1])
-        self.closer.update(dict.fromkeys(opened, len(text)))
+        self.braces = Braces([part.braces for part in parts], [start for _, start in self.parts], len(text))
         self._scopes: dict[Definition | None, _Scope] = {}
         self._occurrences: dict[str, list[int]] = {}
         self._named: dict[str, list[Definition]] = {}
         self._members: dict[Definition | None, list[Definition]] = {}
-
-    def open_brace(self, position: int) -> int:
-        """The innermost brace that is open at this position; -1 if there is none."""
-        return self._open_after[bisect.bisect_left(self._braces, position) - 1]
 
     def may_hold(self, word: str) -> bool:
         return any(part.may_hold(word) for part, _ in self.parts)
@@ -102,7 +87,7 @@ class Outline:
                 return found
             found = definitions[bisect.bisect_left(starts, starts[last - 1]) : last]
             parent = found[0]
-            if parent.kind not in SCOPES or not parent.body < position < self.closer[parent.body]:
+            if parent.kind not in SCOPES or not parent.body < position < self.braces.closer(parent.body):
                 return found
             found = [parent]
         raise SourceError(f"namespaces and classes nest deeper than the limit of {MAX_SCOPE_DEPTH}")
@@ -163,7 +148,7 @@ class Outline:
     def _scope(self, parent: Definition | None) -> _Scope:
         if parent not in self._scopes:
             brace = parent.body if parent else -1
-            self._scopes[parent] = _Scope(brace + 1, self.closer[brace])
+            self._scopes[parent] = _Scope(brace + 1, self.braces.closer(brace))
         return self._scopes[parent]
 
     def _run_at(self, parent: Definition | None, position: int) -> tuple[int, list[int], list[Definition]]:
@@ -174,7 +159,7 @@ class Outline:
             return scope.runs[index - 1]
         start = position
         while (start := self.text.rfind(";", known_end, start)) >= 0 and (
-            brace := self.open_brace(start)
+            brace := self.braces.open_at(start)
         ) >= scope.start:
             start = brace
         start = max(start + 1, known_end)
@@ -188,7 +173,7 @@ class Outline:
         found: list[Definition] = []
         of_type = None
         while stop := _STOP.search(text, position, end):
-            position = self.closer[stop.start()] + 1 if stop[0] == "{" else stop.end()
+            position = self.braces.closer(stop.start()) + 1 if stop[0] == "{" else stop.end()
             start = lead.end() if (lead := _LEAD.match(text, start, stop.start())) else start
             definition = Definition(Kind.OTHER, "", start, position, parent)
             if stop[0] == ";":

@@ -18,6 +18,7 @@ from kbuild.analysis.reach.variables import Variables
 if TYPE_CHECKING:
     from kbuild.analysis.reach.scope import Scope
 
+_SPACES = {"__host__", "__device__", "__global__"}
 _STEPS = 60_000
 
 
@@ -75,9 +76,10 @@ class Program:
             self._parameters[definition] = {one.name: one for holder in holders for one in holder.template_parameters}
         return self._parameters[definition]
 
-    def specifiers(self, function: Definition) -> set[str]:
-        """With those of its prototypes."""
-        if function.record:
+    def specifiers(self, function: Definition, *, thoroughly: bool = False) -> set[str]:
+        """With those of its prototypes. Those are slow to find, and by default skipped if it names its space."""
+        is_plain = not function.qualifier and not _SPACES.isdisjoint(function.specifiers)
+        if function.record or (is_plain and not thoroughly):
             return function.specifiers
         twins = (
             one.specifiers

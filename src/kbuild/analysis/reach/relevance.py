@@ -61,8 +61,11 @@ class Relevance:
         self._meanings: dict[str, dict[Definition, list[Scope]]] = {}
 
     def _is_exported(self, function: Definition) -> bool:
-        is_hidden = function.record or function.is_anonymous or self._program.specifiers(function) & _NOT_EXPORTED
-        return self._settings.keeps_visible_functions and not is_hidden and self.may_run_on_device(function)
+        if not self._settings.keeps_visible_functions or function.record or function.is_anonymous:
+            return False
+        return (
+            self.may_run_on_device(function) and not self._program.specifiers(function, thoroughly=True) & _NOT_EXPORTED
+        )
 
     def may_run_on_device(self, function: Definition) -> bool:
         return any(map(_FOR_THE_DEVICE.match, self._program.specifiers(function)))

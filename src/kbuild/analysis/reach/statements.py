@@ -55,7 +55,7 @@ def holding(statements: Sequence[Statement], position: int) -> Statement | None:
 class Statements:
     def __init__(self, outline: Outline) -> None:
         self._text = outline.text
-        self._closer = outline.closer
+        self._closer = outline.braces.closer
         self._children: dict[tuple[Form, int], list[Statement]] = {}
 
     def start_of(self, position: int) -> int:
@@ -68,7 +68,7 @@ class Statements:
     def end_of(self, position: int) -> int:
         """Just after the `;` that ends the plain statement at this position."""
         while (stop := _END_OF_STATEMENT.search(self._text, position)) and stop[0] == "{":
-            position = self._closer[stop.start()] + 1
+            position = self._closer(stop.start()) + 1
         return len(self._text) if stop is None else stop.end() - (stop[0] == "}")
 
     def lambda_start(self, brace: int) -> int | None:
@@ -93,7 +93,7 @@ class Statements:
         return None
 
     def _braces(self, brace: int, is_branch: bool) -> Statement:
-        end = self._closer[brace] + 1
+        end = self._closer(brace) + 1
         word, before = syntax.name_before(self._text, brace)
         if is_branch or word == "try" or (not word and self._text[before - 1] in ";{}:"):
             return Statement(Form.BLOCK, brace, end)

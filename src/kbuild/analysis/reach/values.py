@@ -264,8 +264,8 @@ def _candidates(one: Input, condition: Term, inputs: Inputs) -> list[int]:
         return list(one.choices)
     hints = sorted(condition.hints)[:12]
     around = (hint + step for hint in (*hints, *(inputs[other] for other in condition.inputs)) for step in (0, 1, -1))
-    products = (a * b for a, b in itertools.combinations_with_replacement(hints, 2))
-    numbers = (*around, *_USUAL, one.choices[0], one.choices[-1], *products)
+    combined = (made for a, b in itertools.combinations_with_replacement(hints, 2) for made in (a * b, a + b))
+    numbers = (*around, *_USUAL, one.choices[0], one.choices[-1], *combined)
     return [number for number in dict.fromkeys(numbers) if number in one.choices]
 
 

@@ -108,7 +108,7 @@ class Variables:
         if not (after := _AFTER_DECLARED.match(text, end)):
             return None
         begin, bracket = self._statements.start_of(start), self.open_parenthesis(start)
-        block_end = self._outline.closer[self._outline.open_brace(start)]
+        block_end = self._outline.braces.closer(self._outline.braces.open_at(start))
         if bracket is not None and text[bracket] == "[":
             is_capture = after[2] == "=" and text[last - 1] in "[,&"
             if is_capture or _BINDING.search(text, begin, start):
@@ -168,7 +168,7 @@ class Variables:
             (self._statements.lambda_start(brace) or paren) >= paren and "catch" not in text[paren - 8 : paren]
         ):
             return None
-        return Local(start, head + bounds, None, self._outline.closer[brace])
+        return Local(start, head + bounds, None, self._outline.braces.closer(brace))
 
     def changes(self, function: Definition, name: str, local: Local | None) -> list[Change]:
         """Of this local or, without one, of the parameter."""

@@ -23,6 +23,7 @@ from kbuild.analysis.reach.statements import Form
 from kbuild.analysis.settings import Settings
 
 _MOST_VARIANTS = 32
+_LAST_STEPS = 4000
 _WITNESSES_PER_VARIANT = 3
 _APPLIED = re.compile(r"(?<![\w$.>:])[A-Za-z_$][\w$]*(?=\s*(?:<[^;(){}]*>\s*)?[({;])")
 TOO_LARGE = "the unit is too large to follow"
@@ -82,9 +83,9 @@ class Walk:
         doubtful = deque(visit for visit in self._relevance.roots if visit.path.doubt)
         seen: dict[Definition, Counter[object]] = defaultdict(Counter)
         while (sure or doubtful) and any(wanted.values()) and self._program.steps_left > 0:
-            if not sure and len(self._program.text) > SMALL_UNIT and is_all_in_doubt():
-                is_whole = False
-                break
+            if len(self._program.text) > SMALL_UNIT and is_all_in_doubt():
+                # Only a witness could change the verdict now, and one that is not near is seldom found.
+                self._program.steps_left = min(self._program.steps_left, _LAST_STEPS if sure else 0)
             visit = (sure or doubtful).popleft()
             variants = seen[visit.function]
             if len(variants) >= _MOST_VARIANTS:
