@@ -38,12 +38,20 @@ def _statements(name, toolkit):
     return [] if is_macro else [f"using {name if '::' in name else '::' + name};"]
 
 
-def uses(headers, target):
+def _is_left_out(name, toolkit, front):
+    """A toolkit of wheels may lack a library that its other headers would bring in."""
+    here = releases.only(front.release)
+    files = {home.file for home in toolkit.sight.homes(name) if home.releases & here}
+    return bool(files) and files.isdisjoint(front.shipped) and all(map(catalog.shipped, files))
+
+
+def uses(headers, target, front):
     seen = sight.initial()
     for header in headers:
         seen = seen.plus(header)
     toolkit = names.of(seen, target, False)
-    found = [one for name in sorted(sum(toolkit.suspects.values(), [])) for one in _statements(name, toolkit)]  # noqa: RUF017
+    suspects = sorted(name for listed in toolkit.suspects.values() for name in listed)
+    found = [one for name in suspects if not _is_left_out(name, toolkit, front) for one in _statements(name, toolkit)]
     members = sorted(name.partition(".") for listed in toolkit.members.values() for name in listed)
     return found + [
         f"{record} v; (void)sizeof(v.{path});" for record, _, path in members if toolkit.presence(record).surely
@@ -87,7 +95,7 @@ def _rejected(headers, functions, target, front):
 def compare(headers, target, front, every=1):
     here = releases.only(front.release)
     assert targets.available(target) & here
-    functions = [(space, statement) for statement in uses(headers, target)[::every] for space in _SPACES]
+    functions = [(space, statement) for statement in uses(headers, target, front)[::every] for space in _SPACES]
     headers = [header for header in headers if catalog.shipped(header) & here]
     read, doubted = set(), set()
     for start in range(0, len(functions), 200):
