@@ -1,5 +1,7 @@
 """Replays a sample of each table's measurements on the real compilers."""
 
+import subprocess
+
 import generated_names
 import pytest
 
@@ -66,3 +68,12 @@ def test_the_learner_finds_the_plainest_cause():
         for kind in (".b32", ".f32")
     }
     assert learn.rules(measured) == [((), 0b11), ((".v8",), 0b10)]
+
+
+@pytest.mark.parametrize(("word", "header"), [("cout", "iostream"), ("setw", "iomanip"), ("memcpy", "cstring")])
+@pytest.mark.usefixtures("toolkit")
+def test_standard_names(word, header):
+    for included in (header, "type_traits"):
+        text = f"#include <{included}>\nusing std::{word};\n".encode()
+        done = subprocess.run(["g++", "-fsyntax-only", "-x", "c++", "-"], input=text, capture_output=True)
+        assert (headers.c_name(included) in headers.declaring(word)) == (done.returncode == 0)

@@ -17,6 +17,7 @@ from kbuild.analysis.detect import (
     name_sites,
     ptx_needs,
     screen,
+    standard_names,
 )
 from kbuild.analysis.detect.sites import Doubts, Unit
 from kbuild.analysis.findings import Findings, Ignore, Lint, Requirement
@@ -102,7 +103,7 @@ class _Analysis:
             other = self._preprocessed(settings, target, targets.available(target))
             return Unit(Expansion(other))
 
-        found = list(directive_sites.requirements(run))
+        found = [*directive_sites.requirements(run), *standard_names.requirements(run)]
         ruled_out = union(one.fails_on for one in found if not one.doubt)
         is_open = run.releases & ~ruled_out or self.ignores
         if run.chunks and (self._thorough or (is_open and screen.needs_a_closer_look(run, expand))):

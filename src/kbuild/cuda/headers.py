@@ -28,7 +28,8 @@ _CPP = """algorithm any array atomic barrier bit bitset charconv chrono codecvt 
     type_traits typeindex typeinfo unordered_map unordered_set utility valarray variant vector version"""
 MEASURED = tuple(f"{stem}.h" for stem in (*_C.split(), *_POSIX.split()))
 _C_IN_CPP = {f"c{stem}": f"{stem}.h" for stem in _C.split()}
-_SYSTEM = frozenset((*MEASURED, *_C_IN_CPP, *_CPP.split()))
+STANDARD = (*_CPP.split(), *_C_IN_CPP)
+_SYSTEM = frozenset((*MEASURED, *STANDARD))
 _SYSTEM_FAMILIES = re.compile(r"(?:sys|bits|linux|asm|net|netinet|ext|tr1|experimental)/[\w.]+|\w+intrin\.h")
 
 
@@ -71,6 +72,18 @@ def of_system_headers() -> dict[str, tuple[str, list[str]]]:
         for item in listed.split():
             homes[item].append(header)
     return {item.partition("=")[0]: (item.partition("=")[2], found) for item, found in homes.items()}
+
+
+@functools.cache
+def _standard_words() -> dict[str, str]:
+    return {word: bits for bits, listed in table("standard")["words"].items() for word in listed.split()}
+
+
+@functools.lru_cache(maxsize=4096)
+def declaring(word: str) -> frozenset[str]:
+    """The headers of the C++ library that may declare `std::word`, by their C names."""
+    bits, measured = int(_standard_words().get(word, "0"), 16), table("standard")["headers"].split()
+    return frozenset(c_name(header) for index, header in enumerate(measured) if bits >> index & 1)
 
 
 @functools.cache

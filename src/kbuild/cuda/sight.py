@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from kbuild.cuda import catalog, releases
+from kbuild.cuda import catalog, headers, releases
 from kbuild.cuda.catalog import ANYWHERE, Catalog, Home, Part
 from kbuild.cuda.releases import ReleaseSet
 
@@ -64,6 +64,16 @@ class Sight:
     @functools.cached_property
     def _maybe(self) -> dict[str, ReleaseSet]:
         return _spread(self.files, self.files, ("includes", "may_include"))
+
+    @functools.cached_property
+    def standard_headers(self) -> dict[str, ReleaseSet]:
+        """The headers of the C++ library that come along, by their C names."""
+        found: dict[str, ReleaseSet] = {}
+        for file, included in self.files.items():
+            for header, where in catalog.includes(file, "standard"):
+                name = headers.c_name(header)
+                found[name] = found.get(name, 0) | included & where
+        return found
 
     def of_homes(self, homes: Iterable[Home]) -> Visibility:
         homes = list(homes)

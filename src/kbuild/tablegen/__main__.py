@@ -5,7 +5,7 @@ import click
 from kbuild.cli.options import RELEASE
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
-from kbuild.tablegen import bench, flag_table, macro_table, name_table, ptx_table, release_table
+from kbuild.tablegen import bench, flag_table, macro_table, name_table, ptx_table, release_table, standard_table
 from kbuild.toolchain import install
 
 # Each may read the tables before it.
@@ -13,6 +13,7 @@ _GENERATORS = {
     "releases": release_table,
     "flags": flag_table,
     "macros": macro_table,
+    "standard": standard_table,
     "ptx": ptx_table,
     "names": name_table,
 }

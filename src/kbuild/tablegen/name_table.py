@@ -63,7 +63,7 @@ def _survey(job: _Job) -> dict[str, Any]:
     if job.part is Part.CCCL:
         # A name or an include that only C++20 has is not missing.
         newer = survey.survey(job.front, job.part, job.tier, "20")
-        for key in ("includes", "names"):
+        for key in ("includes", "standard", "names"):
             found[key] |= {name: sorted({*listed, *found[key].get(name, ())}) for name, listed in newer[key].items()}
         found["wrappers"] = survey.ptx_wrappers(job.front)
     # cuCtxCreate is a macro for whichever of cuCtxCreate_v2 and its kin is current.
@@ -206,7 +206,7 @@ class _Measurement:
             for name in (name for name in job.front.shipped if umbrella.part_in(job.front, name) is self.part):
                 shipped[name] |= job.stands_for
         read = self._sets(lambda found: found["includes"])
-        columns = {key: listed(key) for key in ("includes", "may_include", "switches", "forwards")}
+        columns = {key: listed(key) for key in ("includes", "standard", "may_include", "switches", "forwards")}
         columns |= {"names": self._of_files(names), "macros": self._of_files(macros)}
         result = {}
         for file in sorted({"", *shipped, *read}):

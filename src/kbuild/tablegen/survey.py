@@ -29,13 +29,17 @@ from kbuild.tablegen.umbrella import Preprocessed
 
 Wrapper = tuple[str, int, Sequence[tuple[str, dict[str, str]]]]
 
-_ROOTS = {Part.CORE: ("cooperative_groups", "nvcuda"), Part.CCCL: ("cub", "thrust", "cuda"), Part.LIBRARIES: ("nvtx3",)}
+_ROOTS = {
+    Part.CORE: ("cooperative_groups", "nvcuda"),
+    Part.CCCL: ("cub", "thrust", "cuda", "nvtx3"),  # CUB may hold a copy of NVTX's C++ header
+    Part.LIBRARIES: ("nvtx3",),
+}
 _VERSIONED_NAMESPACE = re.compile(r"__v\d+")
 _PRIVATE = ("_", "detail", "cuda_cub", "internal", "system")
 _PRIVATE_GLOBAL = re.compile(
     r"__(?:nv_(?:tex|itex|surf|isurf|is|get|aligned)|internal|cuda(?!_)|assert)|_[A-Z]|.*_impl$"
 )
-_CCCL_MACRO = re.compile(r"(?:CUB|THRUST|CCCL)_(?!PP_)\w+|_LIBCUDACXX_CUDA_API_VERSION\w*|__cccl_ptx_isa")
+_CCCL_MACRO = re.compile(r"(?:CUB|THRUST|CCCL|NVTX3)_(?!PP_)\w+|_LIBCUDACXX_CUDA_API_VERSION\w*|__cccl_ptx_isa")
 _VERSION = re.compile(r"VERSION|__cccl_ptx_isa")
 _SPACES = re.compile(r"__attribute__\(\((device|host|global)\)\)")
 _TESTED = re.compile(r"^[ \t]*#[ \t]*(?:if|elif)(?:n?def)?\b(.*)", re.M)
@@ -202,7 +206,8 @@ def _macros(front: FrontEnd, part: Part, read: Preprocessed) -> dict[str, dict[s
     defined = {name: macros.define(re.sub(r"\(int\)", "", text)) for name, (text, _) in read.macros.items()}
     found = {}
     for name, (text, homes) in read.macros.items():
-        is_public = _CCCL_MACRO.fullmatch(name) if part is Part.CCCL else not re.fullmatch(r"_.*_H(?:PP)?_*", name)
+        # Include guards count: projects test them to learn what has been included.
+        is_public = part is not Part.CCCL or _CCCL_MACRO.fullmatch(name)
         if is_public and all(home and umbrella.part_in(front, home) is part for home in homes):
             has_value = part is not Part.CCCL or _VERSION.search(name)
             alias = re.fullmatch(r"\w+ (?:__CUDA(?:RT)?_API_PT\w+\()?([A-Za-z]\w*)\)?\s*", text)
@@ -246,6 +251,9 @@ def survey(front: FrontEnd, part: Part, target: str, dialect: str) -> dict[str, 
         found = {
             "includes": {
                 file: sorted(listed) for file, listed in read.includes.items() if umbrella.part_in(front, file) is part
+            },
+            "standard": {
+                file: sorted(listed) for file, listed in read.standard.items() if umbrella.part_in(front, file) is part
             },
             "may_include": may_include,
             "switches": switches,

@@ -28,6 +28,7 @@ class Preprocessed(NamedTuple):
     includes: dict[str, set[str]]  # for each file that was read, those that it includes
     macros: dict[str, tuple[str, set[str]]]  # for each macro in force at the end, its definition and its files
     complaining: set[str]  # the files with a live `#error`
+    standard: dict[str, set[str]]  # for each file, the headers of the C++ library that it includes
 
 
 def part_in(front: FrontEnd, name: str) -> Part:
@@ -87,7 +88,11 @@ def preprocess(front: FrontEnd, headers: Sequence[str], target: str, dialect: st
         for file, listed in written.items()
     }
     complaining = {name for path in _COMPLAINT.findall(done.stderr) if (name := front.name_of(path))}
-    return Preprocessed(pieces, includes, macros, complaining)
+    standard = {
+        file: {spelled[1:-1] for spelled in listed if re.fullmatch(r"<\w+>", spelled)}
+        for file, listed in written.items()
+    }
+    return Preprocessed(pieces, includes, macros, complaining, standard)
 
 
 def headers_of(front: FrontEnd, part: Part, target: str = "sm_90") -> list[str]:

@@ -37,7 +37,7 @@ class Environment:
         self.predefined = _before_the_first_line(settings, target)
         self._target = target
         self._unsure = settings.unsure_macros
-        self._system_headers: set[str] = set()
+        self.system_headers: set[str] = set()
         self._pushed: dict[str, list[Macro | None]] = {}
 
     def lookup(self, name: str) -> Macro | None:
@@ -47,13 +47,13 @@ class Environment:
             return self.predefined[name]
         if macro := predefined.of_toolkit(name, self._target, self.sight):
             return macro
-        if self._system_headers and (found := headers.of_system_headers().get(name)):
+        if self.system_headers and (found := headers.of_system_headers().get(name)):
             value, homes = found
-            return None if self._system_headers.isdisjoint(homes) else predefined.from_table(f"{name} {value}".strip())
+            return None if self.system_headers.isdisjoint(homes) else predefined.from_table(f"{name} {value}".strip())
         return None
 
     def include_system(self, name: str) -> None:
-        self._system_headers.add(headers.c_name(name))
+        self.system_headers.add(headers.c_name(name))
 
     def push(self, name: str) -> None:
         self._pushed.setdefault(name, []).append(self.lookup(name))
@@ -79,7 +79,7 @@ class Environment:
         has_cccl = any(one.part is Part.CCCL for one in self.sight.catalogs)
         if has_cccl and _OF_CCCL.match(name):
             return f"a CCCL header may define {name}"
-        if (has_cccl or self._system_headers) and name in headers.of_system_headers():
+        if (has_cccl or self.system_headers) and name in headers.of_system_headers():
             return f"a system header may define {name}"
         if self.has_dependency and name.startswith(_OF_DEPENDENCIES):
             return f"a header of a dependency may define {name}"

@@ -1,0 +1,50 @@
+"""Names of the C++ library that a unit has only because some release's toolkit headers include theirs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from kbuild.analysis.findings import Requirement
+from kbuild.analysis.preprocess.directives import Pass, Place
+from kbuild.analysis.source import SourceFile
+from kbuild.cuda import headers, releases, targets
+from kbuild.cuda.releases import union
+
+_USE = re.compile(r"std::([a-z]\w*)")
+_OTHER_NAMESPACE = re.compile(r"\w(?:::)?\Z")
+
+
+def _uses(file: SourceFile) -> dict[str, list[int]]:
+    if _uses not in file.summaries:
+        found = file.summaries[_uses] = {}
+        for use in _USE.finditer(file.code) if "std" in file.words else ():
+            if not _OTHER_NAMESPACE.search(file.code, max(use.start() - 3, 0), use.start()):
+                found.setdefault(use[1], []).append(use.start())
+    uses: dict[str, list[int]] = file.summaries[_uses]
+    return uses
+
+
+def requirements(run: Pass) -> Iterator[Requirement]:
+    """Each is a doubt, since what one header of the library brings along is the host compiler's business."""
+    environment, available = run.environment, targets.available(run.target)
+    own = environment.system_headers
+    if environment.missing or environment.sight.unread == releases.everything() or "bits/stdc++.h" in own:
+        return
+    brought = environment.sight.standard_headers
+    for file in run.files.values():
+        for word, positions in _uses(file).items():
+            homes = headers.declaring(word)
+            if not homes.isdisjoint(own):
+                continue
+            visible = available & union(brought.get(home, 0) for home in homes)
+            # A name that no release brings is no matter of releases.
+            if not visible or not (lacking := run.releases & ~visible & ~environment.sight.unread):
+                continue
+            chunks = [chunk for chunk in run.chunks if chunk.file is file]
+            live = (at for at in positions if any(chunk.start <= at < chunk.end for chunk in chunks))
+            if (start := next(live, None)) is not None:
+                name = f"std::{word}"
+                reason = f"is declared through the toolkit's headers only in CUDA {releases.describe(visible)}"
+                location = Place(file, start, start + len(name)).location
+                yield Requirement("name", name, reason, lacking, "its own header is not included", location)
