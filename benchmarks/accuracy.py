@@ -58,7 +58,7 @@ def of_corpus(count: int = 24) -> None:
 
 def cutlass(count: int = 20) -> None:
     """The smallest of FlashInfer's own units that include CUTLASS, scanned and then compiled."""
-    from kbuild.analysis.includes import Scanner
+    from kbuild.sources.includes import Scanner
 
     root, scanner = corpus(), Scanner()
     folders = [

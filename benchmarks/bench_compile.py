@@ -12,18 +12,19 @@ from pathlib import Path
 import peers
 from common import KBUILD, SMALL, WORK, Timing, fresh, median, report, sample, timed
 
-from kbuild import files
-from kbuild.compiler.choose import choose
 from kbuild.cuda import releases
+from kbuild.system.limits import usable_cores
+from kbuild.toolchain.choose import choose
+from kbuild.toolchain.engines import Engine
 
-toolkit = choose("nvcc", None, releases.named(sys.argv[1])).toolkit
+toolkit = choose(Engine.NVCC, None, releases.named(sys.argv[1])).toolkit
 cold_count, warm_count = [*map(int, sys.argv[2:]), *(100, 500)[len(sys.argv) - 2 :]]
-jobs = files.usable_cores()
+jobs = usable_cores()
 
 
 def kbuild(root: Path, cache: Path, engine: str = "nvcc") -> Timing:
     command = [*KBUILD, "compile", "--cuda", toolkit.release, "--engine", engine, "-j", jobs, "--out", "out"]
-    return timed(command, root, {"KBUILD_CACHE_DIR": cache}, ok=(0, 1))
+    return timed(command, root, {"KBUILD_CACHE_DIR": cache})
 
 
 def cold() -> None:

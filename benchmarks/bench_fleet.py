@@ -12,15 +12,14 @@ import time
 from pathlib import Path
 
 import peers
+import servers
 from common import KBUILD, SMALL, Timing, fresh, median, report, sample, timed
 
-from kbuild.compiler.choose import choose
 from kbuild.cuda import releases
+from kbuild.toolchain.choose import choose
+from kbuild.toolchain.engines import Engine
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-import servers
-
-toolkit = choose("nvcc", None, releases.named(sys.argv[1])).toolkit
+toolkit = choose(Engine.NVCC, None, releases.named(sys.argv[1])).toolkit
 STAND_IN = """#!/bin/sh
 case "$*" in *-cubin*) ;; *) exec {nvcc} "$@";; esac
 for word; do case $word in -Xcompiler=-MD*) deps=${{word##*,}};; *.cu) source=$word;; esac; output=$word; done

@@ -12,10 +12,11 @@ import sys
 
 from common import KBUILD, corpus, fresh, manifests, nvcc_flags, report, timed
 
-from kbuild import files
-from kbuild.compiler.choose import choose
-from kbuild.compiler.kit import tvm_ffi_includes
 from kbuild.cuda import releases
+from kbuild.external.tvm_ffi import TVM_FFI
+from kbuild.system.limits import usable_cores
+from kbuild.toolchain.choose import choose
+from kbuild.toolchain.engines import Engine
 
 OPEN_ALL = """
 import importlib.util, sys
@@ -30,9 +31,9 @@ for name in loader.libraries_by_name():
 print(f"the loader opens {opened} of {len(loader.libraries_by_name())}; any others need a driver")
 """
 
-toolkit = choose("nvcc", None, releases.named(sys.argv[1])).toolkit
+toolkit = choose(Engine.NVCC, None, releases.named(sys.argv[1])).toolkit
 packages = sys.argv[2:] or ["cake_kda_det_train_kcp"]
-root, jobs = fresh("libraries"), files.usable_cores()
+root, jobs = fresh("libraries"), usable_cores()
 for package in packages:
     shutil.copytree(next((corpus() / "flashinfer").rglob(package)), root / "flashinfer" / package)
 
@@ -42,7 +43,7 @@ lines = [f"rule nvcc\n  command = {toolkit.nvcc} -shared $flags $in --cudart=non
 for path in manifests(root):
     data = json.loads(path.read_bytes())
     for entry in data["libraries"]:
-        folders = [*(path.parent / folder for folder in data["common"]["include_dirs"]), *tvm_ffi_includes()]
+        folders = [*(path.parent / folder for folder in data["common"]["include_dirs"]), *TVM_FFI.include_dirs()]
         flags = [*nvcc_flags(data, entry, toolkit.release), *(f"-I{folder}" for folder in folders)]
         sources = " ".join(str(path.parent / source) for source in entry["sources"])
         lines.append(f"build ninja-out/{len(lines)}.so: nvcc {sources}\n  flags = {shlex.join(flags)}")

@@ -15,6 +15,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+# The tests' servers and generators serve here too.
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+
 KBUILD = [sys.executable, "-m", "kbuild"]
 WORK = Path(os.environ.get("KBUILD_BENCH_DIR") or Path(__file__).with_name(".work")).absolute()
 SMALL = 12_000

@@ -15,12 +15,12 @@ from common import WORK
 with atheris.instrument_imports(include=["kbuild"]):
     from kbuild.analysis import settings, unit
     from kbuild.analysis.detect import ptx_needs
-    from kbuild.analysis.library import Library
-    from kbuild.cuda import flags, releases, targets
+    from kbuild.cuda import commandline, releases, targets
     from kbuild.errors import KbuildError
     from kbuild.manifest import edit, load
     from kbuild.manifest.document import Document
     from kbuild.rules import structural
+    from kbuild.sources.reader import Reader
 
 REPOSITORY = Path(__file__).parent.parent
 FOLDER = WORK / f"fuzz-{sys.argv[1]}"
@@ -30,9 +30,9 @@ def manifest(data: bytes) -> None:
     """The JSON and TOML locators, both formats, the flag parser and the editor."""
     with contextlib.suppress(KbuildError):
         loaded = load.parse(Document(str(FOLDER / ("m.json" if data.lstrip()[:1] in b"{/" else "m.toml")), data))
-        list(structural.findings(loaded, loaded.entries, Library()))
+        list(structural.findings(loaded, loaded.entries, Reader()))
         for entry in loaded.entries:
-            flags.parse(entry.flags.on(releases.known()[-1]))
+            commandline.parse(entry.flags.on(releases.known()[-1]))
         edit.plan(loaded, {entry.name: releases.known()[-1] for entry in loaded.entries}).diff()
 
 
@@ -40,7 +40,7 @@ def source(data: bytes) -> None:
     """The preprocessor, the C++ reader and the asm reader."""
     (FOLDER / "k.cu").write_bytes(data)
     variants = [(settings.of_flags((), str(FOLDER), ()), targets.available("sm_100a"))]
-    unit.analyse(Library(), str(FOLDER / "k.cu"), str(FOLDER), "sm_100a", variants, thorough=True)
+    unit.analyse(Reader(), str(FOLDER / "k.cu"), str(FOLDER), "sm_100a", variants, thorough=True)
 
 
 def ptx(data: bytes) -> None:

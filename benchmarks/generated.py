@@ -11,10 +11,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kbuild import files
 from kbuild.cuda import releases
 from kbuild.cuda.catalog import Part
-from kbuild.tablegen import bench, umbrella
+from kbuild.system.limits import usable_cores
+from kbuild.tablegen import common, umbrella
 from kbuild.tablegen.frontend import FrontEnd
 from kbuild.toolchain import install
 
@@ -28,9 +28,9 @@ _COMMON = """cuda_runtime.h cuda_fp8.h mma.h cooperative_groups.h cublas_v2.h cu
 
 
 def programs(first: int, count: int) -> bool:
-    nvcc = install.install(releases.named(generated_programs.RELEASE), bench.log).nvcc
+    nvcc = install.install(releases.named(generated_programs.RELEASE), common.log).nvcc
     tally: Counter[str] = Counter()
-    with ThreadPoolExecutor(files.usable_cores()) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         while (missing := count - tally.total() + tally["ill-formed"]) > 0:
             seeds = range(first, first := first + missing)
             made = list(map(generated_programs.program, seeds))
@@ -53,14 +53,14 @@ def _compare(job: tuple[str, list[str], str, FrontEnd]) -> generated_names.Outco
 
 
 def names(wanted: list[str]) -> bool:
-    toolkits = [install.install(releases.named(name), bench.log) for name in wanted]
+    toolkits = [install.install(releases.named(name), common.log) for name in wanted]
     jobs = []
     for front in (FrontEnd(toolkit, toolkits) for toolkit in toolkits):
         jobs += [(part.value, umbrella.headers_of(front, part), "sm_90", front) for part in Part]
         others = (name for name in ("sm_70", "sm_75", "sm_80", "sm_100a") if front.has_target(name))
         jobs += [("core", umbrella.headers_of(front, Part.CORE), target, front) for target in others]
         jobs += [(header, [header], "sm_90", front) for header in _COMMON.split()]
-    outcomes = bench.in_parallel(_compare, jobs)
+    outcomes = common.in_parallel(_compare, jobs)
     uses, rejected, found, doubted = (sum(column) for column in list(zip(*outcomes, strict=True))[:4])
     false_errors = sum(len(outcome.false_errors) for outcome in outcomes)
     print(f"{uses} uses, {false_errors} false errors; of {rejected} rejected, {found} certain and {doubted} possible")

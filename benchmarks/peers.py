@@ -5,19 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 import shlex
-import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from common import Timing, manifests, nvcc_flags, timed
+from servers import free_port
 
 from kbuild.toolchain.toolkit import Toolkit
-
-
-def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])
 
 
 def kernels(root: Path, toolkit: Toolkit) -> Iterator[tuple[str, Path, list[str]]]:

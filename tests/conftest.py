@@ -1,23 +1,32 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import jsonschema
 import pytest
+from samples import NEEDS_12_9
 
-from kbuild import files
-from kbuild.compiler.choose import choose
+from kbuild.checker.assess import assess_all
 from kbuild.cuda import releases
+from kbuild.manifest.model import Entry, Flags, Source
 from kbuild.manifest.validate import schema
-from kbuild.toolchain import discover, install
+from kbuild.system.locks import locked
+from kbuild.toolchain import discover, driver, install
+from kbuild.toolchain.choose import choose
+from kbuild.toolchain.engines import Engine
 
 REPOSITORY = Path(__file__).parent.parent
 # Downloads are kept here between runs.
 TOOLS = Path(os.environ.get("KBUILD_TESTS_TOOLS") or REPOSITORY / ".toolchains")
 KBUILD = [sys.executable, "-m", "kbuild"]
+
+
+# A shell starts a background job with SIGINT ignored, and children inherit that unless there is a handler.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -49,7 +58,7 @@ def toolkit():
     """The one that the `dev` extra installs."""
     if not discover.host_compiler():
         pytest.skip("nvcc needs g++")
-    return choose("nvcc", None, None).toolkit
+    return choose(Engine.NVCC, None, None).toolkit
 
 
 @pytest.fixture(scope="session")
@@ -70,7 +79,7 @@ def conda_package():
         if not (conda := install.conda_program()):
             pytest.skip(f"{spec} comes from conda-forge, which needs micromamba or conda")
         folder = TOOLS / spec.replace("=", "-")
-        with files.locked(TOOLS / f".{folder.name}.lock"):
+        with locked(TOOLS / f".{folder.name}.lock"):
             if not (folder / "complete").exists():
                 shutil.rmtree(folder, ignore_errors=True)
                 subprocess.run([conda, "create", "-y", "-q", "-p", folder, "-c", "conda-forge", spec], check=True)
@@ -78,6 +87,11 @@ def conda_package():
         return folder
 
     return prefix
+
+
+def has_hopper():
+    found = driver.probe()
+    return bool(found and found.gpus and found.gpus[0].capability == 90)
 
 
 class Project:
@@ -153,6 +167,14 @@ def project(tmp_path):
 
 
 @pytest.fixture
+def wrong(project):
+    """Its one entry declares 12.8 and needs 12.9."""
+    project.write("k.cu", NEEDS_12_9)
+    project.manifest()
+    return project
+
+
+@pytest.fixture
 def examples(project):
     for name in ("manifests", "kernels_src", "docs"):
         shutil.copytree(REPOSITORY / name, project.root / name)
@@ -162,12 +184,10 @@ def examples(project):
 @pytest.fixture
 def assess(tmp_path):
     """Analyses one source in this process."""
-    from kbuild.checker.assess import assess_one
-    from kbuild.manifest.model import Entry, Flags, Source
 
     def assessed(text, arch="sm_100a", flags=(), name="k.cu", thorough=False):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         entry = Entry(str(tmp_path / "m.json"), "k", arch, (Source(name),), Flags().plus(flags), (), None)
-        return assess_one(entry, None, thorough=thorough)
+        return assess_all([entry], {}, thorough=thorough)[0]
 
     return assessed

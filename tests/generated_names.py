@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.analysis import settings, unit
-from kbuild.analysis.library import Library
 from kbuild.cuda import catalog, names, releases, sight, targets
+from kbuild.sources.reader import Reader
 
 _SPACES = ("", "__device__")
 _EMITS = "__global__ void root() {{ {} }}\n"
@@ -71,7 +71,7 @@ def _read(headers, functions, target, release):
         # With a suppression about, the same cause is reported in every place that has it.
         Path(scratch, "k.cu").write_text(_source(headers, functions) + "int end; // kbuild: ignore[none]\n")
         variants = [(settings.of_flags((), scratch, ()), releases.only(release))]
-        found = unit.analyse(Library(), f"{scratch}/k.cu", scratch, target, variants)
+        found = unit.analyse(Reader(), f"{scratch}/k.cu", scratch, target, variants)
     assert not found.problem, found.problem
     certain, possible = set(), set()
     for one in found.requirements:

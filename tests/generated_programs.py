@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from kbuild.analysis import settings, unit
-from kbuild.analysis.library import Library
 from kbuild.cuda import releases, targets
+from kbuild.sources.reader import Reader
 
 TARGET, RELEASE = "sm_100a", "12.8"
 _REJECTION = re.compile(
@@ -304,7 +304,7 @@ def read(text, flags):
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "k.cu").write_text(text)
         variants = [(settings.of_flags(flags, scratch, ()), targets.available(TARGET))]
-        found = unit.analyse(Library(), f"{scratch}/k.cu", scratch, TARGET, variants)
+        found = unit.analyse(Reader(), f"{scratch}/k.cu", scratch, TARGET, variants)
     assert not found.problem, found.problem
     failing = [one for one in found.requirements if one.fails_on & releases.only(releases.named(RELEASE))]
     return False if any(not one.doubt for one in failing) else None if failing else True

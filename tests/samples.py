@@ -2,6 +2,8 @@
 
 import json
 
+from kbuild.cuda import releases
+
 WIDE = 'asm volatile("st.global.v8.b32 [%0], {%1,%1,%1,%1,%1,%1,%1,%1};" :: "l"(p), "r"(1));'
 PLAIN = 'extern "C" __global__ void k(unsigned* p) { *p = 1; }\n'
 NEEDS_12_9 = f'extern "C" __global__ void k(unsigned* p) {{\n  {WIDE}\n}}\n'
@@ -11,6 +13,14 @@ def kernel(body, before=""):
     """`WIDE` stands for a store that needs CUDA 12.9, and `wide(p)` for a helper that holds one."""
     helper = "__device__ inline void wide(unsigned* p) { WIDE }\n"
     return f"{helper}{before}\n__global__ void k(unsigned* p, float* f, int n) {{\n{body}\n}}\n".replace("WIDE", WIDE)
+
+
+def spelled(assessment):
+    return releases.encode(assessment.result.builds_on) + ("" if assessment.result.certain else "?")
+
+
+def statuses(result):
+    return {entry["name"]: entry["status"] for entry in result["entries"]}
 
 
 def cake(*libraries, **common):

@@ -7,8 +7,7 @@ import sys
 
 import pytest
 import yaml
-from conftest import REPOSITORY
-from test_jit import has_hopper
+from conftest import REPOSITORY, has_hopper
 
 from kbuild.rules.catalog import RULES
 
@@ -31,7 +30,7 @@ def test_commands(page, examples, toolkit, release):
 
 def test_the_first_command_of_the_readme_needs_only_python(examples):
     first, second = blocks("README.md", "sh")[0].splitlines()
-    assert second in (REPOSITORY / ".ci/run").read_text().splitlines()
+    assert set(second.rsplit(" && ", 1)) <= set((REPOSITORY / ".ci/run").read_text().splitlines())
     shutil.copytree(REPOSITORY / "src", examples.root / "src")
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(REPOSITORY / name, examples.root)

@@ -9,13 +9,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from kbuild.errors import CompileError, DriverError, KbuildError, ManifestError, SelectionError, ToolchainError
+from kbuild.version import VERSION
 
 if TYPE_CHECKING:
-    from kbuild.api import CheckedEntry, CheckResult, CompiledEntry, Diagnostic, binary, check, compile, load
+    from kbuild.api.checking import CheckedEntry, CheckResult, Diagnostic, check
+    from kbuild.api.compiling import CompiledEntry, compile
+    from kbuild.api.loading import binary, load
     from kbuild.jit.lookup import Binary
     from kbuild.jit.runtime import Kernel, Module
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "Binary",
     "CheckResult",
@@ -36,11 +39,16 @@ __all__ = [
     "compile",
     "load",
 ]
-_HOMES = {"Binary": "jit.lookup", "Kernel": "jit.runtime", "Module": "jit.runtime"}
+_HOMES = {
+    **dict.fromkeys(("check", "CheckResult", "CheckedEntry", "Diagnostic"), "api.checking"),
+    **dict.fromkeys(("compile", "CompiledEntry"), "api.compiling"),
+    **dict.fromkeys(("binary", "load", "Binary", "Module"), "api.loading"),
+    "Kernel": "jit.runtime",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Imports are lazy, so that the pre-commit hook pays for none of this."""
     if name not in __all__:
         raise AttributeError(f"module 'kbuild' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"kbuild.{_HOMES.get(name, 'api')}"), name)
+    return getattr(importlib.import_module(f"kbuild.{_HOMES[name]}"), name)

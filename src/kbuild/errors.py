@@ -33,9 +33,13 @@ class DriverError(KbuildError):
     """There is no GPU, or the driver refused a cubin or a launch."""
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A suffix for a message that names the choices nearest to `word`; may be empty."""
+def near_misses(word: str, choices: Iterable[str]) -> list[str]:
     import difflib
 
-    near = difflib.get_close_matches(word, sorted(set(choices)), n=3, cutoff=0.6)
+    return difflib.get_close_matches(word, sorted(set(choices)), n=3, cutoff=0.6)
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A suffix for a message that names the choices nearest to `word`; may be empty."""
+    near = near_misses(word, choices)
     return f"; did you mean {' or '.join(near)}?" if near else ""

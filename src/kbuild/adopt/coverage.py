@@ -41,14 +41,14 @@ def coverage(entries: Sequence[EntryResult], cells: Sequence[Cell]) -> Coverage:
     counts: dict[str, Counter[releases.Release]] = {}
     untested = defaultdict(list)
     for entry in sorted(entries, key=lambda entry: gpus.preference(entry.arch)):
-        counts.setdefault(entry.arch, Counter()).update(releases.members(usable(entry)))
+        counts.setdefault(entry.arch, Counter()).update(usable(entry))
         # A floor from before its target existed can be no cell; `check` reports it.
-        testable = releases.members(entry.declared_range & targets.available(entry.arch))
-        if testable and (entry.arch, testable[0]) not in cells:
-            untested[entry.arch, testable[0]].append(entry)
+        testable = entry.declared_range & targets.available(entry.arch)
+        if testable and (entry.arch, testable.oldest) not in cells:
+            untested[entry.arch, testable.oldest].append(entry)
 
     def tested(listed: Iterable[Cell]) -> dict[str, ReleaseSet]:
-        result: dict[str, ReleaseSet] = defaultdict(int)
+        result: dict[str, ReleaseSet] = defaultdict(lambda: releases.NONE)
         for arch, release in listed:
             result[arch] |= releases.only(release)
         return result

@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from kbuild import files
-from kbuild.adopt.compile_commands import Kernel
-from kbuild.checker.assess import assess_many
+from kbuild.adopt.compile_commands import Compilation
+from kbuild.checker.assess import assess_all
 from kbuild.cuda import releases, targets
 from kbuild.errors import SelectionError
 from kbuild.manifest.model import Entry, Flags, Source
+from kbuild.system import files
 
 
 def _toml(value: Any) -> str:
@@ -32,7 +32,7 @@ def spelled(manifest: Mapping[str, Any], as_toml: bool) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _names(kernels: Sequence[Kernel]) -> list[str]:
+def _names(kernels: Sequence[Compilation]) -> list[str]:
     names = [re.sub(r"\W", "_", os.path.splitext(os.path.basename(kernel.source))[0]) for kernel in kernels]
     seen: Counter[str] = Counter()
     for index, name in enumerate(names[:]):
@@ -46,7 +46,7 @@ def _one_or_each(values: Mapping[str, str], count: int) -> Any:
     return next(iter(values.values())) if len(set(values.values())) == 1 and len(values) == count else dict(values)
 
 
-def draft(kernels: Sequence[Kernel], path: str, warn: Callable[[str], None]) -> dict[str, Any]:
+def draft(kernels: Sequence[Compilation], path: str, warn: Callable[[str], None]) -> dict[str, Any]:
     root = os.path.dirname(path)
 
     def near(other: str) -> str:
@@ -79,17 +79,17 @@ def draft(kernels: Sequence[Kernel], path: str, warn: Callable[[str], None]) -> 
     ]
     floors: dict[str, dict[str, str]] = {table["name"]: {} for table in tables}
     ceilings: dict[str, dict[str, str]] = {table["name"]: {} for table in tables}
-    for assessment in assess_many(entries, {}):
+    for assessment in assess_all(entries, {}):
         entry, builds_on = assessment.entry, assessment.result.builds_on
         if not builds_on:
             why = assessment.diagnostics[0].cause if targets.is_known(entry.arch) else "no known release has the target"
             warn(f"left out {entry.name} for {entry.arch}, which builds on no release: {why}")
             continue
         # A range has no holes, so take the last unbroken run.
-        holes = ~builds_on & (1 << builds_on.bit_length()) - 1
-        run = releases.members(builds_on >> holes.bit_length() << holes.bit_length())
-        floors[entry.name][entry.arch] = str(run[0])
-        ceilings[entry.name].update({entry.arch: str(run[-1])} if run[-1] != releases.known()[-1] else {})
+        first, last = builds_on.runs()[-1]
+        floors[entry.name][entry.arch] = str(first)
+        if last != releases.known()[-1]:
+            ceilings[entry.name][entry.arch] = str(last)
         if not assessment.result.certain:
             warn(f"the floor of {entry.name} for {entry.arch} is not certain; `kbuild check` says why")
     tables = [table for table in tables if floors[table["name"]]]

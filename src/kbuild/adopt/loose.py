@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 
-from kbuild import files
 from kbuild.cuda import targets
 from kbuild.errors import SelectionError, did_you_mean
 from kbuild.manifest import selection
 from kbuild.manifest.model import COMMAND_LINE, Bound, Entry, Flags, Source
+from kbuild.system import files
 
 _SUFFIXES = (".cu", ".ptx")
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from kbuild.cuda.releases import ReleaseSet
+from kbuild.cuda import releases
+from kbuild.cuda.releases import NONE, ReleaseSet
+from kbuild.words import Word
 
 
 class Location(NamedTuple):
@@ -14,10 +16,23 @@ class Location(NamedTuple):
     length: int = 1
 
 
+class Cause(Word):
+    """What kind of thing a requirement comes from."""
+
+    TARGET = "target"
+    FLAG = "flag"
+    PTX = "ptx"
+    HEADER = "header"
+    MISSING_HEADER = "missing-header"
+    NAME = "name"
+    ERROR = "error"  # `#error`, `static_assert`, or code that was not followed
+    CHIP_SPECIFIC = "chip-specific"  # it rules nothing out, and only the guard lints care
+
+
 class Requirement(NamedTuple):
     """Something that rules out releases."""
 
-    kind: str  # "target", "flag", "ptx", "header", "name", "error" or "unseen"
+    kind: Cause
     subject: str
     reason: str  # reads on from the subject
     fails_on: ReleaseSet
@@ -25,11 +40,19 @@ class Requirement(NamedTuple):
     location: Location | None = None
     chain: tuple[str, ...] = ()  # from a kernel to the function that holds it
     isa: str = ""
-    inferred: ReleaseSet = 0  # the part of `fails_on` that rests on neighbouring releases
-    live_on: ReleaseSet = 0  # releases that see the very text in which it was found
+    inferred: ReleaseSet = NONE  # the part of `fails_on` that rests on neighbouring releases
+    live_on: ReleaseSet = NONE  # releases that see the very text in which it was found
+    mnemonic: str = ""  # of an instruction whose text is known; `%1` stands for a number
 
     def __str__(self) -> str:
         return f"{self.subject} {self.reason}"
+
+    @classmethod
+    def from_json(cls, value: Any) -> Requirement:
+        kind, subject, reason, fails_on, doubt, place, chain, isa, inferred, live_on, mnemonic = value
+        fails_on, inferred, live_on = map(releases.decode, (fails_on, inferred, live_on))
+        place = place and Location(*place)
+        return cls(Cause(kind), subject, reason, fails_on, doubt, place, tuple(chain), isa, inferred, live_on, mnemonic)
 
 
 class Lint(NamedTuple):
@@ -62,9 +85,8 @@ class Findings(NamedTuple):
     @classmethod
     def from_json(cls, value: Any) -> Findings:
         requirements, lints, ignores, dependencies, problem = value
-        loaded = (Requirement(*item) for item in requirements)
         return cls(
-            tuple(r._replace(location=r.location and Location(*r.location), chain=tuple(r.chain)) for r in loaded),
+            tuple(map(Requirement.from_json, requirements)),
             tuple(Lint(code, message, fix, Location(*place)) for code, message, fix, place in lints),
             tuple(Ignore(code, Location(*place), last) for code, place, last in ignores),
             tuple(dependencies),

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kbuild.analysis.detect import (
     asm_sites,
@@ -19,16 +18,16 @@ from kbuild.analysis.detect import (
     screen,
     standard_names,
 )
-from kbuild.analysis.detect.sites import Doubts, Unit
-from kbuild.analysis.findings import Findings, Ignore, Lint, Requirement
-from kbuild.analysis.library import Library
+from kbuild.analysis.detect.sites import Doubts, View
+from kbuild.analysis.findings import Cause, Findings, Ignore, Lint, Requirement
 from kbuild.analysis.preprocess.directives import Pass, Place
 from kbuild.analysis.preprocess.expansion import Expansion
 from kbuild.analysis.settings import Settings
-from kbuild.analysis.source import SourceFile
 from kbuild.cuda import targets
-from kbuild.cuda.releases import ReleaseSet, union
+from kbuild.cuda.releases import NONE, ReleaseSet, union
 from kbuild.errors import SourceError
+from kbuild.sources.reader import Reader
+from kbuild.sources.text import SourceFile
 
 _IGNORE = re.compile(r"kbuild: ?ignore(?:\[([\w, -]*)\])?")
 
@@ -65,13 +64,39 @@ def _merged(requirements: Iterable[Requirement], every_place: bool) -> tuple[Req
         merged[key] = first._replace(fails_on=first.fails_on | requirement.fails_on)
     certain = {(one.subject, one.reason): one.fails_on for one in merged.values() if not one.doubt}
     return tuple(
-        one for one in merged.values() if not one.doubt or one.fails_on & ~certain.get((one.subject, one.reason), 0)
+        one for one in merged.values() if not one.doubt or one.fails_on - certain.get((one.subject, one.reason), NONE)
     )
 
 
+class _Looks:
+    """The closer looks at one pass. Each is taken only if it is asked for."""
+
+    def __init__(self, run: Pass, on_another_target: Callable[[str], Pass]) -> None:
+        self._run = run
+        self._on_another_target = on_another_target
+        self._expansion: Expansion | None = None
+        self._views: dict[str, View] = {}
+
+    def expansion(self) -> Expansion:
+        self._expansion = self._expansion or Expansion(self._run)
+        return self._expansion
+
+    def view(self, target: str) -> View:
+        if target not in self._views:
+            is_own = target == self._run.target
+            self._views[target] = View(self.expansion() if is_own else Expansion(self._on_another_target(target)))
+        return self._views[target]
+
+    def alike(self) -> ReleaseSet:
+        """The releases for which all that was seen stands."""
+        if view := self._views.get(self._run.target):
+            return view.alike()
+        return (self._expansion or self._run).releases
+
+
 class _Analysis:
-    def __init__(self, library: Library, path: str, root: str, target: str, thorough: bool) -> None:
-        self._library = library
+    def __init__(self, reader: Reader, path: str, root: str, target: str, thorough: bool) -> None:
+        self._reader = reader
         self._path = path
         self._root = root
         self._target = target
@@ -83,8 +108,8 @@ class _Analysis:
         self.passes: list[Pass] = []
 
     def _preprocessed(self, settings: Settings, target: str, releases: ReleaseSet) -> Pass:
-        self.passes.append(run := Pass(self._library, settings, target, releases))
-        return run.run(self._path, self._root)
+        self.passes.append(run := Pass(self._reader, settings, target, releases, self._path, self._root))
+        return run
 
     def one_class(self, settings: Settings, candidates: ReleaseSet) -> ReleaseSet:
         """Analyse the newest of the candidates, and return all for which the result stands."""
@@ -94,52 +119,44 @@ class _Analysis:
                 file.summaries[Ignore] = dict.fromkeys(_ignores(file))
             self.ignores.update(file.summaries[Ignore])
 
-        expand = functools.cache(lambda: Expansion(run))
-
-        @functools.cache
-        def look(target: str) -> Unit:
-            if target == self._target:
-                return Unit(expand())
-            other = self._preprocessed(settings, target, targets.available(target))
-            return Unit(Expansion(other))
-
+        looks = _Looks(run, lambda target: self._preprocessed(settings, target, targets.available(target)))
         found = [*directive_sites.requirements(run), *standard_names.requirements(run)]
         ruled_out = union(one.fails_on for one in found if not one.doubt)
-        is_open = run.releases & ~ruled_out or self.ignores
-        if run.chunks and (self._thorough or (is_open and screen.needs_a_closer_look(run, expand))):
+        is_open = run.releases - ruled_out or self.ignores
+        if run.chunks and (self._thorough or (is_open and screen.needs_a_closer_look(run, looks.expansion))):
             # A suppression must not hide a second cause, so with one about, every cause is needed.
-            found += self._closely(look(self._target), None if self._thorough or self.ignores else ruled_out)
-        self.lints += [*guards.of_conditions(run), *guards.emptied_kernels(run, look)]
+            found += self._closely(looks.view(self._target), None if self._thorough or self.ignores else ruled_out)
+        self.lints += [*guards.of_conditions(run), *guards.emptied_kernels(run, looks.view)]
+        alike = looks.alike()
         for requirement in found:
-            if requirement.fails_on & run.releases or (self._thorough and not requirement.fails_on):
-                fails_on = requirement.fails_on & run.releases
-                self.requirements.append(requirement._replace(fails_on=fails_on, live_on=run.releases))
-        return run.releases
+            if requirement.fails_on & alike or (self._thorough and not requirement.fails_on):
+                self.requirements.append(requirement._replace(fails_on=requirement.fails_on & alike, live_on=alike))
+        return alike
 
-    def _closely(self, unit: Unit, ruled_out: ReleaseSet | None) -> Iterator[Requirement]:
-        suspects = screen.suspects(unit.run, unit.expansion.made_words)
+    def _closely(self, view: View, ruled_out: ReleaseSet | None) -> Iterator[Requirement]:
+        suspects = screen.suspects(view.run, view.expansion.made_words)
         # The cheapest come first: once every release is ruled out, the others are not even looked for.
         sites = itertools.chain(
-            feature_sites.find(unit),
-            name_sites.find(unit, suspects.names),
-            member_sites.find(unit, suspects.members),
-            assert_sites.find(unit),
-            asm_sites.find(unit, self._thorough),
+            feature_sites.find(view),
+            name_sites.find(view, suspects.names),
+            member_sites.find(view, suspects.members),
+            assert_sites.find(view),
+            asm_sites.find(view, self._thorough),
         )
         try:
-            judged = unit.judge(sites, ruled_out, self._doubts)
+            judged = view.judge(sites, ruled_out, self._doubts)
         except RecursionError:
             doubt = "it nests too deeply to follow"
-            judged = [(Requirement("error", "this unit", "may not build", unit.names.available, doubt), 0)]
+            judged = [(Requirement(Cause.ERROR, "this unit", "may not build", view.names.available, doubt), 0)]
         for requirement, offset in judged:
-            if requirement.kind != asm_sites.CHIP_SPECIFIC:
+            if requirement.kind is not Cause.CHIP_SPECIFIC:
                 yield requirement
-            elif not requirement.doubt and (guard := unit.expansion.origin(offset, 1)[1].open_guard):
+            elif not requirement.doubt and (guard := view.expansion.origin(offset, 1)[1].open_guard):
                 self.lints.append(guards.too_wide(requirement, guard))
 
 
 def analyse(
-    library: Library,
+    reader: Reader,
     path: str,
     root: str,
     target: str,
@@ -148,17 +165,17 @@ def analyse(
     thorough: bool = False,
 ) -> Findings:
     """`variants` gives the settings on each release. `thorough` skips the cheap pass, and keeps what is met too."""
-    analysis = _Analysis(library, path, root, target, thorough)
+    analysis = _Analysis(reader, path, root, target, thorough)
     problem = ""
     try:
         if path.endswith(".ptx"):
-            if file := library.open(path):
+            if file := reader.open(path):
                 analysis.requirements += _of_ptx_file(file, target, thorough)
                 analysis.ignores.update(dict.fromkeys(_ignores(file)))
         else:
             for settings, remaining in variants:
                 while remaining:
-                    remaining &= ~analysis.one_class(settings, remaining)
+                    remaining -= analysis.one_class(settings, remaining)
     except SourceError as error:
         problem = str(error)
     except RecursionError:

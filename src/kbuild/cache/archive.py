@@ -7,10 +7,10 @@ import os
 import tarfile
 from collections.abc import Iterable
 
-from kbuild import files
 from kbuild.cache import item as items
 from kbuild.cache.store import Store
 from kbuild.errors import KbuildError
+from kbuild.system import files
 
 
 def export(store: Store, keys: Iterable[str], path: str, secret: bytes | None) -> int:

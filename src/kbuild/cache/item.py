@@ -9,7 +9,7 @@ import re
 import zlib
 from typing import Any, NamedTuple
 
-from kbuild.files import digest
+from kbuild.system.files import digest
 
 # Part of every key, so an entry of another layout is never even looked for.
 FORMAT = "kbuild-cache/1"
@@ -30,7 +30,10 @@ class Record(NamedTuple):
     inputs: dict[str, str]  # the project's files that the compiler read, with their digests
     system: str  # the digest of the like list of toolkit and system headers, which many results share
     visible: str  # which folders hold a file of each included name
-    seconds: float
+
+    def to_json(self) -> list[Any]:
+        """The format ends in a number that nothing uses; other releases of kbuild may share the cache."""
+        return [*self, 0.0]
 
     @classmethod
     def from_json(cls, value: Any) -> Record:
@@ -38,7 +41,7 @@ class Record(NamedTuple):
         kinds = (str, str, str, str, bool, str, dict, str, str, float)
         if not isinstance(value, list) or list(map(type, value)) != list(kinds):
             raise ValueError("not a record")
-        record = cls(*value)
+        record = cls(*value[:-1])
         if record.suffix not in SUFFIXES or not all(map(_KEY.fullmatch, (record.key, record.recipe, record.system))):
             raise ValueError("not a record")
         return record
@@ -55,7 +58,7 @@ def _signature(body: bytes, secret: bytes | None) -> bytes:
 
 
 def pack(item: Item, secret: bytes | None) -> bytes:
-    body = zlib.compress(b"\n".join([json.dumps(item.record).encode(), item.system, item.output]), 1)
+    body = zlib.compress(b"\n".join([json.dumps(item.record.to_json()).encode(), item.system, item.output]), 1)
     return b"\n".join([FORMAT.encode(), _signature(body, secret), body])
 
 

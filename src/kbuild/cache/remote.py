@@ -110,7 +110,7 @@ class _Workers:
 
 
 class Remote:
-    def __init__(self, url: str, *, read_only: bool, secret: bytes | None, warn: Callable[[str], None]) -> None:
+    def __init__(self, url: str, *, read_only: bool, secret: bytes | None, warn: Callable[[str], object]) -> None:
         if url.partition("://")[0] not in _SCHEMES:
             raise KbuildError(f"the remote cache must be an s3://, gs://, az:// or file:// URL, not {printable(url)}")
         self._url = url

@@ -5,20 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from kbuild import files
+from kbuild.cache.remote import Remote
 from kbuild.cache.store import DEFAULT_MAX_BYTES, Store, parse_size
 from kbuild.config import Config
-
-if TYPE_CHECKING:
-    from kbuild.cache.remote import Remote
+from kbuild.system.folders import cache_dir
 
 
 def local(config: Config) -> Store:
     configured = config.cache.get("dir") if not os.environ.get("KBUILD_CACHE_DIR") else None
     size = os.environ.get("KBUILD_CACHE_MAX_SIZE") or config.cache.get("max-size")
-    root = Path(config.absolute(configured)) if configured else files.cache_dir()
+    root = Path(config.absolute(configured)) if configured else cache_dir()
     return Store(root, parse_size(size) if size else DEFAULT_MAX_BYTES)
 
 
@@ -35,9 +32,7 @@ def is_read_only(config: Config) -> bool:
     return chosen.lower() not in ("0", "false", "no") if chosen else bool(config.cache.get("read-only"))
 
 
-def remote(config: Config, warn: Callable[[str], None]) -> Remote | None:
+def remote(config: Config, warn: Callable[[str], object]) -> Remote | None:
     if not (url := remote_url(config)):
         return None
-    from kbuild.cache.remote import Remote
-
     return Remote(url, read_only=is_read_only(config), secret=secret(), warn=warn)

@@ -9,7 +9,6 @@ objects/ab/<recipe>.key   the key last built from a recipe
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import time
@@ -18,9 +17,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild import files
 from kbuild.cache.item import Item, Record
 from kbuild.errors import KbuildError
+from kbuild.system import files, sealed
+from kbuild.system.folders import make_cache_folder
 
 DEFAULT_MAX_BYTES = 10 << 30
 _OURS = {
@@ -68,10 +68,7 @@ class Store:
     def get(self, key: str, *, touch: bool = True) -> Item | None:
         """None if it is absent or damaged."""
         try:
-            checksum, _, body = self._read(key, ".json").partition(b"\n")
-            if checksum != files.digest(body).encode():
-                return None
-            record = Record.from_json(json.loads(body))
+            record = Record.from_json(sealed.read(self.path(key, ".json")))
             output = self._read(key, record.suffix)
         except (OSError, ValueError):
             return None
@@ -103,24 +100,23 @@ class Store:
         if files.digest_of(path) == files.digest(content):
             _touch(path)
         else:
-            files.make_cache_folder(self.root, f"objects/{name[:2]}")
+            make_cache_folder(self.root, f"objects/{name[:2]}")
             files.write_atomically(path, content, sync=sync)
         return path
 
     def put(self, item: Item, *, sync: bool = True) -> str:
         """Returns the output's path. The record goes last, so that it never names what is not there."""
         record = item.record
-        body = json.dumps(record).encode()
         self.write(record.system, ".deps", item.system, sync=sync)
         path = self.write(record.key, record.suffix, item.output, sync=sync)
-        self.write(record.key, ".json", files.digest(body).encode() + b"\n" + body, sync=sync)
+        self.write(record.key, ".json", sealed.seal(record.to_json()), sync=sync)
         if record.ok:
             self.write(record.recipe, ".key", record.key.encode(), sync=False)
         return path
 
     def lock_path(self, key: str) -> Path:
         with contextlib.suppress(OSError):
-            files.make_cache_folder(self.root, "locks")
+            make_cache_folder(self.root, "locks")
         return self.root / "locks" / key
 
     def _files(self) -> Iterator[tuple[str, os.stat_result]]:
@@ -163,7 +159,9 @@ class Store:
                 doomed.append((path, status))
 
         def last_use(name: str) -> float:
-            return max(status.st_mtime + _SHARED_LEAD * path.endswith(".deps") for path, status in groups[name])
+            return max(
+                status.st_mtime + (_SHARED_LEAD if path.endswith(".deps") else 0) for path, status in groups[name]
+            )
 
         size = sum(status.st_size for group in groups.values() for _, status in group)
         for name in sorted(groups, key=last_use):

@@ -6,11 +6,12 @@ import json
 import os
 from collections.abc import Iterable
 
-from kbuild import files
 from kbuild.checker.results import Report
 from kbuild.errors import ManifestError
 from kbuild.manifest.document import Document
+from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic
+from kbuild.system import files
 
 _SCHEMA = "kbuild-baseline/1"
 Key = tuple[str, str, str]
@@ -18,7 +19,7 @@ Key = tuple[str, str, str]
 
 def _key(diagnostic: Diagnostic, folder: str) -> Key:
     """Lines play no part, so an edit nearby keeps a finding old. A floor that rises further is a new one."""
-    finding = f"{diagnostic.code} {diagnostic.needs}".strip()
+    finding = f"{diagnostic.code} {diagnostic.needs}" if diagnostic.needs else diagnostic.code
     return os.path.relpath(diagnostic.manifest, folder), diagnostic.entry or "", finding
 
 
@@ -49,7 +50,7 @@ def write(report: Report, path: str) -> int:
     checked = {(os.path.relpath(e.manifest, folder), name) for e in report.entries for name in (e.name, "")}
     earlier: Iterable[Key] = _read(path) if os.path.exists(path) else ()
     keys = {key for key in earlier if key[:2] not in checked and os.path.exists(os.path.join(folder, key[0]))}
-    keys |= {_key(diagnostic, folder) for diagnostic in report.diagnostics if diagnostic.severity != "note"}
+    keys |= {_key(diagnostic, folder) for diagnostic in report.diagnostics if diagnostic.severity is not Severity.NOTE}
     findings: dict[str, dict[str, list[str]]] = {}
     for manifest, entry, finding in sorted(keys):
         findings.setdefault(manifest, {}).setdefault(entry, []).append(finding)

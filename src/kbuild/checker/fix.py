@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
 from kbuild.manifest import edit
 from kbuild.manifest.edit import Edit
@@ -18,7 +17,7 @@ def plan(diagnostics: Iterable[Diagnostic], *, digests: bool = False) -> list[Ed
     stale: dict[str, set[str]] = defaultdict(set)
     for diagnostic in diagnostics:
         if diagnostic.needs:
-            needs, known = releases.named(diagnostic.needs), floors[diagnostic.manifest]
+            needs, known = diagnostic.needs, floors[diagnostic.manifest]
             if diagnostic.entry:
                 known[diagnostic.entry] = max(needs, known.get(diagnostic.entry, needs))
         elif digests and diagnostic.code == "digest-mismatch" and diagnostic.entry:

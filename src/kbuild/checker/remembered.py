@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from kbuild.analysis.findings import Findings
-from kbuild.analysis.library import Library, Seen
-from kbuild.checker import memory, units
+from kbuild.checker import memory, workers
 from kbuild.checker.units import Unit
+from kbuild.sources.reader import Reader, Seen
 
 _MOST_UNITS_PER_FOLDER = 10_000
 
@@ -17,21 +17,21 @@ _MOST_UNITS_PER_FOLDER = 10_000
 class _Store:
     """The units whose sources are in one folder. They share most of their headers, so each path is stored once."""
 
-    def __init__(self, folder: str, library: Library) -> None:
-        self._folder, self._library = folder, library
+    def __init__(self, folder: str, reader: Reader) -> None:
+        self._folder, self._reader = folder, reader
         stored = memory.recall("units", folder) or {"seen": {}, "findings": {}}
         self._seen = {path: Seen(*state) for path, state in stored["seen"].items()}
         self._paths = list(self._seen)
         self._records = stored["findings"]
         self._is_same: dict[int, bool] = {}
         self._has_moved = False
-        library.earlier.update(self._seen)
+        reader.earlier.update(self._seen)
 
     def _holds(self, index: int) -> bool:
         if index not in self._is_same:
             path = self._paths[index]
-            now = self._library.look(path)
-            self._is_same[index] = now[1:] == self._seen[path][1:]
+            now = self._reader.look(path)
+            self._is_same[index] = now.has_content_of(self._seen[path])
             self._has_moved |= now != self._seen[path]
         return self._is_same[index]
 
@@ -44,11 +44,11 @@ class _Store:
     def save(self, fresh: Mapping[Unit, Findings]) -> None:
         if not fresh and not self._has_moved:
             return
-        read = self._library.seen
+        read = self._reader.seen
         changed = {
             index
             for index, path in enumerate(self._paths)
-            if read.get(path, self._seen[path])[1:] != self._seen[path][1:]
+            if path in read and not read[path].has_content_of(self._seen[path])
         }
         records = {
             key: (findings, [self._paths[index] for index in indexes])
@@ -67,15 +67,15 @@ class _Store:
         memory.remember("units", self._folder, {"seen": seen, "findings": findings})
 
 
-def findings_of(wanted: Iterable[Unit], library: Library) -> dict[Unit, Findings]:
+def findings_of(wanted: Iterable[Unit], reader: Reader) -> dict[Unit, Findings]:
     by_folder: dict[str, list[Unit]] = defaultdict(list)
     for unit in dict.fromkeys(wanted):
         by_folder[os.path.dirname(unit.path)].append(unit)
-    stores = {folder: _Store(folder, library) for folder in by_folder}
+    stores = {folder: _Store(folder, reader) for folder in by_folder}
     known = {
         unit: found for folder, listed in by_folder.items() for unit in listed if (found := stores[folder].recall(unit))
     }
-    fresh = units.analyse_all([unit for listed in by_folder.values() for unit in listed if unit not in known], library)
+    fresh = workers.analyse_all([unit for listed in by_folder.values() for unit in listed if unit not in known], reader)
     for folder, listed in by_folder.items():
         stores[folder].save({unit: fresh[unit] for unit in listed if unit in fresh})
     return known | fresh

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release, ReleaseSet
+from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic
 
 
@@ -16,16 +17,16 @@ class EntryResult(NamedTuple):
     declared: str | None
     builds_on: ReleaseSet
     certain: bool
-    ceiling: str | None = None
+    declared_range: ReleaseSet
 
     @property
     def floor(self) -> Release | None:
-        return next(iter(releases.members(self.builds_on)), None)
+        return self.builds_on.oldest if self.builds_on else None
 
-    @property
-    def declared_range(self) -> ReleaseSet:
-        low = releases.parse(self.declared or "") or releases.known()[0]
-        return releases.between(low, releases.parse(self.ceiling or ""))
+    @classmethod
+    def from_json(cls, manifest: str, value: Any) -> EntryResult:
+        name, arch, declared, builds_on, certain, declared_range = value
+        return cls(manifest, name, arch, declared, releases.decode(builds_on), certain, releases.decode(declared_range))
 
 
 class Report(NamedTuple):
@@ -33,8 +34,8 @@ class Report(NamedTuple):
     diagnostics: list[Diagnostic]
     baselined: int = 0
 
-    def count(self, severity: str) -> int:
-        return sum(diagnostic.severity == severity for diagnostic in self.diagnostics)
+    def count(self, severity: Severity) -> int:
+        return sum(diagnostic.severity is severity for diagnostic in self.diagnostics)
 
     def fails(self, strict: bool = False) -> bool:
-        return bool(self.count("error") or (strict and self.count("warning")))
+        return bool(self.count(Severity.ERROR) or (strict and self.count(Severity.WARNING)))

@@ -11,8 +11,10 @@ from typing import Any
 
 import click
 
-import kbuild
+from kbuild.checker import progress
+from kbuild.cli import output
 from kbuild.errors import KbuildError
+from kbuild.version import VERSION
 
 COMMANDS = ("check", "explain", "scan", "verify", "compile", "matrix", "select", "init", "doctor", "toolchain", "cache")
 
@@ -24,14 +26,11 @@ class _Group(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"kbuild.cli.{cmd_name}").command
+        command: click.Command = importlib.import_module(f"kbuild.cli.commands.{cmd_name}").command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
         """The one place where errors become messages and exit codes."""
-        from kbuild.checker import progress
-        from kbuild.cli import output
-
         progress.watcher.set(output.analysis_progress)
         # Most of what a command makes lives until it ends, so collecting, and above all at exit, is wasted.
         gc.set_threshold(200_000, 20, 20)
@@ -52,7 +51,7 @@ class _Group(click.Group):
 
 
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(kbuild.__version__, prog_name="kbuild")
+@click.version_option(VERSION, prog_name="kbuild")
 def main() -> None:
     """Check which CUDA releases your kernels build on, prove it, and compile them.
 

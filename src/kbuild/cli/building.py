@@ -10,8 +10,10 @@ from typing import Any
 
 import click
 
+from kbuild.build.options import DEFAULT_TIMEOUT, Options
+from kbuild.build.shard import take
+from kbuild.checker import causes
 from kbuild.cli import options, output
-from kbuild.compiler.session import DEFAULT_TIMEOUT, Options
 from kbuild.config import Config
 from kbuild.manifest.model import Entry
 
@@ -48,14 +50,12 @@ def common(function: options.F) -> options.F:
 
 
 def sharded(entries: Sequence[Entry], shard: tuple[int, int] | None) -> Sequence[Entry]:
-    from kbuild.compiler.shard import take
-
     return take(entries, *shard) if shard else entries
 
 
 @contextlib.contextmanager
-def session_options(
-    config: Config, title: str, jobs: int | None, timeout: float, cluster: str | None
+def running(
+    config: Config, title: str, jobs: int | None = None, timeout: float = DEFAULT_TIMEOUT, cluster: str | None = None
 ) -> Iterator[Options]:
     def interrupt(*_: Any) -> None:
         raise KeyboardInterrupt
@@ -66,4 +66,4 @@ def session_options(
             with contextlib.suppress(ValueError):
                 signal.signal(number, interrupt)
     with output.progress(title) as progress:
-        yield Options(config, jobs, timeout, cluster, lambda message: output.log(f"warning: {message}"), progress)
+        yield Options(config, jobs, timeout, cluster, output.log, output.warn, progress, causes.of_failure)

@@ -13,7 +13,7 @@ from typing import Any
 
 from kbuild.checker.progress import Progress
 from kbuild.checker.results import Report
-from kbuild.report import machine
+from kbuild.report import machine, sarif, text
 from kbuild.report.style import Style, safe
 
 REPORT_FORMATS = ("text", "concise", "json", "github", "sarif")
@@ -21,15 +21,18 @@ _PATIENCE = 2.0  # seconds
 _STDERR = 2
 
 
-def show(text: str | Iterable[str]) -> None:
-    text = text if isinstance(text, str) else "\n".join(text)
-    if text:
+def show(lines: str | Iterable[str]) -> None:
+    if whole := lines if isinstance(lines, str) else "\n".join(lines):
         encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "replace").decode(encoding), flush=True)
+        print(whole.encode(encoding, "replace").decode(encoding), flush=True)
 
 
 def log(message: str) -> None:
     print("\n".join(map(safe, message.split("\n"))), file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    log(f"warning: {message}")
 
 
 def failure(message: str, *, as_json: bool) -> None:
@@ -40,12 +43,8 @@ def failure(message: str, *, as_json: bool) -> None:
 
 def show_report(report: Report, output_format: str, verbose: bool) -> None:
     if output_format == "text":
-        from kbuild.report import text
-
         show(text.render(report, Style.of_stdout(), verbose))
     elif output_format == "sarif":
-        from kbuild.report import sarif
-
         show(sarif.render(report))
     elif output_format == "json":
         show(machine.dumps(machine.fields(report)))

@@ -32,7 +32,7 @@ class Home(NamedTuple):
     value: str | None = None  # None unless it is a macro; "" if its value is not known
 
 
-class Form(NamedTuple):
+class Overload(NamedTuple):
     """One way to call a function, and the releases on which that call is well-formed, and allowed in each space."""
 
     types: tuple[str, ...]
@@ -142,18 +142,18 @@ class Catalog:
         """Attributes, as "__cluster_dims__/3", and `asm` constraints, in their quotes."""
         return self._table["features"]  # type: ignore[no-any-return]
 
-    def forms(self, name: str, target: str) -> list[Form]:
+    def forms(self, name: str, target: str) -> list[Overload]:
         found = []
         for signature, record in self.functions.get(name, {}).items():
             where = [support(record.get(key, record["on"]), target) for key in ("on", "device", "host")]
             below = targets.is_below_range(target) and f"{name}({signature})" in self.differing_below
-            found.append(Form(tuple(filter(None, signature.split(","))), where[0], where[1], where[2], below))
+            found.append(Overload(tuple(filter(None, signature.split(","))), where[0], where[1], where[2], below))
         return found
 
     def refusing(self, header: str, why: str) -> ReleaseSet:
         """Where the header comes to an `#error` under a dialect such as "c++14", or on "sm_50"."""
         groups = self._table["refusing"].get(why, {})
-        return sum(releases.decode(spelled) for spelled, names in groups.items() if header in names.split())
+        return releases.union(releases.decode(spelled) for spelled, names in groups.items() if header in names.split())
 
 
 @functools.cache
@@ -175,9 +175,9 @@ def shipped(header: str) -> ReleaseSet:
     if header.startswith("cccl/"):
         inner = header.removeprefix("cccl/")
         is_moved = part_of(inner, ()) is Part.CCCL or inner.startswith("nv/")
-        return shipped(inner) & releases.decode(table("cccl")["own_folder"]) if is_moved else 0
+        return shipped(inner) & releases.decode(table("cccl")["own_folder"]) if is_moved else releases.NONE
     catalog = holding(header)
-    return releases.decode(catalog.files[header]["in"]) if catalog else 0
+    return releases.decode(catalog.files[header]["in"]) if catalog else releases.NONE
 
 
 @functools.cache

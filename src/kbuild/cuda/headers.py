@@ -33,7 +33,7 @@ _SYSTEM = frozenset((*MEASURED, *STANDARD))
 _SYSTEM_FAMILIES = re.compile(r"(?:sys|bits|linux|asm|net|netinet|ext|tr1|experimental)/[\w.]+|\w+intrin\.h")
 
 
-class Change(NamedTuple):
+class MacroEffect(NamedTuple):
     """What a flag does to the predefined macros."""
 
     defines: tuple[str, ...]  # as after `#define`
@@ -87,10 +87,10 @@ def declaring(word: str) -> frozenset[str]:
 
 
 @functools.cache
-def change_by(flag: str, *, of_host_compiler: bool = False) -> Change | None:
+def change_by(flag: str, *, of_host_compiler: bool = False) -> MacroEffect | None:
     """None for a flag that was not measured."""
     record = table("macros")["host_flags" if of_host_compiler else "nvcc_flags"].get(flag)
     if record is None:
         return None
     defines = (item.replace("=", " ", 1) for item in record.get("define", "").split())
-    return Change(tuple(defines), tuple(record.get("undefine", "").split()))
+    return MacroEffect(tuple(defines), tuple(record.get("undefine", "").split()))

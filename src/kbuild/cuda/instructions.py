@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from kbuild.cuda import ptx, targets
+from kbuild.cuda import ptx, releases, targets
 from kbuild.cuda.ptx import Form
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.cuda.tables import table
@@ -18,7 +18,7 @@ from kbuild.cuda.tables import table
 _DETAIL_PREFIX = re.compile(r"\d+[/=]")
 
 
-class Rule(NamedTuple):
+class Restriction(NamedTuple):
     when: tuple[str, ...]  # features; one that starts with "!" must be absent
     support: Mapping[str, str]
     feature: str = ""  # ptxas's own name for it
@@ -33,7 +33,7 @@ class Limit(NamedTuple):
 
     releases: ReleaseSet
     certain: bool
-    rule: Rule | None = None
+    rule: Restriction | None = None
     unknown: str = ""  # without a rule: what the table does not know
 
 
@@ -56,7 +56,7 @@ class Instruction:
     def __init__(self, name: str, record: Mapping[str, Any]) -> None:
         self.name = name
         self.rules = [
-            Rule(tuple(rule["when"].split()), rule["on"], rule.get("feature", ""), rule.get("isa", ""))
+            Restriction(tuple(rule["when"].split()), rule["on"], rule.get("feature", ""), rule.get("isa", ""))
             for rule in record["rules"]
         ]
         self._malformed = [tuple(conditions.split()) for conditions in record.get("malformed", ())]
@@ -91,7 +91,7 @@ class Instruction:
 
     def limits(self, form: Form, target: str) -> Iterator[Limit]:
         if unknown := self.unknown(form):
-            yield Limit(0, False, unknown=unknown)
+            yield Limit(releases.NONE, False, unknown=unknown)
             return
         for rule in self.rules:
             if (met := applies(rule.when, form)) is not False:
@@ -128,10 +128,10 @@ def lookup(name: str) -> Instruction | None:
 def limits(form: Form, target: str) -> tuple[Limit, ...]:
     """Every rule that bears on the form, or else what is unknown about it."""
     if targets.is_below_range(target):
-        return (Limit(0, False, unknown=f"any instruction on {target}"),)
+        return (Limit(releases.NONE, False, unknown=f"any instruction on {target}"),)
     instruction = lookup(form.name)
     if instruction is None:
-        return (Limit(0, False, unknown=form.name),)
+        return (Limit(releases.NONE, False, unknown=form.name),)
     return tuple(instruction.limits(form, target))
 
 
@@ -154,7 +154,5 @@ def _targets_under(name: str, numbers: tuple[int, ...]) -> tuple[str, ...]:
     instruction = lookup(name)
     rules = [instruction.rules[number] for number in numbers] if instruction else []
     return tuple(
-        target
-        for target in targets.measured()
-        if functools.reduce(int.__and__, (rule.releases_on(target) for rule in rules), -1)
+        target for target in targets.measured() if releases.intersection(rule.releases_on(target) for rule in rules)
     )

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from kbuild.cuda import catalog, releases, targets
-from kbuild.cuda.catalog import Catalog, Form, Part
-from kbuild.cuda.releases import ReleaseSet, union
+from kbuild.cuda.catalog import Catalog, Overload, Part
+from kbuild.cuda.releases import NONE, ReleaseSet, union
 from kbuild.cuda.sight import Sight
 
 
@@ -29,7 +29,7 @@ def declared(name: str, target: str) -> ReleaseSet | None:
         if record := one.members.get(name) or one.by_target.get(name):
             return catalog.support(record, target)
         if name in one.by_target:
-            return 0
+            return NONE
         if homes := one.homes.get(name):
             return union(home.releases for home in homes) & targets.available(target)
     return None
@@ -77,8 +77,8 @@ class Names:
         sight, risky, safe = self.sight, set(), set()
         for one in sight.catalogs:
             for home, names in one.groups:
-                seen = home.releases & (sight.files.get(home.file, 0) | sight.unread)
-                if not self.available & ~seen:
+                seen = home.releases & (sight.files.get(home.file, NONE) | sight.unread)
+                if not self.available - seen:
                     safe.update(names)
                 elif seen or home.file in sight.files:
                     risky.update(names)
@@ -124,9 +124,9 @@ class Names:
             supports += [form.resolves & form.on_device & form.on_host for form in self.forms(name)]
             counts = (count for one in self._holding(name) for count in one.wrappers.get(name, ()))
             supports += [self.assembles(name, int(count)) for count in counts]
-            supports += [~self.deprecated(name)] if self._with_deprecated else []
+            supports += [self.available - self.deprecated(name)] if self._with_deprecated else []
             is_in_doubt = self.differs_below(name) or any(form.differs_below for form in self.forms(name))
-            self._risks[name] = self.available & ~(0 if is_in_doubt else functools.reduce(int.__and__, supports))
+            self._risks[name] = self.available if is_in_doubt else self.available - releases.intersection(supports)
         return self._risks[name]
 
     def home(self, name: str, where: ReleaseSet) -> str:
@@ -143,9 +143,9 @@ class Names:
         return targets.is_below_range(self.target) and any(name in one.differing_below for one in self.sight.catalogs)
 
     def deprecated(self, name: str) -> ReleaseSet:
-        return union(one.deprecated.get(name, 0) for one in self._holding(name))
+        return union(one.deprecated.get(name, NONE) for one in self._holding(name))
 
-    def forms(self, name: str) -> list[Form]:
+    def forms(self, name: str) -> list[Overload]:
         return [form for one in self._holding(name) for form in one.forms(name, self.target)]
 
     def assembles(self, name: str, count: int) -> ReleaseSet:

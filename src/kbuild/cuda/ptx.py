@@ -38,7 +38,7 @@ _NAME = re.compile(r"[\w$%]+")
 _LARGEST_ENUMERATOR = 31
 
 
-class Statement(NamedTuple):
+class PtxStatement(NamedTuple):
     offset: int
     mnemonic: str  # "st.global.v8.b32"; for a directive, its whole text
     operands: tuple[str, ...]
@@ -57,15 +57,15 @@ class Form(NamedTuple):
     vague: frozenset[str]  # prefixes of the details that are not known, such as "2/" and "2="
 
 
-def statements(text: str) -> Iterator[Statement]:
+def statements(text: str) -> Iterator[PtxStatement]:
     if "/" in text:
         text = _COMMENT.sub(lambda match: " " * len(match[0]) if match[1] else match[0], text)
     for match in _NEXT.finditer(text):
         if match["directive"]:
-            yield Statement(match.start("directive"), match["directive"].rstrip(), ())
+            yield PtxStatement(match.start("directive"), match["directive"].rstrip(), ())
         elif match["mnemonic"]:
             mnemonic = "".join(match["mnemonic"].split())
-            yield Statement(match.start("mnemonic"), mnemonic, split_operands(match["operands"]))
+            yield PtxStatement(match.start("mnemonic"), mnemonic, split_operands(match["operands"]))
 
 
 def split_operands(text: str) -> tuple[str, ...]:
@@ -150,7 +150,7 @@ def _width(operand: str, widths: Mapping[str, str]) -> str | None:
     return widths.get(name) or widths.get(name.rstrip("0123456789"))
 
 
-def form_of(statement: Statement, names: Container[str], widths: Mapping[str, str]) -> Form:
+def form_of(statement: PtxStatement, names: Container[str], widths: Mapping[str, str]) -> Form:
     """Describe an instruction. `widths` maps register names to widths, and may be incomplete."""
     name, modifiers = split_mnemonic(statement.mnemonic, names)
     features = {*modifier_features(modifiers), f"operands={len(statement.operands)}"}

@@ -1,18 +1,13 @@
-"""CUDA releases, and sets of them.
-
-A set of releases is an `int` whose bit i stands for `known()[i]`, so intersecting is `&`.
-"""
+"""CUDA releases, and sets of them."""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kbuild.cuda.tables import table
-
-ReleaseSet = int
 
 
 class Release(NamedTuple):
@@ -59,64 +54,150 @@ def ptx_isa(release: Release) -> Release:
     return named(table("releases")["ptx_isa"][str(nearest_known(release))])
 
 
+class ReleaseSet:
+    """A set of known releases. A release outside the tables stands for the nearest one in them.
+
+    Equal sets are one object, which makes comparing and hashing them as quick as Python allows.
+    """
+
+    __slots__ = ("_bits",)
+
+    def __init__(self, bits: int) -> None:
+        """Bit i stands for `known()[i]`. Use this module's functions to get one."""
+        self._bits = bits
+
+    def __and__(self, other: ReleaseSet) -> ReleaseSet:
+        return _SETS[self._bits & other._bits]
+
+    def __or__(self, other: ReleaseSet) -> ReleaseSet:
+        return _SETS[self._bits | other._bits]
+
+    def __sub__(self, other: ReleaseSet) -> ReleaseSet:
+        return _SETS[self._bits & ~other._bits]
+
+    def __bool__(self) -> bool:
+        return self is not NONE
+
+    def __contains__(self, release: Release) -> bool:
+        return self._bits & only(release)._bits != 0
+
+    def __iter__(self) -> Iterator[Release]:
+        return iter(members(self))
+
+    def __len__(self) -> int:
+        return self._bits.bit_count()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return decode, (encode(self),)
+
+    def __repr__(self) -> str:
+        return f"ReleaseSet({encode(self)})"
+
+    def __str__(self) -> str:
+        """The spelling for people: "11.8 to 12.1, 12.4, 13.0 and newer"."""
+        parts = [
+            f"{low} and newer" if high == known()[-1] else str(low) if low == high else f"{low} to {high}"
+            for low, high in self.runs()
+        ]
+        return ", ".join(parts) or "no release"
+
+    @property
+    def oldest(self) -> Release:
+        """Of a set that is not empty."""
+        return members(self)[0]
+
+    @property
+    def newest(self) -> Release:
+        """Of a set that is not empty."""
+        return members(self)[-1]
+
+    @property
+    def lateness(self) -> int:
+        """A key that sorts sets by their newest release, then by the one before it, and so on."""
+        return self._bits
+
+    def before(self, release: Release) -> ReleaseSet:
+        return self - between(release)
+
+    def since(self, release: Release) -> ReleaseSet:
+        return self & between(release)
+
+    def after(self, release: Release) -> ReleaseSet:
+        return self.since(release) - only(release)
+
+    def runs(self) -> list[tuple[Release, Release]]:
+        """The first and the last release of each unbroken stretch."""
+        runs: list[tuple[Release, Release]] = []
+        for release in self:
+            if self._bits & only(release)._bits >> 1:
+                runs[-1] = (runs[-1][0], release)
+            else:
+                runs.append((release, release))
+        return runs
+
+
+class _Sets(dict[int, ReleaseSet]):
+    def __missing__(self, bits: int) -> ReleaseSet:
+        return self.setdefault(bits, ReleaseSet(bits))
+
+
+_SETS = _Sets()
+NONE = _SETS[0]
+
+
+@functools.cache
 def everything() -> ReleaseSet:
-    return (1 << len(known())) - 1
+    return _SETS[(1 << len(known())) - 1]
 
 
 @functools.cache
 def only(release: Release) -> ReleaseSet:
-    return 1 << known().index(nearest_known(release))
+    return _SETS[1 << known().index(nearest_known(release))]
 
 
+@functools.cache
 def between(low: Release, high: Release | None = None) -> ReleaseSet:
-    above = everything() & ~(only(low) - 1)
-    return above if high is None else above & (only(high) * 2 - 1)
+    """With both ends."""
+    first, last = nearest_known(low), nearest_known(high or known()[-1])
+    return set_of(release for release in known() if first <= release <= last)
 
 
 def union(sets: Iterable[ReleaseSet]) -> ReleaseSet:
-    return functools.reduce(int.__or__, sets, 0)
+    bits = 0
+    for one in sets:
+        bits |= one._bits
+    return _SETS[bits]
+
+
+def intersection(sets: Iterable[ReleaseSet]) -> ReleaseSet:
+    bits = everything()._bits
+    for one in sets:
+        bits &= one._bits
+    return _SETS[bits]
 
 
 def set_of(releases: Iterable[Release]) -> ReleaseSet:
-    return sum({only(release) for release in releases})
+    return union(map(only, releases))
 
 
 @functools.cache
 def members(releases: ReleaseSet) -> tuple[Release, ...]:
-    return tuple(release for index, release in enumerate(known()) if releases >> index & 1)
+    return tuple(release for release in known() if release in releases)
 
 
-def _runs(releases: ReleaseSet) -> list[tuple[Release, Release]]:
-    runs: list[tuple[Release, Release]] = []
-    for release in members(releases):
-        if releases & only(release) >> 1:
-            runs[-1] = (runs[-1][0], release)
-        else:
-            runs.append((release, release))
-    return runs
-
-
+@functools.cache
 def encode(releases: ReleaseSet) -> str:
-    """The spelling in the tables: "11.8-12.1,12.4,13.0-"."""
+    """The spelling in files: "11.8-12.1,12.4,13.0-"."""
     return ",".join(
         f"{low}-" if high == known()[-1] else str(low) if low == high else f"{low}-{high}"
-        for low, high in _runs(releases)
+        for low, high in releases.runs()
     )
 
 
 @functools.cache
 def decode(text: str) -> ReleaseSet:
-    result = 0
+    result = NONE
     for run in filter(None, text.split(",")):
         low, dash, high = run.partition("-")
         result |= between(named(low), named(high) if high else None) if dash else only(named(low))
     return result
-
-
-def describe(releases: ReleaseSet) -> str:
-    """The spelling for people: "11.8 to 12.1, 12.4, 13.0 and newer"."""
-    parts = [
-        f"{low} and newer" if high == known()[-1] else str(low) if low == high else f"{low} to {high}"
-        for low, high in _runs(releases)
-    ]
-    return ", ".join(parts) or "no release"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kbuild.cuda import catalog, headers, releases
 from kbuild.cuda.catalog import ANYWHERE, Catalog, Home, Part
-from kbuild.cuda.releases import ReleaseSet
+from kbuild.cuda.releases import NONE, ReleaseSet
 
 
 class Visibility(NamedTuple):
@@ -23,8 +23,8 @@ def _spread(reached: Mapping[str, ReleaseSet], start: Iterable[str], keys: tuple
         del pending[file]
         for key in keys:
             for other, where in catalog.includes(file, key):
-                if fresh := result[file] & where & ~result.get(other, 0):
-                    result[other] = result.get(other, 0) | fresh
+                if fresh := result[file] & where - result.get(other, NONE):
+                    result[other] = result.get(other, NONE) | fresh
                     pending[other] = None
     return result
 
@@ -32,7 +32,7 @@ def _spread(reached: Mapping[str, ReleaseSet], start: Iterable[str], keys: tuple
 class Sight:
     """Instances are shared and never change, so whatever is worked out from one can be kept on it."""
 
-    def __init__(self, files: dict[str, ReleaseSet], unread: ReleaseSet = 0, is_lost: bool = False) -> None:
+    def __init__(self, files: dict[str, ReleaseSet], unread: ReleaseSet = NONE, is_lost: bool = False) -> None:
         self.files = files
         self.unread = unread  # where some header was included whose own includes are not known
         self._is_lost = is_lost
@@ -42,11 +42,11 @@ class Sight:
         if header not in self._following:
             name = header.removeprefix("cccl/")
             where = catalog.shipped(header)
-            if not where & ~self.files.get(name, 0):
+            if not where - self.files.get(name, NONE):
                 return self
             holder = catalog.holding(name)
-            unread = releases.decode(holder.files[name].get("unread", "")) if holder else 0
-            files = _spread({**self.files, name: self.files.get(name, 0) | where}, [name], ("includes",))
+            unread = releases.decode(holder.files[name].get("unread", "")) if holder else NONE
+            files = _spread({**self.files, name: self.files.get(name, NONE) | where}, [name], ("includes",))
             self._following[header] = Sight(files, self.unread | unread, self._is_lost)
         return self._following[header]
 
@@ -72,18 +72,18 @@ class Sight:
         for file, included in self.files.items():
             for header, where in catalog.includes(file, "standard"):
                 name = headers.c_name(header)
-                found[name] = found.get(name, 0) | included & where
+                found[name] = found.get(name, NONE) | included & where
         return found
 
     def of_homes(self, homes: Iterable[Home]) -> Visibility:
         homes = list(homes)
-        surely = everywhere = 0
+        surely = everywhere = NONE
         for home in homes:
-            surely |= home.releases & self.files.get(home.file, 0)
+            surely |= home.releases & self.files.get(home.file, NONE)
             everywhere |= home.releases
         if surely == everywhere:
             return Visibility(surely, surely)
-        others = (home.releases & (self._maybe.get(home.file, 0) | self.unread) for home in homes)
+        others = (home.releases & (self._maybe.get(home.file, NONE) | self.unread) for home in homes)
         return Visibility(surely, surely | releases.union(others))
 
     def homes(self, name: str) -> list[Home]:

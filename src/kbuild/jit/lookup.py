@@ -8,18 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kbuild import config
-from kbuild.analysis.includes import Scanner
-from kbuild.checker.pick import pick
-from kbuild.compiler.choose import Choice, NoCompilerError, choose, usable_engines
-from kbuild.compiler.job import Job
-from kbuild.compiler.kit import Kit
-from kbuild.compiler.plan import Planner, Refusal
-from kbuild.compiler.session import Options, Product, Session
+from kbuild.build.builder import Builder
+from kbuild.build.job import Emit, MissingTool, Refusal
+from kbuild.build.options import Options
+from kbuild.build.prebuilt import Finder
+from kbuild.checker import causes
+from kbuild.checker.selecting import pick
 from kbuild.cuda import gpus
 from kbuild.cuda.releases import Release
 from kbuild.errors import CompileError, DriverError, SelectionError, ToolchainError
 from kbuild.manifest.dispatch import decide
 from kbuild.manifest.model import Entry
+from kbuild.toolchain.choose import Choice, NoCompilerError, choose
+from kbuild.toolchain.engines import Engine
 
 
 @dataclass(frozen=True)
@@ -59,49 +60,38 @@ def _candidates(selector: str, entries: Sequence[Entry], gpu: int, target: str |
 
 
 def _compiled(entry: Entry, choice: Choice, explicit: bool, options: Options) -> Binary:
-    scanner, kit, release = Scanner(), Kit(choice.toolkit), choice.toolkit.release
-    try:
-        steps = Planner(release, choice.engine, scanner, kit.environment, explicit=explicit).device_steps(
-            "cubin", entry
-        )
-    except Refusal as refusal:
-        raise CompileError(f"{entry.name}: {refusal}") from None
-    if not steps:
-        raise CompileError(f"{entry.name} has no device code")
-    if lacking := {step.job.engine for step in steps} - set(usable_engines(choice.toolkit)):
-        raise ToolchainError(f"{entry.name} needs {lacking.pop()}, which does not work with {choice.toolkit}")
-    products: dict[Job, Product] = {}
-    with contextlib.closing(Session(kit, options, scanner)) as session:
-        session.run([step.job for step in steps], products.__setitem__)
-    made = [products[step.job] for step in steps]
-    for product in made:
-        if product.output is None:
-            from kbuild.compiler import causes
-
-            raise CompileError(f"{entry.name}: {causes.explain(entry, release, product.log)}\n{product.log}")
-    engine = "nvrtc" if any(step.job.engine == "nvrtc" for step in steps) else choice.engine
-    cubins = tuple(product.output or b"" for product in made)
-    return Binary(entry.name, entry.arch, str(release), engine, all(product.cached for product in made), cubins)
+    with Builder(choice, options, explicit=explicit) as builder:
+        try:
+            steps = builder.runnable(builder.planner.device_steps(Emit.CUBIN, entry))
+        except MissingTool as lack:
+            raise ToolchainError(f"{entry.name}: {lack}") from None
+        except Refusal as refusal:
+            raise CompileError(f"{entry.name}: {refusal}") from None
+        if not steps:
+            raise CompileError(f"{entry.name} has no device code")
+        (made,) = builder.make({entry.name: steps}).values()
+        if failed := made.failure:
+            raise CompileError(f"{entry.name}: {builder.reason(entry, failed)}\n{failed.log}")
+    cubins = tuple(product.output for product in made.products)
+    return Binary(entry.name, entry.arch, str(builder.release), made.engine(choice.engine).value, made.cached, cubins)
 
 
 def _prebuilt(
-    entries: Sequence[Entry], engine: str, cuda: Release | None, driver: Release | None, options: Options
+    entries: Sequence[Entry], engine: Engine | None, cuda: Release | None, driver: Release | None, options: Options
 ) -> Binary | None:
-    from kbuild.compiler.prebuilt import Finder
-
     with contextlib.closing(Finder(options)) as finder:
         for entry in sorted(entries, key=lambda entry: gpus.preference(entry.arch), reverse=True):
-            if found := finder.find(entry, "cubin", engine, cuda, driver and Release(driver.major, 99)):
+            if found := finder.find(entry, Emit.CUBIN, engine, cuda, driver and Release(driver.major, 99)):
                 cubins = tuple(item.output for item in found.items.values())
-                return Binary(entry.name, entry.arch, str(found.release), found.engine, True, cubins)
+                return Binary(entry.name, entry.arch, str(found.release), found.engine.value, True, cubins)
     return None
 
 
 def binary(
-    selector: str, gpu: int, target: str | None, engine: str, cuda: Release | None, driver: Release | None
+    selector: str, gpu: int, target: str | None, engine: Engine | None, cuda: Release | None, driver: Release | None
 ) -> Binary:
     settings = config.load()
-    options = Options(settings, warn=_warn)
+    options = Options(settings, warn=_warn, cause_of=causes.of_failure)
     entries = _candidates(selector, pick([selector], (), settings).entries, gpu, target)
 
     def best(release: Release) -> Entry | None:
@@ -127,4 +117,4 @@ def binary(
             f"the driver supports CUDA {driver}, which is too old for a cubin of CUDA {release}; "
             f"update the driver, or run `kbuild toolchain install {driver}`"
         )
-    return _compiled(entry, choice, engine != "auto", options)
+    return _compiled(entry, choice, engine is not None, options)

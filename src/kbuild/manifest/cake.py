@@ -55,7 +55,7 @@ def read(document: Document) -> Manifest:
             gencodes=tuple(gencodes),
             library=portable(library.get("path", f"aot/{library['name']}.so")),
             link_flags=tuple(common.get("link_flags", ())),
-            tvm_ffi_includes=tuple(requires.get("tvm_ffi", {}).get("include_dirs", ())),
+            include_functions=tuple(requires.get("tvm_ffi", {}).get("include_dirs", ())),
         )
         entries.append(entry)
     lowest = requires.get("cuda_toolkit", {}).get("min")

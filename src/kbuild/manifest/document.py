@@ -9,10 +9,10 @@ import json
 import re
 from typing import Any
 
-from kbuild import files
 from kbuild.errors import ManifestError
 from kbuild.manifest import spans
 from kbuild.manifest.spans import Pointer, Span
+from kbuild.system import files
 
 MAX_NESTING = 64
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kbuild import files
 from kbuild.cuda.releases import Release
 from kbuild.errors import ManifestError
+from kbuild.external import cake_loader
 from kbuild.manifest.document import Document
 from kbuild.manifest.load import parse
 from kbuild.manifest.model import Entry, Manifest
 from kbuild.manifest.spans import Pointer
+from kbuild.system import files
 
 
 class Edit(NamedTuple):
@@ -83,17 +83,12 @@ def _digest_values(entry: Entry) -> dict[Pointer, str]:
     values = {}
     digests = []
     for source in entry.sources:
-        try:
-            digest = hashlib.sha256(files.read_file(entry.locate(source.path))).hexdigest()
-        except OSError:
-            digest = source.sha256 or ""
+        digest = files.digest_of(entry.locate(source.path)) or source.sha256 or ""
         digests.append(digest)
         if source.sha256 is not None and source.sha256.lower() != digest:
             values[source.sha256_at] = f'"{digest}"'
     if values:
-        # The generator's own formula is not published. The loader needs only a value that moves with the
-        # sources, because it names its JIT cache entry by it.
-        values[(*entry.at, "closure_sha256")] = f'"{hashlib.sha256("".join(digests).encode()).hexdigest()}"'
+        values[(*entry.at, "closure_sha256")] = f'"{cake_loader.closure_digest(digests)}"'
     return values
 
 

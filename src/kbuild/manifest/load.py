@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from kbuild import files
 from kbuild.errors import ManifestError
 from kbuild.manifest import cake, native
 from kbuild.manifest.document import Document
 from kbuild.manifest.model import Manifest
+from kbuild.system import files
 
 FORMATS = {"cake-build/1": cake.read, "kbuild/1": native.read}
 _LOOKS_LIKE_OURS = re.compile(r"cake-build/|kbuild/\d|min_cuda|arch_flags")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kbuild.cuda import releases
-from kbuild.cuda.releases import Release
+from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.manifest.document import Document, Number
 from kbuild.manifest.spans import Pointer
 
@@ -65,6 +65,10 @@ class Source(NamedTuple):
     sha256_at: Pointer = ()
     nvrtc_options: tuple[str, ...] | None = None  # set if NVRTC builds it into a cubin that is embedded
 
+    @property
+    def is_ptx(self) -> bool:
+        return self.path.endswith(".ptx")
+
 
 class Entry(NamedTuple):
     """One library: sources, built for one target."""
@@ -81,7 +85,7 @@ class Entry(NamedTuple):
     gencodes: tuple[tuple[tuple[str, ...], Pointer], ...] = ()  # each place that spells out the target's flags
     library: str = ""  # where `--emit so` writes it, relative to the manifest
     link_flags: tuple[str, ...] = ()
-    tvm_ffi_includes: tuple[str, ...] = ()
+    include_functions: tuple[str, ...] = ()  # a cake loader calls them for include folders
     ignore: tuple[str, ...] = ()
 
     @property
@@ -100,6 +104,10 @@ class Entry(NamedTuple):
     @property
     def ceiling(self) -> Release | None:
         return self.max_cuda.release if self.max_cuda else None
+
+    @property
+    def declared_range(self) -> ReleaseSet:
+        return releases.between(self.floor or releases.known()[0], self.ceiling)
 
     def locate(self, path: str) -> str:
         return os.path.normpath(os.path.join(self.root, path))

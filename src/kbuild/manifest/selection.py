@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from kbuild import files
 from kbuild.cuda import targets
-from kbuild.errors import SelectionError, did_you_mean
+from kbuild.errors import SelectionError, did_you_mean, near_misses
+from kbuild.system import files
 
 MANIFEST_NAMES = ("build.json", "build.test.json", "kbuild.toml")
 _NEVER_SEARCHED = {"node_modules", "__pycache__", "site-packages"}
@@ -148,18 +148,16 @@ def match_names(selector: Selector, arch_of: dict[str, str]) -> set[str]:
             )
     if not found:
         where = files.shown(selector.manifests[0]) if len(selector.manifests) == 1 else "any manifest"
-        raise SelectionError(f"no entry of {where} matches {pattern!r}{_near_misses(pattern, list(arch_of))}")
+        raise SelectionError(f"no entry of {where} matches {pattern!r}{_hint(pattern, list(arch_of))}")
     return found
 
 
-def _near_misses(pattern: str, names: list[str]) -> str:
+def _hint(pattern: str, names: list[str]) -> str:
     if hint := did_you_mean(pattern, names):
         return hint
     # A mistyped fragment is near a piece of a name, not near the whole of it.
-    import difflib
-
     pieces = {word[: len(pattern) + 1]: name for name in names for word in name.split("_")}
-    near = [pieces[piece] for piece in difflib.get_close_matches(pattern, pieces)]
+    near = [pieces[piece] for piece in near_misses(pattern, pieces)]
     if near:
         return f"; did you mean {' or '.join(near)}?"
     return f"; the entries are {', '.join(names[:4])}{', ...' if len(names) > 4 else ''}" if names else ""

@@ -2,131 +2,147 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
+from kbuild.checker.results import Report
+from kbuild.config import Config
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import Release
 from kbuild.manifest.dispatch import out_of_range
 from kbuild.manifest.document import Document
-from kbuild.proof.trials import Status
+from kbuild.proof.trials import Verdict
 from kbuild.proof.verify import Proof
-from kbuild.rules import support
-from kbuild.rules.catalog import RULES
+from kbuild.rules import declaration, suppress
+from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic, location_of
-
-_PASSED = (Status.BUILDS, Status.PARTIAL)
+from kbuild.rules.support import Support
 
 
 def true_floor(proof: Proof, start: Release | None = None) -> Release | None:
     """The lowest release from `start` on that builds, if every one below it failed or is certain to."""
     possible = (proof.settled or proof.static).result.builds_on
-    for release in releases.members(
-        targets.available(proof.entry.arch) & releases.between(start or releases.known()[0])
-    ):
+    for release in targets.available(proof.entry.arch).since(start or releases.known()[0]):
         trial = proof.trials.get(release)
-        if trial and trial.status in _PASSED:
+        if trial and trial.verdict.passed:
             return release
-        if not (trial and trial.status is Status.FAILS) and possible & releases.only(release):
+        if release in possible and not (trial and trial.verdict is Verdict.FAILS):
             return None
     return None
+
+
+def _listed(found: Sequence[Release]) -> str:
+    return ", ".join(map(str, found))
 
 
 class _Conclusions:
     def __init__(self, proof: Proof, document: Document | None) -> None:
         self._proof = proof
         self._entry = entry = proof.entry
-        self._document = document
+        self._declared_at = location_of(document, entry.min_cuda.at) if document and entry.min_cuda else None
         self._in_range = {r: trial for r, trial in sorted(proof.trials.items()) if not out_of_range(entry, r)}
 
     def _say(self, code: str, headline: str, cause: str, fix: str = "") -> Diagnostic:
-        entry = self._entry
-        declared = location_of(self._document, entry.min_cuda.at) if self._document and entry.min_cuda else None
-        message = f"{entry.name} {headline}: {cause}"
-        return Diagnostic(
-            code, RULES[code].severity, message, entry.manifest, entry.name, declared, cause, fix, declared
-        )
+        entry, place = self._entry, self._declared_at
+        found = Diagnostic.of(code, f"{entry.name} {headline}", entry.manifest, entry.name, place, cause, fix)
+        return found._replace(declared_at=place)
 
-    def _at_its_cause(self, diagnostic: Diagnostic, release: Release) -> Diagnostic:
-        causes = (r for r in self._proof.static.requirements if r.location and r.fails_on & releases.only(release))
+    def _failure(self, code: str, headline: str, release: Release, fix: str = "") -> Diagnostic:
+        """ptxas blames a line of a file that is gone, so there the place is the one that reading found."""
+        trial = self._proof.trials[release]
+        found = self._say(code, headline, trial.reason, fix)
+        if trial.blamed:
+            return found._replace(location=trial.blamed)
+        causes = (one for one in self._proof.static.requirements if one.location and release in one.fails_on)
         cause = min(causes, key=lambda requirement: bool(requirement.doubt), default=None)
-        return diagnostic._replace(location=cause.location, chain=cause.chain) if cause else diagnostic
+        return found._replace(location=cause.location, chain=cause.chain) if cause else found
+
+    def _too_low(self, floor: Release, later: Release) -> Diagnostic:
+        proof = self._proof
+        if needs := true_floor(proof, floor):
+            fix = f'set min_cuda to "{needs}" (kbuild verify --fix)'
+            return self._failure("floor-too-low", f"declares CUDA {floor} but needs {needs}", floor, fix)._replace(
+                needs=needs
+            )
+        likely = proof.floor_by_reading
+        if likely and likely > floor and (likely not in proof.trials or proof.trials[likely].lacks_toolkit):
+            fix = f'set min_cuda to "{likely}" (kbuild check --fix); `kbuild verify --install` would prove that'
+            return self._failure("floor-too-low", f"declares CUDA {floor} but needs {likely}", floor, fix)
+        fix = f"it builds on {later}; `kbuild verify --find --install` finds the floor"
+        return self._failure("floor-too-low", f"declares CUDA {floor} but fails there", floor, fix)
 
     def failures(self) -> Iterator[Diagnostic]:
-        entry, proof = self._entry, self._proof
-        failed = [release for release, trial in self._in_range.items() if trial.status is Status.FAILS]
-        later = proof.lowest_that_builds(entry.floor) if entry.floor in failed and entry.floor else None
-        if later and entry.floor:
-            exact = true_floor(proof, entry.floor)
-            headline = f"declares CUDA {entry.floor} but " + (f"needs {exact}" if exact else "fails there")
-            fix = (
-                f'set min_cuda to "{exact}" (kbuild verify --fix)'
-                if exact
-                else f"it builds on {later}; `kbuild verify --find --install` finds the floor"
-            )
-            found = self._say("floor-too-low", headline, _general(proof.trials[entry.floor].reason), fix)
-            yield self._at_its_cause(found._replace(needs=str(exact or "")), entry.floor)
+        floor = self._entry.floor
+        failed = [release for release, trial in self._in_range.items() if trial.verdict is Verdict.FAILS]
+        if floor and floor in failed and (later := self._proof.lowest_that_builds(floor)):
+            yield self._too_low(floor, later)
             failed = [release for release in failed if release > later]
         if failed:
-            headline = f"fails on CUDA {', '.join(map(str, failed))}"
-            yield self._at_its_cause(
-                self._say("fails-to-build", headline, _general(proof.trials[failed[0]].reason)), failed[0]
-            )
+            yield self._failure("fails-to-build", f"fails on CUDA {_listed(failed)}", failed[0])
 
-    def gaps(self) -> Iterator[Diagnostic]:
+    def gaps(self, not_installed: Sequence[Release]) -> Iterator[Diagnostic]:
+        """Every entry names the whole run's missing toolkits as its cause, so that they are shown as one finding."""
+        if lacking := [release for release, trial in self._in_range.items() if trial.lacks_toolkit]:
+            cause = f"CUDA {_listed(not_installed)} {'is' if len(not_installed) == 1 else 'are'} not installed"
+            yield self._say(
+                "unproved", f"is unproved on CUDA {_listed(lacking)}", cause, "run `kbuild verify --install`"
+            )
         for release, trial in self._in_range.items():
-            if trial.status is Status.UNPROVED:
-                fix = "run `kbuild verify --install`" if trial.reason.endswith("is not installed") else ""
-                yield self._say("unproved", f"is unproved on CUDA {release}", trial.reason, fix)
-            elif trial.status is Status.PARTIAL:
-                yield self._say("unproved", f"is only partly proved on CUDA {release}", trial.reason)._replace(
-                    severity="note"
-                )
+            if trial.verdict is Verdict.UNPROVED and not trial.lacks_toolkit:
+                yield self._say("unproved", f"is unproved on CUDA {release}", trial.reason)
+            elif trial.verdict is Verdict.PARTIAL:
+                found = self._say("unproved", f"is only partly proved on CUDA {release}", trial.reason)
+                yield found._replace(severity=Severity.NOTE)
         if not self._in_range and (self._proof.trials or not targets.is_known(self._entry.arch)):
             yield self._say("unproved", "is unproved", "no release in its declared range was tried")
 
     def from_the_tables(self) -> Iterator[Diagnostic]:
         """What reading the source says of the releases that no compiler could be asked about."""
         proof = self._proof
-        untried = releases.set_of(r for r, trial in self._in_range.items() if trial.status is Status.UNPROVED)
+        untried = releases.set_of(r for r, trial in self._in_range.items() if trial.verdict is Verdict.UNPROVED)
         if not untried:
             return
         before = {diagnostic.code for diagnostic in proof.static.diagnostics}
-        judged = [
-            d
-            for d, cause in support.judge(self._entry, (proof.settled or proof.static).requirements)
-            if cause and cause.fails_on & untried
-        ]
+        was_in_doubt = proof.settled is not None and "possibly-fails" in before
+        judgements = declaration.judge(self._entry, (proof.settled or proof.static).requirements)
+        judged = [diagnostic for diagnostic, cause in judgements if cause and cause.fails_on & untried]
         for diagnostic in judged:
-            if diagnostic.code in before or (proof.settled and "possibly-fails" in before):
-                how = "the emitted PTX shows it" if diagnostic.code not in before else "by the tables"
-                declared = self._say(diagnostic.code, "", "").declared_at
-                message = diagnostic.message.replace(": ", f" ({how}): ", 1)
+            if diagnostic.code in before or was_in_doubt:
+                how = "by the tables" if diagnostic.code in before else "the emitted PTX shows it"
+                location = diagnostic.location or self._declared_at
                 yield diagnostic._replace(
-                    message=message, declared_at=declared, location=diagnostic.location or declared
+                    headline=f"{diagnostic.headline} ({how})", declared_at=self._declared_at, location=location
                 )
-        if proof.settled and "possibly-fails" in before and not judged:
+        if was_in_doubt and not judged:
             cause = "the emitted PTX does not hold the instruction that was in doubt"
-            yield self._say("possibly-fails", "is cleared", cause)._replace(severity="note")
+            yield self._say("possibly-fails", "is cleared", cause)._replace(severity=Severity.NOTE)
 
     def disagreements(self) -> Iterator[Diagnostic]:
-        static = support.Support.of(self._proof.static.requirements)
+        builds_on, doubtful = Support.of(self._proof.static.requirements)
         for release, trial in sorted(self._proof.trials.items()):
-            bit = releases.only(release) if release in releases.known() else 0
-            if trial.status is Status.BUILDS and bit & ~static.builds_on:
+            if release not in releases.known():
+                continue
+            if trial.verdict is Verdict.BUILDS and release not in builds_on:
                 yield self._say(
                     "static-disagreement", f"builds on CUDA {release}", "`check` is certain that it fails there"
                 )
-            elif trial.status is Status.FAILS and bit & static.builds_on & ~static.doubtful:
+            elif trial.verdict is Verdict.FAILS and release in builds_on - doubtful:
                 yield self._say("static-disagreement", f"fails on CUDA {release}", "`check` sees nothing that would")
                 return
 
 
-def _general(error: str) -> str:
-    """ptxas starts with a temporary file's name and a line in it, which mean nothing afterwards."""
-    return f"ptxas: {error.partition(' : ')[2]}" if error.startswith("ptxas") and " : " in error else error
-
-
-def diagnostics(proof: Proof, documents: Mapping[str, Document]) -> list[Diagnostic]:
-    conclusions = _Conclusions(proof, documents.get(proof.entry.manifest))
-    found = [*conclusions.failures(), *conclusions.from_the_tables(), *conclusions.disagreements(), *conclusions.gaps()]
-    return [diagnostic for diagnostic in found if diagnostic.code not in proof.entry.ignore]
+def report(proofs: Sequence[Proof], documents: Mapping[str, Document], config: Config) -> Report:
+    not_installed = sorted(
+        {
+            release
+            for proof in proofs
+            for release, trial in proof.trials.items()
+            if trial.lacks_toolkit and not out_of_range(proof.entry, release)
+        }
+    )
+    found: list[Diagnostic] = []
+    for proof in proofs:
+        of_it = _Conclusions(proof, documents.get(proof.entry.manifest))
+        own = [*of_it.failures(), *of_it.from_the_tables(), *of_it.disagreements(), *of_it.gaps(not_installed)]
+        found += [diagnostic for diagnostic in own if diagnostic.code not in proof.entry.ignore]
+    found = suppress.with_severities(suppress.apply_config_ignores(config, found, ()), config.rules)
+    return Report([(proof.settled or proof.static).result for proof in proofs], found)

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 
 from kbuild.analysis.detect import ptx_needs
-from kbuild.analysis.findings import Requirement
-from kbuild.cuda import ptx, releases
+from kbuild.analysis.findings import Cause, Requirement
+from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
 
 _INLINE = re.compile(r"// begin inline asm(.*?)// end inline asm", re.S)
@@ -18,7 +18,7 @@ _WIDTHS = {"%p": "pred", "%rs": "16", "%r": "32", "%f": "32", "%rd": "64", "%fd"
 def can_settle(requirement: Requirement, release: Release) -> bool:
     """The toolkit must see the very text that the doubted releases see."""
     covered = requirement.fails_on | releases.only(release)
-    return bool(requirement.doubt) and requirement.kind == "ptx" and requirement.live_on & covered == covered
+    return bool(requirement.doubt) and requirement.kind is Cause.PTX and not covered - requirement.live_on
 
 
 def settled(requirement: Requirement, modules: Sequence[str], target: str) -> list[Requirement]:
@@ -30,9 +30,9 @@ def settled(requirement: Requirement, modules: Sequence[str], target: str) -> li
         for need in ptx_needs.of_asm(block, _WIDTHS, target)
         if need.fails_on & requirement.fails_on
     ]
-    if next(ptx.statements(requirement.subject), None) and " " not in requirement.subject:
-        spelling = re.compile(r"\d+".join(map(re.escape, re.split(r"%\d+", requirement.subject))))
-        needs = [need for need in needs if spelling.fullmatch(need.subject)]
+    if requirement.mnemonic:
+        spelling = re.compile(r"\d+".join(map(re.escape, re.split(r"%\d+", requirement.mnemonic))))
+        needs = [need for need in needs if spelling.fullmatch(need.mnemonic)]
     else:
         # Its text was unknown, so whatever is emitted may be its own, or may be a toolkit header's.
         needs = [

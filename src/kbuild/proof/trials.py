@@ -3,133 +3,145 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from kbuild.analysis.includes import Scanner
-from kbuild.compiler import causes, plan
-from kbuild.compiler.choose import usable_engines
-from kbuild.compiler.job import Job
-from kbuild.compiler.kit import Kit, tvm_ffi_includes
-from kbuild.compiler.plan import Planner, Refusal
-from kbuild.compiler.results import first_error
-from kbuild.compiler.session import Options, Product, Session
-from kbuild.cuda.releases import Release
-from kbuild.manifest.model import Entry
-from kbuild.toolchain.toolkit import Toolkit
+from kbuild.analysis.findings import Location
+from kbuild.build import logs
+from kbuild.build.builder import Builder, without_output
+from kbuild.build.job import Emit, Refusal, Step
+from kbuild.build.plan.planner import lacks_target
+from kbuild.build.results import Made
+from kbuild.external.known import DEPENDENCIES
+from kbuild.manifest.model import Entry, Source
+from kbuild.sources.privacy import Boundary, project_of
+from kbuild.toolchain.engines import Engine
+from kbuild.words import Word
 
 _ANY_HOST = ("-allow-unsupported-compiler",)
 
 
-class Status(str, enum.Enum):
+class Verdict(Word):
     BUILDS = "builds"
     FAILS = "fails"
-    PARTIAL = "partial"  # everything that could be tried builds, but not everything could be
+    PARTIAL = "partial"  # everything that was tried builds, but not everything was
     UNPROVED = "unproved"
+
+    @property
+    def passed(self) -> bool:
+        return self in (Verdict.BUILDS, Verdict.PARTIAL)
 
 
 class Trial(NamedTuple):
-    status: Status
+    verdict: Verdict
     reason: str = ""
     log: str = ""
     cached: bool = False
+    blamed: Location | None = None  # in the project
+    lacks_toolkit: bool = False
 
 
 class _Attempt(NamedTuple):
-    jobs: list[Job]
-    caveat: str
+    steps: list[Step]
+    left_out: list[str]  # what it will not prove, and why
 
 
-class Bench:
-    """One release's compilers."""
-
-    def __init__(self, toolkit: Toolkit, options: Options, scanner: Scanner, device_only: bool) -> None:
-        self.release: Release = toolkit.release
-        self._engines = usable_engines(toolkit)
-        self._device_only = device_only
-        kit = Kit(toolkit)
-        self._session = Session(kit, options, scanner, keep_failures=True)
-        self._planner = Planner(self.release, "nvcc" if "nvcc" in self._engines else "nvrtc", scanner, kit.environment)
-
-    def close(self) -> None:
-        self._session.close()
-
-    def _attempt(self, entry: Entry, emit: str, extra: tuple[str, ...]) -> _Attempt:
-        jobs, caveat, has_nvcc = [], "", "nvcc" in self._engines
-        for source in entry.sources:
-            is_host = self._planner.is_host_only(entry, source)
-            if is_host and (self._device_only or not source.path.endswith(".cu")):
-                continue
-            if not has_nvcc and not source.path.endswith(".ptx") and source.nvrtc_options is None:
-                caveat = (
-                    f"CUDA {self.release} has no working nvcc here, so NVRTC stood in: "
-                    "that proves the PTX, not the flags or the host code"
-                )
-                if is_host:
-                    continue
-            job = self._planner.device_job(emit, entry, source, extra if source.nvrtc_options is None else ())
-            if job.engine not in self._engines:
-                raise Refusal(f"CUDA {self.release} has no working {'nvcc' if caveat else job.engine} here")
-            if is_host and job.tvm_ffi and not tvm_ffi_includes():
-                caveat = f"{source.path} was left out, because tvm-ffi is not installed"
-            else:
-                jobs.append(job)
-        return _Attempt(jobs, caveat)
-
-    def _run(self, attempts: Mapping[int, _Attempt]) -> dict[Job, Product]:
-        products: dict[Job, Product] = {}
-
-        def keep(job: Job, product: Product) -> None:
-            products[job] = product if job.emit == "ptx" else product._replace(output=product.output and b"")
-
-        self._session.run([job for attempt in attempts.values() for job in attempt.jobs], keep)
-        return products
-
-    def _judged(self, attempt: _Attempt, products: Mapping[Job, Product]) -> Trial:
-        cached = all(products[job].cached for job in attempt.jobs)
-        failed = [(job, products[job]) for job in attempt.jobs if products[job].output is None]
-        if not failed:
-            return Trial(Status.PARTIAL if attempt.caveat else Status.BUILDS, attempt.caveat, cached=cached)
-        job, product = failed[0]
-        error = first_error(product.log)
-        if causes.blames_the_host(product.log):
-            reason = f"the host compiler is too new for CUDA {self.release}; set NVCC_CCBIN to an older g++"
-            return Trial(Status.UNPROVED, reason, product.log, cached)
-        # What NVRTC's front end rejects, nvcc's may well accept. Their assembler is the same.
-        if product.transient or (attempt.caveat and job.engine == "nvrtc" and not error.startswith("ptxas")):
-            return Trial(
-                Status.UNPROVED, "; ".join(filter(None, (attempt.caveat.partition(":")[0], error))), product.log, cached
+def _blamed(failure: logs.Failure, entry: Entry, builder: Builder) -> Location | None:
+    boundary = Boundary(project_of(entry.manifest))
+    for name, number, column in failure.places:
+        path = entry.locate(name)
+        if boundary.holds(path) and (source := builder.inputs.reader.text_of(path)):
+            line = "".join(source.text.split("\n", number)[number - 1 : number]).rstrip()
+            indent = len(line) - len(line.lstrip())
+            return (
+                Location(path, number, column, 1) if column else Location(path, number, indent + 1, len(line) - indent)
             )
-        return Trial(Status.FAILS, error, product.log, cached)
+    return None
+
+
+class Prover:
+    """A proof covers every source of an entry, on the host pass and the device pass, or else it is partial."""
+
+    def __init__(self, builder: Builder, *, device_only: bool) -> None:
+        self._builder = builder
+        self._device_only = device_only
+        self._has_nvcc = builder.engine is Engine.NVCC
+
+    def _step(self, entry: Entry, source: Source, extra: tuple[str, ...], left_out: list[str]) -> Step | None:
+        planner, release = self._builder.planner, self._builder.release
+        if source.is_ptx or source.nvrtc_options is not None:
+            return Step(planner.job(Emit.CUBIN, entry, source))
+        is_host_only = planner.is_host_only(entry, source)
+        if not self._has_nvcc:
+            left_out.append(
+                f"CUDA {release} has no working nvcc here, so NVRTC stood in: "
+                "that proves the PTX, not the flags or the host code"
+            )
+            return None if is_host_only else Step(planner.job(Emit.CUBIN, entry, source))
+        if is_host_only and self._device_only:
+            left_out.append("its host-only sources were left out, as --device-only asks")
+            return None
+        job = planner.job(Emit.OBJECT, entry, source, extra)
+        for dependency in (DEPENDENCIES[name] for name in job.dependencies):
+            if not dependency.include_dirs():
+                if not is_host_only:
+                    raise Refusal(dependency.how_to_get)
+                left_out.append(f"{source.path} was left out: {dependency.how_to_get}")
+                return None
+        return Step(job)
+
+    def _attempt(self, entry: Entry, extra: tuple[str, ...]) -> _Attempt:
+        left_out: list[str] = []
+        steps = [step for source in entry.sources if (step := self._step(entry, source, extra, left_out))]
+        return _Attempt(self._builder.runnable(steps), left_out)
+
+    def _judged(self, entry: Entry, attempt: _Attempt, made: Made) -> Trial:
+        if (failed := made.failure) is None:
+            verdict = Verdict.PARTIAL if attempt.left_out else Verdict.BUILDS
+            return Trial(verdict, "; ".join(dict.fromkeys(attempt.left_out)), cached=made.cached)
+        failure, release = logs.failure(failed.log), self._builder.release
+        unproved = Trial(Verdict.UNPROVED, failure.line, failed.log, made.cached)
+        if failure.blames_the_host:
+            return unproved._replace(
+                reason=f"the host compiler is too new for CUDA {release}; set NVCC_CCBIN to an older g++"
+            )
+        if failed.transient:
+            return unproved
+        # What NVRTC's front end rejects, nvcc's may well accept. Their assembler is the same.
+        is_its_own = any(
+            source.path == failed.job.source and source.nvrtc_options is not None for source in entry.sources
+        )
+        if failed.job.engine is Engine.NVRTC and not is_its_own and not failure.is_of_ptxas:
+            return unproved._replace(reason=f"CUDA {release} has no working nvcc here, and NVRTC says: {failure.line}")
+        blamed = _blamed(failure, entry, self._builder)
+        reason = failure.message if blamed or failure.is_of_ptxas else failure.line
+        return Trial(Verdict.FAILS, reason, failed.log, made.cached, blamed)
 
     def try_all(self, entries: Mapping[int, Entry], extra: tuple[str, ...] = ()) -> dict[int, Trial]:
-        trials, attempts = {}, {}
+        trials, attempts, release = {}, {}, self._builder.release
         for index, entry in entries.items():
             try:
-                if "nvcc" not in self._engines and plan.lacks_target(entry, self.release):
-                    trials[index] = Trial(Status.FAILS, f"CUDA {self.release} has no target {entry.arch}")
+                if not self._has_nvcc and lacks_target(entry, release):
+                    trials[index] = Trial(Verdict.FAILS, f"CUDA {release} has no target {entry.arch}")
                 else:
-                    attempts[index] = self._attempt(entry, "cubin", extra)
+                    attempts[index] = self._attempt(entry, extra)
             except Refusal as refusal:
-                trials[index] = Trial(Status.UNPROVED, str(refusal))
-        products = self._run(attempts)
-        trials.update((index, self._judged(attempt, products)) for index, attempt in attempts.items())
+                trials[index] = Trial(Verdict.UNPROVED, str(refusal))
+        made = self._builder.make({index: attempt.steps for index, attempt in attempts.items()}, without_output)
+        trials.update((index, self._judged(entries[index], attempts[index], made[index])) for index in attempts)
         # nvcc's own limit on the host compiler's version is cautious, and says nothing of the entry.
-        refused = {
-            index: entries[index] for index, trial in trials.items() if "allow-unsupported-compiler" in trial.log
-        }
-        return {**trials, **self.try_all(refused, _ANY_HOST)} if refused and not extra else trials
+        refused = {index: entries[index] for index, trial in trials.items() if logs.refuses_the_host(trial.log)}
+        return trials | self.try_all(refused, _ANY_HOST) if refused and not extra else trials
 
     def emitted_ptx(self, entries: Mapping[int, Entry]) -> dict[int, Sequence[str]]:
-        attempts = {}
-        for index, entry in entries.items() if "nvcc" in self._engines else ():
+        if not self._has_nvcc:
+            return {}
+        plans = {}
+        for index, entry in entries.items():
             with contextlib.suppress(Refusal):
-                attempts[index] = _Attempt(
-                    [step.job for step in self._planner.device_steps("ptx", entry, _ANY_HOST)], ""
-                )
-        products = self._run(attempts)
-        outputs = {index: [products[job].output for job in attempt.jobs] for index, attempt in attempts.items()}
+                plans[index] = self._builder.planner.device_steps(Emit.PTX, entry, _ANY_HOST)
         return {
-            index: [text.decode("latin-1") for text in texts if text] for index, texts in outputs.items() if all(texts)
+            index: [product.output.decode("latin-1") for product in made.products]
+            for index, made in self._builder.make(plans).items()
+            if not made.failure
         }

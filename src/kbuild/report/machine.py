@@ -7,12 +7,13 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from kbuild import files
 from kbuild.checker.results import Report
-from kbuild.cuda import releases
+from kbuild.cuda.releases import ReleaseSet
 from kbuild.manifest.model import COMMAND_LINE
 from kbuild.report.style import safe
+from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic
+from kbuild.system import files
 
 VERSION = 1
 
@@ -31,8 +32,8 @@ def dumps(value: Any) -> str:
 
 
 @functools.cache
-def release_names(where: int) -> list[str]:
-    return list(map(str, releases.members(where)))
+def release_names(where: ReleaseSet) -> list[str]:
+    return list(map(str, where))
 
 
 def manifest_name(path: str, shown: Callable[[str], str] = files.shown) -> str | None:
@@ -43,7 +44,7 @@ def diagnostic_fields(diagnostic: Diagnostic, shown: Callable[[str], str] = file
     path, line, column, _ = diagnostic.location or (diagnostic.manifest, 1, 1, 0)
     return {
         "code": diagnostic.code,
-        "severity": diagnostic.severity,
+        "severity": str(diagnostic.severity),
         "message": diagnostic.message,
         "manifest": manifest_name(diagnostic.manifest, shown),
         "entry": diagnostic.entry,
@@ -85,8 +86,10 @@ def github(report: Report) -> str:
     lines = []
     for diagnostic in report.diagnostics:
         found = diagnostic_fields(diagnostic)
-        level = "notice" if diagnostic.severity == "note" else diagnostic.severity
+        level = "notice" if diagnostic.severity is Severity.NOTE else diagnostic.severity
         place = f"file={_escaped(found['path'], in_property=True)},line={found['line']},col={found['column']}"
-        message = _escaped(diagnostic.message) + f"%0Afix: {_escaped(diagnostic.fix)}" * bool(diagnostic.fix)
+        message = _escaped(diagnostic.message)
+        if diagnostic.fix:
+            message += f"%0Afix: {_escaped(diagnostic.fix)}"
         lines.append(f"::{level} {place},title=kbuild {diagnostic.code}::{message}")
     return "\n".join(lines)

@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kbuild import files
 from kbuild.adopt.coverage import Coverage, usable
 from kbuild.checker.results import EntryResult
 from kbuild.config import Cell
 from kbuild.cuda import releases, targets
 from kbuild.report.style import Style, plural
+from kbuild.system import files
 
 
 def _cell(cell: Cell) -> dict[str, str]:
@@ -28,7 +28,7 @@ def fields(coverage: Coverage) -> dict[str, Any]:
         "cells": [
             {**_cell((arch, release)), "entries": counts[release], "in_ci": (arch, release) in coverage.cells}
             for arch, counts in coverage.counts.items()
-            for release in releases.members(targets.available(arch))
+            for release in targets.available(arch)
         ],
         "unbuilt": _named(coverage.unbuilt),
         "untested_floors": [
@@ -43,8 +43,10 @@ def github(coverage: Coverage) -> str:
 
 
 def _some(entries: Sequence[EntryResult], everything: bool) -> str:
-    shown = entries if everything or len(entries) <= 3 else entries[:2]
-    return ", ".join(entry.name for entry in shown) + f" and {len(entries) - 2:,} others" * (len(shown) < len(entries))
+    names = [entry.name for entry in entries]
+    return (
+        ", ".join(names) if everything or len(names) <= 3 else f"{names[0]}, {names[1]} and {len(names) - 2:,} others"
+    )
 
 
 def _grid(coverage: Coverage, style: Style) -> Iterator[str]:
@@ -58,7 +60,7 @@ def _grid(coverage: Coverage, style: Style) -> Iterator[str]:
         band = columns[start : start + per_band]
         rows = [["", *(f"{release} " for release in band)]]
         for arch, counts in coverage.counts.items():
-            numbers = [str(counts[r]) if targets.available(arch) & releases.only(r) else "-" for r in band]
+            numbers = [str(counts[r]) if r in targets.available(arch) else "-" for r in band]
             rows.append(
                 [
                     arch,
@@ -68,29 +70,24 @@ def _grid(coverage: Coverage, style: Style) -> Iterator[str]:
         yield from (*style.table(rows, frozenset(range(1, len(band) + 1))), "")
 
 
+def _gaps(coverage: Coverage, style: Style, verbose: bool) -> Iterator[str]:
+    groups = defaultdict(list)
+    for entry in coverage.unbuilt:
+        groups[entry.arch, usable(entry)].append(entry)
+    for (arch, where), entries in groups.items():
+        line = f"{plural(len(entries), 'entry', 'entries')} for {arch}, building on {where}: {_some(entries, verbose)}"
+        yield from style.wrap("never built: ", line, "warning")
+    for (arch, release), entries in coverage.untested_floors.items():
+        line = f"{arch} on CUDA {release}, for {plural(len(entries), 'entry', 'entries')}: {_some(entries, verbose)}"
+        yield from style.wrap("untested floor: ", line, "warning")
+
+
 def text(coverage: Coverage, style: Style, verbose: bool) -> Iterator[str]:
     yield from _grid(coverage, style)
-    yield from style.wrap(
-        "",
-        "Entries that build in each cell; - is a release without the target"
-        + "; [n] is a cell that CI runs" * bool(coverage.cells)
-        + ".",
-    )
-    groups = defaultdict(list)
-    for entry in coverage.unbuilt if coverage.cells else ():
-        groups[entry.arch, releases.describe(usable(entry))].append(entry)
-    for (arch, where), entries in groups.items():
-        yield from style.wrap(
-            "never built: ",
-            f"{plural(len(entries), 'entry', 'entries')} for {arch}, building on {where}: {_some(entries, verbose)}",
-            "warning",
-        )
-    for (arch, release), entries in coverage.untested_floors.items() if coverage.cells else ():
-        yield from style.wrap(
-            "untested floor: ",
-            f"{arch} on CUDA {release}, for {plural(len(entries), 'entry', 'entries')}: {_some(entries, verbose)}",
-            "warning",
-        )
+    legend = "Entries that build in each cell; - is a release without the target"
+    yield from style.wrap("", f"{legend}; [n] is a cell that CI runs." if coverage.cells else f"{legend}.")
+    if coverage.cells:
+        yield from _gaps(coverage, style, verbose)
     if coverage.proposal:
         lead = (
             "Add these cells to close the gaps: "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+import textwrap
 from typing import NamedTuple
 
 # Control characters, bidirectional overrides, and bytes that were not UTF-8.
@@ -41,8 +42,6 @@ class Style(NamedTuple):
         """`lead` is ours and is painted; `text` may be anyone's."""
         if self.width is None:
             return [self.paint(lead, role) + safe(text)]
-        import textwrap
-
         hanging = " " * (min(len(lead), 5) if indent is None else indent)
         lines = textwrap.wrap(
             safe(text), self.width, initial_indent=lead, subsequent_indent=hanging, break_on_hyphens=False

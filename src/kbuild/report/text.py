@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import codecs
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from kbuild import files
 from kbuild.analysis.findings import Location
 from kbuild.checker.results import Report
 from kbuild.manifest.model import COMMAND_LINE
 from kbuild.report.style import Style, plural, safe
+from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic
+from kbuild.sources.privacy import Boundary, project_of
+from kbuild.system import files
 
-_ORDER = {"error": 0, "warning": 1, "note": 2}
+_ORDER = (Severity.ERROR, Severity.WARNING, Severity.NOTE)
 _OTHERS_SHOWN = 3
 _WIDEST = 120
+_CUT = "..."
 
 
 def where(location: Location) -> str:
@@ -26,11 +28,11 @@ def where(location: Location) -> str:
 def selector(diagnostic: Diagnostic) -> str:
     if diagnostic.manifest.endswith(COMMAND_LINE):
         return diagnostic.entry or ""
-    return files.shown(diagnostic.manifest) + f"#{diagnostic.entry}" * bool(diagnostic.entry)
+    return files.shown(diagnostic.manifest) + (f"#{diagnostic.entry}" if diagnostic.entry else "")
 
 
 def _line_at(location: Location, project: str) -> str | None:
-    if not location.length or not files.is_within(os.path.realpath(location.path), project):
+    if not location.length or not Boundary(project).holds(location.path):
         return None
     try:
         content = files.read_file(location.path)
@@ -41,20 +43,30 @@ def _line_at(location: Location, project: str) -> str | None:
     return lines[location.line - 1].rstrip() if location.line <= len(lines) else None
 
 
+def _around(before: str, rest: str, length: int, room: int) -> tuple[str, str]:
+    """A line's two halves, cut to fit so that the span at the start of `rest` has context on both sides."""
+    if len(before) + len(rest) <= room:
+        return before, rest
+    context = (room - min(length, room // 2)) // 2
+    keep = max(context, room - len(rest))
+    if len(before) > keep:
+        before = _CUT + before[len(before) - keep + len(_CUT) :].lstrip()
+    if len(before) + len(rest) > room:
+        rest = rest[: room - len(before) - len(_CUT)] + _CUT
+    return before, rest
+
+
 def snippet(location: Location, manifest: str, style: Style, role: str, after: str = "", label: str = "") -> list[str]:
     """The place, its line with the span underlined, and a label."""
     lines = style.wrap("  --> ", where(location) + after, "frame")
-    source = _line_at(location, files.project_of(manifest))
+    source = _line_at(location, project_of(manifest))
     if source is None:
         return lines + (style.wrap("   = ", label, "frame") if label else [])
     gutter = max(len(str(location.line)), 3)
     room = (style.width or _WIDEST) - gutter - 2
     before = safe("|" + source[: location.column - 1].expandtabs(4))[1:]
     rest = safe("|" + source[location.column - 1 :].expandtabs(4))[1:]
-    if len(before) > room // 2:
-        before = "..." + before[-(room // 3) :]
-    if len(before + rest) > room:
-        rest = rest[: room - len(before) - 3] + "..."
+    before, rest = _around(before, rest, location.length, room)
     marks = " " * len(before) + style.paint("^" * max(min(location.length, len(rest)), 1), role)
     blank = style.paint(" " * gutter + "|", "frame")
     inline = label and (style.width is None or len(before) + location.length + len(label) < room)
@@ -69,9 +81,8 @@ def reached(chain: Sequence[str]) -> str:
 
 
 def one(diagnostic: Diagnostic, style: Style) -> list[str]:
-    role, cause = diagnostic.severity, diagnostic.cause
-    headline = diagnostic.message.removesuffix(f": {cause}") if cause else diagnostic.message
-    label = cause if headline != diagnostic.message else ""
+    role = diagnostic.severity
+    headline, label = (diagnostic.headline, diagnostic.cause) if diagnostic.headline else (diagnostic.cause, "")
     lines = style.wrap(f"{role}[{diagnostic.code}]: ", headline, role, indent=2)
     if diagnostic.declared_at and diagnostic.declared_at != diagnostic.location:
         lines += snippet(diagnostic.declared_at, diagnostic.manifest, style, role)
@@ -79,31 +90,34 @@ def one(diagnostic: Diagnostic, style: Style) -> list[str]:
         lines += snippet(diagnostic.location, diagnostic.manifest, style, role, reached(diagnostic.chain), label)
     elif label:
         lines += style.wrap("   = ", label, "frame")
-    fix = diagnostic.fix.replace("`kbuild verify`", f"`kbuild verify '{selector(diagnostic)}'`")
-    return lines + (style.wrap("   = fix: ", fix, "frame") if fix else [])
+    return lines + (style.wrap("   = fix: ", diagnostic.fix, "frame") if diagnostic.fix else [])
 
 
 def _others(group: Sequence[Diagnostic], style: Style, everything: bool) -> Iterator[str]:
     if len(group) <= _OTHERS_SHOWN or everything:
         for diagnostic in group:
-            same = diagnostic.cause or not diagnostic.location
-            text = (
-                selector(diagnostic)
-                if same or not diagnostic.location
-                else f"{where(diagnostic.location)}: {diagnostic.message}"
-            )
-            yield from style.wrap("   = also: ", text, "frame")
+            if diagnostic.location and not diagnostic.cause:
+                yield from style.wrap("   = also: ", f"{where(diagnostic.location)}: {diagnostic.message}", "frame")
+            else:
+                yield from style.wrap("   = also: ", selector(diagnostic), "frame")
         return
-    counts = Counter(diagnostic.manifest for diagnostic in group)
-    some = ", ".join(f"{count} in {files.shown(path)}" for path, count in counts.most_common(2))
-    more = f", and more in {plural(len(counts) - 2, 'other manifest')}" if len(counts) > 2 else ""
-    yield from style.wrap("   = also: ", f"{len(group):,} more: {some}{more} (--verbose lists them)", "frame")
+    manifests = [path for path, _ in Counter(one.manifest for one in group).most_common()]
+    text = (
+        plural(len(group), "more entry", "more entries") if all(one.entry for one in group) else f"{len(group):,} more"
+    )
+    if len(manifests) > 1:
+        text += f", in {files.shown(manifests[0])} and {plural(len(manifests) - 1, 'other manifest')}"
+    elif not manifests[0].endswith(COMMAND_LINE):
+        text += f" of {files.shown(manifests[0])}"
+    yield from style.wrap("   = the same in ", f"{text} (--verbose lists them)", "frame")
 
 
 def diagnostics(found: Sequence[Diagnostic], style: Style, everything: bool = False) -> Iterator[str]:
     groups = defaultdict(list)
     for diagnostic in found:
-        groups[_ORDER[diagnostic.severity], diagnostic.code, diagnostic.cause or diagnostic.fix].append(diagnostic)
+        groups[_ORDER.index(diagnostic.severity), diagnostic.code, diagnostic.cause or diagnostic.fix].append(
+            diagnostic
+        )
     for _, (first, *others) in sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1]))):
         yield from one(first, style)
         yield from _others(others, style, everything)
@@ -117,8 +131,11 @@ def closing_line(report: Report) -> str:
     line = f"Checked {plural(len(report.entries), 'entry', 'entries')}"
     line += f" in {plural(manifests, 'manifest')}: " if manifests else ": "
     line += ", ".join(counts) or "no findings"
-    line += f" ({fixable:,} fixable with --fix)" * bool(fixable)
-    return line + f"; {report.baselined:,} more in the baseline" * bool(report.baselined) + "."
+    if fixable:
+        line += f" ({fixable:,} fixable with --fix)"
+    if report.baselined:
+        line += f"; {report.baselined:,} more in the baseline"
+    return f"{line}."
 
 
 def render(report: Report, style: Style, everything: bool = False) -> str:

@@ -4,143 +4,154 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from kbuild.words import Word
+
+
+class Severity(Word):
+    ERROR = "error"
+    WARNING = "warning"
+    NOTE = "note"
+    OFF = "off"
+
 
 class Rule(NamedTuple):
-    severity: str  # "error", "warning", "note" or "off"
+    severity: Severity
     summary: str
     details: str
 
 
 RULES = {
     "floor-too-low": Rule(
-        "error",
+        Severity.ERROR,
         "The entry does not build on the release that min_cuda names.",
         "Its target, an instruction, a header, a name or a flag needs a later release. Raise min_cuda "
         "(`kbuild check --fix`), or put the newer code behind a version guard with a fallback.",
     ),
     "builds-nowhere": Rule(
-        "error",
+        Severity.ERROR,
         "No release builds the entry for its target.",
         "Usually an instruction that the target lacks, such as wgmma on sm_100a. No min_cuda can fix it: "
         "guard the code, or drop the target.",
     ),
     "ceiling-in-range": Rule(
-        "error",
+        Severity.ERROR,
         "The entry stops building at a release inside its declared range.",
         "Something that it uses was removed, such as cub::Max in 13.0. Port the code, or set max_cuda. It is "
         "a warning when the target itself was retired and no max_cuda says otherwise.",
     ),
     "hole-in-range": Rule(
-        "error",
+        Severity.ERROR,
         "The entry fails on some releases in the middle of its declared range.",
         "It builds before and after them. A version guard that forgets a major release is the usual cause.",
     ),
     "possibly-fails": Rule(
-        "warning",
+        Severity.WARNING,
         "The entry may fail inside its declared range, and reading the source cannot settle it.",
         "The message names the doubt: a branch that could not be evaluated, a header that was not found, an "
         "instruction that the tables do not know. `kbuild verify` settles it with the real compiler.",
     ),
     "floor-too-high": Rule(
-        "off",
+        Severity.OFF,
         "The entry builds on releases older than min_cuda.",
         "That may be deliberate, to avoid a compiler bug for instance, so it is shown only with "
         "`--high-floors`, and `--fix` never lowers a floor.",
     ),
     "fails-to-build": Rule(
-        "error",
+        Severity.ERROR,
         "A real compiler rejected the entry on a release inside its declared range.",
         "Only `verify` reports it. If that release is the floor, and a later one builds, the code is floor-too-low.",
     ),
     "unproved": Rule(
-        "warning",
+        Severity.WARNING,
         "`verify` could not try the entry on a release that it should have.",
         "The toolkit is missing, has no nvcc, or cannot work with this host compiler. That is never a pass: "
         "`verify` exits with 2 unless it is given `--allow-unproved`.",
     ),
     "static-disagreement": Rule(
-        "warning",
+        Severity.WARNING,
         "A real compiler contradicts what `check` was certain of.",
         "The compiler is right. If the entry has an ordinary compile error, fix that; otherwise it is a fault in "
         "kbuild, and worth a report.",
     ),
     "guard-major-minor": Rule(
-        "warning",
+        Severity.WARNING,
         "A guard tests the major and the minor version apart.",
         "`MAJOR >= 12 && MINOR >= 3` is false on 13.0, 13.1 and 13.2, where the guarded code silently "
         "disappears. Compare `MAJOR * 100 + MINOR`.",
     ),
     "guard-undefined-macro": Rule(
-        "warning",
+        Severity.WARNING,
         "A guard compares a version macro that is not defined.",
         "The preprocessor takes it for 0. CUDA_VERSION needs <cuda.h>; nvcc defines CUDART_VERSION and "
         "__CUDACC_VER_MAJOR__ without any include.",
     ),
     "guard-impossible-version": Rule(
-        "warning",
+        Severity.WARNING,
         "A guard compares a version macro with a number that no release has.",
         "CUDART_VERSION is 12040 on CUDA 12.4, so `CUDART_VERSION >= 12400` is false until 13.0, and the guarded "
         "code silently disappears on the releases between.",
     ),
     "guard-empties-kernel": Rule(
-        "warning",
+        Severity.WARNING,
         "A guard on another chip's feature macro leaves a kernel empty.",
         "__CUDA_ARCH_FEAT_SM100_ALL is set for sm_100a alone. On sm_103a the kernel builds, launches and does nothing.",
     ),
     "guard-arch-too-wide": Rule(
-        "warning",
+        Severity.WARNING,
         "`__CUDA_ARCH__ >= N` guards an instruction that only `a` or `f` targets have.",
         "Such instructions do not carry over to later chips, so the source breaks when a target is added. "
         "Test the feature macro, or bound __CUDA_ARCH__ from above too.",
     ),
-    "duplicate-name": Rule("error", "Two entries of a manifest have one name.", "Rename or remove one."),
+    "duplicate-name": Rule(Severity.ERROR, "Two entries of a manifest have one name.", "Rename or remove one."),
     "duplicate-key": Rule(
-        "error", "A JSON object has a key twice.", "The later value silently wins. Remove one of them."
+        Severity.ERROR, "A JSON object has a key twice.", "The later value silently wins. Remove one of them."
     ),
     "missing-source": Rule(
-        "error",
+        Severity.ERROR,
         "A source that the manifest lists does not exist.",
         "Paths are relative to the manifest. A manifest with none of its sources, as in a wheel, gets one "
         "finding in all.",
     ),
     "unreadable-source": Rule(
-        "error",
+        Severity.ERROR,
         "A source or a header cannot be analysed.",
         "It is not text, its conditionals do not balance, or it is past one of the limits on size and nesting.",
     ),
     "digest-mismatch": Rule(
-        "error",
+        Severity.ERROR,
         "A source does not have the SHA-256 digest that the manifest records.",
         "The package's loader refuses to compile it. Export the package again or, if the edit is meant, run "
         "`kbuild check --fix --update-digests`.",
     ),
     "gencode-mismatch": Rule(
-        "error",
+        Severity.ERROR,
         "The gencode flags do not build the entry's arch.",
         "The library would be named for one GPU and built for another.",
     ),
     "unknown-target": Rule(
-        "error",
+        Severity.ERROR,
         "No known release has this target.",
         "It is a warning if min_cuda is newer than the tables, since the target may be too.",
     ),
     "unknown-release": Rule(
-        "error",
+        Severity.ERROR,
         "min_cuda or max_cuda is not a CUDA release, or they are in the wrong order.",
         'Write releases as "12.9". There is no 12.7, and 12.10 is not 12.1.',
     ),
     "release-beyond-tables": Rule(
-        "note",
+        Severity.NOTE,
         "A declared release is outside the range that the tables were measured on.",
         "It is treated as the nearest known release.",
     ),
     "toolkit-min-mismatch": Rule(
-        "error",
+        Severity.ERROR,
         "requires.cuda_toolkit.min is not the lowest min_cuda of the manifest.",
         "`--fix` raises a value that is too low. One that is too high is a warning, and is left alone.",
     ),
     "unused-suppression": Rule(
-        "warning", "A suppression hides nothing.", "Remove it, so that it cannot hide a later fault."
+        Severity.WARNING, "A suppression hides nothing.", "Remove it, so that it cannot hide a later fault."
     ),
-    "foreign-file": Rule("note", "A file has a manifest's name and belongs to some other tool.", "It is passed over."),
+    "foreign-file": Rule(
+        Severity.NOTE, "A file has a manifest's name and belongs to some other tool.", "It is passed over."
+    ),
 }

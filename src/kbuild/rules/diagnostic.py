@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from kbuild.analysis.findings import Location
+from kbuild.analysis.findings import Cause, Location
+from kbuild.cuda.releases import Release
 from kbuild.manifest.document import Document
 from kbuild.manifest.spans import Pointer, Span
+from kbuild.rules.catalog import RULES, Severity
 
 
 class Diagnostic(NamedTuple):
     code: str
-    severity: str
-    message: str
+    severity: Severity
+    headline: str  # what is wrong with this entry; empty if the cause says it all
     manifest: str
     entry: str | None
     location: Location | None  # of the cause
@@ -20,13 +22,33 @@ class Diagnostic(NamedTuple):
     fix: str = ""
     declared_at: Location | None = None
     chain: tuple[str, ...] = ()
-    needs: str = ""  # the min_cuda that fixes it
+    needs: Release | None = None  # the min_cuda that fixes it
+    kind: Cause | None = None
+
+    @property
+    def message(self) -> str:
+        return f"{self.headline}: {self.cause}" if self.headline and self.cause else self.headline or self.cause
+
+    @classmethod
+    def of(
+        cls,
+        code: str,
+        headline: str,
+        manifest: str,
+        entry: str | None,
+        location: Location | None,
+        cause: str = "",
+        fix: str = "",
+    ) -> Diagnostic:
+        """With its rule's own severity."""
+        return cls(code, RULES[code].severity, headline, manifest, entry, location, cause, fix)
 
     @classmethod
     def from_json(cls, value: Any) -> Diagnostic:
-        code, severity, message, manifest, entry, place, cause, fix, declared, chain, needs = value
+        code, severity, headline, manifest, entry, place, cause, fix, declared, chain, needs, kind = value
         place, declared = place and Location(*place), declared and Location(*declared)
-        return cls(code, severity, message, manifest, entry, place, cause, fix, declared, tuple(chain), needs)
+        details = (declared, tuple(chain), needs and Release(*needs), kind and Cause(kind))
+        return cls(code, Severity(severity), headline, manifest, entry, place, cause, fix, *details)
 
 
 def location_of(document: Document, where: Pointer | Span) -> Location:

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from kbuild.analysis.library import Library
-from kbuild.cuda import flags, releases, targets
-from kbuild.errors import did_you_mean
+from kbuild.cuda import commandline, releases, targets
+from kbuild.errors import near_misses
 from kbuild.manifest.model import Bound, Entry, Manifest
 from kbuild.manifest.spans import Pointer, Span
-from kbuild.rules.catalog import RULES
+from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic, location_of
+from kbuild.sources.reader import Reader
 
 
 def _finding(
-    manifest: Manifest, code: str, entry: Entry | None, at: Pointer | Span, message: str, fix: str, severity: str = ""
+    manifest: Manifest, code: str, entry: Entry | None, at: Pointer | Span, message: str, fix: str
 ) -> Diagnostic:
-    name, location = entry.name if entry else None, location_of(manifest.document, at)
-    return Diagnostic(code, severity or RULES[code].severity, message, manifest.path, name, location, fix=fix)
+    name = entry.name if entry else None
+    return Diagnostic.of(code, message, manifest.path, name, location_of(manifest.document, at), fix=fix)
 
 
 def is_release(bound: Bound | None) -> bool:
@@ -41,20 +41,21 @@ def _of_target(manifest: Manifest, entry: Entry) -> Iterator[Diagnostic]:
     if not targets.is_known(entry.arch):
         may_be_new = targets.parse(entry.arch) and entry.floor and entry.floor > releases.known()[-1]
         message = f"no release up to {releases.known()[-1]} has the target {entry.arch!r}"
-        fix = did_you_mean(entry.arch, targets.known())[2:] or "write a target such as sm_90a"
+        fix = f"write {' or '.join(near_misses(entry.arch, targets.known())) or 'a target such as sm_90a'}"
         at = (*entry.at, "targets" if entry.at[:1] == ("kernels",) else "arch")
-        yield _finding(manifest, "unknown-target", entry, at, message, fix, "warning" if may_be_new else "")
+        found = _finding(manifest, "unknown-target", entry, at, message, fix)
+        yield found._replace(severity=Severity.WARNING) if may_be_new else found
         return
     for words, at in entry.gencodes:
-        if flags.virtual_target(words, entry.arch) is None:
+        if commandline.parse(words).virtual_target(entry.arch) is None:
             message = f"{' '.join(words) or 'an empty list of flags'} does not build {entry.arch}"
             yield _finding(manifest, "gencode-mismatch", entry, at, message, f"write {targets.gencode(entry.arch)}")
 
 
-def _of_sources(manifest: Manifest, entry: Entry, library: Library) -> Iterator[Diagnostic]:
+def _of_sources(manifest: Manifest, entry: Entry, reader: Reader) -> Iterator[Diagnostic]:
     for source in entry.sources:
-        seen = library.look(entry.locate(source.path))
-        if seen.digest is None and not seen.problem:
+        seen = reader.look(entry.locate(source.path))
+        if seen.is_absent:
             fix = "restore it, or correct the path, which is relative to the manifest"
             yield _finding(manifest, "missing-source", entry, source.at, f"{source.path} does not exist", fix)
         elif seen.digest and source.sha256 is not None and source.sha256.lower() != seen.digest:
@@ -64,18 +65,19 @@ def _of_sources(manifest: Manifest, entry: Entry, library: Library) -> Iterator[
 
 
 def _of_toolkit_min(manifest: Manifest, stated: Bound) -> Iterator[Diagnostic]:
-    yield from (found for found in _of_bound(manifest, None, stated) if found.severity == "error")
+    yield from (found for found in _of_bound(manifest, None, stated) if found.severity is Severity.ERROR)
     lowest = min((entry.floor for entry in manifest.entries if entry.floor), default=None)
     sound = all(is_release(bound) for bound in (stated, *(entry.min_cuda for entry in manifest.entries)))
     if sound and stated.release and lowest and stated.release != lowest:
         message = f"requires.cuda_toolkit.min is {stated.release}, but the lowest min_cuda is {lowest}"
-        too_low = stated.release < lowest
-        fix = f'set it to "{lowest}"' + " (kbuild check --fix)" * too_low
-        found = _finding(manifest, "toolkit-min-mismatch", None, stated.at, message, fix, "" if too_low else "warning")
-        yield found._replace(needs=str(lowest) * too_low)
+        found = _finding(manifest, "toolkit-min-mismatch", None, stated.at, message, f'set it to "{lowest}"')
+        if stated.release < lowest:
+            yield found._replace(fix=f'set it to "{lowest}" (kbuild check --fix)', needs=lowest)
+        else:
+            yield found._replace(severity=Severity.WARNING)
 
 
-def findings(manifest: Manifest, entries: Sequence[Entry], library: Library) -> Iterator[Diagnostic]:
+def findings(manifest: Manifest, entries: Sequence[Entry], reader: Reader) -> Iterator[Diagnostic]:
     for pointer, span in manifest.document.repeated_keys():
         message = f"the key {pointer[-1]!r} appears twice, and the later value wins"
         yield _finding(manifest, "duplicate-key", None, span, message, "remove one of them")
@@ -88,9 +90,7 @@ def findings(manifest: Manifest, entries: Sequence[Entry], library: Library) -> 
     if manifest.toolkit_min:
         yield from _of_toolkit_min(manifest, manifest.toolkit_min)
     paths = dict.fromkeys(entry.locate(source.path) for entry in manifest.entries for source in entry.sources)
-    sourceless = len(paths) > 1 and all(
-        not library.look(path).digest and not library.look(path).problem for path in paths
-    )
+    sourceless = len(paths) > 1 and all(reader.look(path).is_absent for path in paths)
     if sourceless:
         first = manifest.entries[0].sources[0]
         message = f"none of the manifest's {len(paths)} sources exists, starting with {first.path}"
@@ -104,4 +104,4 @@ def findings(manifest: Manifest, entries: Sequence[Entry], library: Library) -> 
             message = f"max_cuda {entry.ceiling} is below min_cuda {entry.floor}"
             yield _finding(manifest, "unknown-release", entry, entry.max_cuda.at, message, "correct one of them")
         if not sourceless:
-            yield from _of_sources(manifest, entry, library)
+            yield from _of_sources(manifest, entry, reader)

@@ -1,28 +1,57 @@
-"""Suppressions that name entries: a manifest's `ignore` lists, and the configuration's."""
+"""Suppressions: comments in sources, a manifest's `ignore` lists, and the configuration's."""
 
 from __future__ import annotations
 
 import fnmatch
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from kbuild.analysis.findings import Location
+from kbuild.analysis.findings import Ignore, Location, Requirement
 from kbuild.config import AT, Config
 from kbuild.errors import did_you_mean
 from kbuild.manifest.model import Entry, Manifest
 from kbuild.manifest.selection import excluded
-from kbuild.rules.catalog import RULES
+from kbuild.rules import declaration
+from kbuild.rules.catalog import RULES, Severity
 from kbuild.rules.diagnostic import Diagnostic, location_of
 
 
 def unused(code: str, manifest: str, location: Location) -> Diagnostic:
-    if code in RULES or not code:
-        message = f"this suppression{f' of {code}' * bool(code)} hides nothing"
+    if not code:
+        message = "this suppression hides nothing"
+    elif code in RULES:
+        message = f"this suppression of {code} hides nothing"
     else:
         message = f"this suppression names no rule{did_you_mean(code, RULES)}"
-    return Diagnostic(
-        "unused-suppression", RULES["unused-suppression"].severity, message, manifest, None, location, fix="remove it"
+    return Diagnostic.of("unused-suppression", message, manifest, None, location, fix="remove it")
+
+
+class Comments:
+    """The `kbuild: ignore` comments in one entry's sources."""
+
+    def __init__(self, ignores: Iterable[Ignore]) -> None:
+        self.used = dict.fromkeys(ignores, False)
+
+    def hide(self, code: str, location: Location | None) -> bool:
+        covering = [ignore for ignore in self.used if ignore.covers(code, location)]
+        self.used.update(dict.fromkeys(covering, True))
+        return bool(covering)
+
+    def judge(self, entry: Entry, requirements: Sequence[Requirement]) -> list[Diagnostic]:
+        """A suppressed cause is set aside and the entry judged again, so that it cannot hide another."""
+        while True:
+            judgements = declaration.judge(entry, requirements)
+            hidden = [cause for found, cause in judgements if cause and self.hide(found.code, cause.location)]
+            if not hidden:
+                return [diagnostic for diagnostic, _ in judgements]
+            requirements = [one for one in requirements if all(one is not cause for cause in hidden)]
+
+
+def with_severities(diagnostics: Iterable[Diagnostic], severities: Mapping[str, str]) -> list[Diagnostic]:
+    rated = (
+        one._replace(severity=Severity(severities[one.code])) if one.code in severities else one for one in diagnostics
     )
+    return [diagnostic for diagnostic in rated if diagnostic.severity is not Severity.OFF]
 
 
 def apply_entry_ignores(

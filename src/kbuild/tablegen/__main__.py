@@ -5,7 +5,7 @@ import click
 from kbuild.cli.options import RELEASE
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
-from kbuild.tablegen import bench, flag_table, macro_table, name_table, ptx_table, release_table, standard_table
+from kbuild.tablegen import common, flag_table, macro_table, name_table, ptx_table, release_table, standard_table
 from kbuild.toolchain import install
 
 # Each may read the tables before it.
@@ -24,7 +24,7 @@ _GENERATORS = {
 @click.option("--add", type=RELEASE, multiple=True, help="A release that the tables do not have yet.")
 def main(tables: tuple[str, ...], add: tuple[Release, ...]) -> None:
     """Install every release, and measure the tables again: all of them, or those named. An interrupted run resumes."""
-    toolkits = [install.install(release, bench.log) for release in sorted({*releases.known(), *add})]
+    toolkits = [install.install(release, common.log) for release in sorted({*releases.known(), *add})]
     for name, generator in _GENERATORS.items():
         if name in tables or not tables:
             generator.generate(toolkits)

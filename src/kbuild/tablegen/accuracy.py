@@ -13,10 +13,8 @@ from kbuild.tablegen import grammar, ptx_table
 from kbuild.tablegen.oracle import Ptxas
 from kbuild.toolchain.toolkit import Toolkit
 
-_WIDTHS = {**grammar.WIDTHS, "f": "32", "fd": "64"}
 
-
-class Verdict(NamedTuple):
+class Reading(NamedTuple):
     builds_on: ReleaseSet
     certain: bool
 
@@ -24,7 +22,7 @@ class Verdict(NamedTuple):
 class Comparison(NamedTuple):
     statement: str
     target: str
-    ours: Verdict
+    ours: Reading
     theirs: ReleaseSet
 
     @property
@@ -33,16 +31,14 @@ class Comparison(NamedTuple):
 
     @property
     def is_false_error(self) -> bool:
-        return bool(self.theirs & ~self.ours.builds_on)
+        return bool(self.theirs - self.ours.builds_on)
 
 
-def verdict(statement: str, target: str) -> Verdict:
+def verdict(statement: str, target: str) -> Reading:
     """What `check` says of a statement on the probe's registers."""
-    needs = [need for need in ptx_needs.of_asm(statement, _WIDTHS, target) if need.fails_on]
-    builds_on = targets.available(target)
-    for need in needs:
-        builds_on &= -1 if need.doubt else ~need.fails_on
-    return Verdict(builds_on, not any(need.doubt and need.fails_on & builds_on for need in needs))
+    needs = [need for need in ptx_needs.of_asm(statement, grammar.WIDTHS_WITH_FLOATS, target) if need.fails_on]
+    builds_on = targets.available(target) - releases.union(need.fails_on for need in needs if not need.doubt)
+    return Reading(builds_on, not any(need.doubt and need.fails_on & builds_on for need in needs))
 
 
 def fresh_forms(count: int, seed: int, judge: Toolkit, measured: frozenset[str] = frozenset()) -> list[str]:
@@ -57,16 +53,16 @@ def compare(statements: Sequence[str], names: Sequence[str], toolkits: Sequence[
     tried = releases.set_of(toolkit.release for toolkit in toolkits)
     assemblers = [Ptxas(toolkit) for toolkit in toolkits]
     for target in names:
-        accepted = [0] * len(statements)
+        accepted = [releases.NONE] * len(statements)
         for ptxas in assemblers:
-            if targets.available(target) & (bit := releases.only(ptxas.release)):
+            if ptxas.release in targets.available(target):
                 for index, errors in enumerate(ptxas.errors(statements, target)):
-                    accepted[index] |= 0 if errors else bit
+                    if not errors:
+                        accepted[index] |= releases.only(ptxas.release)
         for statement, theirs in zip(statements, accepted, strict=True):
             ours = verdict(statement, target)
             # A batch stops at ptxas's front end, so a disagreement gets the full verdict.
             for ptxas in assemblers:
-                bit = releases.only(ptxas.release)
-                if bit & theirs & ~ours.builds_on and not ptxas.assembles(statement, target)[0]:
-                    theirs &= ~bit
+                if ptxas.release in theirs - ours.builds_on and not ptxas.assembles(statement, target)[0]:
+                    theirs -= releases.only(ptxas.release)
             yield Comparison(statement, target, ours._replace(builds_on=ours.builds_on & tried), theirs)

@@ -13,9 +13,10 @@ import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kbuild import files
 from kbuild.cuda.releases import Release
 from kbuild.errors import ToolchainError
+from kbuild.system.folders import toolchain_dir
+from kbuild.system.locks import locked
 
 _LIBRARIES = "cublas,curand,cufft,cusparse,cusolver,nvtx,nvml,profiler,nvrtc"
 _CUTLASS = "nvidia-cutlass==4.2.0.0"
@@ -24,9 +25,9 @@ _FLASHINFER = "flashinfer-python==0.7.4"
 
 def _downloaded(name: str, wanted: Sequence[str], unpack: Callable[[Path, Path], None]) -> Path:
     """A folder that `unpack` has filled from each file that pip downloads."""
-    home = files.toolchain_dir() / "tablegen"
+    home = toolchain_dir() / "tablegen"
     home.mkdir(parents=True, exist_ok=True)
-    with files.locked(home / f".{name}.lock"):
+    with locked(home / f".{name}.lock"):
         if not (home / name).exists():
             with tempfile.TemporaryDirectory(dir=home) as scratch:
                 archives, content = Path(scratch, "archives"), Path(scratch, "content")

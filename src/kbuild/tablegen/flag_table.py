@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kbuild.cuda import flags, releases
-from kbuild.tablegen import bench
+from kbuild.cuda import commandline, releases
+from kbuild.tablegen import common
 from kbuild.toolchain.toolkit import Toolkit
 
 _OPTION = re.compile(r"^(--[\w-]+)(.*?)\((-[\w-]+)\) *\n((?:[ \t]+.*\n)*)", re.M)
@@ -38,7 +38,7 @@ def _listed(toolkit: Toolkit, tool: str, options: dict[str, dict[str, Any]]) -> 
             # The help text leaves out some options' arguments.
             record["checked"] = subprocess.run([command[0], name], capture_output=True, text=True).stderr
         record["value"] |= bool(argument.strip()) or "argument expected" in record.get("checked", "")
-        if name not in (*flags.TARGET_OPTIONS, "--gpu-name"):
+        if name not in (*commandline.TARGET_OPTIONS, "--gpu-name"):
             record["values"] |= set(re.findall(r"'([^'\s]+)'", description.partition("Allowed values")[2]))
             if choices := re.fullmatch(r" *[\[{]([\w+|,-]+)[\]}] *", argument):
                 record["values"] |= set(re.split(r"[|,]", choices[1]))
@@ -57,7 +57,7 @@ def accepted_by(tool: str, probes: Sequence[tuple[str, bool]], toolkit: Toolkit)
                 for run, (_, with_value) in zip(runs, probes, strict=True)
             ]
 
-    return bench.saved(toolkit, [tool, probes], ask)
+    return common.saved(toolkit, [tool, probes], ask)
 
 
 def _measure(tool: str, toolkits: Sequence[Toolkit]) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def _measure(tool: str, toolkits: Sequence[Toolkit]) -> dict[str, Any]:
     plain = {name: f"{name}=1" if record["value"] else name for name, record in sorted(options.items())}
     probes = [(word, False) for word in plain.values()]
     probes += [(f"{name}={value}", True) for name in plain for value in sorted(options[name]["values"])]
-    verdicts = bench.in_parallel(functools.partial(accepted_by, tool, probes), toolkits)
+    verdicts = common.in_parallel(functools.partial(accepted_by, tool, probes), toolkits)
     accepted = {
         probe: releases.encode(releases.set_of(t.release for t, ok in zip(toolkits, column, strict=True) if ok))
         for probe, column in zip(probes, zip(*verdicts, strict=True), strict=True)
@@ -94,4 +94,4 @@ def generate(toolkits: Sequence[Toolkit]) -> None:
     record = {tool: _measure(tool, having[tool]) for tool in _TOOLS}
     mistakes = (word for word in _MISTAKES.split() if all(_rejects(word, toolkit) for toolkit in having["nvcc"]))
     record["nvcc"]["rejected"] = " ".join(mistakes)
-    bench.write_table("flags", record)
+    common.write_table("flags", record)

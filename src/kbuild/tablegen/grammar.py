@@ -12,17 +12,18 @@ from kbuild.cuda import ptx
 
 REGISTER_OF_WIDTH = {"8": "rb0", "16": "rs0", "32": "r0", "64": "rd0", "128": "rq0", "pred": "p0"}
 WIDTHS = {register[:-1]: width for width, register in REGISTER_OF_WIDTH.items()}
+WIDTHS_WITH_FLOATS = {**WIDTHS, "f": "32", "fd": "64"}
 _PLACEHOLDERS = {"B": "rb0", "H": "rs0", "R": "r0", "L": "rd0", "Q": "rq0", "P": "p0", "A": "[rd0]", "S": "[r0]"}
 _PLACEHOLDER = re.compile(r"\b([BHRLQPAS]|[TV]\d)\b(?:\*(\d+))?")
 _SMALL_FLOAT = re.compile(r"(?:u?e(\d)m(\d)(p4)?|s2f6)(?:x(\d))?")
 
 
-class Choice(NamedTuple):
+class Alternatives(NamedTuple):
     link: str
     options: list[Pattern]
 
 
-Pattern = list["str | Choice"]
+Pattern = list["str | Alternatives"]
 
 
 def _parse(text: str, sets: dict[str, list[Pattern]], position: int = 0) -> tuple[list[Pattern], int]:
@@ -32,12 +33,12 @@ def _parse(text: str, sets: dict[str, list[Pattern]], position: int = 0) -> tupl
             options.append([])
             position += 1
         elif (named := re.compile(r"<(\w+)(\??)>").match(text, position)) and named[1] in sets:
-            choice = Choice("", sets[named[1]])
-            options[-1].append(Choice("", [[choice], []]) if named[2] else choice)
+            choice = Alternatives("", sets[named[1]])
+            options[-1].append(Alternatives("", [[choice], []]) if named[2] else choice)
             position = named.end()
         elif opening := re.compile(r"<(?:([a-z])=)?").match(text, position):
             inner, position = _parse(text, sets, opening.end())
-            options[-1].append(Choice(opening[1] or "", inner))
+            options[-1].append(Alternatives(opening[1] or "", inner))
             position += 1
         elif literal := re.compile(r"[^<>|]+").match(text, position):
             options[-1].append(literal[0])

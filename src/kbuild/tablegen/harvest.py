@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kbuild.analysis import source
 from kbuild.analysis.detect import asm
 from kbuild.cuda import ptx
+from kbuild.sources import text
 from kbuild.tablegen.grammar import REGISTER_OF_WIDTH, register_for
 
 _SUFFIXES = {".h", ".hpp", ".cuh", ".cu", ".inl", ".inc", ""}
@@ -18,7 +18,7 @@ _REGISTER = re.compile(r"\b(?:rb|rs|r|rd|rq|p)0\b")
 _SCALARS = [*REGISTER_OF_WIDTH.values(), "0", "1", "_"]
 
 
-def _probe(statement: ptx.Statement, widths: dict[str, str]) -> str | None:
+def _probe(statement: ptx.PtxStatement, widths: dict[str, str]) -> str | None:
     """The statement on the probe's own registers; None if it names anything else."""
 
     def renamed(match: re.Match[str]) -> str:
@@ -37,7 +37,7 @@ def from_folders(folders: Iterable[Path]) -> list[str]:
     for path in (path for folder in folders for path in sorted(folder.rglob("*"))):
         if path.suffix not in _SUFFIXES or not path.is_file() or b"asm" not in (content := path.read_bytes()):
             continue
-        code = source.clean(content.decode("latin-1"))
+        code = text.clean(content.decode("latin-1"))
         for block in asm.find(code):
             if not block.complete or block.literals in seen:
                 continue
@@ -87,4 +87,4 @@ def mutate(statement: str, own: Sequence[str], foreign: Sequence[str], name: str
             operands[index] = _REGISTER.sub(dice.choice(["r0", "rd0"]), operands[index], count=1)
         else:
             operands[index] = _REGISTER.sub(dice.choice(_SCALARS), operands[index])
-    return str(ptx.Statement(0, ".".join([name, *modifiers]), tuple(operands)))
+    return str(ptx.PtxStatement(0, ".".join([name, *modifiers]), tuple(operands)))

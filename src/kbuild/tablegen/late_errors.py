@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from kbuild.cuda import targets
-from kbuild.tablegen import bench
+from kbuild.tablegen import common
 from kbuild.tablegen.learn import Features
 from kbuild.tablegen.oracle import Ptxas
 from kbuild.toolchain.toolkit import Toolkit
@@ -46,7 +46,7 @@ def _of_targets(measured: Measured, toolkits: Sequence[Toolkit], names: Sequence
     witnesses, found = _witnesses(measured), []
     for target in names:
         (newest_bit, newest), *older = [
-            (1 << bit, assemblers[at]) for bit, (name, at) in enumerate(bench.cells()) if name == target
+            (1 << bit, assemblers[at]) for bit, (name, at) in enumerate(common.cells()) if name == target
         ][::-1]
         for text in _unlowered(newest, [text for text, (_, mask) in witnesses.items() if mask & newest_bit], target):
             del witnesses[text]
@@ -62,7 +62,7 @@ def _of_targets(measured: Measured, toolkits: Sequence[Toolkit], names: Sequence
                     (text, bit)
                     for text in _unlowered(ptxas, [text for text, mask in sound[name] if mask & bit], target)
                 ]
-        bench.log(f"lowered the witnesses on {target}; {len(found)} failures so far")
+        common.log(f"lowered the witnesses on {target}; {len(found)} failures so far")
     return found
 
 
@@ -71,10 +71,10 @@ def find(measured: Measured, toolkits: Sequence[Toolkit]) -> dict[str, int]:
     names = targets.measured()[::-1]
 
     def ask() -> list[list[tuple[str, int]]]:
-        return bench.in_parallel(functools.partial(_of_targets, measured, toolkits), [names[::2], names[1::2]])
+        return common.in_parallel(functools.partial(_of_targets, measured, toolkits), [names[::2], names[1::2]])
 
     question = [(text, mask) for found in measured.values() for text, _, mask in found]
     failures: dict[str, int] = defaultdict(int)
-    for text, bit in (failure for part in bench.saved(toolkits[-1], ["late", question], ask) for failure in part):
+    for text, bit in (failure for part in common.saved(toolkits[-1], ["late", question], ask) for failure in part):
         failures[text] |= bit
     return failures

@@ -9,11 +9,11 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from kbuild.analysis.integers import Unsigned
 from kbuild.analysis.preprocess import conditions, macros
-from kbuild.analysis.preprocess.expression import Unsigned
 from kbuild.cuda import headers, releases, targets
 from kbuild.cuda.releases import ReleaseSet
-from kbuild.tablegen import bench
+from kbuild.tablegen import common
 from kbuild.tablegen.frontend import FrontEnd
 from kbuild.toolchain.toolkit import Toolkit
 
@@ -56,7 +56,7 @@ def _of_nvcc(front: FrontEnd) -> dict[str, list[str]]:
         return found + [definition for definition in of_headers if _ABOUT_THE_TARGET.match(definition)]
 
     wanted = [target for target in targets.known() if front.has_target(target)]
-    return bench.saved(front.toolkit, ["nvcc macros", wanted], lambda: {target: ask(target) for target in wanted})
+    return common.saved(front.toolkit, ["nvcc macros", wanted], lambda: {target: ask(target) for target in wanted})
 
 
 def _spelled(defined: Mapping[str, str], known: Mapping[str, str]) -> str:
@@ -85,8 +85,8 @@ def _in_every_unit(front: FrontEnd) -> set[str]:
 
 def generate(toolkits: Sequence[Toolkit]) -> None:
     fronts = [FrontEnd(toolkit, toolkits) for toolkit in toolkits]
-    predefined: dict[str, dict[str, ReleaseSet]] = defaultdict(lambda: defaultdict(int))
-    for front, answer in zip(fronts, bench.in_parallel(_of_nvcc, fronts), strict=True):
+    predefined: dict[str, dict[str, ReleaseSet]] = defaultdict(lambda: defaultdict(lambda: releases.NONE))
+    for front, answer in zip(fronts, common.in_parallel(_of_nvcc, fronts), strict=True):
         for target, definitions in answer.items():
             for definition in definitions:
                 predefined[definition][target] |= releases.only(front.release)
@@ -96,7 +96,7 @@ def generate(toolkits: Sequence[Toolkit]) -> None:
     command = _preprocessor(newest, "sm_90")
     plain = _defined(command)
     of_nvcc = {word[2:].partition("=")[0] for word in command if word.startswith("-D")}
-    implicit = set.intersection(*bench.in_parallel(_in_every_unit, fronts)) - of_nvcc
+    implicit = set.intersection(*common.in_parallel(_in_every_unit, fronts)) - of_nvcc
     with_runtime = _defined(command, "#include <cuda_runtime.h>\n")
     excluded = {name: text for name, text in with_runtime.items() if name not in implicit}
     system = {}
@@ -108,7 +108,7 @@ def generate(toolkits: Sequence[Toolkit]) -> None:
     change = functools.partial(_change, newest, plain)
     record = {
         "nvcc": {
-            definition: bench.encode_support({target: by_target[target] for target in measured})
+            definition: common.encode_support({target: by_target[target] for target in measured})
             for definition, by_target in sorted(predefined.items())
         },
         "nvcc_flags": {flag: change(flag) for flag in _NVCC_FLAGS.split()},
@@ -116,4 +116,4 @@ def generate(toolkits: Sequence[Toolkit]) -> None:
         "host": _spelled(with_runtime, excluded),
         "system": {header: listed for header, listed in system.items() if listed},
     }
-    bench.write_table("macros", record)
+    common.write_table("macros", record)

@@ -12,7 +12,7 @@ from kbuild.analysis.detect import ptx_needs
 from kbuild.cuda import releases, targets, types
 from kbuild.cuda.catalog import Part
 from kbuild.cuda.releases import Release, ReleaseSet
-from kbuild.tablegen import bench, probes, survey, umbrella
+from kbuild.tablegen import common, probes, survey, umbrella
 from kbuild.tablegen.frontend import FrontEnd
 from kbuild.toolchain.toolkit import Toolkit
 
@@ -43,8 +43,8 @@ def _cells(part: Part, tier: str, where: ReleaseSet) -> dict[int, tuple[str, Rel
     def tier_of(target: str) -> str:
         return f"sm_{max((n for n in numbers if n <= int(target[3:].rstrip('af'))), default=numbers[0])}"
 
-    cells = enumerate(bench.cells())
-    return {1 << bit: cell for bit, cell in cells if releases.only(cell[1]) & where and tier_of(cell[0]) == tier}
+    cells = enumerate(common.cells())
+    return {1 << bit: cell for bit, cell in cells if cell[1] in where and tier_of(cell[0]) == tier}
 
 
 def _jobs(fronts: Sequence[FrontEnd], part: Part) -> list[_Job]:
@@ -100,14 +100,15 @@ def _grouped(found: Mapping[str, ReleaseSet]) -> dict[str, str]:
     groups = defaultdict(list)
     for name, where in sorted(found.items()):
         groups[where].append(name)
-    return {releases.encode(where): " ".join(names) for where, names in sorted(groups.items(), reverse=True) if where}
+    latest_first = sorted(filter(None, groups), key=lambda where: where.lateness, reverse=True)
+    return {releases.encode(where): " ".join(groups[where]) for where in latest_first}
 
 
 def _by_support(masks: Mapping[str, int]) -> list[dict[str, Any]]:
     groups = defaultdict(list)
     for name, mask in sorted(masks.items()):
         groups[mask].append(name)
-    return [{"names": " ".join(names), "on": bench.support_of_mask(mask)} for mask, names in groups.items()]
+    return [{"names": " ".join(names), "on": common.support_of_mask(mask)} for mask, names in groups.items()]
 
 
 class _Measurement:
@@ -115,9 +116,9 @@ class _Measurement:
         self.fronts, self.part = fronts, part
         self.jobs = _jobs(fronts, part)
         self.mask, self.where = functools.cache(self._mask), functools.cache(self._releases)
-        bench.in_parallel(functools.partial(umbrella.headers_of, part=part), {job.front for job in self.jobs})
-        self.surveys = bench.in_parallel(_survey, self.jobs)
-        bench.log(f"surveyed {part.value}")
+        common.in_parallel(functools.partial(umbrella.headers_of, part=part), {job.front for job in self.jobs})
+        self.surveys = common.in_parallel(_survey, self.jobs)
+        common.log(f"surveyed {part.value}")
         # From here on, a set of jobs is the bits of an int.
         self.seen = self._sets(lambda found: (*found["names"], *found["macros"]))
         self.parts_seen = self._sets(lambda found: (*found.get("members", ()), *found.get("specialisations", ())))
@@ -129,8 +130,8 @@ class _Measurement:
         questions = {name: probes.of_name(name) for name in varying}
         questions |= {key: probe for name in varying for key, probe in probes.of_specifier(name).items()}
         questions |= probes.FEATURES if part is Part.CORE else {}
-        verdicts = bench.in_parallel(functools.partial(_judge, questions, self.calls), self.jobs)
-        self.unassembled = bench.in_parallel(functools.partial(_unassembled, self._deprecated_on_device()), self.jobs)
+        verdicts = common.in_parallel(functools.partial(_judge, questions, self.calls), self.jobs)
+        self.unassembled = common.in_parallel(functools.partial(_unassembled, self._deprecated_on_device()), self.jobs)
         self.accepted: dict[str, int] = defaultdict(int, {key: seen[key] for key in seen if key not in questions})
         for index, found in enumerate(verdicts):
             for key in found:
@@ -169,13 +170,13 @@ class _Measurement:
         return [job for index, job in enumerate(self.jobs) if jobs >> index & 1]
 
     def _mask(self, jobs: int) -> int:
-        return releases.union(sum(job.cells) for job in self._chosen(jobs) if job.tier != _BELOW)
+        return sum({bit for job in self._chosen(jobs) if job.tier != _BELOW for bit in job.cells})
 
     def _releases(self, jobs: int) -> ReleaseSet:
         return releases.union(job.stands_for for job in self._chosen(jobs))
 
     def _of_files(self, keys_of: Callable[[int, dict[str, Any]], Iterable[tuple[str, str]]]) -> dict[str, Any]:
-        where: dict[str, dict[str, ReleaseSet]] = defaultdict(lambda: defaultdict(int))
+        where: dict[str, dict[str, ReleaseSet]] = defaultdict(lambda: defaultdict(lambda: releases.NONE))
         for index, (job, found) in enumerate(zip(self.jobs, self.surveys, strict=True)):
             for file, key in keys_of(index, found):
                 where[file][key] |= job.stands_for
@@ -201,7 +202,7 @@ class _Measurement:
         def listed(key: str) -> dict[str, Any]:
             return self._of_files(lambda _, found: ((file, one) for file, many in found[key].items() for one in many))
 
-        shipped: dict[str, ReleaseSet] = defaultdict(int)
+        shipped: dict[str, ReleaseSet] = defaultdict(lambda: releases.NONE)
         for job in self.jobs:
             for name in (name for name in job.front.shipped if umbrella.part_in(job.front, name) is self.part):
                 shipped[name] |= job.stands_for
@@ -211,7 +212,7 @@ class _Measurement:
         result = {}
         for file in sorted({"", *shipped, *read}):
             record = {"in": releases.encode(shipped[file])}
-            if unread := shipped[file] & ~self.where(read.get(file, 0)):
+            if unread := shipped[file] - self.where(read.get(file, 0)):
                 record["unread"] = releases.encode(unread)
             result[file] = record | {key: found[file] for key, found in columns.items() if found.get(file)}
         return result
@@ -247,13 +248,13 @@ class _Measurement:
         for key, (name, signature) in self.calls.items():
             # No probe can call a form whose template arguments are not deduced.
             resolves = self.accepted[key] if "?" not in signature and self.accepted[key] else declared[key]
-            record = result[name][signature] = {"on": bench.support_of_mask(self.mask(resolves))}
+            record = result[name][signature] = {"on": common.support_of_mask(self.mask(resolves))}
             narrower = {"device": resolves & self.accepted[f"device {key}"] if "?" not in signature else resolves}
             narrower["host"] = resolves & (for_host.get(key, 0) | ~declared[key]) if key in for_host else resolves
             for space, jobs in narrower.items():
                 if jobs and self.mask(jobs) != self.mask(resolves):
-                    record[space] = bench.support_of_mask(self.mask(jobs))
-        steady = {name: {"on": bench.support_of_mask(self.mask(self.accepted[name]))} for name in result}
+                    record[space] = common.support_of_mask(self.mask(jobs))
+        steady = {name: {"on": common.support_of_mask(self.mask(self.accepted[name]))} for name in result}
         below = {self.calls[key][0] for key in self.differing_below() if key in self.calls}
         return {n: forms for n, forms in result.items() if n in below or any(f != steady[n] for f in forms.values())}
 
@@ -275,7 +276,7 @@ class _Measurement:
                     needs = (need for text, widths in blocks for need in ptx_needs.of_asm(text, widths, target))
                     defined[name, count] |= bit
                     if sound[name, count] & bit or not any(
-                        need.fails_on & releases.only(release) and not need.doubt for need in needs
+                        release in need.fails_on and not need.doubt for need in needs
                     ):
                         sound[name, count] |= bit
         dropped = set().union(*self.unassembled)
@@ -284,11 +285,11 @@ class _Measurement:
                 defined[key] |= sum(job.cells)
                 sound[key] &= ~sum(job.cells)
         result: dict[str, dict[str, Any]] = defaultdict(dict)
-        everywhere = (1 << len(bench.cells())) - 1
+        everywhere = (1 << len(common.cells())) - 1
         for (name, count), mask in sorted(defined.items()):
             # PTX that fails everywhere is more likely misread, unless ptxas itself said so.
             if name in self.seen and sound[name, count] != mask and (sound[name, count] or (name, count) in dropped):
-                result[name][str(count)] = bench.support_of_mask(everywhere & ~mask | sound[name, count])
+                result[name][str(count)] = common.support_of_mask(everywhere & ~mask | sound[name, count])
         return result
 
     def differing_below(self) -> list[str]:
@@ -316,8 +317,8 @@ class _Measurement:
             "differing_below": self.differing_below(),
             "deprecated": _grouped({name: self.where(jobs) for name, jobs in deprecated.items()}),
             "members": _by_support(self.parts(".")),
-            "specialisations": {name: bench.support_of_mask(mask) for name, mask in sorted(self.parts("<").items())},
-            "features": {name: bench.support_of_mask(mask) for name, mask in features.items()},
+            "specialisations": {name: common.support_of_mask(mask) for name, mask in sorted(self.parts("<").items())},
+            "features": {name: common.support_of_mask(mask) for name, mask in features.items()},
             "calls": self.forms(),
             "types": self.type_names(),
             "wrappers": self.wrappers(),
@@ -332,4 +333,4 @@ def _whole_of(name: str) -> str:
 def generate(toolkits: Sequence[Toolkit]) -> None:
     fronts = [FrontEnd(toolkit, toolkits) for toolkit in toolkits]
     for part in Part:
-        bench.write_table(part.value, _Measurement(fronts, part).table())
+        common.write_table(part.value, _Measurement(fronts, part).table())

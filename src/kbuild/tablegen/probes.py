@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kbuild.cuda import releases
 from kbuild.cuda.catalog import Part
-from kbuild.tablegen import bench, umbrella
+from kbuild.tablegen import common, umbrella
 from kbuild.tablegen.frontend import FrontEnd
 from kbuild.tablegen.oracle import Ptxas
 
@@ -89,7 +89,9 @@ def unassembled(front: FrontEnd, target: str, calls: Sequence[tuple[str, str]]) 
         return sorted({int(re.findall(r"entry kernel(\d+)", text)[-1]) for text in before})
 
     found = (
-        bench.saved(front.toolkit, ["unassembled", target, calls], lambda: rejected(range(len(calls)))) if calls else []
+        common.saved(front.toolkit, ["unassembled", target, calls], lambda: rejected(range(len(calls))))
+        if calls
+        else []
     )
     return [calls[number] for number in found]
 
@@ -107,5 +109,5 @@ def accepted(front: FrontEnd, part: Part, target: str, probes: Iterable[str], *,
             raise RuntimeError(f"CUDA {front.release} stopped before the last probe of {part.name}:\n{said[-2000:]}")
         return sorted(rejected)
 
-    rejected = set(bench.saved(front.toolkit, ["probes", includes, target, asked], ask)) if asked else set()
+    rejected = set(common.saved(front.toolkit, ["probes", includes, target, asked], ask)) if asked else set()
     return {probe for number, probe in enumerate(asked) if number not in rejected}

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from kbuild.cuda import releases
-from kbuild.tablegen import bench
+from kbuild.tablegen import common
 from kbuild.tablegen.oracle import Ptxas, header
 from kbuild.toolchain.toolkit import Toolkit
 
@@ -53,15 +53,15 @@ def special_registers() -> dict[str, list[str]]:
 
 def _directive_masks(toolkit: Toolkit) -> list[int]:
     ptxas = Ptxas(toolkit)
-    grid = [(bit, target) for bit, (target, release) in enumerate(bench.cells()) if release == toolkit.release]
+    grid = [(bit, target) for bit, (target, release) in enumerate(common.cells()) if release == toolkit.release]
 
     def mask(body: str) -> int:
         isa = releases.ptx_isa(toolkit.release)
         return sum(1 << bit for bit, target in grid if ptxas.run(header(isa, target) + body, target)[0])
 
-    return [bench.saved(toolkit, [body, grid], functools.partial(mask, body)) for body in DIRECTIVES.values()]
+    return [common.saved(toolkit, [body, grid], functools.partial(mask, body)) for body in DIRECTIVES.values()]
 
 
 def directive_masks(toolkits: Sequence[Toolkit]) -> dict[str, int]:
-    by_release = bench.in_parallel(_directive_masks, toolkits)
+    by_release = common.in_parallel(_directive_masks, toolkits)
     return {name: sum(masks) for name, masks in zip(DIRECTIVES, zip(*by_release, strict=True), strict=True)}

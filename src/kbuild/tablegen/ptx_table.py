@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kbuild.cuda import instructions, ptx, releases, targets
-from kbuild.tablegen import bench, downloads, grammar, harvest, late_errors, learn, ptx_modules
+from kbuild.tablegen import common, downloads, grammar, harvest, late_errors, learn, ptx_modules
 from kbuild.tablegen.learn import Conditions, Features
 from kbuild.tablegen.oracle import Ptxas
 from kbuild.toolchain.toolkit import Toolkit
@@ -30,8 +30,8 @@ _NEEDS_ISA = re.compile(r"(?:Feature|Instruction|Modifier) '(.+)' requires PTX I
 
 def form_of(statement: str, names: Container[str]) -> ptx.Form:
     mnemonic, _, operands = statement[:-1].partition(" ")
-    widths = {**grammar.WIDTHS, "f": "32", "fd": "64"}
-    return ptx.form_of(ptx.Statement(0, mnemonic, ptx.split_operands(operands)), names, widths)
+    widths = grammar.WIDTHS_WITH_FLOATS
+    return ptx.form_of(ptx.PtxStatement(0, mnemonic, ptx.split_operands(operands)), names, widths)
 
 
 def _plausible_on(job: tuple[Toolkit, str, Sequence[str]]) -> str:
@@ -41,24 +41,24 @@ def _plausible_on(job: tuple[Toolkit, str, Sequence[str]]) -> str:
         errors = Ptxas(toolkit).errors(statements, target)
         return "".join("01"[all(map(_ABOUT_THE_TARGET.search, messages))] for messages in errors)
 
-    return bench.saved(toolkit, [_ABOUT_THE_TARGET.pattern, target, statements], ask)
+    return common.saved(toolkit, [_ABOUT_THE_TARGET.pattern, target, statements], ask)
 
 
 def plausible(statements: Sequence[str], toolkits: Sequence[Toolkit]) -> list[str]:
     """The statements that some release faults for nothing but the target: only these are worth measuring."""
     found: set[str] = set()
     for toolkit in toolkits:
-        target = [name for name, release in bench.cells() if release == toolkit.release and "f" not in name][-1]
+        target = [name for name, release in common.cells() if release == toolkit.release and "f" not in name][-1]
         left = [statement for statement in statements if statement not in found]
         parts = [left[start : start + 100_000] for start in range(0, len(left), 100_000)]
-        verdicts = "".join(bench.in_parallel(_plausible_on, [(toolkit, target, part) for part in parts]))
+        verdicts = "".join(common.in_parallel(_plausible_on, [(toolkit, target, part) for part in parts]))
         found.update(statement for statement, verdict in zip(left, verdicts, strict=True) if verdict == "1")
     return sorted(found)
 
 
 def _masks_on(job: tuple[Toolkit, Sequence[str]]) -> list[int]:
     toolkit, statements = job
-    grid = [(bit, target) for bit, (target, release) in enumerate(bench.cells()) if release == toolkit.release]
+    grid = [(bit, target) for bit, (target, release) in enumerate(common.cells()) if release == toolkit.release]
 
     def ask() -> list[int]:
         ptxas, masks = Ptxas(toolkit), [0] * len(statements)
@@ -72,16 +72,16 @@ def _masks_on(job: tuple[Toolkit, Sequence[str]]) -> list[int]:
             parsed = [index for index, drop in zip(parsed, hopeless, strict=True) if not drop]
         return masks
 
-    return bench.saved(toolkit, ["masks", grid, statements], ask)
+    return common.saved(toolkit, ["masks", grid, statements], ask)
 
 
 def measure(statements: Sequence[str], toolkits: Sequence[Toolkit]) -> dict[str, int]:
     """For each statement, the mask of the cells that accept it."""
-    by_release = bench.in_parallel(_masks_on, [(toolkit, statements) for toolkit in reversed(toolkits)])
+    by_release = common.in_parallel(_masks_on, [(toolkit, statements) for toolkit in reversed(toolkits)])
     return dict(zip(statements, map(sum, zip(*by_release, strict=True)), strict=True))
 
 
-class Evidence:
+class Measurements:
     """Everything seen of one instruction name."""
 
     def __init__(self) -> None:
@@ -104,7 +104,7 @@ class Evidence:
         return chosen
 
 
-def _learned(evidence: Evidence) -> tuple[list[tuple[Conditions, int]], list[Conditions], dict[str, int]]:
+def _learned(evidence: Measurements) -> tuple[list[tuple[Conditions, int]], list[Conditions], dict[str, int]]:
     good = evidence.well_formed
     return learn.rules(evidence.masks), learn.malformed(good, evidence.rejected), learn.pairs(good)
 
@@ -119,7 +119,7 @@ class Generator:
         self.real_code = real_code
         self.patterns = grammar.load()
         self.names = grammar.instruction_names(self.patterns)
-        self.evidence: dict[str, Evidence] = defaultdict(Evidence)
+        self.evidence: dict[str, Measurements] = defaultdict(Measurements)
         self.dice = random.Random(0)
 
     def _study(self, candidates: Iterable[str], judges: Sequence[Toolkit]) -> dict[str, int]:
@@ -136,7 +136,7 @@ class Generator:
             if form.name in self.evidence:
                 self.evidence[form.name].rejected.add(learn.structure(form.features))
         chosen = sorted(text for name in found for text in self.evidence[name].worth_measuring(found[name], self.dice))
-        bench.log(f"{len(statements)} candidates, {len(good)} plausible, measuring {len(chosen)}")
+        common.log(f"{len(statements)} candidates, {len(good)} plausible, measuring {len(chosen)}")
         masks = measure(chosen, self.toolkits)
         for statement, mask in masks.items():
             form = form_of(statement, self.names)
@@ -161,7 +161,7 @@ class Generator:
         words = {word for text in candidates for word in text[:-1].split(" ")[0].split(".")[1:]}
         known = sorted(words | harvest.modifiers_named_in(Path(str(newest.ptxas))))
         probes = [f"mov.{word} r0, r0;" for word in known]
-        errors = bench.saved(newest, probes, lambda: Ptxas(newest).errors(probes, targets.measured()[-1]))
+        errors = common.saved(newest, probes, lambda: Ptxas(newest).errors(probes, targets.measured()[-1]))
         unknown = re.compile("syntax error|Unknown modifier|known instruction")
         real = [word for word, found in zip(known, errors, strict=True) if not any(map(unknown.search, found))]
         strays = set(plausible([f"{name}.{word} r0, r0;" for word in real for name in _UNRELATED], [newest]))
@@ -169,7 +169,7 @@ class Generator:
 
     def explore(self) -> None:
         seeds = harvest.from_folders([*(d for t in self.toolkits for d in t.include_dirs), *self.real_code])
-        bench.log(f"{len(seeds)} statements from real code")
+        common.log(f"{len(seeds)} statements from real code")
         candidates = [text for pattern in self.patterns for text in grammar.expand(pattern, PER_LINE, self.dice)]
         # Older releases are judges too, or a form that has since been removed would never be measured.
         self._study([*seeds, *candidates], [*self.toolkits[::-5], self.toolkits[0]][:4])
@@ -178,7 +178,7 @@ class Generator:
         for words in (vocabulary, []):
             names = [name for name, evidence in self.evidence.items() if evidence.masks]
             rules = dict(
-                zip(names, bench.in_parallel(learn.rules, [self.evidence[n].masks for n in names]), strict=True)
+                zip(names, common.in_parallel(learn.rules, [self.evidence[n].masks for n in names]), strict=True)
             )
             again = [text for pattern in self.patterns for text in grammar.sample(pattern, 1500, self.dice)]
             masks = self._study([*self._mutants(words), *again], self.toolkits[-1:])
@@ -186,7 +186,7 @@ class Generator:
             wrong = [
                 s for s, form in forms.items() if form.name in rules and _predicted(rules[form.name], form) != masks[s]
             ]
-            bench.log(
+            common.log(
                 f"the rules so far were wrong about {len(wrong)} of these, such as {wrong[:: len(wrong) // 5 + 1]}"
             )
 
@@ -203,7 +203,7 @@ class Generator:
 
     def _explanations(self, rules: dict[str, list[tuple[Conditions, int]]]) -> dict[tuple[str, Conditions], Any]:
         """ptxas names a feature, and the ISA it needs, when it is given a `.version` that is too low."""
-        ptxas, grid = Ptxas(self.toolkits[-1]), bench.cells()
+        ptxas, grid = Ptxas(self.toolkits[-1]), common.cells()
         asked: dict[str, list[tuple[str, Conditions, list[str]]]] = defaultdict(list)
         for name, found in rules.items():
             for when, mask in found:
@@ -230,13 +230,13 @@ class Generator:
 
     def table(self) -> dict[str, Any]:
         names = sorted(name for name, evidence in self.evidence.items() if evidence.masks)
-        learned = dict(zip(names, bench.in_parallel(_learned, [self.evidence[name] for name in names]), strict=True))
+        learned = dict(zip(names, common.in_parallel(_learned, [self.evidence[name] for name in names]), strict=True))
         explanations = self._explanations({name: rules for name, (rules, _, _) in learned.items()})
         result: dict[str, Any] = {}
         for name, (rules, malformed, pairs) in learned.items():
             result[name] = {
                 "rules": [
-                    {"when": " ".join(when), "on": bench.support_of_mask(mask), **explanations.get((name, when), {})}
+                    {"when": " ".join(when), "on": common.support_of_mask(mask), **explanations.get((name, when), {})}
                     for when, mask in sorted(rules, key=lambda rule: (len(rule[0]), rule[0]))
                 ],
                 "malformed": [" ".join(conditions) for conditions in malformed],
@@ -249,9 +249,9 @@ class Generator:
         }
         for name, mask in {**plain, **ptx_modules.directive_masks(self.toolkits)}.items():
             if mask:
-                result[name] = {"rules": [{"when": "", "on": bench.support_of_mask(mask)}]}
+                result[name] = {"rules": [{"when": "", "on": common.support_of_mask(mask)}]}
             else:
-                bench.log(f"no release accepts the probe for {name}; it stays unknown")
+                common.log(f"no release accepts the probe for {name}; it stays unknown")
         return result
 
 
@@ -259,4 +259,4 @@ def generate(toolkits: Sequence[Toolkit]) -> None:
     generator = Generator(toolkits, downloads.real_code())
     generator.explore()
     generator.lower()
-    bench.write_table("ptx", generator.table())
+    common.write_table("ptx", generator.table())

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
-from kbuild.tablegen.bench import write_table
+from kbuild.tablegen.common import write_table
 from kbuild.tablegen.oracle import Ptxas, header
 from kbuild.toolchain.toolkit import Toolkit
 

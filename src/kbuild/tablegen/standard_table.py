@@ -6,9 +6,9 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Sequence
 
-from kbuild.analysis import source
 from kbuild.cuda import headers
-from kbuild.tablegen import bench
+from kbuild.sources import text
+from kbuild.tablegen import common
 from kbuild.toolchain.toolkit import Toolkit
 
 
@@ -16,15 +16,15 @@ def _words(header: str) -> set[str]:
     """A header that this host compiler lacks has none."""
     command = ["g++", "-std=c++20", "-E", "-P", "-x", "c++", "-"]
     done = subprocess.run(command, input=f"#include <{header}>\n", capture_output=True, text=True, check=False)
-    return set() if done.returncode else {word for word in source.words(done.stdout) if word[0].islower()}
+    return set() if done.returncode else {word for word in text.words(done.stdout) if word[0].islower()}
 
 
 def generate(_: Sequence[Toolkit]) -> None:
-    found = dict(zip(headers.STANDARD, bench.in_parallel(_words, headers.STANDARD), strict=True))
+    found = dict(zip(headers.STANDARD, common.in_parallel(_words, headers.STANDARD), strict=True))
     measured = [header for header, words in found.items() if words]
     groups = defaultdict(list)
     for word in sorted(set().union(*found.values())):
         bits = sum(1 << index for index, header in enumerate(measured) if word in found[header])
         groups[f"{bits:x}"].append(word)
     record = {"headers": " ".join(measured), "words": {bits: " ".join(words) for bits, words in groups.items()}}
-    bench.write_table("standard", record)
+    common.write_table("standard", record)

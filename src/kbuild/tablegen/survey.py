@@ -14,16 +14,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from kbuild import analysis, files
-from kbuild.analysis import source
+from kbuild import analysis
+from kbuild.analysis import syntax
 from kbuild.analysis.detect import asm
 from kbuild.analysis.preprocess import conditions, macros
-from kbuild.analysis.reach import outline, syntax
 from kbuild.analysis.reach.definitions import CALLABLE, Definition, Kind
 from kbuild.analysis.reach.outline import Outline
+from kbuild.analysis.segment import Segment
 from kbuild.cuda import types
 from kbuild.cuda.catalog import Part
-from kbuild.tablegen import bench, umbrella
+from kbuild.sources.text import clean, words
+from kbuild.system import files
+from kbuild.tablegen import common, umbrella
 from kbuild.tablegen.frontend import FrontEnd
 from kbuild.tablegen.umbrella import Preprocessed
 
@@ -76,11 +78,11 @@ class _Declarations:
     def __init__(self, front: FrontEnd, part: Part, read: Preprocessed) -> None:
         is_own = functools.cache(lambda file: umbrella.part_in(front, file) is part)
         own = [(file, _SPACES.sub(r"__\1__", text)) for file, text in read.pieces if file and is_own(file)]
-        texts = [source.clean(text.encode().decode("latin-1")) for _, text in own]
+        texts = [clean(text.encode().decode("latin-1")) for _, text in own]
         self._files = [file for file, _ in own]
         self._starts = list(itertools.accumulate(map(len, texts), initial=0))
         self._text = "".join(texts)
-        self._outline = Outline([outline.Part(self._text)])
+        self._outline = Outline([Segment(self._text)])
         self.named: dict[str, list[Definition]] = defaultdict(list)
         self.specialised: list[Definition] = []
         self.forwards: dict[str, list[str]] = defaultdict(list)  # for each file, the classes that it only names
@@ -131,7 +133,7 @@ class _Declarations:
             for function in (one for one in definitions if one.kind in CALLABLE and "::" not in name):
                 generic = {parameter.name for parameter in function.template_parameters}
                 spelled = [types.without_qualifiers(re.sub(r"\[.*", "*", p.type)) for p in function.parameters]
-                spelled = ["?" + "*" * kind.count("*") if source.words(kind) & generic else kind for kind in spelled]
+                spelled = ["?" + "*" * kind.count("*") if words(kind) & generic else kind for kind in spelled]
                 for count in range(sum(not parameter.default for parameter in function.parameters), len(spelled) + 1):
                     record = found[name].setdefault(",".join(spelled[:count]), {"host": False, "device": False})
                     record["device"] |= "__device__" in function.specifiers
@@ -224,10 +226,10 @@ def _written(front: FrontEnd, part: Part, read: Preprocessed) -> tuple[dict[str,
     may_include, switches = {}, {}
     for name in read.includes:
         if name in front.shipped and umbrella.part_in(front, name) is part:
-            code = source.clean(front.shipped[name].read_bytes().decode("latin-1"))
+            code = clean(front.shipped[name].read_bytes().decode("latin-1"))
             if others := umbrella.written_includes(front, name) - read.includes[name]:
                 may_include[name] = sorted(others - umbrella.closure(read.includes, name))
-            tested = source.words(" ".join(_TESTED.findall(code))) - read.macros.keys()
+            tested = words(" ".join(_TESTED.findall(code))) - read.macros.keys()
             switches[name] = sorted(word for word in tested if re.search("ENABLE|FORCE|EXPERIMENTAL|N_INTERNAL", word))
     return may_include, switches
 
@@ -247,7 +249,7 @@ def survey(front: FrontEnd, part: Part, target: str, dialect: str) -> dict[str, 
         read = umbrella.preprocess(front, headers, target, dialect)
         declarations = _Declarations(front, part, read)
         homes, (may_include, switches) = declarations.homes(), _written(front, part, read)
-        of_the_host = source.words("".join(text for file, text in read.pieces if not file).encode().decode("latin-1"))
+        of_the_host = words("".join(text for file, text in read.pieces if not file).encode().decode("latin-1"))
         found = {
             "includes": {
                 file: sorted(listed) for file, listed in read.includes.items() if umbrella.part_in(front, file) is part
@@ -268,7 +270,7 @@ def survey(front: FrontEnd, part: Part, target: str, dialect: str) -> dict[str, 
             found |= {"members": declarations.members(), "specialisations": declarations.specialisations()}
         return found | {"wrappers": declarations.wrappers() if part is Part.CORE else []}
 
-    return bench.saved(front.toolkit, ["survey", _code_digest(), headers, target, dialect], ask)
+    return common.saved(front.toolkit, ["survey", _code_digest(), headers, target, dialect], ask)
 
 
 def refusing(front: FrontEnd, part: Part, target: str, dialect: str) -> list[str]:
@@ -284,7 +286,7 @@ def refusing(front: FrontEnd, part: Part, target: str, dialect: str) -> list[str
         found = {name for file in read.complaining for name in umbrella.closure(included_by, file)}
         return sorted(found.intersection(headers))
 
-    return bench.saved(front.toolkit, ["refusing", headers, target, dialect], ask)
+    return common.saved(front.toolkit, ["refusing", headers, target, dialect], ask)
 
 
 def ptx_wrappers(front: FrontEnd) -> list[Wrapper]:
@@ -292,8 +294,8 @@ def ptx_wrappers(front: FrontEnd) -> list[Wrapper]:
     found: list[Wrapper] = []
     for name, path in front.shipped.items():
         if name.startswith("cuda/") and name.endswith(".h") and "ptx" in name:
-            text = source.clean(path.read_bytes().decode("latin-1"))
-            for function in Outline([outline.Part(text)]).everything():
+            text = clean(path.read_bytes().decode("latin-1"))
+            for function in Outline([Segment(text)]).everything():
                 if function.kind is Kind.FUNCTION and not function.name.startswith("_") and not function.record:
                     # The branches of one overload are alternatives, so each counts as an overload of its own.
                     blocks = [[block] for block in _statements(text, function)] or [[]]

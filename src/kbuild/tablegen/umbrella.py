@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kbuild.cuda import targets
 from kbuild.cuda.catalog import Part, part_of
-from kbuild.tablegen import bench
+from kbuild.tablegen import common
 from kbuild.tablegen.frontend import FrontEnd
 
 # Private headers come in through the public ones. The others need another product, or clash with a commoner one.
@@ -111,4 +111,4 @@ def headers_of(front: FrontEnd, part: Part, target: str = "sm_90") -> list[str]:
             del left[int(blamed[-1]) - 1]
         return left
 
-    return bench.saved(front.toolkit, ["broadest first", wanted, target], prune)
+    return common.saved(front.toolkit, ["broadest first", wanted, target], prune)

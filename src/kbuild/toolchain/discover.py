@@ -10,9 +10,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from kbuild import files
 from kbuild.cuda import releases
 from kbuild.errors import ToolchainError
+from kbuild.system.folders import toolchain_dir
 from kbuild.toolchain.toolkit import Toolkit, assemble, is_binary
 
 _SYSTEM_PATTERNS = ("usr/local/cuda", "usr/local/cuda-*", "opt/cuda", "opt/nvidia/hpc_sdk/*/*/cuda/*")
@@ -36,7 +36,7 @@ def in_folder(folder: Path) -> Toolkit | None:
 
 def installed() -> list[Toolkit]:
     """The toolkits in kbuild's own folder, newest first."""
-    folders = [folder for folder in files.toolchain_dir().glob("*") if releases.parse(folder.name)]
+    folders = [folder for folder in toolchain_dir().glob("*") if releases.parse(folder.name)]
     folders.sort(key=lambda folder: releases.named(folder.name), reverse=True)
     return [toolkit for folder in folders if (toolkit := in_folder(folder))]
 

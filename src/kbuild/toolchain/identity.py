@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild import files
 from kbuild.errors import ToolchainError
+from kbuild.system import files
+from kbuild.toolchain.engines import Engine
 from kbuild.toolchain.memo import remembered
 from kbuild.toolchain.toolkit import Toolkit, is_binary
 
@@ -28,9 +29,14 @@ def of_files(paths: Iterable[Path | None]) -> str:
     return files.digest(" ".join(_content(path) for path in paths if path).encode())
 
 
-def of_nvcc(toolkit: Toolkit) -> str:
-    parts = [path for pattern in _NVCC_PARTS for path in sorted(toolkit.root.glob(pattern))]
-    return of_files([toolkit.nvcc, toolkit.ptxas, *parts])
+def of_engine(toolkit: Toolkit, engine: Engine) -> str:
+    """Of the toolkit's part in it; `host` identifies the rest."""
+    if engine is Engine.NVCC:
+        parts = [path for pattern in _NVCC_PARTS for path in sorted(toolkit.root.glob(pattern))]
+        return of_files([toolkit.nvcc, toolkit.ptxas, *parts])
+    if engine is Engine.NVRTC:
+        return of_files(nvrtc_libraries(toolkit))
+    return of_files([toolkit.ptxas] if engine is Engine.PTXAS else [])
 
 
 def nvrtc_libraries(toolkit: Toolkit) -> list[Path]:

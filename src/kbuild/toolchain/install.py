@@ -11,10 +11,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from kbuild import files
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
 from kbuild.errors import ToolchainError
+from kbuild.system.folders import toolchain_dir
+from kbuild.system.locks import locked
 from kbuild.toolchain.discover import host_compiler, in_folder
 from kbuild.toolchain.toolkit import Toolkit
 
@@ -22,7 +23,7 @@ _CONDA_PACKAGES = ("cuda-nvcc-tools", "cuda-nvcc-dev_{platform}", "cuda-cudart-d
 _FIRST_WITH_NVCC_WHEEL = 13
 _FIRST_ON_CONDA_FORGE = 12
 
-Log = Callable[[str], None]
+Log = Callable[[str], object]
 
 
 def conda_program() -> str | None:
@@ -84,11 +85,11 @@ def install(release: Release, log: Log, *, nvcc: bool = True) -> Toolkit:
     """Install `release`, or add nvcc to a partial install. With `nvcc=False`, the wheels are enough."""
     if not releases.exists(release):
         raise ToolchainError(f"there is no CUDA {release}; the next is {releases.nearest_known(release)}")
-    home = files.toolchain_dir()
+    home = toolchain_dir()
     final, staging = home / str(release), home / f".{release}.partial"
     home.mkdir(parents=True, exist_ok=True)
     conda = conda_program() if nvcc and _FIRST_ON_CONDA_FORGE <= release.major < _FIRST_WITH_NVCC_WHEEL else None
-    with files.locked(home / f".{release}.lock"):
+    with locked(home / f".{release}.lock"):
         present = in_folder(final)
         if present and (present.nvcc or not conda):
             return present
@@ -119,10 +120,10 @@ def install(release: Release, log: Log, *, nvcc: bool = True) -> Toolkit:
 
 
 def remove(release: Release) -> None:
-    home = files.toolchain_dir()
+    home = toolchain_dir()
     if not (home / str(release)).is_dir():
         raise ToolchainError(f"kbuild has not installed CUDA {release}; see `kbuild toolchain list`")
-    with files.locked(home / f".{release}.lock"):
+    with locked(home / f".{release}.lock"):
         # Move it aside first, so that an interrupted removal leaves no half toolkit in view.
         staging = home / f".{release}.partial"
         staging.mkdir(exist_ok=True)

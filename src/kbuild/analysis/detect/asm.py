@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kbuild.analysis.source import CHARACTER, SHOW_RAW, STRING
+from kbuild.sources.text import CHARACTER, SHOW_RAW, STRING
 
 # Starts with a literal, which makes the search fast; `find` checks what comes before it.
 ASM = re.compile(rf"asm(?:__)?\b\s*(?:(?:__)?(?:volatile|inline)(?:__)?\s*)*\(\s*((?:{STRING}\s*)*)([:)]?)")

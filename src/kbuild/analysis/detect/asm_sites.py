@@ -6,20 +6,19 @@ import functools
 import re
 from collections.abc import Iterator
 
+from kbuild.analysis import syntax
 from kbuild.analysis.detect import asm, ptx_needs
 from kbuild.analysis.detect.asm import InlineAsm
 from kbuild.analysis.detect.ptx_needs import Need
-from kbuild.analysis.detect.sites import Arrival, Claim, Site, Unit, When, fixed
-from kbuild.analysis.findings import Requirement
+from kbuild.analysis.detect.sites import Arrival, Claim, Site, View, When, fixed
+from kbuild.analysis.findings import Cause, Requirement
 from kbuild.analysis.preprocess.directives import Pass
-from kbuild.analysis.reach import results, syntax
+from kbuild.analysis.reach import results
 from kbuild.analysis.reach.scope import Scope
 from kbuild.analysis.reach.values import Constant
-from kbuild.cuda import targets
-from kbuild.cuda.releases import ReleaseSet, union
+from kbuild.cuda import releases, targets
+from kbuild.cuda.releases import NONE, ReleaseSet, union
 
-# The kind of a requirement that only the guard lints care about.
-CHIP_SPECIFIC = "chip-specific"
 _HOLE_IN_NAME = re.compile(r"(?<=[\w.:])%(\d{1,4})")
 
 
@@ -37,15 +36,17 @@ def may_fail(text: str, block: InlineAsm, run: Pass) -> bool:
 
 
 def requirement(need: Need) -> Requirement:
-    return Requirement("ptx", need.subject, need.reason, need.fails_on, need.doubt, isa=need.isa)
+    return Requirement(
+        Cause.PTX, need.subject, need.reason, need.fails_on, need.doubt, isa=need.isa, mnemonic=need.mnemonic
+    )
 
 
-def _outputs(unit: Unit, block: InlineAsm) -> tuple[list[str], int]:
+def _outputs(view: View, block: InlineAsm) -> tuple[list[str], int]:
     """The outputs on whose use it depends whether the `asm` is kept, and where it ends."""
-    text = unit.expansion.text
-    if "volatile" in text[block.start : block.literals_at] or not unit.run.settings.folds_constants:
+    text = view.expansion.text
+    if "volatile" in text[block.start : block.literals_at] or not view.run.settings.folds_constants:
         return [], 0
-    end = syntax.closing(unit.text, text.find("(", block.start))
+    end = syntax.closing(view.text, text.find("(", block.start))
     if '"memory"' in text[block.literals_at + len(block.literals) : end]:
         return [], 0
     return [operand.expression.strip() for operand in asm.operands(text, block) if operand.is_output], end
@@ -67,16 +68,16 @@ def _is_result_used(outputs: list[str], end: int, arrival: Arrival) -> bool:
     return any(results.is_surely_used(output, end, scope, visit, path_to) for output in outputs)
 
 
-def _claims(unit: Unit, block: InlineAsm, thorough: bool, arrival: Arrival) -> Iterator[Claim]:
-    target, text, scope = unit.run.target, unit.expansion.text, arrival.scope
-    doubt = unit.expansion.doubtful_macro(block.literals_at, block.literals_at + len(block.literals))
+def _claims(view: View, block: InlineAsm, thorough: bool, arrival: Arrival) -> Iterator[Claim]:
+    target, text, scope = view.run.target, view.expansion.text, arrival.scope
+    doubt = view.expansion.doubtful_macro(block.literals_at, block.literals_at + len(block.literals))
     if doubt or not block.complete:
         doubt = doubt or "its text is not a string literal, or comes from a macro that was not found"
         yield Claim(
-            block.start, 3, Requirement("ptx", "this asm", "may not assemble", targets.available(target), doubt)
+            block.start, 3, Requirement(Cause.PTX, "this asm", "may not assemble", targets.available(target), doubt)
         )
         return
-    outputs, end = _outputs(unit, block)
+    outputs, end = _outputs(view, block)
     if outputs and all(_is_never_read(output, block, end, scope) for output in outputs):
         return
     operands = asm.operands(text, block)
@@ -103,32 +104,34 @@ def _claims(unit: Unit, block: InlineAsm, thorough: bool, arrival: Arrival) -> I
 
 def _loosely_guarded(block: InlineAsm, target: str) -> Site:
     need = next(need for need in ptx_needs.of_asm(asm.template(block.literals), {}, target) if need.chip_specific)
-    found = requirement(need)._replace(kind=CHIP_SPECIFIC, fails_on=0)
-    return fixed(block.start, When.CALLED, Claim(block.start, 3, found), (CHIP_SPECIFIC, block.literals))
+    found = requirement(need)._replace(kind=Cause.CHIP_SPECIFIC, fails_on=NONE)
+    return fixed(block.start, When.CALLED, Claim(block.start, 3, found), (Cause.CHIP_SPECIFIC, block.literals))
 
 
-def _blocks(unit: Unit) -> Iterator[InlineAsm]:
-    for part, start in unit.expansion.placed_blocks():
+def _blocks(view: View) -> Iterator[InlineAsm]:
+    for part, start in view.expansion.placed_blocks():
         if _blocks not in part.summaries:
             part.summaries[_blocks] = [block for block in asm.find(part.text) if not part.masked[block.start].isspace()]
         for block in part.summaries[_blocks]:
             yield InlineAsm(start + block.start, start + block.literals_at, *block[2:]) if start else block
 
 
-def find(unit: Unit, thorough: bool) -> Iterator[Site]:
-    run, text = unit.run, unit.expansion.text
+def find(view: View, thorough: bool) -> Iterator[Site]:
+    run, text = view.run, view.expansion.text
     has_guards = any(chunk.context.open_guard and not chunk.context.fenced for chunk in run.chunks)
-    for block in _blocks(unit):
-        fails_on, chip_specific = risk(block.literals, run.target) if block.complete else (-1, False)
-        context = unit.expansion.origin(block.start, 1)[1] if chip_specific and has_guards else None
+    for block in _blocks(view):
+        fails_on, chip_specific = risk(block.literals, run.target) if block.complete else (NONE, False)
+        context = view.expansion.origin(block.start, 1)[1] if chip_specific and has_guards else None
         if context and context.open_guard and not context.fenced:
             yield _loosely_guarded(block, run.target)
-        if doubtful := unit.expansion.doubtful_macro(block.literals_at, block.literals_at + len(block.literals)):
-            fails_on = -1
-        varies = fails_on and (doubtful or not block.complete or depends_on_operands(block.literals, run.target))
-        is_risky = fails_on & run.releases and (fails_on == -1 or not varies or may_fail(text, block, run))
+        end = block.literals_at + len(block.literals)
+        if not block.complete or view.expansion.doubtful_macro(block.literals_at, end):
+            fails_on, varies, is_risky = releases.everything(), True, True
+        else:
+            varies = bool(fails_on) and depends_on_operands(block.literals, run.target)
+            is_risky = bool(fails_on & view.releases) and (not varies or may_fail(text, block, run))
         if thorough or is_risky:
-            claims = functools.partial(_claims, unit, block, thorough)
+            claims = functools.partial(_claims, view, block, thorough)
             yield Site(block.start, When.EMITTED, fails_on, claims, None if varies else block.literals)
 
 

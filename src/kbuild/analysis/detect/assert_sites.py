@@ -6,13 +6,13 @@ import functools
 import re
 from collections.abc import Iterable, Iterator
 
-from kbuild.analysis.detect.sites import Arrival, Claim, Site, Unit, When
-from kbuild.analysis.findings import Requirement
-from kbuild.analysis.reach import syntax
+from kbuild.analysis import syntax
+from kbuild.analysis.detect.sites import Arrival, Claim, Site, View, When
+from kbuild.analysis.findings import Cause, Requirement
 from kbuild.analysis.reach.definitions import Kind
 from kbuild.analysis.reach.values import Constant
-from kbuild.analysis.source import words
 from kbuild.cuda import targets
+from kbuild.sources.text import words
 
 VERSION_MACRO = re.compile(r"__CUDA(?:CC|_API)_VER_M|(?:CUDA|CUDART|CUB|THRUST|CCCL|CU[A-Z]+)_\w*VERSION|__CUDA_ARCH")
 # The same, and more, as patterns that start with a literal and so are quick to find.
@@ -47,28 +47,28 @@ def is_versioned(text: str, position: int, constants: set[str]) -> bool:
     )
 
 
-def _assert_claims(unit: Unit, position: int, paren: int, arrival: Arrival) -> Iterator[Claim]:
-    text = unit.text
+def _assert_claims(view: View, position: int, paren: int, arrival: Arrival) -> Iterator[Claim]:
+    text = view.text
     value = arrival.scope.value(next(iter(syntax.split_arguments(text[paren + 1 : syntax.closing(text, paren)])), ""))
     if not isinstance(value, Constant) or not value.number:
         doubt = "" if isinstance(value, Constant) else "its condition could not be evaluated"
-        requirement = Requirement("error", "this static_assert", "fails", targets.available(unit.run.target), doubt)
+        requirement = Requirement(Cause.ERROR, "this static_assert", "fails", targets.available(view.run.target), doubt)
         yield Claim(position, len("static_assert"), requirement)
 
 
-def find(unit: Unit) -> Iterator[Site]:
-    positions = unit.outline.occurrences("static_assert")
+def find(view: View) -> Iterator[Site]:
+    positions = view.outline.occurrences("static_assert")
     constants: set[str] = set()
-    for part in unit.expansion.blocks if have_names(unit.text, positions) else ():
+    for part in view.expansion.blocks if have_names(view.text, positions) else ():
         if versioned_names not in part.summaries:
             part.summaries[versioned_names] = versioned_names(part.masked)
         constants |= part.summaries[versioned_names]
     for position in positions:
-        is_guarded = ALWAYS_FAILS.match(unit.text, position) and unit.expansion.origin(position, 1)[1].versioned
-        if is_guarded or is_versioned(unit.text, position, constants):
-            paren = syntax.skip_space(unit.text, position + len("static_assert"))
-            claims = functools.partial(_assert_claims, unit, position, paren)
-            scope = unit.scope_at(position)
+        is_guarded = ALWAYS_FAILS.match(view.text, position) and view.expansion.origin(position, 1)[1].versioned
+        if is_guarded or is_versioned(view.text, position, constants):
+            paren = syntax.skip_space(view.text, position + len("static_assert"))
+            claims = functools.partial(_assert_claims, view, position, paren)
+            scope = view.scope_at(position)
             is_decided = scope.definition.kind is not Kind.FUNCTION and not any(claims(Arrival(scope)))
             if not is_decided:
-                yield Site(position, When.INSTANTIATED, unit.names.available, claims)
+                yield Site(position, When.INSTANTIATED, view.names.available, claims)

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator, Sequence
 
 from kbuild.analysis.detect import provenance
-from kbuild.analysis.findings import Requirement
+from kbuild.analysis.findings import Cause, Requirement
 from kbuild.analysis.reach import calls, typeset
 from kbuild.analysis.reach.scope import Scope
 from kbuild.analysis.reach.typeset import Argument, Fit, Type
 from kbuild.analysis.reach.values import Constant
 from kbuild.cuda import types, wording
-from kbuild.cuda.catalog import Form
+from kbuild.cuda.catalog import Overload
 from kbuild.cuda.names import Names
 from kbuild.cuda.releases import ReleaseSet, union
 
@@ -32,7 +32,7 @@ def resolved(kind: Type | None, names: Names) -> Type | None:
     return kind._replace(name=types.built_in(name) or name if kind.definition is None else name, suffix="*" * stars)
 
 
-def parameter_types(form: Form, names: Names) -> list[Type | None]:
+def parameter_types(form: Overload, names: Names) -> list[Type | None]:
     return [resolved(Type(spelled.rstrip("*"), "*" * spelled.count("*")), names) for spelled in form.types]
 
 
@@ -50,7 +50,7 @@ def _fit(text: str, given: Type | None, wanted: Type | None, names: Names) -> Fi
     return Fit.CONVERTS if kinds[0] == "enum" and not given.is_pointer and wanted.is_arithmetic else Fit.NONE
 
 
-def _best(ranked: list[tuple[Form, list[Fit | None]]]) -> list[tuple[Form, list[Fit | None]]]:
+def _best(ranked: list[tuple[Overload, list[Fit | None]]]) -> list[tuple[Overload, list[Fit | None]]]:
     def beats(ours: list[Fit | None], theirs: list[Fit | None]) -> bool:
         known = [(a, b) for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None]
         is_comparable = all((a is None) == (b is None) or a is Fit.EXACT for a, b in zip(ours, theirs, strict=True))
@@ -60,7 +60,7 @@ def _best(ranked: list[tuple[Form, list[Fit | None]]]) -> list[tuple[Form, list[
 
 
 def _deciding(
-    form: Form, given: Sequence[Type | None], fits: Sequence[Fit | None], rivals: Sequence[Form]
+    form: Overload, given: Sequence[Type | None], fits: Sequence[Fit | None], rivals: Sequence[Overload]
 ) -> list[int]:
     """The arguments whose types are not known well enough to choose between this form and its rivals."""
     unclear = (n for n, fit in enumerate(fits) if fit is None and not (given[n] and "?" in form.types[n]))
@@ -73,10 +73,11 @@ def _may_be(spelled: str, argument: str, scope: Scope) -> bool:
     return stem != "?" and provenance.may_involve(argument, re.compile(re.escape(stem)), scope)
 
 
-class Call:
+class ToolkitCall:
     """One call, and the forms that its arguments may select."""
 
     def __init__(self, name: str, arguments: Sequence[str], scope: Scope, names: Names) -> None:
+        self._name = name
         self._names = names
         self._declared = names.presence(name).maybe
         forms = [form for form in names.forms(name) if len(form.types) == len(arguments)]
@@ -92,7 +93,7 @@ class Call:
         ranked = _best([(form, fits) for form, fits in ranked if Fit.NONE not in fits])
         self._forms = [form for form, _ in ranked]
         # Where one form serves on every release, the others are overloads; where none does, the function changed.
-        has_overloads = any(not self._declared & ~form.resolves for form in self._forms)
+        has_overloads = any(not self._declared - form.resolves for form in self._forms)
         self._plausible = []
         for form, fits in ranked:
             deciding = _deciding(form, given, fits, self._forms)
@@ -103,23 +104,27 @@ class Call:
         if len(arguments) > 3 and len(self._forms) == len(forms):
             self._subject = f"{name} with {len(arguments)} arguments"
 
-    def _is_limited(self, form: Form) -> bool:
-        return bool(self._declared & ~(form.resolves & form.on_device & form.on_host)) or form.differs_below
+    def _is_limited(self, form: Overload) -> bool:
+        return bool(self._declared - (form.resolves & form.on_device & form.on_host)) or form.differs_below
 
-    def _requirements(self, where: str, supports: dict[Form, ReleaseSet], within: ReleaseSet) -> Iterator[Requirement]:
+    def _requirements(
+        self, where: str, supports: dict[Overload, ReleaseSet], within: ReleaseSet
+    ) -> Iterator[Requirement]:
         support = union(supports.values())
         subject, target = self._subject + where, self._names.target
         is_below = any(form.differs_below for form in self._forms)
-        if supports and within & ~support and not is_below:
-            yield Requirement("name", subject, wording.of_name(support, target), within & ~support)
+        if supports and within - support and not is_below:
+            yield Requirement(Cause.NAME, subject, wording.of_name(support, target), within - support)
         for form in self._plausible:
-            spelled = f"{self._subject.partition('(')[0].partition(' ')[0]}({', '.join(form.types)}){where}"
+            spelled = f"{self._name}({', '.join(form.types)}){where}"
             if form.differs_below:
                 yield Requirement(
-                    "name", spelled, "may not exist", self._names.available, f"{target} is below the tables' range"
+                    Cause.NAME, spelled, "may not exist", self._names.available, f"{target} is below the tables' range"
                 )
-            elif failing := within & support & ~supports[form]:
-                yield Requirement("name", spelled, wording.of_name(supports[form], target), failing, _UNKNOWN_ARGUMENT)
+            elif failing := within & support - supports[form]:
+                yield Requirement(
+                    Cause.NAME, spelled, wording.of_name(supports[form], target), failing, _UNKNOWN_ARGUMENT
+                )
 
     def to_resolve(self) -> Iterator[Requirement]:
         return self._requirements("", {form: form.resolves for form in self._forms}, self._declared)
@@ -132,7 +137,7 @@ class Call:
         found = self._in_space(" in host code", {form: form.on_host for form in self._forms})
         return (one._replace(doubt=one.doubt or doubt) for one in found)
 
-    def _in_space(self, where: str, supports: dict[Form, ReleaseSet]) -> Iterator[Requirement]:
+    def _in_space(self, where: str, supports: dict[Overload, ReleaseSet]) -> Iterator[Requirement]:
         if any(supports[form] != form.resolves for form in self._forms):
             yield from self._requirements(where, supports, union(form.resolves for form in self._forms))
 
@@ -154,8 +159,8 @@ def of_specialisation(name: str, arguments: Sequence[Argument], names: Names) ->
     }
     support, declared = union(fitting.values()), names.presence(name).maybe
     for spelled, where in fitting.items():
-        if declared & ~where:
+        if declared - where:
             doubt = "" if where == support else "its template arguments could not be worked out"
             subject = f"{name}<{', '.join(spelled)}>"
-            yield Requirement("name", subject, wording.of_name(where, names.target), declared & ~where, doubt)
+            yield Requirement(Cause.NAME, subject, wording.of_name(where, names.target), declared - where, doubt)
             return

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kbuild.analysis.detect import asm, asm_sites, ptx_needs
-from kbuild.analysis.findings import Requirement
+from kbuild.analysis.findings import Cause, Requirement
 from kbuild.analysis.preprocess.directives import Event, Pass, Place
-from kbuild.cuda import catalog, releases, targets, wording
+from kbuild.cuda import catalog, targets, wording
 
-MISSING_HEADER = "unseen"
 _BELOW = "sm_50"
 
 
@@ -17,17 +16,17 @@ def _of_header(header: Event, run: Pass) -> Iterator[Requirement]:
     name, place, doubt = header
     available, shipped = targets.available(run.target), catalog.shipped(name)
     subject, holder = f"<{name}>", catalog.holding(name.removeprefix("cccl/"))
-    if available & ~shipped:
+    if available - shipped:
         reason = wording.availability(shipped, available)
-        yield Requirement("header", subject, reason, available & ~shipped, doubt, place.location)
+        yield Requirement(Cause.HEADER, subject, reason, available - shipped, doubt, place.location)
     if holder and (refusing := available & holder.refusing(name.removeprefix("cccl/"), run.settings.dialect)):
-        reason = f"needs a newer dialect than {run.settings.dialect} in CUDA {releases.describe(refusing)}"
+        reason = f"needs a newer dialect than {run.settings.dialect} in CUDA {refusing}"
         if excuse := next((macro for macro in run.environment.own if "IGNORE_DEPRECATED" in macro), None):
             doubt = doubt or f"{excuse} may excuse that"
-        yield Requirement("header", subject, reason, refusing, doubt, place.location)
+        yield Requirement(Cause.HEADER, subject, reason, refusing, doubt, place.location)
     if holder and targets.is_below_range(run.target) and (refusing := available & holder.refusing(name, _BELOW)):
         doubt = f"{run.target} is below the tables' range"
-        yield Requirement("header", subject, "may need a newer target", refusing, doubt, place.location)
+        yield Requirement(Cause.HEADER, subject, "may need a newer target", refusing, doubt, place.location)
 
 
 def requirements(run: Pass) -> Iterator[Requirement]:
@@ -35,15 +34,17 @@ def requirements(run: Pass) -> Iterator[Requirement]:
     for header in run.toolkit_headers:
         yield from _of_header(header, run)
     for message, place, doubt in run.errors:
-        yield Requirement("error", f"#error {message[:200]}", "stops the build", available, doubt, place.location)
+        yield Requirement(Cause.ERROR, f"#error {message[:200]}", "stops the build", available, doubt, place.location)
     for (name, place, doubt), where in run.bad_calls:
-        yield Requirement("name", name, wording.availability(~where, available), where, doubt, place.location)
+        yield Requirement(
+            Cause.NAME, name, wording.availability(available - where, available), where, doubt, place.location
+        )
     for name, place, _ in run.missing_headers:
         doubt = "it may hold anything; add its folder to the include folders"
-        yield Requirement(MISSING_HEADER, name, "was not found", available, doubt, place.location)
+        yield Requirement(Cause.MISSING_HEADER, name, "was not found", available, doubt, place.location)
     for _, place, doubt in run.skipped_headers:
         yield Requirement(
-            "header", "this header", "may be included, and holds device code", available, doubt, place.location
+            Cause.HEADER, "this header", "may be included, and holds device code", available, doubt, place.location
         )
     for file, start, end, context in run.passed_over:
         for block in asm.find(file.code, start, end):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from kbuild.analysis.detect.sites import Claim, Site, Unit, When, fixed
-from kbuild.analysis.findings import Requirement
-from kbuild.analysis.reach import syntax
+from kbuild.analysis import syntax
+from kbuild.analysis.detect.sites import Claim, Site, View, When, fixed
+from kbuild.analysis.findings import Cause, Requirement
 from kbuild.analysis.reach.definitions import Definition, Kind
 from kbuild.cuda import names, types, wording
 
@@ -41,64 +41,64 @@ def _arguments(text: str, paren: int) -> list[str]:
     return syntax.split_arguments(text[paren + 1 : syntax.closing(text, paren)])
 
 
-def _claim(unit: Unit, name: str, subject: str, position: int, length: int, doubt: str = "") -> Claim:
-    support = names.features(unit.run.target)[name]
-    reason = wording.of_name(support, unit.run.target)
-    return Claim(position, length, Requirement("name", subject, reason, unit.names.available & ~support, doubt))
+def _claim(view: View, name: str, subject: str, position: int, length: int, doubt: str = "") -> Claim:
+    support = names.features(view.run.target)[name]
+    reason = wording.of_name(support, view.run.target)
+    return Claim(position, length, Requirement(Cause.NAME, subject, reason, view.names.available - support, doubt))
 
 
-def _of_attribute(unit: Unit, name: str, position: int) -> Iterator[Site]:
+def _of_attribute(view: View, name: str, position: int) -> Iterator[Site]:
     word, _, count = name.partition("/")
-    claim = _claim(unit, name, f"{word} with {count} arguments", position, len(word))
-    arguments = _arguments(unit.expansion.text, unit.expansion.text.index("(", position))
-    holder = unit.outline.at(syntax.skip_space(unit.text, position))
+    claim = _claim(view, name, f"{word} with {count} arguments", position, len(word))
+    arguments = _arguments(view.expansion.text, view.expansion.text.index("(", position))
+    holder = view.outline.at(syntax.skip_space(view.text, position))
     # On a template, one whose arguments are not plain numbers may be judged only with an instantiation.
     if holder and holder.kind is Kind.FUNCTION and not all(map(str.isdigit, arguments)):
         yield fixed(holder.body, When.DEFINED, claim, name)
         claim = claim._replace(
-            requirement=claim.requirement._replace(fails_on=unit.names.available & ~unit.names.presence(word).declared)
+            requirement=claim.requirement._replace(fails_on=view.names.available - view.names.presence(word).declared)
         )
     yield from [fixed(position, When.PARSED, claim)] if claim.requirement.fails_on else ()
 
 
-def _of_operators(unit: Unit, name: str, function: Definition) -> Iterator[Site]:
-    kind, text = name.removesuffix(_OPERATORS), unit.text
+def _of_operators(view: View, name: str, function: Definition) -> Iterator[Site]:
+    kind, text = name.removesuffix(_OPERATORS), view.text
     has_own = any(
-        kind.lstrip("_") in one.signature for at in unit.outline.occurrences("operator") if (one := unit.outline.at(at))
+        kind.lstrip("_") in one.signature for at in view.outline.occurrences("operator") if (one := view.outline.at(at))
     )
     for operator in _OPERATOR.finditer(text, function.body, function.end):
-        left = unit.scope_at(operator.start()).type_of(
+        left = view.scope_at(operator.start()).type_of(
             text[syntax.postfix_before(text, operator.start()) : operator.start()]
         )
         if left and left.plain.name == kind and not left.is_pointer:
             # A scalar may be converted to float, so only for a pair is the lack certain to matter.
             doubt = "" if kind.endswith("2") and not has_own else "another operator may serve"
-            claim = _claim(unit, name, f"arithmetic on {kind}", operator.start(1), 1, doubt)
+            claim = _claim(view, name, f"arithmetic on {kind}", operator.start(1), 1, doubt)
             yield fixed(operator.start(1), When.INSTANTIATED, claim, name)
 
 
-def find(unit: Unit) -> Iterator[Site]:
+def find(view: View) -> Iterator[Site]:
     searched = set()
-    for part, start in unit.expansion.placed_blocks():
-        if (key := (uses, unit.run.target)) not in part.summaries:
-            part.summaries[key] = sorted(uses(part.text, unit.run.target))
+    for part, start in view.expansion.placed_blocks():
+        if (key := (uses, view.run.target)) not in part.summaries:
+            part.summaries[key] = sorted(uses(part.text, view.run.target))
         for offset, name in part.summaries[key]:
             position = start + offset
-            if not unit.run.releases & ~names.features(unit.run.target)[name] or unit.text[position] == " ":
+            if not view.releases - names.features(view.run.target)[name] or view.text[position] == " ":
                 continue
             if name[0] == '"':
-                claim = _claim(unit, name, f"the asm constraint {name}", position, len(name))
-                yield from [fixed(position, When.INSTANTIATED, claim, name)] if unit.text[position] == '"' else ()
-            elif unit.text[position] == syntax.HIDDEN:
-                yield from _of_attribute(unit, name, position) if name[-1].isdigit() and "/" in name else ()
+                claim = _claim(view, name, f"the asm constraint {name}", position, len(name))
+                yield from [fixed(position, When.INSTANTIATED, claim, name)] if view.text[position] == '"' else ()
+            elif view.text[position] == syntax.HIDDEN:
+                yield from _of_attribute(view, name, position) if name[-1].isdigit() and "/" in name else ()
             elif (
-                (holder := unit.outline.at(position)) and unit.runs_on_device(holder) and (holder, name) not in searched
+                (holder := view.outline.at(position)) and view.runs_on_device(holder) and (holder, name) not in searched
             ):
                 searched.add((holder, name))
                 if name.endswith(_OPERATORS):
-                    yield from _of_operators(unit, name, holder)
-                elif not unit.outline.named(name):
+                    yield from _of_operators(view, name, holder)
+                elif not view.outline.named(name):
                     claim = _claim(
-                        unit, name, f"{name} in device code", position, len(name), "it may only be named there"
+                        view, name, f"{name} in device code", position, len(name), "it may only be named there"
                     )
                     yield fixed(max(position, holder.body), When.EMITTED, claim)

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kbuild.analysis.detect.sites import Unit
+from kbuild.analysis.detect.sites import View
 from kbuild.analysis.findings import Lint, Requirement
 from kbuild.analysis.preprocess import environment
-from kbuild.analysis.preprocess.conditions import Outcome
+from kbuild.analysis.preprocess.conditions import Truth
 from kbuild.analysis.preprocess.directives import Pass, Place
 from kbuild.analysis.reach.definitions import Definition, Kind
 from kbuild.cuda import releases, targets
@@ -57,8 +57,8 @@ def _impossible_comparisons(directive: str) -> list[tuple[str, int]]:
     return [(name, number) for name, number in compared if number > 1 and not _ENCODINGS[name].is_possible(number)]
 
 
-def _impossible_versions(place: Place, outcome: Outcome, run: Pass) -> Iterator[Lint]:
-    if not any(macro and name in _ENCODINGS and name not in run.environment.own for name, macro in outcome.consulted):
+def _impossible_versions(place: Place, truth: Truth, run: Pass) -> Iterator[Lint]:
+    if not any(macro and name in _ENCODINGS and name not in run.environment.own for name, macro in truth.consulted):
         return
     for name, number in _impossible_comparisons(place.file.code[place.start : place.end]):
         message = f"{name} is never {number}, so this guard does not test what it seems to"
@@ -66,16 +66,17 @@ def _impossible_versions(place: Place, outcome: Outcome, run: Pass) -> Iterator[
 
 
 def of_conditions(run: Pass) -> Iterator[Lint]:
-    for place, outcome, doubt in run.tests:
-        yield from _impossible_versions(place, outcome, run) if outcome.is_versioned else ()
-        if outcome.misjudged_on & run.releases:
-            wrong = outcome.misjudged_on & ~(1 << len(releases.known()) - 1)
-            where = f"CUDA {releases.describe(outcome.misjudged_on)}" if wrong else "the next major release"
+    for place, truth, doubt in run.tests:
+        if truth.is_versioned:
+            yield from _impossible_versions(place, truth, run)
+        if truth.misjudged_on & run.releases:
+            wrong = truth.misjudged_on.before(releases.known()[-1])
+            where = f"CUDA {truth.misjudged_on}" if wrong else "the next major release"
             message = f"this guard tests the major and the minor version apart, so it is wrong on {where}"
             fix = "compare one number, as in `__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1203`"
             yield Lint("guard-major-minor", message, fix, place.location)
-        for name in sorted(outcome.zeroed) if not doubt else ():
-            if _LOOKS_LIKE_A_VERSION.fullmatch(name) and dict(outcome.consulted).get(name) is None:
+        for name in sorted(truth.zeroed) if not doubt else ():
+            if _LOOKS_LIKE_A_VERSION.fullmatch(name) and dict(truth.consulted).get(name) is None:
                 home = environment.home_of(name)
                 fix = f"include <{home}> first" if home else "use CUDART_VERSION, __CUDACC_VER_MAJOR__ or __CUDA_ARCH__"
                 message = f"{name} is not defined here, so this guard compares 0 on every release"
@@ -88,17 +89,17 @@ def too_wide(requirement: Requirement, guard: Place) -> Lint:
     return Lint("guard-arch-too-wide", message, fix, guard.location)
 
 
-def _functions(unit: Unit, name: str) -> list[Definition]:
-    return [one for one in unit.outline.named(name) if one.kind is Kind.FUNCTION]
+def _functions(view: View, name: str) -> list[Definition]:
+    return [one for one in view.outline.named(name) if one.kind is Kind.FUNCTION]
 
 
-def _does_something(function: Definition, unit: Unit, depth: int = 0) -> bool:
-    body = unit.text[function.body : function.end]
+def _does_something(function: Definition, view: View, depth: int = 0) -> bool:
+    body = view.text[function.body : function.end]
     if depth > 4 or _EFFECT.search(re.sub(r"\bfor\s*\([^()]*\)", "", body)):
         return True
     for name in set(_STATEMENT_CALL.findall(body)) - _NO_EFFECT:
-        callees = _functions(unit, name)
-        if not callees or any(_does_something(callee, unit, depth + 1) for callee in callees):
+        callees = _functions(view, name)
+        if not callees or any(_does_something(callee, view, depth + 1) for callee in callees):
             return True
     return False
 
@@ -106,8 +107,8 @@ def _does_something(function: Definition, unit: Unit, depth: int = 0) -> bool:
 def _siblings(run: Pass) -> dict[str, tuple[Place, str]]:
     """The other chips whose own macro a guard tests, each with the first such guard."""
     found: dict[str, tuple[Place, str]] = {}
-    for place, outcome, _ in run.tests:
-        for name, macro in outcome.consulted:
+    for place, truth, _ in run.tests:
+        for name, macro in truth.consulted:
             chip = _ONE_CHIP.fullmatch(name) if macro is None else None
             if name == "__CUDA_ARCH_SPECIFIC__":
                 chip = re.search(r"==\s*(\d+)0\b", place.file.code[place.start : place.end])
@@ -116,7 +117,7 @@ def _siblings(run: Pass) -> dict[str, tuple[Place, str]]:
     return found
 
 
-def emptied_kernels(run: Pass, look: Callable[[str], Unit]) -> Iterator[Lint]:
+def emptied_kernels(run: Pass, look: Callable[[str], View]) -> Iterator[Lint]:
     """`look` gives the unit as some target sees it."""
     siblings = _siblings(run)
     if not siblings:

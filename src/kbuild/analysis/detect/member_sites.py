@@ -6,10 +6,11 @@ import functools
 import re
 from collections.abc import Iterable, Iterator
 
+from kbuild.analysis import syntax
 from kbuild.analysis.detect import provenance
-from kbuild.analysis.detect.sites import Arrival, Claim, Site, Unit, When
-from kbuild.analysis.findings import Requirement
-from kbuild.analysis.reach import calls, syntax
+from kbuild.analysis.detect.sites import Arrival, Claim, Site, View, When
+from kbuild.analysis.findings import Cause, Requirement
+from kbuild.analysis.reach import calls
 from kbuild.analysis.reach.calls import Use
 from kbuild.analysis.reach.scope import Scope
 from kbuild.analysis.reach.typeset import Type
@@ -29,12 +30,12 @@ def _declaring(kind: Type | None, member: str, scope: Scope) -> Type | None:
     return _declaring(inner.type(bases[0], in_base_list=True), member, inner) if len(bases) == 1 else None
 
 
-def _entry(use: Use, scope: Scope, unit: Unit) -> tuple[bool, str]:
+def _entry(use: Use, scope: Scope, view: View) -> tuple[bool, str]:
     """Whether the object's type is known, and the member with as much of the way to it as is known."""
     path = f".{use.name}"
     while True:
         kind = _declaring(calls.object_of(use, scope), use.name, scope)
-        if kind and (kind.definition or kind.is_built_in or unit.names.has(kind.name)):
+        if kind and (kind.definition or kind.is_built_in or view.names.has(kind.name)):
             # One of the unit's classes may hold one of the toolkit's where we could not follow.
             is_known = not kind.definition or path.count(".") == 1
             return is_known, path if kind.definition else kind.name + path
@@ -44,9 +45,9 @@ def _entry(use: Use, scope: Scope, unit: Unit) -> tuple[bool, str]:
         use, path = Use(outer[3], outer[2], outer[1]), f".{outer[3]}{path}"
 
 
-def _claims(unit: Unit, use: Use, position: int, arrival: Arrival) -> Iterator[Claim]:
-    names, scope = unit.names, arrival.scope
-    is_known, path = _entry(use, scope, unit)
+def _claims(view: View, use: Use, position: int, arrival: Arrival) -> Iterator[Claim]:
+    names, scope = view.names, arrival.scope
+    is_known, path = _entry(use, scope, view)
     entries = [
         name
         for name in names.members[use.name]
@@ -54,25 +55,25 @@ def _claims(unit: Unit, use: Use, position: int, arrival: Arrival) -> Iterator[C
     ]
     if entries and not is_known:
         records = re.compile("|".join(sorted({rf"\b{name.partition('.')[0]}\b" for name in entries})))
-        statement = unit.text[unit.program.statements.start_of(unit.outline.braces.open_at(position)) : position]
+        statement = view.text[view.program.statements.start_of(view.outline.braces.open_at(position)) : position]
         entries = entries if provenance.may_involve(use.holder or statement, records, scope) else []
     for entry in entries[:1]:
         support = names.member(entry)
         doubt = "" if is_known else "the type of the object could not be worked out"
         requirement = Requirement(
-            "name", entry, wording.of_name(support, names.target), names.available & ~support, doubt
+            Cause.NAME, entry, wording.of_name(support, names.target), names.available - support, doubt
         )
         yield Claim(position, len(use.name), requirement)
 
 
-def find(unit: Unit, suspects: Iterable[str]) -> Iterator[Site]:
-    names = unit.names
+def find(view: View, suspects: Iterable[str]) -> Iterator[Site]:
+    names = view.names
     for word in sorted({name.rpartition(".")[2] for name in suspects}):
-        risk = union(names.available & ~names.member(name) for name in names.members[word])
-        for position in unit.outline.occurrences(word) if risk & unit.run.releases else ():
-            if unit.text[max(position - 8, 0) : position].rstrip().endswith((".", "->")):
-                use = calls.use_at(unit.text, position, word)
-                claims = functools.partial(_claims, unit, use, position)
+        risk = union(names.available - names.member(name) for name in names.members[word])
+        for position in view.outline.occurrences(word) if risk & view.releases else ():
+            if view.text[max(position - 8, 0) : position].rstrip().endswith((".", "->")):
+                use = calls.use_at(view.text, position, word)
+                claims = functools.partial(_claims, view, use, position)
                 # Most are plainly some other type's, and need no walk to the templates that they stand in.
-                if use.arguments is None and any(claims(Arrival(unit.scope_at(position)))):
+                if use.arguments is None and any(claims(Arrival(view.scope_at(position)))):
                     yield Site(position, When.INSTANTIATED, risk, claims)

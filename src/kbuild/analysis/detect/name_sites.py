@@ -7,18 +7,18 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Set
 
 from kbuild.analysis.detect import call_sites
-from kbuild.analysis.detect.call_sites import Call
-from kbuild.analysis.detect.sites import Arrival, Claim, Site, Unit, When, fixed
-from kbuild.analysis.findings import Requirement
+from kbuild.analysis.detect.call_sites import ToolkitCall
+from kbuild.analysis.detect.sites import Arrival, Claim, Site, View, When, fixed
+from kbuild.analysis.findings import Cause, Requirement
 from kbuild.analysis.reach import calls, namespaces
 from kbuild.analysis.reach.calls import Use
 from kbuild.analysis.reach.definitions import CALLABLE, Definition, Kind
 from kbuild.analysis.reach.scope import Scope
-from kbuild.analysis.reach.statements import Form
+from kbuild.analysis.reach.statements import Construct
 from kbuild.analysis.settings import Deprecations
-from kbuild.analysis.source import words
-from kbuild.cuda import releases, wording
+from kbuild.cuda import wording
 from kbuild.cuda.releases import union
+from kbuild.sources.text import words
 
 _INLINE = {"inline", "__inline__", "__forceinline__", "static", "constexpr", "__host__"}
 _QUALIFIED = re.compile(r"\s*::\s*([\w$]+)")
@@ -29,8 +29,8 @@ _DECLARES_ANYTHING = re.compile(r"[\s*&]*[A-Za-z_$]")
 class _Occurrence:
     """One place that names one of the toolkit's names."""
 
-    def __init__(self, unit: Unit, name: str, use: Use, scope: Scope, doubt: str) -> None:
-        self._unit, self._names = unit, unit.names
+    def __init__(self, view: View, name: str, use: Use, scope: Scope, doubt: str) -> None:
+        self._view, self._names = view, view.names
         self._name, self._use, self._scope = name, use, scope
         self._doubt = doubt
         self._position, self._holder = scope.position - 1, scope.definition
@@ -40,8 +40,8 @@ class _Occurrence:
         return Claim(self._position, len(self._use.name), requirement._replace(doubt=requirement.doubt or self._doubt))
 
     def _lambdas(self) -> list[str]:
-        around = self._unit.program.statements.around(self._holder, self._position) if self._is_code else ()
-        return [self._unit.text[slice(*one.header)] for one in around if one.form is Form.LAMBDA]
+        around = self._view.program.statements.around(self._holder, self._position) if self._is_code else ()
+        return [self._view.text[slice(*one.header)] for one in around if one.form is Construct.LAMBDA]
 
     def _when(self) -> When:
         """nvcc reads a template's body only to instantiate it, and its declaration at once, calls aside."""
@@ -62,41 +62,41 @@ class _Occurrence:
         declared, surely, maybe = names.presence(name)
         if names.differs_below(name):
             doubt = f"{names.target} is below the tables' range"
-            yield Requirement("name", name, "may not exist", names.available, doubt)
+            yield Requirement(Cause.NAME, name, "may not exist", names.available, doubt)
             return
-        yield Requirement("name", name, wording.of_name(declared, names.target), names.available & ~declared)
-        if unseen := declared & ~surely:
-            reason = f"is not declared by these includes in CUDA {releases.describe(unseen)}"
+        yield Requirement(Cause.NAME, name, wording.of_name(declared, names.target), names.available - declared)
+        if unseen := declared - surely:
+            reason = f"is not declared by these includes in CUDA {unseen}"
             home = names.home(name, unseen)
             reason += f"; include <{home}>" if "__" not in home and "detail" not in home else ""
-            yield Requirement("name", name, reason, declared & ~maybe)
+            yield Requirement(Cause.NAME, name, reason, declared - maybe)
             yield Requirement(
-                "name", name, reason, maybe & ~surely, "it may be declared there in part, or under a condition"
+                Cause.NAME, name, reason, maybe - surely, "it may be declared there in part, or under a condition"
             )
 
     def _deprecation(self) -> Requirement:
         """The device pass reports only what device functions declare and call; the rest is the host compiler's."""
-        unit, use = self._unit, self._use
+        view, use = self._view, self._use
         where = self._names.deprecated(self._name) & self._names.presence(self._name).maybe
         declares = (
-            _DECLARES_ANYTHING.match(unit.text, use.end)
-            and unit.program.variables.open_parenthesis(self._position) is None
+            _DECLARES_ANYTHING.match(view.text, use.end)
+            and view.program.variables.open_parenthesis(self._position) is None
         )
-        is_reported = self._is_code and unit.runs_on_device(self._holder) and (declares or use.arguments is not None)
-        is_fatal = unit.run.settings.deprecations is Deprecations.FAIL and not unit.run.tunes_diagnostics
-        is_silenced = any("DEPRECAT" in name for name in unit.run.environment.own)
+        is_reported = self._is_code and view.runs_on_device(self._holder) and (declares or use.arguments is not None)
+        is_fatal = view.run.settings.deprecations is Deprecations.FAIL and not view.run.tunes_diagnostics
+        is_silenced = any("DEPRECAT" in name for name in view.run.environment.own)
         doubt = (
             "" if is_reported and is_fatal and not is_silenced else "the warning may not be given, or not be an error"
         )
-        reason = f"is deprecated in CUDA {releases.describe(where)}, and warnings are errors"
-        return Requirement("name", self._name, reason, where, doubt)
+        reason = f"is deprecated in CUDA {where}, and warnings are errors"
+        return Requirement(Cause.NAME, self._name, reason, where, doubt)
 
-    def _of_call(self, judge: Callable[[Call], Iterable[Requirement]], arrival: Arrival) -> Iterator[Claim]:
-        return map(self._claim, judge(Call(self._name, self._use.arguments or (), arrival.scope, self._names)))
+    def _of_call(self, judge: Callable[[ToolkitCall], Iterable[Requirement]], arrival: Arrival) -> Iterator[Claim]:
+        return map(self._claim, judge(ToolkitCall(self._name, self._use.arguments or (), arrival.scope, self._names)))
 
     def _of_template(self, arrival: Arrival) -> Iterator[Claim]:
         arguments = arrival.scope.arguments(self._use.template_arguments or "")
-        makes_object = self._is_code and _DECLARES.match(self._unit.text, self._use.end)
+        makes_object = self._is_code and _DECLARES.match(self._view.text, self._use.end)
         for found in call_sites.of_specialisation(self._name, arguments, self._names):
             yield self._claim(
                 found if makes_object else found._replace(doubt=found.doubt or "it may never be instantiated")
@@ -109,28 +109,28 @@ class _Occurrence:
 
     def _call_sites(self) -> Iterator[Site]:
         judged = functools.partial(functools.partial, self._of_call)
-        yield from self._depending_on_types(self._when_called(), judged(Call.to_resolve))
+        yield from self._depending_on_types(self._when_called(), judged(ToolkitCall.to_resolve))
         if not self._is_code:
             return
-        specifiers = self._unit.program.specifiers(self._holder, thoroughly=True)
-        if self._unit.runs_on_device(self._holder) or any("__device__" in header for header in self._lambdas()):
+        specifiers = self._view.program.specifiers(self._holder, thoroughly=True)
+        if self._view.runs_on_device(self._holder) or any("__device__" in header for header in self._lambdas()):
             # nvcc looks at the calls of every device function that is visible outside the unit.
             is_visible = not (
                 specifiers & _INLINE or self._holder.record or self._holder.is_anonymous or self._lambdas()
             )
             yield from self._depending_on_types(
                 When.INSTANTIATED if is_visible and not self._holder.is_generic else When.EMITTED,
-                judged(Call.on_device),
+                judged(ToolkitCall.on_device),
             )
         else:
-            yield from self._depending_on_types(When.DEPENDENT, judged(Call.on_host))
+            yield from self._depending_on_types(When.DEPENDENT, judged(ToolkitCall.on_host))
 
     def sites(self) -> Iterator[Site]:
         names, name, use = self._names, self._name, self._use
         if use.arguments is not None and any("auto" in header for header in self._lambdas()):
             self._doubt = self._doubt or "it is called in a generic lambda"
         requirements = list(self._absence())
-        if self._unit.run.settings.deprecations is not Deprecations.PASS:
+        if self._view.run.settings.deprecations is not Deprecations.PASS:
             requirements.append(self._deprecation())
         for requirement in requirements:
             if requirement.fails_on:
@@ -141,15 +141,15 @@ class _Occurrence:
             return
         forms = [form for form in names.forms(name) if len(form.types) == len(use.arguments)]
         limits = (
-            self._unit.run.releases & ~(form.resolves & form.on_device & form.on_host) or form.differs_below
+            self._view.releases - (form.resolves & form.on_device & form.on_host) or form.differs_below
             for form in forms
         )
         if use.template_arguments is None and any(limits):
             yield from self._call_sites()
         support = names.assembles(name, len(use.arguments))
-        if failing := names.presence(name).maybe & ~support:
+        if failing := names.presence(name).maybe - support:
             requirement = Requirement(
-                "name", name, wording.of_name(support & names.presence(name).maybe, names.target), failing
+                Cause.NAME, name, wording.of_name(support & names.presence(name).maybe, names.target), failing
             )
             yield fixed(self._position, When.EMITTED, self._claim(requirement), requirement)
 
@@ -169,15 +169,15 @@ def _is_own(use: Use, scope: Scope) -> bool:
     )
 
 
-def _meaning(use: Use, scope: Scope, unit: Unit) -> str | None:
+def _meaning(use: Use, scope: Scope, view: View) -> str | None:
     """The toolkit's name that this use means, if it means one."""
     if use.joint in (".", "->") or "<" in use.holder or "(" in use.holder:
         return None
     # A plain word that is neither called nor a template is more likely the name of some variable.
-    is_applied = use.arguments is not None or use.template_arguments is not None or unit.text.startswith("{", use.end)
-    if not use.holder and unit.names.has(use.name):
+    is_applied = use.arguments is not None or use.template_arguments is not None or view.text.startswith("{", use.end)
+    if not use.holder and view.names.has(use.name):
         return use.name if is_applied or not (use.name.isalpha() and use.name.islower()) else None
-    spaces, path = unit.program.namespaces, namespaces.path_of(use.holder)
+    spaces, path = view.program.namespaces, namespaces.path_of(use.holder)
     here = spaces.of(scope.definition)
     if path[:1] == ("std",) and here[:1] != ("cuda",):
         return None
@@ -186,24 +186,24 @@ def _meaning(use: Use, scope: Scope, unit: Unit) -> str | None:
     else:
         prefixes = spaces.opened(here, scope.position) if is_applied or use.name[0].isupper() else []
         prefixes = [] if ("std",) in prefixes and use.name.islower() else prefixes
-    meanings = {name for prefix in prefixes if unit.names.has(name := "::".join((*prefix, use.name)))}
+    meanings = {name for prefix in prefixes if view.names.has(name := "::".join((*prefix, use.name)))}
     return meanings.pop() if len(meanings) == 1 else None
 
 
-def _doubt_about(name: str, use: Use, unit: Unit) -> str:
-    environment = unit.run.environment
-    if switch := next((one for one in sorted(unit.names.switches(name)) if environment.own.get(one)), None):
+def _doubt_about(name: str, use: Use, view: View) -> str:
+    environment = view.run.environment
+    if switch := next((one for one in sorted(view.names.switches(name)) if environment.own.get(one)), None):
         return f"{switch} changes what its header declares"
     if "::" not in name and environment.missing:
         return f"{environment.missing[0]} was not found, and may declare it"
-    if use.name in environment.tainted or ("::" not in name and use.name in unit.hidden_words):
+    if use.name in environment.tainted or ("::" not in name and use.name in view.hidden_words):
         return "a branch of an `#if` that could not be evaluated may declare it"
     return "it may be another namespace's function" if "::" in name and not use.joint and use.name.islower() else ""
 
 
-def _redefinition(definition: Definition, unit: Unit) -> Iterator[Site]:
+def _redefinition(definition: Definition, view: View) -> Iterator[Site]:
     """A stand-in for something that newer toolkits define themselves."""
-    name, names = definition.name, unit.names
+    name, names = definition.name, view.names
     if (
         definition.namespace
         or definition.record
@@ -212,9 +212,9 @@ def _redefinition(definition: Definition, unit: Unit) -> Iterator[Site]:
         or definition.template is not None
     ):
         return
-    clash, doubt = names.presence(name).surely & unit.names.sight.of_homes(names.sight.homes(name)).surely, ""
+    clash, doubt = names.presence(name).surely & view.names.sight.of_homes(names.sight.homes(name)).surely, ""
     if definition.kind is Kind.FUNCTION and "__device__" in definition.specifiers:
-        scope = unit.scope_at(definition.name_at)
+        scope = view.scope_at(definition.name_at)
         kinds = [call_sites.resolved(scope.type(parameter.type), names) for parameter in definition.parameters]
         forms = [
             form for form in names.forms(name) if call_sites.parameter_types(form, names) == kinds and None not in kinds
@@ -226,35 +226,35 @@ def _redefinition(definition: Definition, unit: Unit) -> Iterator[Site]:
     elif definition.kind is not Kind.RECORD or names.meaning(name) not in ("struct", "class"):
         return
     if clash:
-        reason = f"is defined here, and by the toolkit too in CUDA {releases.describe(clash)}"
-        claim = Claim(definition.name_at, len(name), Requirement("name", name, reason, clash, doubt))
+        reason = f"is defined here, and by the toolkit too in CUDA {clash}"
+        claim = Claim(definition.name_at, len(name), Requirement(Cause.NAME, name, reason, clash, doubt))
         yield fixed(definition.name_at, When.PARSED, claim)
 
 
-def _positions(unit: Unit, suspects: Set[str]) -> Iterator[tuple[int, str]]:
+def _positions(view: View, suspects: Set[str]) -> Iterator[tuple[int, str]]:
     """Words such as `size` are everywhere, so a qualified name is looked for behind the toolkit's namespaces."""
-    spaces = unit.program.namespaces
+    spaces = view.program.namespaces
     plain = {name for name in suspects if "::" not in name}
     qualified = {name.rpartition("::")[2] for name in suspects - plain}
     for word in sorted(plain | qualified if qualified and spaces.opens_toolkit else plain):
-        yield from ((position, word) for position in unit.outline.occurrences(word))
+        yield from ((position, word) for position in view.outline.occurrences(word))
     for root in (*namespaces.EXTERNAL[1:], *spaces.aliases) if qualified and not spaces.opens_toolkit else ():
-        for position in unit.outline.occurrences(root):
+        for position in view.outline.occurrences(root):
             position += len(root)
-            while step := _QUALIFIED.match(unit.text, position):
+            while step := _QUALIFIED.match(view.text, position):
                 yield from [(step.start(1), step[1])] if step[1] in qualified else ()
                 position = step.end()
 
 
-def find(unit: Unit, suspects: Set[str]) -> Iterator[Site]:
-    for position, word in _positions(unit, suspects):
-        if word in unit.run.environment.own or unit.text[position - 1] == ".":
+def find(view: View, suspects: Set[str]) -> Iterator[Site]:
+    for position, word in _positions(view, suspects):
+        if word in view.run.environment.own or view.text[position - 1] == ".":
             continue
-        use, scope = calls.use_at(unit.text, position, word), unit.scope_at(position + 1)
-        name = _meaning(use, scope, unit)
+        use, scope = calls.use_at(view.text, position, word), view.scope_at(position + 1)
+        name = _meaning(use, scope, view)
         if name is None or name not in suspects:
             continue
         if scope.definition.name_at == position and scope.definition.kind is not Kind.USING:
-            yield from _redefinition(scope.definition, unit)
+            yield from _redefinition(scope.definition, view)
         elif not _is_own(use, scope):
-            yield from _Occurrence(unit, name, use, scope, _doubt_about(name, use, unit)).sites()
+            yield from _Occurrence(view, name, use, scope, _doubt_about(name, use, view)).sites()

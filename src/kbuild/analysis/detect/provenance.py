@@ -7,7 +7,7 @@ import re
 from kbuild.analysis.reach.definitions import Kind
 from kbuild.analysis.reach.scope import Scope
 from kbuild.analysis.reach.typeset import Type
-from kbuild.analysis.source import words
+from kbuild.sources.text import words
 
 _MOST_WORDS = 400
 

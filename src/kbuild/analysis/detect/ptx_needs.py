@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from kbuild.cuda import instructions, ptx, releases, targets, wording
-from kbuild.cuda.ptx import Form, Statement
+from kbuild.cuda.ptx import Form, PtxStatement
 from kbuild.cuda.releases import Release, ReleaseSet
 
 _SPECIAL_REGISTER = re.compile(r"%[a-z]\w+")
@@ -25,6 +25,7 @@ class Need(NamedTuple):
     doubt: str = ""
     isa: str = ""
     chip_specific: bool = False  # only `a` or `f` targets have it
+    mnemonic: str = ""
 
 
 def _of_form(form: Form, subject: str, offset: int, target: str, version: Release | None) -> Iterator[Need]:
@@ -35,7 +36,7 @@ def _of_form(form: Form, subject: str, offset: int, target: str, version: Releas
         yield Need(offset, len(subject), subject, available, "may not assemble", doubt)
         return
     sure = [limit for limit in limits if limit.certain and limit.rule]
-    support = functools.reduce(int.__and__, (limit.releases for limit in sure), available)
+    support = available & releases.intersection(limit.releases for limit in sure)
     rules = [limit.rule for limit in sure if limit.rule]
     isa = max((releases.named(rule.isa) for rule in rules if rule.isa), default=None)
     having = instructions.targets_with(form)
@@ -43,18 +44,16 @@ def _of_form(form: Form, subject: str, offset: int, target: str, version: Releas
         reason = f"needs PTX ISA {isa}, and the file says .version {version}"
         yield Need(offset, len(subject), subject, available, reason, isa=str(isa))
         return
-    narrowest = min(
-        sure, key=lambda limit: (limit.releases.bit_count(), not (limit.rule and limit.rule.isa)), default=None
-    )
+    narrowest = min(sure, key=lambda limit: (len(limit.releases), not (limit.rule and limit.rule.isa)), default=None)
     feature = narrowest.rule.feature if narrowest and narrowest.rule else ""
     reason = wording.instruction(support, target, having, isa, feature if feature not in subject else "")
     specific = all(name[-1] in "af" for name in having)
-    yield Need(offset, len(subject), subject, available & ~support, reason, "", str(isa or ""), specific)
+    yield Need(offset, len(subject), subject, available - support, reason, "", str(isa or ""), specific)
     for limit in limits:
-        if not limit.certain and limit.rule and support & ~limit.releases:
+        if not limit.certain and limit.rule and support - limit.releases:
             doubt = f"that holds only with {' and '.join(map(instructions.spell, limit.rule.when))}"
             reason = wording.instruction(limit.releases, target, having, None, "")
-            yield Need(offset, len(subject), subject, support & ~limit.releases, reason, doubt)
+            yield Need(offset, len(subject), subject, support - limit.releases, reason, doubt)
 
 
 def _spellings(mnemonic: str) -> list[str]:
@@ -74,7 +73,7 @@ def _spellings(mnemonic: str) -> list[str]:
 
 
 def _of_instruction(
-    statement: Statement, widths: Mapping[str, str], target: str, version: Release | None
+    statement: PtxStatement, widths: Mapping[str, str], target: str, version: Release | None
 ) -> list[Need]:
     def needs(mnemonic: str) -> list[Need]:
         form = ptx.form_of(statement._replace(mnemonic=mnemonic), instructions.names(), widths)
@@ -101,7 +100,8 @@ def _of_statements(text: str, widths: Mapping[str, str], target: str, version: R
             key = (statement.mnemonic, *(re.sub(r"(?<=[a-z])\d+", "", operand) for operand in statement.operands))
             if key not in seen or version is None:
                 seen.add(key)
-                yield from _of_instruction(statement, widths, target, version)
+                needs = _of_instruction(statement, widths, target, version)
+                yield from (need._replace(mnemonic=statement.mnemonic) for need in needs)
         for word in words:
             if word in table and word not in widths:
                 offset = max(text.find(word.partition(" ")[0], statement.offset), statement.offset)
@@ -119,14 +119,14 @@ def _of_asm(template: str, widths: tuple[tuple[str, str], ...], target: str) -> 
     return tuple(_of_statements(text, dict(widths), target, None))
 
 
-def _of_header(statement: Statement, version: Release | None, target: str) -> Iterator[Need]:
+def _of_header(statement: PtxStatement, version: Release | None, target: str) -> Iterator[Need]:
     available = targets.available(target)
     place = (statement.offset, len(statement.mnemonic))
     if version and statement.mnemonic.startswith(".version"):
         support = releases.set_of(release for release in releases.known() if releases.ptx_isa(release) >= version)
         reason = wording.instruction(support & available, target, (), version, "")
         if support:
-            yield Need(*place, f".version {version}", available & ~support, reason, isa=str(version))
+            yield Need(*place, f".version {version}", available - support, reason, isa=str(version))
         else:
             yield Need(*place, f".version {version}", available, "may not assemble", "it is newer than the tables")
     elif named := re.match(r"\.target\s+(sm_\d{2,3}[af]?)\b", statement.mnemonic):
@@ -136,8 +136,8 @@ def _of_header(statement: Statement, version: Release | None, target: str) -> It
         elif version and targets.is_known(named[1]) and version < (oldest := targets.oldest_isa(named[1])):
             yield Need(*place, named[0], available, f"needs .version {oldest} or newer, and the file says {version}")
         elif targets.is_known(named[1]):
-            first = releases.between(releases.members(targets.available(named[1]))[0])
-            yield Need(*place, named[0], available & ~first, wording.availability(first))
+            first = releases.between(targets.available(named[1]).oldest)
+            yield Need(*place, named[0], available - first, wording.availability(first))
 
 
 def of_module(text: str, target: str) -> Iterator[Need]:
@@ -149,8 +149,8 @@ def of_module(text: str, target: str) -> Iterator[Need]:
         yield from _of_header(statement, version, target)
     parsed = targets.parse(written)
     judged = written if parsed and parsed.number >= targets.OLDEST_MEASURED and targets.is_known(written) else target
-    available, gone = targets.available(target), ~targets.available(judged)
+    available, had_it = targets.available(target), targets.available(judged)
     for need in _of_statements(text, {}, judged, version or releases.ptx_isa(releases.known()[-1])):
         # A release that has dropped the file's own target judges as the last one that had it did.
-        last = 1 << targets.available(judged).bit_length() - 1
-        yield need._replace(fails_on=(need.fails_on | gone * bool(need.fails_on & last)) & available)
+        fails_on = need.fails_on | (available - had_it) if had_it.newest in need.fails_on else need.fails_on
+        yield need._replace(fails_on=fails_on & available)

@@ -10,16 +10,16 @@ import re
 from collections.abc import Callable, Set
 from typing import NamedTuple
 
+from kbuild.analysis import syntax
 from kbuild.analysis.detect import asm, asm_sites, assert_sites, feature_sites
 from kbuild.analysis.detect.sites import names_of
 from kbuild.analysis.preprocess.directives import Pass
 from kbuild.analysis.preprocess.expansion import Expansion
 from kbuild.analysis.preprocess.macros import Macro
-from kbuild.analysis.reach import syntax
 from kbuild.analysis.settings import Settings
-from kbuild.analysis.source import STRING, words
 from kbuild.cuda import names
 from kbuild.cuda.names import Names
+from kbuild.sources.text import STRING, words
 
 _FIRST_WORD = re.compile(r"[.:]")
 _ASM = re.compile(rf"asm(?:__)?\b(?:\s*(?:(?:__)?(?:volatile|inline)(?:__)?\s*)*\(\s*((?:{STRING}\s*)+)[:)])?")
@@ -54,7 +54,7 @@ def suspects(run: Pass, made_words: Set[str] = frozenset()) -> Suspects:
     found = {name for name in found if firsts[name] in present}
     return Suspects(
         {name for name in found if "." not in name and toolkit.risk(name) & run.releases},
-        {name for name in found if "." in name and run.releases & ~toolkit.member(name)},
+        {name for name in found if "." in name and run.releases - toolkit.member(name)},
     )
 
 
@@ -119,7 +119,5 @@ def needs_a_closer_look(run: Pass, expand: Callable[[], Expansion]) -> bool:
     if live.has_failing_assert and any(chunk.context.versioned for chunk in run.chunks):
         return True
     return any(
-        True
-        for _, name in feature_sites.uses(live.text, run.target)
-        if run.releases & ~names.features(run.target)[name]
+        True for _, name in feature_sites.uses(live.text, run.target) if run.releases - names.features(run.target)[name]
     )

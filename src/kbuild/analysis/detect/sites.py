@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from kbuild.analysis.findings import Requirement
+from kbuild.analysis.findings import Cause, Requirement
 from kbuild.analysis.preprocess.directives import Pass
 from kbuild.analysis.preprocess.expansion import Expansion
+from kbuild.analysis.preprocess.macros import Macro
 from kbuild.analysis.preprocess.predefined import Assumed, Opaque
 from kbuild.analysis.reach import evaluate
 from kbuild.analysis.reach.definitions import Definition, Kind
@@ -21,9 +22,9 @@ from kbuild.analysis.reach.relevance import SMALL_UNIT, Visit
 from kbuild.analysis.reach.scope import Scope, scope_at
 from kbuild.analysis.reach.walk import Walk
 from kbuild.analysis.settings import Deprecations
-from kbuild.analysis.source import words
 from kbuild.cuda import names
 from kbuild.cuda.releases import ReleaseSet, union
+from kbuild.sources.text import words
 
 
 class When(enum.Enum):
@@ -52,7 +53,7 @@ class Arrival(NamedTuple):
 class Site(NamedTuple):
     position: int
     when: When
-    risk: ReleaseSet  # all that its claims could rule out; 0 for one that is of interest anyway
+    risk: ReleaseSet  # all that its claims could rule out; none for one that is of interest anyway
     claims: Callable[[Arrival], Iterable[Claim]]
     key: object = None  # sites with one key say the same, so one certain witness is enough
 
@@ -73,12 +74,14 @@ def names_of(run: Pass) -> names.Names:
     return names.of(run.environment.sight, run.target, run.settings.deprecations is not Deprecations.PASS)
 
 
-class Unit:
+class View:
     """A pass, looked at closely: its macros expanded and its definitions found."""
 
     def __init__(self, expansion: Expansion) -> None:
         self.run = expansion.run
         self.expansion = expansion
+        self.releases = expansion.releases
+        self._consulted: set[Macro] = set()
         self.outline = Outline(expansion.blocks)
         self.text = self.outline.text
         self.program = Program(self.outline, expansion.text, evaluate, functools.cache(self._macro))
@@ -89,8 +92,13 @@ class Unit:
         macro = self.expansion.numbers.get(name) or (None if name in environment.own else environment.lookup(name))
         if macro is None:
             return None
-        macro = self.run.settle(macro)
+        self._consulted.add(macro)
+        macro = self.run.meaning(macro)
         return "" if macro is None or isinstance(macro, Opaque | Assumed) or name in environment.tainted else macro.body
+
+    def alike(self) -> ReleaseSet:
+        """The releases that would have given the same answers to all that was asked of it so far."""
+        return self.releases & self.run.agreeing_on(self._consulted)
 
     @functools.cached_property
     def hidden_words(self) -> set[str]:
@@ -123,9 +131,9 @@ class Unit:
 
 
 class _Judgement:
-    def __init__(self, unit: Unit, ruled_out: ReleaseSet | None, doubts: Doubts) -> None:
+    def __init__(self, view: View, ruled_out: ReleaseSet | None, doubts: Doubts) -> None:
         self._doubts = doubts
-        self._unit = unit
+        self._view = view
         self._ruled_out = ruled_out
         self._witnessed: set[object] = set()
         self._found: list[tuple[Requirement, int]] = []
@@ -133,24 +141,22 @@ class _Judgement:
     def _is_moot(self, site: Site) -> bool:
         if self._ruled_out is None:
             return False
-        return site.key in self._witnessed or bool(
-            site.risk and not site.risk & self._unit.run.releases & ~self._ruled_out
-        )
+        return site.key in self._witnessed or bool(site.risk and not site.risk & self._view.releases - self._ruled_out)
 
     def _placed(self, claims: Iterable[Claim], doubt: str, chain: tuple[str, ...]) -> Iterator[tuple[Requirement, int]]:
         for offset, length, requirement in claims:
-            place, context = self._unit.expansion.origin(offset, length)
+            place, context = self._view.expansion.origin(offset, length)
             why = requirement.doubt or doubt or context.doubt
             yield requirement._replace(doubt=why, location=place.location, chain=chain), offset
 
     def _record(self, site: Site, claims: Iterable[Claim], doubt: str, chain: tuple[str, ...] = ()) -> bool:
         """True if no other way of getting to the site could add anything."""
-        heard = list(self._placed(claims, doubt, chain))
-        self._found += heard
-        for requirement, _ in heard:
+        placed = list(self._placed(claims, doubt, chain))
+        self._found += placed
+        for requirement, _ in placed:
             if self._ruled_out is not None and not requirement.doubt:
                 self._ruled_out |= requirement.fails_on
-        is_settled = site.key is not None and bool(heard) and not any(one.doubt for one, _ in heard)
+        is_settled = site.key is not None and bool(placed) and not any(one.doubt for one, _ in placed)
         if is_settled:
             self._witnessed.add(site.key)
         return is_settled
@@ -160,10 +166,10 @@ class _Judgement:
         for site in sites:
             if self._is_moot(site):
                 continue
-            scope = self._unit.scope_at(site.position)
+            scope = self._view.scope_at(site.position)
             holder = scope.definition
             is_code = holder.kind is Kind.FUNCTION and site.position >= holder.body
-            doubt = self._unit.expansion.doubtful_macro(site.position, site.position + 1)
+            doubt = self._view.expansion.doubtful_macro(site.position, site.position + 1)
             if site.when is When.PARSED or (site.when not in _ON_THE_DEVICE and not holder.is_generic):
                 self._record(site, site.claims(Arrival(scope)), doubt)
             elif is_code:
@@ -172,7 +178,7 @@ class _Judgement:
                 self._record(site, site.claims(Arrival(scope)), doubt)
             else:
                 self._record(site, site.claims(Arrival(scope)), "it stands outside any function's body")
-            if self._ruled_out is not None and not self._unit.run.releases & ~self._ruled_out:
+            if self._ruled_out is not None and not self._view.releases - self._ruled_out:
                 break
         for emitted, places in waiting.items():
             if pending := {
@@ -195,15 +201,15 @@ class _Judgement:
         return False
 
     def _follow(self, waiting: dict[int, list[Site]], *, emitted: bool) -> None:
-        unit = self._unit
-        walk = Walk(unit.program, unit.run.settings, unit.expansion.doubt_at, unit.hidden_words, for_emission=emitted)
+        view = self._view
+        walk = Walk(view.program, view.run.settings, view.expansion.doubt_at, view.hidden_words, for_emission=emitted)
         doubted: set[int] = set()
 
         def place_of(position: int) -> tuple[str, int]:
-            place = unit.expansion.origin(position, 1)[0]
+            place = view.expansion.origin(position, 1)[0]
             return place.file.path, place.start
 
-        def hear(position: int, scope: Scope, visit: Visit) -> bool:
+        def on_arrival(position: int, scope: Scope, visit: Visit) -> bool:
             sites = waiting[position] = [site for site in waiting[position] if not self._is_moot(site)]
             if visit.path.doubt and position in doubted and all(site.key is not None for site in sites):
                 return True
@@ -220,16 +226,18 @@ class _Judgement:
 
         def is_all_in_doubt() -> bool:
             doubtful = union(requirement.fails_on for requirement, _ in self._found)
-            return not any(site.risk & unit.run.releases & ~doubtful for sites in waiting.values() for site in sites)
+            return not any(site.risk & view.releases - doubtful for sites in waiting.values() for site in sites)
 
         # A large unit is not walked again for each class of releases, only to come to the same doubts.
-        for position in list(waiting) if self._doubts and len(unit.text) > SMALL_UNIT else ():
+        for position in list(waiting) if self._doubts and len(view.text) > SMALL_UNIT else ():
             if earlier := self._doubts.get(place_of(position)):
                 for site in waiting.pop(position):
-                    self._record(site, site.claims(Arrival(unit.scope_at(position))), *earlier)
-        if waiting and self._doubts and len(unit.text) > SMALL_UNIT and is_all_in_doubt():
+                    self._record(site, site.claims(Arrival(view.scope_at(position))), *earlier)
+        if waiting and self._doubts and len(view.text) > SMALL_UNIT and is_all_in_doubt():
             risk = union(site.risk for sites in waiting.values() for site in sites)
-            rest = Requirement("error", "other code", "may not build", risk, "it was not followed, as all is in doubt")
+            rest = Requirement(
+                Cause.ERROR, "other code", "may not build", risk, "it was not followed, as all is in doubt"
+            )
             self._found += self._placed([Claim(min(waiting), 1, rest)] if risk else [], "", ())
         else:
-            walk.explore(waiting, hear, is_all_in_doubt)
+            walk.explore(waiting, on_arrival, is_all_in_doubt)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from kbuild.analysis.findings import Requirement
+from kbuild.analysis.findings import Cause, Requirement
 from kbuild.analysis.preprocess.directives import Pass, Place
-from kbuild.analysis.source import SourceFile
 from kbuild.cuda import headers, releases, targets
 from kbuild.cuda.releases import union
+from kbuild.sources.text import SourceFile
 
 _USE = re.compile(r"std::([a-z]\w*)")
 _OTHER_NAMESPACE = re.compile(r"\w(?:::)?\Z")
@@ -37,14 +37,14 @@ def requirements(run: Pass) -> Iterator[Requirement]:
             homes = headers.declaring(word)
             if not homes.isdisjoint(own):
                 continue
-            visible = available & union(brought.get(home, 0) for home in homes)
+            visible = available & union(brought.get(home, releases.NONE) for home in homes)
             # A name that no release brings is no matter of releases.
-            if not visible or not (lacking := run.releases & ~visible & ~environment.sight.unread):
+            if not visible or not (lacking := run.releases - visible - environment.sight.unread):
                 continue
             chunks = [chunk for chunk in run.chunks if chunk.file is file]
             live = (at for at in positions if any(chunk.start <= at < chunk.end for chunk in chunks))
             if (start := next(live, None)) is not None:
                 name = f"std::{word}"
-                reason = f"is declared through the toolkit's headers only in CUDA {releases.describe(visible)}"
+                reason = f"is declared through the toolkit's headers only in CUDA {visible}"
                 location = Place(file, start, start + len(name)).location
-                yield Requirement("name", name, reason, lacking, "its own header is not included", location)
+                yield Requirement(Cause.NAME, name, reason, lacking, "its own header is not included", location)

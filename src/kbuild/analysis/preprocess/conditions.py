@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
-from kbuild.analysis.preprocess.expression import UNKNOWN, Parser, Value
+from kbuild.analysis.integers import UNKNOWN, Parser, Value
 from kbuild.analysis.preprocess.macros import Expander, Macro, Token, define, tokenize
-from kbuild.analysis.preprocess.predefined import Assumed, Opaque, Varying, on_release
+from kbuild.analysis.preprocess.predefined import Assumed, Opaque, Varying, agreeing_on, on_release
 from kbuild.cuda import releases, targets
-from kbuild.cuda.releases import ReleaseSet
+from kbuild.cuda.releases import NONE, Release, ReleaseSet
 
 Lookup = Callable[[str], Macro | None]
 HasInclude = Callable[[str], ReleaseSet | None]
@@ -24,12 +24,12 @@ _VERSION_PAIRS = (
 _MOST_REMEMBERED = 16
 
 
-class Outcome(NamedTuple):
+class Truth(NamedTuple):
     true_on: ReleaseSet
     unknown_on: ReleaseSet
     consulted: tuple[tuple[str, Macro | None], ...]
     zeroed: frozenset[str]  # names that were no macro, and so counted as 0
-    misjudged_on: ReleaseSet = 0  # where comparing MAJOR and MINOR separately gives the wrong answer
+    misjudged_on: ReleaseSet = NONE  # where comparing MAJOR and MINOR separately gives the wrong answer
     by_arch: tuple[bool, bool] | None = None  # the result on a very old target and on a future one
     assumed: str = ""  # a macro of the host compiler whose value decides
     called: tuple[tuple[str, ReleaseSet], ...] = ()  # names that are called where they are no macro
@@ -68,7 +68,7 @@ class _Evaluation:
         self._lookup = lookup
         self._has_include = has_include
 
-    def on(self, index: int, overrides: Mapping[str, int] | None = None, unknown: Container[str] = ()) -> Value:
+    def on(self, release: Release, overrides: Mapping[str, int] | None = None, unknown: Container[str] = ()) -> Value:
         after_defined = False
 
         def concrete(name: str) -> Macro | None:
@@ -76,7 +76,7 @@ class _Evaluation:
                 return define(f"{name} {overrides[name]}")
             if name in unknown:
                 return Opaque(name, None, "")
-            return on_release(self.consulted.setdefault(name, self._lookup(name)), index)
+            return on_release(self.consulted.setdefault(name, self._lookup(name)), release)
 
         def expandable(name: str) -> Macro | None:
             nonlocal after_defined
@@ -87,7 +87,7 @@ class _Evaluation:
         def found(header: str) -> str:
             self.probes_files = True
             where = self._has_include(header)
-            return "unknown()" if where is None else str(where >> index & 1)
+            return "unknown()" if where is None else str(int(release in where))
 
         def is_defined(name: str) -> str:
             return name if name in unknown else str(int(concrete(name) is not None))
@@ -101,71 +101,71 @@ class _Evaluation:
         resolved = re.sub(r"\bdefined (?:\( ([\w$]+) \)|([\w$]+))", lambda m: is_defined(m[1] or m[2]), expanded)
         called: set[str] = set()
         value = _Condition([token.text for token in tokenize(resolved)], concrete, self.zeroed, called).value()
-        self.called.update((name, self.called.get(name, 0) | 1 << index) for name in called)
+        self.called.update((name, self.called.get(name, NONE) | releases.only(release)) for name in called)
         return value
 
-    def agreeing_with(self, index: int) -> ReleaseSet:
+    def agreeing_with(self, release: Release) -> ReleaseSet:
         """The releases on which all that was consulted means the same as on this one."""
-        alike = 1 << index if self.probes_files or self.called else releases.everything()
-        for macro in self.consulted.values():
-            alike &= macro.agreeing_with(index) if isinstance(macro, Varying) else alike
-        return alike
+        if self.probes_files or self.called:
+            return releases.only(release)
+        return agreeing_on(self.consulted.values(), release)
 
-    def assumed(self, index: int) -> str:
+    def assumed(self, release: Release) -> str:
         """A macro of the host compiler whose value, and not just its being defined, decides."""
         names = [name for name, macro in self.consulted.items() if isinstance(macro, Assumed)]
-        results = {bool(self.on(index, dict.fromkeys(names, value))) for value in (0, 99_999_999)} if names else set()
+        results = {bool(self.on(release, dict.fromkeys(names, value))) for value in (0, 99_999_999)} if names else set()
         return names[0] if len(results) > 1 else ""
 
     def misjudged(self, true_on: ReleaseSet) -> ReleaseSet:
         """A sound version test looks at MINOR within one major release only."""
         pair = next((pair for pair in _VERSION_PAIRS if self.consulted.keys() >= set(pair)), None)
-        newest = len(releases.known()) - 1
+        if pair is None:
+            return NONE
+        newest = releases.known()[-1]
 
         def ends(major: int) -> tuple[bool, ...]:
-            assert pair
             return tuple(bool(self.on(newest, {pair[0]: major, pair[1]: minor})) for minor in (0, 9))
 
-        result = 0
-        for far, towards, end in ((30, -1, 0), (3, 1, 1)) if pair else ():
+        result = NONE
+        for far, towards, end in ((30, -1, 0), (3, 1, 1)):
             if len(set(ends(far))) == 2:
                 for release in releases.known():
                     twice = len(set(ends(release.major))) == len(set(ends(release.major + towards))) == 2
-                    if twice and bool(true_on & releases.only(release)) == ends(release.major)[end]:
+                    if twice and (release in true_on) == ends(release.major)[end]:
                         result |= releases.only(release)
                 # The next major release is misjudged, if no known one is.
-                result |= 1 << newest if far > releases.known()[-1].major and not result else 0
+                if far > newest.major and not result:
+                    result = releases.only(newest)
         return result
 
 
-_remembered: dict[tuple[str, str], list[Outcome]] = {}
+_remembered: dict[tuple[str, str], list[Truth]] = {}
 
 
-def evaluate(text: str, target: str, lookup: Lookup, has_include: HasInclude) -> Outcome:
+def evaluate(text: str, target: str, lookup: Lookup, has_include: HasInclude) -> Truth:
     earlier = _remembered.setdefault((text, target), [])
-    for outcome in earlier:
-        if all(lookup(name) is macro for name, macro in outcome.consulted):
-            return outcome
+    for truth in earlier:
+        if all(lookup(name) is macro for name, macro in truth.consulted):
+            return truth
     evaluation = _Evaluation(text, lookup, has_include)
     available = targets.available(target)
-    newest = available.bit_length() - 1
+    newest = available.newest
     values = {available: evaluation.on(newest)}
     varies = any(isinstance(macro, Varying) for macro in evaluation.consulted.values())
     if evaluation.probes_files or varies:
         values, left = {}, available
         while left:
-            index = left.bit_length() - 1
-            value = evaluation.on(index)
-            alike = left & evaluation.agreeing_with(index)
-            values[alike], left = value, left & ~alike
-    true_on = sum(where for where, value in values.items() if value is not UNKNOWN and value)
+            value = evaluation.on(left.newest)
+            alike = left & evaluation.agreeing_with(left.newest)
+            values[alike], left = value, left - alike
+    true_on = releases.union(where for where, value in values.items() if value is not UNKNOWN and value)
     by_arch = None
     if evaluation.consulted.get("__CUDA_ARCH__"):
         old, future = (bool(evaluation.on(newest, {"__CUDA_ARCH__": arch})) for arch in (100, 99990))
         by_arch = (old, future)
-    outcome = Outcome(
+    truth = Truth(
         true_on,
-        sum(where for where, value in values.items() if value is UNKNOWN),
+        releases.union(where for where, value in values.items() if value is UNKNOWN),
         tuple(evaluation.consulted.items()),
         frozenset(evaluation.zeroed),
         evaluation.misjudged(true_on) & available,
@@ -175,19 +175,19 @@ def evaluate(text: str, target: str, lookup: Lookup, has_include: HasInclude) ->
         varies or by_arch is not None,
     )
     if not evaluation.probes_files:
-        earlier[:] = [outcome, *earlier[:_MOST_REMEMBERED]]
-    return outcome
+        earlier[:] = [truth, *earlier[:_MOST_REMEMBERED]]
+    return truth
 
 
 @functools.lru_cache(maxsize=4096)
-def depends_on(doubtful: frozenset[str], text: str, outcome: Outcome, index: int) -> bool:
+def depends_on(doubtful: frozenset[str], text: str, truth: Truth, release: Release) -> bool:
     """Could the result change with these macros? `defined(_WIN32) && UNKNOWN` is false whatever UNKNOWN is."""
-    consulted = dict(outcome.consulted)
-    return _Evaluation(text, consulted.get, lambda _: None).on(index, unknown=doubtful) is UNKNOWN
+    consulted = dict(truth.consulted)
+    return _Evaluation(text, consulted.get, lambda _: None).on(release, unknown=doubtful) is UNKNOWN
 
 
 def constant(name: str, lookup: Lookup) -> int | None:
     """The value of a macro that is a plain integer expression."""
     evaluation = _Evaluation(name, lookup, lambda _: None)
-    value = evaluation.on(0)
+    value = evaluation.on(releases.known()[0])
     return value if isinstance(value, int) and not evaluation.zeroed else None

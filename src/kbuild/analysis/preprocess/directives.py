@@ -1,6 +1,6 @@
 """Follows a unit's directives to find its live text. Macros in that text are left for `expansion`.
 
-A pass runs for one release, and narrows `releases` to those on which it would have gone the same way.
+A pass runs for one release, the newest of its candidates, and stands for all on which it would have gone the same way.
 """
 
 from __future__ import annotations
@@ -8,21 +8,22 @@ from __future__ import annotations
 import functools
 import os
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kbuild.analysis.findings import Location
-from kbuild.analysis.includes import TVM_FFI_HEADERS
-from kbuild.analysis.library import Library
 from kbuild.analysis.preprocess import conditions, environment, macros
-from kbuild.analysis.preprocess.conditions import Outcome
+from kbuild.analysis.preprocess.conditions import Truth
 from kbuild.analysis.preprocess.environment import Environment
 from kbuild.analysis.preprocess.macros import Expander, Macro
-from kbuild.analysis.preprocess.predefined import Opaque, Varying
+from kbuild.analysis.preprocess.predefined import Opaque, agreeing_on, on_release
 from kbuild.analysis.settings import Settings
-from kbuild.analysis.source import Directive, SourceFile
 from kbuild.cuda import catalog, headers, releases
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.errors import SourceError
+from kbuild.external.known import owner_of
+from kbuild.sources.reader import Reader
+from kbuild.sources.text import Directive, SourceFile
 
 MAX_INCLUDE_DEPTH = 200
 MAX_DIRECTIVES = 2_000_000
@@ -69,11 +70,12 @@ class Event(NamedTuple):
 
 
 class Pass:
-    def __init__(self, library: Library, settings: Settings, target: str, candidates: ReleaseSet) -> None:
+    def __init__(
+        self, reader: Reader, settings: Settings, target: str, candidates: ReleaseSet, path: str, root: str
+    ) -> None:
         self.settings = settings
         self.target = target
-        self.releases = candidates
-        self.index = candidates.bit_length() - 1
+        self.release = candidates.newest
         self.chunks: list[Chunk] = []
         self.passed_over: list[Chunk] = []  # branches that a doubtful condition skipped
         self.definitions: list[tuple[int, str, Macro | None]] = []  # with the chunk that each precedes
@@ -83,33 +85,42 @@ class Pass:
         self.skipped_headers: list[Event] = []  # of the project, in branches that were passed over
         self.errors: list[Event] = []
         self.bad_calls: list[tuple[Event, ReleaseSet]] = []  # of toolkit macros in an `#if`, where they are none
-        self.tests: list[tuple[Place, Outcome, str]] = []
+        self.tests: list[tuple[Place, Truth, str]] = []
         self.dependencies: dict[str, None] = {}  # every path that was looked for, found or not
         self.files: dict[str, SourceFile] = {}
         self.tunes_diagnostics = False
-        self._library = library
+        self._reader = reader
         self._once: set[str] = set()
         self._directives_left, self._bytes_left = MAX_DIRECTIVES, MAX_LIVE_BYTES
+        self._agreements = {candidates}  # for each choice that was made, the releases that would have made it too
+        self._run(path, root)
+        self.releases = releases.intersection(self._agreements)
 
-    def run(self, path: str, root: str) -> Pass:
+    def _run(self, path: str, root: str) -> None:
         for name, macro in environment.of_command_line(self.settings):
             self._set(name, macro)
         if main := self._open(path):
             for name in self.settings.forced_includes:
                 self._include(name, root, Place(main, 0, 0), Context(), 0)
             self._process(main, Context(), 0)
-        return self
 
-    def settle(self, macro: Macro | None) -> Macro | None:
-        """The macro on this pass's release; from here on the pass stands only for releases that agree."""
-        if isinstance(macro, Varying):
-            self.releases &= macro.agreeing_with(self.index)
-            macro = macro.by_release[self.index]
+    def meaning(self, macro: Macro | None) -> Macro | None:
+        """The macro on this pass's release. Whoever asks must allow for `agreeing_on`."""
+        macro = on_release(macro, self.release)
         return None if isinstance(macro, Opaque) else macro
 
+    def agreeing_on(self, consulted: Iterable[Macro | None]) -> ReleaseSet:
+        """The releases on which these macros mean what they do on this pass's."""
+        return agreeing_on(consulted, self.release)
+
+    def _meaning_in_a_directive(self, name: str) -> Macro | None:
+        macro = self.environment.lookup(name)
+        self._agreements.add(self.agreeing_on([macro]))
+        return self.meaning(macro)
+
     def _agree(self, where: ReleaseSet) -> bool:
-        holds = bool(where >> self.index & 1)
-        self.releases &= where if holds else ~where
+        holds = self.release in where
+        self._agreements.add(where if holds else releases.everything() - where)
         return holds
 
     def _set(self, name: str, macro: Macro | None) -> None:
@@ -118,7 +129,7 @@ class Pass:
 
     def _open(self, path: str) -> SourceFile | None:
         self.dependencies[path] = None
-        if source := self._library.open(path):
+        if source := self._reader.open(path):
             self.files[path] = source
         return source
 
@@ -132,7 +143,7 @@ class Pass:
             ]
         elif beside is not None:
             folders.insert(0, beside)
-        paths = (_joined(folder, name) for folder in folders or [os.sep] * os.path.isabs(name))
+        paths = (_joined(folder, name) for folder in ([os.sep] if os.path.isabs(name) else folders))
         return next(filter(None, map(self._open, paths)), None)
 
     def _include(
@@ -148,8 +159,8 @@ class Pass:
         elif catalog.shipped(name):
             self.toolkit_headers.append(Event(name, place, context.doubt))
             self.environment.sight = self.environment.sight.plus(name)
-        elif name.startswith(TVM_FFI_HEADERS):
-            self.environment.has_dependency = True
+        elif dependency := owner_of(name):
+            self.environment.dependencies.add(dependency)
             self.environment.sight = self.environment.sight.blurred()
         else:
             self._miss(Event(f'"{name}"' if beside else f"<{name}>", place, context.doubt))
@@ -162,7 +173,7 @@ class Pass:
     def _include_directive(self, directive: Directive, place: Place, context: Context, depth: int) -> None:
         match = _HEADER_NAME.match(directive.rest)
         if match is None:
-            expander = Expander(lambda name: self.settle(self.environment.lookup(name)))
+            expander = Expander(self._meaning_in_a_directive)
             tokens = expander.expand(list(macros.tokenize(directive.rest)))
             match = _HEADER_NAME.match("".join(token.text for token in tokens))
         if match is None:
@@ -178,25 +189,25 @@ class Pass:
             return releases.everything()
         if headers.is_system(name):
             return releases.everything()
-        return catalog.shipped(name) or (0 if spelled[:1] == '"' else None)
+        return catalog.shipped(name) or (releases.NONE if spelled[:1] == '"' else None)
 
-    def _test(self, directive: Directive, place: Place, outer_doubt: str) -> tuple[bool, str, Outcome]:
+    def _test(self, directive: Directive, place: Place, outer_doubt: str) -> tuple[bool, str, Truth]:
         text = directive.rest
         if directive.keyword.endswith("def"):
-            text = f"{'!' * directive.keyword.endswith('ndef')}defined {_first_word(text)}"
+            text = f"{'!' if directive.keyword.endswith('ndef') else ''}defined {_first_word(text)}"
         lookup = self.environment.lookup
-        outcome = conditions.evaluate(text, self.target, lookup, lambda name: self._has_include(name, place.file))
-        doubt = "its `#if` could not be evaluated" if self._agree(outcome.unknown_on) else ""
-        if outcome.assumed:
-            doubt = f"{outcome.assumed} depends on the host compiler"
-        doubts = {name: why for name, macro in outcome.consulted if (why := self.environment.doubt(name, macro))}
-        if doubts and conditions.depends_on(frozenset(doubts), text, outcome, self.index):
+        truth = conditions.evaluate(text, self.target, lookup, lambda name: self._has_include(name, place.file))
+        doubt = "its `#if` could not be evaluated" if self._agree(truth.unknown_on) else ""
+        if truth.assumed:
+            doubt = f"{truth.assumed} depends on the host compiler"
+        doubts = {name: why for name, macro in truth.consulted if (why := self.environment.doubt(name, macro))}
+        if doubts and conditions.depends_on(frozenset(doubts), text, truth, self.release):
             doubt = next(iter(doubts.values()))
-        for name, where in outcome.called:
+        for name, where in truth.called:
             if any(self.environment.sight.macro_homes(name)):
                 self.bad_calls.append((Event(name, place, outer_doubt or doubts.get(name, "")), where))
-        self.tests.append((place, outcome, doubt))
-        return self._agree(outcome.true_on), doubt, outcome
+        self.tests.append((place, truth, doubt))
+        return self._agree(truth.true_on), doubt, truth
 
     def _enter_group(self, file: SourceFile, index: int, outer: Context) -> tuple[int, Context | None]:
         """Find the live branch: the directive that opens it and its context, or the `#endif` and None."""
@@ -208,15 +219,15 @@ class Pass:
                 holds = True
                 if directive.keyword != "else":
                     place = Place(file, directive.start, directive.end)
-                    holds, why, outcome = self._test(directive, place, outer.doubt or doubt)
+                    holds, why, truth = self._test(directive, place, outer.doubt or doubt)
                     doubt = doubt or ("" if _is_include_guard(directives, index) else why)
-                    versioned = versioned or outcome.is_versioned
-                    if outcome.by_arch:
+                    versioned = versioned or truth.is_versioned
+                    if truth.by_arch:
                         guard = place
-                        on_old &= outcome.by_arch[0] == holds
-                        on_future &= outcome.by_arch[1] == holds
+                        on_old &= truth.by_arch[0] == holds
+                        on_future &= truth.by_arch[1] == holds
                     fenced = fenced or any(
-                        FEATURE_MACRO.match(name) or self.environment.own.get(name) for name, _ in outcome.consulted
+                        FEATURE_MACRO.match(name) or self.environment.own.get(name) for name, _ in truth.consulted
                     )
                 chosen = index if holds else None
             if chosen != index and doubt:

@@ -5,16 +5,15 @@ from __future__ import annotations
 import functools
 import re
 
-from kbuild.analysis.includes import TVM_FFI_HEADERS
 from kbuild.analysis.preprocess import macros, predefined
 from kbuild.analysis.preprocess.macros import Macro
 from kbuild.analysis.settings import Settings
 from kbuild.cuda import catalog, headers, sight
 from kbuild.cuda.catalog import Part
+from kbuild.external.dependency import Dependency
 
 _OF_THE_HOST_LIBRARY = re.compile(r"__cpp_lib_|_GLIBCXX|__GLIBC|__USE_|_POSIX|_XOPEN|_SC_|__NR_")
 _OF_CCCL = re.compile(r"_+(?:CUB|THRUST|CCCL|LIBCUDACXX|cccl|NV_TARGET)_")
-_OF_DEPENDENCIES = tuple(folder.rstrip("/").upper() for folder in TVM_FFI_HEADERS)
 
 
 @functools.lru_cache(maxsize=256)
@@ -33,7 +32,7 @@ class Environment:
         self.tainted: dict[str, str] = {}  # macros whose definition is in doubt, and why
         self.sight = sight.initial(nvrtc=settings.nvrtc)
         self.missing: list[str] = []  # headers that were not found, in their quotes or angles
-        self.has_dependency = False
+        self.dependencies: set[Dependency] = set()
         self.predefined = _before_the_first_line(settings, target)
         self._target = target
         self._unsure = settings.unsure_macros
@@ -81,7 +80,7 @@ class Environment:
             return f"a CCCL header may define {name}"
         if (has_cccl or self.system_headers) and name in headers.of_system_headers():
             return f"a system header may define {name}"
-        if self.has_dependency and name.startswith(_OF_DEPENDENCIES):
+        if any(name.startswith(dependency.macros) for dependency in self.dependencies):
             return f"a header of a dependency may define {name}"
         for header in self.missing:
             akin = name.lower().lstrip("_").startswith(header[1:4].lower())

@@ -13,13 +13,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from kbuild.analysis.integers import TOKEN
 from kbuild.analysis.preprocess import predefined
 from kbuild.analysis.preprocess.directives import Chunk, Context, Pass, Place
-from kbuild.analysis.preprocess.expression import TOKEN
 from kbuild.analysis.preprocess.macros import Builtin, Expander, Macro, Token, spelled
-from kbuild.analysis.reach.outline import Part
-from kbuild.analysis.reach.syntax import occurrences
-from kbuild.analysis.source import CHARACTER, STRING, words
+from kbuild.analysis.segment import Segment
+from kbuild.analysis.syntax import occurrences
+from kbuild.sources.text import CHARACTER, STRING, words
 
 _FEW_MACROS = 100
 _MOST_VARIANTS = 8
@@ -29,7 +29,7 @@ _PRAGMA_OR_TOKEN = re.compile(rf"(#pragma[^\n]*)|{TOKEN.pattern}")
 
 # A macro, or None, and why that is in doubt.
 Meaning = tuple[Macro | None, str]
-Change = tuple[int, str, Macro | None]
+Redefinition = tuple[int, str, Macro | None]
 
 
 def _uses(text: str, wanted: set[str]) -> Iterator[re.Match[str]]:
@@ -47,11 +47,11 @@ def _uses(text: str, wanted: set[str]) -> Iterator[re.Match[str]]:
             yield use
 
 
-class Block(Part):
+class Block(Segment):
     def __init__(
         self,
         chunks: Sequence[Chunk],
-        changes: Sequence[Change],
+        changes: Sequence[Redefinition],
         wanted: set[str],
         outside: Callable[[str], Meaning],
         builtins: Mapping[str, Builtin],
@@ -71,7 +71,7 @@ class Block(Part):
     def _expanded(
         self,
         text: str,
-        changes: list[Change],
+        changes: list[Redefinition],
         wanted: set[str],
         outside: Callable[[str], Meaning],
         builtins: Mapping[str, Builtin],
@@ -140,6 +140,7 @@ class Expansion:
         self._builtins = predefined.target_builtins(run.target)
         self._wanted = (versions.keys() - self.numbers.keys()) | self._builtins.keys()
         self._current: dict[str, Macro | None] = {}
+        self._consulted: set[Macro | None] = set()
         self.blocks: list[Block] = []
         self._first_chunks: list[int] = []
         definitions = list(reversed(run.definitions))
@@ -151,6 +152,7 @@ class Expansion:
             self.blocks.append(self._block(run.chunks[first:last], inside))
             self._first_chunks.append(first)
         self._starts = list(itertools.accumulate((len(block.text) for block in self.blocks), initial=0))
+        self.releases = run.releases & run.agreeing_on(self._consulted)  # those that see this very text
 
     @functools.cached_property
     def text(self) -> str:
@@ -170,9 +172,10 @@ class Expansion:
             macro = self._current[name]
         else:
             macro = self.run.environment.predefined.get(name) if self._pastes and name.startswith("__CUDA") else None
-        return self.run.settle(macro), self.run.environment.tainted.get(name, "")
+        self._consulted.add(macro)
+        return self.run.meaning(macro), self.run.environment.tainted.get(name, "")
 
-    def _block(self, chunks: Sequence[Chunk], changes: tuple[Change, ...]) -> Block:
+    def _block(self, chunks: Sequence[Chunk], changes: tuple[Redefinition, ...]) -> Block:
         file = chunks[0].file
         wanted = file.words & self._wanted
         target = None if wanted.isdisjoint(self._builtins) else self.run.target

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kbuild.analysis.preprocess.expression import TOKEN, is_name
+from kbuild.analysis.integers import TOKEN, is_name
 from kbuild.errors import SourceError
 
 MAX_EXPANDED_TOKENS = 2_000_000

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from kbuild.analysis.preprocess.macros import Builtin, Macro, Token, define
 from kbuild.cuda import headers, releases, targets
-from kbuild.cuda.releases import ReleaseSet
+from kbuild.cuda.releases import NONE, Release, ReleaseSet
 from kbuild.cuda.sight import Sight
 
 # The preprocessor has these built in, so no listing shows them.
@@ -37,16 +37,18 @@ class Assumed(Macro):
 class Varying(Macro):
     """Defined differently, or not at all, on some releases."""
 
-    def __init__(self, name: str, by_release: tuple[Macro | None, ...]) -> None:
+    def __init__(self, name: str, cases: Iterable[tuple[Macro | None, ReleaseSet]]) -> None:
         super().__init__(name, None, "")
-        self.by_release = by_release
-
-    def agreeing_with(self, index: int) -> ReleaseSet:
-        return sum(1 << other for other, macro in enumerate(self.by_release) if macro is self.by_release[index])
+        self.by_release = {release: (macro, where) for macro, where in cases for release in where}
 
 
-def on_release(macro: Macro | None, index: int) -> Macro | None:
-    return macro.by_release[index] if isinstance(macro, Varying) else macro
+def on_release(macro: Macro | None, release: Release) -> Macro | None:
+    return macro.by_release[release][0] if isinstance(macro, Varying) else macro
+
+
+def agreeing_on(macros: Iterable[Macro | None], release: Release) -> ReleaseSet:
+    """The releases on which each of these means what it does on this one."""
+    return releases.intersection(macro.by_release[release][1] for macro in macros if isinstance(macro, Varying))
 
 
 @functools.cache
@@ -59,21 +61,17 @@ def from_table(definition: str) -> Macro | None:
 
 
 @functools.cache
-def _combined(name: str, by_release: tuple[str | None, ...], available: ReleaseSet) -> Macro | None:
-    distinct = {one for index, one in enumerate(by_release) if available >> index & 1}
-    if len(distinct) == 1:
-        definition = distinct.pop()
-        return None if definition is None else from_table(definition)
-    return Varying(name, tuple(None if one is None else from_table(one) for one in by_release))
-
-
-def _across_releases(name: str, definitions: Iterable[tuple[str, ReleaseSet]], target: str) -> Macro | None:
-    row: list[str | None] = [None] * len(releases.known())
-    for definition, where in definitions:
-        for index in range(where.bit_length()):
-            if where >> index & 1:
-                row[index] = definition
-    return _combined(name, tuple(row), targets.available(target))
+def _across_releases(name: str, definitions: tuple[tuple[str, ReleaseSet], ...], target: str) -> Macro | None:
+    """Where two definitions hold on one release, the later wins."""
+    cases: dict[Macro | None, ReleaseSet] = {}
+    left = releases.everything()
+    for definition, where in reversed(definitions):
+        macro = from_table(definition)
+        cases[macro] = cases.get(macro, NONE) | (where & left)
+        left -= where
+    cases[None] = cases.get(None, NONE) | left
+    distinct = [macro for macro, where in cases.items() if where & targets.available(target)]
+    return distinct[0] if len(distinct) == 1 else Varying(name, cases.items())
 
 
 @functools.cache
@@ -84,14 +82,14 @@ def of_compilers(target: str) -> dict[str, Macro | None]:
     definitions = defaultdict(list)
     for definition, where in headers.of_nvcc(target):
         definitions[re.split(r"[ (]", definition)[0]].append((definition, where))
-    return result | {name: _across_releases(name, listed, target) for name, listed in definitions.items()}
+    return result | {name: _across_releases(name, tuple(listed), target) for name, listed in definitions.items()}
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def of_toolkit(name: str, target: str, sight: Sight) -> Macro | None:
     homes = list(sight.macro_homes(name))
-    definitions = [(f"{name} {home.value}".strip(), home.releases & sight.files.get(home.file, 0)) for home in homes]
-    return _across_releases(name, definitions, target) if homes else None
+    definitions = [(f"{name} {home.value}".strip(), home.releases & sight.files.get(home.file, NONE)) for home in homes]
+    return _across_releases(name, tuple(definitions), target) if homes else None
 
 
 def _holds_on(query: str, target: str) -> bool:

@@ -6,13 +6,14 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kbuild.analysis.reach import syntax, typeset, values
+from kbuild.analysis import syntax
+from kbuild.analysis.reach import typeset, values
 from kbuild.analysis.reach.definitions import CALLABLE, Definition, Kind, Parameter
 from kbuild.analysis.reach.program import same_parameters
 from kbuild.analysis.reach.scope import Found, Instance, Scope
 from kbuild.analysis.reach.typeset import Argument, Bindings, Fit, Type
-from kbuild.analysis.source import words
 from kbuild.cuda import catalog, types
+from kbuild.sources.text import words
 
 NULLS = ("0", "NULL", "nullptr")
 _MOST_OVERLOADS = 64

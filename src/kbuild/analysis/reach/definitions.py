@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kbuild.analysis.reach import syntax
-from kbuild.analysis.source import words
+from kbuild.analysis import syntax
+from kbuild.sources.text import words
 
 _TYPE_WORDS = words("int long short char float double bool unsigned signed void typename class const auto __int128")
 _NOT_A_TYPE = words("const volatile struct enum __grid_constant__")

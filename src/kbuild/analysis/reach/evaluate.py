@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from kbuild.analysis.preprocess import expression as integers
-from kbuild.analysis.reach import calls, expressions, history, syntax, typeset, values
+from kbuild.analysis import integers, syntax
+from kbuild.analysis.reach import calls, expressions, history, typeset, values
 from kbuild.analysis.reach.definitions import Kind
 from kbuild.analysis.reach.expression_types import (
     GEOMETRY,
@@ -17,7 +17,7 @@ from kbuild.analysis.reach.expression_types import (
     type_of_variable,
     variable_named,
 )
-from kbuild.analysis.reach.expressions import Binary, Call, Cast, Choice, Element, Literal, Member, Name, Node, Unary
+from kbuild.analysis.reach.expressions import Call, Cast, Element, Infix, Literal, Member, Name, Node, Ternary, Unary
 from kbuild.analysis.reach.scope import Scope
 from kbuild.analysis.reach.typeset import Type
 from kbuild.analysis.reach.values import AGGREGATE, POINTER, Constant, Term, Value
@@ -62,7 +62,7 @@ def _value_of_name(name: str, scope: Scope) -> Value:
     if (body := scope.program.macro(name)) is not None:
         # A macro's body is text, so only one that holds together is a value.
         node = expressions.parse(body)
-        is_whole = not isinstance(node, Binary) or (body.startswith("(") and syntax.closing(body, 0) == len(body) - 1)
+        is_whole = not isinstance(node, Infix) or (body.startswith("(") and syntax.closing(body, 0) == len(body) - 1)
         return _value(node, scope.at(scope.position)) if is_whole else None
     if (local := scope.local(name)) or scope.parameter(name):
         return history.value_of(name, local, scope)
@@ -117,8 +117,8 @@ def _loaded(node: Element | Member, scope: Scope) -> Value:
         if kind:
             return history.element_of(node.holder.text, local, f"[{node.subscript}]", kind.kind, scope)
     root: Node = node
-    while isinstance(root, Element | Member | Cast | Binary):
-        root = root.operand if isinstance(root, Cast) else root.left if isinstance(root, Binary) else root.holder
+    while isinstance(root, Element | Member | Cast | Infix):
+        root = root.operand if isinstance(root, Cast) else root.left if isinstance(root, Infix) else root.holder
     holder = _value(node.holder, scope)
     if (
         not isinstance(holder, Term)
@@ -190,19 +190,19 @@ def _value(node: Node, scope: Scope) -> Value:
             return _value_of_call(node, scope)
         case Unary(symbol, operand):
             return None if symbol == "&" else values.unary(symbol, _value(operand, scope))
-        case Binary(symbol, left, right):
+        case Infix(symbol, left, right):
             first = _value(left, scope)
             if first is None and symbol not in ("&&", "||"):
                 return None
             if first and first.kind == POINTER and symbol in "+-":
                 return _moved(first, symbol, node, scope)
             return values.binary(symbol, first, _value(right, scope))
-        case Choice(condition, yes, no):
+        case Ternary(condition, yes, no):
             return values.chosen(_value(condition, scope), _value(yes, scope), _value(no, scope))
     return None
 
 
-def _moved(pointer: Value, symbol: str, node: Binary, scope: Scope) -> Value:
+def _moved(pointer: Value, symbol: str, node: Infix, scope: Scope) -> Value:
     """Pointer arithmetic. With a distance that is not known, the result still points to run-time memory."""
     kind, distance = type_of_node(node.left, scope), _value(node.right, scope)
     size = kind and kind.pointee and kind.pointee.size

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from kbuild.analysis.preprocess import expression as integers
-from kbuild.analysis.reach import calls, syntax, values
+from kbuild.analysis import integers, syntax
+from kbuild.analysis.reach import calls, values
 from kbuild.analysis.reach.calls import Callee, Use
 from kbuild.analysis.reach.definitions import Definition, Kind
-from kbuild.analysis.reach.expressions import Binary, Call, Cast, Choice, Element, Literal, Member, Name, Node, Unary
+from kbuild.analysis.reach.expressions import Call, Cast, Element, Infix, Literal, Member, Name, Node, Ternary, Unary
 from kbuild.analysis.reach.scope import Found, Scope
 from kbuild.analysis.reach.typeset import Type
 from kbuild.cuda import types
@@ -155,7 +155,7 @@ def _type_of_call(node: Call, scope: Scope) -> Type | None:
     return inner.at(only[0]).type_of(only[1]) if only else None
 
 
-def _type_of_binary(node: Binary, scope: Scope) -> Type | None:
+def _type_of_binary(node: Infix, scope: Scope) -> Type | None:
     left, right = type_of_node(node.left, scope), type_of_node(node.right, scope)
     if left and left.is_pointer and node.symbol in "+-":
         return left.plain if node.symbol == "+" or (right and right.is_arithmetic) else None
@@ -181,13 +181,13 @@ def type_of_node(node: Node, scope: Scope) -> Type | None:
             return _type_of_member(node, scope)
         case Call():
             return _type_of_call(node, scope)
-        case Binary():
+        case Infix():
             return _type_of_binary(node, scope)
         case Unary(symbol, operand) if inner := type_of_node(operand, scope):
             if symbol == "&":
                 return inner.with_suffix("*")
             if inner.is_arithmetic:
                 return Type("bool" if symbol == "!" else values.common_kind(inner.name, "int"))
-        case Choice(_, yes, no) if (first := type_of_node(yes, scope)) and (second := type_of_node(no, scope)):
+        case Ternary(_, yes, no) if (first := type_of_node(yes, scope)) and (second := type_of_node(no, scope)):
             return first.plain if first.plain == second.plain else None
     return None

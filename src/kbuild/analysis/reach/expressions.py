@@ -7,8 +7,8 @@ import functools
 import re
 from typing import NamedTuple, Union
 
-from kbuild.analysis.preprocess.expression import ALTERNATIVE_TOKENS, PRECEDENCE, TOKEN, MalformedError, is_name
-from kbuild.analysis.reach import syntax
+from kbuild.analysis import syntax
+from kbuild.analysis.integers import ALTERNATIVE_TOKENS, PRECEDENCE, TOKEN, MalformedError, is_name
 from kbuild.cuda import types
 
 _LONGEST = 3000
@@ -30,13 +30,13 @@ class Unary(NamedTuple):
     operand: Node
 
 
-class Binary(NamedTuple):
+class Infix(NamedTuple):
     symbol: str
     left: Node
     right: Node
 
 
-class Choice(NamedTuple):
+class Ternary(NamedTuple):
     condition: Node
     yes: Node
     no: Node
@@ -66,7 +66,7 @@ class Call(NamedTuple):
     arguments: tuple[str, ...]
 
 
-Node = Union[Literal, Name, Unary, Binary, Choice, Cast, Member, Element, Call, None]  # noqa: UP007
+Node = Union[Literal, Name, Unary, Infix, Ternary, Cast, Member, Element, Call, None]  # noqa: UP007
 
 
 class _Parser:
@@ -104,12 +104,12 @@ class _Parser:
         self._take()
         yes = self.conditional()
         self._take(":")
-        return Choice(condition, yes, self.conditional())
+        return Ternary(condition, yes, self.conditional())
 
     def _operators(self, lowest: int) -> Node:
         left = self._unary()
         while (level := PRECEDENCE.get(self.next, -1)) >= lowest:
-            left = Binary(self._take(), left, self._operators(level + 1))
+            left = Infix(self._take(), left, self._operators(level + 1))
         return left
 
     def _unary(self) -> Node:

@@ -8,11 +8,12 @@ import functools
 import re
 from typing import NamedTuple
 
-from kbuild.analysis.reach import history, syntax, values
+from kbuild.analysis import syntax
+from kbuild.analysis.reach import history, values
 from kbuild.analysis.reach.definitions import Definition, Kind
 from kbuild.analysis.reach.program import Program
 from kbuild.analysis.reach.scope import Scope
-from kbuild.analysis.reach.statements import LOOPS, Form, Statement, holding
+from kbuild.analysis.reach.statements import LOOPS, Construct, Statement, holding
 from kbuild.analysis.reach.values import FALSE, TRUE, Constant, Term, Value
 
 _TRAPS = ("__trap", "__builtin_trap", "__builtin_unreachable", "__assert_fail", "__assertfail", "abort", "exit")
@@ -126,18 +127,18 @@ class Flow:
 
     def _past(self, statement: Statement, scope: Scope, caught: tuple[str, ...]) -> Value:
         """The condition that control gets past this statement. The jumps in `caught` do not leave it."""
-        if statement.form in (Form.LAMBDA, Form.BRACES):
+        if statement.form in (Construct.LAMBDA, Construct.BRACES):
             return TRUE
         names = {name for _, name in self._jumps_between(scope, statement.start, statement.end)}
         if statement.form in LOOPS and "break" not in names and _FOREVER.fullmatch(self._text, *statement.header):
             return FALSE
-        if statement.form in (*LOOPS, Form.SWITCH):
+        if statement.form in (*LOOPS, Construct.SWITCH):
             caught = (*caught, *(_LOOP_JUMPS if statement.form in LOOPS else ("break",)))
         if not names.difference(caught):
             return TRUE
-        if statement.form in (Form.BLOCK, Form.PLAIN):
+        if statement.form in (Construct.BLOCK, Construct.PLAIN):
             return self._past_sequence(statement, statement.start, statement.end, scope, caught)
-        if statement.form is Form.SWITCH:
+        if statement.form is Construct.SWITCH:
             return None
         first, second = [*(self._past(branch, scope, caught) for branch in statement.branches), TRUE][:2]
         if statement.form not in LOOPS:
@@ -232,30 +233,36 @@ class Flow:
             if path.is_closed:
                 break
             what = f"the `{statement.form.value}` around it"
-            if statement.form is Form.LAMBDA:
+            if statement.form is Construct.LAMBDA:
                 path = path.then(self._into_lambda(statement, scope, folding, depth))
-            if statement.form in (Form.LAMBDA, Form.BRACES):
+            if statement.form in (Construct.LAMBDA, Construct.BRACES):
                 start = statement.header[0] or statement.start
                 path = path.then(self._within_expression(start, outer.start if outer else start, scope, folding))
                 if re.search(r"\b(?:struct|class|catch)\b", self._text[self._statements.start_of(start) : start]):
                     path = path.doubting("it is in a local class or a handler")
             if inner not in statement.branches:
                 if (
-                    statement.form is Form.FOR
+                    statement.form is Construct.FOR
                     and folding is not Folding.NONE
                     and self._text.count(";", statement.header[0], position) > 1
                 ):
                     path = path.doubting("it is in the step of a loop")
-                if folding is not Folding.NONE and not statement.branches and not (outer and outer.form is Form.SWITCH):
+                if (
+                    folding is not Folding.NONE
+                    and not statement.branches
+                    and not (outer and outer.form is Construct.SWITCH)
+                ):
                     end = inner.start if inner else position
                     passes = self._past_sequence(statement, statement.start, end, scope, ())
                     path = path.requiring(_as_folded(passes, folding), "a jump before it")
-            elif statement.form is Form.SWITCH and folding is not Folding.NONE:
+            elif statement.form is Construct.SWITCH and folding is not Folding.NONE:
                 end = around[around.index(statement) + 2].start if inner is not around[-1] else position
                 path = path.requiring(_as_folded(self._in_switch(statement, end, scope), folding), what)
-            elif statement.form is Form.CONSTEXPR or (folding is Folding.FULL and statement.form is not Form.DO):
+            elif statement.form is Construct.CONSTEXPR or (
+                folding is Folding.FULL and statement.form is not Construct.DO
+            ):
                 condition = history.condition_of(statement, scope)
-                if statement.form is Form.CONSTEXPR and not isinstance(condition, Constant):
+                if statement.form is Construct.CONSTEXPR and not isinstance(condition, Constant):
                     condition = None
                 path = path.requiring(condition if inner is statement.branches[0] else values.negated(condition), what)
         if folding is not Folding.NONE and path != OPEN and self._program.variables.uses(function, "goto"):

@@ -7,13 +7,14 @@ import itertools
 import re
 from typing import NamedTuple
 
-from kbuild.analysis.reach import syntax, values, variables
+from kbuild.analysis import syntax
+from kbuild.analysis.reach import values, variables
 from kbuild.analysis.reach.definitions import Definition, Kind
 from kbuild.analysis.reach.scope import Scope
-from kbuild.analysis.reach.statements import LOOPS, Form, Statement
+from kbuild.analysis.reach.statements import LOOPS, Construct, Statement
 from kbuild.analysis.reach.values import POINTER, Constant, Value
 from kbuild.analysis.reach.variables import Change, Effect, Local
-from kbuild.analysis.source import words
+from kbuild.sources.text import words
 
 # A key among the bindings that tells one evaluated call from another.
 CALL = "()"
@@ -121,7 +122,7 @@ def _assigned(variable: _Variable, change: Change, innermost: Statement, scope: 
     program, there = scope.program, scope.at(change.position)
     if change.effect is Effect.ASM_OUTPUT and variable.kind:
         return values.free((scope.definition, change.position, scope.bindings.get(CALL)), variable.kind, is_index=True)
-    start = max(program.statements.start_of(change.position), innermost.start + (innermost.form is Form.BLOCK))
+    start = max(program.statements.start_of(change.position), innermost.start + (innermost.form is Construct.BLOCK))
     end = program.statements.end_of(change.position)
     is_alone = program.text[start : change.position].strip() in ("", "++", "--")
     if change.effect is not Effect.ASSIGNS or not is_alone or scope.position < end:
@@ -140,16 +141,21 @@ def _after(variable: _Variable, change: Change, around_use: list[Statement], sco
     for statement, inner in reversed(list(itertools.pairwise(around))):
         if inner in around_use:
             break
-        if statement.form in (Form.IF, Form.CONSTEXPR, Form.FOR, Form.WHILE) and statement not in around_use:
+        if (
+            statement.form in (Construct.IF, Construct.CONSTEXPR, Construct.FOR, Construct.WHILE)
+            and statement not in around_use
+        ):
             condition = condition_of(statement, scope)
-            if statement.form is Form.WHILE or (statement.form is Form.FOR and not _is_gathered(result, change)):
+            if statement.form is Construct.WHILE or (
+                statement.form is Construct.FOR and not _is_gathered(result, change)
+            ):
                 result = None  # known only on a run that makes no trip
             is_first = inner is statement.branches[0]
             # The first branch may have assigned to it as well.
             there = scope.at(statement.start if is_first else statement.branches[0].end - 1)
             other = value_of(variable.name, variable.local, there)
             result = values.chosen(condition, result, other) if is_first else values.chosen(condition, other, result)
-        elif statement.form is not Form.BLOCK or inner.form in (Form.LAMBDA, Form.BRACES):
+        elif statement.form is not Construct.BLOCK or inner.form in (Construct.LAMBDA, Construct.BRACES):
             return None
     return result
 
@@ -163,7 +169,7 @@ def _is_gathered(result: Value, change: Change) -> bool:
 def condition_of(statement: Statement, scope: Scope) -> Value:
     start, end = statement.header
     parts = scope.program.text[start:end].split(";")
-    if statement.form is not Form.FOR:
+    if statement.form is not Construct.FOR:
         return scope.at(end).value(parts[-1])
     if len(parts) != 3 or not parts[1].strip():
         return values.TRUE if len(parts) == 3 else None
@@ -177,10 +183,10 @@ def _of_variable(variable: _Variable, changes: list[Change], scope: Scope) -> Va
     name, local, kind = variable
     program, declared_at = scope.program, local.position if local else 0
     around = program.statements.around(scope.definition, scope.position)
-    if any(one.form is Form.LAMBDA and one.start > declared_at for one in around):
+    if any(one.form is Construct.LAMBDA and one.start > declared_at for one in around):
         return None
     # A loop's step comes after its body.
-    steps = [range(program.text.rfind(";", *one.header), one.header[1]) for one in around if one.form is Form.FOR]
+    steps = [range(program.text.rfind(";", *one.header), one.header[1]) for one in around if one.form is Construct.FOR]
     before = [
         one for one in changes if one.position < scope.position and not any(one.position in step for step in steps)
     ]
@@ -188,7 +194,7 @@ def _of_variable(variable: _Variable, changes: list[Change], scope: Scope) -> Va
         scope.definition, "goto"
     ):
         return None
-    if before and any(one.form is Form.SWITCH and one.start < before[-1].position for one in around):
+    if before and any(one.form is Construct.SWITCH and one.start < before[-1].position for one in around):
         return None
     if before:
         value = values.on_some_run(_after(variable, before[-1], around, scope))

@@ -10,10 +10,10 @@ import functools
 import re
 from collections.abc import Callable, Container, Iterator
 
-from kbuild.analysis.reach import syntax
+from kbuild.analysis import syntax
 from kbuild.analysis.reach.definitions import CALLABLE, Definition, Kind
 from kbuild.analysis.reach.program import Program
-from kbuild.analysis.source import words
+from kbuild.sources.text import words
 
 _DEEPEST = 120
 _EXPLICIT = re.compile(r"template\s+(?:struct|class)\s")

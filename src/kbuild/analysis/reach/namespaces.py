@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kbuild.analysis.reach import syntax
+from kbuild.analysis import syntax
 from kbuild.analysis.reach.definitions import Definition, Kind
 from kbuild.analysis.reach.outline import Outline
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
-import functools
 import itertools
 import re
-from collections.abc import Container, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from kbuild.analysis.reach import declarators, syntax
-from kbuild.analysis.reach.braces import Braces, LocalBraces
+from kbuild.analysis import syntax
+from kbuild.analysis.braces import Braces
+from kbuild.analysis.reach import declarators
 from kbuild.analysis.reach.definitions import SCOPES, Definition, Kind
+from kbuild.analysis.segment import Segment
 from kbuild.errors import SourceError
 
 MAX_SCOPE_DEPTH = 100
@@ -22,30 +22,6 @@ _AFTER_DECLARED = re.compile(r"\s*(?:[=;,(){}\[<]|:(?!:)|final\b)")
 _AFTER_QUALIFIER = re.compile(r"\s*(?:<|::)")
 _STOP = re.compile(r"[;{}]")
 _LEAD = re.compile(r'(?:\s+|(?:public|private|protected)\s*:(?!:)|extern\s*"[^"]*"(?=\s*\w)|__extension__\b)*')
-
-
-class Part:
-    """A stretch of expanded text, with what every unit that holds it needs to know of it."""
-
-    def __init__(self, text: str, words: Sequence[Container[str]] = ()) -> None:
-        """Between them, `words` hold every word of the text, and perhaps more."""
-        self.text = text
-        self._words = words
-        self.summaries: dict[object, Any] = {}  # what later stages learn about it
-
-    @functools.cached_property
-    def masked(self) -> str:
-        return syntax.masked(self.text)
-
-    def may_hold(self, word: str) -> bool:
-        for known in self._words:
-            if word in known:
-                return True
-        return not self._words
-
-    @functools.cached_property
-    def braces(self) -> LocalBraces:
-        return LocalBraces(self.masked)
 
 
 class _Scope:
@@ -58,7 +34,7 @@ class _Scope:
 
 
 class Outline:
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Segment]) -> None:
         self.text = text = "".join([part.masked for part in parts])
         self.parts = list(zip(parts, itertools.accumulate((len(part.text) for part in parts), initial=0), strict=False))
         self.braces = Braces([part.braces for part in parts], [start for _, start in self.parts], len(text))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from kbuild.analysis.reach import syntax
+from kbuild.analysis import syntax
 from kbuild.analysis.reach.definitions import Definition, Kind, Parameter
 from kbuild.analysis.reach.namespaces import Namespaces
 from kbuild.analysis.reach.outline import Outline
@@ -15,16 +15,15 @@ from kbuild.analysis.reach.typeset import Type
 from kbuild.analysis.reach.values import Value
 from kbuild.analysis.reach.variables import Variables
 
-if TYPE_CHECKING:
-    from kbuild.analysis.reach.scope import Scope
-
 _SPACES = {"__host__", "__device__", "__global__"}
 _STEPS = 60_000
 
 
 class Evaluator(Protocol):
-    def value(self, scope: Scope, expression: str) -> Value: ...
-    def type_of(self, scope: Scope, expression: str) -> Type | None: ...
+    """Looking a name up needs values, and a value needs its names looked up. `scope` is a `Scope`."""
+
+    def value(self, scope: Any, expression: str) -> Value: ...
+    def type_of(self, scope: Any, expression: str) -> Type | None: ...
 
 
 class Program:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from kbuild.analysis.reach import syntax, values
+from kbuild.analysis import syntax
+from kbuild.analysis.reach import values
 from kbuild.analysis.reach.flow import Answer, Path
 from kbuild.analysis.reach.relevance import Visit
 from kbuild.analysis.reach.scope import Scope

@@ -7,14 +7,15 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from kbuild.analysis.reach import namespaces, syntax, typeset, values
+from kbuild.analysis import syntax
+from kbuild.analysis.reach import namespaces, typeset, values
 from kbuild.analysis.reach.definitions import Definition, Kind, Parameter
 from kbuild.analysis.reach.program import Program, same_parameters
 from kbuild.analysis.reach.typeset import Argument, Bindings, Type
 from kbuild.analysis.reach.values import Constant, Value
 from kbuild.analysis.reach.variables import Local
-from kbuild.analysis.source import words
 from kbuild.cuda import types
+from kbuild.sources.text import words
 
 T = TypeVar("T")
 MAX_DEPTH = 40

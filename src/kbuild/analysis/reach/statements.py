@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kbuild.analysis.reach import syntax
+from kbuild.analysis import syntax
 from kbuild.analysis.reach.definitions import Definition
 from kbuild.analysis.reach.outline import Outline
 
@@ -22,7 +22,7 @@ _START = operator.attrgetter("start")
 _LOOKED_BACK = 4000
 
 
-class Form(enum.Enum):
+class Construct(enum.Enum):
     BLOCK = "{"
     IF = "if"
     CONSTEXPR = "if constexpr"
@@ -35,12 +35,12 @@ class Form(enum.Enum):
     BRACES = "braces"  # of an initialiser or a local class
 
 
-LOOPS = (Form.FOR, Form.WHILE, Form.DO)
+LOOPS = (Construct.FOR, Construct.WHILE, Construct.DO)
 
 
 @dataclass(eq=False, slots=True)
 class Statement:
-    form: Form
+    form: Construct
     start: int
     end: int
     header: tuple[int, int] = (0, 0)  # what is in its parentheses; all that precedes a lambda's brace
@@ -56,7 +56,7 @@ class Statements:
     def __init__(self, outline: Outline) -> None:
         self._text = outline.text
         self._closer = outline.braces.closer
-        self._children: dict[tuple[Form, int], list[Statement]] = {}
+        self._children: dict[tuple[Construct, int], list[Statement]] = {}
 
     def start_of(self, position: int) -> int:
         """Where the stretch with no `;` and no brace that holds this position starts."""
@@ -96,31 +96,31 @@ class Statements:
         end = self._closer(brace) + 1
         word, before = syntax.name_before(self._text, brace)
         if is_branch or word == "try" or (not word and self._text[before - 1] in ";{}:"):
-            return Statement(Form.BLOCK, brace, end)
+            return Statement(Construct.BLOCK, brace, end)
         if (start := self.lambda_start(brace)) is not None:
-            return Statement(Form.LAMBDA, brace, end, (start, brace))
-        return Statement(Form.BRACES, brace, end)
+            return Statement(Construct.LAMBDA, brace, end, (start, brace))
+        return Statement(Construct.BRACES, brace, end)
 
     def _statement(self, position: int, is_branch: bool = True) -> Statement:
         text, start = self._text, syntax.skip_space(self._text, position)
         control = _CONTROL.match(text, start)
         if control is None:
-            return Statement(Form.PLAIN, start, self.end_of(start))
+            return Statement(Construct.PLAIN, start, self.end_of(start))
         if control[0] == "{":
             return self._braces(start, is_branch)
         if control[0] == "do":
             body = self._statement(control.end())
             end = self.end_of(body.end)
             header = (text.find("(", body.end, end) + 1, text.rfind(")", body.end, end))
-            return Statement(Form.DO, start, end, header if header[0] else (end, end), (body,))
+            return Statement(Construct.DO, start, end, header if header[0] else (end, end), (body,))
         paren = text.find("(", start, start + 200)
         if paren < 0:
-            return Statement(Form.PLAIN, start, control.end())
+            return Statement(Construct.PLAIN, start, control.end())
         header = (paren + 1, syntax.closing(text, paren))
         branches = [self._statement(header[1] + 1)]
         if control[0] == "if" and (otherwise := _ELSE.match(text, branches[0].end)):
             branches.append(self._statement(otherwise.end()))
-        form = Form.CONSTEXPR if "constexpr" in text[start:paren] else Form(control[0])
+        form = Construct.CONSTEXPR if "constexpr" in text[start:paren] else Construct(control[0])
         return Statement(form, start, max(branches[-1].end, control.end()), header, tuple(branches))
 
     def children(self, statement: Statement) -> Sequence[Statement]:
@@ -128,17 +128,17 @@ class Statements:
         if statement.branches:
             return statement.branches
         if (key := (statement.form, statement.start)) not in self._children:
-            found, position = [], statement.start + (statement.form is not Form.PLAIN)
+            found, position = [], statement.start + (statement.form is not Construct.PLAIN)
             while control := _CONTROL.search(self._text, position, statement.end):
                 child = self._statement(control.start(), is_branch=False)
                 # In malformed code a keyword may start no statement, and must not become its own child.
-                found += [child] if child.form is not Form.PLAIN else []
-                position = max(child.end if child.form is not Form.PLAIN else 0, control.end())
+                found += [child] if child.form is not Construct.PLAIN else []
+                position = max(child.end if child.form is not Construct.PLAIN else 0, control.end())
             self._children[key] = found
         return self._children[key]
 
     def body(self, function: Definition) -> Statement:
-        form = Form.BLOCK if self._text.startswith("{", function.body) else Form.PLAIN
+        form = Construct.BLOCK if self._text.startswith("{", function.body) else Construct.PLAIN
         return Statement(form, function.body, function.end)
 
     def around(self, function: Definition, position: int) -> list[Statement]:
@@ -147,7 +147,7 @@ class Statements:
         while True:
             statement = found[-1]
             is_in_header = statement.branches and statement.header[0] <= position < statement.header[1]
-            inner = self.children(Statement(Form.PLAIN, *statement.header) if is_in_header else statement)
+            inner = self.children(Statement(Construct.PLAIN, *statement.header) if is_in_header else statement)
             if (child := holding(inner, position)) is None:
                 return found
             found.append(child)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kbuild.analysis.preprocess.expression import ARITHMETIC, COMPARISONS
+from kbuild.analysis.integers import ARITHMETIC, COMPARISONS
 from kbuild.cuda import types
 
 POINTER = "*"
@@ -47,7 +47,7 @@ def _input(key: Hashable, choices: range, is_counter: bool, is_index: bool) -> I
 Number = int | float | None
 
 
-class Inputs(dict[Input, int]):
+class Witness(dict[Input, int]):
     def __init__(self, numbers: dict[Input, int]) -> None:
         super().__init__(numbers)
         self.computed: dict[object, Number] = {}
@@ -58,7 +58,7 @@ class Term:
 
     __slots__ = ("compute", "hints", "inputs", "kind", "size")
 
-    def __init__(self, kind: str, compute: Callable[[Inputs], Number], parts: Iterable[Value] = ()) -> None:
+    def __init__(self, kind: str, compute: Callable[[Witness], Number], parts: Iterable[Value] = ()) -> None:
         self.kind, self.compute = kind, compute
         self.inputs: dict[Input, None] = {}
         self.hints: set[int] = set()
@@ -97,7 +97,7 @@ def free(
     return term
 
 
-def _computer(value: Value) -> Callable[[Inputs], Number]:
+def _computer(value: Value) -> Callable[[Witness], Number]:
     if isinstance(value, Term):
         return value.compute
     number = value and value.number
@@ -110,7 +110,7 @@ def shared(value: Value) -> Value:
         return value
     compute = value.compute
 
-    def remembered(inputs: Inputs) -> Number:
+    def remembered(inputs: Witness) -> Number:
         if remembered not in inputs.computed:
             inputs.computed[remembered] = compute(inputs)
         return inputs.computed[remembered]
@@ -134,7 +134,7 @@ def _applied(kind: str, operation: Callable[..., Number], *operands: Value) -> V
         return None if number is None else Constant(number, kind)
     first, second = _computer(operands[0]), _computer(operands[-1])
 
-    def compute(inputs: Inputs) -> Number:
+    def compute(inputs: Witness) -> Number:
         if (left := first(inputs)) is None or len(operands) == 1:
             return None if left is None else operation(left)
         return None if (right := second(inputs)) is None else operation(left, right)
@@ -235,7 +235,7 @@ def chosen(condition: Value, yes: Value, no: Value) -> Value:
         return None
     test, if_so, if_not = condition.compute, _computer(yes), _computer(no)
 
-    def compute(inputs: Inputs) -> Number:
+    def compute(inputs: Witness) -> Number:
         holds = test(inputs)
         return None if holds is None else if_so(inputs) if holds else if_not(inputs)
 
@@ -259,7 +259,7 @@ def _first_guess(one: Input) -> int:
     return _LARGE if is_size and _LARGE in one.choices else 0 if 0 in one.choices else one.choices[0]
 
 
-def _candidates(one: Input, condition: Term, inputs: Inputs) -> list[int]:
+def _candidates(one: Input, condition: Term, inputs: Witness) -> list[int]:
     if one.is_counter:
         return list(one.choices)
     hints = sorted(condition.hints)[:12]
@@ -271,7 +271,7 @@ def _candidates(one: Input, condition: Term, inputs: Inputs) -> list[int]:
 
 def has_witness(conditions: Sequence[Term]) -> bool:
     """Were inputs found on which all of these hold? The search is short, so False proves nothing."""
-    inputs = Inputs({one: _first_guess(one) for condition in conditions for one in condition.inputs})
+    inputs = Witness({one: _first_guess(one) for condition in conditions for one in condition.inputs})
     dice, trials = None, 0
 
     def progress() -> int:

@@ -7,11 +7,11 @@ import enum
 import re
 from typing import NamedTuple
 
-from kbuild.analysis.reach import syntax
+from kbuild.analysis import syntax
 from kbuild.analysis.reach.definitions import CALLABLE, Definition, Kind
 from kbuild.analysis.reach.outline import Outline
-from kbuild.analysis.reach.statements import Form, Statement, Statements
-from kbuild.analysis.source import words
+from kbuild.analysis.reach.statements import Construct, Statement, Statements
+from kbuild.sources.text import words
 
 _NOT_TYPES = words("return else case goto new delete sizeof throw do and or not co_return namespace")
 _LOOKS_AT_ITS_VALUE = words("if while switch constexpr for return sizeof static_assert decltype")
@@ -255,4 +255,4 @@ class Variables:
 
 
 def is_loop_counter(local: Local) -> bool:
-    return local.statement is not None and local.statement.form is Form.FOR
+    return local.statement is not None and local.statement.form is Construct.FOR

@@ -12,14 +12,15 @@ import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
 
-from kbuild.analysis.reach import calls, syntax, values
+from kbuild.analysis import syntax
+from kbuild.analysis.reach import calls, values
 from kbuild.analysis.reach.calls import Callee, Use
 from kbuild.analysis.reach.definitions import Definition, Kind
 from kbuild.analysis.reach.flow import OPEN, Flow, Folding, Path
 from kbuild.analysis.reach.program import Program
 from kbuild.analysis.reach.relevance import SMALL_UNIT, Relevance, Visit
 from kbuild.analysis.reach.scope import Scope
-from kbuild.analysis.reach.statements import Form
+from kbuild.analysis.reach.statements import Construct
 from kbuild.analysis.settings import Settings
 
 _MOST_VARIANTS = 32
@@ -70,7 +71,7 @@ class Walk:
         if function.kind is not Kind.FUNCTION or text.find("__device__", function.body, position) < 0:
             return False
         around = self._program.statements.around(function, position)
-        return any(one.form is Form.LAMBDA and "__device__" in text[slice(*one.header)] for one in around)
+        return any(one.form is Construct.LAMBDA and "__device__" in text[slice(*one.header)] for one in around)
 
     def explore(self, places: Iterable[int], listener: Listener, is_all_in_doubt: Callable[[], bool]) -> None:
         """Each place is in a function's body. `is_all_in_doubt` says that one more doubt would change no verdict."""

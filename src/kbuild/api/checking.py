@@ -1,0 +1,54 @@
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kbuild import config
+from kbuild.api import arguments
+from kbuild.api.arguments import Selector
+from kbuild.checker import baseline, run
+from kbuild.report import machine
+
+
+@dataclass(frozen=True)
+class CheckedEntry:
+    manifest: str
+    name: str
+    arch: str
+    declared: str
+    floor: str | None
+    builds_on: tuple[str, ...]
+    certain: bool
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    code: str
+    severity: str
+    message: str
+    manifest: str
+    entry: str | None
+    path: str
+    line: int
+    column: int
+    fix: str | None
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    entries: tuple[CheckedEntry, ...]
+    diagnostics: tuple[Diagnostic, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(diagnostic.severity != "error" for diagnostic in self.diagnostics)
+
+
+def check(*selectors: Selector, arch: str | Sequence[str] = ()) -> CheckResult:
+    """As `kbuild check`. Findings are results; `KbuildError` means that the job could not be done."""
+    settings = config.load()
+    report = run.check([os.fspath(selector) for selector in selectors], arguments.listed(arch), settings)
+    found = machine.fields(baseline.apply(report, settings.baseline) if settings.baseline else report)
+    entries = (CheckedEntry(**{**entry, "builds_on": tuple(entry["builds_on"])}) for entry in found["entries"])
+    return CheckResult(tuple(entries), tuple(Diagnostic(**diagnostic) for diagnostic in found["diagnostics"]))

@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from kbuild import config
+from kbuild.api import arguments
+from kbuild.api.arguments import EngineName, Selector
+from kbuild.build.options import Options
+from kbuild.build.run import EMITS, Request, build
+from kbuild.checker import causes
+from kbuild.checker.selecting import pick
+from kbuild.report import builds
+from kbuild.toolchain import engines
+
+
+@dataclass(frozen=True)
+class CompiledEntry:
+    manifest: str
+    name: str
+    arch: str
+    status: str
+    engine: str
+    cuda: str
+    outputs: tuple[str, ...]
+    reason: str | None
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def compile(
+    *selectors: Selector,
+    arch: str | Sequence[str] = (),
+    engine: EngineName = "auto",
+    emit: Literal["cubin", "ptx", "so"] = "cubin",
+    out: Selector | None = None,
+    cuda: str | None = None,
+    jobs: int | None = None,
+) -> list[CompiledEntry]:
+    """As `kbuild compile`. A failed compile is a result with the status "failed"."""
+    settings = config.load()
+    picked = pick([os.fspath(selector) for selector in selectors], arguments.listed(arch), settings)
+    folder = None if out is None else os.path.abspath(out)
+    request = Request(
+        EMITS[arguments.one_of(emit, *EMITS)],
+        engines.wanted(arguments.one_of(engine, *engines.CHOICES)),
+        folder,
+        cuda=arguments.release(cuda),
+    )
+    options = Options(settings, jobs, warn=_warn, cause_of=causes.of_failure)
+    listed = builds.fields(build(picked.entries, picked.by_name, request, options), why=False)["entries"]
+    return [
+        CompiledEntry(
+            one["manifest"],
+            one["name"],
+            one["arch"],
+            one["status"],
+            one["engine"],
+            one["cuda"],
+            tuple(one["outputs"]),
+            one.get("reason"),
+        )
+        for one in listed
+    ]

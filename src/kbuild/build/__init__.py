@@ -1,0 +1,1 @@
+"""Entries in, compiled results out: plan, key, look up, run."""

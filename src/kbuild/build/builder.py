@@ -1,0 +1,99 @@
+"""The one way in which anything gets built: `compile`, libraries, `verify` and the JIT all plan and make here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from kbuild.build import logs
+from kbuild.build.caches import Caches
+from kbuild.build.compilers import Compilers
+from kbuild.build.job import Job, MissingTool, Step
+from kbuild.build.keys.evidence import Inputs
+from kbuild.build.options import Options
+from kbuild.build.plan.planner import Planner
+from kbuild.build.results import Made, Product
+from kbuild.build.scheduler import Scheduler
+from kbuild.manifest.model import Entry
+from kbuild.sources.includes import Scanner
+from kbuild.toolchain import engines
+from kbuild.toolchain.choose import Choice
+from kbuild.toolchain.engines import Engine
+
+K = TypeVar("K")
+
+
+def without_output(product: Product) -> Product:
+    return product._replace(output=b"")
+
+
+class Builder:
+    """One build with one toolkit. Use it in a `with` block."""
+
+    def __init__(
+        self,
+        choice: Choice,
+        options: Options,
+        scanner: Scanner | None = None,
+        *,
+        explicit: bool = False,
+        keep_failures: bool = False,
+    ) -> None:
+        """If the engine is `explicit`, it overrides what a manifest implies."""
+        self.toolkit, self.engine = choice
+        self.release = self.toolkit.release
+        self.options = options
+        self.usable = engines.usable(self.toolkit)
+        self.compilers = Compilers(self.toolkit)
+        self.inputs = Inputs(self.compilers, scanner)
+        self.caches = Caches(self.inputs, options, keep_failures=keep_failures)
+        self.planner = Planner(
+            self.release, self.engine, self.inputs.scanner, self.compilers.environment, explicit=explicit
+        )
+
+    def __enter__(self) -> Builder:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.caches.close()
+
+    def runnable(self, steps: list[Step]) -> list[Step]:
+        """The steps, if this toolkit can run them."""
+        for engine in {step.job.engine for step in steps} - self.usable:
+            need = "NVRTC and cuda-python" if engine is Engine.NVRTC else engine
+            raise MissingTool(f"it needs {need} for {self.toolkit}")
+        return steps
+
+    def _run(self, jobs: Iterable[Job], deliver: Callable[[Product], None]) -> None:
+        misses = []
+        for job in dict.fromkeys(jobs):
+            if isinstance(found := self.caches.look_up(job), Product):
+                deliver(found)
+            else:
+                misses.append(job)
+        if misses:
+            Scheduler(self.compilers, self.inputs, self.caches, self.options).run(misses, deliver)
+
+    def make(
+        self, plans: Mapping[K, Sequence[Step]], take: Callable[[Product], Product] = lambda product: product
+    ) -> dict[K, Made]:
+        """Equal jobs run once. `take` gets each product as soon as it is there, and returns what is to be kept."""
+        products: dict[Job, Product] = {}
+
+        def deliver(product: Product) -> None:
+            products[product.job] = take(product)
+
+        steps = [step for listed in plans.values() for step in listed]
+        self._run((step.job for step in steps), deliver)
+        retries = {step: step.fallback for step in steps if step.fallback and not products[step.job].ok}
+        self._run(retries.values(), deliver)
+        return {key: Made([products[retries.get(step, step.job)] for step in listed]) for key, listed in plans.items()}
+
+    def reason(self, entry: Entry, failed: Product) -> str:
+        """The compiler's first error, and its cause if that is known."""
+        failure = logs.failure(failed.log)
+        if failure.blames_the_host:
+            cause = f"the host compiler is too new for CUDA {self.release}; set NVCC_CCBIN to an older g++"
+        else:
+            cause = self.options.cause_of(entry, self.release) or logs.hint(failed.log)
+        return f"{failure.line} ({cause})" if cause else failure.line

@@ -1,0 +1,109 @@
+"""The local and the shared cache as a build uses them: results that hold come out, results that are fit go in."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+from kbuild.build.job import Job, Outcome
+from kbuild.build.keys.evidence import Inputs
+from kbuild.build.options import Options
+from kbuild.build.results import Product
+from kbuild.cache import settings
+from kbuild.cache.item import Item, Record
+from kbuild.cache.remote import Remote
+from kbuild.system import files
+
+
+class Caches:
+    def __init__(self, inputs: Inputs, options: Options, *, keep_failures: bool) -> None:
+        self.store = settings.local(options.config)
+        self.remote: Remote | None = None
+        self._inputs = inputs
+        self._options = options
+        self._keep_failures = keep_failures
+        self._used: set[str] = set()
+        self._has_grown = self._has_warned = False
+
+    def connect(self) -> Remote | None:
+        """A build of local hits alone never opens the shared cache."""
+        self.remote = self.remote or settings.remote(self._options.config, self._options.warn)
+        return self.remote
+
+    def _hit(self, job: Job, item: Item, path: str | None) -> Product:
+        record = item.record
+        self._used |= {record.key, record.system, record.recipe}
+        return Product(job, record.ok, item.output, record.log, True, self._inputs.describe(job), path, record)
+
+    def _keys(self, job: Job) -> tuple[str, str]:
+        key = self._inputs.describe(job).key
+        return key, self._inputs.bound_key(key, job)
+
+    def look_up(self, job: Job) -> Product | str:
+        """The stored result, or else why there is none that holds."""
+        objection = ""
+        for key in self._keys(job):
+            item = self.store.get(key)
+            if (
+                item
+                and (item.record.ok or self._keep_failures)
+                and not (objection := self._inputs.objection(job, item))
+            ):
+                return self._hit(job, item, self.store.path(key, item.record.suffix))
+        return objection
+
+    def look_up_remotely(self, remote: Remote, job: Job) -> Product | None:
+        for key in self._keys(job):
+            for item in remote.candidates(key):
+                if (item.record.ok or self._keep_failures) and not self._inputs.objection(job, item):
+                    # It can be fetched again, so it need not survive a power cut.
+                    return self._hit(job, item, self._stored(functools.partial(self.store.put, item, sync=False)))
+        return None
+
+    def _stored(self, write: Callable[[], str]) -> str | None:
+        try:
+            path = write()
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                self._options.warn(f"the cache {self.store.root} cannot be written: {error.strerror}")
+            return None
+        self._has_grown = True
+        return path
+
+    def keep(self, job: Job, inputs: Inputs, outcome: Outcome) -> Product:
+        """`inputs` are those that the compiler saw."""
+        description, output = inputs.describe(job), outcome.output or b""
+        product = Product(job, bool(output), output, outcome.log, False, description, transient=outcome.transient)
+        is_storable = outcome.read and not outcome.transient and (output or self._keep_failures)
+        evidence = inputs.evidence(job, outcome.read or ()) if is_storable else None
+        if evidence is None:
+            # No record will name it, so it is never a hit; but the caller may need a path.
+            name = files.digest(output)
+            self._used.add(name)
+            path = self._stored(lambda: self.store.write(name, job.emit.suffix, output)) if output else None
+            return product._replace(path=path)
+        record = Record(
+            key=inputs.bound_key(description.key, job) if inputs.depends_on_paths(job, output) else description.key,
+            recipe=description.recipe,
+            suffix=job.emit.suffix,
+            output=files.digest(output),
+            ok=product.ok,
+            log=outcome.log,
+            inputs=evidence.inputs,
+            system=files.digest(evidence.system),
+            visible=evidence.visible,
+        )
+        item = Item(record, output, evidence.system)
+        if self.remote:
+            self.remote.upload(item)
+        self._used |= {record.key, record.system, record.recipe}
+        return product._replace(path=self._stored(lambda: self.store.put(item)), record=record)
+
+    def close(self) -> None:
+        if self.remote:
+            self.remote.close()
+        if self._has_grown:
+            with contextlib.suppress(OSError):
+                self.store.prune(self.store.max_bytes, spare=self._used)

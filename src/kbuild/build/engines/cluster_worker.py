@@ -1,0 +1,150 @@
+"""What runs on a Dask worker: it says which toolchains it has, and compiles jobs in scratch folders."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import os
+import pickle
+import tempfile
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from kbuild.build.compilers import Compilers
+from kbuild.build.engines.local import MEMORY_PER_JOB, Engines, default_jobs
+from kbuild.build.environment import VARIABLES, include_dirs
+from kbuild.build.job import Job, Outcome
+from kbuild.build.keys.evidence import Inputs
+from kbuild.errors import ToolchainError
+from kbuild.system import files
+from kbuild.toolchain import discover
+from kbuild.toolchain.toolkit import Toolkit
+from kbuild.version import VERSION
+
+SLOT = "kbuild-slot"
+_UNLIMITED = 1 << 20
+
+_toolkits: dict[str, Toolkit] = {}
+_engines: dict[object, Engines] = {}
+_digests: dict[tuple[str, str], str | None] = {}
+
+
+class Order(NamedTuple):
+    job: Job
+    identity: str
+    environment: dict[str, str]  # the client's values of the variables that are in keys
+    timeout: float
+    names: list[str]  # of the files that come with it, relative to the job's folder
+
+
+class Reply(NamedTuple):
+    outcome: Outcome
+    digests: dict[str, str | None]  # of all that the compiler read
+    has_paths: bool
+
+
+def tag(identity: str) -> str:
+    """The resource that a worker with this toolchain offers."""
+    return f"kbuild-{identity[:24]}"
+
+
+def sealed(order: Order) -> bytes:
+    """Dask would otherwise search the order's tuples and strings for the keys of other tasks."""
+    return pickle.dumps(order)
+
+
+def _compilers(toolkit: Toolkit, environment: Mapping[str, str]) -> Compilers:
+    return Compilers(
+        toolkit, {**{name: value for name, value in os.environ.items() if name not in VARIABLES}, **environment}
+    )
+
+
+def _has(toolkit: Toolkit, environment: Mapping[str, str], job: Job, identity: str) -> bool:
+    try:
+        return _compilers(toolkit, environment).identity(job) == identity
+    except ToolchainError:
+        return False
+
+
+def _find(client_version: str, version: str, samples: Mapping[str, Job], environment: Mapping[str, str]) -> list[str]:
+    if client_version != VERSION:
+        return []
+    toolkits = [toolkit for toolkit in discover.candidates() if toolkit and toolkit.version == version]
+    found = {
+        identity: t
+        for identity, job in samples.items()
+        for t in reversed(toolkits)
+        if _has(t, environment, job, identity)
+    }
+    _toolkits.update(found)
+    return list(found)
+
+
+def slots(threads: int, memory_limit: int | None) -> int:
+    """Dask's memory monitor does not see child processes, so compilers are budgeted here."""
+    return max(min(threads, default_jobs(), (memory_limit or _UNLIMITED * MEMORY_PER_JOB) // MEMORY_PER_JOB), 1)
+
+
+def plugin(client_version: str, version: str, samples: dict[str, Job], environment: dict[str, str]) -> Any:
+    import distributed
+
+    class Offer(distributed.WorkerPlugin):  # type: ignore[misc,unused-ignore]
+        async def setup(self, worker: Any) -> None:
+            found = await asyncio.to_thread(_find, client_version, version, samples, environment)
+            offer = dict.fromkeys(map(tag, found), _UNLIMITED) | {
+                SLOT: slots(worker.state.nthreads, worker.memory_manager.memory_limit)
+            }
+            # An operator's own `--resources kbuild-slot=N` stands.
+            await worker.set_resources(
+                **{name: n for name, n in offer.items() if name not in worker.state.total_resources}
+            )
+
+    return Offer()
+
+
+def _digest(path: str) -> str | None:
+    stamp = files.stamp(path)
+    if stamp is None:
+        return files.digest_of(path)
+    if (path, stamp) not in _digests:
+        _digests[path, stamp] = files.digest_of(path)
+    return _digests[path, stamp]
+
+
+@atexit.register
+def _stop() -> None:
+    for engines in _engines.values():
+        engines.processes.cancel()
+
+
+def run(order_bytes: bytes, *contents: bytes) -> Reply | None:
+    """None if this worker's toolchain has changed since it was offered."""
+    order: Order = pickle.loads(order_bytes)
+    toolkit = _toolkits[order.identity]
+    compilers = _compilers(toolkit, order.environment)
+    if compilers.identity(order.job) != order.identity:
+        return None
+    key = (order.identity, order.timeout, *sorted(order.environment.items()))
+    engines = _engines.get(key) or _engines.setdefault(key, Engines(compilers, _UNLIMITED, order.timeout))
+    with tempfile.TemporaryDirectory(prefix="kbuild-") as scratch:
+        # Deep enough that every "../" stays inside the scratch folder.
+        depth = max(
+            os.path.normpath(name).split(os.sep).count("..")
+            for name in (*order.names, *include_dirs(order.job, order.environment))
+        )
+        root = os.path.join(os.path.realpath(scratch), *["project"] * (depth + 1))
+        os.makedirs(root)
+        for name, content in zip(order.names, contents, strict=True):
+            os.makedirs(os.path.dirname(path := os.path.normpath(os.path.join(root, name))), exist_ok=True)
+            files.write_atomically(path, content, sync=False)
+        job = order.job._replace(root=root)
+        outcome = engines.run(job)
+        digests = {
+            compilers.portable(path) if os.path.isabs(path) else path: _digest(os.path.join(root, path))
+            for path in outcome.read or ()
+        }
+        return Reply(
+            outcome._replace(read=outcome.read and ()),
+            digests,
+            Inputs(compilers).depends_on_paths(job, outcome.output or b""),
+        )

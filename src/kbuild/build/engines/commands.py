@@ -1,0 +1,130 @@
+"""The engines that are programs: nvcc, ptxas and the host compiler."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from kbuild.build import logs
+from kbuild.build.compilers import Compilers
+from kbuild.build.engines.process import Processes
+from kbuild.build.job import Emit, Job, Outcome
+from kbuild.system import files
+from kbuild.toolchain.engines import Engine
+
+_NVCC_MODES = {Emit.CUBIN: "-cubin", Emit.PTX: "-ptx", Emit.OBJECT: "-c"}
+
+
+def read_depfile(path: str) -> tuple[str, ...] | None:
+    try:
+        rule = os.fsdecode(files.read_file(path))
+    except OSError:
+        return None
+    words = re.findall(r"(?:\\[ #]|\S)+", rule.replace("\\\n", " ").partition("\n")[0].partition(": ")[2])
+    return tuple(re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words) or None
+
+
+def argument(path: str) -> str:
+    """A path that no compiler takes for an option."""
+    return os.path.join(".", path) if path.startswith(("-", "@")) else path
+
+
+def _without_own_macros(job: Job) -> tuple[str, ...]:
+    return tuple(
+        flag for flag in job.flags if not flag.startswith(("-D", "-I")) or flag.startswith(("-DNDEBUG", "-D_"))
+    )
+
+
+class Commands:
+    def __init__(self, compilers: Compilers, processes: Processes) -> None:
+        self._compilers = compilers
+        self._processes = processes
+        self._cleanup = contextlib.ExitStack()
+        self._guard = threading.Lock()
+        self._wanted: Counter[object] = Counter()
+        self._precompiled: dict[object, tuple[str, tuple[str, ...]] | None] = {}
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def expect(self, jobs: Iterable[Job]) -> None:
+        """A precompiled header pays only if several of these jobs share it."""
+        self._wanted.update((job.prelude, _without_own_macros(job)) for job in jobs if job.prelude)
+
+    def _finish(self, command: Sequence[str], job: Job, scratch: str, depfile: bool = True) -> Outcome:
+        output = os.path.join(scratch, f"output{job.emit.suffix}")
+        # What the compiler leaves in its temporary folder then goes with ours.
+        environment = {**self._compilers.environment, "TMPDIR": scratch, "PWD": job.root}
+        status, log = self._processes.run([*command, argument(job.source), "-o", output], job.root, environment)
+        read = read_depfile(os.path.join(scratch, "deps")) if depfile else (job.source,)
+        log = log.replace(scratch + os.sep, "")
+        if status == 0 and os.path.exists(output) and os.path.getsize(output):
+            return Outcome(files.read_file(output, limit=None), log, read)
+        log = log if status else f"{log}error: the compiler wrote no output"
+        is_transient = (not 0 < status < 128 and status != 255) or logs.is_transient(log)
+        return Outcome(None, log.strip() or f"error: the compiler ended with status {status}", read, is_transient)
+
+    def _includes(self, job: Job) -> list[str]:
+        return [f"-I{folder}" for folder in self._compilers.own_include_dirs(job)]
+
+    def _nvcc(self, job: Job, scratch: str) -> Outcome:
+        command = [str(self._compilers.toolkit.nvcc), _NVCC_MODES[job.emit], *job.flags, *self._includes(job)]
+        if job.source.endswith(".ptx"):
+            return self._finish(command, job, scratch, depfile=False)
+        depfile = os.path.join(scratch, "deps")
+        if job.emit is Emit.OBJECT or not re.fullmatch(r"[\w/.+-]+", depfile):
+            return self._finish([*command, "-MD", "-MF", depfile], job, scratch)
+        # nvcc's own -MD adds a second pass of the preprocessor. The one pass that is needed can write the file.
+        return self._finish([*command, f"-Xcompiler=-MD,-MF,{depfile}"], job, scratch)
+
+    def _precompiled_header(self, job: Job) -> tuple[str, tuple[str, ...]] | None:
+        shared = _without_own_macros(job)
+        if self._wanted[job.prelude, shared] < 2:
+            return None
+        with self._guard:
+            if (job.prelude, shared) not in self._precompiled:
+                folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kbuild-"))
+                header = os.path.join(folder, "prelude.h")
+                files.write_atomically(
+                    header, "".join(f"#include <{name}>\n" for name in job.prelude).encode(), sync=False
+                )
+                command = [
+                    self._compilers.host("g++").program,
+                    *shared,
+                    *self._includes(job),
+                    "-x",
+                    "c++-header",
+                    header,
+                ]
+                status, _ = self._processes.run(
+                    [*command, "-MD", "-MF", f"{header}.d"], folder, self._compilers.environment
+                )
+                read = tuple(path for path in read_depfile(f"{header}.d") or () if path != header)
+                self._precompiled[job.prelude, shared] = (header, read) if status == 0 else None
+            return self._precompiled[job.prelude, shared]
+
+    def _host(self, job: Job, scratch: str) -> Outcome:
+        header, read = self._precompiled_header(job) or ("", ())
+        # nvcc includes its runtime header in every .cu file.
+        implicit = ["cuda_runtime.h"] if job.source.endswith(".cu") else []
+        first = [header] if header else job.prelude or implicit
+        command = [self._compilers.host("g++").program, "-c", *(word for name in first for word in ("-include", name))]
+        command += [*job.flags, *self._includes(job), "-MD", "-MF", os.path.join(scratch, "deps"), "-x", "c++"]
+        outcome = self._finish(command, job, scratch)
+        if outcome.read is None:
+            return outcome
+        own = (path for path in outcome.read if not header or not path.startswith(header))
+        return outcome._replace(read=(*own, *read))
+
+    def run(self, job: Job) -> Outcome:
+        with tempfile.TemporaryDirectory(prefix="kbuild-", ignore_cleanup_errors=True) as scratch:
+            if job.engine is not Engine.PTXAS:
+                return self._nvcc(job, scratch) if job.engine is Engine.NVCC else self._host(job, scratch)
+            if job.emit is Emit.PTX:
+                return Outcome(files.read_file(os.path.join(job.root, job.source)), "", (job.source,))
+            return self._finish([str(self._compilers.toolkit.ptxas), *job.flags], job, scratch, depfile=False)

@@ -1,0 +1,43 @@
+"""Runs a job on this machine, with whichever engine it names."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+
+from kbuild.build.compilers import Compilers
+from kbuild.build.engines import nvrtc
+from kbuild.build.engines.commands import Commands
+from kbuild.build.engines.process import Processes
+from kbuild.build.job import Job, Outcome
+from kbuild.system.limits import usable_cores, usable_memory
+from kbuild.toolchain.engines import Engine
+
+# cicc peaks at a few hundred MiB on generated kernels, and at more than this on CUTLASS.
+MEMORY_PER_JOB = 1 << 30
+
+
+def default_jobs(root: str = "/") -> int:
+    return max(min(usable_cores(root), usable_memory(root) // MEMORY_PER_JOB), 1)
+
+
+class Engines:
+    def __init__(self, compilers: Compilers, slots: int, timeout: float) -> None:
+        self.processes = Processes(timeout)
+        self._commands = Commands(compilers, self.processes)
+        self._nvrtc = nvrtc.Workers(compilers, self.processes)
+        self._slots = threading.Semaphore(slots)
+
+    def expect(self, jobs: Iterable[Job]) -> None:
+        self._commands.expect(jobs)
+
+    def run(self, job: Job) -> Outcome:
+        with self._slots:
+            try:
+                return self._nvrtc.run(job) if job.engine is Engine.NVRTC else self._commands.run(job)
+            except OSError as error:
+                return Outcome(None, f"error: {error}", None, transient=True)
+
+    def close(self) -> None:
+        self._nvrtc.close()
+        self._commands.close()

@@ -1,0 +1,51 @@
+"""The environment variables that change what a compiler does."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping
+
+from kbuild.build.job import Job
+from kbuild.cuda import commandline
+from kbuild.cuda.commandline import CommandLine
+from kbuild.toolchain.engines import Engine
+
+_SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
+_HOST_VARIABLES = (*_SEARCH_VARIABLES, "GCC_EXEC_PREFIX", "COMPILER_PATH", "SOURCE_DATE_EPOCH", "CCC_OVERRIDE_OPTIONS")
+# The last ones are those that nvcc.profile extends rather than sets.
+_NVCC_VARIABLES = (
+    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"),
+    *("INCLUDES", "SYSTEM_INCLUDES", "CUDAFE_FLAGS", "NVVM_FLAGS", "NVOPENCC_FLAGS", "PTXAS_FLAGS", "OCG_FLAGS"),
+)
+VARIABLES = (*_NVCC_VARIABLES, *_HOST_VARIABLES)
+
+
+def seen_by(engine: Engine, environment: Mapping[str, str]) -> dict[str, str]:
+    names = {Engine.NVCC: VARIABLES, Engine.HOST: _HOST_VARIABLES}.get(engine, ())
+    return {name: environment[name] for name in names if environment.get(name)}
+
+
+def _split(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError:
+        return tuple(text.split())
+
+
+def as_nvcc_sees(words: tuple[str, ...], environment: Mapping[str, str]) -> CommandLine:
+    before, after = (environment.get(name) for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"))
+    if before or after:
+        words = (*_split(before or ""), *words, *_split(after or ""))
+    return commandline.parse(words)
+
+
+def whole_line(job: Job, environment: Mapping[str, str]) -> CommandLine:
+    return as_nvcc_sees(job.flags, environment) if job.engine is Engine.NVCC else job.line
+
+
+def include_dirs(job: Job, environment: Mapping[str, str]) -> list[str]:
+    """The folders that the job's flags and these variables add to the search, as written."""
+    own = seen_by(job.engine, environment)
+    searched = (part for name in _SEARCH_VARIABLES if name in own for part in own[name].split(os.pathsep))
+    return [*whole_line(job, own).searched_dirs, *searched]

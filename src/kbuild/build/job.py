@@ -1,0 +1,57 @@
+"""One run of one compiler on one source, described without any path of this machine but `root`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kbuild.cuda import commandline
+from kbuild.cuda.commandline import CommandLine
+from kbuild.toolchain.engines import Engine
+from kbuild.words import Word
+
+
+class Emit(Word):
+    CUBIN = "cubin"
+    PTX = "ptx"
+    OBJECT = "object"
+
+    @property
+    def suffix(self) -> str:
+        return ".o" if self is Emit.OBJECT else f".{self}"
+
+
+class Job(NamedTuple):
+    engine: Engine
+    emit: Emit
+    root: str  # the compiler's working directory: the manifest's folder
+    source: str
+    flags: tuple[str, ...]  # as the engine takes them, with the target and the include folders
+    dependencies: tuple[str, ...] = ()  # the names of those whose headers it needs
+    prelude: tuple[str, ...] = ()  # headers worth precompiling
+
+    @property
+    def line(self) -> CommandLine:
+        return commandline.parse(self.flags)
+
+
+class Outcome(NamedTuple):
+    output: bytes | None  # None if it failed
+    log: str
+    read: tuple[str, ...] | None  # the files, as the compiler reported them; None if it did not
+    transient: bool = False  # it failed for a reason other than the source: a signal, a timeout, a full disk
+
+
+class Step(NamedTuple):
+    """What one source of an entry needs."""
+
+    job: Job
+    fallback: Job | None = None  # to try if the job fails
+    embedded: bool = False  # a cubin that goes into the library as data
+
+
+class Refusal(Exception):
+    """The entry cannot be built as asked."""
+
+
+class MissingTool(Refusal):
+    """It could be, with another engine or a dependency that is not here."""

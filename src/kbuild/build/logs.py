@@ -1,0 +1,117 @@
+"""Reads what compilers say. No other module looks into their words."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from kbuild.external.known import owner_of
+
+_ERROR_LINE = re.compile(r"^.*\b(?:error|fatal)\b\s*(?:#\S+)?\s*:.*$", re.M | re.I)
+# As nvcc's front end, gcc and ptxas name a place.
+_PLACE = re.compile(
+    r"(?:ptxas )?(?P<path>[^\n:]+?)(?:\((?P<a>\d+)\)|:(?P<b>\d+)(?::(?P<column>\d+))?|, line (?P<c>\d+))[:;] "
+)
+_INSTANTIATED_AT = re.compile(r"at line (\d+) of (.+)$", re.M)
+_OF_PTXAS = re.compile(r"ptxas\b.*?\b(?:error|fatal) *: *")
+_HOST_TOO_NEW = re.compile(r"unsupported (?:GNU|clang) version|^/usr/(?:include|lib/gcc)/[^\n(]*\(\d+\): error")
+_MISSING_HEADER = re.compile(r"error: (\S+): No such file or directory|cannot open source file \"([^\"]+)\"")
+_NOT_THE_SOURCES_FAULT = re.compile(
+    r"No space left|Disk quota|File too large|[Oo]ut of memory|Cannot allocate|\bKilled\b|died due to signal"
+    r"|error while writing|error writing|[Cc]ould not open output|Too many open files"
+)
+_WARNING = re.compile(r"\bwarning\b\s*(?:#\S+)?\s*:")
+_WARNING_BLOCK = re.compile(r"^(?:.*\bwarning\b\s*(?:#\S+)?\s*:|Remark: ).*\n(?:[ \t].*\n|\n)*", re.M)
+_HINTS = {
+    "Illegal vector size: 8|Vector type too large": "a 256-bit access needs CUDA 12.9 and sm_100 or newer",
+    "host functions are not allowed|cannot open source file": (
+        "NVRTC has no host code and few host headers; try --engine nvcc"
+    ),
+}
+_LONGEST_ERROR = 400
+
+
+class Blamed(NamedTuple):
+    path: str  # as the compiler spells it
+    line: int
+    column: int = 0  # if it says
+
+
+class Failure(NamedTuple):
+    """A log's first error."""
+
+    line: str  # whole
+    message: str  # without its place
+    places: list[Blamed]  # where it is, and then what instantiated that
+    is_of_ptxas: bool
+
+    @property
+    def blames_the_host(self) -> bool:
+        """An old nvcc that cannot read a new host compiler's headers says nothing of the entry."""
+        return bool(_HOST_TOO_NEW.search(self.line))
+
+    @property
+    def missing_header(self) -> str | None:
+        found = _MISSING_HEADER.search(self.line)
+        return found and (found[1] or found[2])
+
+
+def failure(log: str) -> Failure:
+    first = _ERROR_LINE.search(log)
+    line = " ".join((first[0] if first else log.strip().partition("\n")[0]).split())[:_LONGEST_ERROR]
+    place = _PLACE.match(line)
+    places = (
+        [Blamed(place["path"], int(place["a"] or place["b"] or place["c"]), int(place["column"] or 0))] if place else []
+    )
+    if of_ptxas := _OF_PTXAS.match(line):
+        return Failure(line, f"ptxas: {line[of_ptxas.end() :]}", places, True)
+    notes = log[first.end() :].partition("\n\n")[0] if first else ""
+    places += [Blamed(path, int(number)) for number, path in _INSTANTIATED_AT.findall(notes)]
+    return Failure(line, line[place.end() :] if place else line, places, False)
+
+
+def hint(log: str) -> str:
+    """What to do about a failure that people often meet; empty for the others."""
+    if dependency := owner_of(failure(log).missing_header or ""):
+        return dependency.how_to_get
+    return next((advice for pattern, advice in _HINTS.items() if re.search(pattern, log)), "")
+
+
+def refuses_the_host(log: str) -> bool:
+    """Did nvcc stop at its own limit on the host compiler's version?"""
+    return "allow-unsupported-compiler" in log
+
+
+def is_transient(log: str) -> bool:
+    return not log.strip() or bool(_NOT_THE_SOURCES_FAULT.search(log))
+
+
+def count_warnings(log: str) -> int:
+    return len(_WARNING.findall(log))
+
+
+def without_warnings(log: str) -> str:
+    return _WARNING_BLOCK.sub("", log + "\n")
+
+
+class Resources(NamedTuple):
+    """The resources that one kernel uses. Sizes are in bytes."""
+
+    name: str
+    registers: int
+    spill_stores: int
+    spill_loads: int
+    stack: int
+    shared: int
+
+
+def kernels_in(log: str) -> list[Resources]:
+    """From what `ptxas -v` says."""
+    found = []
+    for name, report in re.findall(r"Compiling entry function '([^']+)'(.*?Used \d+ registers[^\n]*)", log, re.S):
+        own = report.partition(f"Function properties for {name}")[2] or report
+        units = (r"registers", "bytes spill stores", "bytes spill loads", "bytes stack frame", "bytes smem")
+        found.append(
+            Resources(name, *(int(match[1]) if (match := re.search(rf"(\d+) {unit}", own)) else 0 for unit in units))
+        )
+    return found

@@ -1,0 +1,27 @@
+"""How a build runs, whatever it builds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kbuild.config import Config
+from kbuild.cuda.releases import Release
+from kbuild.manifest.model import Entry
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+def _ignore(*_: object) -> str:
+    return ""
+
+
+class Options(NamedTuple):
+    config: Config = Config()
+    jobs: int | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    cluster: str | None = None
+    log: Callable[[str], object] = _ignore
+    warn: Callable[[str], object] = _ignore
+    progress: Callable[[int, int], object] = _ignore  # done, total
+    cause_of: Callable[[Entry, Release], str] = _ignore  # why it failed there, if the caller can tell

@@ -1,0 +1,1 @@
+"""`--emit so`: shared libraries, and the folder that holds them."""

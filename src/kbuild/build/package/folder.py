@@ -1,0 +1,69 @@
+"""A package's folder of built libraries. Its loader trusts whatever lies there, so nothing stale may."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from kbuild.build import outputs
+from kbuild.external import cake_loader
+from kbuild.system import files
+from kbuild.toolchain.toolkit import Toolkit
+
+_STATE = "aot/.kbuild.json"
+_STATE_SCHEMA = "kbuild-aot/1"
+
+
+class Package:
+    def __init__(self, folder: str, toolkit: Toolkit) -> None:
+        self.folder = folder
+        self._toolkit = toolkit
+        # For each library that kbuild wrote: its target, its digest, and what it was made from.
+        self._made: dict[str, dict[str, Any]] = {}
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            stored = json.loads(files.read_file(os.path.join(folder, _STATE)))
+            if stored["schema"] == _STATE_SCHEMA:
+                fields = ("arch", "digest", "recipe", "inputs", "systems")
+                self._made = {
+                    name: {key: record[key] for key in fields} for name, record in dict(stored["libraries"]).items()
+                }
+
+    def path(self, library: str) -> str:
+        return outputs.inside(self.folder, library)
+
+    @property
+    def recorded(self) -> list[str]:
+        return list(self._made)
+
+    def record_of(self, library: str) -> dict[str, Any] | None:
+        """None unless the file is still the one that kbuild wrote."""
+        record = self._made.get(library)
+        return record if record and files.digest_of(self.path(library)) == record["digest"] else None
+
+    def remove(self, library: str) -> bool:
+        self._made.pop(library, None)
+        present = os.path.lexists(path := self.path(library))
+        if present:
+            os.unlink(path)
+        return present
+
+    def add(self, library: str, content: bytes, record: dict[str, Any]) -> None:
+        os.makedirs(os.path.dirname(path := self.path(library)), exist_ok=True)
+        files.write_atomically(path, content)
+        self._made[library] = {**record, "digest": files.digest(content)}
+
+    def save(self, coming: Iterable[str] = ()) -> None:
+        """`coming` are the targets about to be added: the loader raises on a library whose target is not listed."""
+        arches = sorted({*coming, *(record["arch"] for record in self._made.values())})
+        info = cake_loader.build_info(arches, self._toolkit.version, self._toolkit.release)
+        for name, value in (
+            (cake_loader.BUILD_INFO, info),
+            (_STATE, {"schema": _STATE_SCHEMA, "libraries": self._made}),
+        ):
+            if arches:
+                outputs.write(self.path(name), (json.dumps(value, indent=2, sort_keys=True) + "\n").encode())
+            elif os.path.lexists(self.path(name)):
+                os.unlink(self.path(name))

@@ -1,0 +1,191 @@
+"""`--emit so`: compiles objects, links them, and keeps each package's folder free of stale libraries."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from kbuild.build import logs, outputs
+from kbuild.build.batch import Batch
+from kbuild.build.engines.local import default_jobs
+from kbuild.build.engines.process import Processes
+from kbuild.build.job import Outcome, Refusal, Step
+from kbuild.build.package import link
+from kbuild.build.package.folder import Package
+from kbuild.build.results import Made, Status
+from kbuild.errors import ToolchainError
+from kbuild.external import cake_loader
+from kbuild.external.known import DEPENDENCIES
+from kbuild.manifest.dispatch import out_of_range
+from kbuild.manifest.load import ForeignFileError, load
+from kbuild.manifest.model import Entry
+from kbuild.manifest.selection import MANIFEST_NAMES
+from kbuild.system import files
+from kbuild.system.locks import locked
+from kbuild.toolchain.engines import Engine
+
+# Objects stay in memory until they are linked, so a large selection goes in rounds.
+_ENTRIES_PER_ROUND = 400
+
+
+def _neighbours(root: str, manifests: set[str]) -> list[Entry]:
+    """The entries of every manifest that shares this folder of libraries."""
+    entries: list[Entry] = []
+    for path in sorted(manifests | set(filter(os.path.isfile, (os.path.join(root, name) for name in MANIFEST_NAMES)))):
+        with contextlib.suppress(ForeignFileError):
+            entries += load(path).entries
+    return entries
+
+
+class _Libraries:
+    def __init__(self, batch: Batch, out: str | None) -> None:
+        self._batch = batch
+        self._builder = batch.builder
+        folders = outputs.package_folders(batch.entries, out) if out else {e.root: e.root for e in batch.entries}
+        self.folders = dict(sorted(folders.items()))
+        self._packages: dict[str, Package] = {}
+        self._paths = Counter((entry.root, os.path.normpath(entry.library)) for entry in batch.entries)
+
+    def _steps(self, entry: Entry) -> list[Step]:
+        if not entry.library.endswith(".so"):
+            raise Refusal(f"its path, {entry.library!r}, does not end in .so")
+        outputs.inside(self.folders[entry.root], entry.library)
+        if self._paths[entry.root, os.path.normpath(entry.library)] > 1:
+            raise Refusal(f"another entry has the path {entry.library} too")
+        if objection := cake_loader.objection_to(entry.include_functions):
+            raise Refusal(objection)
+        steps = self._builder.planner.library_steps(entry)
+        for dependency in (DEPENDENCIES[name] for step in steps for name in step.job.dependencies):
+            if not dependency.include_dirs():
+                raise ToolchainError(f"{entry.name}: {dependency.how_to_get}")
+        return steps
+
+    def _recipe(self, entry: Entry, steps: Sequence[Step]) -> str:
+        words = link.link_flags(entry, self._builder.compilers)
+        keys = [self._builder.inputs.describe(job).key for step in steps for job in (step.job, step.fallback) if job]
+        return files.digest(
+            json.dumps([entry.program, entry.link_flags, words, link.linked_files(entry, words), keys]).encode()
+        )
+
+    def _is_current(self, entry: Entry, steps: Sequence[Step] | None = None) -> bool:
+        inputs = self._builder.inputs
+        with contextlib.suppress(Refusal, ToolchainError):
+            record = self._packages[entry.root].record_of(entry.library)
+            if record is None or out_of_range(entry, self._builder.release):
+                return False
+            if record["recipe"] != self._recipe(entry, steps or self._steps(entry)):
+                return False
+            unchanged = (
+                inputs.reader.digest(os.path.join(entry.root, name)) == digest
+                for name, digest in record["inputs"].items()
+            )
+            return all(unchanged) and all(
+                not inputs.changed_header(listing)
+                for listing in map(self._builder.caches.store.system, record["systems"])
+                if listing
+            )
+        return False
+
+    def _sweep(self, root: str, chosen: dict[str, tuple[Entry, list[Step]]]) -> None:
+        """Remove every library that is not current, before the folder's record changes."""
+        package = self._packages[root] = Package(self.folders[root], self._builder.compilers.toolkit)
+        known = {
+            entry.library: entry
+            for entry in _neighbours(root, {e.manifest for e in self._batch.entries if e.root == root})
+        }
+        removed = 0
+        for library in sorted({*known, *package.recorded}):
+            entry, steps = chosen.get(library) or (known.get(library), None)
+            if library.endswith(".so") and not (entry and self._is_current(entry, steps)):
+                with contextlib.suppress(Refusal):
+                    removed += package.remove(library) and library not in chosen
+        if removed:
+            self._builder.options.warn(
+                f"removed {removed} stale libraries from {files.shown(package.folder)}; "
+                "they were not selected, so they were not rebuilt"
+            )
+        package.save(entry.arch for entry, _ in chosen.values())
+
+    def _link(self, planned: dict[int, list[Step]]) -> None:
+        made = self._builder.make(planned)
+        processes = Processes(self._builder.options.timeout)
+
+        def linked(index: int) -> Outcome | None:
+            if made[index].failure:
+                return None
+            parts = list(zip(planned[index], made[index].products, strict=True))
+            objects = [product.output for step, product in parts if not step.embedded]
+            cubin = next((product.output for step, product in parts if step.embedded), None)
+            return link.link(self._batch.entries[index], objects, cubin, self._builder.compilers, processes)
+
+        with ThreadPoolExecutor(self._builder.options.jobs or default_jobs()) as pool:
+            try:
+                for index, outcome in zip(planned, pool.map(linked, planned), strict=True):
+                    self._install(index, planned[index], made[index], outcome)
+            except BaseException:
+                pool.shutdown(wait=False, cancel_futures=True)
+                processes.cancel()
+                raise
+
+    def _install(self, index: int, steps: list[Step], made: Made, linked: Outcome | None) -> None:
+        entry = self._batch.entries[index]
+        package = self._packages[entry.root]
+        built = self._batch.conclude(index, made, [package.path(entry.library)])
+        if linked is None:
+            return
+        if linked.output is None:
+            reason = f"linking failed: {logs.failure(linked.log).line}"
+            self._batch.results[index] = built._replace(status=Status.FAILED, outputs=(), reason=reason, log=linked.log)
+            return
+        records = [product.record for product in made.products if product.record]
+        is_exact = all(
+            one.record and one.description == self._builder.inputs.describe(one.job) for one in made.products
+        )
+        record: dict[str, Any] = {
+            "arch": entry.arch,
+            "recipe": self._recipe(entry, steps) if is_exact else "",
+            "inputs": {name: digest for one in records for name, digest in one.inputs.items()},
+            "systems": sorted({one.system for one in records}),
+        }
+        package.add(entry.library, linked.output, record)
+
+    def build(self) -> None:
+        entries, planned = self._batch.entries, self._batch.plan(self._steps)
+        for root in self.folders:
+            self._sweep(
+                root,
+                {entries[i].library: (entries[i], steps) for i, steps in planned.items() if entries[i].root == root},
+            )
+        pending = []
+        for index in planned:
+            package = self._packages[entries[index].root]
+            if entries[index].library in package.recorded:
+                engine = Engine.NVRTC if any(step.embedded for step in planned[index]) else Engine.NVCC
+                self._batch.results[index] = self._batch.settle(index, Status.CACHED)._replace(
+                    engine=engine, outputs=(package.path(entries[index].library),)
+                )
+            else:
+                pending.append(index)
+        try:
+            for start in range(0, len(pending), _ENTRIES_PER_ROUND):
+                self._link({index: planned[index] for index in pending[start : start + _ENTRIES_PER_ROUND]})
+        finally:
+            for package in self._packages.values():
+                package.save()
+
+
+def build(batch: Batch, out: str | None) -> None:
+    libraries = _Libraries(batch, out)
+    with contextlib.ExitStack() as stack:
+        for folder in libraries.folders.values():
+            stack.enter_context(locked(Path(folder, ".kbuild.lock")))
+        try:
+            libraries.build()
+        except Refusal as refusal:
+            raise ToolchainError(str(refusal)) from None

@@ -1,0 +1,1 @@
+"""From an entry and a release to jobs."""

@@ -1,0 +1,159 @@
+"""From an entry and a release to jobs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from kbuild.build import environment as variables
+from kbuild.build.job import Emit, Job, Refusal, Step
+from kbuild.build.keys.description import closure_of
+from kbuild.build.plan import translate
+from kbuild.build.plan.host_code import HostCode
+from kbuild.cuda import commandline, releases, targets
+from kbuild.cuda.commandline import TARGET_OPTIONS, CommandLine
+from kbuild.cuda.releases import Release
+from kbuild.external.known import owner_of
+from kbuild.manifest.model import Entry, Source
+from kbuild.sources.includes import Closure, Scanner
+from kbuild.toolchain.engines import Engine
+
+_HOST_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
+# nvcc hands its arguments to a shell, in double quotes or none.
+_SHELL_SYNTAX = re.compile(r"[`\n]|\$[({\w]")
+_UNSAFE_IN_A_NAME = re.compile(r'["`$\\\n]')
+_UNSAFE_WHEN_FORWARDED = re.compile(r"[;|&<>]")
+
+
+def lacks_target(entry: Entry, release: Release) -> bool:
+    is_measured = releases.known()[0] <= release <= releases.known()[-1]
+    return is_measured and targets.is_known(entry.arch) and release not in targets.available(entry.arch)
+
+
+def _virtual_target(entry: Entry) -> str:
+    if targets.parse(entry.arch) is None:
+        raise Refusal(f"{entry.arch!r} is not a target")
+    found = [commandline.parse(words).virtual_target(entry.arch) for words, _ in entry.gencodes]
+    if None in found:
+        raise Refusal(f"its gencode flags do not build {entry.arch}")
+    return next(filter(None, found), entry.arch)
+
+
+def _refuse_shell_syntax(job: Job) -> None:
+    line = job.line
+    suspects = [
+        *filter(_SHELL_SYNTAX.search, job.flags),
+        *filter(_UNSAFE_WHEN_FORWARDED.search, (*line.of_host.words, *line.of_ptxas.words)),
+        *filter(_UNSAFE_IN_A_NAME.search, (job.source, *line.searched_dirs, *line.forced_includes)),
+    ]
+    if suspects:
+        raise Refusal(f"nvcc would hand {suspects[0]!r} to a shell; rename it, or use --engine nvrtc")
+
+
+class Planner:
+    def __init__(
+        self,
+        release: Release,
+        engine: Engine,
+        scanner: Scanner,
+        environment: Mapping[str, str],
+        *,
+        explicit: bool = False,
+    ) -> None:
+        """`engine` is for sources whose manifest implies none, or for all of them if it is `explicit`."""
+        self._release = release
+        self._engine = engine
+        self._explicit = explicit
+        self._scanner = scanner
+        self._host_code = HostCode(scanner.reader)
+        self._environment = variables.seen_by(Engine.NVCC, environment)
+
+    def _line(self, entry: Entry) -> CommandLine:
+        of_target = entry.gencodes[0][0] if entry.gencodes else ()
+        words = (*of_target, *entry.flags.on(self._release))
+        words = commandline.expanded(words, lambda name: self._scanner.reader.decoded(entry.locate(name)))
+        return commandline.parse(words).without(*TARGET_OPTIONS)
+
+    def _closure(self, job: Job) -> Closure:
+        return closure_of(job, self._scanner, self._environment)
+
+    def _job(self, engine: Engine, emit: Emit, entry: Entry, source: Source, words: Sequence[str]) -> Job:
+        if self._scanner.reader.digest(entry.locate(source.path)) is None:
+            raise Refusal(f"{source.path} does not exist, or cannot be read")
+        folders = () if engine is Engine.PTXAS else (f"-I{folder}" for folder in entry.include_dirs)
+        job = Job(engine, emit, entry.root, source.path, (*words, *folders))
+        if engine is Engine.NVCC:
+            _refuse_shell_syntax(job)
+        owners = {owner.name for owner in map(owner_of, self._closure(job).outside) if owner}
+        return job._replace(dependencies=tuple(sorted(owners)))
+
+    def _nvcc(self, emit: Emit, entry: Entry, source: Source, line: CommandLine) -> Job:
+        gencode = f"-gencode=arch={_virtual_target(entry).replace('sm_', 'compute_')},code={entry.arch}"
+        words = [gencode, *line.words]
+        if emit is Emit.OBJECT:
+            # A library keeps every target that its manifest lists, and any PTX that it asks to embed.
+            words[:1] = entry.gencodes[0][0] if entry.gencodes else [gencode]
+            if not any("-fPIC" in word for word in words):
+                words.append("-Xcompiler=-fPIC")
+        is_known = source.path.endswith((".cu", ".ptx", *_HOST_SUFFIXES)) or line.has("--x")
+        return self._job(Engine.NVCC, emit, entry, source, words if is_known else [*words, "-x", "cu"])
+
+    def job(self, emit: Emit, entry: Entry, source: Source, extra: tuple[str, ...] = ()) -> Job:
+        """`extra` are nvcc flags. Only nvcc can emit an object."""
+        options = source.nvrtc_options
+        engine = self._engine if options is None or self._explicit else Engine.NVRTC
+        if options is None:
+            line = self._line(entry) + commandline.parse(extra)
+        else:
+            line = commandline.parse(options + extra).without("-default-device", "--device-as-default-execution-space")
+        if source.is_ptx and (engine is not Engine.NVCC or emit is Emit.PTX):
+            words = [f"-arch={entry.arch}", "-m64", *translate.for_ptxas(line)]
+            return self._job(Engine.PTXAS, emit, entry, source, words)
+        if engine is Engine.NVCC:
+            return self._nvcc(emit, entry, source, line)
+        _virtual_target(entry)
+        if options is None:
+            words = translate.for_nvrtc(line)
+        else:
+            words = [*options, *(word.replace("-Xptxas", "--ptxas-options") for word in extra)]
+        return self._job(Engine.NVRTC, emit, entry, source, [f"--gpu-architecture={entry.arch}", *words])
+
+    def _closure_of(self, entry: Entry, source: Source) -> Closure:
+        return self._closure(self._job(Engine.HOST, Emit.OBJECT, entry, source, self._line(entry).words))
+
+    def _has_kernels(self, entry: Entry, source: Source) -> bool:
+        is_device_code = source.is_ptx or source.nvrtc_options is not None
+        return is_device_code or self._host_code.shows_device_code(self._closure_of(entry, source))
+
+    def is_host_only(self, entry: Entry, source: Source) -> bool:
+        """Sure that compiling it yields no device code."""
+        line = self._line(entry)
+        if source.path.endswith(_HOST_SUFFIXES) and source.nvrtc_options is None and not line.forces_cuda:
+            return True
+        if self._has_kernels(entry, source) or any("__global__" in word for word in line.words):
+            return False
+        closure = self._closure_of(entry, source)
+        if line.keeps_visible_functions and self._host_code.has_device_functions(closure):
+            return False
+        # Beside a source that holds the kernels, a binding stays one even if it names a header that we cannot find.
+        is_companion = any(self._has_kernels(entry, other) for other in entry.sources if other != source)
+        return self._host_code.hides_no_device_code(closure, trust_unseen=is_companion)
+
+    def device_steps(self, emit: Emit, entry: Entry, extra: tuple[str, ...] = ()) -> list[Step]:
+        sources = [source for source in entry.sources if not self.is_host_only(entry, source)]
+        return [Step(self.job(emit, entry, source, extra)) for source in sources]
+
+    def _object_step(self, entry: Entry, source: Source) -> Step:
+        if source.nvrtc_options is not None:
+            return Step(self.job(Emit.CUBIN, entry, source), embedded=True)
+        by_nvcc = self.job(Emit.OBJECT, entry, source)
+        if source.path.endswith(".c") or not self.is_host_only(entry, source):
+            return Step(by_nvcc)
+        prelude = self._host_code.prelude(self._closure(by_nvcc))
+        words = translate.for_host(variables.as_nvcc_sees(self._line(entry).words, self._environment))
+        if prelude is None or words is None:
+            return Step(by_nvcc)
+        return Step(self._job(Engine.HOST, Emit.OBJECT, entry, source, words)._replace(prelude=prelude), by_nvcc)
+
+    def library_steps(self, entry: Entry) -> list[Step]:
+        return [self._object_step(entry, source) for source in entry.sources]

@@ -1,0 +1,116 @@
+"""nvcc's flags, for the other engines. A flag that changes device code is never dropped silently."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kbuild.build.job import Refusal
+from kbuild.cuda import commandline
+from kbuild.cuda.commandline import CommandLine, Option
+
+
+class UntranslatableError(Refusal):
+    def __init__(self, option: Option) -> None:
+        super().__init__(f"NVRTC has no equal of {option}, which may change device code; use --engine nvcc")
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(f"--{name}" for name in text.split())
+
+
+_PREPROCESSOR = {"--define-macro": "-D", "--undefine-macro": "-U", "--include-path": "-I", "--system-include": "-I"}
+_SAME_IN_NVRTC = _names(
+    """std use_fast_math ftz prec-div prec-sqrt fmad maxrregcount generate-line-info device-debug dopt restrict
+    relocatable-device-code extensible-whole-program extra-device-vectorization optimization-info disable-warnings
+    diag-suppress diag-error diag-warn display-error-number no-display-error-number split-compile Ofast-compile
+    jump-table-density frandom-seed device-stack-protector"""
+)
+# These bear on host code, packaging, linking or messages, or allow what NVRTC allows anyway.
+_NO_EFFECT_ON_A_CUBIN = _names(
+    """optimize debug profile machine m64 compiler-bindir allow-unsupported-compiler compress-mode no-compress
+    static-global-template-stub device-entity-has-hidden-visibility expt-relaxed-constexpr extended-lambda
+    expt-extended-lambda threads cudart cudadevrt library library-path linker-options nvlink-options shared
+    default-stream forward-unknown-to-host-compiler forward-unknown-to-host-linker x Werror Wreorder
+    Wno-deprecated-gpu-targets Wno-deprecated-declarations Wext-lambda-captures-this Wmissing-launch-bounds
+    Wdefault-stream-launch ftemplate-backtrace-limit resource-usage brief-diagnostics"""
+) | {"-Xfatbin"}
+_HARMLESS_ON_THE_HOST: tuple[str, ...] = (
+    "-W",
+    "-O",
+    "-g",
+    "-m",
+    "-pthread",
+    "-fPIC",
+    "-fpic",
+    "-fPIE",
+    "-fvisibility",
+    "-fopenmp",
+)
+_HARMLESS_ON_THE_HOST += ("-fno-strict-aliasing", "-fstack-protector", "-fdiagnostics", "-fno-omit-frame", "-pipe")
+_SAME_IN_PTXAS = {
+    "--device-debug": "-g",
+    "--generate-line-info": "--generate-line-info",
+    "--device-c": "--compile-only",
+}
+_DEVICE_ONLY = (_SAME_IN_NVRTC - {"--std"}) | {"--ptxas-options", "-Xcudafe", *commandline.TARGET_OPTIONS}
+
+
+def _preprocessor(option: Option) -> list[str]:
+    if option.name == "--pre-include":
+        return [f"--pre-include={item}" for item in option.items]
+    return [f"{_PREPROCESSOR[option.name]}{item}" for item in option.items]
+
+
+def _of_host_flags(option: Option) -> Iterator[str]:
+    for inner in commandline.parse(option.forwarded):
+        if inner.name in _PREPROCESSOR:
+            yield from _preprocessor(inner)
+        elif not inner.words[0].startswith(_HARMLESS_ON_THE_HOST):
+            raise UntranslatableError(option)
+
+
+def for_nvrtc(line: CommandLine) -> list[str]:
+    # nvcc's device pass sees unannotated constexpr functions and has __int128; NVRTC has to be told both.
+    words = ["-default-device", "--device-int128"]
+    for option in line:
+        if option.name in _PREPROCESSOR or option.name == "--pre-include":
+            words += _preprocessor(option)
+        elif option.name in _SAME_IN_NVRTC:
+            words.append(option.joined)
+        elif option.name == "--ptxas-options":
+            words += [f"--ptxas-options={word}" for word in option.forwarded]
+        elif option.name == "--compiler-options":
+            words += _of_host_flags(option)
+        elif option.name not in _NO_EFFECT_ON_A_CUBIN and not (option.name == "-Xcudafe" and "diag" in str(option)):
+            raise UntranslatableError(option)
+    return words
+
+
+def for_ptxas(line: CommandLine) -> list[str]:
+    """The flags that nvcc passes on when its input is PTX; the others concern C++."""
+    words = list(line.of_ptxas.words)
+    for option in line:
+        if option.name in _SAME_IN_PTXAS:
+            words.append(_SAME_IN_PTXAS[option.name])
+        elif option.name in ("--maxrregcount", "--fmad", "--Ofast-compile", "--extensible-whole-program"):
+            words.append(option.joined)
+        elif option.joined == "--relocatable-device-code=true":
+            words.append("--compile-only")
+    return words
+
+
+def for_host(line: CommandLine) -> list[str] | None:
+    """None if only nvcc understands them."""
+    words = ["-fPIC", "-std=c++17"]
+    for option in line:
+        if option.name in _PREPROCESSOR:
+            words += _preprocessor(option)
+        elif option.name == "--compiler-options":
+            words += option.forwarded
+        elif option.name in ("--std", "--optimize", "--debug"):
+            words.append({"--std": "-std=", "--optimize": "-O", "--debug": "-g"}[option.name] + (option.value or ""))
+        elif option.joined == "--default-stream=per-thread":
+            words.append("-DCUDA_API_PER_THREAD_DEFAULT_STREAM=1")
+        elif option.name == "--compiler-bindir" or option.name not in _NO_EFFECT_ON_A_CUBIN | _DEVICE_ONLY:
+            return None
+    return words

@@ -1,0 +1,67 @@
+"""What a build yields: for a job, for an entry's jobs together, and for the entry."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kbuild.build.job import Job
+from kbuild.build.keys.description import Description
+from kbuild.build.logs import Resources
+from kbuild.cache.item import Record
+from kbuild.cuda.releases import Release
+from kbuild.manifest.model import Entry
+from kbuild.toolchain.engines import Engine
+from kbuild.words import Word
+
+
+class Product(NamedTuple):
+    job: Job
+    ok: bool
+    output: bytes
+    log: str
+    cached: bool
+    description: Description
+    path: str | None = None  # in the cache, unless that cannot be written
+    record: Record | None = None  # None if it was not fit to store
+    miss: str = ""  # why a stored result did not hold
+    transient: bool = False
+
+
+class Made(NamedTuple):
+    products: list[Product]  # one for each step
+
+    @property
+    def failure(self) -> Product | None:
+        return next((product for product in self.products if not product.ok), None)
+
+    @property
+    def cached(self) -> bool:
+        return all(product.cached for product in self.products)
+
+    @property
+    def log(self) -> str:
+        return "\n".join(product.log for product in self.products if product.log.strip())
+
+    def engine(self, default: Engine) -> Engine:
+        """The one to report. ptxas and the host compiler work for either."""
+        used = {product.job.engine for product in self.products}
+        return next((engine for engine in (Engine.NVRTC, Engine.NVCC) if engine in used), default)
+
+
+class Status(Word):
+    COMPILED = "compiled"
+    CACHED = "cached"
+    SKIPPED = "skipped"
+    FAILED = "failed"
+
+
+class Built(NamedTuple):
+    entry: Entry
+    status: Status
+    engine: Engine | None  # None if there is no compiler, and none was asked for
+    cuda: Release | None
+    outputs: tuple[str, ...] = ()
+    reason: str = ""
+    log: str = ""
+    why: str = ""  # what changed since it was last built
+    kernels: tuple[Resources, ...] | None = None

@@ -1,0 +1,127 @@
+"""`compile`: builds a selection with one toolkit."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from kbuild.build import logs, outputs, prebuilt
+from kbuild.build.batch import Batch
+from kbuild.build.builder import Builder, without_output
+from kbuild.build.job import Emit, Job, Step
+from kbuild.build.options import Options
+from kbuild.build.package import libraries
+from kbuild.build.results import Built, Product, Status
+from kbuild.cuda.releases import Release
+from kbuild.errors import ToolchainError
+from kbuild.manifest.model import Entry
+from kbuild.toolchain.choose import NoCompilerError, choose
+from kbuild.toolchain.engines import Engine
+
+# What `--emit` asks for. A library is linked from objects.
+EMITS = {"cubin": Emit.CUBIN, "ptx": Emit.PTX, "so": Emit.OBJECT}
+_VERBOSE_PTXAS = ("-Xptxas=-v",)
+
+
+class Request(NamedTuple):
+    emit: Emit = Emit.CUBIN
+    engine: Engine | None = None  # None for whichever the manifest implies, and can run
+    out: str | None = None  # absolute
+    nvcc: str | None = None
+    cuda: Release | None = None
+    resources: bool = False
+
+
+def _into_the_cache(batch: Batch, emit: Emit) -> None:
+    builder = batch.builder
+    planned = batch.plan(lambda entry: builder.planner.device_steps(emit, entry))
+
+    def take(product: Product) -> Product:
+        if product.ok and product.path is None:
+            raise outputs.unwritable_cache(builder.caches.store.root)
+        return without_output(product)
+
+    made = builder.make(planned, take)
+    # Another process may have evicted what this one is about to point to.
+    lost = (index for index, one in made.items() if not all(os.path.exists(p.path) for p in one.products if p.path))
+    made |= builder.make({index: planned[index] for index in lost}, take)
+    for index, one in made.items():
+        batch.conclude(index, one, [product.path or "" for product in one.products])
+
+
+def _into_a_folder(batch: Batch, emit: Emit, out: str) -> None:
+    names = outputs.FileNames(batch.entries, out)
+    places: dict[tuple[str, str], list[str]] = {}
+    places_of: dict[Job, list[str]] = defaultdict(list)
+
+    def steps_of(entry: Entry) -> list[Step]:
+        steps = batch.builder.planner.device_steps(emit, entry)
+        own = places[entry.manifest, entry.name] = names.of(entry, [step.job.source for step in steps], emit.suffix)
+        for step, place in zip(steps, own, strict=True):
+            places_of[step.job].append(place)
+        return steps
+
+    def take(product: Product) -> Product:
+        for place in places_of[product.job]:
+            if product.ok:
+                outputs.write(place, product.output)
+            elif os.path.lexists(place):
+                os.unlink(place)  # what an earlier build left there is stale now
+        return without_output(product)
+
+    for index, made in batch.builder.make(batch.plan(steps_of), take).items():
+        batch.conclude(index, made, places[batch.entries[index].manifest, batch.entries[index].name])
+
+
+def _add_resources(batch: Batch) -> None:
+    """`ptxas -v` is recorded in the cubin, so the figures come from a cached compile of their own."""
+    plans = {
+        index: batch.builder.planner.device_steps(Emit.CUBIN, built.entry, _VERBOSE_PTXAS)
+        for index, built in batch.results.items()
+        if built.status in (Status.COMPILED, Status.CACHED)
+    }
+    for index, made in batch.builder.make(plans, without_output).items():
+        batch.results[index] = batch.results[index]._replace(kernels=tuple(logs.kernels_in(made.log)))
+
+
+def _without_a_compiler(entries: Sequence[Entry], request: Request, options: Options) -> list[Built] | None:
+    if request.emit is Emit.OBJECT or request.nvcc:
+        return None
+    found = prebuilt.build(entries, request.emit, request.engine, request.cuda, request.out, options)
+    return found if any(built.status is Status.CACHED for built in found) else None
+
+
+def build(
+    entries: Sequence[Entry], by_name: Collection[tuple[str, str]], request: Request, options: Options
+) -> list[Built]:
+    """`by_name` are the (manifest, name) of the entries that must not be skipped."""
+    links = request.emit is Emit.OBJECT
+    if links and request.engine is Engine.NVRTC:
+        raise ToolchainError(
+            "--emit so needs nvcc for the host code; entries with an nvrtc record use NVRTC by themselves"
+        )
+    if not entries:
+        return []
+    sources = [source.path for entry in entries for source in entry.sources]
+    try:
+        choice = choose(Engine.NVCC if links else request.engine, request.nvcc, request.cuda, sources=sources)
+    except NoCompilerError:
+        if (found := _without_a_compiler(entries, request, options)) is None:
+            raise
+        options.log("no compiler was found; using the cache alone")
+        return found
+    options.log(f"using {choice.engine} from {choice.toolkit}")
+    with Builder(choice, options, explicit=request.engine is not None and not links) as builder:
+        batch = Batch(entries, by_name, builder)
+        if links:
+            libraries.build(batch, request.out)
+        elif request.out:
+            _into_a_folder(batch, request.emit, request.out)
+        else:
+            _into_the_cache(batch, request.emit)
+        batch.history.save()
+        if request.resources:
+            _add_resources(batch)
+    return [batch.results[index] for index in range(len(entries))]

@@ -1,0 +1,109 @@
+"""Gets the results that the local cache lacks: from the shared one, or by compiling each once."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+
+from kbuild.build.caches import Caches
+from kbuild.build.compilers import Compilers
+from kbuild.build.engines.cluster import Cluster
+from kbuild.build.engines.local import Engines, default_jobs
+from kbuild.build.job import Job
+from kbuild.build.keys.evidence import Inputs
+from kbuild.build.options import Options
+from kbuild.build.results import Product
+from kbuild.system.locks import locked
+from kbuild.toolchain.engines import Engine
+
+_ATTEMPTS = 3
+# A binding is small, and its headers take as long as this many bytes of kernel.
+_COST_OF_A_BINDING = 1 << 20
+
+
+def _cost(job: Job) -> int:
+    with contextlib.suppress(OSError):
+        size = os.path.getsize(os.path.join(job.root, job.source))
+        return size + _COST_OF_A_BINDING if job.engine is Engine.HOST else size
+    return 0
+
+
+def _in_order(jobs: Sequence[Job], inputs: Inputs) -> list[Job]:
+    """Long jobs start first, so that none is left running alone at the end.
+
+    Twin packages have equal jobs in different folders. Those go last, and find their twin's result in the cache.
+    """
+    copies: dict[str, list[Job]] = defaultdict(list)
+    for job in sorted(jobs, key=_cost, reverse=True):
+        copies[inputs.describe(job).key].append(job)
+    return [twins[0] for twins in copies.values()] + [job for twins in copies.values() for job in twins[1:]]
+
+
+class Scheduler:
+    """For one batch of jobs."""
+
+    def __init__(self, compilers: Compilers, inputs: Inputs, caches: Caches, options: Options) -> None:
+        self._compilers = compilers
+        self._inputs = inputs
+        self._caches = caches
+        self._options = options
+        self._slots = options.jobs or default_jobs()
+        self._engines = Engines(compilers, self._slots, options.timeout)
+        self._cluster: Cluster | None = None
+
+    def _compile(self, job: Job) -> Product:
+        inputs = self._inputs
+        for attempt in range(1, _ATTEMPTS + 1):
+            named, started = inputs.describe(job).files, time.time_ns()
+            outcome = (self._cluster and self._cluster.run(job, inputs)) or self._engines.run(job)
+            read = (*named, *(outcome.read or ()))
+            if outcome.transient or not inputs.has_moved(job, read, started):
+                return self._caches.keep(job, inputs, outcome)
+            if attempt < _ATTEMPTS:
+                # Someone edited a file meanwhile. Digest everything afresh, and before the compiler starts.
+                inputs = Inputs(self._compilers)
+                for path in read:
+                    inputs.reader.digest(os.path.join(job.root, path))
+        return self._caches.keep(job, inputs, outcome._replace(read=None))
+
+    def _make(self, job: Job, lookup: Future[Product | None] | None) -> Product:
+        if self._caches.remote and lookup and (found := self._caches.remote.wait_for(lookup)):
+            return found
+        deadline = time.monotonic() + self._options.timeout
+        lock = self._caches.store.lock_path(self._inputs.describe(job).key)
+        with locked(lock, lambda: not self._engines.processes.cancelled and time.monotonic() < deadline):
+            stored = self._caches.look_up(job)
+            return stored if isinstance(stored, Product) else self._compile(job)._replace(miss=stored)
+
+    def run(self, jobs: Sequence[Job], deliver: Callable[[Product], None]) -> None:
+        """`deliver` is called on this thread, as soon as each result is there."""
+        jobs, options = _in_order(jobs, self._inputs), self._options
+        options.progress(0, len(jobs))
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._engines.close)
+            self._engines.expect(jobs)
+            if options.cluster:
+                self._cluster = Cluster(options.cluster, self._compilers, options.timeout, jobs)
+                stack.callback(self._cluster.close)
+            lookups = {}
+            if remote := self._caches.connect():
+                search = functools.partial(self._caches.look_up_remotely, remote)
+                lookups = {job: remote.look_up(functools.partial(search, job)) for job in jobs}
+            pool = stack.enter_context(ThreadPoolExecutor(self._cluster.window if self._cluster else self._slots))
+            try:
+                futures = as_completed([pool.submit(self._make, job, lookups.pop(job, None)) for job in jobs])
+                for done, future in enumerate(futures, 1):
+                    deliver(future.result())
+                    options.progress(done, len(jobs))
+            except BaseException:
+                pool.shutdown(wait=False, cancel_futures=True)
+                self._engines.processes.cancel()
+                for part in (remote, self._cluster):
+                    if part:
+                        part.abandon()
+                raise

@@ -1,0 +1,38 @@
+"""Which entries use a file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from kbuild.checker import remembered, units
+from kbuild.checker.units import Unit
+from kbuild.manifest.model import Entry
+from kbuild.sources.includes import Scanner
+from kbuild.sources.privacy import Boundary
+
+
+def _could_include(unit: Unit, file: str, scanner: Scanner, boundary: Boundary) -> bool:
+    for settings, _ in unit.settings():
+        closure = scanner.closure([unit.path], settings.include_dirs)
+        if settings.forced_includes or closure.computed or file in map(boundary.real_path, closure.files):
+            return True
+    return not os.path.exists(file)
+
+
+def among(entries: Sequence[Entry], file: str, scanner: Scanner) -> list[Entry]:
+    """`file` is a real path. Only a unit that could include it is analysed, to see whether it does."""
+    reader, boundary = scanner.reader, Boundary(os.sep)
+    naming = [file in map(boundary.real_path, units.named_files(entry, reader)) for entry in entries]
+    candidates = [
+        []
+        if names_it
+        else [unit for unit in units.of_entry(entry, reader) if _could_include(unit, file, scanner, boundary)]
+        for entry, names_it in zip(entries, naming, strict=True)
+    ]
+    found = remembered.findings_of((unit for listed in candidates for unit in listed), reader)
+    return [
+        entry
+        for entry, names_it, listed in zip(entries, naming, candidates, strict=True)
+        if names_it or any(file in map(boundary.real_path, found[unit].dependencies) for unit in listed)
+    ]

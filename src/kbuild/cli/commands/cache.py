@@ -1,0 +1,104 @@
+from __future__ import annotations
+
+import click
+
+from kbuild import config
+from kbuild.cache import archive, settings
+from kbuild.cache.remote import printable
+from kbuild.cache.store import parse_size
+from kbuild.cli import options, output
+from kbuild.report import machine
+from kbuild.report.style import plural
+from kbuild.report.usage import size, spelled
+
+
+@click.group("cache")
+def command() -> None:
+    """Look after the cache of compiled results.
+
+    \b
+    Examples:
+      kbuild cache info
+      kbuild cache prune --max-size 2G
+      kbuild cache export cubins.tar
+    """
+
+
+@command.command()
+@options.output_format()
+def info(output_format: str) -> None:
+    """Show where the cache is, and how full."""
+    chosen = config.load()
+    store, url = settings.local(chosen), settings.remote_url(chosen)
+    usage, remote = store.usage(), printable(url) if url else None
+    if output_format == "json":
+        output.show(
+            machine.dumps(
+                {
+                    "dir": str(store.root),
+                    "entries": usage.entries,
+                    "bytes": usage.size,
+                    "max_bytes": store.max_bytes,
+                    "remote": remote,
+                }
+            )
+        )
+        return
+    traits = (", read-only" if settings.is_read_only(chosen) else "") + (", signed" if settings.secret() else "")
+    output.show(
+        [
+            f"folder  {store.root}",
+            f"holds   {spelled(usage)} of at most {size(store.max_bytes)}",
+            f"remote  {remote + traits if remote else 'none'}",
+        ]
+    )
+
+
+@command.command()
+@click.option("--max-size", metavar="SIZE", help="Such as 2G. Default: the configured limit.")
+@click.option(
+    "--older-than", type=click.FloatRange(0), metavar="DAYS", help="Also remove what has not been used for this long."
+)
+def prune(max_size: str | None, older_than: float | None) -> None:
+    """Remove the least recently used entries."""
+    store = settings.local(config.load())
+    limit = store.max_bytes if max_size is None else parse_size(max_size)
+    output.show(f"Removed {spelled(store.prune(limit, max_age=None if older_than is None else older_than * 86400))}.")
+
+
+@command.command()
+def clear() -> None:
+    """Remove all that kbuild put in the cache, and nothing else."""
+    output.show(f"Removed {spelled(settings.local(config.load()).clear())}.")
+
+
+@command.command()
+def verify() -> None:
+    """Check every entry's checksums, and remove the damaged ones. Exits with 1 if there were any."""
+    store = settings.local(config.load())
+    count, damaged = len(store.keys()), store.remove_damaged()
+    output.show(
+        f"Checked {plural(count, 'entry', 'entries')}: "
+        + (f"removed {len(damaged)} damaged." if damaged else "all are sound.")
+    )
+    raise click.exceptions.Exit(int(bool(damaged)))
+
+
+@command.command()
+@click.argument("archive_path", metavar="ARCHIVE", type=click.Path(dir_okay=False))
+def export(archive_path: str) -> None:
+    """Write every entry to one archive, signed if KBUILD_CACHE_SECRET is set."""
+    store = settings.local(config.load())
+    output.show(
+        f"Exported {plural(archive.export(store, store.keys(), archive_path, settings.secret()), 'entry', 'entries')}."
+    )
+
+
+@command.command("import")
+@click.argument("archive_path", metavar="ARCHIVE", type=click.Path(dir_okay=False))
+def import_command(archive_path: str) -> None:
+    """Add an archive's entries. Exits with 1 if any is damaged or, given KBUILD_CACHE_SECRET, not signed with it."""
+    taken, refused = archive.import_into(settings.local(config.load()), archive_path, settings.secret())
+    line = f"Imported {plural(taken, 'entry', 'entries')}"
+    output.show(f"{line}; refused {refused} damaged or wrongly signed." if refused else f"{line}.")
+    raise click.exceptions.Exit(int(bool(refused)))

@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+import os
+
+import click
+
+from kbuild import config
+from kbuild.checker import baseline as baselines
+from kbuild.checker import run
+from kbuild.checker.results import Report
+from kbuild.cli import fixing, options, output
+from kbuild.report.style import plural
+from kbuild.system import files
+
+
+@click.command("check")
+@options.paths
+@options.arch()
+@click.option("--fix", is_flag=True, help="Raise the floors that are too low.")
+@click.option("--diff", is_flag=True, help="Show what --fix would change, and change nothing.")
+@click.option("--update-digests", is_flag=True, help="With --fix or --diff, also record the sources' new digests.")
+@click.option("--high-floors", is_flag=True, help="Also note floors that are higher than needed.")
+@click.option("--changed", is_flag=True, help="The paths are the files of a commit: check the entries they affect.")
+@click.option("--baseline", type=click.Path(dir_okay=False), help="Pass over the findings listed in this file.")
+@click.option("--write-baseline", is_flag=True, help="List today's findings in the baseline file.")
+@options.strict
+@options.output_format(*output.REPORT_FORMATS)
+@options.verbose
+def command(
+    paths: tuple[str, ...],
+    arches: tuple[str, ...],
+    fix: bool,
+    diff: bool,
+    update_digests: bool,
+    high_floors: bool,
+    changed: bool,
+    baseline: str | None,
+    write_baseline: bool,
+    strict: bool,
+    output_format: str,
+    verbose: bool,
+) -> None:
+    """Compare each min_cuda with what the sources need.
+
+    It needs no toolkit, GPU or network. A PATH is a manifest, a folder to search, or a source or header (for the
+    entries that use it). An ENTRY is a name, a glob or a unique fragment of a name.
+
+    \b
+    Examples:
+      kbuild check
+      kbuild check pkg/build.json#051de8b4
+      kbuild check pkg --arch sm_100a --diff
+      kbuild check --format sarif > kbuild.sarif
+    """
+    if update_digests and not (fix or diff):
+        raise click.UsageError("--update-digests goes with --fix or --diff")
+    if diff and output_format != "text":
+        raise click.UsageError("--diff prints a patch, so it takes no --format")
+    settings = config.load()
+    if high_floors:
+        settings = settings._replace(rules={**settings.rules, "floor-too-high": "note"})
+    listed = os.path.abspath(baseline) if baseline else settings.baseline
+    listed = listed or (settings.absolute(config.DEFAULT_BASELINE) if write_baseline else None)
+
+    def checked() -> Report:
+        report = (run.check_commit if changed else run.check)(paths, arches, settings)
+        if listed is None:
+            return report
+        if write_baseline:
+            output.log(f"wrote {plural(baselines.write(report, listed), 'finding')} to {files.shown(listed)}")
+        return baselines.apply(report, listed)
+
+    report = checked()
+    if diff:
+        fixing.show_diff(report, update_digests)
+    else:
+        if fix and fixing.apply(report.diagnostics, digests=update_digests):
+            report = checked()
+        if report.entries or report.diagnostics or not changed or output_format != "text":
+            output.show_report(report, output_format, verbose)
+    raise click.exceptions.Exit(int(report.fails(strict or settings.strict)))

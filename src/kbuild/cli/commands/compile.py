@@ -1,0 +1,76 @@
+from __future__ import annotations
+
+import os
+
+import click
+
+from kbuild import config
+from kbuild.build.results import Status
+from kbuild.build.run import EMITS, Request, build
+from kbuild.checker.selecting import pick
+from kbuild.cli import building, options, output
+from kbuild.cuda.releases import Release
+from kbuild.report import builds, machine
+from kbuild.report.style import Style
+from kbuild.toolchain import engines
+
+
+@click.command("compile")
+@options.paths
+@options.arch()
+@click.option(
+    "--engine",
+    type=click.Choice(engines.CHOICES),
+    default="auto",
+    help="auto: what the manifest implies, and NVRTC where nvcc cannot run.",
+)
+@click.option("--emit", type=click.Choice(list(EMITS)), default="cubin", help="What to build.")
+@click.option("--out", type=click.Path(file_okay=False), help="Write the results here, and not only to the cache.")
+@click.option("--cuda", type=options.RELEASE, help="Use this release, among those found or installed.")
+@building.common
+@click.option("--why", is_flag=True, help="Say what changed since each entry was last built.")
+@click.option("--resources", is_flag=True, help="Report registers, spills and shared memory for each kernel.")
+@options.output_format()
+@options.verbose
+def command(
+    paths: tuple[str, ...],
+    arches: tuple[str, ...],
+    engine: str,
+    emit: str,
+    out: str | None,
+    cuda: Release | None,
+    nvcc: str | None,
+    jobs: int | None,
+    timeout: float,
+    cluster: str | None,
+    shard: tuple[int, int] | None,
+    why: bool,
+    resources: bool,
+    output_format: str,
+    verbose: bool,
+) -> None:
+    """Compile entries with nvcc or NVRTC, through the cache.
+
+    This runs a compiler with the manifest's flags, so use it only on manifests that you trust.
+
+    \b
+    Examples:
+      kbuild compile --arch sm_100a --out build/cubins
+      kbuild compile pkg/build.json#walk --engine nvrtc --resources
+      kbuild compile pkg --emit so --cuda 13.0
+    """
+    settings = config.load()
+    picked = pick(paths, arches, settings)
+    entries = building.sharded(picked.entries, shard)
+    request = Request(EMITS[emit], engines.wanted(engine), os.path.abspath(out) if out else None, nvcc, cuda, resources)
+    with building.running(settings, "compiling", jobs, timeout, cluster) as how:
+        results = build(entries, picked.by_name, request, how)
+    if output_format == "json":
+        output.show(machine.dumps(builds.fields(results, why)))
+    else:
+        output.show(builds.text(results, Style.of_stdout(), verbose, why))
+    statuses = {built.status for built in results}
+    if statuses <= {Status.SKIPPED} and not (shard and picked.entries):
+        output.log(f"error: nothing is left to build{f': the first entry {results[0].reason}' if results else ''}")
+        raise click.exceptions.Exit(2)
+    raise click.exceptions.Exit(int(Status.FAILED in statuses))

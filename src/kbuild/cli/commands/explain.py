@@ -1,0 +1,70 @@
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+
+import click
+
+from kbuild import config
+from kbuild.checker import assess
+from kbuild.checker.selecting import pick
+from kbuild.cli import options, output
+from kbuild.cuda import instructions
+from kbuild.errors import SelectionError, did_you_mean
+from kbuild.manifest.selection import is_manifest_name
+from kbuild.report import kernels, reference
+from kbuild.report.style import Style
+from kbuild.rules import structural
+from kbuild.rules.catalog import RULES
+from kbuild.sources.reader import Reader
+
+_MOST_KERNELS = 12
+
+
+def _kernels(selector: str, arches: tuple[str, ...], style: Style, verbose: bool) -> Iterator[str]:
+    picked, reader = pick([selector], arches, config.load()), Reader()
+    by_kernel = defaultdict(list)
+    for entry in picked.entries:
+        by_kernel[entry.manifest, entry.program].append(entry)
+    if len(by_kernel) > _MOST_KERNELS and not verbose:
+        example = f"{selector.partition('#')[0]}#{picked.entries[0].program}"
+        raise SelectionError(f"{selector} has {len(by_kernel)} kernels; name one, as in {example}, or pass --verbose")
+    for index, ((path, _), entries) in enumerate(by_kernel.items()):
+        names = {None, *(entry.name for entry in entries)}
+        own = [found for found in structural.findings(picked.manifests[path], entries, reader) if found.entry in names]
+        if index:
+            yield ""
+        yield from kernels.page(
+            assess.assess_all(entries, picked.documents, reader, thorough=verbose), own, style, verbose
+        )
+
+
+@click.command("explain", context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
+@click.argument(
+    "subject", nargs=-1, required=True, shell_complete=lambda _c, _p, typed: [c for c in RULES if c.startswith(typed)]
+)
+@options.arch()
+@click.option("--verbose", is_flag=True, help="Also list the requirements that are met.")
+def command(subject: tuple[str, ...], arches: tuple[str, ...], verbose: bool) -> None:
+    """Explain an entry, a rule, an instruction, a target, a header, a name or a flag.
+
+    \b
+    Examples:
+      kbuild explain pkg/build.json#051de8b4
+      kbuild explain floor-too-low
+      kbuild explain st.global.v8.b32
+      kbuild explain 'max.f32 d, a, b, c'
+      kbuild explain cub::Max
+    """
+    style = Style.of_stdout()
+    for typed in filter(str.strip, subject):
+        if typed in RULES:
+            output.show(reference.rule(typed, style))
+        elif "#" in typed or os.path.exists(typed) or is_manifest_name(typed):
+            output.show(_kernels(typed, arches, style, verbose))
+        elif lines := reference.other(typed, style) or reference.instruction(typed.strip(), style):
+            output.show(lines)
+        else:
+            hint = did_you_mean(typed, RULES) or did_you_mean(typed.partition(".")[0], instructions.names())
+            raise SelectionError(f"{typed!r} is no file, rule, instruction or name of the toolkit{hint}")

@@ -1,0 +1,76 @@
+from __future__ import annotations
+
+import click
+
+from kbuild import config
+from kbuild.adopt import loose
+from kbuild.checker.assess import assess_all
+from kbuild.checker.results import Report
+from kbuild.cli import options, output
+from kbuild.config import Config
+from kbuild.cuda.releases import Release
+from kbuild.manifest.model import Entry
+from kbuild.report import kernels, text
+from kbuild.report.style import Style
+from kbuild.rules.suppress import with_severities
+
+
+def _prove(
+    entries: list[Entry], settings: Config, output_format: str, verbose: bool, strict: bool
+) -> click.exceptions.Exit:
+    # Without --verify, a scan starts as quickly as a check does.
+    from kbuild.cli import building, proving
+    from kbuild.proof import conclude, verify
+
+    with building.running(settings, "verifying") as how:
+        proofs = verify.verify(entries, {}, verify.Search(), how)
+    report = conclude.report(proofs, {}, settings)
+    proving.show(proofs, report, output_format, verbose)
+    return proving.exit_for(report, strict)
+
+
+@click.command("scan")
+@click.argument("sources", nargs=-1, required=True, type=click.Path())
+@options.arch("A target to build for. Repeatable.", required=True)
+@options.compiler_flags
+@click.option("--min-cuda", type=options.RELEASE, help="A floor to hold the sources to.")
+@click.option(
+    "--verify", "prove", is_flag=True, help="Also compile them, on their floor and on the newest release at hand."
+)
+@options.strict
+@options.output_format(*output.REPORT_FORMATS)
+@options.verbose
+def command(
+    sources: tuple[str, ...],
+    arches: tuple[str, ...],
+    include_dirs: tuple[str, ...],
+    defines: tuple[str, ...],
+    undefines: tuple[str, ...],
+    flags: tuple[str, ...],
+    min_cuda: Release | None,
+    prove: bool,
+    strict: bool,
+    output_format: str,
+    verbose: bool,
+) -> None:
+    """Give the verdicts of `check` for sources that have no manifest.
+
+    \b
+    Examples:
+      kbuild scan kernel.cu --arch sm_100a
+      kbuild scan csrc --arch sm_90a -I include -DWIDE --min-cuda 12.4
+    """
+    settings = config.load()
+    words = options.command_line(defines, undefines, flags)
+    entries = loose.entries(sources, arches, words, include_dirs, min_cuda and str(min_cuda))
+    if prove:
+        raise _prove(entries, settings, output_format, verbose, strict or settings.strict)
+    assessments = assess_all(entries, {})
+    found = with_severities((diagnostic for one in assessments for diagnostic in one.diagnostics), settings.rules)
+    report, style = Report([assessment.result for assessment in assessments], found), Style.of_stdout()
+    if output_format == "text":
+        verdicts = (line for assessment in assessments for line in kernels.scanned(assessment, style, verbose))
+        output.show([*text.diagnostics(found, style, verbose), *verdicts, *style.wrap("", text.closing_line(report))])
+    else:
+        output.show_report(report, output_format, verbose)
+    raise click.exceptions.Exit(int(report.fails(strict or settings.strict)))

@@ -1,0 +1,78 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import click
+
+from kbuild import config
+from kbuild.checker import run
+from kbuild.checker.selecting import pick
+from kbuild.cli import options, output
+from kbuild.cuda import gpus, releases
+from kbuild.cuda.releases import Release
+from kbuild.manifest.dispatch import Decision, decide
+from kbuild.manifest.model import Entry
+from kbuild.report import machine
+from kbuild.report.style import Style, plural
+from kbuild.system import files
+
+
+def _text(decisions: Sequence[Decision], where: str, verbose: bool) -> Iterator[str]:
+    style, groups = Style.of_stdout(), defaultdict(list)
+    for entry, reason in decisions:
+        groups[reason].append(entry.name)
+    for reason, names in sorted(groups.items()):
+        most = len(names) if verbose else 40 if not reason else 6
+        who = names if len(names) <= most else [f"{names[0]} and {len(names) - 1:,} others"]
+        for line in [f"{', '.join(who)}: {reason}"] if reason else who:
+            yield from style.wrap("not used " if reason else "    used ", line, "dim" if reason else "good", indent=9)
+    programs = {(entry.manifest, entry.program) for entry, _ in decisions}
+    used = len(groups[""])
+    yield f"On {where}, {used:,} of {plural(len(programs), 'kernel')} {'has' if used == 1 else 'have'} an entry."
+
+
+@click.command("select")
+@options.paths
+@click.option(
+    "--gpu",
+    required=True,
+    metavar="NAME",
+    shell_complete=lambda _c, _p, typed: [n for n in gpus.NAMES if n.startswith(typed)],
+    help="A product such as H100, or a compute capability such as 10.3.",
+)
+@click.option("--cuda", type=options.RELEASE, help="The toolkit's release. Default: the newest known.")
+@options.output_format()
+@options.verbose
+def command(paths: tuple[str, ...], gpu: str, cuda: Release | None, output_format: str, verbose: bool) -> None:
+    """Say which entries a GPU and a toolkit would use, and why not the others.
+
+    \b
+    Examples:
+      kbuild select --gpu B300 --cuda 12.9
+      kbuild select pkg --gpu 12.1 --format json
+    """
+    settings, number, release = config.load(), gpus.capability(gpu), cuda or releases.known()[-1]
+    builds_on = {(result.manifest, result.name): result.builds_on for result in run.check(paths, (), settings).entries}
+
+    def objection(entry: Entry) -> str:
+        where = builds_on.get((entry.manifest, entry.name), releases.NONE)
+        return (
+            "" if release in where else f"does not build on CUDA {release}, whatever it declares; it builds on {where}"
+        )
+
+    decisions = decide(pick(paths, (), settings).entries, number, release, objection)
+    if output_format == "text":
+        output.show(_text(decisions, f"{gpu} (compute capability {gpus.spelled(number)}) with CUDA {release}", verbose))
+        return
+    entries = [
+        {
+            "manifest": files.shown(entry.manifest),
+            "name": entry.name,
+            "arch": entry.arch,
+            "selected": not reason,
+            "reason": reason or None,
+        }
+        for entry, reason in decisions
+    ]
+    output.show(machine.dumps({"compute_capability": gpus.spelled(number), "cuda": str(release), "entries": entries}))

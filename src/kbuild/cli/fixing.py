@@ -1,0 +1,32 @@
+"""`--fix` and `--diff`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kbuild.checker import fix
+from kbuild.checker.results import Report
+from kbuild.cli import output
+from kbuild.report.style import plural, safe
+from kbuild.rules.diagnostic import Diagnostic
+from kbuild.system import files
+
+
+def apply(diagnostics: Sequence[Diagnostic], *, digests: bool = False) -> bool:
+    edits = fix.plan(diagnostics, digests=digests)
+    for edit in edits:
+        edit.write()
+        output.log(f"fixed {plural(edit.changes, 'value')} in {files.shown(edit.manifest.path)}")
+    if any(edit.manifest.generated for edit in edits):
+        output.log(
+            "note: this manifest is generated; the next export undoes the fix unless the generator's input changes too"
+        )
+    return bool(edits)
+
+
+def show_diff(report: Report, digests: bool) -> None:
+    edits = fix.plan(report.diagnostics, digests=digests)
+    lines = "".join(edit.diff() for edit in edits).split("\n")[:-1]
+    # The carriage return of a CRLF line is kept, so that the patch applies.
+    output.show(safe(line[:-1]) + "\r" if line.endswith("\r") else safe(line) for line in lines)
+    output.log(f"--fix would change {plural(sum(edit.changes for edit in edits), 'value')}")

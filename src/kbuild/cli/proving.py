@@ -1,0 +1,31 @@
+"""How `verify` and `scan --verify` end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import click
+
+from kbuild.checker.results import Report
+from kbuild.cli import output
+from kbuild.proof.verify import Proof
+from kbuild.report import machine
+from kbuild.report import proofs as rendering
+from kbuild.report.style import Style
+from kbuild.rules.catalog import Severity
+
+
+def show(proofs: Sequence[Proof], report: Report, output_format: str, verbose: bool, find: bool = False) -> None:
+    if output_format == "text":
+        output.show(rendering.text(proofs, report, Style.of_stdout(), verbose, find))
+    elif output_format == "json":
+        output.show(machine.dumps(rendering.fields(proofs, report)))
+    else:
+        output.show_report(report, output_format, verbose)
+
+
+def exit_for(report: Report, strict: bool, allow_unproved: bool = False) -> click.exceptions.Exit:
+    if report.fails(strict):
+        return click.exceptions.Exit(1)
+    unproved = any(found.code == "unproved" and found.severity is Severity.WARNING for found in report.diagnostics)
+    return click.exceptions.Exit(2 if unproved and not allow_unproved else 0)

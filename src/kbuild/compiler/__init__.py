@@ -1,1 +1,0 @@
-"""Plans, engines and scheduling: entries in, cubins and libraries out."""

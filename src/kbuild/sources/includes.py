@@ -1,0 +1,72 @@
+"""Every file that a source could include under any flags, found without evaluating a single condition.
+
+Too many is harmless to its users, which is what makes it both simple and safe.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kbuild.sources.reader import Reader
+
+_INCLUDE = re.compile(
+    r'include(?:_next)?\b[ \t(]*(?:/\*.*?\*/|\\\r?\n|[ \t])*(?:"([^"\n]*)"|<([^>\n]*)>|[A-Za-z_])', re.ASCII
+)
+
+
+class _Scan(NamedTuple):
+    includes: list[tuple[str, bool]]  # each name, and whether it is in quotes
+    computed: bool
+
+
+class Closure(NamedTuple):
+    files: tuple[str, ...]
+    outside: tuple[str, ...]  # the names that no folder has
+    computed: bool  # does some `#include` name a macro, or is the source itself missing?
+
+
+def _scanned(text: str) -> _Scan:
+    includes, computed = [], False
+    for match in _INCLUDE.finditer(text):
+        if not text[max(match.start() - 40, 0) : match.start()].rstrip(" \t").endswith(("#", "__has_")):
+            continue
+        if match.lastindex:
+            includes.append((os.fsdecode(match[match.lastindex].encode("latin-1")), match.lastindex == 1))
+        else:
+            computed = True
+    return _Scan(includes, computed)
+
+
+class Scanner:
+    def __init__(self, reader: Reader | None = None) -> None:
+        self.reader = reader or Reader()
+        self._scans: dict[str, _Scan | None] = {}
+        self._closures: dict[tuple[tuple[str, ...], tuple[str, ...]], Closure] = {}
+
+    def _scan(self, path: str) -> _Scan | None:
+        if path not in self._scans:
+            source = self.reader.text_of(path)
+            self._scans[path] = _scanned(source.text if source else "") if self.reader.digest(path) else None
+        return self._scans[path]
+
+    def closure(self, sources: Sequence[str], include_dirs: Sequence[str]) -> Closure:
+        key = (tuple(sources), tuple(include_dirs))
+        if key not in self._closures:
+            found = {path: scan for path in sources if (scan := self._scan(path))}
+            outside: dict[str, None] = {}
+            pending = list(found)
+            for path in pending:
+                for name, quoted in found[path].includes:
+                    folders = [os.path.dirname(path), *include_dirs] if quoted else include_dirs
+                    places = [os.path.normpath(os.path.join(folder, name)) for folder in folders]
+                    scans = {place: scan for place in places if (scan := self._scan(place))}
+                    pending += [place for place in scans if place not in found]
+                    found.update(scans)
+                    if not scans:
+                        outside[name] = None
+            computed = any(scan.computed for scan in found.values()) or not found.keys() >= set(sources)
+            self._closures[key] = Closure(tuple(found), tuple(outside), computed)
+        return self._closures[key]

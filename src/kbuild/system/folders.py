@@ -1,0 +1,37 @@
+"""kbuild's own folders."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from kbuild.system.files import write_atomically
+
+CACHE_TAG = (
+    "Signature: 8a477f597d28d172789f06886806bc55\n# This folder is kbuild's cache. See https://bford.info/cachedir/\n"
+)
+
+
+def _own_folder(variable: str, xdg_variable: str, fallback: str, *below: str) -> Path:
+    if chosen := os.environ.get(variable):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get(xdg_variable) or os.path.expanduser(fallback), "kbuild", *below)
+
+
+def cache_dir() -> Path:
+    return _own_folder("KBUILD_CACHE_DIR", "XDG_CACHE_HOME", "~/.cache")
+
+
+def toolchain_dir() -> Path:
+    return _own_folder("KBUILD_TOOLCHAIN_DIR", "XDG_DATA_HOME", "~/.local/share", "toolchains")
+
+
+def make_cache_folder(cache: Path, below: str) -> Path:
+    """Only a cache that kbuild itself created is tagged: the tag makes backup tools skip the whole folder."""
+    folder = cache / below
+    if not folder.is_dir():
+        is_ours = not cache.is_dir() or not any(cache.iterdir())
+        folder.mkdir(parents=True, exist_ok=True)
+        if is_ours:
+            write_atomically(cache / "CACHEDIR.TAG", CACHE_TAG.encode(), sync=False)
+    return folder

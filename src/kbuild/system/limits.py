@@ -1,0 +1,43 @@
+"""The cores and the memory that this process may use."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cores(root: str = "/") -> int:
+    """The cores this process may use, within its affinity mask and its cgroup's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for limit in cgroup_values("cpu.max", root):
+        quota, _, period = limit.partition(" ")
+        if quota.isdigit() and period.isdigit():
+            cores = min(cores, -(-int(quota) // int(period)))
+    return max(cores, 1)
+
+
+def usable_memory(root: str = "/") -> int:
+    """The bytes that new processes may take, within the machine's free memory and the cgroup's limit."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError):
+        lines = Path(root, "proc/meminfo").read_text().splitlines()
+        limits += [int(line.split()[1]) << 10 for line in lines if line.startswith("MemAvailable:")]
+    for name in ("memory.max", "memory.limit_in_bytes"):
+        limits += [int(limit) for limit in cgroup_values(name, root) if limit.isdigit()]
+    return min(limits)
+
+
+def cgroup_values(name: str, root: str = "/") -> Iterator[str]:
+    """The contents of the control file `name` in this process's cgroup and in each one above it."""
+    try:
+        lines = Path(root, "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controller, group = line.split(":", 2)
+        if controller in ("", name.partition(".")[0]):
+            for folder in (Path(group), *Path(group).parents):
+                with contextlib.suppress(OSError):
+                    yield Path(root, f"sys/fs/cgroup/{controller}/{folder}", name).read_text().strip()

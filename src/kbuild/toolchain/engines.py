@@ -1,0 +1,39 @@
+"""The compilers that can run a job, and which of them a toolkit has in working order."""
+
+from __future__ import annotations
+
+import importlib.util
+
+from kbuild.toolchain import discover
+from kbuild.toolchain.toolkit import Toolkit
+from kbuild.words import Word
+
+
+class Engine(Word):
+    NVCC = "nvcc"
+    NVRTC = "nvrtc"
+    PTXAS = "ptxas"
+    HOST = "host"  # the host's C++ compiler, for sources that have no device code
+
+
+CHOICES = ("auto", "nvcc", "nvrtc")
+
+
+def wanted(name: str) -> Engine | None:
+    """From one of `CHOICES`; None for "auto"."""
+    return None if name == "auto" else Engine(name)
+
+
+def has_bindings() -> bool:
+    return importlib.util.find_spec("cuda") is not None and importlib.util.find_spec("cuda.bindings") is not None
+
+
+def usable(toolkit: Toolkit) -> set[Engine]:
+    has_host = discover.host_compiler() is not None
+    working = {
+        Engine.NVCC: toolkit.nvcc and has_host,
+        Engine.NVRTC: toolkit.nvrtc and has_bindings(),
+        Engine.PTXAS: toolkit.ptxas,
+        Engine.HOST: has_host,
+    }
+    return {engine for engine, works in working.items() if works}

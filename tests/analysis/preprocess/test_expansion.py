@@ -1,0 +1,93 @@
+"""Our preprocessor against the real one, on generated inputs, and its limits."""
+
+import random
+import subprocess
+
+import pytest
+
+from kbuild.analysis import settings
+from kbuild.analysis.integers import TOKEN
+from kbuild.analysis.preprocess import macros
+from kbuild.analysis.preprocess.directives import Pass
+from kbuild.analysis.preprocess.expansion import Expansion
+from kbuild.cuda import targets
+from kbuild.sources.reader import Reader
+
+PLAIN_MACROS, CALLS = ["A", "B", "C"], {"F": 1, "G": 2, "V": 3}
+
+
+def expression(dice, depth=3):
+    if depth == 0 or dice.random() < 0.2:
+        return dice.choice(["0", "1", "7", "0x10", "3u", "010", "'a'", "N", "M", "UNSET", "defined A", "defined(F)"])
+    a, b, c = (expression(dice, depth - 1) for _ in range(3))
+    symbol = dice.choice("+ - * < > <= == != && || & | ^".split())  # noqa: SIM905
+    return dice.choice(
+        [
+            f"{a} {symbol} {b}",
+            f"({a} {symbol} {b})",
+            f"! {a}",
+            f"- {a}",
+            f"({a} ? {b} : {c})",
+            f"({a}) / 3",
+            f"({a}) % 5",
+            f"(({a}) >> 1)",
+        ]
+    )
+
+
+def text(dice, words, depth=2):
+    parts = []
+    for _ in range(dice.randrange(4)):
+        name = dice.choice(list(CALLS))
+        call = f"{name}({', '.join(text(dice, words, depth - 1) for _ in range(CALLS[name]))})" if depth else "y"
+        parts.append(dice.choice([*words, *PLAIN_MACROS, "word", "+", '"A \\" // s"', "/* A */", "\\\n", call, call]))
+    return " ".join(parts)
+
+
+def program(dice, depth=2):
+    lines = []
+    for _ in range(dice.randrange(2, 7)):
+        name = dice.choice(PLAIN_MACROS)
+        choices = [
+            f"#undef {name}\n#define {name} [ {text(dice, [])} ]",
+            f"#undef F\n#define F(a) {text(dice, ['a', '#a'])}",
+            f"#undef G\n#define G(a, b) {text(dice, ['a', 'b', 'x##y', '#b'])}",
+            f"#undef V\n#define V(a, ...) {text(dice, ['a', '__VA_ARGS__', '#__VA_ARGS__', '__VA_OPT__(a)'])}",
+            f"#undef N\n#define N ({dice.randrange(9)} + M)",
+            f"#undef {name}",
+            f"begin {text(dice, [])} ; // {name}",
+            f"begin {text(dice, [])} ;",
+        ]
+        if depth:
+            branches = [program(dice, depth - 1) for _ in range(3)]
+            choices += [
+                f"# if {expression(dice)}\n{branches[0]}\n#elif {expression(dice)}\n{branches[1]}\n#else\n{branches[2]}\n#endif"
+            ] * 3
+        lines.append(dice.choice(choices))
+    return "\n".join(lines)
+
+
+def tokens(preprocessed):
+    """White space inside a stringified argument is the one thing that compilers differ on."""
+    return [token.replace(" ", "") for token in TOKEN.findall(preprocessed)]
+
+
+@pytest.mark.usefixtures("toolkit")
+def test_it_agrees_with_the_real_preprocessor(tmp_path):
+    path, dice = tmp_path / "k.cu", random.Random(0)
+    compared = 0
+    for _ in range(300):
+        path.write_text(program(dice) + "\n")
+        done = subprocess.run(["g++", "-E", "-P", "-w", "-x", "c++", path], capture_output=True, text=True)
+        if done.returncode:
+            continue  # a macro handed on a comma, and so too many arguments
+        compared += 1
+        run = Pass(Reader(), settings.of_flags((), "/", ()), "sm_90", targets.available("sm_90"), str(path), "/")
+        assert tokens(Expansion(run).text) == tokens(done.stdout), path.read_text()
+    assert compared > 250
+
+
+def test_pasting_handles_empty_arguments_and_the_gnu_comma():
+    defined = {m.name: m for m in map(macros.define, ["P(a, b, c) a##b##c", "L(f, ...) (f, ##__VA_ARGS__)"])}
+    expanded = macros.Expander(defined.get).expand(list(macros.tokenize("P(x,,z) P(,,) P(,1,2) L(a) L(a, b)")))
+    assert [token.text for token in expanded] == ["xz", "12", *"(a)(a,b)"]

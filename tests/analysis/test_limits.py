@@ -1,0 +1,44 @@
+import os
+
+import pytest
+from samples import NEEDS_12_9, PLAIN
+
+BOMB = "#define A0 asm\n" + "".join(f"#define A{n + 1} A{n} A{n}\n" for n in range(40)) + "A40"
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ('#include "k.cu"\n', "includes nest deeper"),
+        ("#if 1\n", "no #endif"),
+        ("#endif\n", "has no #if"),
+        (BOMB, "macros expand to more"),
+        ("#define F(x) x asm\n" + "F(" * 300 + ")" * 300, "nest deeper"),
+        ("namespace a {" * 200 + NEEDS_12_9, "nest deeper"),
+        (bytes(range(4)) * 100, "binary file"),
+        (PLAIN.encode("utf-16"), "UTF-16"),
+    ],
+    ids=lambda value: value if len(value) < 30 else "",
+)
+def test_what_is_past_a_limit_is_refused_by_name(source, cause, assess):
+    assessment = assess(source)
+    (diagnostic,) = assessment.diagnostics
+    assert (diagnostic.code, assessment.result.certain) == ("unreadable-source", False)
+    assert cause in diagnostic.message
+
+
+@pytest.mark.parametrize(
+    "tail", ["/* never closed", '"never closed', 'R"x(never closed', "{" * 3000, "(" * 3000, "\\", "a<" * 3000]
+)
+def test_what_is_left_open_hides_nothing_before_it(tail, assess):
+    assert str(assess(NEEDS_12_9 + tail).result.floor) == "12.9"
+
+
+def test_stray_bytes_neither_hang_nor_crash(assess):
+    source = b'#include "a\0b"\n' + NEEDS_12_9.encode().replace(b"{\n", b"{\n\xc6switch (2) { if ", 1)
+    assert assess(source, thorough=True).result.builds_on
+
+
+def test_a_named_pipe_is_not_waited_on(tmp_path, assess):
+    os.mkfifo(tmp_path / "pipe.h")
+    assert "not a regular file" in assess('#include "pipe.h"\n').diagnostics[0].message

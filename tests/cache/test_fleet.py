@@ -1,0 +1,154 @@
+"""The shared cache on a real S3 server, archives, and a real Dask cluster."""
+
+import json
+import os
+import shutil
+import sys
+
+import pytest
+import servers
+from samples import PLAIN
+
+
+@pytest.fixture
+def project(project, toolkit):
+    project.write("k.cu", '#include "../shared/value.h"\n__global__ void k(int* p) { *p = VALUE; }')
+    project.write("../shared/value.h", "#define VALUE 1")
+    project.manifest()
+    return project
+
+
+def second_machine(project, name="second"):
+    other = project.elsewhere(name, own_cache=True)
+    shutil.copytree(project.root.parent / "shared", other.root.parent / "shared")
+    return other
+
+
+@pytest.fixture(scope="module")
+def s3(conda_package, tmp_path_factory):
+    with servers.s3(conda_package("seaweedfs") / "bin/weed", tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3, project):
+    prefix = os.urandom(8).hex()
+    project.environment |= {**s3.environment, "KBUILD_REMOTE_CACHE": f"s3://{s3.bucket}/{prefix}"}
+    return s3.store(prefix)
+
+
+def objects(bucket):
+    return [item["path"] for batch in bucket.list() for item in batch]
+
+
+def test_a_second_machine_compiles_nothing(project, bucket):
+    cubin = project.build()[1]
+    assert second_machine(project).build() == ("cached", cubin)
+    script = "import kbuild; print(kbuild.binary('build.json', target='B200').cached)"
+    assert second_machine(project, "jit").run("-c", script, command=[sys.executable]).stdout == "True\n"
+    verify = ("verify", "--cuda", project.json("compile")["entries"][0]["cuda"])
+    machines = (project, second_machine(project, "verify"))
+    assert [one.json(*verify)["entries"][0]["trials"][0]["cached"] for one in machines] == [False, True]
+
+
+def test_read_only_mode_uploads_nothing(project, bucket):
+    project.build(KBUILD_REMOTE_CACHE_READ_ONLY=1)
+    assert objects(bucket) == []
+
+
+def test_a_damaged_object_is_a_miss_is_not_overwritten_and_blocks_nothing(project, bucket):
+    cubin = project.build()[1]
+    (path,) = (path for path in objects(bucket) if path.endswith(".0"))
+    damaged = bytes(bucket.get(path).bytes())[:-20]
+    bucket.put(path, damaged)
+    assert second_machine(project).build() == ("compiled", cubin)
+    assert bytes(bucket.get(path).bytes()) == damaged
+    assert second_machine(project, "third").build() == ("cached", cubin)
+
+
+def test_with_a_secret_only_what_it_signed_is_a_hit(project, bucket):
+    project.build()
+    outcomes = [second_machine(project, f"m{n}").build(KBUILD_CACHE_SECRET=secret)[0] for n, secret in enumerate("aba")]
+    assert outcomes == ["compiled", "compiled", "cached"]
+
+
+def test_keys_come_from_the_aws_profile(project, bucket):
+    project.build()
+    other = second_machine(project)
+    del other.environment["AWS_ACCESS_KEY_ID"], other.environment["AWS_SECRET_ACCESS_KEY"]
+    keys = other.write(
+        "credentials", f"[team]\naws_access_key_id = {servers.KEY}\naws_secret_access_key = {servers.SECRET}\n"
+    )
+    assert other.build(AWS_PROFILE="team", AWS_SHARED_CREDENTIALS_FILE=keys)[0] == "cached"
+
+
+@pytest.mark.parametrize("fault", ["stalled", "stopped", "refusing"])
+def test_a_store_in_trouble_costs_one_warning_and_shows_no_credentials(fault, project, bucket, s3):
+    project.manifest({}, {"name": "other", "flags": ["-DX"]})
+    if fault == "stalled":
+        with s3.stalled():
+            done = project.run("compile")
+    elif fault == "stopped":
+        done = project.run("compile", AWS_ENDPOINT_URL=f"http://127.0.0.1:{servers.free_port()}")
+    else:
+        done = project.run("compile", AWS_SECRET_ACCESS_KEY=servers.SECRET + "x")
+    assert (done.stderr.count("warning:"), done.stdout.splitlines()[-1]) == (1, "2 compiled.")
+    assert servers.SECRET not in done.stderr
+    assert servers.KEY not in done.stderr
+
+
+WITHOUT_COMPILERS = (
+    "from kbuild.toolchain import discover; discover.discover = lambda: iter(()); from kbuild.cli import main; main()"
+)
+
+
+def test_a_machine_with_no_compiler_uses_an_archive_or_a_shared_folder(project, tmp_path):
+    bare = {"command": [sys.executable, "-c", WITHOUT_COMPILERS]}
+    shared = {"KBUILD_REMOTE_CACHE": (tmp_path / "folder").as_uri()}
+    cubin = project.build(**shared)[1]
+    assert second_machine(project, "sharing").build(**bare, **shared) == ("cached", cubin)
+
+    project.run("cache", "export", tmp_path / "all.tar")
+    other = second_machine(project)
+    other.run("compile", status=2, **bare)
+    other.run("cache", "import", tmp_path / "all.tar", status=1, KBUILD_CACHE_SECRET="it was not signed")
+    other.run("cache", "import", "k.cu", status=2)
+    other.run("cache", "import", tmp_path / "all.tar")
+    assert other.build(**bare) == other.build() == ("cached", cubin)
+    other.write("../shared/value.h", "#define VALUE 2")
+    other.run("compile", status=2, **bare)
+
+
+def test_nothing_remote_is_imported_unless_it_is_configured(project):
+    script = "import kbuild, sys; kbuild.compile(); print({'obstore', 'distributed'} & sys.modules.keys())"
+    assert project.run("-c", script, command=[sys.executable]).stdout == "set()\n"
+
+
+def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(project, toolkit, tmp_path):
+    project.write("broken.cu", "__global__ void k() { undeclared(); }")
+    kernels = [{"name": f"k{n}", "flags": [f"-DX={n}"]} for n in range(8)]
+    project.manifest(*kernels, {"name": "broken", "sources": ["broken.cu"]})
+    log = tmp_path / "folders"
+    spy = project.script("bin/nvcc", f'case "$*" in *-cubin*) echo "$PWD $*" >> {log};; esac\nexec {toolkit.nvcc} "$@"')
+    local = second_machine(project)
+    expected = local.json("compile", "--out=out", status=1)
+    (tmp_path / "dask").mkdir()
+    with servers.dask(tmp_path / "dask", 2, {"PATH": f"{spy.parent}:{os.environ['PATH']}"}) as cluster:
+        build = project.start("compile", "--out=out", "--format=json", "--nvcc", spy, "--cluster", cluster.address)
+        servers.wait_until(lambda: log.exists() and len(log.read_text().splitlines()) >= 4, "some compiles")
+        cluster.workers[0].kill()
+        out, err = build.communicate()
+        assert build.returncode == 1, err
+        lines = log.read_text().splitlines()
+        assert not any(line.startswith(str(project.root)) for line in lines), "nothing was compiled in the checkout"
+        project.run("compile", "--nvcc", spy, "--cluster", cluster.address, status=1)
+        assert len(log.read_text().splitlines()) == len(lines) + 1, "a failure is a result, and is not retried"
+
+        project.write("k.cu", PLAIN)
+        odd = project.script("odd/nvcc", f'exec {toolkit.nvcc} "$@"')
+        refused = project.run("compile", "--nvcc", odd, "--cluster", cluster.address, status=2, KBUILD_CLUSTER_WAIT=1)
+        assert "no worker" in refused.stderr
+        result = project.json("verify", ".#k0", "--cuda", toolkit.release, "--cluster", cluster.address, status=0)
+        assert result["entries"][0]["trials"][0]["status"] == "builds"
+    assert json.loads(out) == expected
+    assert all(project.read(path) == local.read(path) for entry in expected["entries"] for path in entry["outputs"])

@@ -1,0 +1,24 @@
+import sys
+
+
+def test_check_starts_no_program_and_imports_nothing_heavy(wrong):
+    script = """
+import sys
+sys.addaudithook(lambda event, _: event.startswith(("subprocess", "os.exec", "os.system", "socket")) and print("AUDIT", event))
+from kbuild.cli import main
+main(["check"], standalone_mode=False)
+print("HEAVY", sorted({"rich", "jsonschema", "obstore", "distributed", "kbuild.build"} & sys.modules.keys()))
+"""
+    out = wrong.run("-c", script, command=[sys.executable]).stdout
+    assert "floor-too-low" in out
+    assert "AUDIT" not in out
+    assert "HEAVY []" in out
+
+
+def test_help_has_examples_and_the_shell_completes(project):
+    from kbuild.cli import COMMANDS
+
+    for command in COMMANDS:
+        assert f"kbuild {command}" in project.run(command, "--help").stdout.partition("Example")[2]
+    words = {"_KBUILD_COMPLETE": "bash_complete", "COMP_WORDS": "kbuild check --arch sm_103", "COMP_CWORD": 3}
+    assert "plain,sm_103a" in project.run(command=["kbuild"], **words).stdout
