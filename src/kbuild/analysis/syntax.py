@@ -81,7 +81,8 @@ def _whole_word(name: str) -> re.Pattern[str]:
 def occurrences(text: str, name: str, start: int = 0, end: int | None = None) -> Iterator[int]:
     end = len(text) if end is None else end
     if len(name) < _SHORTEST_FOUND_QUICKLY:
-        yield from (match.start() for match in _whole_word(name).finditer(text, start, end)) if name else ()
+        if name:
+            yield from (match.start() for match in _whole_word(name).finditer(text, start, end))
         return
     while (start := text.find(name, start, end)) >= 0:
         after = start + len(name)

@@ -34,18 +34,19 @@ _IGNORE = re.compile(r"kbuild: ?ignore(?:\[([\w, -]*)\])?")
 
 def _ignores(file: SourceFile) -> Iterator[Ignore]:
     """A comment after code covers its line. One on a line of its own covers the next statement or directive."""
-    for match in _IGNORE.finditer(file.text) if "kbuild:" in file.text else ():
-        if not file.code[match.start()].isspace():
-            continue
-        end = match.start()
-        if not file.code[file.text.rfind("\n", 0, end) + 1 : end].strip():
-            following = re.compile(r"\s*(?:#[^\n]*|[^;\n]*asm[^;\"]*(?:\"[^\n]*\"[^;\"]*)*|[^\n]*)").match(
-                file.code, end
-            )
-            end = following.end() if following else end
-        location = Place(file, *match.span()).location
-        for code in (match[1] or "").split(","):
-            yield Ignore(code.strip(), location, file.line_and_column(end)[0])
+    if "kbuild:" in file.text:
+        for match in _IGNORE.finditer(file.text):
+            if not file.code[match.start()].isspace():
+                continue
+            end = match.start()
+            if not file.code[file.text.rfind("\n", 0, end) + 1 : end].strip():
+                following = re.compile(r"\s*(?:#[^\n]*|[^;\n]*asm[^;\"]*(?:\"[^\n]*\"[^;\"]*)*|[^\n]*)").match(
+                    file.code, end
+                )
+                end = following.end() if following else end
+            location = Place(file, *match.span()).location
+            for code in (match[1] or "").split(","):
+                yield Ignore(code.strip(), location, file.line_and_column(end)[0])
 
 
 def _of_ptx_file(file: SourceFile, target: str, thorough: bool) -> Iterator[Requirement]:

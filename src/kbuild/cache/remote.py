@@ -244,8 +244,9 @@ class Remote:
     def close(self) -> None:
         deadline = time.monotonic() + UPLOAD_PATIENCE
         try:
-            for upload in self._uploads if not self._down else ():
-                upload.result(max(deadline - time.monotonic(), 0))
+            if not self._down:
+                for upload in self._uploads:
+                    upload.result(max(deadline - time.monotonic(), 0))
         except WaitTimeoutError:
             self._warn_once("is too slow; some results were not uploaded")
         self._down = True

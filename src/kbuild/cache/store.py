@@ -125,10 +125,11 @@ class Store:
             top = self.root / name
             for folder in sorted(top.glob("[0-9a-f][0-9a-f]")) if name == "objects" else [top]:
                 with contextlib.suppress(OSError):
-                    for child in os.scandir(folder) if not (folder.is_symlink() or top.is_symlink()) else ():
-                        if pattern.fullmatch(child.name) and child.is_file(follow_symlinks=False):
-                            with contextlib.suppress(OSError):
-                                yield child.path, child.stat()
+                    if not (folder.is_symlink() or top.is_symlink()):
+                        for child in os.scandir(folder):
+                            if pattern.fullmatch(child.name) and child.is_file(follow_symlinks=False):
+                                with contextlib.suppress(OSError):
+                                    yield child.path, child.stat()
 
     def keys(self) -> list[str]:
         return sorted(Path(path).stem for path, _ in self._files() if path.endswith(".json"))

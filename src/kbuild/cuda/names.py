@@ -124,7 +124,8 @@ class Names:
             supports += [form.resolves & form.on_device & form.on_host for form in self.forms(name)]
             counts = (count for one in self._holding(name) for count in one.wrappers.get(name, ()))
             supports += [self.assembles(name, int(count)) for count in counts]
-            supports += [self.available - self.deprecated(name)] if self._with_deprecated else []
+            if self._with_deprecated:
+                supports.append(self.available - self.deprecated(name))
             is_in_doubt = self.differs_below(name) or any(form.differs_below for form in self.forms(name))
             self._risks[name] = self.available if is_in_doubt else self.available - releases.intersection(supports)
         return self._risks[name]

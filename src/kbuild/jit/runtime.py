@@ -136,8 +136,9 @@ class Module:
             for cubin in binary.cubins:
                 module = _call("cuModuleLoadData", cubin)
                 count = _call("cuModuleGetFunctionCount", module)
-                for function in _call("cuModuleEnumerateFunctions", count, module) if count else ():
-                    self._functions[_call("cuFuncGetName", function).decode()] = module
+                if count:
+                    for function in _call("cuModuleEnumerateFunctions", count, module):
+                        self._functions[_call("cuFuncGetName", function).decode()] = module
 
     @property
     def names(self) -> list[str]:

@@ -30,7 +30,8 @@ class Edit(NamedTuple):
         old, new = ([f"{line}\n" for line in text.split("\n")] for text in (self.manifest.document.text, self.text))
         for lines in (old, new):
             last = lines.pop()
-            lines += [f"{last}\\ No newline at end of file\n"] if last != "\n" else []
+            if last != "\n":
+                lines.append(f"{last}\\ No newline at end of file\n")
         return "".join(difflib.unified_diff(old, new, f"a/{name}", f"b/{name}"))
 
     def write(self) -> None:
@@ -62,7 +63,8 @@ def _floor_values(manifest: Manifest, floors: Mapping[str, Release]) -> dict[Poi
                 lowest.append(wanted)
             else:
                 sharing[entry.min_cuda.at][entry.arch] = entry.min_cuda.text
-                lowest += [entry.floor] if entry.floor else []
+                if entry.floor:
+                    lowest.append(entry.floor)
     values = {}
     for at in raised:
         by_target = sharing[at]

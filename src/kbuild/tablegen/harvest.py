@@ -76,7 +76,8 @@ def mutate(statement: str, own: Sequence[str], foreign: Sequence[str], name: str
         modifiers[index] = word
     elif roll < 0.7 or not operands:
         modifiers.insert(dice.randint(0, len(modifiers)), word)
-        operands += [dice.choice(_SCALARS[:4])] if dice.random() < 0.15 else []
+        if dice.random() < 0.15:
+            operands.append(dice.choice(_SCALARS[:4]))
     elif roll < 0.75:
         operands = operands[:-1] if dice.random() < 0.5 else [*operands, dice.choice([operands[-1], "r0"])]
     else:

@@ -68,9 +68,10 @@ def _survey(job: _Job) -> dict[str, Any]:
         found["wrappers"] = survey.ptx_wrappers(job.front)
     # cuCtxCreate is a macro for whichever of cuCtxCreate_v2 and its kin is current.
     for name, macro in found["macros"].items():
-        for key in ("calls", "types") if job.part is not Part.CCCL else ():
-            if macro["alias"] in found[key]:
-                found[key][name] = found[key][macro["alias"]] if key == "calls" else macro["alias"]
+        if job.part is not Part.CCCL:
+            for key in ("calls", "types"):
+                if macro["alias"] in found[key]:
+                    found[key][name] = found[key][macro["alias"]] if key == "calls" else macro["alias"]
     if job.tier == "sm_90":
         ask = functools.partial(survey.refusing, job.front, job.part)
         found["refusing"] = {f"c++{dialect}": ask("sm_90", dialect) for dialect in _OLD_DIALECTS}
@@ -137,8 +138,9 @@ class _Measurement:
             for key in found:
                 self.accepted[key.partition(" as ")[0]] |= 1 << index
         # The probes are in C++17, and cannot see a name that only C++20 has.
-        for name in self.seen if part is Part.CCCL else ():
-            self.accepted[name] |= self.seen[name] if self.accepted[name] else 0
+        if part is Part.CCCL:
+            for name in self.seen:
+                self.accepted[name] |= self.seen[name] if self.accepted[name] else 0
 
     def _sets(self, keys_of: Callable[[dict[str, Any]], Iterable[str]]) -> dict[str, int]:
         result: dict[str, int] = defaultdict(int)
@@ -271,19 +273,21 @@ class _Measurement:
         defined: dict[tuple[str, int], int] = defaultdict(int)
         sound: dict[tuple[str, int], int] = defaultdict(int)
         for job, found in zip(self.jobs, self.surveys, strict=True):
-            for name, count, blocks in found["wrappers"] if job.tier != _BELOW else ():
-                for bit, (target, release) in job.cells.items():
-                    needs = (need for text, widths in blocks for need in ptx_needs.of_asm(text, widths, target))
-                    defined[name, count] |= bit
-                    if sound[name, count] & bit or not any(
-                        release in need.fails_on and not need.doubt for need in needs
-                    ):
-                        sound[name, count] |= bit
+            if job.tier != _BELOW:
+                for name, count, blocks in found["wrappers"]:
+                    for bit, (target, release) in job.cells.items():
+                        needs = (need for text, widths in blocks for need in ptx_needs.of_asm(text, widths, target))
+                        defined[name, count] |= bit
+                        if sound[name, count] & bit or not any(
+                            release in need.fails_on and not need.doubt for need in needs
+                        ):
+                            sound[name, count] |= bit
         dropped = set().union(*self.unassembled)
         for job, failing in zip(self.jobs, self.unassembled, strict=True):
-            for key in failing if job.tier != _BELOW else ():
-                defined[key] |= sum(job.cells)
-                sound[key] &= ~sum(job.cells)
+            if job.tier != _BELOW:
+                for key in failing:
+                    defined[key] |= sum(job.cells)
+                    sound[key] &= ~sum(job.cells)
         result: dict[str, dict[str, Any]] = defaultdict(dict)
         everywhere = (1 << len(common.cells())) - 1
         for (name, count), mask in sorted(defined.items()):

@@ -101,7 +101,8 @@ class Ptxas:
         for file, line, severity, message in _MESSAGE.findall(said):
             index = min(int(line) - first, len(batch) + 1)
             if index < 0 or file != "m.ptx":
-                unattributed += [message] if severity == "fatal" else []
+                if severity == "fatal":
+                    unattributed.append(message)
                 continue
             errors[index].append(message)
             if severity == "fatal" and index < len(batch) and not unattributed:

@@ -144,17 +144,22 @@ class _Declarations:
         """What each global type is: another type's spelling, or "enum", "struct" or, with constructors, "class"."""
         found: dict[str, str] = {}
         for name, definitions in self.named.items():
-            for one in definitions if "::" not in name else ():
-                meant = one.of_type or one
-                if meant.kind is Kind.ALIAS and (spelled := types.without_qualifiers(one.signature)) != name:
-                    found.setdefault(name, spelled if re.fullmatch(r"[\w ]+\**", spelled) else "class")
-                elif meant is not one and one.kind is Kind.ALIAS and (meant.name not in ("", name) or "*" in one.head):
-                    found[name] = (meant.name or "void") + "*" * one.head.count("*")
-                elif meant.kind is Kind.ENUM and one.kind is not Kind.ENUMERATOR:
-                    found[name] = "enum"
-                elif meant.kind is Kind.RECORD:
-                    has_functions = any(member.kind in CALLABLE for member in self._outline.members(meant))
-                    found[name] = "class" if has_functions else "struct"
+            if "::" not in name:
+                for one in definitions:
+                    meant = one.of_type or one
+                    if meant.kind is Kind.ALIAS and (spelled := types.without_qualifiers(one.signature)) != name:
+                        found.setdefault(name, spelled if re.fullmatch(r"[\w ]+\**", spelled) else "class")
+                    elif (
+                        meant is not one
+                        and one.kind is Kind.ALIAS
+                        and (meant.name not in ("", name) or "*" in one.head)
+                    ):
+                        found[name] = (meant.name or "void") + "*" * one.head.count("*")
+                    elif meant.kind is Kind.ENUM and one.kind is not Kind.ENUMERATOR:
+                        found[name] = "enum"
+                    elif meant.kind is Kind.RECORD:
+                        has_functions = any(member.kind in CALLABLE for member in self._outline.members(meant))
+                        found[name] = "class" if has_functions else "struct"
         return found
 
     def _record_of(self, definition: Definition, depth: int = 0) -> Definition | None:
@@ -172,17 +177,19 @@ class _Declarations:
             if member.kind is Kind.VARIABLE and "static" not in member.specifiers:
                 yield member.name
                 inner = self._record_of(member) if depth < _DEEPEST_MEMBER and not member.tail else None
-                yield from (f"{member.name}.{path}" for path in self._paths(inner, depth + 1)) if inner else ()
+                if inner:
+                    yield from (f"{member.name}.{path}" for path in self._paths(inner, depth + 1))
             elif member.kind is Kind.RECORD and not member.name and all(one.of_type is not member for one in members):
                 yield from self._paths(member, depth)
 
     def members(self) -> list[str]:
         found: set[str] = set()
         for name, definitions in self.named.items():
-            for one in definitions if "::" not in name else ():
-                record = self._record_of(one) if one.kind in (Kind.RECORD, Kind.ALIAS) else None
-                if record:
-                    found.update(f"{name}.{path}" for path in self._paths(record, 1))
+            if "::" not in name:
+                for one in definitions:
+                    record = self._record_of(one) if one.kind in (Kind.RECORD, Kind.ALIAS) else None
+                    if record:
+                        found.update(f"{name}.{path}" for path in self._paths(record, 1))
         return sorted(found)
 
     def specialisations(self) -> list[str]:

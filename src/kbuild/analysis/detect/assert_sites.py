@@ -59,10 +59,11 @@ def _assert_claims(view: View, position: int, paren: int, arrival: Arrival) -> I
 def find(view: View) -> Iterator[Site]:
     positions = view.outline.occurrences("static_assert")
     constants: set[str] = set()
-    for part in view.expansion.blocks if have_names(view.text, positions) else ():
-        if versioned_names not in part.summaries:
-            part.summaries[versioned_names] = versioned_names(part.masked)
-        constants |= part.summaries[versioned_names]
+    if have_names(view.text, positions):
+        for part in view.expansion.blocks:
+            if versioned_names not in part.summaries:
+                part.summaries[versioned_names] = versioned_names(part.masked)
+            constants |= part.summaries[versioned_names]
     for position in positions:
         is_guarded = ALWAYS_FAILS.match(view.text, position) and view.expansion.origin(position, 1)[1].versioned
         if is_guarded or is_versioned(view.text, position, constants):

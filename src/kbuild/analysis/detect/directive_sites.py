@@ -48,7 +48,8 @@ def requirements(run: Pass) -> Iterator[Requirement]:
         )
     for file, start, end, context in run.passed_over:
         for block in asm.find(file.code, start, end):
-            for need in ptx_needs.of_asm(asm.template(block.literals), {}, run.target) if block.complete else ():
-                if need.fails_on:
-                    location = Place(file, block.start, block.start + 3).location
-                    yield asm_sites.requirement(need)._replace(doubt=context.doubt, location=location)
+            if block.complete:
+                for need in ptx_needs.of_asm(asm.template(block.literals), {}, run.target):
+                    if need.fails_on:
+                        location = Place(file, block.start, block.start + 3).location
+                        yield asm_sites.requirement(need)._replace(doubt=context.doubt, location=location)

@@ -29,7 +29,8 @@ def uses(text: str, target: str) -> Iterator[tuple[int, str]]:
             position = 0
             while (position := text.find(name[1:], position + 1)) >= 0:
                 lead = _CONSTRAINT_LEAD.search(text, max(position - 3, 0), position)
-                yield from [(lead.start(), name)] if lead and _OPENS.match(text, position + 2) else ()
+                if lead and _OPENS.match(text, position + 2):
+                    yield (lead.start(), name)
         else:
             for position in syntax.occurrences(text, word):
                 paren = _OPENS.match(text, position + len(word))
@@ -58,7 +59,8 @@ def _of_attribute(view: View, name: str, position: int) -> Iterator[Site]:
         claim = claim._replace(
             requirement=claim.requirement._replace(fails_on=view.names.available - view.names.presence(word).declared)
         )
-    yield from [fixed(position, When.PARSED, claim)] if claim.requirement.fails_on else ()
+    if claim.requirement.fails_on:
+        yield fixed(position, When.PARSED, claim)
 
 
 def _of_operators(view: View, name: str, function: Definition) -> Iterator[Site]:
@@ -88,9 +90,11 @@ def find(view: View) -> Iterator[Site]:
                 continue
             if name[0] == '"':
                 claim = _claim(view, name, f"the asm constraint {name}", position, len(name))
-                yield from [fixed(position, When.INSTANTIATED, claim, name)] if view.text[position] == '"' else ()
+                if view.text[position] == '"':
+                    yield fixed(position, When.INSTANTIATED, claim, name)
             elif view.text[position] == syntax.HIDDEN:
-                yield from _of_attribute(view, name, position) if name[-1].isdigit() and "/" in name else ()
+                if name[-1].isdigit() and "/" in name:
+                    yield from _of_attribute(view, name, position)
             elif (
                 (holder := view.outline.at(position)) and view.runs_on_device(holder) and (holder, name) not in searched
             ):

@@ -75,12 +75,17 @@ def of_conditions(run: Pass) -> Iterator[Lint]:
             message = f"this guard tests the major and the minor version apart, so it is wrong on {where}"
             fix = "compare one number, as in `__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1203`"
             yield Lint("guard-major-minor", message, fix, place.location)
-        for name in sorted(truth.zeroed) if not doubt else ():
-            if _LOOKS_LIKE_A_VERSION.fullmatch(name) and dict(truth.consulted).get(name) is None:
-                home = environment.home_of(name)
-                fix = f"include <{home}> first" if home else "use CUDART_VERSION, __CUDACC_VER_MAJOR__ or __CUDA_ARCH__"
-                message = f"{name} is not defined here, so this guard compares 0 on every release"
-                yield Lint("guard-undefined-macro", message, fix, place.location)
+        if not doubt:
+            for name in sorted(truth.zeroed):
+                if _LOOKS_LIKE_A_VERSION.fullmatch(name) and dict(truth.consulted).get(name) is None:
+                    home = environment.home_of(name)
+                    fix = (
+                        f"include <{home}> first"
+                        if home
+                        else "use CUDART_VERSION, __CUDACC_VER_MAJOR__ or __CUDA_ARCH__"
+                    )
+                    message = f"{name} is not defined here, so this guard compares 0 on every release"
+                    yield Lint("guard-undefined-macro", message, fix, place.location)
 
 
 def too_wide(requirement: Requirement, guard: Place) -> Lint:
@@ -126,15 +131,16 @@ def emptied_kernels(run: Pass, look: Callable[[str], View]) -> Iterator[Lint]:
     holders = map(here.outline.at, here.outline.occurrences("__global__"))
     kernels = [one for one in holders if one and one.kind is Kind.FUNCTION and one.is_kernel]
     empty = [kernel for kernel in kernels if not _does_something(kernel, here)]
-    for sibling, (place, macro) in siblings.items() if empty else ():
-        # Beside kernels that work, an empty one for another family of chips is there on purpose.
-        if len(empty) < len(kernels) and sibling[:-2] != run.target.rstrip("af")[:-1]:
-            continue
-        there = look(sibling)
-        for kernel in empty:
-            twins = (twin for twin in _functions(there, kernel.name) if twin.signature == kernel.signature)
-            if any(twin.is_kernel and _does_something(twin, there) for twin in twins):
-                message = f"{macro} selects {sibling} alone, so on {run.target} kernel {kernel.name} does nothing"
-                fix = f"add {run.target} to the guard, or add an #else with a fallback or an #error"
-                yield Lint("guard-empties-kernel", message, fix, place.location)
-                return
+    if empty:
+        for sibling, (place, macro) in siblings.items():
+            # Beside kernels that work, an empty one for another family of chips is there on purpose.
+            if len(empty) < len(kernels) and sibling[:-2] != run.target.rstrip("af")[:-1]:
+                continue
+            there = look(sibling)
+            for kernel in empty:
+                twins = (twin for twin in _functions(there, kernel.name) if twin.signature == kernel.signature)
+                if any(twin.is_kernel and _does_something(twin, there) for twin in twins):
+                    message = f"{macro} selects {sibling} alone, so on {run.target} kernel {kernel.name} does nothing"
+                    fix = f"add {run.target} to the guard, or add an #else with a fallback or an #error"
+                    yield Lint("guard-empties-kernel", message, fix, place.location)
+                    return

@@ -70,10 +70,11 @@ def find(view: View, suspects: Iterable[str]) -> Iterator[Site]:
     names = view.names
     for word in sorted({name.rpartition(".")[2] for name in suspects}):
         risk = union(names.available - names.member(name) for name in names.members[word])
-        for position in view.outline.occurrences(word) if risk & view.releases else ():
-            if view.text[max(position - 8, 0) : position].rstrip().endswith((".", "->")):
-                use = calls.use_at(view.text, position, word)
-                claims = functools.partial(_claims, view, use, position)
-                # Most are plainly some other type's, and need no walk to the templates that they stand in.
-                if use.arguments is None and any(claims(Arrival(view.scope_at(position)))):
-                    yield Site(position, When.INSTANTIATED, risk, claims)
+        if risk & view.releases:
+            for position in view.outline.occurrences(word):
+                if view.text[max(position - 8, 0) : position].rstrip().endswith((".", "->")):
+                    use = calls.use_at(view.text, position, word)
+                    claims = functools.partial(_claims, view, use, position)
+                    # Most are plainly some other type's, and need no walk to the templates that they stand in.
+                    if use.arguments is None and any(claims(Arrival(view.scope_at(position)))):
+                        yield Site(position, When.INSTANTIATED, risk, claims)

@@ -105,7 +105,8 @@ class _Occurrence:
     def _depending_on_types(self, when: When, claims: Callable[[Arrival], Iterable[Claim]]) -> Iterator[Site]:
         """What cannot fail whatever the template's arguments are needs no walk."""
         risk = union(claim.requirement.fails_on for claim in claims(Arrival(self._scope)))
-        yield from [Site(self._position, when, risk, claims)] if risk else ()
+        if risk:
+            yield Site(self._position, when, risk, claims)
 
     def _call_sites(self) -> Iterator[Site]:
         judged = functools.partial(functools.partial, self._of_call)
@@ -238,12 +239,14 @@ def _positions(view: View, suspects: Set[str]) -> Iterator[tuple[int, str]]:
     qualified = {name.rpartition("::")[2] for name in suspects - plain}
     for word in sorted(plain | qualified if qualified and spaces.opens_toolkit else plain):
         yield from ((position, word) for position in view.outline.occurrences(word))
-    for root in (*namespaces.EXTERNAL[1:], *spaces.aliases) if qualified and not spaces.opens_toolkit else ():
-        for position in view.outline.occurrences(root):
-            position += len(root)
-            while step := _QUALIFIED.match(view.text, position):
-                yield from [(step.start(1), step[1])] if step[1] in qualified else ()
-                position = step.end()
+    if qualified and not spaces.opens_toolkit:
+        for root in (*namespaces.EXTERNAL[1:], *spaces.aliases):
+            for position in view.outline.occurrences(root):
+                position += len(root)
+                while step := _QUALIFIED.match(view.text, position):
+                    if step[1] in qualified:
+                        yield (step.start(1), step[1])
+                    position = step.end()
 
 
 def find(view: View, suspects: Set[str]) -> Iterator[Site]:

@@ -229,10 +229,11 @@ class _Judgement:
             return not any(site.risk & view.releases - doubtful for sites in waiting.values() for site in sites)
 
         # A large unit is not walked again for each class of releases, only to come to the same doubts.
-        for position in list(waiting) if self._doubts and len(view.text) > SMALL_UNIT else ():
-            if earlier := self._doubts.get(place_of(position)):
-                for site in waiting.pop(position):
-                    self._record(site, site.claims(Arrival(view.scope_at(position))), *earlier)
+        if self._doubts and len(view.text) > SMALL_UNIT:
+            for position in list(waiting):
+                if earlier := self._doubts.get(place_of(position)):
+                    for site in waiting.pop(position):
+                        self._record(site, site.claims(Arrival(view.scope_at(position))), *earlier)
         if waiting and self._doubts and len(view.text) > SMALL_UNIT and is_all_in_doubt():
             risk = union(site.risk for sites in waiting.values() for site in sites)
             rest = Requirement(

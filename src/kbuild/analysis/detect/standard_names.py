@@ -18,9 +18,10 @@ _OTHER_NAMESPACE = re.compile(r"\w(?:::)?\Z")
 def _uses(file: SourceFile) -> dict[str, list[int]]:
     if _uses not in file.summaries:
         found = file.summaries[_uses] = {}
-        for use in _USE.finditer(file.code) if "std" in file.words else ():
-            if not _OTHER_NAMESPACE.search(file.code, max(use.start() - 3, 0), use.start()):
-                found.setdefault(use[1], []).append(use.start())
+        if "std" in file.words:
+            for use in _USE.finditer(file.code):
+                if not _OTHER_NAMESPACE.search(file.code, max(use.start() - 3, 0), use.start()):
+                    found.setdefault(use[1], []).append(use.start())
     uses: dict[str, list[int]] = file.summaries[_uses]
     return uses
 

@@ -91,8 +91,8 @@ class Environment:
 
 def home_of(macro: str) -> str | None:
     """A public header of the toolkit that defines this macro."""
-    is_cccl = macro.startswith(("CUB_", "THRUST_", "CCCL_"))
-    for part in (Part.CCCL,) if is_cccl else (Part.CORE, Part.LIBRARIES) if macro[:2] in ("CU", "NV") else ():
+    parts = [Part.CORE, Part.LIBRARIES] if macro.startswith(("CU", "NV")) else []
+    for part in [Part.CCCL] if macro.startswith(("CUB_", "THRUST_", "CCCL_")) else parts:
         if homes := catalog.of(part).macros.get(macro):
             return "cuda/version" if "/__" in homes[-1].file else homes[-1].file
     return None

@@ -62,7 +62,7 @@ def define(definition: str) -> Macro | None:
 
 def _stringified(tokens: Sequence[Token], spaced: bool) -> Token:
     text = "".join(
-        " " * (token.spaced and index > 0)
+        (" " if token.spaced and index else "")
         + (token.text.replace("\\", "\\\\").replace('"', '\\"') if token.text[0] in "\"'" else token.text)
         for index, token in enumerate(tokens)
     )
@@ -73,7 +73,9 @@ def spelled(tokens: Sequence[Token]) -> str:
     """Text that reads back as these tokens."""
     parts, last = [], ""
     for token in tokens:
-        parts.append(" " * bool(token.spaced or (last and TOKEN.findall(last + token.text)[0] != last)) + token.text)
+        if token.spaced or (last and TOKEN.findall(last + token.text)[0] != last):
+            parts.append(" ")
+        parts.append(token.text)
         last = token.text
     return "".join(parts)
 

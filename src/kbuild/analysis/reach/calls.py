@@ -227,20 +227,21 @@ def _specialised(callee: Callee, specials: Sequence[Definition], scope: Scope) -
         for p in template.template_parameters
     ]
     unclear = []
-    for special in specials if template.template else ():
-        if len(special.parameters) != len(template.parameters):
-            continue
-        ours, theirs = scope.inside(template, callee.bindings), scope.inside(special, {})
-        written = theirs.arguments(special.specialises or "")
-        alike = [typeset.same(*pair) for pair in zip(written, arguments, strict=False)]
-        for general, own in zip(template.parameters, special.parameters, strict=True):
-            if "".join(general.type.split()) != "".join(own.type.split()):
-                kinds = (ours.type(general.type), theirs.type(own.type))
-                alike.append(typeset.same(*(kind and kind.plain for kind in kinds)))
-        if all(alike) and (len(written) == len(arguments) or len(alike) >= len(arguments)):
-            return [callee._replace(definition=special)]
-        if False not in alike:
-            unclear.append(special)
+    if template.template:
+        for special in specials:
+            if len(special.parameters) != len(template.parameters):
+                continue
+            ours, theirs = scope.inside(template, callee.bindings), scope.inside(special, {})
+            written = theirs.arguments(special.specialises or "")
+            alike = [typeset.same(*pair) for pair in zip(written, arguments, strict=False)]
+            for general, own in zip(template.parameters, special.parameters, strict=True):
+                if "".join(general.type.split()) != "".join(own.type.split()):
+                    kinds = (ours.type(general.type), theirs.type(own.type))
+                    alike.append(typeset.same(*(kind and kind.plain for kind in kinds)))
+            if all(alike) and (len(written) == len(arguments) or len(alike) >= len(arguments)):
+                return [callee._replace(definition=special)]
+            if False not in alike:
+                unclear.append(special)
     doubt = callee.doubt or (f"`{template.name}` has specialisations" if unclear else "")
     return [Callee(one, callee.bindings, doubt) for one in (template, *unclear)]
 
@@ -275,7 +276,7 @@ def choose(found: Found, use: Use, scope: Scope, given: Sequence[Type | None] | 
         ]
         is_enabled = _is_enabled(function, inner) if len(general) > 1 else True
         if Fit.NONE not in fits and is_enabled is not False:
-            candidates.append(_Candidate(function, bindings, fits + [None] * has_pack, bool(is_enabled)))
+            candidates.append(_Candidate(function, bindings, [*fits, None] if has_pack else fits, bool(is_enabled)))
     if not candidates and not is_shared:
         # The code is taken to be well-formed, so it is our reading that is wrong.
         return [

@@ -99,8 +99,9 @@ class Relevance:
                 if holder.name_at == position or holder.kind in NO_USES or not self.mentions.may_be_used(holder):
                     continue
                 use = calls.use_at(program.text, position, name)
-                for meant in calls.in_view(use, scope).definitions if calls.may_name_a_function(use, scope) else ():
-                    meanings[meant].append(scope)
+                if calls.may_name_a_function(use, scope):
+                    for meant in calls.in_view(use, scope).definitions:
+                        meanings[meant].append(scope)
         return self._meanings[name][function]
 
     def collect(self, holders: Iterable[Definition]) -> bool:

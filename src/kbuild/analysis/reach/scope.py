@@ -273,17 +273,19 @@ class Scope(NamedTuple):
     def _selected(self, primary: Definition, kind: Type) -> Instance | None:
         outer: Bindings = dict(kind.outer)
         fitting = []
-        for special in self.program.outline.named(primary.name) if primary.template else ():
-            if special.kind is not Kind.RECORD or special.specialises is None:
-                continue
-            if (
-                self.program.namespaces.of(special) == primary.namespace
-                and self.program.owner(special) is primary.record
-            ):
-                fits, bindings = self.specialisation(special, kind.arguments, outer)
-                if fits is None:
-                    return None
-                fitting += [Instance(special, bindings)] if fits else []
+        if primary.template:
+            for special in self.program.outline.named(primary.name):
+                if special.kind is not Kind.RECORD or special.specialises is None:
+                    continue
+                if (
+                    self.program.namespaces.of(special) == primary.namespace
+                    and self.program.owner(special) is primary.record
+                ):
+                    fits, bindings = self.specialisation(special, kind.arguments, outer)
+                    if fits is None:
+                        return None
+                    if fits:
+                        fitting.append(Instance(special, bindings))
         full = [one for one in fitting if not one.record.template]
         if fitting or primary.kind is Kind.FORWARD:
             return full[0] if full else fitting[0] if len(fitting) == 1 else None

@@ -132,7 +132,8 @@ class Statements:
             while control := _CONTROL.search(self._text, position, statement.end):
                 child = self._statement(control.start(), is_branch=False)
                 # In malformed code a keyword may start no statement, and must not become its own child.
-                found += [child] if child.form is not Construct.PLAIN else []
+                if child.form is not Construct.PLAIN:
+                    found.append(child)
                 position = max(child.end if child.form is not Construct.PLAIN else 0, control.end())
             self._children[key] = found
         return self._children[key]

@@ -107,8 +107,9 @@ class Walk:
         if not is_whole or self._program.steps_left <= 0:
             for holder, left in wanted.items():
                 visit = Visit(holder, {}, True, OPEN.doubting(TOO_LARGE))
-                for place in left if self._relevance.mentions.may_be_used(holder) else ():
-                    listener(place, Scope(self._program, holder, {}, place), visit)
+                if self._relevance.mentions.may_be_used(holder):
+                    for place in left:
+                        listener(place, Scope(self._program, holder, {}, place), visit)
 
     def _following(self, visit: Visit, scope: Scope) -> Iterator[Visit]:
         function, text = visit.function, self._program.text
@@ -116,9 +117,10 @@ class Walk:
             if not self._is_dead(scope, position, visit):
                 use = calls.use_at(text, position, name)
                 yield from self._entered(calls.callees(use, scope.at(position)), use, position, scope, visit)
-        for applied in _APPLIED.finditer(text, function.body, function.end) if self._relevance.follows_objects else ():
-            use, found = self._of_object(applied, scope.at(applied.end()))
-            yield from self._entered(found, use, applied.start(), scope, visit)
+        if self._relevance.follows_objects:
+            for applied in _APPLIED.finditer(text, function.body, function.end):
+                use, found = self._of_object(applied, scope.at(applied.end()))
+                yield from self._entered(found, use, applied.start(), scope, visit)
 
     def _is_dead(self, scope: Scope, position: int, visit: Visit) -> bool:
         """Looking a name up costs more than seeing that an `if constexpr` discards it."""

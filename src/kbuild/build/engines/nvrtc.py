@@ -34,7 +34,8 @@ class Workers:
 
     def run(self, job: Job) -> Outcome:
         options = [*job.flags, *(f"-I{folder}" for folder in self._compilers.own_include_dirs(job))]
-        options += ["--no-cache"] if self._compilers.toolkit.release >= _FIRST_WITH_OWN_CACHE else []
+        if self._compilers.toolkit.release >= _FIRST_WITH_OWN_CACHE:
+            options.append("--no-cache")
         worker = self._worker()
         assert worker.stdin and worker.stdout
         with self._processes.deadline(worker) as late:
