@@ -14,3 +14,12 @@
   language: python
   always_run: true
   require_serial: true
+
+- id: kbuild-verify
+  name: kbuild verify --lock
+  description: Renew the stale proofs in kbuild.lock, with the toolkits on this machine.
+  entry: kbuild verify --lock
+  language: python
+  always_run: true
+  pass_filenames: false
+  require_serial: true

@@ -15,7 +15,7 @@ from kbuild.cuda import releases
 from kbuild.manifest.model import Entry, Flags, Source
 from kbuild.manifest.validate import schema
 from kbuild.system.locks import locked
-from kbuild.toolchain import discover, driver, install
+from kbuild.toolchain import discover, driver, install, installers
 from kbuild.toolchain.choose import choose
 from kbuild.toolchain.engines import Engine
 
@@ -66,7 +66,7 @@ def release():
     """Installs a release: its wheels, and with `nvcc=True` its nvcc too."""
 
     def installed(name, nvcc=False):
-        if nvcc and not (install.conda_program() and discover.host_compiler()):
+        if nvcc and not (installers.conda_program() and discover.host_compiler()):
             pytest.skip("nvcc 12 needs micromamba or conda, and g++")
         return install.install(releases.named(name), print, nvcc=nvcc)
 
@@ -76,7 +76,7 @@ def release():
 @pytest.fixture(scope="session")
 def conda_package():
     def prefix(spec):
-        if not (conda := install.conda_program()):
+        if not (conda := installers.conda_program()):
             pytest.skip(f"{spec} comes from conda-forge, which needs micromamba or conda")
         folder = TOOLS / spec.replace("=", "-")
         with locked(TOOLS / f".{folder.name}.lock"):

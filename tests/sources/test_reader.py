@@ -28,4 +28,4 @@ def test_a_closure_holds_whatever_could_be_included(project):
     source = project.write("k.cu", '#if 0\n#include "dead.h"\n#endif\n#include <both.h>\n#include <vector>\n')
     headers = [project.write(name, "") for name in ("dead.h", "a/both.h", "b/both.h")]
     closure = Scanner().closure([str(source)], [str(project.root / name) for name in "ab"])
-    assert closure == (tuple(map(str, (source, *headers))), ("vector",), False)
+    assert closure[:3] == (tuple(map(str, (source, *headers))), ("vector",), False)

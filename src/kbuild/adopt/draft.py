@@ -13,22 +13,17 @@ from kbuild.adopt.compile_commands import Compilation
 from kbuild.checker.assess import assess_all
 from kbuild.cuda import releases, targets
 from kbuild.errors import SelectionError
+from kbuild.manifest import toml
 from kbuild.manifest.model import Entry, Flags, Source
 from kbuild.system import files
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def spelled(manifest: Mapping[str, Any], as_toml: bool) -> str:
     if not as_toml:
         return json.dumps(manifest, indent=2, ensure_ascii=False) + "\n"
-    lines = [f"{key} = {_toml(value)}" for key, value in manifest.items() if key != "kernels"]
+    lines = [f"{key} = {toml.value(value)}" for key, value in manifest.items() if key != "kernels"]
     for kernel in manifest["kernels"]:
-        lines += ["", "[[kernels]]", *(f"{key} = {_toml(value)}" for key, value in kernel.items())]
+        lines += ["", "[[kernels]]", *(f"{key} = {toml.value(value)}" for key, value in kernel.items())]
     return "\n".join(lines) + "\n"
 
 

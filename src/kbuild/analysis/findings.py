@@ -26,6 +26,7 @@ class Cause(Word):
     MISSING_HEADER = "missing-header"
     NAME = "name"
     ERROR = "error"  # `#error`, `static_assert`, or code that was not followed
+    PROOF = "proof"  # a verdict in the lock
     CHIP_SPECIFIC = "chip-specific"  # it rules nothing out, and only the guard lints care
 
 
@@ -45,7 +46,7 @@ class Requirement(NamedTuple):
     mnemonic: str = ""  # of an instruction whose text is known; `%1` stands for a number
 
     def __str__(self) -> str:
-        return f"{self.subject} {self.reason}"
+        return f"{self.subject} {self.reason}".rstrip()
 
     @classmethod
     def from_json(cls, value: Any) -> Requirement:
@@ -81,14 +82,16 @@ class Findings(NamedTuple):
     ignores: tuple[Ignore, ...] = ()
     dependencies: tuple[str, ...] = ()  # every path that was read or looked for
     problem: str = ""  # why the unit could not be analysed
+    guards: tuple[ReleaseSet, ...] = ()  # for each `#if` that tells releases apart, those on which it holds
 
     @classmethod
     def from_json(cls, value: Any) -> Findings:
-        requirements, lints, ignores, dependencies, problem = value
+        requirements, lints, ignores, dependencies, problem, guards = value
         return cls(
             tuple(map(Requirement.from_json, requirements)),
             tuple(Lint(code, message, fix, Location(*place)) for code, message, fix, place in lints),
             tuple(Ignore(code, Location(*place), last) for code, place, last in ignores),
             tuple(dependencies),
             problem,
+            tuple(map(releases.decode, guards)),
         )

@@ -20,6 +20,7 @@ class CheckedEntry:
     floor: str | None
     builds_on: tuple[str, ...]
     certain: bool
+    proved: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,5 +51,8 @@ def check(*selectors: Selector, arch: str | Sequence[str] = ()) -> CheckResult:
     settings = config.load()
     report = run.check([os.fspath(selector) for selector in selectors], arguments.listed(arch), settings)
     found = machine.fields(baseline.apply(report, settings.baseline) if settings.baseline else report)
-    entries = (CheckedEntry(**{**entry, "builds_on": tuple(entry["builds_on"])}) for entry in found["entries"])
+    entries = (
+        CheckedEntry(**{**entry, "builds_on": tuple(entry["builds_on"]), "proved": tuple(entry["proved"])})
+        for entry in found["entries"]
+    )
     return CheckResult(tuple(entries), tuple(Diagnostic(**diagnostic) for diagnostic in found["diagnostics"]))

@@ -44,7 +44,7 @@ class Builder:
         self.release = self.toolkit.release
         self.options = options
         self.usable = engines.usable(self.toolkit)
-        self.compilers = Compilers(self.toolkit)
+        self.compilers = Compilers(self.toolkit, options.environment)
         self.inputs = Inputs(self.compilers, scanner)
         self.caches = Caches(self.inputs, options, keep_failures=keep_failures)
         self.planner = Planner(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 
 from kbuild.build.job import Job, Outcome
@@ -34,7 +35,17 @@ class Caches:
     def _hit(self, job: Job, item: Item, path: str | None) -> Product:
         record = item.record
         self._used |= {record.key, record.system, record.recipe}
-        return Product(job, record.ok, item.output, record.log, True, self._inputs.describe(job), path, record)
+        return Product(
+            job,
+            record.ok,
+            item.output,
+            record.log,
+            True,
+            self._inputs.describe(job),
+            path,
+            record,
+            read=tuple(record.inputs),
+        )
 
     def _keys(self, job: Job) -> tuple[str, str]:
         key = self._inputs.describe(job).key
@@ -76,6 +87,7 @@ class Caches:
         """`inputs` are those that the compiler saw."""
         description, output = inputs.describe(job), outcome.output or b""
         product = Product(job, bool(output), output, outcome.log, False, description, transient=outcome.transient)
+        product = product._replace(read=tuple(name for name in outcome.read or () if not os.path.isabs(name)))
         is_storable = outcome.read and not outcome.transient and (output or self._keep_failures)
         evidence = inputs.evidence(job, outcome.read or ()) if is_storable else None
         if evidence is None:

@@ -11,7 +11,7 @@ from kbuild.build.job import Job
 from kbuild.errors import ToolchainError
 from kbuild.external.known import DEPENDENCIES
 from kbuild.system import files
-from kbuild.toolchain import identity
+from kbuild.toolchain import host_compilers, identity, libraries
 from kbuild.toolchain.engines import Engine
 from kbuild.toolchain.identity import HostCompiler
 from kbuild.toolchain.toolkit import Toolkit
@@ -25,12 +25,17 @@ class Compilers:
     def __init__(self, toolkit: Toolkit, environment: Mapping[str, str] | None = None) -> None:
         self.toolkit = toolkit
         self.environment = dict(os.environ if environment is None else environment)
+        self._fitting_host = host_compilers.installed_for(toolkit.release)
         self._hosts: dict[tuple[str | None, str], HostCompiler] = {}
         self._identities: dict[Engine, str] = {}
 
+    def chosen_host(self, words: tuple[str, ...] = ()) -> str | None:
+        """The host compiler that a flag or the environment names, or else one that was installed for this release."""
+        named = as_nvcc_sees(words, self.environment).host_compiler or self.environment.get("NVCC_CCBIN")
+        return named or self._fitting_host
+
     def host(self, default: str, words: tuple[str, ...] = ()) -> HostCompiler:
-        chosen = as_nvcc_sees(words, self.environment).host_compiler
-        key = (chosen or self.environment.get("NVCC_CCBIN"), default)
+        key = (self.chosen_host(words), default)
         if key not in self._hosts:
             self._hosts[key] = identity.host(*key)
         return self._hosts[key]
@@ -56,12 +61,17 @@ class Compilers:
             folders += map(str, self.toolkit.include_dirs)
         return [*folders, NVRTC_HEADERS] if job.engine is Engine.NVRTC else folders
 
+    def library_dirs(self, job: Job) -> list[str]:
+        """Where kbuild keeps this release's library headers, whether or not it has fetched any yet."""
+        return [str(libraries.include_dir(self.toolkit.release))] if job.uses_libraries else []
+
     def system_dirs(self, job: Job) -> tuple[str, ...]:
         """Every folder outside the project in which the job's compiler looks for headers."""
         host = self.host_of(job)
         folders = (
             *self.own_include_dirs(job),
             *map(str, self.toolkit.include_dirs),
+            *filter(os.path.isdir, self.library_dirs(job)),
             *(host.include_dirs if host else ()),
         )
         return tuple(dict.fromkeys(folders))
@@ -72,7 +82,16 @@ class Compilers:
         named = {f"<cuda{index}>": str(folder) for index, folder in enumerate(self.toolkit.include_dirs)}
         for dependency in DEPENDENCIES.values():
             named |= {f"<{dependency.place}{index}>": folder for index, folder in enumerate(dependency.include_dirs())}
-        return dict(sorted({**named, "<kbuild>": NVRTC_HEADERS}.items(), key=lambda item: -len(item[1])))
+        return dict(
+            sorted(
+                {
+                    **named,
+                    "<libraries>": str(libraries.include_dir(self.toolkit.release)),
+                    "<kbuild>": NVRTC_HEADERS,
+                }.items(),
+                key=lambda item: -len(item[1]),
+            )
+        )
 
     def portable(self, path: str) -> str:
         for spelling in (os.path.normpath(path), os.path.realpath(path)):

@@ -14,10 +14,15 @@ class Emit(Word):
     CUBIN = "cubin"
     PTX = "ptx"
     OBJECT = "object"
+    PROOF = "proof"  # compiled as an object is, and only its inline PTX is kept
 
     @property
     def suffix(self) -> str:
-        return ".o" if self is Emit.OBJECT else f".{self}"
+        return {Emit.CUBIN: ".cubin", Emit.OBJECT: ".o"}.get(self, ".ptx")
+
+    @property
+    def has_host_pass(self) -> bool:
+        return self in (Emit.OBJECT, Emit.PROOF)
 
 
 class Job(NamedTuple):
@@ -28,6 +33,7 @@ class Job(NamedTuple):
     flags: tuple[str, ...]  # as the engine takes them, with the target and the include folders
     dependencies: tuple[str, ...] = ()  # the names of those whose headers it needs
     prelude: tuple[str, ...] = ()  # headers worth precompiling
+    uses_libraries: bool = False  # could it include a header of cuBLAS or the like?
 
     @property
     def line(self) -> CommandLine:

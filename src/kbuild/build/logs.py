@@ -13,7 +13,7 @@ _PLACE = re.compile(
     r"(?:ptxas )?(?P<path>[^\n:]+?)(?:\((?P<a>\d+)\)|:(?P<b>\d+)(?::(?P<column>\d+))?|, line (?P<c>\d+))[:;] "
 )
 _INSTANTIATED_AT = re.compile(r"at line (\d+) of (.+)$", re.M)
-_OF_PTXAS = re.compile(r"ptxas\b.*?\b(?:error|fatal) *: *")
+_OF_PTXAS = re.compile(r"ptxas(?:: |\b.*?\b(?:error|fatal) *: *)")
 _HOST_TOO_NEW = re.compile(r"unsupported (?:GNU|clang) version|^/usr/(?:include|lib/gcc)/[^\n(]*\(\d+\): error")
 _MISSING_HEADER = re.compile(r"error: (\S+): No such file or directory|cannot open source file \"([^\"]+)\"")
 _NOT_THE_SOURCES_FAULT = re.compile(
@@ -75,11 +75,6 @@ def hint(log: str) -> str:
     if dependency := owner_of(failure(log).missing_header or ""):
         return dependency.how_to_get
     return next((advice for pattern, advice in _HINTS.items() if re.search(pattern, log)), "")
-
-
-def refuses_the_host(log: str) -> bool:
-    """Did nvcc stop at its own limit on the host compiler's version?"""
-    return "allow-unsupported-compiler" in log
 
 
 def is_transient(log: str) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from kbuild.config import Config
@@ -21,6 +21,7 @@ class Options(NamedTuple):
     jobs: int | None = None
     timeout: float = DEFAULT_TIMEOUT
     cluster: str | None = None
+    environment: Mapping[str, str] | None = None  # None for this process's
     log: Callable[[str], object] = _ignore
     warn: Callable[[str], object] = _ignore
     progress: Callable[[int, int], object] = _ignore  # done, total

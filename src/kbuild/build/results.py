@@ -25,6 +25,7 @@ class Product(NamedTuple):
     record: Record | None = None  # None if it was not fit to store
     miss: str = ""  # why a stored result did not hold
     transient: bool = False
+    read: tuple[str, ...] = ()  # the project's files, as the compiler named them
 
 
 class Made(NamedTuple):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.analysis.findings import Findings, Ignore, Requirement
-from kbuild.checker import redact, remembered, units, workers
+from kbuild.checker import recorded, redact, remembered, units, workers
 from kbuild.checker.results import EntryResult
 from kbuild.cuda import targets
+from kbuild.cuda.releases import NONE
+from kbuild.lock.freshness import Freshness, Standing
 from kbuild.manifest.document import Document
 from kbuild.manifest.model import Entry
 from kbuild.rules import structural, support
@@ -28,6 +30,7 @@ class Assessment(NamedTuple):
     ignores: dict[Ignore, bool]  # and whether each hid something
     findings: Sequence[Findings]
     paths: set[str]  # every file that was read or looked for
+    standing: Standing
 
 
 class Assessor:
@@ -64,36 +67,62 @@ class Assessor:
             if not comments.hide(code, location):
                 yield Diagnostic.of(code, "", entry.manifest, entry.name, location, message, fix)
 
-    def assess(self, entry: Entry, found: Sequence[Findings]) -> Assessment:
-        found = [redact.findings(findings, self._boundary, self._reader) for findings in found]
+    def _requirements(self, entry: Entry, found: Sequence[Findings], standing: Standing) -> list[Requirement]:
         of_sources = (requirement for findings in found for requirement in findings.requirements)
-        requirements = [support.of_target(entry.arch), *self._of_flags(entry), *of_sources]
-        requirements = support.with_inferences_in_doubt(entry, requirements)
+        by_reading = support.with_inferences_in_doubt(entry, [*self._of_flags(entry), *of_sources])
+        if standing.fresh:
+            return [support.of_target(entry.arch), *recorded.requirements(entry, standing.fresh, by_reading)]
+        return [support.of_target(entry.arch), *by_reading]
+
+    def assess(self, entry: Entry, found: Sequence[Findings], standing: Standing) -> Assessment:
+        """`found` is empty if a proof made reading needless."""
+        found = [redact.findings(findings, self._boundary, self._reader) for findings in found]
+        requirements, proof = self._requirements(entry, found, standing), standing.fresh
         comments = Comments(ignore for findings in found for ignore in findings.ignores)
-        is_whole = bool(found) and all(not one.problem and self._reader.digest(one.dependencies[0]) for one in found)
+        is_read = bool(found) and all(not one.problem and self._reader.digest(one.dependencies[0]) for one in found)
+        is_whole = is_read or (proof is not None and not proof.unmentioned(entry.arch))
         diagnostics = []
         bounds = [bound for bound in (entry.min_cuda, entry.max_cuda) if bound]
         if targets.is_known(entry.arch) and all(map(structural.is_release, bounds)):
-            judged = (one for one in comments.judge(entry, requirements) if is_whole or one.code != "floor-too-high")
-            diagnostics += [self._placed(entry, diagnostic) for diagnostic in judged]
+            judged = comments.judge(entry, recorded.worth_reporting(requirements, standing))
+            diagnostics += [self._placed(entry, one) for one in judged if is_whole or one.code != "floor-too-high"]
         for findings in found:
             diagnostics += self._of_source(entry, findings, comments)
+        if proof:
+            # A comment that hid a doubt is needed again as soon as the proof is stale.
+            comments.used.update((ignore, True) for ignore in comments.used if ignore.code in ("", "possibly-fails"))
         builds_on, doubtful = Support.of(requirements)
-        declared = str(entry.floor or entry.min_cuda.text) if entry.min_cuda else None
-        is_certain = is_whole and not doubtful
         result = EntryResult(
-            entry.manifest, entry.name, entry.arch, declared, builds_on, is_certain, entry.declared_range
+            entry.manifest,
+            entry.name,
+            entry.arch,
+            str(entry.floor or entry.min_cuda.text) if entry.min_cuda else None,
+            builds_on,
+            is_whole and not doubtful,
+            entry.declared_range,
+            standing.freshness,
+            proof.tried if proof else NONE,
+            proof is not None and proof.proves_floor_of(entry),
         )
         paths = units.named_files(entry, self._reader).union(*(findings.dependencies for findings in found))
-        return Assessment(entry, result, requirements, diagnostics, comments.used, found, paths)
+        return Assessment(entry, result, requirements, diagnostics, comments.used, found, paths, standing)
 
 
 def assess_all(
-    entries: Sequence[Entry], documents: Mapping[str, Document], reader: Reader | None = None, *, thorough: bool = False
+    entries: Sequence[Entry],
+    documents: Mapping[str, Document],
+    reader: Reader | None = None,
+    standing_of: Callable[[Entry], Standing] = lambda _: Standing(Freshness.NO_LOCK),
+    *,
+    thorough: bool = False,
 ) -> list[Assessment]:
     """`thorough` finds the requirements that are met too, and remembers nothing."""
     reader = reader or Reader()
-    units_of = [units.of_entry(entry, reader) for entry in entries]
+    standings = list(map(standing_of, entries))
+    units_of = [
+        units.of_entry(entry, reader) if thorough or recorded.needs_reading(entry, standing) else []
+        for entry, standing in zip(entries, standings, strict=True)
+    ]
     wanted = [unit for listed in units_of for unit in listed]
     if thorough:
         found = {unit: workers.analyse(unit, reader, thorough=True) for unit in wanted}
@@ -101,6 +130,6 @@ def assess_all(
         found = remembered.findings_of(wanted, reader)
     assessors = {path: Assessor(reader, path, documents.get(path)) for path in {entry.manifest for entry in entries}}
     return [
-        assessors[entry.manifest].assess(entry, [found[unit] for unit in listed])
-        for entry, listed in zip(entries, units_of, strict=True)
+        assessors[entry.manifest].assess(entry, [found[unit] for unit in listed], standing)
+        for entry, listed, standing in zip(entries, units_of, standings, strict=True)
     ]

@@ -14,6 +14,7 @@ from kbuild.rules.diagnostic import Diagnostic
 from kbuild.system import files
 
 _SCHEMA = "kbuild-baseline/1"
+_OF_THE_LOCK = ("damaged-lock", "not-locked")
 Key = tuple[str, str, str]
 
 
@@ -50,7 +51,11 @@ def write(report: Report, path: str) -> int:
     checked = {(os.path.relpath(e.manifest, folder), name) for e in report.entries for name in (e.name, "")}
     earlier: Iterable[Key] = _read(path) if os.path.exists(path) else ()
     keys = {key for key in earlier if key[:2] not in checked and os.path.exists(os.path.join(folder, key[0]))}
-    keys |= {_key(diagnostic, folder) for diagnostic in report.diagnostics if diagnostic.severity is not Severity.NOTE}
+    keys |= {
+        _key(diagnostic, folder)
+        for diagnostic in report.diagnostics
+        if diagnostic.severity is not Severity.NOTE and diagnostic.code not in _OF_THE_LOCK
+    }
     findings: dict[str, dict[str, list[str]]] = {}
     for manifest, entry, finding in sorted(keys):
         findings.setdefault(manifest, {}).setdefault(entry, []).append(finding)

@@ -11,7 +11,7 @@ from kbuild.system import files
 from kbuild.system.folders import cache_dir
 from kbuild.system.sealed import Notes
 
-_DECIDING_PACKAGES = ("analysis", "checker", "cuda", "external", "manifest", "rules", "sources")
+_DECIDING_PACKAGES = ("analysis", "checker", "cuda", "external", "lock", "manifest", "rules", "sources")
 
 
 @functools.cache

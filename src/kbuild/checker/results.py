@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from kbuild.cuda import releases
-from kbuild.cuda.releases import Release, ReleaseSet
+from kbuild.cuda.releases import NONE, Release, ReleaseSet
+from kbuild.lock.freshness import Freshness
 from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic
 
@@ -18,6 +19,9 @@ class EntryResult(NamedTuple):
     builds_on: ReleaseSet
     certain: bool
     declared_range: ReleaseSet
+    freshness: Freshness = Freshness.NO_LOCK
+    proved: ReleaseSet = NONE  # where the verdict is a compiler's
+    is_floor_proved: bool = False
 
     @property
     def floor(self) -> Release | None:
@@ -25,8 +29,11 @@ class EntryResult(NamedTuple):
 
     @classmethod
     def from_json(cls, manifest: str, value: Any) -> EntryResult:
-        name, arch, declared, builds_on, certain, declared_range = value
-        return cls(manifest, name, arch, declared, releases.decode(builds_on), certain, releases.decode(declared_range))
+        name, arch, declared, builds_on, certain, in_range, freshness, proved, is_floor_proved = value
+        builds_on, in_range, proved = map(releases.decode, (builds_on, in_range, proved))
+        return cls(
+            manifest, name, arch, declared, builds_on, certain, in_range, Freshness(freshness), proved, is_floor_proved
+        )
 
 
 class Report(NamedTuple):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from kbuild.analysis.findings import Ignore, Location
-from kbuild.checker import commit, selecting, summary
+from kbuild.checker import commit, recorded, selecting, summary
 from kbuild.checker.results import Report
 from kbuild.checker.selecting import Selection, Shelf
 from kbuild.checker.summary import Summary
@@ -45,12 +45,20 @@ def _report(summaries: Mapping[str, Summary], chosen: Selection) -> Report:
     return report
 
 
-def _configured(report: Report, config: Config, whole: Sequence[str]) -> Report:
-    diagnostics = suppress.apply_config_ignores(config, report.diagnostics, whole)
+def _configured(report: Report, config: Config, whole: Sequence[str], locked: bool) -> Report:
+    # Two manifests of one folder share a lock, and what is wrong with it is said once.
+    found = list(
+        {
+            (one.code, one.location) if one.code == "damaged-lock" else n: one
+            for n, one in enumerate(report.diagnostics)
+        }.values()
+    )
+    found += recorded.unproved_floors(report.entries) if locked else recorded.staleness(report.entries)
+    diagnostics = suppress.apply_config_ignores(config, found, whole)
     return Report(report.entries, suppress.with_severities(diagnostics, config.rules))
 
 
-def check(arguments: Sequence[str], arches: Sequence[str], config: Config) -> Report:
+def check(arguments: Sequence[str], arches: Sequence[str], config: Config, *, locked: bool = False) -> Report:
     suppress.check_codes(config)
     shelf = Shelf()
     chosen = selecting.select(arguments, arches, config, shelf, recall=True)
@@ -62,10 +70,10 @@ def check(arguments: Sequence[str], arches: Sequence[str], config: Config) -> Re
     is_everything = not arches and [os.path.abspath(path) for path in arguments] in ([], [config.root])
     if is_everything and (config.paths or os.getcwd() == config.root):
         whole.append(config.root)
-    return _configured(report, config, whole)
+    return _configured(report, config, whole, locked)
 
 
-def check_commit(changed: Sequence[str], arches: Sequence[str], config: Config) -> Report:
+def check_commit(changed: Sequence[str], arches: Sequence[str], config: Config, *, locked: bool = False) -> Report:
     """`changed` are the files of a commit. Those that no entry uses are passed over."""
     suppress.check_codes(config)
     wanted, shelf = selection.valid_arches(arches), Shelf()
@@ -73,4 +81,4 @@ def check_commit(changed: Sequence[str], arches: Sequence[str], config: Config) 
         shelf.open(selection.under(root, config.exclude), recall=True)
     summaries = shelf.summaries | summary.compute(shelf.loaded.values(), lambda _: True)
     chosen = commit.affected(changed, wanted, summaries, config)
-    return _configured(_report(summaries, chosen), config, list(chosen.whole))
+    return _configured(_report(summaries, chosen), config, list(chosen.whole), locked)

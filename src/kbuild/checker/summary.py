@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.analysis.findings import Ignore, Location
-from kbuild.checker import memory
+from kbuild.checker import memory, recorded
 from kbuild.checker.assess import Assessment, assess_all
 from kbuild.checker.results import EntryResult
+from kbuild.lock.file import path_for
+from kbuild.lock.freshness import Locks, version_of
 from kbuild.manifest.model import Entry, Manifest
 from kbuild.rules import structural
 from kbuild.rules.diagnostic import Diagnostic
 from kbuild.rules.suppress import apply_entry_ignores
+from kbuild.sources.includes import Scanner
 from kbuild.sources.privacy import Boundary, project_of
-from kbuild.sources.reader import Reader
+from kbuild.sources.reader import Reader, Seen
 from kbuild.system import files
 
 _ABSENT = "absent"
@@ -39,6 +42,8 @@ def recall(manifest: str) -> Summary | None:
         return None
     if any(state is None or _state(path) != state for path, state in stored["states"].items()):
         return None
+    if any(version_of(name) != version for name, version in stored["versions"].items()):
+        return None
     return Summary(
         [EntryResult.from_json(manifest, fields) for fields in stored["entries"]],
         list(map(Diagnostic.from_json, stored["diagnostics"])),
@@ -55,17 +60,19 @@ def _summarise(manifest: Manifest, assessments: Sequence[Assessment], reader: Re
         summary.diagnostics.extend(assessment.diagnostics)
         for ignore, used in assessment.ignores.items():
             summary.ignores[ignore] = used or summary.ignores.get(ignore, False)
-        for path in assessment.paths:
+        for path in assessment.paths if assessment.findings else assessment.paths | assessment.standing.paths:
             summary.users[boundary.real_path(path)].append(index)
     return summary._replace(diagnostics=apply_entry_ignores(manifest, entries, summary.diagnostics))
 
 
-def _remember(manifest: str, stamp: str | None, summary: Summary, paths: Iterable[str], reader: Reader) -> None:
-    seen = {path: reader.look(path) for path in paths}
+def _remember(
+    manifest: str, stamp: str | None, summary: Summary, seen: Mapping[str, Seen], versions: Mapping[str, str | None]
+) -> None:
     states = {path: state.stamp or (_ABSENT if state.is_absent else None) for path, state in seen.items()}
     record = {
         "seen_from": [os.getcwd(), project_of(manifest)],
         "states": {manifest: stamp, **states},
+        "versions": versions,
         "entries": [result[1:] for result in summary.entries],
         "diagnostics": summary.diagnostics,
         "users": summary.users,
@@ -77,15 +84,21 @@ def _remember(manifest: str, stamp: str | None, summary: Summary, paths: Iterabl
 def compute(manifests: Iterable[tuple[Manifest, str | None]], wanted: Callable[[Entry], bool]) -> dict[str, Summary]:
     """Each manifest comes with its stamp from before it was read. Only the `wanted` entries are summarised."""
     manifests, reader = list(manifests), Reader()
+    locks, documents = Locks(Scanner(reader)), {manifest.path: manifest.document for manifest, _ in manifests}
     entries = [entry for manifest, _ in manifests for entry in manifest.entries if wanted(entry)]
     assessed = defaultdict(list)
-    for assessment in assess_all(entries, {manifest.path: manifest.document for manifest, _ in manifests}, reader):
+    for assessment in assess_all(entries, documents, reader, locks.standing):
         assessed[assessment.entry.manifest].append(assessment)
     summaries = {}
     for manifest, stamp in manifests:
         assessments = assessed[manifest.path]
         summaries[manifest.path] = _summarise(manifest, assessments, reader)
+        summaries[manifest.path].diagnostics.extend(recorded.damage(manifest.path, locks.beside(manifest.path)))
         if len(assessments) == len(manifest.entries):
-            paths = {path for assessment in assessments for path in assessment.paths}
-            _remember(manifest.path, stamp, summaries[manifest.path], paths, reader)
+            proofs = [one.standing.recorded for one in assessments if one.standing.recorded]
+            versions = {name: locks.version_of(name) for proof in proofs for name in proof.versions}
+            paths = {path_for(manifest.path)}.union(*(one.paths | one.standing.paths for one in assessments))
+            _remember(
+                manifest.path, stamp, summaries[manifest.path], {path: reader.look(path) for path in paths}, versions
+            )
     return summaries

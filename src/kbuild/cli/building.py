@@ -66,4 +66,13 @@ def running(
             with contextlib.suppress(ValueError):
                 signal.signal(number, interrupt)
     with output.progress(title) as progress:
-        yield Options(config, jobs, timeout, cluster, output.log, output.warn, progress, causes.of_failure)
+        yield Options(
+            config,
+            jobs,
+            timeout,
+            cluster,
+            log=output.log,
+            warn=output.warn,
+            progress=progress,
+            cause_of=causes.of_failure,
+        )

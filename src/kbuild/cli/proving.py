@@ -8,18 +8,18 @@ import click
 
 from kbuild.checker.results import Report
 from kbuild.cli import output
-from kbuild.proof.verify import Proof
+from kbuild.proof.case import Case
 from kbuild.report import machine
 from kbuild.report import proofs as rendering
 from kbuild.report.style import Style
 from kbuild.rules.catalog import Severity
 
 
-def show(proofs: Sequence[Proof], report: Report, output_format: str, verbose: bool, find: bool = False) -> None:
+def show(cases: Sequence[Case], report: Report, output_format: str, verbose: bool, find: bool = False) -> None:
     if output_format == "text":
-        output.show(rendering.text(proofs, report, Style.of_stdout(), verbose, find))
+        output.show(rendering.text(cases, report, Style.of_stdout(), verbose, find))
     elif output_format == "json":
-        output.show(machine.dumps(rendering.fields(proofs, report)))
+        output.show(machine.dumps(rendering.fields(cases, report)))
     else:
         output.show_report(report, output_format, verbose)
 

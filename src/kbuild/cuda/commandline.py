@@ -17,6 +17,7 @@ TARGET_OPTIONS = ("--generate-code", "--gpu-architecture", "--gpu-code")
 UNLISTED = ("-Xfatbin", "-Xcudafe", "-Xcicc")
 _DEFAULT_DIALECT = "c++17"
 _MOST_NESTED_FILES = 8
+_FILE_IN_FLAG = re.compile(r"[^=,@\s\"']*[./][^=,@\s\"']+")
 
 
 class Option(NamedTuple):
@@ -154,6 +155,11 @@ class CommandLine:
     @property
     def forced_includes(self) -> list[str]:
         return [*self.of_host.items("--pre-include"), *self.items("--pre-include")]
+
+    @property
+    def named_files(self) -> list[str]:
+        """Whatever in it looks like a file's name."""
+        return _FILE_IN_FLAG.findall(" ".join(self.words))
 
     @property
     def dialect(self) -> str:

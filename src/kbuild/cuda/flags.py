@@ -15,6 +15,11 @@ class Rejection(NamedTuple):
     inferred: ReleaseSet  # the part of `rejected` that lies between two measured releases which disagree
 
 
+def with_nvcc() -> ReleaseSet:
+    """The releases whose nvcc is to be had without root."""
+    return releases.decode(table("flags")["nvcc"]["measured"])
+
+
 def is_rejected(option: Option) -> bool:
     """Is this a word that every nvcc was seen to refuse?"""
     word = "@file" if option.words[0].startswith("@") else option.words[0]

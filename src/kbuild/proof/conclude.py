@@ -4,25 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from kbuild.checker.results import Report
+from kbuild.checker.results import EntryResult, Report
 from kbuild.config import Config
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import Release
 from kbuild.manifest.dispatch import out_of_range
 from kbuild.manifest.document import Document
+from kbuild.proof.case import Case
 from kbuild.proof.trials import Verdict
-from kbuild.proof.verify import Proof
 from kbuild.rules import declaration, suppress
 from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic, location_of
 from kbuild.rules.support import Support
 
+_OF_READING = {"possibly-fails", "floor-too-low", "hole-in-range", "ceiling-in-range", "builds-nowhere"}
 
-def true_floor(proof: Proof, start: Release | None = None) -> Release | None:
+
+def true_floor(case: Case, start: Release | None = None) -> Release | None:
     """The lowest release from `start` on that builds, if every one below it failed or is certain to."""
-    possible = (proof.settled or proof.static).result.builds_on
-    for release in targets.available(proof.entry.arch).since(start or releases.known()[0]):
-        trial = proof.trials.get(release)
+    possible = case.support().builds_on
+    for release in targets.available(case.entry.arch).since(start or releases.known()[0]):
+        trial = case.trials.get(release)
         if trial and trial.verdict.passed:
             return release
         if release in possible and not (trial and trial.verdict is Verdict.FAILS):
@@ -34,12 +36,12 @@ def _listed(found: Sequence[Release]) -> str:
     return ", ".join(map(str, found))
 
 
-class _Conclusions:
-    def __init__(self, proof: Proof, document: Document | None) -> None:
-        self._proof = proof
-        self._entry = entry = proof.entry
+class Conclusions:
+    def __init__(self, case: Case, document: Document | None) -> None:
+        self._case = case
+        self._entry = entry = case.entry
         self._declared_at = location_of(document, entry.min_cuda.at) if document and entry.min_cuda else None
-        self._in_range = {r: trial for r, trial in sorted(proof.trials.items()) if not out_of_range(entry, r)}
+        self._in_range = {r: trial for r, trial in sorted(case.trials.items()) if not out_of_range(entry, r)}
 
     def _say(self, code: str, headline: str, cause: str, fix: str = "") -> Diagnostic:
         entry, place = self._entry, self._declared_at
@@ -48,23 +50,23 @@ class _Conclusions:
 
     def _failure(self, code: str, headline: str, release: Release, fix: str = "") -> Diagnostic:
         """ptxas blames a line of a file that is gone, so there the place is the one that reading found."""
-        trial = self._proof.trials[release]
+        trial = self._case.trials[release]
         found = self._say(code, headline, trial.reason, fix)
         if trial.blamed:
             return found._replace(location=trial.blamed)
-        causes = (one for one in self._proof.static.requirements if one.location and release in one.fails_on)
+        causes = (one for one in self._case.static.requirements if one.location and release in one.fails_on)
         cause = min(causes, key=lambda requirement: bool(requirement.doubt), default=None)
         return found._replace(location=cause.location, chain=cause.chain) if cause else found
 
     def _too_low(self, floor: Release, later: Release) -> Diagnostic:
-        proof = self._proof
-        if needs := true_floor(proof, floor):
+        case = self._case
+        if needs := true_floor(case, floor):
             fix = f'set min_cuda to "{needs}" (kbuild verify --fix)'
             return self._failure("floor-too-low", f"declares CUDA {floor} but needs {needs}", floor, fix)._replace(
                 needs=needs
             )
-        likely = proof.floor_by_reading
-        if likely and likely > floor and (likely not in proof.trials or proof.trials[likely].lacks_toolkit):
+        likely = case.floor_by_reading()
+        if likely and likely > floor and (likely not in case.trials or case.trials[likely].lacks_toolkit):
             fix = f'set min_cuda to "{likely}" (kbuild check --fix); `kbuild verify --install` would prove that'
             return self._failure("floor-too-low", f"declares CUDA {floor} but needs {likely}", floor, fix)
         fix = f"it builds on {later}; `kbuild verify --find --install` finds the floor"
@@ -73,16 +75,16 @@ class _Conclusions:
     def failures(self) -> Iterator[Diagnostic]:
         floor = self._entry.floor
         failed = [release for release, trial in self._in_range.items() if trial.verdict is Verdict.FAILS]
-        if floor and floor in failed and (later := self._proof.lowest_that_builds(floor)):
+        if floor and floor in failed and (later := self._case.lowest_that_builds(floor)):
             yield self._too_low(floor, later)
             failed = [release for release in failed if release > later]
         if failed:
             yield self._failure("fails-to-build", f"fails on CUDA {_listed(failed)}", failed[0])
 
-    def gaps(self, not_installed: Sequence[Release]) -> Iterator[Diagnostic]:
+    def gaps(self, missing: Sequence[Release], *, partial_is_enough: bool = True) -> Iterator[Diagnostic]:
         """Every entry names the whole run's missing toolkits as its cause, so that they are shown as one finding."""
         if lacking := [release for release, trial in self._in_range.items() if trial.lacks_toolkit]:
-            cause = f"CUDA {_listed(not_installed)} {'is' if len(not_installed) == 1 else 'are'} not installed"
+            cause = f"CUDA {_listed(missing)} {'is' if len(missing) == 1 else 'are'} not installed"
             yield self._say(
                 "unproved", f"is unproved on CUDA {_listed(lacking)}", cause, "run `kbuild verify --install`"
             )
@@ -91,19 +93,19 @@ class _Conclusions:
                 yield self._say("unproved", f"is unproved on CUDA {release}", trial.reason)
             elif trial.verdict is Verdict.PARTIAL:
                 found = self._say("unproved", f"is only partly proved on CUDA {release}", trial.reason)
-                yield found._replace(severity=Severity.NOTE)
-        if not self._in_range and (self._proof.trials or not targets.is_known(self._entry.arch)):
+                yield found._replace(severity=Severity.NOTE) if partial_is_enough else found
+        if partial_is_enough and not self._in_range and (self._case.trials or not targets.is_known(self._entry.arch)):
             yield self._say("unproved", "is unproved", "no release in its declared range was tried")
 
     def from_the_tables(self) -> Iterator[Diagnostic]:
         """What reading the source says of the releases that no compiler could be asked about."""
-        proof = self._proof
+        case = self._case
         untried = releases.set_of(r for r, trial in self._in_range.items() if trial.verdict is Verdict.UNPROVED)
         if not untried:
             return
-        before = {diagnostic.code for diagnostic in proof.static.diagnostics}
-        was_in_doubt = proof.settled is not None and "possibly-fails" in before
-        judgements = declaration.judge(self._entry, (proof.settled or proof.static).requirements)
+        before = {diagnostic.code for diagnostic in case.static.diagnostics}
+        was_in_doubt = case.requirements() != case.static.requirements and bool(before & _OF_READING)
+        judgements = declaration.judge(self._entry, case.requirements())
         judged = [diagnostic for diagnostic, cause in judgements if cause and cause.fails_on & untried]
         for diagnostic in judged:
             if diagnostic.code in before or was_in_doubt:
@@ -112,13 +114,13 @@ class _Conclusions:
                 yield diagnostic._replace(
                     headline=f"{diagnostic.headline} ({how})", declared_at=self._declared_at, location=location
                 )
-        if was_in_doubt and not judged:
-            cause = "the emitted PTX does not hold the instruction that was in doubt"
+        if was_in_doubt and not judged and not case.support().doubtful & untried:
+            cause = "the emitted PTX does not hold the instruction that reading found"
             yield self._say("possibly-fails", "is cleared", cause)._replace(severity=Severity.NOTE)
 
     def disagreements(self) -> Iterator[Diagnostic]:
-        builds_on, doubtful = Support.of(self._proof.static.requirements)
-        for release, trial in sorted(self._proof.trials.items()):
+        builds_on, doubtful = Support.of(self._case.static.requirements)
+        for release, trial in sorted(self._case.trials.items()):
             if release not in releases.known():
                 continue
             if trial.verdict is Verdict.BUILDS and release not in builds_on:
@@ -130,19 +132,31 @@ class _Conclusions:
                 return
 
 
-def report(proofs: Sequence[Proof], documents: Mapping[str, Document], config: Config) -> Report:
-    not_installed = sorted(
+def _result(case: Case) -> EntryResult:
+    builds_on, doubtful = case.support()
+    static = case.static.result
+    is_settled = case.requirements() != case.static.requirements
+    proved = case.where(Verdict.BUILDS, Verdict.FAILS)
+    return static._replace(builds_on=builds_on, certain=not doubtful if is_settled else static.certain, proved=proved)
+
+
+def not_installed(cases: Sequence[Case]) -> list[Release]:
+    return sorted(
         {
             release
-            for proof in proofs
-            for release, trial in proof.trials.items()
-            if trial.lacks_toolkit and not out_of_range(proof.entry, release)
+            for case in cases
+            for release, trial in case.trials.items()
+            if trial.lacks_toolkit and not out_of_range(case.entry, release)
         }
     )
+
+
+def report(cases: Sequence[Case], documents: Mapping[str, Document], config: Config) -> Report:
+    missing = not_installed(cases)
     found: list[Diagnostic] = []
-    for proof in proofs:
-        of_it = _Conclusions(proof, documents.get(proof.entry.manifest))
-        own = [*of_it.failures(), *of_it.from_the_tables(), *of_it.disagreements(), *of_it.gaps(not_installed)]
-        found += [diagnostic for diagnostic in own if diagnostic.code not in proof.entry.ignore]
+    for case in cases:
+        of_it = Conclusions(case, documents.get(case.entry.manifest))
+        own = [*of_it.failures(), *of_it.from_the_tables(), *of_it.disagreements(), *of_it.gaps(missing)]
+        found += [diagnostic for diagnostic in own if diagnostic.code not in case.entry.ignore]
     found = suppress.with_severities(suppress.apply_config_ignores(config, found, ()), config.rules)
-    return Report([(proof.settled or proof.static).result for proof in proofs], found)
+    return Report(list(map(_result, cases)), found)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Mapping, Sequence
+import enum
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from kbuild.analysis.findings import Location
@@ -11,10 +11,12 @@ from kbuild.build import logs
 from kbuild.build.builder import Builder, without_output
 from kbuild.build.job import Emit, Refusal, Step
 from kbuild.build.plan.planner import lacks_target
-from kbuild.build.results import Made
+from kbuild.build.results import Made, Product
+from kbuild.cuda import catalog, headers
 from kbuild.external.known import DEPENDENCIES
 from kbuild.manifest.model import Entry, Source
 from kbuild.sources.privacy import Boundary, project_of
+from kbuild.toolchain import libraries
 from kbuild.toolchain.engines import Engine
 from kbuild.words import Word
 
@@ -32,13 +34,30 @@ class Verdict(Word):
         return self in (Verdict.BUILDS, Verdict.PARTIAL)
 
 
+class Lack(enum.Enum):
+    """What `--install` could get, so that a trial proves something."""
+
+    TOOLKIT = enum.auto()
+    LIBRARY = enum.auto()
+    HOST_COMPILER = enum.auto()
+
+
 class Trial(NamedTuple):
     verdict: Verdict
     reason: str = ""
     log: str = ""
     cached: bool = False
     blamed: Location | None = None  # in the project
-    lacks_toolkit: bool = False
+    lack: Lack | None = None
+    library: str = ""  # whose headers it lacked
+    asm: str | None = None  # the inline PTX that it emitted, if all of that was seen
+    touched: tuple[str, ...] = ()  # the project's files that the compiler read or missed
+    is_of_ptxas: bool = False
+    stand_in_error: str = ""  # what NVRTC's front end said, in the place of an nvcc
+
+    @property
+    def lacks_toolkit(self) -> bool:
+        return self.lack is Lack.TOOLKIT
 
 
 class _Attempt(NamedTuple):
@@ -81,7 +100,7 @@ class Prover:
         if is_host_only and self._device_only:
             left_out.append("its host-only sources were left out, as --device-only asks")
             return None
-        job = planner.job(Emit.OBJECT, entry, source, extra)
+        job = planner.job(Emit.PROOF, entry, source, extra)
         for dependency in (DEPENDENCIES[name] for name in job.dependencies):
             if not dependency.include_dirs():
                 if not is_host_only:
@@ -95,53 +114,61 @@ class Prover:
         steps = [step for source in entry.sources if (step := self._step(entry, source, extra, left_out))]
         return _Attempt(self._builder.runnable(steps), left_out)
 
-    def _judged(self, entry: Entry, attempt: _Attempt, made: Made) -> Trial:
-        if (failed := made.failure) is None:
-            verdict = Verdict.PARTIAL if attempt.left_out else Verdict.BUILDS
-            return Trial(verdict, "; ".join(dict.fromkeys(attempt.left_out)), cached=made.cached)
+    def _unproved(self, entry: Entry, failed: Product) -> Trial | None:
+        """None if the failure is the entry's own."""
         failure, release = logs.failure(failed.log), self._builder.release
-        unproved = Trial(Verdict.UNPROVED, failure.line, failed.log, made.cached)
+        unproved = Trial(Verdict.UNPROVED, failure.line, failed.log, failed.cached)
         if failure.blames_the_host:
-            return unproved._replace(
-                reason=f"the host compiler is too new for CUDA {release}; set NVCC_CCBIN to an older g++"
+            reason = (
+                f"the host compiler is too new for CUDA {release}; pass --install, or set NVCC_CCBIN to an older g++"
             )
+            return unproved._replace(reason=reason, lack=Lack.HOST_COMPILER)
         if failed.transient:
             return unproved
+        header = failure.missing_header or ""
+        library = libraries.library_of(header)
+        is_shipped = release in catalog.shipped(header)
+        if library and not libraries.has(release, library) and (is_shipped or not catalog.shipped(header)):
+            reason = f"this CUDA {release} lacks the headers of {library}; --install fetches them"
+            return unproved._replace(reason=reason, lack=Lack.LIBRARY, library=library)
+        if is_shipped or headers.is_system(header):
+            return unproved._replace(reason=f"this machine's CUDA {release} cannot find <{header}>")
         # What NVRTC's front end rejects, nvcc's may well accept. Their assembler is the same.
-        is_its_own = any(
-            source.path == failed.job.source and source.nvrtc_options is not None for source in entry.sources
-        )
+        is_its_own = any(one.path == failed.job.source and one.nvrtc_options is not None for one in entry.sources)
         if failed.job.engine is Engine.NVRTC and not is_its_own and not failure.is_of_ptxas:
-            return unproved._replace(reason=f"CUDA {release} has no working nvcc here, and NVRTC says: {failure.line}")
+            reason = f"CUDA {release} has no working nvcc here, and NVRTC says: {failure.line}"
+            return unproved._replace(reason=reason, stand_in_error=failure.message)
+        return None
+
+    def _judged(self, entry: Entry, attempt: _Attempt, made: Made) -> Trial:
+        touched = tuple(entry.locate(name) for product in made.products for name in product.read)
+        if (failed := made.failure) is None:
+            verdict = Verdict.PARTIAL if attempt.left_out else Verdict.BUILDS
+            is_seen = all(product.job.emit is Emit.PROOF for product in made.products)
+            asm = b"".join(product.output for product in made.products).decode("latin-1") if is_seen else None
+            return Trial(
+                verdict, "; ".join(dict.fromkeys(attempt.left_out)), cached=made.cached, asm=asm, touched=touched
+            )
+        if unproved := self._unproved(entry, failed):
+            return unproved
+        failure = logs.failure(failed.log)
         blamed = _blamed(failure, entry, self._builder)
         reason = failure.message if blamed or failure.is_of_ptxas else failure.line
-        return Trial(Verdict.FAILS, reason, failed.log, made.cached, blamed)
+        return Trial(
+            Verdict.FAILS, reason, failed.log, made.cached, blamed, touched=touched, is_of_ptxas=failure.is_of_ptxas
+        )
 
-    def try_all(self, entries: Mapping[int, Entry], extra: tuple[str, ...] = ()) -> dict[int, Trial]:
+    def try_all(self, entries: Mapping[int, Entry], *, any_host: bool = False) -> dict[int, Trial]:
+        """`any_host` lifts nvcc's own limit on the host compiler's version, which is cautious."""
         trials, attempts, release = {}, {}, self._builder.release
         for index, entry in entries.items():
             try:
                 if not self._has_nvcc and lacks_target(entry, release):
                     trials[index] = Trial(Verdict.FAILS, f"CUDA {release} has no target {entry.arch}")
                 else:
-                    attempts[index] = self._attempt(entry, extra)
+                    attempts[index] = self._attempt(entry, _ANY_HOST if any_host else ())
             except Refusal as refusal:
                 trials[index] = Trial(Verdict.UNPROVED, str(refusal))
-        made = self._builder.make({index: attempt.steps for index, attempt in attempts.items()}, without_output)
-        trials.update((index, self._judged(entries[index], attempts[index], made[index])) for index in attempts)
-        # nvcc's own limit on the host compiler's version is cautious, and says nothing of the entry.
-        refused = {index: entries[index] for index, trial in trials.items() if logs.refuses_the_host(trial.log)}
-        return trials | self.try_all(refused, _ANY_HOST) if refused and not extra else trials
-
-    def emitted_ptx(self, entries: Mapping[int, Entry]) -> dict[int, Sequence[str]]:
-        if not self._has_nvcc:
-            return {}
-        plans = {}
-        for index, entry in entries.items():
-            with contextlib.suppress(Refusal):
-                plans[index] = self._builder.planner.device_steps(Emit.PTX, entry, _ANY_HOST)
-        return {
-            index: [product.output.decode("latin-1") for product in made.products]
-            for index, made in self._builder.make(plans).items()
-            if not made.failure
-        }
+        plans = {index: attempt.steps for index, attempt in attempts.items()}
+        made = self._builder.make(plans, lambda one: one if one.job.emit is Emit.PROOF else without_output(one))
+        return trials | {index: self._judged(entries[index], attempts[index], made[index]) for index in attempts}

@@ -10,6 +10,7 @@ from kbuild.analysis.findings import Cause, Requirement
 from kbuild.checker.assess import Assessment
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import Release, ReleaseSet
+from kbuild.lock.freshness import Freshness
 from kbuild.report import text
 from kbuild.report.style import Style
 from kbuild.rules.catalog import Severity
@@ -28,19 +29,26 @@ class _Row(NamedTuple):
     declared: ReleaseSet
     available: ReleaseSet
     support: Support
+    proved: ReleaseSet
 
     @classmethod
     def of(cls, assessment: Assessment) -> _Row:
         entry, declared = assessment.entry, assessment.result.declared
         declares = f"{declared} to {entry.ceiling}" if entry.ceiling else str(declared)
-        return cls(declares, entry.declared_range, targets.available(entry.arch), Support.of(assessment.requirements))
+        return cls(
+            declares,
+            entry.declared_range,
+            targets.available(entry.arch),
+            Support.of(assessment.requirements),
+            assessment.result.proved,
+        )
 
     def mark(self, release: Release) -> tuple[str, str]:
         if release in self.support.doubtful:
             return "?", "warning"
         if release in self.support.builds_on:
-            return "ok", "good"
-        return ("x", "error") if release in self.available else ("-", "dim")
+            return "OK" if release in self.proved else "ok", "good"
+        return ("X" if release in self.proved else "x", "error") if release in self.available else ("-", "dim")
 
 
 def verdict(support: Support) -> str:
@@ -124,7 +132,12 @@ def page(
     yield from style.wrap("", f"{files.shown(first.manifest)}#{first.program if len(assessments) > 1 else first.name}")
     for row, arches in rows.items():
         yield from style.wrap("  ", f"{', '.join(arches)}: declares CUDA {row.declares}; {verdict(row.support)}")
-    yield from ("", *_strip(rows, style), "")
+    yield from ("", *_strip(rows, style))
+    if any(row.proved for row in rows):
+        yield from style.wrap("  ", "Capitals are a compiler's verdicts, from kbuild.lock.")
+    elif any(one.result.freshness is Freshness.STALE for one in assessments):
+        yield from style.wrap("  ", "Its proof in kbuild.lock is stale, so this is from reading alone.")
+    yield ""
     if reasons := list(_reasons(assessments, style)):
         yield from (*reasons, "")
     found = [*of_manifest, *(one for assessment in assessments for one in assessment.diagnostics)]

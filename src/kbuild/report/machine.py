@@ -66,6 +66,7 @@ def fields(report: Report) -> dict[str, Any]:
             "floor": next(iter(release_names(entry.builds_on)), None),
             "builds_on": release_names(entry.builds_on),
             "certain": entry.certain,
+            "proved": release_names(entry.proved),
         }
         for entry in report.entries
     ]

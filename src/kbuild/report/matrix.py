@@ -38,8 +38,9 @@ def fields(coverage: Coverage) -> dict[str, Any]:
     }
 
 
-def github(coverage: Coverage) -> str:
-    return json.dumps({"include": list(map(_cell, coverage.proposal))})
+def github(coverage: Coverage, all_cells: bool) -> str:
+    cells = [*coverage.cells, *coverage.proposal] if all_cells else coverage.proposal
+    return json.dumps({"include": list(map(_cell, cells))})
 
 
 def _some(entries: Sequence[EntryResult], everything: bool) -> str:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kbuild.checker.results import Report
+from kbuild.proof.case import Case
 from kbuild.proof.conclude import true_floor
 from kbuild.proof.trials import Verdict
-from kbuild.proof.verify import Proof
 from kbuild.report import builds, machine
 from kbuild.report.style import Style, plural
 from kbuild.report.text import diagnostics
@@ -18,33 +18,33 @@ _MARKS = {Verdict.BUILDS: "ok", Verdict.FAILS: "FAIL", Verdict.PARTIAL: "part", 
 _LISTED = 40
 
 
-def fields(proofs: Sequence[Proof], report: Report) -> dict[str, Any]:
+def fields(cases: Sequence[Case], report: Report) -> dict[str, Any]:
     result = machine.fields(report)
-    for item, proof in zip(result["entries"], proofs, strict=True):
-        floor = true_floor(proof)
+    for item, case in zip(result["entries"], cases, strict=True):
+        floor = true_floor(case)
         item["proved_floor"] = floor and str(floor)
         item["trials"] = [
             {"cuda": str(release), "status": trial.verdict, "reason": trial.reason or None, "cached": trial.cached}
-            for release, trial in sorted(proof.trials.items())
+            for release, trial in sorted(case.trials.items())
         ]
     return result
 
 
-def text(proofs: Sequence[Proof], report: Report, style: Style, verbose: bool, find: bool) -> Iterator[str]:
+def text(cases: Sequence[Case], report: Report, style: Style, verbose: bool, find: bool) -> Iterator[str]:
     yield from diagnostics(report.diagnostics, style, verbose)
-    for proof in proofs:
-        for release, trial in proof.trials.items():
+    for case in cases:
+        for release, trial in case.trials.items():
             if verbose and trial.log:
-                yield from style.wrap("", f"{proof.entry.name} on CUDA {release}:")
+                yield from style.wrap("", f"{case.entry.name} on CUDA {release}:")
                 yield from builds.quoted(trial.log, True)
-    tried = sorted({release for proof in proofs for release in proof.trials})
-    if len(proofs) <= _LISTED or verbose:
+    tried = sorted({release for case in cases for release in case.trials})
+    if len(cases) <= _LISTED or verbose:
         rows = [["entry", "declared", *map(str, tried), "true floor"]]
-        for proof in proofs:
-            marks = [_MARKS[proof.trials[release].verdict] if release in proof.trials else "" for release in tried]
-            rows.append([proof.entry.name, str(proof.entry.floor or ""), *marks, str(true_floor(proof) or "?")])
+        for case in cases:
+            marks = [_MARKS[case.trials[release].verdict] if release in case.trials else "" for release in tried]
+            rows.append([case.entry.name, str(case.entry.floor or ""), *marks, str(true_floor(case) or "?")])
         yield from (*style.table(rows if find else [row[:-1] for row in rows]), "")
-    counts = Counter(trial.verdict for proof in proofs for trial in proof.trials.values())
+    counts = Counter(trial.verdict for case in cases for trial in case.trials.values())
     words = {
         Verdict.BUILDS: "built",
         Verdict.FAILS: "failed",
@@ -52,5 +52,5 @@ def text(proofs: Sequence[Proof], report: Report, style: Style, verbose: bool, f
         Verdict.UNPROVED: "unproved",
     }
     outcomes = ", ".join(f"{counts[status]:,} {word}" for status, word in words.items() if counts[status])
-    extent = f"{plural(len(proofs), 'entry', 'entries')} on {plural(len(tried), 'release')}"
+    extent = f"{plural(len(cases), 'entry', 'entries')} on {plural(len(tried), 'release')}"
     yield f"Tried {extent}: {outcomes or 'nothing to try'}."

@@ -73,6 +73,28 @@ RULES = {
         "The compiler is right. If the entry has an ordinary compile error, fix that; otherwise it is a fault in "
         "kbuild, and worth a report.",
     ),
+    "stale-proof": Rule(
+        Severity.NOTE,
+        "Some entries have changed since kbuild.lock was written, or are not in it.",
+        "`check` reads their sources instead, and leaves out the doubts that their last proofs had settled. "
+        "`kbuild verify --lock` renews them.",
+    ),
+    "damaged-lock": Rule(
+        Severity.WARNING,
+        "kbuild.lock cannot be read, or holds a merge conflict.",
+        "`check` does without it. `kbuild verify --lock` writes it again, and keeps each line that still holds.",
+    ),
+    "not-locked": Rule(
+        Severity.ERROR,
+        "The entry has no fresh proof on its floor.",
+        "Only `check --locked` and `verify --locked` report it.",
+    ),
+    "lock-disagreement": Rule(
+        Severity.ERROR,
+        "The compilers contradict kbuild.lock.",
+        "Only `verify --locked` reports it. The file was edited, or a toolkit or the host compiler is not the one "
+        "that wrote it. Delete the entry's line, and run `kbuild verify --lock`.",
+    ),
     "guard-major-minor": Rule(
         Severity.WARNING,
         "A guard tests the major and the minor version apart.",

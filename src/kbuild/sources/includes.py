@@ -5,6 +5,7 @@ Too many is harmless to its users, which is what makes it both simple and safe.
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -26,6 +27,12 @@ class Closure(NamedTuple):
     files: tuple[str, ...]
     outside: tuple[str, ...]  # the names that no folder has
     computed: bool  # does some `#include` name a macro, or is the source itself missing?
+    tried: frozenset[str] = frozenset()  # every path that was looked at
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def joined(folder: str, name: str) -> str:
+    return os.path.normpath(os.path.join(folder, name))
 
 
 def _scanned(text: str) -> _Scan:
@@ -52,21 +59,26 @@ class Scanner:
             self._scans[path] = _scanned(source.text if source else "") if self.reader.digest(path) else None
         return self._scans[path]
 
+    def has_computed_include(self, path: str) -> bool:
+        scan = self._scan(path)
+        return scan is not None and scan.computed
+
     def closure(self, sources: Sequence[str], include_dirs: Sequence[str]) -> Closure:
         key = (tuple(sources), tuple(include_dirs))
         if key not in self._closures:
             found = {path: scan for path in sources if (scan := self._scan(path))}
             outside: dict[str, None] = {}
-            pending = list(found)
+            pending, tried = list(found), set(sources)
             for path in pending:
                 for name, quoted in found[path].includes:
                     folders = [os.path.dirname(path), *include_dirs] if quoted else include_dirs
-                    places = [os.path.normpath(os.path.join(folder, name)) for folder in folders]
+                    places = [joined(folder, name) for folder in folders]
+                    tried.update(places)
                     scans = {place: scan for place in places if (scan := self._scan(place))}
                     pending += [place for place in scans if place not in found]
                     found.update(scans)
                     if not scans:
                         outside[name] = None
             computed = any(scan.computed for scan in found.values()) or not found.keys() >= set(sources)
-            self._closures[key] = Closure(tuple(found), tuple(outside), computed)
+            self._closures[key] = Closure(tuple(found), tuple(outside), computed, frozenset(tried))
         return self._closures[key]

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kbuild.errors import SourceError
@@ -111,6 +112,12 @@ class Reader:
         """The text of a file of options, which may name other files."""
         source = self.text_of(path)
         return os.fsdecode(source.text.encode("latin-1")) if source else None
+
+    def has_changed(self, paths: Iterable[str]) -> bool:
+        """Is any of them no longer what it was when it was looked at?"""
+        again = Reader()
+        again.earlier = self.seen
+        return any(again.digest(path) != self.digest(path) for path in paths)
 
     def has_moved(self, path: str, since: int) -> bool:
         """Could the file have held anything but what was digested, at any time from `since` (in nanoseconds) on?"""

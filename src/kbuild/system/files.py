@@ -91,6 +91,25 @@ def shown(path: str | Path) -> str:
     return os.path.relpath(absolute)
 
 
+def relative(path: str, folder: str) -> str:
+    """Both are absolute and normalised. A path on another drive stays as it is."""
+    if path.startswith(folder + os.sep):
+        return path[len(folder) + 1 :]
+    try:
+        return os.path.relpath(path, folder)
+    except ValueError:
+        return path
+
+
+def listing(folder: str) -> list[tuple[str, bool]]:
+    """Each name in it, in order, and whether it is a folder itself; none if it cannot be read."""
+    try:
+        with os.scandir(folder) as children:
+            return sorted((child.name, child.is_dir(follow_symlinks=False)) for child in children)
+    except (OSError, ValueError):
+        return []
+
+
 def is_within(path: str, folder: str) -> bool:
     """Both are real paths."""
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+if sys.platform != "win32":
+    import fcntl
 
 
 @contextlib.contextmanager
 def locked(path: Path, keep_waiting: Callable[[], bool] = lambda: True) -> Iterator[None]:
     """Hold a lock that the kernel releases. Locks only save work, so go on without one if need be."""
-    import fcntl  # Windows has none, and `check` takes no lock
-
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -29,4 +31,15 @@ def locked(path: Path, keep_waiting: Callable[[], bool] = lambda: True) -> Itera
                 if not keep_waiting():
                     break
                 time.sleep(0.02)
+        yield
+
+
+@contextlib.contextmanager
+def folder_locked(folder: str) -> Iterator[None]:
+    """For rewriting a user's file there. It leaves nothing behind, and does without where there are no such locks."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield

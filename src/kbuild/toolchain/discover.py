@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from kbuild.cuda import releases
 from kbuild.errors import ToolchainError
+from kbuild.system import files
 from kbuild.system.folders import toolchain_dir
 from kbuild.toolchain.toolkit import Toolkit, assemble, is_binary
 
@@ -59,6 +61,22 @@ def of_nvcc(nvcc: Path, origin: str) -> Toolkit | None:
     return assemble([_behind_wrapper(nvcc.absolute()).parent], origin, nvcc.absolute())
 
 
+def _conda_environments() -> list[Path]:
+    """Those that conda, mamba and micromamba have registered, and those under their usual roots."""
+    found: list[Path] = []
+    with contextlib.suppress(OSError):
+        found += map(Path, os.fsdecode(files.read_file(os.path.expanduser("~/.conda/environments.txt"))).splitlines())
+    roots = [
+        Path(root) for name in ("MAMBA_ROOT_PREFIX", "CONDA_ROOT", "CONDA_PREFIX") if (root := os.environ.get(name))
+    ]
+    if program := os.environ.get("CONDA_EXE"):
+        roots.append(Path(program).parent.parent)
+    homes = [root.parent if root.parent.name == "envs" else root / "envs" for root in roots]
+    homes += map(Path, filter(None, os.environ.get("CONDA_ENVS_PATH", "").split(os.pathsep)))
+    found += [*roots, *(prefix for home in homes for prefix in sorted(home.glob("*")))]
+    return [prefix for prefix in dict.fromkeys(found) if prefix.is_absolute()]
+
+
 def candidates() -> Iterator[Toolkit | None]:
     """One toolkit may turn up several times, as when a wrapper on PATH starts its nvcc."""
     for site in filter(None, sys.path):
@@ -66,13 +84,16 @@ def candidates() -> Iterator[Toolkit | None]:
     for variable in ("CUDA_HOME", "CUDA_PATH"):
         if home := os.environ.get(variable):
             yield assemble([Path(home).absolute()], variable)
-    if nvcc := shutil.which("nvcc"):
-        yield of_nvcc(Path(nvcc), "PATH")
+    on_path = [Path(nvcc) for folder in os.get_exec_path() if folder and (nvcc := shutil.which("nvcc", path=folder))]
+    yield from (of_nvcc(nvcc, "PATH") for nvcc in on_path[:1])
     if prefix := os.environ.get("CONDA_PREFIX"):
         yield assemble([Path(prefix)], "conda")
     for pattern in _SYSTEM_PATTERNS:
         yield from (assemble([root], "system") for root in sorted(Path("/").glob(pattern), reverse=True))
     yield from installed()
+    # Nobody chose these, so they come last.
+    yield from (of_nvcc(nvcc, "PATH") for nvcc in on_path[1:])
+    yield from (assemble([prefix], "conda") for prefix in _conda_environments() if (prefix / "bin/nvcc").exists())
 
 
 def discover() -> Iterator[Toolkit]:

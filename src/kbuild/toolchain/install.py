@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +13,9 @@ from kbuild.cuda.releases import Release
 from kbuild.errors import ToolchainError
 from kbuild.system.folders import toolchain_dir
 from kbuild.system.locks import locked
+from kbuild.toolchain import libraries
 from kbuild.toolchain.discover import host_compiler, in_folder
+from kbuild.toolchain.installers import conda_create, conda_platform, conda_program, pip_install, run
 from kbuild.toolchain.toolkit import Toolkit
 
 _CONDA_PACKAGES = ("cuda-nvcc-tools", "cuda-nvcc-dev_{platform}", "cuda-cudart-dev", "cuda-cccl", "cuda-driver-dev")
@@ -26,43 +25,19 @@ _FIRST_ON_CONDA_FORGE = 12
 Log = Callable[[str], object]
 
 
-def conda_program() -> str | None:
-    names = (os.environ.get("MAMBA_EXE"), "micromamba", "mamba", os.environ.get("CONDA_EXE"), "conda")
-    return next((found for name in names if name and (found := shutil.which(name))), None)
-
-
-def _run(command: list[str]) -> str | None:
-    """Run an installer; on failure, return the end of what it said."""
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    said = (done.stderr.strip() or done.stdout.strip()).splitlines()
-    return None if done.returncode == 0 else "\n".join(said[-6:]) or f"exit status {done.returncode}"
-
-
-def _pip_command() -> list[str]:
-    if importlib.util.find_spec("pip"):
-        return [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
-    if uv := shutil.which("uv"):
-        return [uv, "pip", "install", "--quiet", "--python", sys.executable]
-    raise ToolchainError("installing a toolkit needs pip or uv; run `python -m ensurepip`")
-
-
 def _install_wheels(release: Release, folder: Path) -> None:
     if release.major >= _FIRST_WITH_NVCC_WHEEL:
         wanted = [f"cuda-toolkit[nvcc,cudart,cccl,nvrtc,crt,nvvm]=={release}.*"]
     else:
         parts = ("nvcc", "nvrtc", "runtime", "cccl")
         wanted = ["--no-deps", *(f"nvidia-cuda-{part}-cu{release.major}=={release}.*" for part in parts)]
-    if problem := _run([*_pip_command(), "--only-binary=:all:", "--target", str(folder), *wanted]):
+    if problem := pip_install(folder, wanted):
         raise ToolchainError(f"pip could not install CUDA {release}:\n{problem}")
 
 
 def _install_conda(conda: str, release: Release, folder: Path) -> str | None:
-    platform = "linux-aarch64" if os.uname().machine == "aarch64" else "linux-64"
-    packages = [f"cuda-version={release}", *(name.format(platform=platform) for name in _CONDA_PACKAGES)]
-    problem = _run([conda, "create", "--yes", "--prefix", str(folder), "-c", "conda-forge", *packages])
-    if problem:
-        shutil.rmtree(folder, ignore_errors=True)
-    return problem
+    packages = [f"cuda-version={release}", *(name.format(platform=conda_platform()) for name in _CONDA_PACKAGES)]
+    return conda_create(conda, folder, packages)
 
 
 def _verify(toolkit: Toolkit | None, release: Release) -> None:
@@ -73,10 +48,10 @@ def _verify(toolkit: Toolkit | None, release: Release) -> None:
         module, kernel, output = (os.path.join(scratch, name) for name in ("k.ptx", "k.cu", "k.cubin"))
         Path(module).write_text(".version 7.0\n.target sm_80\n.address_size 64\n.entry k() { ret; }\n")
         Path(kernel).write_text("__global__ void k() {}\n")
-        problem = _run([str(toolkit.ptxas), "-arch=sm_90", module, "-o", output])
+        problem = run([str(toolkit.ptxas), "-arch=sm_90", module, "-o", output])
         if not problem and toolkit.nvcc and host_compiler():
             # Preprocessing finds the headers without asking an old nvcc to parse a new libstdc++.
-            problem = _run([str(toolkit.nvcc), "-allow-unsupported-compiler", "-E", kernel, "-o", output])
+            problem = run([str(toolkit.nvcc), "-allow-unsupported-compiler", "-E", kernel, "-o", output])
     if problem:
         raise ToolchainError(f"CUDA {release} does not work here, so it was not installed:\n{problem}")
 
@@ -129,3 +104,4 @@ def remove(release: Release) -> None:
         staging.mkdir(exist_ok=True)
         os.rename(home / str(release), Path(tempfile.mkdtemp(dir=staging)) / "toolkit")
         shutil.rmtree(staging, ignore_errors=True)
+        shutil.rmtree(libraries.include_dir(release).parent, ignore_errors=True)

@@ -5,7 +5,6 @@ A pass runs for one release, the newest of its candidates, and stands for all on
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 from collections.abc import Iterable
@@ -22,6 +21,7 @@ from kbuild.cuda import catalog, headers, releases
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.errors import SourceError
 from kbuild.external.known import owner_of
+from kbuild.sources.includes import joined
 from kbuild.sources.reader import Reader
 from kbuild.sources.text import Directive, SourceFile
 
@@ -143,7 +143,7 @@ class Pass:
             ]
         elif beside is not None:
             folders.insert(0, beside)
-        paths = (_joined(folder, name) for folder in ([os.sep] if os.path.isabs(name) else folders))
+        paths = (joined(folder, name) for folder in ([os.sep] if os.path.isabs(name) else folders))
         return next(filter(None, map(self._open, paths)), None)
 
     def _include(
@@ -305,11 +305,6 @@ class Pass:
                 self._pragma(file, directive.rest)
             position = directives[index].end
             index += 1
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _joined(folder: str, name: str) -> str:
-    return os.path.normpath(os.path.join(folder, name))
 
 
 def _first_word(text: str) -> str:

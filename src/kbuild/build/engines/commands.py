@@ -13,11 +13,13 @@ from collections.abc import Iterable, Sequence
 from kbuild.build import logs
 from kbuild.build.compilers import Compilers
 from kbuild.build.engines.process import Processes
+from kbuild.build.environment import whole_line
 from kbuild.build.job import Emit, Job, Outcome
 from kbuild.system import files
 from kbuild.toolchain.engines import Engine
 
-_NVCC_MODES = {Emit.CUBIN: "-cubin", Emit.PTX: "-ptx", Emit.OBJECT: "-c"}
+_NVCC_MODES = {Emit.CUBIN: "-cubin", Emit.PTX: "-ptx", Emit.OBJECT: "-c", Emit.PROOF: "-c"}
+_INLINE_PTX = re.compile(rb"// begin inline asm.*?// end inline asm", re.S)
 
 
 def read_depfile(path: str) -> tuple[str, ...] | None:
@@ -32,6 +34,13 @@ def read_depfile(path: str) -> tuple[str, ...] | None:
 def argument(path: str) -> str:
     """A path that no compiler takes for an option."""
     return os.path.join(".", path) if path.startswith(("-", "@")) else path
+
+
+def _inline_ptx(folder: str) -> bytes:
+    """Each distinct `asm` in the PTX that nvcc kept there."""
+    kept = (os.path.join(folder, name) for name, _ in files.listing(folder) if name.endswith(".ptx"))
+    blocks = {block for path in kept for block in _INLINE_PTX.findall(files.read_file(path, limit=None))}
+    return b"\n".join([b"// It builds.", *sorted(blocks)])
 
 
 def _without_own_macros(job: Job) -> tuple[str, ...]:
@@ -57,27 +66,35 @@ class Commands:
         self._wanted.update((job.prelude, _without_own_macros(job)) for job in jobs if job.prelude)
 
     def _finish(self, command: Sequence[str], job: Job, scratch: str, depfile: bool = True) -> Outcome:
-        output = os.path.join(scratch, f"output{job.emit.suffix}")
+        output = os.path.join(scratch, "output.o" if job.emit.has_host_pass else f"output{job.emit.suffix}")
         # What the compiler leaves in its temporary folder then goes with ours.
         environment = {**self._compilers.environment, "TMPDIR": scratch, "PWD": job.root}
         status, log = self._processes.run([*command, argument(job.source), "-o", output], job.root, environment)
         read = read_depfile(os.path.join(scratch, "deps")) if depfile else (job.source,)
         log = log.replace(scratch + os.sep, "")
         if status == 0 and os.path.exists(output) and os.path.getsize(output):
-            return Outcome(files.read_file(output, limit=None), log, read)
+            made = _inline_ptx(scratch) if job.emit is Emit.PROOF else files.read_file(output, limit=None)
+            return Outcome(made, log, read)
         log = log if status else f"{log}error: the compiler wrote no output"
         is_transient = (not 0 < status < 128 and status != 255) or logs.is_transient(log)
         return Outcome(None, log.strip() or f"error: the compiler ended with status {status}", read, is_transient)
 
     def _includes(self, job: Job) -> list[str]:
-        return [f"-I{folder}" for folder in self._compilers.own_include_dirs(job)]
+        # The libraries' headers go last, so that a toolkit which has its own uses those.
+        libraries = (word for folder in self._compilers.library_dirs(job) for word in ("-isystem", folder))
+        return [*(f"-I{folder}" for folder in self._compilers.own_include_dirs(job)), *libraries]
 
     def _nvcc(self, job: Job, scratch: str) -> Outcome:
         command = [str(self._compilers.toolkit.nvcc), _NVCC_MODES[job.emit], *job.flags, *self._includes(job)]
+        # Some releases ignore NVCC_CCBIN, and the key names the compiler that it picks.
+        if self._compilers.chosen_host(job.flags) and not whole_line(job, self._compilers.environment).host_compiler:
+            command += ["-ccbin", self._compilers.host("g++").program]
+        if job.emit is Emit.PROOF:
+            command += ["--keep", "--keep-dir", scratch]
         if job.source.endswith(".ptx"):
             return self._finish(command, job, scratch, depfile=False)
         depfile = os.path.join(scratch, "deps")
-        if job.emit is Emit.OBJECT or not re.fullmatch(r"[\w/.+-]+", depfile):
+        if job.emit.has_host_pass or not re.fullmatch(r"[\w/.+-]+", depfile):
             return self._finish([*command, "-MD", "-MF", depfile], job, scratch)
         # nvcc's own -MD adds a second pass of the preprocessor. The one pass that is needed can write the file.
         return self._finish([*command, f"-Xcompiler=-MD,-MF,{depfile}"], job, scratch)

@@ -33,7 +33,8 @@ class Workers:
         return self._processes.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
 
     def run(self, job: Job) -> Outcome:
-        options = [*job.flags, *(f"-I{folder}" for folder in self._compilers.own_include_dirs(job))]
+        folders = (*self._compilers.own_include_dirs(job), *self._compilers.library_dirs(job))
+        options = [*job.flags, *(f"-I{folder}" for folder in folders)]
         if self._compilers.toolkit.release >= _FIRST_WITH_OWN_CACHE:
             options.append("--no-cache")
         worker = self._worker()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +14,7 @@ from kbuild.build.job import Job
 from kbuild.cache.item import FORMAT
 from kbuild.cuda.releases import Release
 from kbuild.sources.includes import Closure, Scanner
-from kbuild.system.files import digest
-
-_FILE_IN_FLAG = re.compile(r"[^=,@\s\"']*[./][^=,@\s\"']+")
+from kbuild.system.files import digest, relative
 
 
 @dataclass(frozen=True)
@@ -54,17 +51,13 @@ def closure_of(job: Job, scanner: Scanner, environment: Mapping[str, str]) -> Cl
     return scanner.closure(list(map(os.path.normpath, sources)), folders)
 
 
-def _relative(path: str, root: str) -> str:
-    return path[len(root) + 1 :] if path.startswith(root + os.sep) else os.path.relpath(path, root)
-
-
 def describe(
     job: Job, release: Release, scanner: Scanner, environment: Mapping[str, str], toolchain: str
 ) -> Description:
     reader, environment = scanner.reader, variables.seen_by(job.engine, environment)
-    digests = {_relative(path, job.root): reader.digest(path) for path in closure_of(job, scanner, environment).files}
+    digests = {relative(path, job.root): reader.digest(path) for path in closure_of(job, scanner, environment).files}
     # Options files, response files and the like are in no depfile.
-    for name in _FILE_IN_FLAG.findall(" ".join(variables.whole_line(job, environment).words)):
+    for name in variables.whole_line(job, environment).named_files:
         if os.path.isfile(path := os.path.join(job.root, name)):
             digests[name] = reader.digest(path)
     command = [job.engine, job.emit, str(release), job.source, bool(job.dependencies), job.prelude]

@@ -17,6 +17,7 @@ from kbuild.external.known import owner_of
 from kbuild.manifest.model import Entry, Source
 from kbuild.sources.includes import Closure, Scanner
 from kbuild.toolchain.engines import Engine
+from kbuild.toolchain.libraries import library_of
 
 _HOST_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
 # nvcc hands its arguments to a shell, in double quotes or none.
@@ -84,13 +85,14 @@ class Planner:
         job = Job(engine, emit, entry.root, source.path, (*words, *folders))
         if engine is Engine.NVCC:
             _refuse_shell_syntax(job)
-        owners = {owner.name for owner in map(owner_of, self._closure(job).outside) if owner}
-        return job._replace(dependencies=tuple(sorted(owners)))
+        outside = self._closure(job).outside
+        owners = {owner.name for owner in map(owner_of, outside) if owner}
+        return job._replace(dependencies=tuple(sorted(owners)), uses_libraries=any(map(library_of, outside)))
 
     def _nvcc(self, emit: Emit, entry: Entry, source: Source, line: CommandLine) -> Job:
         gencode = f"-gencode=arch={_virtual_target(entry).replace('sm_', 'compute_')},code={entry.arch}"
         words = [gencode, *line.words]
-        if emit is Emit.OBJECT:
+        if emit.has_host_pass:
             # A library keeps every target that its manifest lists, and any PTX that it asks to embed.
             words[:1] = entry.gencodes[0][0] if entry.gencodes else [gencode]
             if not any("-fPIC" in word for word in words):

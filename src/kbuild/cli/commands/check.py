@@ -23,6 +23,7 @@ from kbuild.system import files
 @click.option("--changed", is_flag=True, help="The paths are the files of a commit: check the entries they affect.")
 @click.option("--baseline", type=click.Path(dir_okay=False), help="Pass over the findings listed in this file.")
 @click.option("--write-baseline", is_flag=True, help="List today's findings in the baseline file.")
+@click.option("--locked", is_flag=True, help="Fail unless each entry has a fresh proof on its floor in kbuild.lock.")
 @options.strict
 @options.output_format(*output.REPORT_FORMATS)
 @options.verbose
@@ -36,6 +37,7 @@ def command(
     changed: bool,
     baseline: str | None,
     write_baseline: bool,
+    locked: bool,
     strict: bool,
     output_format: str,
     verbose: bool,
@@ -63,7 +65,7 @@ def command(
     listed = listed or (settings.absolute(config.DEFAULT_BASELINE) if write_baseline else None)
 
     def checked() -> Report:
-        report = (run.check_commit if changed else run.check)(paths, arches, settings)
+        report = (run.check_commit if changed else run.check)(paths, arches, settings, locked=locked)
         if listed is None:
             return report
         if write_baseline:

@@ -15,7 +15,7 @@ from kbuild.cuda import gpus, releases
 from kbuild.errors import ToolchainError
 from kbuild.report import machine, usage
 from kbuild.report.style import Style
-from kbuild.toolchain import discover, driver, install
+from kbuild.toolchain import discover, driver, installers
 from kbuild.toolchain.choose import choose
 from kbuild.toolchain.engines import has_bindings
 from kbuild.toolchain.toolkit import Toolkit
@@ -49,7 +49,7 @@ def _compilers() -> Iterator[Fact]:
         )
     host = discover.host_compiler()
     yield Fact("host compiler", host or "none", "" if host else "install g++ to use nvcc; NVRTC needs none")
-    conda = install.conda_program()
+    conda = installers.conda_program()
     yield Fact(
         "conda", conda or "none", "" if conda else "install micromamba if `kbuild toolchain install` is to get nvcc 12"
     )

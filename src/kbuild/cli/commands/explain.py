@@ -12,11 +12,13 @@ from kbuild.checker.selecting import pick
 from kbuild.cli import options, output
 from kbuild.cuda import instructions
 from kbuild.errors import SelectionError, did_you_mean
+from kbuild.lock.freshness import Locks
 from kbuild.manifest.selection import is_manifest_name
 from kbuild.report import kernels, reference
 from kbuild.report.style import Style
 from kbuild.rules import structural
 from kbuild.rules.catalog import RULES
+from kbuild.sources.includes import Scanner
 from kbuild.sources.reader import Reader
 
 _MOST_KERNELS = 12
@@ -24,6 +26,7 @@ _MOST_KERNELS = 12
 
 def _kernels(selector: str, arches: tuple[str, ...], style: Style, verbose: bool) -> Iterator[str]:
     picked, reader = pick([selector], arches, config.load()), Reader()
+    locks = Locks(Scanner(reader))
     by_kernel = defaultdict(list)
     for entry in picked.entries:
         by_kernel[entry.manifest, entry.program].append(entry)
@@ -36,7 +39,7 @@ def _kernels(selector: str, arches: tuple[str, ...], style: Style, verbose: bool
         if index:
             yield ""
         yield from kernels.page(
-            assess.assess_all(entries, picked.documents, reader, thorough=verbose), own, style, verbose
+            assess.assess_all(entries, picked.documents, reader, locks.standing, thorough=verbose), own, style, verbose
         )
 
 

@@ -34,11 +34,18 @@ def _cells(context: click.Context, parameter: click.Parameter, values: tuple[str
     metavar="SM:X.Y",
     help="A cell that CI runs. Repeatable. Default: [tool.kbuild.matrix].",
 )
+@click.option("--all-cells", is_flag=True, help="With --format github, also list the cells that CI already runs.")
 @click.option("--strict", is_flag=True, help="Fail if there is a gap.")
 @options.output_format("text", "json", "github")
 @options.verbose
 def command(
-    paths: tuple[str, ...], arches: tuple[str, ...], cells: list[Cell], strict: bool, output_format: str, verbose: bool
+    paths: tuple[str, ...],
+    arches: tuple[str, ...],
+    cells: list[Cell],
+    all_cells: bool,
+    strict: bool,
+    output_format: str,
+    verbose: bool,
 ) -> None:
     """Draw targets against releases, and find what CI leaves untested.
 
@@ -54,5 +61,7 @@ def command(
     if output_format == "text":
         output.show(matrix.text(found, Style.of_stdout(), verbose))
     else:
-        output.show(matrix.github(found) if output_format == "github" else machine.dumps(matrix.fields(found)))
+        output.show(
+            matrix.github(found, all_cells) if output_format == "github" else machine.dumps(matrix.fields(found))
+        )
     raise click.exceptions.Exit(int(strict and bool(found.unbuilt or found.untested_floors)))

@@ -6,7 +6,7 @@ from kbuild.cli import options, output
 from kbuild.cuda.releases import Release
 from kbuild.report import machine
 from kbuild.report.style import Style
-from kbuild.toolchain import discover, install
+from kbuild.toolchain import discover, install, installers
 from kbuild.toolchain.toolkit import Toolkit
 
 _WITHOUT_NVCC = (
@@ -62,7 +62,7 @@ def install_command(wanted: tuple[Release, ...]) -> None:
         output.show(f"{toolkit}: {', '.join(toolkit.tools)}")
         if not toolkit.nvcc:
             output.log(_WITHOUT_NVCC)
-            if release.major == 12 and not install.conda_program():
+            if release.major == 12 and not installers.conda_program():
                 output.log("nvcc 12 comes from conda-forge: install micromamba, and run this again.")
 
 

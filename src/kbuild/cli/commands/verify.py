@@ -7,8 +7,11 @@ from kbuild.checker.results import Report
 from kbuild.checker.selecting import pick
 from kbuild.cli import building, fixing, options, output, proving
 from kbuild.cuda.releases import Release
-from kbuild.proof import conclude
-from kbuild.proof.verify import Proof, Search, verify
+from kbuild.proof import conclude, lock_report
+from kbuild.proof.case import Case
+from kbuild.proof.locking import Locking
+from kbuild.proof.verify import Search, verify
+from kbuild.system import files
 
 
 @click.command("verify")
@@ -21,6 +24,16 @@ from kbuild.proof.verify import Proof, Search, verify
 @click.option("--install", is_flag=True, help="Download the toolkits that are missing.")
 @click.option("--device-only", is_flag=True, help="Leave out host-only units, which take most of the time.")
 @click.option("--allow-unproved", is_flag=True, help="Do not exit with 2 for releases that could not be tried.")
+@click.option(
+    "--lock", is_flag=True, help="Find every release that each entry builds on, and record that in kbuild.lock."
+)
+@click.option("--locked", is_flag=True, help="Write nothing, and fail where the compilers disagree with kbuild.lock.")
+@click.option(
+    "--merge",
+    multiple=True,
+    type=click.Path(),
+    help="With --lock, take fresh proofs from this other lock, or tree of them.",
+)
 @building.common
 @options.strict
 @options.output_format(*output.REPORT_FORMATS)
@@ -35,6 +48,9 @@ def command(
     install: bool,
     device_only: bool,
     allow_unproved: bool,
+    lock: bool,
+    locked: bool,
+    merge: tuple[str, ...],
     nvcc: str | None,
     jobs: int | None,
     timeout: float,
@@ -51,20 +67,36 @@ def command(
     \b
     Examples:
       kbuild verify --install
+      kbuild verify --lock --install
       kbuild verify pkg/build.json#walk --find
       kbuild verify --all-releases --shard 2/8
     """
+    if locked and (lock or fix):
+        raise click.UsageError("--locked writes nothing, so it does not go with --lock or --fix")
+    if device_only and (lock or locked):
+        raise click.UsageError("a lock holds whole proofs, so it does not go with --device-only")
+    if merge and not lock:
+        raise click.UsageError("--merge goes with --lock")
     settings = config.load()
-    request = Search(all_releases, find or fix, install, device_only, nvcc, cuda)
+    search = Search(all_releases, find or fix, install, device_only, nvcc, cuda)
 
-    def proved() -> tuple[list[Proof], Report]:
+    def proved() -> tuple[list[Case], Report]:
         picked = pick(paths, arches, settings)
+        entries, documents = building.sharded(picked.entries, shard), picked.documents
         with building.running(settings, "verifying", jobs, timeout, cluster) as how:
-            proofs = verify(building.sharded(picked.entries, shard), picked.documents, request, how)
-        return proofs, conclude.report(proofs, picked.documents, settings)
+            if not lock and not locked:
+                cases = verify(entries, documents, search, how)
+                return cases, conclude.report(cases, documents, settings)
+            locking = Locking(entries, documents, search, how)
+            if locked:
+                locking.audit()
+            else:
+                for path in locking.renew(merge):
+                    output.log(f"wrote {files.shown(path)}")
+        return lock_report.report(entries, documents, locking, settings, audited=locked)
 
-    proofs, report = proved()
+    cases, report = proved()
     if fix and fixing.apply(report.diagnostics):
-        proofs, report = proved()
-    proving.show(proofs, report, output_format, verbose, request.find)
+        cases, report = proved()
+    proving.show(cases, report, output_format, verbose, search.find)
     raise proving.exit_for(report, strict or settings.strict, allow_unproved)

@@ -1,0 +1,68 @@
+"""Which entries have a proof that holds for their inputs as they are now."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from kbuild.external.known import DEPENDENCIES
+from kbuild.lock import file
+from kbuild.lock.file import Key, Lock
+from kbuild.lock.fingerprint import Fingerprinter
+from kbuild.lock.record import Recorded
+from kbuild.manifest.model import Entry
+from kbuild.sources.includes import Scanner
+from kbuild.words import Word
+
+
+class Freshness(Word):
+    NO_LOCK = "no lock"
+    ABSENT = "absent"
+    STALE = "stale"
+    FRESH = "fresh"
+
+
+class Standing(NamedTuple):
+    freshness: Freshness
+    recorded: Recorded | None = None
+    paths: frozenset[str] = frozenset()  # it stays the same for as long as these do
+
+    @property
+    def fresh(self) -> Recorded | None:
+        return self.recorded if self.freshness is Freshness.FRESH else None
+
+
+def version_of(name: str) -> str | None:
+    return DEPENDENCIES[name].version if name in DEPENDENCIES else None
+
+
+class Locks:
+    """The lock files of one run."""
+
+    def __init__(self, scanner: Scanner) -> None:
+        self.fingerprinter = Fingerprinter(scanner)
+        self.version_of = functools.cache(version_of)
+        self._reader = scanner.reader
+        self._files: dict[str, Lock | None] = {}
+
+    def beside(self, manifest: str) -> Lock | None:
+        path = file.path_for(manifest)
+        if path not in self._files:
+            self._reader.look(path)
+            self._files[path] = file.read(path)
+        return self._files[path]
+
+    def judge(self, entry: Entry, recorded: Recorded) -> Standing:
+        """A dependency that is not installed, as in a hook's bare environment, is taken to be the recorded one."""
+        fingerprint = self.fingerprinter.of(entry, recorded.also)
+        has_moved = any(self.version_of(name) not in (None, version) for name, version in recorded.versions.items())
+        is_fresh = fingerprint.digest == recorded.inputs and not has_moved
+        return Standing(Freshness.FRESH if is_fresh else Freshness.STALE, recorded, frozenset(fingerprint.paths))
+
+    def standing(self, entry: Entry) -> Standing:
+        if (lock := self.beside(entry.manifest)) is None:
+            return Standing(Freshness.NO_LOCK)
+        if lock.damage:
+            return Standing(Freshness.NO_LOCK)
+        recorded = lock.records.get(Key.of(entry))
+        return self.judge(entry, recorded) if recorded else Standing(Freshness.ABSENT)

@@ -1,0 +1,97 @@
+"""The toolkits that `verify` has or may fetch, and the trials on one of them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+from kbuild.build.builder import Builder
+from kbuild.build.options import Options
+from kbuild.cuda import flags, releases
+from kbuild.cuda.releases import Release, ReleaseSet
+from kbuild.errors import ToolchainError
+from kbuild.manifest.model import Entry
+from kbuild.proof.trials import Lack, Prover, Trial, Verdict
+from kbuild.sources.includes import Scanner
+from kbuild.toolchain import discover, engines, host_compilers, install, libraries
+from kbuild.toolchain.choose import Choice
+from kbuild.toolchain.engines import Engine
+from kbuild.toolchain.toolkit import Toolkit
+
+
+def _has_nvcc(toolkit: Toolkit) -> bool:
+    return Engine.NVCC in engines.usable(toolkit)
+
+
+class Toolkits:
+    def __init__(
+        self, options: Options, scanner: Scanner, nvcc: str | None, *, may_install: bool, device_only: bool
+    ) -> None:
+        self._options = options
+        self._scanner = scanner
+        self._may_install = may_install
+        self._device_only = device_only
+        self._asked_for: set[Release] = set()
+        # For each release, the first toolkit with a working nvcc, or else the first at all.
+        self.found: dict[Release, Toolkit] = {}
+        for toolkit in [discover.given_nvcc(nvcc)] if nvcc else discover.discover():
+            earlier = self.found.get(toolkit.release)
+            if earlier is None or (_has_nvcc(toolkit) and not _has_nvcc(earlier)):
+                self.found[toolkit.release] = toolkit
+
+    @property
+    def within_reach(self) -> ReleaseSet:
+        """The known releases that can be tried: with nvcc, if they have one at all."""
+        if self._may_install:
+            return releases.everything()
+        usable = (r for r, one in self.found.items() if _has_nvcc(one) or r not in flags.with_nvcc())
+        return releases.set_of(release for release in usable if release in releases.known())
+
+    @contextlib.contextmanager
+    def _installing(self) -> Iterator[None]:
+        """What cannot be installed leaves trials unproved, and stops nothing."""
+        try:
+            yield
+        except ToolchainError as error:
+            self._options.warn(str(error))
+
+    def _toolkit(self, release: Release) -> Toolkit | None:
+        present = self.found.get(release)
+        can_improve = present is None or (not present.nvcc and release in flags.with_nvcc())
+        if self._may_install and can_improve and release not in self._asked_for:
+            self._asked_for.add(release)
+            with self._installing():
+                self.found[release] = install.install(release, self._options.log, nvcc=release in flags.with_nvcc())
+        return self.found.get(release)
+
+    def _try(self, toolkit: Toolkit, entries: Mapping[int, Entry], *, any_host: bool = False) -> dict[int, Trial]:
+        choice = Choice(toolkit, Engine.NVCC if _has_nvcc(toolkit) else Engine.NVRTC)
+        with Builder(choice, self._options, self._scanner, keep_failures=True) as builder:
+            return Prover(builder, device_only=self._device_only).try_all(entries, any_host=any_host)
+
+    def try_all(self, release: Release, entries: Mapping[int, Entry]) -> dict[int, Trial]:
+        """A trial that lacked something is tried again once that has been seen to."""
+        if (toolkit := self._toolkit(release)) is None:
+            return dict.fromkeys(
+                entries, Trial(Verdict.UNPROVED, f"CUDA {release} is not installed", lack=Lack.TOOLKIT)
+            )
+        self._options.log(f"trying {len(entries)} on {toolkit}")
+        trials, any_host = self._try(toolkit, entries), False
+
+        def again(lack: Lack) -> None:
+            lacking = {index: entries[index] for index, trial in trials.items() if trial.lack is lack}
+            trials.update(self._try(toolkit, lacking, any_host=any_host))
+
+        if any(trial.lack is Lack.HOST_COMPILER for trial in trials.values()):
+            if self._may_install and not host_compilers.installed_for(release):
+                with self._installing():
+                    host_compilers.install(toolkit, self._options.log)
+            any_host = True
+            again(Lack.HOST_COMPILER)
+        asked: set[str] = set()
+        while self._may_install and (wanted := {trial.library for trial in trials.values() if trial.library} - asked):
+            asked |= wanted
+            with self._installing():
+                libraries.install(release, wanted, self._options.log)
+                again(Lack.LIBRARY)
+        return trials
