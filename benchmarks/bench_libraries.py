@@ -13,7 +13,7 @@ import sys
 from common import KBUILD, corpus, fresh, manifests, nvcc_flags, report, timed
 
 from kbuild.cuda import releases
-from kbuild.external.tvm_ffi import TVM_FFI
+from kbuild.external.tvm_ffi import installed
 from kbuild.system.limits import usable_cores
 from kbuild.toolchain.choose import choose
 from kbuild.toolchain.engines import Engine
@@ -43,7 +43,7 @@ lines = [f"rule nvcc\n  command = {toolkit.nvcc} -shared $flags $in --cudart=non
 for path in manifests(root):
     data = json.loads(path.read_bytes())
     for entry in data["libraries"]:
-        folders = [*(path.parent / folder for folder in data["common"]["include_dirs"]), *TVM_FFI.include_dirs()]
+        folders = [*(path.parent / folder for folder in data["common"]["include_dirs"]), *installed().include_dirs]
         flags = [*nvcc_flags(data, entry, toolkit.release), *(f"-I{folder}" for folder in folders)]
         sources = " ".join(str(path.parent / source) for source in entry["sources"])
         lines.append(f"build ninja-out/{len(lines)}.so: nvcc {sources}\n  flags = {shlex.join(flags)}")

@@ -15,6 +15,7 @@ import sys
 import sysconfig
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def _from_github(repository: str, commit: str, folder: Path) -> None:
         tree.rename(folder)
 
 
-def _laid_out(labels: dict[str, Any]) -> Path:
+def laid_out(labels: dict[str, Any]) -> Path:
     (TREES / "deps").mkdir(parents=True, exist_ok=True)
     tree = TREES / labels["tree"]
     if not tree.exists():
@@ -88,22 +89,31 @@ def _grade(entry: dict[str, Any], unit: dict[str, Any]) -> str:
     return "silent miss" if set(entry["builds_on"]) & set(unit["fails_on"]) else "exact"
 
 
-def _tally(counts: Counter[str]) -> str:
+def tally(counts: Counter[str]) -> str:
     return f"{counts.total()} units: " + ", ".join(f"{counts[grade]} {grade}" for grade in _GRADES)
+
+
+def graded(labels: dict[str, Any], tree: Path) -> Counter[str]:
+    """Of a cold `check` in that tree."""
+    command = [*KBUILD, "check", "labelled.json", "--format=json"]
+    output = timed(command, tree, {"KBUILD_CACHE_DIR": fresh("check-cache")}, ok=(0, 1)).output
+    entries = {entry["name"]: entry for entry in json.loads(output[output.index("{\n") :])["entries"]}
+    return Counter(_grade(entries[f"u{n}_{unit['arch']}"], unit) for n, unit in enumerate(labels["units"]))
+
+
+def labelled(wanted: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for path in sorted(Path(__file__).with_name("labels").glob("*.json")):
+        if path.stem in wanted or not wanted:
+            yield path.stem, json.loads(path.read_bytes())
 
 
 def main(wanted: list[str]) -> bool:
     total: Counter[str] = Counter()
-    for path in sorted(Path(__file__).with_name("labels").glob("*.json")):
-        if path.stem in wanted or not wanted:
-            labels = json.loads(path.read_bytes())
-            command = [*KBUILD, "check", "labelled.json", "--format=json"]
-            output = timed(command, _laid_out(labels), {"KBUILD_CACHE_DIR": fresh("check-cache")}, ok=(0, 1)).output
-            entries = {entry["name"]: entry for entry in json.loads(output[output.index("{\n") :])["entries"]}
-            counts = Counter(_grade(entries[f"u{n}_{unit['arch']}"], unit) for n, unit in enumerate(labels["units"]))
-            print(f"{path.stem}: {_tally(counts)}", flush=True)
-            total += counts
-    print(_tally(total))
+    for name, labels in labelled(wanted):
+        counts = graded(labels, laid_out(labels))
+        print(f"{name}: {tally(counts)}", flush=True)
+        total += counts
+    print(tally(total))
     return not total["false error"] and not total["silent miss"] and total["uncertain"] <= total.total() / 10
 
 

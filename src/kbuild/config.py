@@ -9,8 +9,12 @@ from typing import Any, NamedTuple
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import Release
 from kbuild.errors import did_you_mean
+from kbuild.external.known import Mapped
 from kbuild.manifest.document import Document
 from kbuild.manifest.validate import validate
+from kbuild.system import files
+from kbuild.system.folders import configured_cache
+from kbuild.system.privacy import Boundary
 
 DEFAULT_BASELINE = "kbuild-baseline.json"
 AT = ("tool", "kbuild")
@@ -29,13 +33,14 @@ class Config(NamedTuple):
     ignore: Mapping[str, list[str]] = {}  # keyed by PATH or PATH#ENTRY as written
     matrix: tuple[Cell, ...] = ()
     cache: Mapping[str, Any] = {}
+    dependencies: Mapping[str, Mapped] = {}
 
     @property
     def root(self) -> str:
         return os.path.dirname(self.document.path) if self.document else os.getcwd()
 
     def absolute(self, path: str) -> str:
-        return os.path.normpath(os.path.join(self.root, os.path.expanduser(path)))
+        return files.joined(self.root, os.path.expanduser(files.from_utf8(path)))
 
 
 def _matrix(document: Document, table: Mapping[str, list[str]]) -> tuple[Cell, ...]:
@@ -44,7 +49,7 @@ def _matrix(document: Document, table: Mapping[str, list[str]]) -> tuple[Cell, .
         release = releases.parse(text)
         if release is None or not releases.exists(release):
             raise document.error((*AT, "matrix", text), f'{text!r} is not a CUDA release; write one such as "12.9"')
-        for name in map(targets.normalise, names):
+        for name in (one for spelled in names for one in targets.expand(spelled)):
             if not targets.is_known(name):
                 raise document.error(
                     (*AT, "matrix", text), f"unknown target {name!r}{did_you_mean(name, targets.known())}"
@@ -53,19 +58,34 @@ def _matrix(document: Document, table: Mapping[str, list[str]]) -> tuple[Cell, .
     return tuple(cells)
 
 
+def _mapped(config: Config, value: Any) -> Mapped:
+    if isinstance(value, str):
+        value = [value]
+    table: dict[str, Any] = value if isinstance(value, dict) else {"include_dirs": value}
+    folders = tuple(map(config.absolute, table.get("include_dirs", ())))
+    return Mapped(folders, table.get("host", False), tuple(table.get("headers", ())))
+
+
 def _read(document: Document) -> Config:
     validate(document, "config", AT)
     table = document.data["tool"]["kbuild"]
-    config = Config(document)
+    config, boundary = Config(document), Boundary.around(document.path)
+
+    def inside(path: str, *at: str | int) -> str:
+        if not boundary.holds(absolute := config.absolute(path)):
+            raise document.error((*AT, *at), "this leads outside the project; name it on the command line instead")
+        return absolute
+
     return config._replace(
-        paths=tuple(map(config.absolute, table.get("paths", ()))),
+        paths=tuple(inside(path, "paths", n) for n, path in enumerate(table.get("paths", ()))),
         exclude=tuple(map(config.absolute, table.get("exclude", ()))),
-        baseline=config.absolute(table["baseline"]) if "baseline" in table else None,
+        baseline=inside(table["baseline"], "baseline") if "baseline" in table else None,
         strict=table.get("strict", False),
         rules=table.get("rules", {}),
         ignore=table.get("ignore", {}),
         matrix=_matrix(document, table.get("matrix", {})),
         cache=table.get("cache", {}),
+        dependencies={name: _mapped(config, value) for name, value in table.get("dependencies", {}).items()},
     )
 
 
@@ -85,5 +105,6 @@ def _nearest() -> Config:
 
 def load() -> Config:
     config = _nearest()
+    configured_cache.set(config.absolute(config.cache["dir"]) if config.cache.get("dir") else None)
     default = config.absolute(DEFAULT_BASELINE)
     return config._replace(baseline=default) if not config.baseline and os.path.isfile(default) else config

@@ -7,8 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from kbuild.cuda import targets
 from kbuild.errors import SelectionError, did_you_mean
+from kbuild.external.dependency import Dependency
+from kbuild.external.known import IMPLICIT, NAMES, Resolver
 from kbuild.manifest import selection
 from kbuild.manifest.model import COMMAND_LINE, Bound, Entry, Flags, Source
+from kbuild.sources.tree import sources_under
 from kbuild.system import files
 
 _SUFFIXES = (".cu", ".ptx")
@@ -19,14 +22,10 @@ def sources_in(paths: Sequence[str]) -> Iterator[str]:
     for path in paths:
         if not os.path.exists(path):
             raise selection.no_such_file(path)
-        if not os.path.isdir(path):
+        if os.path.isdir(path):
+            yield from sources_under(os.path.abspath(path), _SUFFIXES)
+        else:
             yield os.path.abspath(path)
-        for folder, children, names in os.walk(path):
-            is_made = {"pyvenv.cfg", "CACHEDIR.TAG", "CMakeCache.txt"}.intersection(names) and folder != path
-            children[:] = sorted(child for child in children if child[0] != "." and not is_made)
-            yield from (
-                os.path.abspath(os.path.join(folder, n)) for n in sorted(names) if n.endswith(_SUFFIXES) and not is_made
-            )
 
 
 def known_targets(typed: Sequence[str]) -> list[str]:
@@ -37,8 +36,20 @@ def known_targets(typed: Sequence[str]) -> list[str]:
     return arches
 
 
+def dependencies_of(names: Sequence[str], resolve: Resolver) -> tuple[Dependency, ...]:
+    for name in names:
+        if resolve(name) is None:
+            raise SelectionError(f"there is no dependency {name!r}{did_you_mean(name, [*NAMES, *resolve.mapped])}")
+    return tuple(filter(None, map(resolve, dict.fromkeys((*names, IMPLICIT)))))
+
+
 def entries(
-    paths: Sequence[str], arches: Sequence[str], flags: Sequence[str], include_dirs: Sequence[str], floor: str | None
+    paths: Sequence[str],
+    arches: Sequence[str],
+    flags: Sequence[str],
+    include_dirs: Sequence[str],
+    floor: str | None,
+    dependencies: tuple[Dependency, ...],
 ) -> list[Entry]:
     sources = list(dict.fromkeys(sources_in(paths)))
     if not sources:
@@ -49,10 +60,12 @@ def entries(
             manifest,
             f"{files.shown(path)} for {arch}",
             arch,
-            (Source(os.path.relpath(path)),),
+            (Source(files.relative(path, os.getcwd())),),
             Flags().plus(flags),
             tuple(include_dirs),
             bound,
+            depends=tuple((one.name, ()) for one in dependencies if one.name != IMPLICIT),
+            dependencies=dependencies,
         )
         for path in sources
         for arch in known_targets(arches)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from kbuild.cuda import commandline, headers
 from kbuild.cuda.commandline import CommandLine, MacroOption
+from kbuild.external.dependency import Dependency
+from kbuild.system.files import joined
 
 _OF_NVRTC = (
     MacroOption("__CUDACC_RTC__", "__CUDACC_RTC__ 1"),
@@ -40,6 +42,7 @@ class Settings(NamedTuple):
     keeps_visible_functions: bool  # -rdc and -G emit device functions that no kernel calls
     folds_constants: bool
     nvrtc: bool
+    dependencies: tuple[Dependency, ...]
 
 
 def _changes(line: CommandLine) -> tuple[list[headers.MacroEffect], list[str]]:
@@ -76,20 +79,28 @@ def _deprecations(line: CommandLine) -> Deprecations:
 
 
 @functools.lru_cache(maxsize=1024)
-def of_flags(words: tuple[str, ...], root: str, include_dirs: tuple[str, ...], nvrtc: bool = False) -> Settings:
+def of_flags(
+    words: tuple[str, ...],
+    root: str,
+    include_dirs: tuple[str, ...],
+    nvrtc: bool = False,
+    dependencies: tuple[Dependency, ...] = (),
+) -> Settings:
     line = commandline.parse(words)
     changes, unsure = _changes(line)
     folders = (*line.include_dirs, *include_dirs, *line.system_include_dirs)
+    folders += tuple(folder for one in dependencies if not one.is_host for folder in one.include_dirs)
     return Settings(
         tuple(definition for change in changes for definition in change.defines),
         tuple(name for change in changes for name in change.undefines),
         (*(_OF_NVRTC if nvrtc else ()), *line.macros),
         "|".join(sorted(set(unsure))),
-        tuple(os.path.normpath(os.path.join(root, folder.strip('"'))) for folder in folders),
+        tuple(joined(root, folder.strip('"')) for folder in folders),
         tuple(line.forced_includes),
         line.dialect,
         _deprecations(line),
         line.keeps_visible_functions,
         not line.is_debug or line.last("--dopt") == "on",
         nvrtc,
+        dependencies,
     )

@@ -175,7 +175,7 @@ def analyse(
     analysis = _Analysis(reader, path, root, target, thorough)
     problem = ""
     try:
-        if path.endswith(".ptx"):
+        if path.lower().endswith(".ptx"):
             if file := reader.open(path):
                 analysis.requirements += _of_ptx_file(file, target, thorough)
                 analysis.ignores.update(dict.fromkeys(_ignores(file)))

@@ -42,6 +42,7 @@ class Batch:
     def plan(self, steps_of: Callable[[Entry], list[Step]]) -> dict[int, list[Step]]:
         """The steps of the entries that can be built; the others are settled."""
         planned = {}
+        self.builder.warn_of_dialects(self.entries)
         for index, entry in enumerate(self.entries):
             if reason := out_of_range(entry, self.builder.release):
                 is_named = (entry.manifest, entry.name) in self._by_name

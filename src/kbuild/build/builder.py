@@ -11,9 +11,10 @@ from kbuild.build.compilers import Compilers
 from kbuild.build.job import Job, MissingTool, Step
 from kbuild.build.keys.evidence import Inputs
 from kbuild.build.options import Options
-from kbuild.build.plan.planner import Planner
+from kbuild.build.plan.planner import Planner, newer_dialect
 from kbuild.build.results import Made, Product
 from kbuild.build.scheduler import Scheduler
+from kbuild.cuda import commandline
 from kbuild.manifest.model import Entry
 from kbuild.sources.includes import Scanner
 from kbuild.toolchain import engines
@@ -62,7 +63,17 @@ class Builder:
         for engine in {step.job.engine for step in steps} - self.usable:
             need = "NVRTC and cuda-python" if engine is Engine.NVRTC else engine
             raise MissingTool(f"it needs {need} for {self.toolkit}")
+        for dependency in (one for step in steps for one in step.job.dependencies if not one.include_dirs):
+            raise MissingTool(dependency.how_to_get)
         return steps
+
+    def warn_of_dialects(self, entries: Iterable[Entry]) -> None:
+        lines = ((commandline.parse(entry.flags.on(self.release)), entry) for entry in entries if entry.depends)
+        raised = {
+            one: line.dialect for line, entry in lines if line.has("--std") and (one := newer_dialect(line, entry))
+        }
+        for one, asked in raised.items():
+            self.options.warn(f"{one.name} {one.version} needs {one.dialect.upper()}, so that replaces -std={asked}")
 
     def _run(self, jobs: Iterable[Job], deliver: Callable[[Product], None]) -> None:
         misses = []

@@ -7,14 +7,19 @@ import functools
 import os
 from collections.abc import Callable
 
+from kbuild.build import logs
 from kbuild.build.job import Job, Outcome
-from kbuild.build.keys.evidence import Inputs
+from kbuild.build.keys.evidence import Evidence, Inputs
 from kbuild.build.options import Options
 from kbuild.build.results import Product
 from kbuild.cache import settings
 from kbuild.cache.item import Item, Record
 from kbuild.cache.remote import Remote
 from kbuild.system import files
+
+
+def _evidence(item: Item) -> Evidence:
+    return Evidence(item.record.inputs, item.system, item.record.visible)
 
 
 class Caches:
@@ -43,7 +48,7 @@ class Caches:
             True,
             self._inputs.describe(job),
             path,
-            record,
+            _evidence(item),
             read=tuple(record.inputs),
         )
 
@@ -59,7 +64,7 @@ class Caches:
             if (
                 item
                 and (item.record.ok or self._keep_failures)
-                and not (objection := self._inputs.objection(job, item))
+                and not (objection := self._inputs.objection(job, _evidence(item)))
             ):
                 return self._hit(job, item, self.store.path(key, item.record.suffix))
         return objection
@@ -67,7 +72,7 @@ class Caches:
     def look_up_remotely(self, remote: Remote, job: Job) -> Product | None:
         for key in self._keys(job):
             for item in remote.candidates(key):
-                if (item.record.ok or self._keep_failures) and not self._inputs.objection(job, item):
+                if (item.record.ok or self._keep_failures) and not self._inputs.objection(job, _evidence(item)):
                     # It can be fetched again, so it need not survive a power cut.
                     return self._hit(job, item, self._stored(functools.partial(self.store.put, item, sync=False)))
         return None
@@ -89,13 +94,15 @@ class Caches:
         product = Product(job, bool(output), output, outcome.log, False, description, transient=outcome.transient)
         product = product._replace(read=tuple(name for name in outcome.read or () if not os.path.isabs(name)))
         is_storable = outcome.read and not outcome.transient and (output or self._keep_failures)
-        evidence = inputs.evidence(job, outcome.read or ()) if is_storable else None
-        if evidence is None:
+        evidence = inputs.evidence(job, outcome.read or ()) if is_storable else ""
+        if logs.used_the_clock(outcome.log):
+            evidence = "it uses the time of day"
+        if isinstance(evidence, str):
             # No record will name it, so it is never a hit; but the caller may need a path.
             name = files.digest(output)
             self._used.add(name)
             path = self._stored(lambda: self.store.write(name, job.emit.suffix, output)) if output else None
-            return product._replace(path=path)
+            return product._replace(path=path, uncacheable=evidence)
         record = Record(
             key=inputs.bound_key(description.key, job) if inputs.depends_on_paths(job, output) else description.key,
             recipe=description.recipe,
@@ -111,7 +118,7 @@ class Caches:
         if self.remote:
             self.remote.upload(item)
         self._used |= {record.key, record.system, record.recipe}
-        return product._replace(path=self._stored(lambda: self.store.put(item)), record=record)
+        return product._replace(path=self._stored(lambda: self.store.put(item)), evidence=evidence)
 
     def close(self) -> None:
         if self.remote:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Mapping
 
 from kbuild.build.environment import as_nvcc_sees
 from kbuild.build.job import Job
 from kbuild.errors import ToolchainError
-from kbuild.external.known import DEPENDENCIES
+from kbuild.external.dependency import Dependency
 from kbuild.system import files
 from kbuild.toolchain import host_compilers, identity, libraries
 from kbuild.toolchain.engines import Engine
@@ -17,6 +16,29 @@ from kbuild.toolchain.identity import HostCompiler
 from kbuild.toolchain.toolkit import Toolkit
 
 NVRTC_HEADERS = os.path.join(os.path.dirname(__file__), "nvrtc_headers")
+
+
+class Places:
+    """Names for the folders that lie elsewhere on each machine."""
+
+    def __init__(self, folders: Mapping[str, str]) -> None:
+        self.folders = dict(sorted(folders.items(), key=lambda item: -len(item[1])))
+        self._portables: dict[str, str] = {}
+
+    def _named(self, path: str) -> str | None:
+        return next(
+            (name + path[len(folder) :] for name, folder in self.folders.items() if files.is_within(path, folder)), None
+        )
+
+    def portable(self, path: str) -> str:
+        if path not in self._portables:
+            found = self._named(os.path.normpath(path)) or (".." in path and self._named(os.path.realpath(path)))
+            self._portables[path] = found or path
+        return self._portables[path]
+
+    def local(self, portable: str) -> str:
+        name, slash, rest = portable.partition("/")
+        return self.folders[name] + slash + rest if name in self.folders else portable
 
 
 class Compilers:
@@ -27,6 +49,7 @@ class Compilers:
         self.environment = dict(os.environ if environment is None else environment)
         self._fitting_host = host_compilers.installed_for(toolkit.release)
         self._hosts: dict[tuple[str | None, str], HostCompiler] = {}
+        self._places: dict[tuple[Dependency, ...], Places] = {}
         self._identities: dict[Engine, str] = {}
 
     def chosen_host(self, words: tuple[str, ...] = ()) -> str | None:
@@ -39,6 +62,11 @@ class Compilers:
         if key not in self._hosts:
             self._hosts[key] = identity.host(*key)
         return self._hosts[key]
+
+    def host_option(self, job: Job) -> list[str]:
+        """Some releases of nvcc ignore NVCC_CCBIN, and the key names the compiler that it picks."""
+        is_needed = self.chosen_host(job.flags) and not as_nvcc_sees(job.flags, self.environment).host_compiler
+        return ["-ccbin", self.host("g++").program] if is_needed else []
 
     def host_of(self, job: Job) -> HostCompiler | None:
         if job.engine in (Engine.NVRTC, Engine.PTXAS):
@@ -56,7 +84,7 @@ class Compilers:
 
     def own_include_dirs(self, job: Job) -> list[str]:
         """The folders that kbuild adds to the job's flags."""
-        folders = [folder for name in job.dependencies for folder in DEPENDENCIES[name].include_dirs()]
+        folders = [folder for one in job.dependencies for folder in one.include_dirs]
         if job.engine in (Engine.NVRTC, Engine.HOST):
             folders += map(str, self.toolkit.include_dirs)
         return [*folders, NVRTC_HEADERS] if job.engine is Engine.NVRTC else folders
@@ -76,32 +104,13 @@ class Compilers:
         )
         return tuple(dict.fromkeys(folders))
 
-    @functools.cached_property
-    def places(self) -> dict[str, str]:
-        """FileNames for the folders that lie elsewhere on each machine, the longest path first."""
-        named = {f"<cuda{index}>": str(folder) for index, folder in enumerate(self.toolkit.include_dirs)}
-        for dependency in DEPENDENCIES.values():
-            named |= {f"<{dependency.place}{index}>": folder for index, folder in enumerate(dependency.include_dirs())}
-        return dict(
-            sorted(
-                {
-                    **named,
-                    "<libraries>": str(libraries.include_dir(self.toolkit.release)),
-                    "<kbuild>": NVRTC_HEADERS,
-                }.items(),
-                key=lambda item: -len(item[1]),
-            )
-        )
-
-    def portable(self, path: str) -> str:
-        for spelling in (os.path.normpath(path), os.path.realpath(path)):
-            for name, folder in self.places.items():
-                if spelling == folder or spelling.startswith(folder + os.sep):
-                    return name + spelling[len(folder) :]
-            if ".." not in path:
-                break
-        return path
-
-    def local(self, portable: str) -> str:
-        name, slash, rest = portable.partition("/")
-        return self.places[name] + slash + rest if name in self.places else portable
+    def places(self, job: Job) -> Places:
+        if job.dependencies not in self._places:
+            named = {f"<cuda{index}>": str(folder) for index, folder in enumerate(self.toolkit.include_dirs)}
+            for one in job.dependencies:
+                named |= {
+                    f"<{one.name.partition('-')[0]}{index}>": folder for index, folder in enumerate(one.include_dirs)
+                }
+            named |= {"<libraries>": str(libraries.include_dir(self.toolkit.release)), "<kbuild>": NVRTC_HEADERS}
+            self._places[job.dependencies] = Places(named)
+        return self._places[job.dependencies]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Mapping
 
 from kbuild.build.job import Job
@@ -13,10 +12,21 @@ from kbuild.toolchain.engines import Engine
 
 _SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
 _HOST_VARIABLES = (*_SEARCH_VARIABLES, "GCC_EXEC_PREFIX", "COMPILER_PATH", "SOURCE_DATE_EPOCH", "CCC_OVERRIDE_OPTIONS")
-# The last ones are those that nvcc.profile extends rather than sets.
+# nvcc.profile extends these rather than sets them.
+PROFILE_VARIABLES = (
+    "INCLUDES",
+    "SYSTEM_INCLUDES",
+    "CUDAFE_FLAGS",
+    "NVVM_FLAGS",
+    "NVOPENCC_FLAGS",
+    "PTXAS_FLAGS",
+    "OCG_FLAGS",
+)
 _NVCC_VARIABLES = (
-    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"),
-    *("INCLUDES", "SYSTEM_INCLUDES", "CUDAFE_FLAGS", "NVVM_FLAGS", "NVOPENCC_FLAGS", "PTXAS_FLAGS", "OCG_FLAGS"),
+    "NVCC_PREPEND_FLAGS",
+    "NVCC_APPEND_FLAGS",
+    "NVCC_CCBIN",
+    *PROFILE_VARIABLES,
 )
 VARIABLES = (*_NVCC_VARIABLES, *_HOST_VARIABLES)
 
@@ -34,10 +44,7 @@ def without_flags(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _split(text: str) -> tuple[str, ...]:
-    try:
-        return tuple(shlex.split(text))
-    except ValueError:
-        return tuple(text.split())
+    return commandline.split(text) or tuple(text.split())
 
 
 def as_nvcc_sees(words: tuple[str, ...], environment: Mapping[str, str]) -> CommandLine:

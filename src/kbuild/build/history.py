@@ -49,6 +49,8 @@ class History:
             self._changed.add(entry.manifest)
         if product.cached:
             return ""
+        if product.uncacheable:
+            return f"it cannot be cached: {product.uncacheable}"
         if old is None:
             return product.miss or "it was not built before"
         return (

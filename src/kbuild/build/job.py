@@ -1,4 +1,4 @@
-"""One run of one compiler on one source, described without any path of this machine but `root`."""
+"""One run of one compiler on one source, with no path of this machine but `root` and its dependencies'."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kbuild.cuda import commandline
 from kbuild.cuda.commandline import CommandLine
+from kbuild.external.dependency import Dependency
 from kbuild.toolchain.engines import Engine
 from kbuild.words import Word
 
@@ -31,7 +32,7 @@ class Job(NamedTuple):
     root: str  # the compiler's working directory: the manifest's folder
     source: str
     flags: tuple[str, ...]  # as the engine takes them, with the target and the include folders
-    dependencies: tuple[str, ...] = ()  # the names of those whose headers it needs
+    dependencies: tuple[Dependency, ...] = ()  # those whose headers it needs
     prelude: tuple[str, ...] = ()  # headers worth precompiling
     uses_libraries: bool = False  # could it include a header of cuBLAS or the like?
 

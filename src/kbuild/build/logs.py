@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from kbuild.external.known import owner_of
+from kbuild.external import known
+from kbuild.external.dependency import owner_of
 
 _ERROR_LINE = re.compile(r"^.*\b(?:error|fatal)\b\s*(?:#\S+)?\s*:.*$", re.M | re.I)
 # As nvcc's front end, gcc and ptxas name a place.
@@ -72,9 +73,14 @@ def failure(log: str) -> Failure:
 
 def hint(log: str) -> str:
     """What to do about a failure that people often meet; empty for the others."""
-    if dependency := owner_of(failure(log).missing_header or ""):
-        return dependency.how_to_get
+    if dependency := owner_of(failure(log).missing_header or "", known.PLAIN):
+        return f'{dependency.how_to_get}, and list "{dependency.name}" in depends'
     return next((advice for pattern, advice in _HINTS.items() if re.search(pattern, log)), "")
+
+
+def used_the_clock(log: str) -> bool:
+    """Under -Wdate-time, the preprocessor says so however the macro was spelled."""
+    return "[-Wdate-time]" in log
 
 
 def is_transient(log: str) -> bool:

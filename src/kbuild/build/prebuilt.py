@@ -14,7 +14,10 @@ from typing import NamedTuple
 
 from kbuild.build import outputs
 from kbuild.build.job import Emit, Job, Refusal
-from kbuild.build.keys.description import describe
+from kbuild.build.keys import account
+from kbuild.build.keys.description import closure_of, describe
+from kbuild.build.keys.evidence import system_names
+from kbuild.build.keys.visibility import Visibility
 from kbuild.build.options import Options
 from kbuild.build.plan.planner import Planner, lacks_target
 from kbuild.build.results import Built, Status
@@ -40,18 +43,32 @@ class Finder:
         self.store = settings.local(options.config)
         self._remote = settings.remote(options.config, options.warn)
         self._scanner = Scanner()
+        self._visibility = Visibility()
 
     def close(self) -> None:
         if self._remote:
             self._remote.close()
 
     def _holds(self, item: Item, job: Job, recipe: str) -> bool:
-        record = item.record
-        unchanged = all(
-            self._scanner.reader.digest(os.path.join(job.root, name)) == digest
-            for name, digest in record.inputs.items()
-        )
-        return record.ok and record.recipe == recipe and unchanged
+        record, reader = item.record, self._scanner.reader
+        if not record.ok or record.recipe != recipe:
+            return False
+        try:
+            if any(reader.digest(os.path.join(job.root, name)) != digest for name, digest in record.inputs.items()):
+                return False
+            names = system_names(item.system)
+        except (ValueError, TypeError, RecursionError):
+            return False
+        found = account.of(job, os.environ, reader, None)
+        closure = closure_of(job, self._scanner, found)
+        known = (*record.inputs, *closure.files)
+        return not self._visibility.rivals(job, found, record.inputs, closure.computed, names, known)
+
+    def _recipe(self, job: Job, release: Release) -> str:
+        found = account.of(job, os.environ, self._scanner.reader, None)
+        if found.gap:
+            raise Refusal(found.gap)
+        return describe(job, release, self._scanner, os.environ, found, "").recipe
 
     def _locally(self, job: Job, recipe: str) -> Item | None:
         item = self.store.get(key) if (key := self.store.key_of(recipe)) else None
@@ -78,7 +95,7 @@ class Finder:
                     yield (
                         release,
                         name,
-                        {job: describe(job, release, self._scanner, os.environ, "").recipe for job in jobs},
+                        {job: self._recipe(job, release) for job in jobs},
                     )
 
     def find(
@@ -110,7 +127,7 @@ def build(
     entries: Sequence[Entry], emit: Emit, engine: Engine | None, cuda: Release | None, out: str | None, options: Options
 ) -> list[Built]:
     results = []
-    names = outputs.FileNames(entries, out) if out else None
+    names = outputs.FileNames(entries, out, emit.suffix) if out else None
     with contextlib.closing(Finder(options)) as finder:
         for entry in entries:
             try:
@@ -119,12 +136,14 @@ def build(
                     raise Refusal("no compiler was found, and no cache has it")
                 paths = [finder.store.path(item.record.key, item.record.suffix) for item in found.items.values()]
                 if names:
-                    paths = names.of(entry, [job.source for job in found.items], emit.suffix)
+                    paths = names.of(entry, [job.source for job in found.items])
                     for path, item in zip(paths, found.items.values(), strict=True):
                         outputs.write(path, item.output)
                 elif not all(map(os.path.exists, paths)):
                     raise outputs.unwritable_cache(finder.store.root)
                 results.append(Built(entry, Status.CACHED, found.engine, found.release, tuple(paths)))
             except Refusal as refusal:
+                if names:
+                    names.clear(entry)
                 results.append(Built(entry, Status.FAILED, engine, cuda, reason=str(refusal)))
     return results

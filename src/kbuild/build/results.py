@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from kbuild.build.job import Job
 from kbuild.build.keys.description import Description
+from kbuild.build.keys.evidence import Evidence
 from kbuild.build.logs import Resources
-from kbuild.cache.item import Record
 from kbuild.cuda.releases import Release
 from kbuild.manifest.model import Entry
 from kbuild.toolchain.engines import Engine
@@ -22,7 +22,8 @@ class Product(NamedTuple):
     cached: bool
     description: Description
     path: str | None = None  # in the cache, unless that cannot be written
-    record: Record | None = None  # None if it was not fit to store
+    evidence: Evidence | None = None
+    uncacheable: str = ""  # why it has none
     miss: str = ""  # why a stored result did not hold
     transient: bool = False
     read: tuple[str, ...] = ()  # the project's files, as the compiler named them

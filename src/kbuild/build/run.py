@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kbuild.build import logs, outputs, prebuilt
 from kbuild.build.batch import Batch
 from kbuild.build.builder import Builder, without_output
-from kbuild.build.job import Emit, Job, Step
+from kbuild.build.job import Emit, Job, Refusal
 from kbuild.build.options import Options
 from kbuild.build.package import libraries
 from kbuild.build.results import Built, Product, Status
@@ -52,27 +52,33 @@ def _into_the_cache(batch: Batch, emit: Emit) -> None:
 
 
 def _into_a_folder(batch: Batch, emit: Emit, out: str) -> None:
-    names = outputs.FileNames(batch.entries, out)
-    places: dict[tuple[str, str], list[str]] = {}
+    builder, names = batch.builder, outputs.FileNames(batch.entries, out, emit.suffix)
+    planned = batch.plan(lambda entry: builder.planner.device_steps(emit, entry))
+    for job in (step.job for steps in planned.values() for step in steps):
+        names.protect(os.path.join(job.root, name) for name in builder.inputs.describe(job).files)
+    places: dict[int, list[str]] = {}
     places_of: dict[Job, list[str]] = defaultdict(list)
-
-    def steps_of(entry: Entry) -> list[Step]:
-        steps = batch.builder.planner.device_steps(emit, entry)
-        own = places[entry.manifest, entry.name] = names.of(entry, [step.job.source for step in steps], emit.suffix)
-        for step, place in zip(steps, own, strict=True):
+    for index, steps in planned.items():
+        try:
+            places[index] = names.of(batch.entries[index], [step.job.source for step in steps])
+        except Refusal as refusal:
+            batch.settle(index, Status.FAILED, str(refusal))
+            continue
+        for step, place in zip(steps, places[index], strict=True):
             places_of[step.job].append(place)
-        return steps
 
     def take(product: Product) -> Product:
-        for place in places_of[product.job]:
-            if product.ok:
+        if product.ok:
+            for place in places_of[product.job]:
                 outputs.write(place, product.output)
-            elif os.path.lexists(place):
-                os.unlink(place)  # what an earlier build left there is stale now
         return without_output(product)
 
-    for index, made in batch.builder.make(batch.plan(steps_of), take).items():
-        batch.conclude(index, made, places[batch.entries[index].manifest, batch.entries[index].name])
+    for index, made in builder.make({index: planned[index] for index in places}, take).items():
+        batch.conclude(index, made, places[index])
+    current = {path for built in batch.results.values() for path in built.outputs}
+    for built in batch.results.values():
+        if built.status is not Status.SKIPPED:
+            names.clear(built.entry, keep=current)
 
 
 def _add_resources(batch: Batch) -> None:
@@ -113,6 +119,8 @@ def build(
         options.log("no compiler was found; using the cache alone")
         return found
     options.log(f"using {choice.engine} from {choice.toolkit}")
+    if choice.toolkit.mismatch:
+        options.warn(choice.toolkit.mismatch)
     with Builder(choice, options, explicit=request.engine is not None and not links) as builder:
         batch = Batch(entries, by_name, builder)
         if links:

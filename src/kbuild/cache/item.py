@@ -15,7 +15,7 @@ from kbuild.system.files import digest
 FORMAT = "kbuild-cache/1"
 SUFFIXES = (".cubin", ".ptx", ".o")
 _KEY = re.compile(r"[0-9a-f]{64}")
-_LARGEST = 1 << 30
+LARGEST = 1 << 30
 
 
 class Record(NamedTuple):
@@ -71,7 +71,7 @@ def unpack(packed: bytes, secret: bytes | None) -> Item:
         raise ValueError("not signed with this secret")
     try:
         inflater = zlib.decompressobj()
-        header, system, output = inflater.decompress(body, _LARGEST).split(b"\n", 2)
+        header, system, output = inflater.decompress(body, LARGEST).split(b"\n", 2)
         record = Record.from_json(json.loads(header))
     except (zlib.error, RecursionError):
         raise ValueError("damaged") from None

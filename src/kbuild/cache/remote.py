@@ -9,6 +9,7 @@ from __future__ import annotations
 import configparser
 import os
 import queue
+import re
 import threading
 import time
 import urllib.parse
@@ -30,6 +31,11 @@ LOOKUP_PATIENCE = 4.0
 UPLOAD_PATIENCE = 4.0
 _THREADS = 16
 _SCHEMES = ("s3", "gs", "az", "file")
+_WRONG_CREDENTIALS = re.compile(
+    "SignatureDoesNotMatch|InvalidAccessKeyId|ExpiredToken|InvalidToken|AuthenticationFailed"
+)
+# The processes that have started obstore's threads. A forked child has its state without them, and would stall.
+_STARTED_IN: set[int] = set()
 
 
 def printable(url: str) -> str:
@@ -66,8 +72,11 @@ def _profile_settings() -> dict[str, Any]:
 
 
 def _open(url: str) -> Any:
+    if _STARTED_IN - {os.getpid()}:
+        raise LookupError("this process was forked from one that used it; start workers with 'spawn'")
     from obstore import store
 
+    _STARTED_IN.add(os.getpid())
     if url.startswith("file://"):
         return store.LocalStore(urllib.parse.unquote(url.removeprefix("file://")), mkdir=True)
     settings = _profile_settings() if url.startswith("s3://") else {}
@@ -125,7 +134,7 @@ class Remote:
         try:
             self._store = _open(url)
         except ImportError:
-            self._give_up("needs obstore: pip install 'kbuild[remote]'")
+            self._give_up("needs obstore: pip install obstore")
         except Exception as error:
             self._give_up(f"cannot be opened: {error if type(error) is LookupError else type(error).__name__}")
 
@@ -147,6 +156,9 @@ class Remote:
         except FileNotFoundError:
             return None
         except Exception as error:
+            # Without the permission to list a bucket, S3 answers a miss with 403 too.
+            if type(error).__name__ == "PermissionDeniedError" and not _WRONG_CREDENTIALS.search(str(error)):
+                return None
             # Only the kind of error is shown: its text may hold a signed URL.
             self._give_up(f"cannot be read ({type(error).__name__})")
             return None

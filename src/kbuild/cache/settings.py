@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 
 from kbuild.cache.remote import Remote
 from kbuild.cache.store import DEFAULT_MAX_BYTES, Store, parse_size
@@ -13,10 +12,8 @@ from kbuild.system.folders import cache_dir
 
 
 def local(config: Config) -> Store:
-    configured = config.cache.get("dir") if not os.environ.get("KBUILD_CACHE_DIR") else None
     size = os.environ.get("KBUILD_CACHE_MAX_SIZE") or config.cache.get("max-size")
-    root = Path(config.absolute(configured)) if configured else cache_dir()
-    return Store(root, parse_size(size) if size else DEFAULT_MAX_BYTES)
+    return Store(cache_dir(), parse_size(size) if size else DEFAULT_MAX_BYTES)
 
 
 def secret() -> bytes | None:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.analysis.findings import Findings, Ignore, Requirement
-from kbuild.checker import recorded, redact, remembered, units, workers
+from kbuild.checker import recorded, remembered, workers
 from kbuild.checker.results import EntryResult
+from kbuild.checker.units import Units
 from kbuild.cuda import targets
 from kbuild.cuda.releases import NONE
 from kbuild.lock.freshness import Freshness, Standing
@@ -17,7 +18,6 @@ from kbuild.rules import structural, support
 from kbuild.rules.diagnostic import Diagnostic, location_of
 from kbuild.rules.support import Support
 from kbuild.rules.suppress import Comments
-from kbuild.sources.privacy import Boundary, project_of
 from kbuild.sources.reader import Reader
 from kbuild.system import files
 
@@ -34,20 +34,15 @@ class Assessment(NamedTuple):
 
 
 class Assessor:
-    """For the entries of one manifest. Loose sources have no `document`."""
-
-    def __init__(self, reader: Reader, manifest: str, document: Document | None) -> None:
+    def __init__(self, reader: Reader, units: Units, document: Document | None) -> None:
+        """Loose sources have no `document`."""
         self._reader = reader
+        self._units = units
         self._document = document
-        self._boundary = Boundary(project_of(manifest))
 
     def _of_flags(self, entry: Entry) -> Iterator[Requirement]:
-        written = {word for group in entry.flags.groups for word in group.flags}
-        for words, where in units.command_lines(entry, self._reader):
-            for requirement in support.of_flags(words, where, entry.arch):
-                # An unknown flag that the manifest does not spell came from an options file, which may be anywhere.
-                is_own = not requirement.doubt or written.issuperset(words)
-                yield requirement if is_own else redact.requirement(requirement)
+        for words, where in self._units.command_lines(entry):
+            yield from support.of_flags(words, where, entry.arch)
 
     def _placed(self, entry: Entry, diagnostic: Diagnostic) -> Diagnostic:
         if diagnostic.code == "possibly-fails":
@@ -76,7 +71,6 @@ class Assessor:
 
     def assess(self, entry: Entry, found: Sequence[Findings], standing: Standing) -> Assessment:
         """`found` is empty if a proof made reading needless."""
-        found = [redact.findings(findings, self._boundary, self._reader) for findings in found]
         requirements, proof = self._requirements(entry, found, standing), standing.fresh
         comments = Comments(ignore for findings in found for ignore in findings.ignores)
         is_read = bool(found) and all(not one.problem and self._reader.digest(one.dependencies[0]) for one in found)
@@ -104,7 +98,7 @@ class Assessor:
             proof.tried if proof else NONE,
             proof is not None and proof.proves_floor_of(entry),
         )
-        paths = units.named_files(entry, self._reader).union(*(findings.dependencies for findings in found))
+        paths = self._units.named_files(entry).union(*(findings.dependencies for findings in found))
         return Assessment(entry, result, requirements, diagnostics, comments.used, found, paths, standing)
 
 
@@ -118,9 +112,10 @@ def assess_all(
 ) -> list[Assessment]:
     """`thorough` finds the requirements that are met too, and remembers nothing."""
     reader = reader or Reader()
+    units = Units(reader)
     standings = list(map(standing_of, entries))
     units_of = [
-        units.of_entry(entry, reader) if thorough or recorded.needs_reading(entry, standing) else []
+        units.of(entry) if thorough or recorded.needs_reading(entry, standing) else []
         for entry, standing in zip(entries, standings, strict=True)
     ]
     wanted = [unit for listed in units_of for unit in listed]
@@ -128,7 +123,7 @@ def assess_all(
         found = {unit: workers.analyse(unit, reader, thorough=True) for unit in wanted}
     else:
         found = remembered.findings_of(wanted, reader)
-    assessors = {path: Assessor(reader, path, documents.get(path)) for path in {entry.manifest for entry in entries}}
+    assessors = {path: Assessor(reader, units, documents.get(path)) for path in {entry.manifest for entry in entries}}
     return [
         assessors[entry.manifest].assess(entry, [found[unit] for unit in listed], standing)
         for entry, listed, standing in zip(entries, units_of, standings, strict=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
 
 from kbuild.checker.results import Report
 from kbuild.errors import ManifestError
@@ -12,16 +11,21 @@ from kbuild.manifest.document import Document
 from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic
 from kbuild.system import files
+from kbuild.system.locks import folder_locked
 
 _SCHEMA = "kbuild-baseline/1"
 _OF_THE_LOCK = ("damaged-lock", "not-locked")
 Key = tuple[str, str, str]
 
 
+def _name(manifest: str, folder: str) -> str:
+    return files.portable(files.relative(manifest, folder))
+
+
 def _key(diagnostic: Diagnostic, folder: str) -> Key:
     """Lines play no part, so an edit nearby keeps a finding old. A floor that rises further is a new one."""
     finding = f"{diagnostic.code} {diagnostic.needs}" if diagnostic.needs else diagnostic.code
-    return os.path.relpath(diagnostic.manifest, folder), diagnostic.entry or "", finding
+    return _name(diagnostic.manifest, folder), diagnostic.entry or "", finding
 
 
 def _read(path: str) -> set[Key]:
@@ -30,7 +34,10 @@ def _read(path: str) -> set[Key]:
         if document.data["schema"] == _SCHEMA:
             manifests = document.data["findings"].items()
             return {
-                (name, entry, one) for name, entries in manifests for entry, found in entries.items() for one in found
+                (name.replace("\\", "/"), entry, one)
+                for name, entries in manifests
+                for entry, found in entries.items()
+                for one in found
             }
     except (KeyError, TypeError, AttributeError):
         pass
@@ -45,11 +52,27 @@ def apply(report: Report, path: str) -> Report:
     return Report(report.entries, kept, len(report.diagnostics) - len(kept))
 
 
+def _salvaged(path: str) -> set[Key]:
+    """A damaged baseline is written afresh. A file that never was one is somebody's, and is not written over."""
+    try:
+        return _read(path) if os.path.exists(path) else set()
+    except ManifestError:
+        text = Document.read(path).text
+        if "kbuild-baseline" in text or "baseline" in os.path.basename(path) or not text.strip("{}\0 \t\r\n"):
+            return set()
+        raise ManifestError(f"{files.shown(path)}: not a baseline; remove it, or name another file") from None
+
+
 def write(report: Report, path: str) -> int:
     """What an existing file says of entries that were not checked this time stays, while their manifest does."""
+    with folder_locked(os.path.dirname(os.path.realpath(path))):
+        return _write(report, path)
+
+
+def _write(report: Report, path: str) -> int:
     folder = os.path.dirname(path)
-    checked = {(os.path.relpath(e.manifest, folder), name) for e in report.entries for name in (e.name, "")}
-    earlier: Iterable[Key] = _read(path) if os.path.exists(path) else ()
+    checked = {(_name(e.manifest, folder), name) for e in report.entries for name in (e.name, "")}
+    earlier = _salvaged(path)
     keys = {key for key in earlier if key[:2] not in checked and os.path.exists(os.path.join(folder, key[0]))}
     keys |= {
         _key(diagnostic, folder)
@@ -59,5 +82,5 @@ def write(report: Report, path: str) -> int:
     findings: dict[str, dict[str, list[str]]] = {}
     for manifest, entry, finding in sorted(keys):
         findings.setdefault(manifest, {}).setdefault(entry, []).append(finding)
-    files.write_atomically(path, (json.dumps({"schema": _SCHEMA, "findings": findings}, indent=2) + "\n").encode())
+    files.rewrite(path, (json.dumps({"schema": _SCHEMA, "findings": findings}, indent=2) + "\n").encode())
     return len(keys)

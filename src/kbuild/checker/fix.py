@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -10,9 +11,10 @@ from kbuild.manifest import edit
 from kbuild.manifest.edit import Edit
 from kbuild.manifest.load import load
 from kbuild.rules.diagnostic import Diagnostic
+from kbuild.system.locks import folder_locked
 
 
-def plan(diagnostics: Iterable[Diagnostic], *, digests: bool = False) -> list[Edit]:
+def plan(diagnostics: Iterable[Diagnostic], *, digests: bool = False, write: bool = False) -> list[Edit]:
     floors: dict[str, dict[str, Release]] = defaultdict(dict)
     stale: dict[str, set[str]] = defaultdict(set)
     for diagnostic in diagnostics:
@@ -22,5 +24,12 @@ def plan(diagnostics: Iterable[Diagnostic], *, digests: bool = False) -> list[Ed
                 known[diagnostic.entry] = max(needs, known.get(diagnostic.entry, needs))
         elif digests and diagnostic.code == "digest-mismatch" and diagnostic.entry:
             stale[diagnostic.manifest].add(diagnostic.entry)
-    edits = (edit.plan(load(path), floors[path], frozenset(stale[path])) for path in sorted({*floors, *stale}))
-    return [one for one in edits if one.changes]
+    edits = []
+    for path in sorted({*floors, *stale}):
+        # Another run may be fixing other entries of the same file, so it is read and written under one lock.
+        with folder_locked(os.path.dirname(os.path.realpath(path))):
+            if (one := edit.plan(load(path), floors[path], frozenset(stale[path]))).changes:
+                edits.append(one)
+                if write:
+                    one.write()
+    return edits

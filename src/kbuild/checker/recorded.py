@@ -25,7 +25,7 @@ def needs_reading(entry: Entry, standing: Standing) -> bool:
 def requirements(entry: Entry, proof: Recorded, by_reading: Sequence[Requirement]) -> Iterator[Requirement]:
     """A compiler's verdict overrides reading in both directions."""
     for fault in proof.faults:
-        said = f"CUDA {fault.on.newest} says: {fault.error}" if fault.on else ""
+        said = f"the compiler says: {fault.error}" if fault.on else ""
         subject = f"{fault.why} ({said})" if fault.why and said else fault.why or said
         place = fault.at and fault.at._replace(path=entry.locate(fault.at.path))
         yield Requirement(Cause.PROOF, subject, "", fault.on | fault.inferred, location=place)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from kbuild.analysis.findings import Ignore, Location
-from kbuild.checker import commit, recorded, selecting, summary
+from kbuild.checker import commit, recorded, selecting, summary, unlisted
 from kbuild.checker.results import Report
 from kbuild.checker.selecting import Selection, Shelf
 from kbuild.checker.summary import Summary
@@ -14,8 +14,8 @@ from kbuild.config import Config
 from kbuild.manifest import selection
 from kbuild.rules import suppress
 from kbuild.rules.diagnostic import Diagnostic
-from kbuild.sources.privacy import Boundary, project_of
 from kbuild.system import files
+from kbuild.system.privacy import Boundary
 
 
 def _passed_over(path: str) -> Diagnostic:
@@ -40,7 +40,9 @@ def _report(summaries: Mapping[str, Summary], chosen: Selection) -> Report:
             else:
                 idle[ignore] = path
     for ignore, path in idle.items():
-        if ignore not in needed and Boundary(project_of(path)).holds(ignore.location.path):
+        if ignore not in needed and Boundary.around(path).holds(
+            ignore.location.path
+        ):  # a dependency's is not ours to remove
             report.diagnostics.append(suppress.unused(ignore.code, path, ignore.location))
     return report
 
@@ -60,11 +62,14 @@ def _configured(report: Report, config: Config, whole: Sequence[str], locked: bo
 
 def check(arguments: Sequence[str], arches: Sequence[str], config: Config, *, locked: bool = False) -> Report:
     suppress.check_codes(config)
-    shelf = Shelf()
+    shelf = Shelf(config)
     chosen = selecting.select(arguments, arches, config, shelf, recall=True)
     needed = (loaded for path, loaded in shelf.loaded.items() if chosen.names[path] or path in chosen.whole)
     computed = summary.compute(needed, lambda entry: chosen.holds(entry.manifest, entry.name, entry.arch))
-    report = _report(shelf.summaries | computed, chosen)
+    summaries = shelf.summaries | computed
+    report = _report(summaries, chosen)
+    if not arches and all(map(os.path.isdir, arguments)):
+        report.diagnostics.extend(unlisted.findings(summaries, config))
     report.diagnostics[:0] = map(_passed_over, shelf.foreign)
     whole = list(chosen.whole)
     is_everything = not arches and [os.path.abspath(path) for path in arguments] in ([], [config.root])
@@ -76,9 +81,14 @@ def check(arguments: Sequence[str], arches: Sequence[str], config: Config, *, lo
 def check_commit(changed: Sequence[str], arches: Sequence[str], config: Config, *, locked: bool = False) -> Report:
     """`changed` are the files of a commit. Those that no entry uses are passed over."""
     suppress.check_codes(config)
-    wanted, shelf = selection.valid_arches(arches), Shelf()
+    wanted, shelf = selection.valid_arches(arches), Shelf(config)
     for root in selecting.roots_of(config):
         shelf.open(selection.under(root, config.exclude), recall=True)
     summaries = shelf.summaries | summary.compute(shelf.loaded.values(), lambda _: True)
-    chosen = commit.affected(changed, wanted, summaries, config)
-    return _configured(_report(summaries, chosen), config, list(chosen.whole), locked)
+    paths = commit.changed_paths(changed, config.root)
+    chosen = commit.affected(paths, wanted, summaries, config)
+    report = _report(summaries, chosen)
+    if paths is None or any(path.lower().endswith(".cu") for path in paths):
+        new = unlisted.findings(summaries, config)
+        report.diagnostics.extend(one for one in new if paths is None or (one.location and one.location.path in paths))
+    return _configured(report, config, list(chosen.whole), locked)

@@ -10,8 +10,10 @@ from typing import NamedTuple
 from kbuild.checker import summary, users
 from kbuild.checker.summary import Summary
 from kbuild.config import Config
+from kbuild.external.known import Resolver
 from kbuild.manifest import selection
 from kbuild.manifest.document import Document
+from kbuild.manifest.globs import is_glob
 from kbuild.manifest.load import ForeignFileError, load
 from kbuild.manifest.model import Entry, Manifest
 from kbuild.manifest.selection import Selector
@@ -24,7 +26,8 @@ Targets = dict[str, str]  # for each entry's name, its target
 class Shelf:
     """The manifests of one run. One whose remembered summary holds is loaded only if it is asked for."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: Config) -> None:
+        self.resolve = Resolver(config.dependencies)
         self.summaries: dict[str, Summary] = {}
         self.loaded: dict[str, tuple[Manifest, str | None]] = {}  # with the stamp from before it was read
         self.foreign: dict[str, ForeignFileError] = {}
@@ -33,7 +36,7 @@ class Shelf:
     def manifest(self, path: str) -> Manifest:
         if path not in self.loaded:
             stamp = files.stamp(path)
-            self.loaded[path] = (load(path), stamp)
+            self.loaded[path] = (load(path, self.resolve), stamp)
         return self.loaded[path][0]
 
     def open(self, paths: Iterable[str], *, recall: bool) -> list[str]:
@@ -42,7 +45,7 @@ class Shelf:
         for path in paths:
             if path in self.summaries or path in self.foreign:
                 continue
-            if recall and path not in self.loaded and (known := summary.recall(path)):
+            if recall and path not in self.loaded and (known := summary.recall(path, self.resolve)):
                 self.summaries[path] = known
                 continue
             try:
@@ -100,7 +103,7 @@ def select(arguments: Sequence[str], arches: Sequence[str], config: Config, shel
             result.names[path].update(targets)
             if not (selector.pattern or selector.file or arches):
                 result.whole.add(path)
-            if selector.pattern and not selection.is_glob(selector.pattern):
+            if selector.pattern and not is_glob(selector.pattern):
                 result.by_name.update((path, name) for name in targets)
     if result.arches and present.isdisjoint(result.arches):
         raise selection.no_such_arch(result.arches, present)
@@ -119,7 +122,7 @@ class Picked(NamedTuple):
 
 def pick(arguments: Sequence[str], arches: Sequence[str], config: Config) -> Picked:
     """A selection as whole entries, for the commands that do more than report on them."""
-    shelf = Shelf()
+    shelf = Shelf(config)
     chosen = select(arguments, arches, config, shelf, recall=False)
     manifests = {
         path: shelf.manifest(path) for path in sorted(chosen.names) if chosen.names[path] or path in chosen.whole

@@ -11,16 +11,18 @@ from kbuild.analysis.findings import Ignore, Location
 from kbuild.checker import memory, recorded
 from kbuild.checker.assess import Assessment, assess_all
 from kbuild.checker.results import EntryResult
+from kbuild.external.dependency import Dependency
+from kbuild.external.known import Resolver
 from kbuild.lock.file import path_for
-from kbuild.lock.freshness import Locks, version_of
-from kbuild.manifest.model import Entry, Manifest
+from kbuild.lock.freshness import Locks
+from kbuild.manifest.model import Entry, Format, Manifest
 from kbuild.rules import structural
 from kbuild.rules.diagnostic import Diagnostic
 from kbuild.rules.suppress import apply_entry_ignores
 from kbuild.sources.includes import Scanner
-from kbuild.sources.privacy import Boundary, project_of
 from kbuild.sources.reader import Reader, Seen
 from kbuild.system import files
+from kbuild.system.privacy import Boundary, project_of, trusted_dirs
 
 _ABSENT = "absent"
 
@@ -30,31 +32,43 @@ class Summary(NamedTuple):
     diagnostics: list[Diagnostic]
     users: dict[str, list[int]]  # for the real path of each file read or looked for, the entries' indexes
     ignores: dict[Ignore, bool]
+    source_dirs: list[str]  # where its .cu files are, unless it is generated
 
 
 def _state(path: str) -> str | None:
     return files.stamp(path) or (None if os.path.lexists(path) else _ABSENT)
 
 
-def recall(manifest: str) -> Summary | None:
+def _surroundings(manifest: str) -> list[str]:
+    return [os.getcwd(), project_of(manifest), *trusted_dirs()]
+
+
+def _as_found(dependency: Dependency | None) -> str:
+    return files.digest(repr(dependency).encode(errors="surrogatepass"))
+
+
+def recall(manifest: str, resolve: Resolver) -> Summary | None:
     stored = memory.recall("summary", manifest)
-    if not stored or stored["seen_from"] != [os.getcwd(), project_of(manifest)]:
+    if not stored or stored["seen_from"] != _surroundings(manifest):
         return None
     if any(state is None or _state(path) != state for path, state in stored["states"].items()):
         return None
-    if any(version_of(name) != version for name, version in stored["versions"].items()):
+    if any(_as_found(resolve(name)) != found for name, found in stored["dependencies"].items()):
         return None
     return Summary(
         [EntryResult.from_json(manifest, fields) for fields in stored["entries"]],
         list(map(Diagnostic.from_json, stored["diagnostics"])),
         stored["users"],
         {Ignore(code, Location(*place), last): used for (code, place, last), used in stored["ignores"]},
+        stored["source_dirs"],
     )
 
 
 def _summarise(manifest: Manifest, assessments: Sequence[Assessment], reader: Reader) -> Summary:
-    entries, boundary = [one.entry for one in assessments], Boundary(project_of(manifest.path))
-    summary = Summary([], list(structural.findings(manifest, entries, reader)), defaultdict(list), {})
+    entries, boundary = [one.entry for one in assessments], Boundary.around(manifest.path)
+    sources = (entry.locate(source.path) for entry in entries for source in entry.sources)
+    folders = set(map(os.path.dirname, sources)) if manifest.format is not Format.CAKE else set()
+    summary = Summary([], list(structural.findings(manifest, entries, reader)), defaultdict(list), {}, sorted(folders))
     for index, assessment in enumerate(assessments):
         summary.entries.append(assessment.result)
         summary.diagnostics.extend(assessment.diagnostics)
@@ -66,13 +80,14 @@ def _summarise(manifest: Manifest, assessments: Sequence[Assessment], reader: Re
 
 
 def _remember(
-    manifest: str, stamp: str | None, summary: Summary, seen: Mapping[str, Seen], versions: Mapping[str, str | None]
+    manifest: str, stamp: str | None, summary: Summary, seen: Mapping[str, Seen], dependencies: Mapping[str, str]
 ) -> None:
     states = {path: state.stamp or (_ABSENT if state.is_absent else None) for path, state in seen.items()}
     record = {
-        "seen_from": [os.getcwd(), project_of(manifest)],
+        "seen_from": _surroundings(manifest),
         "states": {manifest: stamp, **states},
-        "versions": versions,
+        "dependencies": dependencies,
+        "source_dirs": summary.source_dirs,
         "entries": [result[1:] for result in summary.entries],
         "diagnostics": summary.diagnostics,
         "users": summary.users,
@@ -95,10 +110,17 @@ def compute(manifests: Iterable[tuple[Manifest, str | None]], wanted: Callable[[
         summaries[manifest.path] = _summarise(manifest, assessments, reader)
         summaries[manifest.path].diagnostics.extend(recorded.damage(manifest.path, locks.beside(manifest.path)))
         if len(assessments) == len(manifest.entries):
-            proofs = [one.standing.recorded for one in assessments if one.standing.recorded]
-            versions = {name: locks.version_of(name) for proof in proofs for name in proof.versions}
-            paths = {path_for(manifest.path)}.union(*(one.paths | one.standing.paths for one in assessments))
+            found = {one.name: one for listed in {entry.dependencies for entry in manifest.entries} for one in listed}
+            names = {*found, *(name for entry in manifest.entries for name, _ in entry.depends)}
+            dependencies = {name: _as_found(found.get(name)) for name in names}
+            paths = {path_for(manifest.path), *manifest.searched}.union(
+                *(one.paths | one.standing.paths for one in assessments)
+            )
             _remember(
-                manifest.path, stamp, summaries[manifest.path], {path: reader.look(path) for path in paths}, versions
+                manifest.path,
+                stamp,
+                summaries[manifest.path],
+                {path: reader.look(path) for path in paths},
+                dependencies,
             )
     return summaries

@@ -9,9 +9,11 @@ from typing import NamedTuple
 from kbuild.analysis.settings import Settings, of_flags
 from kbuild.cuda import commandline, releases, targets
 from kbuild.cuda.releases import NONE, ReleaseSet
+from kbuild.external.dependency import Dependency
 from kbuild.manifest.model import Entry, Flags
 from kbuild.sources.reader import Reader
 from kbuild.system import files
+from kbuild.system.privacy import Boundary
 
 Variants = tuple[tuple[tuple[str, ...], ReleaseSet], ...]
 
@@ -23,15 +25,18 @@ class Unit(NamedTuple):
     variants: Variants  # each distinct command line, with the releases that get it
     include_dirs: tuple[str, ...]
     nvrtc: bool
+    dependencies: tuple[Dependency, ...]
+    quotable: tuple[str, ...]  # the folders whose text its findings may hold
 
     @property
     def key(self) -> str:
-        return files.digest(repr(self).encode(errors="surrogatepass"))[:24]
+        plain = self._replace(dependencies=tuple(one._replace(models=()) for one in self.dependencies))
+        return files.digest(repr(plain).encode(errors="surrogatepass"))[:24]
 
     def settings(self) -> list[tuple[Settings, ReleaseSet]]:
         found: dict[Settings, ReleaseSet] = defaultdict(lambda: NONE)
         for words, where in self.variants:
-            found[of_flags(words, self.root, self.include_dirs, self.nvrtc)] |= where
+            found[of_flags(words, self.root, self.include_dirs, self.nvrtc, self.dependencies)] |= where
         return list(found.items())
 
 
@@ -43,38 +48,56 @@ def _command_lines(listed: Flags, arch: str) -> Variants:
     return tuple(variants.items())
 
 
-def command_lines(entry: Entry, reader: Reader) -> Variants:
-    def read(name: str) -> str | None:
-        return reader.decoded(entry.locate(name))
+class Units:
+    """Of the entries of one run."""
 
-    variants = _command_lines(entry.flags, entry.arch)
-    return tuple((commandline.expanded(words, read, as_nvcc=True), where) for words, where in variants)
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._boundaries: dict[object, Boundary] = {}
 
+    def boundary(self, entry: Entry) -> Boundary:
+        if (key := (entry.manifest, entry.quotable_dirs)) not in self._boundaries:
+            self._boundaries[key] = Boundary.around(*key)
+        return self._boundaries[key]
 
-def named_files(entry: Entry, reader: Reader) -> set[str]:
-    """Its sources, and its files of options."""
-    found = {entry.locate(source.path) for source in entry.sources}
+    def _expanded(self, entry: Entry) -> tuple[Variants, set[str]]:
+        named = set()
 
-    def read(name: str) -> str | None:
-        found.add(entry.locate(name))
-        return reader.decoded(entry.locate(name))
+        def read(name: str) -> str | None:
+            named.add(path := entry.locate(name))
+            return self._reader.options(path, self.boundary(entry))
 
-    for words, _ in _command_lines(entry.flags, entry.arch):
-        commandline.expanded(words, read, as_nvcc=True)
-    return found
+        variants = _command_lines(entry.flags, entry.arch)
+        return tuple((commandline.expanded(words, read, as_nvcc=True), where) for words, where in variants), named
 
+    def command_lines(self, entry: Entry) -> Variants:
+        return self._expanded(entry)[0]
 
-def of_entry(entry: Entry, reader: Reader) -> list[Unit]:
-    if not targets.is_known(entry.arch):
-        return []
-    virtual = commandline.parse(entry.gencodes[0][0]).virtual_target(entry.arch) if entry.gencodes else None
-    target = virtual if virtual and not targets.available(entry.arch) - targets.available(virtual) else entry.arch
-    of_nvcc = command_lines(entry, reader)
-    found = []
-    for source in entry.sources:
-        options = source.nvrtc_options
-        variants = of_nvcc if options is None else ((options, targets.available(target)),)
-        found.append(
-            Unit(entry.locate(source.path), entry.root, target, variants, entry.include_dirs, options is not None)
+    def named_files(self, entry: Entry) -> set[str]:
+        """Its sources, and its files of options."""
+        return self._expanded(entry)[1] | {entry.locate(source.path) for source in entry.sources}
+
+    def of(self, entry: Entry) -> list[Unit]:
+        if not targets.is_known(entry.arch):
+            return []
+        virtual = commandline.parse(entry.gencodes[0][0]).virtual_target(entry.arch) if entry.gencodes else None
+        target = virtual if virtual and not targets.available(entry.arch) - targets.available(virtual) else entry.arch
+        # A host library is trusted, so the verdict is the same whether or not it is installed.
+        dependencies = tuple(one.wherever() if one.is_host else one for one in entry.dependencies)
+        shared = Unit(
+            "",
+            entry.root,
+            target,
+            self.command_lines(entry),
+            entry.include_dirs,
+            False,
+            dependencies,
+            self.boundary(entry).folders,
         )
-    return found
+        found = []
+        for source in entry.sources:
+            unit = shared._replace(path=entry.locate(source.path))
+            if source.nvrtc_options is not None:
+                unit = unit._replace(variants=((source.nvrtc_options, targets.available(target)),), nvrtc=True)
+            found.append(unit)
+        return found

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from kbuild.checker import remembered, units
-from kbuild.checker.units import Unit
+from kbuild.checker import remembered
+from kbuild.checker.units import Unit, Units
 from kbuild.manifest.model import Entry
 from kbuild.sources.includes import Scanner
-from kbuild.sources.privacy import Boundary
+from kbuild.system.privacy import Boundary
 
 
 def _could_include(unit: Unit, file: str, scanner: Scanner, boundary: Boundary) -> bool:
@@ -22,12 +22,11 @@ def _could_include(unit: Unit, file: str, scanner: Scanner, boundary: Boundary) 
 
 def among(entries: Sequence[Entry], file: str, scanner: Scanner) -> list[Entry]:
     """`file` is a real path. Only a unit that could include it is analysed, to see whether it does."""
-    reader, boundary = scanner.reader, Boundary(os.sep)
-    naming = [file in map(boundary.real_path, units.named_files(entry, reader)) for entry in entries]
+    reader, boundary = scanner.reader, Boundary(())
+    units = Units(reader)
+    naming = [file in map(boundary.real_path, units.named_files(entry)) for entry in entries]
     candidates = [
-        []
-        if names_it
-        else [unit for unit in units.of_entry(entry, reader) if _could_include(unit, file, scanner, boundary)]
+        [] if names_it else [unit for unit in units.of(entry) if _could_include(unit, file, scanner, boundary)]
         for entry, names_it in zip(entries, naming, strict=True)
     ]
     found = remembered.findings_of((unit for listed in candidates for unit in listed), reader)

@@ -5,15 +5,20 @@ from __future__ import annotations
 import functools
 import gc
 import itertools
+import os
+import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 
 from kbuild.analysis.findings import Findings
-from kbuild.checker import progress
+from kbuild.checker import progress, redact
 from kbuild.checker.units import Unit
+from kbuild.errors import KbuildError
 from kbuild.sources.reader import Reader, Seen
 from kbuild.system.limits import usable_cores
+from kbuild.system.privacy import Boundary
 
 _SOURCES_PER_BATCH = 48
 _SOURCES_PER_WORKER = 12
@@ -23,7 +28,8 @@ def analyse(unit: Unit, reader: Reader, *, thorough: bool = False) -> Findings:
     # A run that remembers every unit never needs the analysis, which takes longer to import than it does to finish.
     from kbuild.analysis.unit import analyse
 
-    return analyse(reader, unit.path, unit.root, unit.target, unit.settings(), thorough=thorough)
+    found = analyse(reader, unit.path, unit.root, unit.target, unit.settings(), thorough=thorough)
+    return redact.findings(found, Boundary(unit.quotable), reader)
 
 
 def _analyse_source(units: Sequence[Unit], reader: Reader) -> list[Findings]:
@@ -45,16 +51,36 @@ def _worker_reader() -> Reader:
     return Reader()
 
 
+def _end_with(parent: int) -> None:
+    """A worker outlives no parent, however that ends, and leaves an interrupt to it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _in_workers(by_source: list[list[Unit]], workers: int, reader: Reader) -> Iterator[list[Findings]]:
     import multiprocessing
-    from concurrent.futures import ProcessPoolExecutor
+    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
     size = min(_SOURCES_PER_BATCH, len(by_source) // (4 * workers) + 1)
     batches = [by_source[start : start + size] for start in range(0, len(by_source), size)]
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-        for found, seen in pool.map(_analyse_batch, batches):
-            reader.learn(seen)
-            yield found
+    others = set(multiprocessing.active_children())
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _end_with, (os.getpid(),)) as pool:
+        try:
+            for found, seen in pool.map(_analyse_batch, batches):
+                reader.learn(seen)
+                yield found
+        except BrokenExecutor:
+            raise KbuildError("an analysis worker was killed, perhaps for want of memory; run it again") from None
+        except BaseException:
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()
+            raise
 
 
 def analyse_all(units: Sequence[Unit], reader: Reader) -> dict[Unit, Findings]:

@@ -43,6 +43,9 @@ class _Group(click.Group):
         except KeyboardInterrupt:
             output.log("interrupted")
             ctx.exit(130)
+        except MemoryError:
+            output.failure("there is not enough memory", as_json=ctx.meta.get("format") == "json")
+            ctx.exit(2)
         except (KbuildError, OSError) as error:
             place = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
             message = place + ((isinstance(error, OSError) and error.strerror) or str(error))

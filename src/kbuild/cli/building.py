@@ -61,7 +61,7 @@ def running(
         raise KeyboardInterrupt
 
     # Compilers run in groups of their own, so it falls to us to end them when we are told to stop.
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         if signal.getsignal(number) == signal.SIG_DFL:
             with contextlib.suppress(ValueError):
                 signal.signal(number, interrupt)

@@ -13,9 +13,8 @@ from kbuild.system import files
 
 
 def apply(diagnostics: Sequence[Diagnostic], *, digests: bool = False) -> bool:
-    edits = fix.plan(diagnostics, digests=digests)
+    edits = fix.plan(diagnostics, digests=digests, write=True)
     for edit in edits:
-        edit.write()
         output.log(f"fixed {plural(edit.changes, 'value')} in {files.shown(edit.manifest.path)}")
     if any(edit.manifest.generated for edit in edits):
         output.log(

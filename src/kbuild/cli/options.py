@@ -46,7 +46,14 @@ def output_format(*choices: str) -> Callable[[F], F]:
 
 def arch(text: str = "Only the entries for this target. Repeatable.", *, required: bool = False) -> Callable[[F], F]:
     return click.option(
-        "--arch", "arches", multiple=True, required=required, metavar="SM", shell_complete=_targets, help=text
+        "--arch",
+        "arches",
+        multiple=True,
+        required=required,
+        envvar="TORCH_CUDA_ARCH_LIST" if required else None,
+        metavar="SM",
+        shell_complete=_targets,
+        help=text,
     )
 
 
@@ -60,6 +67,7 @@ def compiler_flags(function: F) -> F:
         click.option(
             "--flag", "flags", multiple=True, metavar="FLAG", help="Any other nvcc flag, as in --flag=-rdc=true."
         ),
+        click.option("--depends", multiple=True, metavar="NAME", help="A dependency, such as torch or cutlass."),
         click.option("-U", "undefines", multiple=True, metavar="NAME", help="Undefine a macro."),
         click.option("-D", "defines", multiple=True, metavar="NAME[=VALUE]", help="Define a macro."),
         click.option("-I", "include_dirs", multiple=True, type=click.Path(), help="An include folder."),

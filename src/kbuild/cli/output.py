@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -13,7 +14,8 @@ from typing import Any
 
 from kbuild.checker.progress import Progress
 from kbuild.checker.results import Report
-from kbuild.report import machine, sarif, text
+from kbuild.errors import KbuildError
+from kbuild.report import github, machine, sarif, text
 from kbuild.report.style import Style, safe
 
 REPORT_FORMATS = ("text", "concise", "json", "github", "sarif")
@@ -21,23 +23,34 @@ _PATIENCE = 2.0  # seconds
 _STDERR = 2
 
 
+def _is_a_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
 def show(lines: str | Iterable[str]) -> None:
     if whole := lines if isinstance(lines, str) else "\n".join(lines):
+        if sys.stdout is None:
+            raise KbuildError("stdout is closed; redirect it to /dev/null instead")
         encoding = sys.stdout.encoding or "utf-8"
         print(whole.encode(encoding, "replace").decode(encoding), flush=True)
 
 
 def log(message: str) -> None:
-    print("\n".join(map(safe, message.split("\n"))), file=sys.stderr, flush=True)
+    if sys.stderr is None:
+        return
+    with contextlib.suppress(OSError):
+        print("\n".join(map(safe, message.split("\n"))), file=sys.stderr, flush=True)
 
 
+@functools.cache
 def warn(message: str) -> None:
+    """Each warning is given once."""
     log(f"warning: {message}")
 
 
 def failure(message: str, *, as_json: bool) -> None:
     log(f"error: {message}")
-    if as_json:
+    if as_json and sys.stdout is not None:
         show(machine.dumps({"error": message, "entries": [], "diagnostics": []}))
 
 
@@ -49,7 +62,7 @@ def show_report(report: Report, output_format: str, verbose: bool) -> None:
     elif output_format == "json":
         show(machine.dumps(machine.fields(report)))
     else:
-        show(machine.github(report) if output_format == "github" else machine.concise(report))
+        show(github.render(report) if output_format == "github" else machine.concise(report))
 
 
 @contextlib.contextmanager
@@ -58,7 +71,7 @@ def analysis_progress(state: Progress) -> Iterator[None]:
     if not state.total or not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
         yield
         return
-    started, on_terminal = time.monotonic(), sys.stderr.isatty()
+    started, on_terminal = time.monotonic(), _is_a_terminal()
 
     def tell(*_: object) -> None:
         line = f"analysing: {state.done} of {state.total} units done, {time.monotonic() - started:.0f} s"
@@ -83,7 +96,7 @@ def progress(title: str) -> Iterator[Callable[[int, int], None]]:
         bars: list[tuple[Any, Any]] = []
 
         def update(done: int, total: int) -> None:
-            if not sys.stderr.isatty():
+            if not _is_a_terminal():
                 return
             if not bars:
                 from rich.console import Console

@@ -13,10 +13,13 @@ from kbuild.cuda import targets
 from kbuild.cuda.tables import table
 
 TARGET_OPTIONS = ("--generate-code", "--gpu-architecture", "--gpu-code")
+# With these, nvcc leaves making the device code to the linker.
+LTO_OPTIONS = ("--dlink-time-opt", "--lto", "--gen-opt-lto")
 # Every nvcc takes these, with a value, and none lists them in --help.
 UNLISTED = ("-Xfatbin", "-Xcudafe", "-Xcicc")
 _DEFAULT_DIALECT = "c++17"
-_MOST_NESTED_FILES = 8
+_MOST_OPTIONS_FILES = 64
+_MOST_WORDS = 50_000
 _FILE_IN_FLAG = re.compile(r"[^=,@\s\"']*[./][^=,@\s\"']+")
 
 
@@ -38,7 +41,7 @@ class Option(NamedTuple):
     @property
     def forwarded(self) -> tuple[str, ...]:
         """The words that an option such as `-Xcompiler` passes on."""
-        return tuple(word for item in self.items for word in item.strip('"').split())
+        return tuple(word for item in self.items for word in item.strip("\"'").split())
 
     @property
     def joined(self) -> str:
@@ -85,6 +88,11 @@ def _may_join(word: str) -> bool:
     return word[1] in "DUILl" or word[2:].isdigit()
 
 
+def _as_built(virtual: str, real: str) -> str:
+    """`arch=compute_100f,code=sm_100` is the family's target."""
+    return f"{real}f" if virtual.endswith("f") and real[-1].isdigit() else real
+
+
 class CommandLine:
     """Get one from `parse`. Paths are as written."""
 
@@ -113,13 +121,18 @@ class CommandLine:
     def without(self, *names: str) -> CommandLine:
         return parse(tuple(word for option in self if option.name not in names for word in option.words))
 
+    def forwards(self, option: Option) -> bool:
+        """Is it none of nvcc's, and handed to the host compiler? CMake asks for that, and then passes a bare -Wall."""
+        return not option.known and self.has("--forward-unknown-to-host-compiler", "--forward-unknown-opts")
+
     def _forwarded(self, name: str) -> tuple[str, ...]:
         return tuple(word for option in self if option.name == name for word in option.forwarded)
 
     @functools.cached_property
     def of_host(self) -> CommandLine:
         """What `-Xcompiler` passes on. The device pass runs the host's preprocessor, so these count there too."""
-        return parse(self._forwarded("--compiler-options"))
+        unknown = (word for option in self if self.forwards(option) for word in option.words)
+        return parse((*self._forwarded("--compiler-options"), *unknown))
 
     @functools.cached_property
     def of_ptxas(self) -> CommandLine:
@@ -198,11 +211,8 @@ class CommandLine:
         pairs = [match.groups() for value in values if (match := re.search(r"arch=(\w+).*code=(.*)", value))]
         if arch := self.last("--gpu-architecture"):
             pairs.append((arch.lower(), (self.last("--gpu-code") or arch).lower()))
-        return [
-            (virtual.replace("compute_", "sm_"), real)
-            for virtual, code in pairs
-            for real in re.findall(r"sm_\w+", code)
-        ]
+        built = ((virtual, name) for virtual, code in pairs for name in re.findall(r"(?:sm|lto)_(\w+)", code))
+        return [(re.sub("compute_|lto_", "sm_", virtual), f"sm_{name}") for virtual, name in built]
 
     @property
     def targets(self) -> list[str]:
@@ -210,7 +220,9 @@ class CommandLine:
         spelled = " ".join(option.value or "" for option in self if option.name in TARGET_OPTIONS)
         virtual = [f"sm_{number}" for number in re.findall(r"compute_(\d+[af]?)", spelled)]
         assembled = {name for name, _ in self.built_targets}
-        real = [name for _, name in self.built_targets]
+        real = [_as_built(*pair) for pair in self.built_targets]
+        if (arch := self.last("--gpu-architecture")) in ("all", "all-major"):
+            real += targets.expand(arch or "")
         return list(dict.fromkeys([*real, *(name for name in virtual if name not in assembled)]))
 
     def virtual_target(self, arch: str) -> str | None:
@@ -218,7 +230,12 @@ class CommandLine:
         wanted = targets.parse(arch)
         for virtual, real in self.built_targets:
             written = targets.parse(virtual)
-            if real == arch and written and wanted and targets.assembles_for(written, wanted):
+            if (
+                arch in (real, _as_built(virtual, real))
+                and written
+                and wanted
+                and targets.assembles_for(written, wanted)
+            ):
                 return virtual
         return None
 
@@ -228,22 +245,35 @@ def parse(words: tuple[str, ...], tool: str = "nvcc") -> CommandLine:
     return CommandLine(_options(words, tool))
 
 
-def expanded(
-    words: tuple[str, ...], read: Callable[[str], str | None], depth: int = _MOST_NESTED_FILES, *, as_nvcc: bool = False
-) -> tuple[str, ...]:
-    """The command line with each `--options-file` or `@file` replaced by what it holds. nvcc has no `@file`."""
+def split(text: str) -> tuple[str, ...] | None:
+    """As a shell would; None if a quote is left open."""
+    if not any(mark in text for mark in "\"'\\"):
+        return tuple(text.split())
+    try:
+        return tuple(shlex.split(text)) if len(text) < _MOST_WORDS else None
+    except ValueError:
+        return None
+
+
+def expanded(words: tuple[str, ...], read: Callable[[str], str | None], *, as_nvcc: bool = False) -> tuple[str, ...]:
+    """The command line with each `--options-file` or `@file` replaced by what it holds. nvcc has no `@file`.
+
+    One that cannot be read stays as it is, as do those past the limits, which a file that names itself soon is.
+    """
     if not any(word.startswith(("--options-file", "-optf", "@")) for word in words):
         return words
-
     result: list[str] = []
-    for option in parse(words):
+    pending, files_left = list(reversed(parse(words).options)), _MOST_OPTIONS_FILES
+    while pending:
+        option = pending.pop()
         paths = option.items if option.name == "--options-file" else []
         if option.name.startswith("@") and not as_nvcc:
             paths = [str(option)[1:]]
-        texts = [read(path) for path in paths] if depth else []
-        try:
-            inner = tuple(word for text in texts for word in shlex.split(text or ""))
-        except ValueError:
-            texts = []
-        result += expanded(inner, read, depth - 1, as_nvcc=as_nvcc) if texts and None not in texts else option.words
+        files_left -= len(paths)
+        is_within_limits = files_left >= 0 and len(result) + len(pending) < _MOST_WORDS
+        inner = [None if (text := read(path)) is None else split(text) for path in paths] if is_within_limits else []
+        if inner and None not in inner:
+            pending += reversed(parse(tuple(word for listed in inner for word in listed or ())).options)
+        else:
+            result += option.words
     return tuple(result)

@@ -13,6 +13,15 @@ from kbuild.cuda.tables import table
 
 # The instruction table starts at this compute capability.
 OLDEST_MEASURED = 70
+# The names that PyTorch takes.
+_GENERATIONS = {
+    "volta": "70",
+    "turing": "75",
+    "ampere": "80 86",
+    "ada": "89",
+    "hopper": "90",
+    "blackwell": "100 103 120 121",
+}
 
 
 class Target(NamedTuple):
@@ -30,7 +39,24 @@ def parse(name: str) -> Target | None:
 
 
 def normalise(name: str) -> str:
-    return name.strip().lower()
+    """sm_90a, from that or from 9.0a, 9.0a+PTX, 90a-real or compute_90a. Anything else is only put in lower case."""
+    name = name.strip().lower()
+    spelled = re.fullmatch(
+        r"(?:sm_?|compute_)?(?:([0-9]{1,2})\.([0-9])|([0-9]{2,3}))([af]?)(?:\+ptx|-real|-virtual)?", name
+    )
+    return "sm_" + "".join(filter(None, spelled.groups())) if spelled else name
+
+
+def expand(text: str) -> list[str]:
+    """A list as TORCH_CUDA_ARCH_LIST or CMake spells one. `all` and `all-major` mean what the newest release has."""
+    found = []
+    for word in re.findall(r"[^\s,;]+", text.lower()):
+        if word in ("all", "all-major"):
+            plain = [name for name in known() if name[-1].isdigit() and releases.known()[-1] in available(name)]
+            found += plain if word == "all" else [plain[0], *(name for name in plain[1:] if name.endswith("0"))]
+        else:
+            found += map(normalise, _GENERATIONS.get(word.removesuffix("+ptx"), word).split())
+    return list(dict.fromkeys(found)) or [text]
 
 
 def known() -> list[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kbuild.cuda.releases import Release
 from kbuild.system import files
 
 BUILD_INFO = "aot/build_info.json"
@@ -13,11 +12,11 @@ BUILD_INFO = "aot/build_info.json"
 _INCLUDE_FUNCTIONS = ("tvm_ffi.libinfo.find_include_path()", "tvm_ffi.libinfo.find_dlpack_include_path()")
 
 
-def build_info(arches: Sequence[str], version: str, release: Release) -> dict[str, Any]:
+def build_info(arches: Sequence[str], version: str, cudart_version: int) -> dict[str, Any]:
     return {
         "arches": arches,
         "cuda": version,
-        "cudart_version": release.major * 1000 + release.minor * 10,
+        "cudart_version": cudart_version,
         "schema": "cake-build-info/1",
     }
 

@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
 from typing import NamedTuple
-
-from kbuild.system import files
-
-
-def installed_version(package: str) -> str | None:
-    """From the name of its metadata's folder; `importlib.metadata` takes longer to import than a check to run."""
-    stem = package.lower().replace("-", "_") + "-"
-    for site in filter(None, sys.path):
-        for name, _ in files.listing(site):
-            if name.lower().startswith(stem) and name.endswith(".dist-info"):
-                return name[len(stem) : -len(".dist-info")].partition("+")[0]
-    return None
 
 
 class Dependency(NamedTuple):
     name: str
-    package: str  # on PyPI
+    is_host: bool  # `check` trusts a host library, and reads a device library
     headers: tuple[str, ...]  # what its headers' names start with
-    macros: tuple[str, ...]  # and its macros'
-    include_dirs: Callable[[], tuple[str, ...]]  # empty if it is not installed
-    place: str  # what its folders are called in cache records
+    macros: tuple[str, ...] = ()  # and its macros'
+    package: str = ""  # what to tell pip
+    models: tuple[str, ...] = ()  # stand-ins for the macros of a host library that shape the code around them
+    brings: tuple[tuple[str, str], ...] = ()  # its headers that surely include one of the toolkit's
+    flags: tuple[str, ...] = ()  # that its headers need
+    # The rest is of this machine.
+    include_dirs: tuple[str, ...] = ()  # empty if it was not found
+    version: str | None = None
+    dialect: str = ""  # the oldest that its headers accept
+    is_mapped: bool = False  # by the project's configuration
+    is_recognised: bool = True  # false if its folders could be any at all, and so are not to be quoted
 
-    @property
-    def version(self) -> str | None:
-        """None if it is not installed."""
-        return installed_version(self.package)
+    def wherever(self) -> Dependency:
+        """Without what is of this machine."""
+        return self._replace(include_dirs=(), version=None, dialect="", is_mapped=False, is_recognised=True)
 
     @property
     def how_to_get(self) -> str:
-        return f"it needs {self.name}'s headers: pip install {self.package}"
+        mapping = "name its folders under [tool.kbuild.dependencies]"
+        return f"it needs the headers of {self.name}: " + (
+            f"pip install {self.package}, or {mapping}" if self.package else mapping
+        )
+
+
+def owner_of(header: str, among: tuple[Dependency, ...]) -> Dependency | None:
+    return next((one for one in among if header.startswith(one.headers)), None)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
 import os
 import re
 
+from kbuild.external import packages
 from kbuild.external.dependency import Dependency
 
 # The two symbols that TVM_FFI_EMBED_CUBIN(name) declares.
@@ -22,20 +21,15 @@ __tvm_ffi__cubin_{name}_end:
 """
 
 
-@functools.cache
-def _include_dirs() -> tuple[str, ...]:
-    """Empty if tvm-ffi is not installed. A wheel's headers are found without the cost of importing it."""
-    spec = importlib.util.find_spec("tvm_ffi")
-    if spec is None or spec.origin is None:
-        return ()
-    folder = os.path.join(os.path.dirname(spec.origin), "include")
-    if os.path.isdir(os.path.join(folder, "dlpack")):
-        return (folder,)
-    libinfo = importlib.import_module("tvm_ffi.libinfo")
-    return tuple(dict.fromkeys((libinfo.find_include_path(), libinfo.find_dlpack_include_path())))
+TVM_FFI = Dependency("tvm-ffi", True, ("tvm/", "dlpack/"), ("TVM", "DLPACK"), "apache-tvm-ffi")
+MARKER = "tvm/ffi/function.h"
 
 
-TVM_FFI = Dependency("tvm-ffi", "apache-tvm-ffi", ("tvm/", "dlpack/"), ("TVM", "DLPACK"), _include_dirs, "tvm")
+def installed() -> Dependency:
+    found = packages.find(TVM_FFI.package, f"tvm_ffi/include/{MARKER}")
+    if found is None:
+        return TVM_FFI
+    return TVM_FFI._replace(include_dirs=(os.path.join(found[0], "tvm_ffi", "include"),), version=found[1])
 
 
 def embedding(program: str, cubin_path: str) -> str:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from kbuild.lock.record import Recorded
 from kbuild.manifest import toml
 from kbuild.manifest.model import Entry
-from kbuild.system import files
+from kbuild.system import privacy
 
 NAME = "kbuild.lock"
 SCHEMA = "kbuild-lock/1"
@@ -81,7 +81,7 @@ def parse(content: bytes) -> Lock:
 def read(path: str) -> Lock | None:
     """None if there is no such file."""
     try:
-        return parse(files.read_file(path))
+        return parse(privacy.read_own(path))
     except OSError as error:
         return Lock({}, Damage(1, f"it cannot be read ({error.strerror})")) if os.path.lexists(path) else None
 
@@ -89,7 +89,7 @@ def read(path: str) -> Lock | None:
 def salvage(path: str) -> Iterator[tuple[Key, Recorded]]:
     """Every line that can be read, of both sides of a conflict."""
     try:
-        text = files.read_file(path).decode("utf-8-sig", "replace")
+        text = privacy.read_own(path).decode("utf-8-sig", "replace")
     except OSError:
         return
     header = ""

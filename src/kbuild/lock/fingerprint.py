@@ -11,10 +11,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kbuild.cuda import catalog, commandline, headers
-from kbuild.external.known import owner_of
+from kbuild.external.dependency import Dependency, owner_of
 from kbuild.manifest.model import Entry
-from kbuild.sources.includes import Closure, Scanner, joined
+from kbuild.sources.includes import Closure, Scanner
 from kbuild.system import files
+from kbuild.system.files import joined
 
 _LENGTH = 20
 # The toolkit's and the system's headers include files of these folders. A project's own would take their place.
@@ -37,7 +38,7 @@ _SHADOWED_FOLDERS = (
 class Fingerprint(NamedTuple):
     digest: str
     paths: set[str]  # it stays the same for as long as these files and folders do
-    dependencies: set[str]  # those whose headers it could include
+    versions: dict[str, str]  # of the dependencies that it uses, as far as they are here
 
 
 class _Reach(NamedTuple):
@@ -86,7 +87,7 @@ class Fingerprinter:
 
         def read(name: str) -> str | None:
             named.append(entry.locate(name))
-            return self._reader.decoded(named[-1])
+            return self._reader.options(named[-1], None)
 
         words = [word for group in entry.flags.groups for word in group.flags]
         words += [word for spelled, _ in entry.gencodes for word in spelled]
@@ -109,33 +110,50 @@ class Fingerprinter:
     def of(self, entry: Entry, also: Sequence[str] = ()) -> Fingerprint:
         """`also` are header names to allow for, beside those that the sources spell out."""
         closure, named, folders = self._reach(entry, also)
-        contents = sorted((self._name(path, entry), self._digest(path)) for path in {*closure.files, *named})
+        contents = sorted((self._name(path, entry.root), self._digest(path)) for path in {*closure.files, *named})
         sources = [(source.path, source.nvrtc_options) for source in entry.sources]
         command = [entry.arch, [words for words, _ in entry.gencodes], sources, entry.flags, entry.include_dirs]
-        digest = files.digest(json.dumps([command, sorted(also), contents]).encode())[:_LENGTH]
+        declared = sorted({name for name, _ in entry.depends})
+        digest = files.digest(json.dumps([command, sorted(also), contents, declared]).encode())[:_LENGTH]
         listed = (path for folder in folders for path in self._shadowing_in(folder)[1])
-        owners = {owner.name for owner in map(owner_of, closure.outside) if owner}
-        return Fingerprint(digest, {*closure.tried, *named, *listed}, owners)
+        paths, versions = {*closure.tried, *named, *listed}, {}
+        for one in entry.dependencies:
+            if one.is_mapped and one.include_dirs and not (one.is_host and one.version):
+                # A folder of the project's choosing has no version but its contents.
+                inside = self._inside(one, closure.outside)
+                found = sorted((self._name(path, one.include_dirs[0]), self._digest(path)) for path in inside.files)
+                versions[one.name] = files.digest(json.dumps(found).encode())[:8]
+                paths |= inside.tried
+            elif one.version and (one.name in declared or any(owner_of(name, (one,)) for name in closure.outside)):
+                versions[one.name] = one.version
+        return Fingerprint(digest, paths, versions)
+
+    def _inside(self, dependency: Dependency, names: Iterable[str]) -> Closure:
+        places = [joined(folder, name) for name in names for folder in dependency.include_dirs]
+        return self._scanner.closure(places, dependency.include_dirs)
 
     @staticmethod
-    def _name(path: str, entry: Entry) -> str:
-        return files.relative(path, entry.root).replace(os.sep, "/")
+    def _name(path: str, root: str) -> str:
+        return files.portable(files.relative(path, root))
 
     def computed_names(self, entry: Entry, touched: Iterable[str]) -> tuple[str, ...]:
         """Names for the files among `touched`, read or looked for, that no `#include` spells out."""
         closure, _, folders = self._reach(entry, ())
         if not closure.computed:
             return ()
-        unexpected = set(touched) - closure.tried
+        theirs = [folder for one in entry.dependencies for folder in one.include_dirs]
+        unexpected = {
+            path for path in set(touched) - closure.tried if not any(files.is_within(path, one) for one in theirs)
+        }
         homes = {
             os.path.dirname(path) for path in (*closure.files, *unexpected) if self._scanner.has_computed_include(path)
         }
 
         def names(path: str) -> Iterator[str]:
             searched = [folder for folder in (*folders, *homes) if files.is_within(path, folder)]
-            yield from (os.path.relpath(path, folder).replace(os.sep, "/") for folder in searched)
+            yield from (files.portable(os.path.relpath(path, folder)) for folder in searched)
             if not searched:
                 # It was named with `..`, from a folder that only the compiler knows.
-                yield from (os.path.relpath(path, folder).replace(os.sep, "/") for folder in (entry.root, *homes))
+                yield from (files.portable(os.path.relpath(path, folder)) for folder in (entry.root, *homes))
 
         return tuple(sorted({name for path in unexpected for name in names(path)}))

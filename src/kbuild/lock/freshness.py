@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
-from kbuild.external.known import DEPENDENCIES
 from kbuild.lock import file
 from kbuild.lock.file import Key, Lock
 from kbuild.lock.fingerprint import Fingerprinter
@@ -32,16 +30,11 @@ class Standing(NamedTuple):
         return self.recorded if self.freshness is Freshness.FRESH else None
 
 
-def version_of(name: str) -> str | None:
-    return DEPENDENCIES[name].version if name in DEPENDENCIES else None
-
-
 class Locks:
     """The lock files of one run."""
 
     def __init__(self, scanner: Scanner) -> None:
         self.fingerprinter = Fingerprinter(scanner)
-        self.version_of = functools.cache(version_of)
         self._reader = scanner.reader
         self._files: dict[str, Lock | None] = {}
 
@@ -55,7 +48,8 @@ class Locks:
     def judge(self, entry: Entry, recorded: Recorded) -> Standing:
         """A dependency that is not installed, as in a hook's bare environment, is taken to be the recorded one."""
         fingerprint = self.fingerprinter.of(entry, recorded.also)
-        has_moved = any(self.version_of(name) not in (None, version) for name, version in recorded.versions.items())
+        here = fingerprint.versions
+        has_moved = any(here.get(name, version) != version for name, version in recorded.versions.items())
         is_fresh = fingerprint.digest == recorded.inputs and not has_moved
         return Standing(Freshness.FRESH if is_fresh else Freshness.STALE, recorded, frozenset(fingerprint.paths))
 

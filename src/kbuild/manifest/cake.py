@@ -7,7 +7,7 @@ from typing import Any
 
 from kbuild.cuda import targets
 from kbuild.manifest.document import Document
-from kbuild.manifest.model import Bound, Entry, Flags, Manifest, Source, portable
+from kbuild.manifest.model import Bound, Entry, Flags, Format, Manifest, Source, as_path
 from kbuild.manifest.spans import Pointer
 from kbuild.manifest.validate import validate
 
@@ -15,12 +15,12 @@ from kbuild.manifest.validate import validate
 def _sources(library: Mapping[str, Any], at: Pointer) -> tuple[Source, ...]:
     digests = library.get("sha256", {})
     sources = [
-        Source(portable(path), (*at, "sources", index), digests.get(path), (*at, "sha256", path))
+        Source(as_path(path), (*at, "sources", index), digests.get(path), (*at, "sha256", path))
         for index, path in enumerate(library["sources"])
     ]
     if record := library.get("nvrtc"):
         at, options = (*at, "nvrtc"), tuple(record.get("options", ()))
-        path = portable(record["source"])
+        path = as_path(record["source"])
         sources.insert(0, Source(path, (*at, "source"), record.get("sha256"), (*at, "sha256"), options))
     return tuple(sources)
 
@@ -31,7 +31,7 @@ def read(document: Document) -> Manifest:
     common = data.get("common", {})
     requires = common.get("requires", {})
     flags = Flags().plus(common.get("nvcc_flags", ()), common.get("nvcc_flags_if", ()))
-    include_dirs = tuple(map(portable, common.get("include_dirs", ())))
+    include_dirs = tuple(map(as_path, common.get("include_dirs", ())))
     arch_flags = {
         targets.normalise(arch): (tuple(listed), ("arch_flags", arch))
         for arch, listed in data.get("arch_flags", {}).items()
@@ -53,11 +53,11 @@ def read(document: Document) -> Manifest:
             min_cuda=Bound.of(library["min_cuda"], (*at, "min_cuda")),
             at=at,
             gencodes=tuple(gencodes),
-            library=portable(library.get("path", f"aot/{library['name']}.so")),
+            library=as_path(library.get("path", f"aot/{library['name']}.so")),
             link_flags=tuple(common.get("link_flags", ())),
             include_functions=tuple(requires.get("tvm_ffi", {}).get("include_dirs", ())),
         )
         entries.append(entry)
     lowest = requires.get("cuda_toolkit", {}).get("min")
     toolkit_min = None if lowest is None else Bound.of(lowest, ("common", "requires", "cuda_toolkit", "min"))
-    return Manifest(document, tuple(entries), "generator" in data, toolkit_min)
+    return Manifest(document, tuple(entries), "generator" in data, toolkit_min, Format.CAKE)

@@ -12,7 +12,7 @@ from typing import Any
 from kbuild.errors import ManifestError
 from kbuild.manifest import spans
 from kbuild.manifest.spans import Pointer, Span
-from kbuild.system import files
+from kbuild.system import files, privacy
 
 MAX_NESTING = 64
 
@@ -71,7 +71,7 @@ class Document:
     def __init__(self, path: str, content: bytes) -> None:
         self.path = path
         self.content = content
-        self.is_toml = path.endswith(".toml")
+        self.is_toml = path.lower().endswith(".toml")
         self._mark, self._codec = _encoding(content)
         self._errors = "surrogateescape" if self._codec == "utf-8" else "strict"
         try:
@@ -84,7 +84,7 @@ class Document:
     @classmethod
     def read(cls, path: str) -> Document:
         try:
-            return cls(path, files.read_file(path))
+            return cls(path, privacy.read_own(path))
         except OSError as error:
             raise ManifestError(f"{files.shown(path)}: cannot be read: {error.strerror}") from None
 
@@ -142,6 +142,20 @@ class Document:
         """Where the value stands or, if it is absent, the nearest value that would hold it."""
         found = (self._spans.find(pointer[:length]) for length in range(len(pointer), 0, -1))
         return next(filter(None, found), Span(0, 0))
+
+    def has(self, pointer: Pointer) -> bool:
+        return self._spans.find(pointer) is not None
+
+    @property
+    def newline(self) -> str:
+        return "\r\n" if "\r\n" in self.text else "\n"
+
+    @property
+    def irregularity(self) -> str:
+        """What about this JSON file Python's own `json` module would not read; empty if there is nothing."""
+        if self._mark or self._codec != "utf-8":
+            return "a byte-order mark" if self._codec == "utf-8" else f"{self._codec} text"
+        return "a comment or a trailing comma" if self.data is not None and self._strict_text is not self.text else ""
 
     def repeated_keys(self) -> list[tuple[Pointer, Span]]:
         """JSON lets a later key silently win; TOML refuses."""

@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from kbuild.errors import ManifestError
-from kbuild.manifest import cake, native
+from kbuild.external.dependency import Dependency
+from kbuild.external.known import IMPLICIT, Resolver
+from kbuild.manifest import cake, kernel_builder, native
 from kbuild.manifest.document import Document
 from kbuild.manifest.model import Manifest
 from kbuild.system import files
 
 FORMATS = {"cake-build/1": cake.read, "kbuild/1": native.read}
 _LOOKS_LIKE_OURS = re.compile(r"cake-build/|kbuild/\d|min_cuda|arch_flags")
+_LOOKS_LIKE_KERNEL_BUILDER = re.compile(r"^\[(?:kernel\.|torch(?:-noarch)?\]|general\.hub\])", re.M)
 
 
 class ForeignFileError(ManifestError):
     """The file has a manifest's name, and belongs to some other tool."""
 
 
-def parse(document: Document) -> Manifest:
+def _read(document: Document) -> Manifest:
     formats = " or ".join(f'"{name}"' for name in FORMATS)
+    if not document.text.strip("\0 \t\r\n"):
+        raise ManifestError(f"{files.shown(document.path)}: it is empty; restore it, or remove it")
     if not _LOOKS_LIKE_OURS.search(document.text):
-        raise ForeignFileError(f'{files.shown(document.path)}: not a manifest: it has no "schema" of {formats}')
+        if document.is_toml and _LOOKS_LIKE_KERNEL_BUILDER.search(document.text):
+            return kernel_builder.read(document)
+        # No other tool has a file of kbuild's own name.
+        kind = ManifestError if os.path.basename(document.path) == "kbuild.toml" else ForeignFileError
+        raise kind(f'{files.shown(document.path)}: not a manifest: it has no "schema" of {formats}')
     name = document.data.get("schema") if isinstance(document.data, dict) else None
     if isinstance(name, str) and name in FORMATS:
         return FORMATS[name](document)
@@ -30,5 +40,16 @@ def parse(document: Document) -> Manifest:
     raise document.error(("schema",), f'"schema" must be {formats}')
 
 
-def load(path: str) -> Manifest:
-    return parse(Document.read(path))
+def parse(document: Document, resolve: Resolver | None = None) -> Manifest:
+    manifest, resolve = _read(document), resolve or Resolver()
+    found: dict[object, tuple[Dependency, ...]] = {}
+    for depends in {entry.depends for entry in manifest.entries}:
+        names = dict.fromkeys([*(name for name, _ in depends), IMPLICIT])
+        found[depends] = tuple(filter(None, map(resolve, names)))
+    return manifest._replace(
+        entries=tuple(entry._replace(dependencies=found[entry.depends]) for entry in manifest.entries)
+    )
+
+
+def load(path: str, resolve: Resolver | None = None) -> Manifest:
+    return parse(Document.read(path), resolve)

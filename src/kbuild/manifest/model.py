@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import enum
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release, ReleaseSet
+from kbuild.external.dependency import Dependency
 from kbuild.manifest.document import Document, Number
 from kbuild.manifest.spans import Pointer
+from kbuild.system import files
 
 # Loose sources get a manifest of this name in the working directory, which need not exist.
 COMMAND_LINE = "(command line)"
@@ -35,7 +38,7 @@ class Flags(NamedTuple):
         return tuple(flag for group in self.groups if group.holds(release) for flag in group.flags)
 
     def plus(self, flags: Iterable[str], conditional: Iterable[Mapping[str, Any]] = ()) -> Flags:
-        groups = [*self.groups, Conditional(False, Release(0, 0), tuple(flags))]
+        groups = [*self.groups, Conditional(False, Release(0, 0), tuple(map(files.from_utf8, flags)))]
         for item in conditional:
             constraint = item["cuda"].strip()
             groups.append(Conditional(constraint[0] == "=", releases.named(constraint[2:]), tuple(item["flags"])))
@@ -67,7 +70,7 @@ class Source(NamedTuple):
 
     @property
     def is_ptx(self) -> bool:
-        return self.path.endswith(".ptx")
+        return self.path.lower().endswith(".ptx")
 
 
 class Entry(NamedTuple):
@@ -87,6 +90,8 @@ class Entry(NamedTuple):
     link_flags: tuple[str, ...] = ()
     include_functions: tuple[str, ...] = ()  # a cake loader calls them for include folders
     ignore: tuple[str, ...] = ()
+    depends: tuple[tuple[str, Pointer], ...] = ()  # each name, and where it is declared
+    dependencies: tuple[Dependency, ...] = ()  # those of them that are known, and the implicit one, as found here
 
     @property
     def root(self) -> str:
@@ -109,8 +114,21 @@ class Entry(NamedTuple):
     def declared_range(self) -> ReleaseSet:
         return releases.between(self.floor or releases.known()[0], self.ceiling)
 
+    @property
+    def quotable_dirs(self) -> tuple[str, ...]:
+        """Those of its dependencies, whose text is no secret."""
+        return tuple(
+            folder for one in self.dependencies if one.is_recognised and not one.is_host for folder in one.include_dirs
+        )
+
     def locate(self, path: str) -> str:
-        return os.path.normpath(os.path.join(self.root, path))
+        return files.joined(self.root, path)
+
+
+class Format(enum.Enum):
+    NATIVE = enum.auto()
+    CAKE = enum.auto()
+    KERNEL_BUILDER = enum.auto()
 
 
 class Manifest(NamedTuple):
@@ -118,12 +136,14 @@ class Manifest(NamedTuple):
     entries: tuple[Entry, ...]
     generated: bool = False
     toolkit_min: Bound | None = None
+    format: Format = Format.NATIVE
+    searched: tuple[str, ...] = ()  # the folders that its globs were matched in
 
     @property
     def path(self) -> str:
         return self.document.path
 
 
-def portable(path: str) -> str:
+def as_path(path: str) -> str:
     """A path typed on Windows names the same file."""
-    return path.replace("\\", "/")
+    return files.from_utf8(path.replace("\\", "/"))

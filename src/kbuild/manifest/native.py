@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from kbuild.cuda import targets
 from kbuild.errors import did_you_mean
 from kbuild.manifest.document import Document
-from kbuild.manifest.model import Bound, Entry, Flags, Manifest, Source, portable
+from kbuild.manifest.globs import Globber
+from kbuild.manifest.model import Bound, Entry, Flags, Manifest, Source, as_path
 from kbuild.manifest.spans import Pointer
 from kbuild.manifest.validate import validate
 
 
+def _arches(kernel: Mapping[str, Any]) -> list[str]:
+    return [arch for spelled in kernel["targets"] for arch in targets.expand(spelled)]
+
+
+def _depends(table: Mapping[str, Any], at: Pointer) -> list[tuple[str, Pointer]]:
+    return [(name, (*at, "depends", n)) for n, name in enumerate(table.get("depends", ()))]
+
+
 def _bounds(document: Document, kernel: Mapping[str, Any], at: Pointer, key: str) -> dict[str, Bound]:
     """The value of `min_cuda` or `max_cuda` for each target that has one."""
-    arches = [targets.normalise(arch) for arch in kernel["targets"]]
+    arches = _arches(kernel)
     value = kernel.get(key, {})
     if not isinstance(value, dict):
         return dict.fromkeys(arches, Bound.of(value, (*at, key)))
@@ -30,28 +40,32 @@ def read(document: Document) -> Manifest:
     validate(document, "kbuild-1")
     data = document.data
     flags = Flags().plus(data.get("flags", ()), data.get("flags_if", ()))
-    entries = []
+    entries, globber = [], Globber(os.path.dirname(document.path))
     for index, kernel in enumerate(data["kernels"]):
         at: Pointer = ("kernels", index)
         floors, ceilings = (_bounds(document, kernel, at, key) for key in ("min_cuda", "max_cuda"))
-        sources = (Source(portable(path), (*at, "sources", n)) for n, path in enumerate(kernel["sources"]))
+        sources: dict[str, Source] = {}
+        for n, pattern in enumerate(kernel["sources"]):
+            for path in globber.expand(as_path(pattern)):
+                sources.setdefault(path, Source(path, (*at, "sources", n)))
         include_dirs = (*data.get("include_dirs", ()), *kernel.get("include_dirs", ()))
         shared = Entry(
             manifest=document.path,
             name="",
             arch="",
-            sources=tuple(sources),
+            sources=tuple(sources.values()),
             flags=flags.plus(kernel.get("flags", ()), kernel.get("flags_if", ())),
-            include_dirs=tuple(map(portable, include_dirs)),
+            include_dirs=tuple(map(as_path, include_dirs)),
             min_cuda=None,
             at=at,
             link_flags=tuple(data.get("link_flags", ("-lcudart",))),
+            depends=(*_depends(data, ()), *_depends(kernel, at)),
             ignore=tuple(kernel.get("ignore", ())),
         )
-        for arch in map(targets.normalise, kernel["targets"]):
+        for arch in _arches(kernel):
             if arch not in floors:
                 raise document.error((*at, "min_cuda"), f"min_cuda has no value for {arch}; add one")
             name = f"{kernel['name']}_{arch}"
             entry = shared._replace(name=name, arch=arch, library=f"aot/{name}.so")
             entries.append(entry._replace(min_cuda=floors[arch], max_cuda=ceilings.get(arch)))
-    return Manifest(document, tuple(entries))
+    return Manifest(document, tuple(entries), searched=tuple(globber.searched))

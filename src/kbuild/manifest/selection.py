@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from kbuild.cuda import targets
 from kbuild.errors import SelectionError, did_you_mean, near_misses
+from kbuild.manifest.globs import is_glob
 from kbuild.system import files
 
-MANIFEST_NAMES = ("build.json", "build.test.json", "kbuild.toml")
+MANIFEST_NAMES = ("build.json", "build.test.json", "kbuild.toml", "build.toml")
 _NEVER_SEARCHED = {"node_modules", "__pycache__", "site-packages"}
 
 
@@ -65,7 +66,7 @@ def _split(text: str) -> tuple[str, str]:
 
 
 def is_manifest_name(path: str) -> bool:
-    return path.endswith((".json", ".toml"))
+    return path.lower().endswith((".json", ".toml"))
 
 
 def resolve(arguments: Sequence[str], roots: Sequence[str], exclude: Sequence[str]) -> list[Selector]:
@@ -113,7 +114,7 @@ def unused_file(selector: Selector) -> SelectionError:
 
 def valid_arches(typed: Iterable[str]) -> list[str]:
     """From `--arch` values, each of which may list several."""
-    arches = [targets.normalise(name) for value in typed for name in value.split(",")]
+    arches = [name for value in typed for name in targets.expand(value)]
     for arch in arches:
         if not (parsed := targets.parse(arch)) or str(parsed) != arch:
             raise SelectionError(f"{arch!r} is not a target{did_you_mean(arch, targets.known())}")
@@ -123,10 +124,6 @@ def valid_arches(typed: Iterable[str]) -> list[str]:
 def no_such_arch(wanted: Sequence[str], present: Iterable[str]) -> SelectionError:
     others = ", ".join(sorted(present, key=lambda arch: (len(arch), arch))) or "none"
     return SelectionError(f"no selected entry is for {' or '.join(wanted)}; their targets are {others}")
-
-
-def is_glob(pattern: str) -> bool:
-    return any(character in pattern for character in "*?[")
 
 
 def match_names(selector: Selector, arch_of: dict[str, str]) -> set[str]:

@@ -5,7 +5,6 @@ A success is inferred only between two releases that built, and a failure only w
 
 from __future__ import annotations
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,8 +17,8 @@ from kbuild.proof import settle
 from kbuild.proof.case import Case
 from kbuild.proof.trials import Verdict
 from kbuild.rules.declaration import main_cause
-from kbuild.sources.privacy import Boundary, project_of
 from kbuild.system import files
+from kbuild.system.privacy import Boundary
 
 _FOLDERS = re.compile(r"""(?<![\w./])/(?:[^\s/"'():]+/)+""")
 
@@ -97,7 +96,7 @@ class Inference:
     def _boundaries(self, pool: ReleaseSet) -> ReleaseSet:
         """Both sides of each step between the releases that are certain to fail and the others."""
         hopeful = pool - self._explained
-        found = _ends(hopeful or pool)
+        found = _ends(hopeful or pool) | releases.set_of([*pool][-1:])
         for first, last in self._explained.runs():
             inside = pool & releases.between(first, last)
             if below := hopeful.before(first):
@@ -137,9 +136,9 @@ class Inference:
 
     def _relative(self, location: Location | None) -> Location | None:
         entry = self._case.entry
-        if location is None or not Boundary(project_of(entry.manifest)).holds(location.path):
+        if location is None or not Boundary.around(entry.manifest).holds(location.path):
             return None
-        return location._replace(path=files.relative(location.path, entry.root).replace(os.sep, "/"))
+        return location._replace(path=files.portable(files.relative(location.path, entry.root)))
 
     def _faults(self, inferred: ReleaseSet) -> Iterator[Fault]:
         groups: dict[object, list[Release]] = defaultdict(list)

@@ -84,7 +84,7 @@ def _write(folder: str, renewed: Mapping[Key, Recorded]) -> bool:
         with contextlib.suppress(OSError):
             if files.read_file(path).replace(b"\r\n", b"\n") == content:
                 return False
-        files.write_atomically(path, content)
+        files.rewrite(path, content)
     return True
 
 
@@ -112,8 +112,7 @@ class Locking:
         # The digests are the ones that the compiles were checked against only if nothing has moved since.
         if not recorded.tried or self._scanner.reader.has_changed(fingerprint.paths):
             return None
-        versions = {name: version for name in fingerprint.dependencies if (version := self.locks.version_of(name))}
-        return recorded._replace(inputs=fingerprint.digest, also=also, versions=versions)
+        return recorded._replace(inputs=fingerprint.digest, also=also, versions=fingerprint.versions)
 
     def _prove(self, seeds: Mapping[Entry, dict[Release, Trial]], claimed: Mapping[Entry, ReleaseSet]) -> None:
         """`seeds` are trials that need no repeating, and `claimed` releases that must be tried."""

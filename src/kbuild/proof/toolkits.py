@@ -35,6 +35,9 @@ class Toolkits:
         # For each release, the first toolkit with a working nvcc, or else the first at all.
         self.found: dict[Release, Toolkit] = {}
         for toolkit in [discover.given_nvcc(nvcc)] if nvcc else discover.discover():
+            if toolkit.mismatch:
+                options.warn(f"{toolkit.mismatch}; this one proves nothing of either release")
+                continue
             earlier = self.found.get(toolkit.release)
             if earlier is None or (_has_nvcc(toolkit) and not _has_nvcc(earlier)):
                 self.found[toolkit.release] = toolkit

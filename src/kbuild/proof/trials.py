@@ -13,9 +13,8 @@ from kbuild.build.job import Emit, Refusal, Step
 from kbuild.build.plan.planner import lacks_target
 from kbuild.build.results import Made, Product
 from kbuild.cuda import catalog, headers
-from kbuild.external.known import DEPENDENCIES
 from kbuild.manifest.model import Entry, Source
-from kbuild.sources.privacy import Boundary, project_of
+from kbuild.system.privacy import Boundary
 from kbuild.toolchain import libraries
 from kbuild.toolchain.engines import Engine
 from kbuild.words import Word
@@ -66,7 +65,7 @@ class _Attempt(NamedTuple):
 
 
 def _blamed(failure: logs.Failure, entry: Entry, builder: Builder) -> Location | None:
-    boundary = Boundary(project_of(entry.manifest))
+    boundary = Boundary.around(entry.manifest)
     for name, number, column in failure.places:
         path = entry.locate(name)
         if boundary.holds(path) and (source := builder.inputs.reader.text_of(path)):
@@ -101,12 +100,10 @@ class Prover:
             left_out.append("its host-only sources were left out, as --device-only asks")
             return None
         job = planner.job(Emit.PROOF, entry, source, extra)
-        for dependency in (DEPENDENCIES[name] for name in job.dependencies):
-            if not dependency.include_dirs():
-                if not is_host_only:
-                    raise Refusal(dependency.how_to_get)
-                left_out.append(f"{source.path} was left out: {dependency.how_to_get}")
-                return None
+        absent = next((one for one in job.dependencies if not one.include_dirs), None)
+        if absent and is_host_only:
+            left_out.append(f"{source.path} was left out: {absent.how_to_get}")
+            return None
         return Step(job)
 
     def _attempt(self, entry: Entry, extra: tuple[str, ...]) -> _Attempt:
@@ -161,6 +158,7 @@ class Prover:
     def try_all(self, entries: Mapping[int, Entry], *, any_host: bool = False) -> dict[int, Trial]:
         """`any_host` lifts nvcc's own limit on the host compiler's version, which is cautious."""
         trials, attempts, release = {}, {}, self._builder.release
+        self._builder.warn_of_dialects(entries.values())
         for index, entry in entries.items():
             try:
                 if not self._has_nvcc and lacks_target(entry, release):

@@ -11,6 +11,7 @@ from kbuild.checker.assess import Assessment
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.lock.freshness import Freshness
+from kbuild.manifest.model import Entry
 from kbuild.report import text
 from kbuild.report.style import Style
 from kbuild.rules.catalog import Severity
@@ -84,7 +85,7 @@ def _shared(found: Iterable[tuple[Requirement, str]]) -> dict[Requirement, list[
     return arches
 
 
-def _requirement(requirement: Requirement, on: str, manifest: str, style: Style) -> Iterator[str]:
+def _requirement(requirement: Requirement, on: str, entry: Entry, style: Style) -> Iterator[str]:
     if not requirement.fails_on:
         lead, role = f"met{on}: ", "good"
     elif requirement.doubt:
@@ -94,7 +95,14 @@ def _requirement(requirement: Requirement, on: str, manifest: str, style: Style)
     reason = f"{requirement}; {requirement.doubt}" if requirement.doubt else str(requirement)
     yield from style.wrap(lead, reason, role, indent=2)
     if requirement.location:
-        yield from text.snippet(requirement.location, manifest, style, role, text.reached(requirement.chain))
+        yield from text.snippet(
+            requirement.location,
+            entry.manifest,
+            style,
+            role,
+            text.reached(requirement.chain),
+            quotable=entry.quotable_dirs,
+        )
 
 
 def _reasons(assessments: Sequence[Assessment], style: Style) -> Iterator[str]:
@@ -110,7 +118,7 @@ def _reasons(assessments: Sequence[Assessment], style: Style) -> Iterator[str]:
     for requirement in (*binding, *reversed(met)):
         arches = list(dict.fromkeys(found[requirement]))
         on = "" if len(arches) == len(assessments) else f" on {', '.join(arches)}"
-        yield from _requirement(requirement, on, assessments[0].entry.manifest, style)
+        yield from _requirement(requirement, on, assessments[0].entry, style)
 
 
 def _without_its_cause(diagnostic: Diagnostic) -> Diagnostic:

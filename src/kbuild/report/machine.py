@@ -1,4 +1,4 @@
-"""The formats that programs read: JSON, one line per finding, and GitHub's workflow commands."""
+"""The formats that programs read: JSON, and one line for each finding."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from kbuild.checker.results import Report
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.manifest.model import COMMAND_LINE
 from kbuild.report.style import safe
-from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic
 from kbuild.system import files
 
@@ -76,21 +75,3 @@ def fields(report: Report) -> dict[str, Any]:
 def concise(report: Report) -> str:
     template = "{path}:{line}:{column}: {severity}[{code}]: {message}"
     return "\n".join(safe(template.format_map(diagnostic_fields(found))) for found in report.diagnostics)
-
-
-def _escaped(text: str, *, in_property: bool = False) -> str:
-    text = safe(text).replace("%", "%25")
-    return text.replace(":", "%3A").replace(",", "%2C") if in_property else text
-
-
-def github(report: Report) -> str:
-    lines = []
-    for diagnostic in report.diagnostics:
-        found = diagnostic_fields(diagnostic)
-        level = "notice" if diagnostic.severity is Severity.NOTE else diagnostic.severity
-        place = f"file={_escaped(found['path'], in_property=True)},line={found['line']},col={found['column']}"
-        message = _escaped(diagnostic.message)
-        if diagnostic.fix:
-            message += f"%0Afix: {_escaped(diagnostic.fix)}"
-        lines.append(f"::{level} {place},title=kbuild {diagnostic.code}::{message}")
-    return "\n".join(lines)

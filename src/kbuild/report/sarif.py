@@ -5,10 +5,13 @@ from __future__ import annotations
 import json
 import os
 import urllib.parse
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from kbuild.analysis.findings import Location
 from kbuild.checker.results import Report
+from kbuild.report.github import from_the_top
 from kbuild.rules.catalog import RULES, Severity
 from kbuild.rules.diagnostic import Diagnostic
 from kbuild.system import files
@@ -16,15 +19,20 @@ from kbuild.version import VERSION
 
 
 def _location(location: Location) -> dict[str, Any]:
-    path = files.shown(location.path)
-    uri = ("file://" if os.path.isabs(path) else "") + urllib.parse.quote(os.fsencode(path))
-    region = {"startLine": location.line, "startColumn": location.column}
-    return {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": region}}
+    path = from_the_top(location.path)
+    artifact = {"uri": urllib.parse.quote(os.fsencode(path)), "uriBaseId": "%SRCROOT%"}
+    if os.path.isabs(path):
+        artifact = {"uri": Path(location.path).as_uri()}
+    line, column = location.line, location.column
+    region = {"startLine": line, "startColumn": column, "endLine": line, "endColumn": column + max(location.length, 1)}
+    return {"physicalLocation": {"artifactLocation": artifact, "region": region}}
 
 
-def _result(diagnostic: Diagnostic) -> dict[str, Any]:
+def _result(diagnostic: Diagnostic, repeats: Counter[str]) -> dict[str, Any]:
     text = f"{diagnostic.message}. Fix: {diagnostic.fix}" if diagnostic.fix else diagnostic.message
-    identity = json.dumps([files.shown(diagnostic.manifest), diagnostic.entry, diagnostic.code, diagnostic.cause])
+    identity = json.dumps([from_the_top(diagnostic.manifest), diagnostic.entry, diagnostic.code, diagnostic.cause])
+    fingerprint = files.digest(identity.encode())
+    repeats[fingerprint] += 1
     result = {
         "ruleId": diagnostic.code,
         "ruleIndex": list(RULES).index(diagnostic.code),
@@ -32,10 +40,16 @@ def _result(diagnostic: Diagnostic) -> dict[str, Any]:
         # Brackets would start a link, and braces a placeholder.
         "message": {"text": text.replace("[", "\\[").replace("]", "\\]").replace("{", "{{").replace("}", "}}")},
         "locations": [_location(diagnostic.location or Location(diagnostic.manifest, 1, 1))],
-        "partialFingerprints": {"kbuild/v1": files.digest(identity.encode())},
+        # Code scanning reads only the second.
+        "partialFingerprints": {
+            "kbuild/v1": fingerprint,
+            "primaryLocationLineHash": f"{fingerprint[:16]}:{repeats[fingerprint]}",
+        },
     }
     if diagnostic.declared_at and diagnostic.declared_at != diagnostic.location:
-        result["relatedLocations"] = [{**_location(diagnostic.declared_at), "message": {"text": "declared here"}}]
+        result["relatedLocations"] = [
+            {"id": 1, **_location(diagnostic.declared_at), "message": {"text": "declared here"}}
+        ]
     return result
 
 
@@ -45,14 +59,16 @@ def render(report: Report) -> str:
             "id": code,
             "shortDescription": {"text": rule.summary},
             "fullDescription": {"text": rule.details},
+            "help": {"text": f"{rule.summary} {rule.details}"},
             "defaultConfiguration": {"level": Severity.NOTE if rule.severity is Severity.OFF else rule.severity},
         }
         for code, rule in RULES.items()
     ]
+    repeats: Counter[str] = Counter()
     run = {
         "tool": {"driver": {"name": "kbuild", "version": VERSION, "rules": rules}},
         "columnKind": "unicodeCodePoints",
-        "results": list(map(_result, report.diagnostics)),
+        "results": [_result(diagnostic, repeats) for diagnostic in report.diagnostics],
     }
     log = {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
     return json.dumps(log, indent=1).replace("##[", "#\\u0023[")

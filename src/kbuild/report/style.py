@@ -29,7 +29,7 @@ class Style(NamedTuple):
 
     @classmethod
     def of_stdout(cls) -> Style:
-        terminal = sys.stdout.isatty()
+        terminal = sys.stdout is not None and sys.stdout.isatty()
         wanted = bool(os.environ.get("FORCE_COLOR")) or (terminal and os.environ.get("TERM") != "dumb")
         columns = os.environ.get("COLUMNS", "")
         width = int(columns) if columns.isdigit() else os.get_terminal_size(1).columns if terminal else 0

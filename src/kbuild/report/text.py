@@ -12,8 +12,8 @@ from kbuild.manifest.model import COMMAND_LINE
 from kbuild.report.style import Style, plural, safe
 from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic
-from kbuild.sources.privacy import Boundary, project_of
 from kbuild.system import files
+from kbuild.system.privacy import Boundary, read_own
 
 _ORDER = (Severity.ERROR, Severity.WARNING, Severity.NOTE)
 _OTHERS_SHOWN = 3
@@ -31,11 +31,11 @@ def selector(diagnostic: Diagnostic) -> str:
     return files.shown(diagnostic.manifest) + (f"#{diagnostic.entry}" if diagnostic.entry else "")
 
 
-def _line_at(location: Location, project: str) -> str | None:
-    if not location.length or not Boundary(project).holds(location.path):
+def _line_at(location: Location, boundary: Boundary) -> str | None:
+    if not location.length:
         return None
     try:
-        content = files.read_file(location.path)
+        content = read_own(location.path, boundary)
     except OSError:
         return None
     codec = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
@@ -56,10 +56,18 @@ def _around(before: str, rest: str, length: int, room: int) -> tuple[str, str]:
     return before, rest
 
 
-def snippet(location: Location, manifest: str, style: Style, role: str, after: str = "", label: str = "") -> list[str]:
+def snippet(
+    location: Location,
+    manifest: str,
+    style: Style,
+    role: str,
+    after: str = "",
+    label: str = "",
+    quotable: Sequence[str] = (),
+) -> list[str]:
     """The place, its line with the span underlined, and a label."""
     lines = style.wrap("  --> ", where(location) + after, "frame")
-    source = _line_at(location, project_of(manifest))
+    source = _line_at(location, Boundary.around(manifest, quotable))
     if source is None:
         return lines + (style.wrap("   = ", label, "frame") if label else [])
     gutter = max(len(str(location.line)), 3)
@@ -87,7 +95,9 @@ def one(diagnostic: Diagnostic, style: Style) -> list[str]:
     if diagnostic.declared_at and diagnostic.declared_at != diagnostic.location:
         lines += snippet(diagnostic.declared_at, diagnostic.manifest, style, role)
     if diagnostic.location:
-        lines += snippet(diagnostic.location, diagnostic.manifest, style, role, reached(diagnostic.chain), label)
+        lines += snippet(
+            diagnostic.location, diagnostic.manifest, style, role, reached(diagnostic.chain), label, diagnostic.quotable
+        )
     elif label:
         lines += style.wrap("   = ", label, "frame")
     return lines + (style.wrap("   = fix: ", diagnostic.fix, "frame") if diagnostic.fix else [])
@@ -112,13 +122,18 @@ def _others(group: Sequence[Diagnostic], style: Style, everything: bool) -> Iter
     yield from style.wrap("   = the same in ", f"{text} (--verbose lists them)", "frame")
 
 
-def diagnostics(found: Sequence[Diagnostic], style: Style, everything: bool = False) -> Iterator[str]:
+def grouped(found: Sequence[Diagnostic]) -> list[list[Diagnostic]]:
+    """By cause: the gravest first, and then the commonest."""
     groups = defaultdict(list)
     for diagnostic in found:
         groups[_ORDER.index(diagnostic.severity), diagnostic.code, diagnostic.cause or diagnostic.fix].append(
             diagnostic
         )
-    for _, (first, *others) in sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1]))):
+    return [group for _, group in sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1])))]
+
+
+def diagnostics(found: Sequence[Diagnostic], style: Style, everything: bool = False) -> Iterator[str]:
+    for first, *others in grouped(found):
         yield from one(first, style)
         yield from _others(others, style, everything)
         yield ""

@@ -150,6 +150,21 @@ RULES = {
         "The gencode flags do not build the entry's arch.",
         "The library would be named for one GPU and built for another.",
     ),
+    "loader-rejects": Rule(
+        Severity.WARNING,
+        "kbuild can read this cake-build/1 manifest, and the package's own loader cannot.",
+        "It takes only plain JSON without a byte-order mark, targets in lower case, and a digest for each source.",
+    ),
+    "unlisted-source": Rule(
+        Severity.NOTE,
+        "A .cu file lies among a manifest's sources, and no entry lists or includes it.",
+        "Nothing checks it. `kbuild init --update` adds it, and `exclude` in the configuration passes over it.",
+    ),
+    "unknown-dependency": Rule(
+        Severity.ERROR,
+        "A name in depends is neither built in nor mapped to folders.",
+        "torch, python, pybind11, tvm-ffi and cutlass are built in. Others go under [tool.kbuild.dependencies].",
+    ),
     "unknown-target": Rule(
         Severity.ERROR,
         "No known release has this target.",

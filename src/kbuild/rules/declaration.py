@@ -39,7 +39,9 @@ class _Judge:
         found = Diagnostic.of(code, f"{entry.name} {headline}", entry.manifest, entry.name, None, fix=fix)
         if cause:
             why = f"{cause}; {cause.doubt}" if cause.doubt else str(cause)
-            found = found._replace(cause=why, location=cause.location, chain=cause.chain, kind=cause.kind)
+            found = found._replace(
+                cause=why, location=cause.location, chain=cause.chain, kind=cause.kind, quotable=entry.quotable_dirs
+            )
         return Judgement(found, cause)
 
     def _nowhere(self) -> Judgement:
@@ -64,7 +66,8 @@ class _Judge:
             yield self._say("floor-too-high", f"declares CUDA {self._entry.floor} but builds from {oldest}", None, "")
 
     def _ceiling(self, failing: ReleaseSet) -> Judgement:
-        entry, last, cause = self._entry, self._builds_on.newest, main_cause(self._certain, failing)
+        entry, last = self._entry, self._builds_on.newest
+        cause = main_cause([one for one in self._certain if failing.oldest in one.fails_on], failing)
         fix = f'port the code, or set max_cuda to "{last}"' if entry.at[:1] == ("kernels",) else "port the code"
         found = self._say("ceiling-in-range", f"does not build after CUDA {last}", cause, fix)
         if cause.kind is Cause.TARGET and not entry.ceiling:

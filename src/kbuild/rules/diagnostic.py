@@ -24,6 +24,7 @@ class Diagnostic(NamedTuple):
     chain: tuple[str, ...] = ()
     needs: Release | None = None  # the min_cuda that fixes it
     kind: Cause | None = None
+    quotable: tuple[str, ...] = ()  # folders outside the project whose lines may be shown
 
     @property
     def message(self) -> str:
@@ -45,9 +46,9 @@ class Diagnostic(NamedTuple):
 
     @classmethod
     def from_json(cls, value: Any) -> Diagnostic:
-        code, severity, headline, manifest, entry, place, cause, fix, declared, chain, needs, kind = value
+        code, severity, headline, manifest, entry, place, cause, fix, declared, chain, needs, kind, quotable = value
         place, declared = place and Location(*place), declared and Location(*declared)
-        details = (declared, tuple(chain), needs and Release(*needs), kind and Cause(kind))
+        details = (declared, tuple(chain), needs and Release(*needs), kind and Cause(kind), tuple(quotable))
         return cls(code, Severity(severity), headline, manifest, entry, place, cause, fix, *details)
 
 

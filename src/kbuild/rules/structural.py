@@ -6,11 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from kbuild.cuda import commandline, releases, targets
 from kbuild.errors import near_misses
-from kbuild.manifest.model import Bound, Entry, Manifest
+from kbuild.external import known
+from kbuild.manifest.globs import is_glob
+from kbuild.manifest.model import Bound, Entry, Format, Manifest
 from kbuild.manifest.spans import Pointer, Span
 from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic, location_of
 from kbuild.sources.reader import Reader
+from kbuild.sources.text import SourceFile
+from kbuild.system import files
 
 
 def _finding(
@@ -25,14 +29,14 @@ def is_release(bound: Bound | None) -> bool:
 
 
 def _of_bound(manifest: Manifest, entry: Entry | None, bound: Bound) -> Iterator[Diagnostic]:
-    release, known = bound.release, releases.known()
+    release, measured = bound.release, releases.known()
     if release is None or not releases.exists(release):
         fix = 'write a release such as "12.9"'
         if release:
-            before = max(other for other in known if other < release)
+            before = max(other for other in measured if other < release)
             fix = f"{before} is followed by {releases.nearest_known(release)}; write the one that you mean, in quotes"
         yield _finding(manifest, "unknown-release", entry, bound.at, f"{bound.text!r} is not a CUDA release", fix)
-    elif not known[0] <= release <= known[-1]:
+    elif not measured[0] <= release <= measured[-1]:
         message = f"CUDA {release} is outside the tables, and is treated as {releases.nearest_known(release)}"
         yield _finding(manifest, "release-beyond-tables", entry, bound.at, message, "")
 
@@ -52,15 +56,58 @@ def _of_target(manifest: Manifest, entry: Entry) -> Iterator[Diagnostic]:
             yield _finding(manifest, "gencode-mismatch", entry, at, message, f"write {targets.gencode(entry.arch)}")
 
 
+def _differs_in_line_endings(source: SourceFile | None, digest: str) -> bool:
+    return source is not None and files.digest(source.text.replace("\r\n", "\n").encode("latin-1")) == digest.lower()
+
+
+def _of_dependencies(manifest: Manifest, entries: Sequence[Entry]) -> Iterator[Diagnostic]:
+    unknown = {
+        at: name
+        for entry in entries
+        for name, at in entry.depends
+        if all(one.name != name for one in entry.dependencies)
+    }
+    for at, name in unknown.items():
+        fix = f"map it to its folders under [tool.kbuild.dependencies], or write one of {', '.join(known.NAMES)}"
+        yield _finding(manifest, "unknown-dependency", None, at, f"there is no dependency {name!r}", fix)
+
+
+def _for_the_loader(manifest: Manifest, entries: Sequence[Entry]) -> Iterator[Diagnostic]:
+    """kbuild reads more than a cake package's own loader does."""
+    document, code = manifest.document, "loader-rejects"
+    if irregularity := document.irregularity:
+        yield _finding(
+            manifest, code, None, Span(0, 0), f"its loader cannot read {irregularity}", "save it as plain JSON in UTF-8"
+        )
+    for entry in entries:
+        if (written := document.data["libraries"][entry.at[1]]["arch"]) != entry.arch:
+            message = f"its loader takes {written!r} for another target than {entry.arch}"
+            yield _finding(manifest, code, entry, (*entry.at, "arch"), message, f'write "{entry.arch}"')
+        for source in entry.sources:
+            if source.sha256 is None:
+                message = f"its loader compiles no source without a digest, and {source.path} has none"
+                yield _finding(manifest, code, entry, source.at, message, "export the package again")
+
+
 def _of_sources(manifest: Manifest, entry: Entry, reader: Reader) -> Iterator[Diagnostic]:
     for source in entry.sources:
         seen = reader.look(entry.locate(source.path))
         if seen.is_absent:
             fix = "restore it, or correct the path, which is relative to the manifest"
-            yield _finding(manifest, "missing-source", entry, source.at, f"{source.path} does not exist", fix)
+            yield _finding(
+                manifest,
+                "missing-source",
+                entry,
+                source.at,
+                f"{source.path} matches no file" if is_glob(source.path) else f"{source.path} does not exist",
+                fix,
+            )
         elif seen.digest and source.sha256 is not None and source.sha256.lower() != seen.digest:
             message = f"{source.path} has changed since its digest was recorded"
             fix = "export the package again, or run `kbuild check --fix --update-digests`"
+            if _differs_in_line_endings(reader.text_of(entry.locate(source.path)), source.sha256):
+                message = f"{source.path} does not match its digest only because it has CRLF line endings"
+                fix = "add `* -text` to a .gitattributes beside the manifest, and check the package out again"
             yield _finding(manifest, "digest-mismatch", entry, source.sha256_at, message, fix)
 
 
@@ -87,6 +134,9 @@ def findings(manifest: Manifest, entries: Sequence[Entry], reader: Reader) -> It
             message = f"{entry.name} is the name of an earlier entry too"
             yield _finding(manifest, "duplicate-name", entry, (*entry.at, "name"), message, "rename or remove one")
         names.add(entry.name)
+    yield from _of_dependencies(manifest, entries)
+    if manifest.format is Format.CAKE:
+        yield from _for_the_loader(manifest, entries)
     if manifest.toolkit_min:
         yield from _of_toolkit_min(manifest, manifest.toolkit_min)
     paths = dict.fromkeys(entry.locate(source.path) for entry in manifest.entries for source in entry.sources)

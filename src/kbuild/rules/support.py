@@ -33,6 +33,9 @@ def of_target(arch: str) -> Requirement:
 
 def _of_option(option: Option, tool: str, live_on: ReleaseSet, arch: str) -> Requirement:
     subject = f"the flag {option}" if tool == "nvcc" else f"the {tool} flag {option}"
+    if option.name == "--options-file":
+        doubt = "it is missing, outside the project, or names too many others"
+        return Requirement(Cause.FLAG, subject, "names a file that was not read", live_on, doubt)
     if option.known:
         rejected, inferred = flags.rejection(option, tool)
         reason = wording.availability(releases.everything() - rejected, targets.available(arch))
@@ -46,8 +49,7 @@ def _of_option(option: Option, tool: str, live_on: ReleaseSet, arch: str) -> Req
 @functools.lru_cache(maxsize=4096)
 def of_flags(words: tuple[str, ...], live_on: ReleaseSet, arch: str) -> tuple[Requirement, ...]:
     line = commandline.parse(words)
-    forwards = line.has("--forward-unknown-to-host-compiler", "--forward-unknown-opts")
-    own = (_of_option(option, "nvcc", live_on, arch) for option in line if option.known or not forwards)
+    own = (_of_option(option, "nvcc", live_on, arch) for option in line if not line.forwards(option))
     passed_on = (_of_option(option, "ptxas", live_on, arch) for option in line.of_ptxas)
     return tuple(requirement for requirement in (*own, *passed_on) if requirement.fails_on)
 

@@ -1,1 +1,1 @@
-"""The one reader of sources, what each may include, and whose text may be quoted."""
+"""The one reader of sources, and what each may include."""

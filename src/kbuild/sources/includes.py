@@ -5,13 +5,13 @@ Too many is harmless to its users, which is what makes it both simple and safe.
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from kbuild.sources.reader import Reader
+from kbuild.system.files import joined
 
 _INCLUDE = re.compile(
     r'include(?:_next)?\b[ \t(]*(?:/\*.*?\*/|\\\r?\n|[ \t])*(?:"([^"\n]*)"|<([^>\n]*)>|[A-Za-z_])', re.ASCII
@@ -28,11 +28,6 @@ class Closure(NamedTuple):
     outside: tuple[str, ...]  # the names that no folder has
     computed: bool  # does some `#include` name a macro, or is the source itself missing?
     tried: frozenset[str] = frozenset()  # every path that was looked at
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def joined(folder: str, name: str) -> str:
-    return os.path.normpath(os.path.join(folder, name))
 
 
 def _scanned(text: str) -> _Scan:

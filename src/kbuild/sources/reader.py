@@ -13,6 +13,7 @@ from kbuild.errors import SourceError
 from kbuild.sources.text import SourceFile
 from kbuild.system import files
 from kbuild.system.files import State
+from kbuild.system.privacy import Boundary
 
 _KEPT_BYTES = 48 << 20
 
@@ -108,9 +109,9 @@ class Reader:
             raise SourceError(f"{files.shown(path)}: {problem}")
         return source
 
-    def decoded(self, path: str) -> str | None:
-        """The text of a file of options, which may name other files."""
-        source = self.text_of(path)
+    def options(self, path: str, boundary: Boundary | None) -> str | None:
+        """The text of a file of options. Its words end up in messages, so one outside the boundary is not read."""
+        source = self.text_of(path) if boundary is None or boundary.holds(path) else None
         return os.fsdecode(source.text.encode("latin-1")) if source else None
 
     def has_changed(self, paths: Iterable[str]) -> bool:

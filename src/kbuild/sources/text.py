@@ -5,6 +5,7 @@ Text is decoded as Latin-1 and only ever overwritten in place, so an offset is a
 
 from __future__ import annotations
 
+import bisect
 import functools
 import re
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
 # The look-behind keeps digit separators (1'000'000) from opening a character literal.
 CHARACTER = r"'(?<![0-9A-Fa-f]')(?:[^'\\\n]|\\.){1,10}'"
 
+_NEWLINE = re.compile("\n")
 _SPLICE = re.compile(r"\\[ \t]*\r?\n")
 _SPLICED_LINES = re.compile(r"(?:\\[ \t]*\r?\n(?:[^\\\n]+|\\(?![ \t]*\r?\n))*)+")
 _LITERAL_OR_COMMENT = re.compile(rf"{STRING}|{CHARACTER}|/[/*]")
@@ -34,10 +36,6 @@ class Directive(NamedTuple):
     end: int
     keyword: str
     rest: str
-
-
-def byte_words(text: str) -> list[bytes]:
-    return text.encode("latin-1", "replace").translate(_NOT_A_WORD).split()
 
 
 def words(text: str) -> set[str]:
@@ -141,7 +139,13 @@ class SourceFile:
     def _error(self, directive: Directive, message: str) -> SourceError:
         return SourceError(f"{files.shown(self.path)}:{self.line_and_column(directive.start)[0]}: {message}")
 
+    @functools.cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *(match.end() for match in _NEWLINE.finditer(self.text))]
+
     def line_and_column(self, offset: int) -> tuple[int, int]:
-        start = self.text.rfind("\n", 0, offset) + 1
-        before = self.text[start:offset].encode("latin-1").decode("utf-8-sig", "replace")
-        return self.text.count("\n", 0, start) + 1, len(before) + 1
+        line = bisect.bisect_right(self._line_starts, offset)
+        start = self._line_starts[line - 1]
+        if self.text.isascii():
+            return line, offset - start + 1
+        return line, len(self.text[start:offset].encode("latin-1").decode("utf-8-sig", "replace")) + 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import hashlib
 import os
 import stat
@@ -32,7 +33,7 @@ def read_file(path: str | Path, limit: int | None = MAX_FILE_BYTES) -> bytes:
         os.close(descriptor)
 
 
-def write_atomically(path: str | Path, data: bytes, *, sync: bool = True) -> None:
+def write_atomically(path: str | Path, data: bytes, *, sync: bool = True, owner: tuple[int, int] | None = None) -> None:
     """Replace `path` in one step, keeping its permissions."""
     folder, name = os.path.split(path)
     temporary = os.path.join(folder, f".{name[:100]}.{os.urandom(6).hex()}.tmp")
@@ -42,6 +43,8 @@ def write_atomically(path: str | Path, data: bytes, *, sync: bool = True) -> Non
             if sync:
                 stream.flush()
                 os.fsync(stream.fileno())
+        if owner and hasattr(os, "chown"):
+            os.chown(temporary, *owner)
         with contextlib.suppress(FileNotFoundError):
             os.chmod(temporary, stat.S_IMODE(os.stat(path).st_mode))
         os.replace(temporary, path)
@@ -49,6 +52,35 @@ def write_atomically(path: str | Path, data: bytes, *, sync: bool = True) -> Non
         with contextlib.suppress(OSError):
             os.unlink(temporary)
         raise
+
+
+def rewrite(path: str, data: bytes) -> None:
+    """Change a file of the user's, and nothing else about it: its links, its owner, its being read-only."""
+    path = os.path.realpath(path)
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        write_atomically(path, data)
+        return
+    if not status.st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH) or not os.access(path, os.W_OK):
+        raise OSError(errno.EACCES, "it is read-only", path)
+    if status.st_nlink == 1:
+        with contextlib.suppress(PermissionError):
+            write_atomically(path, data, owner=(status.st_uid, status.st_gid))
+            return
+    # A new file would not be the same file. The tail goes first, so that a full disk leaves the old text whole.
+    with open(path, "r+b", buffering=0) as stream:
+        try:
+            stream.seek(status.st_size)
+            if stream.write(data[status.st_size :]) < len(data) - status.st_size:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path)
+        except OSError:
+            stream.truncate(status.st_size)
+            raise
+        stream.seek(0)
+        stream.write(data[: status.st_size])
+        stream.truncate(len(data))
+        os.fsync(stream.fileno())
 
 
 class State(NamedTuple):
@@ -83,12 +115,39 @@ def stamp(path: str | Path) -> str | None:
 
 def shown(path: str | Path) -> str:
     """A path as the user would type it from the working directory."""
-    absolute, here = os.path.abspath(path), os.getcwd()
+    absolute, here = joined(os.getcwd(), os.fspath(path)), os.getcwd()
     if absolute.startswith(here + os.sep):
         return absolute[len(here) + 1 :]
-    if os.path.dirname(common := os.path.commonpath([absolute, here])) == common:
-        return absolute
-    return os.path.relpath(absolute)
+    try:
+        common = os.path.commonpath([absolute, here])
+    except ValueError:
+        return absolute  # it is on another drive
+    return absolute if os.path.dirname(common) == common else os.path.relpath(absolute)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _folded(folder: str, name: str) -> str:
+    return os.path.normpath(os.path.join(folder, name))
+
+
+def joined(folder: str, name: str) -> str:
+    """Normalised, unless that would name another file: `link/..` is not the folder that holds the link."""
+    if ".." in name or ".." in folder:
+        path = os.path.join(folder, name)
+        climb = path[: path.rindex("..") + 2]
+        if "\0" not in path and os.path.realpath(climb) != os.path.realpath(os.path.normpath(climb)):
+            return path
+    return _folded(folder, name)
+
+
+def from_utf8(text: str) -> str:
+    """A name from a manifest, as this process must spell it: names on disk are UTF-8 in any locale."""
+    return text if text.isascii() or os.name == "nt" else os.fsdecode(text.encode(errors="surrogateescape"))
+
+
+def portable(path: str) -> str:
+    """With forward slashes, as files that are shared between machines have it."""
+    return path.replace(os.sep, "/")
 
 
 def relative(path: str, folder: str) -> str:

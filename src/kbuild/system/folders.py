@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from contextvars import ContextVar
 from pathlib import Path
 
+from kbuild.errors import KbuildError
 from kbuild.system.files import write_atomically
 
 CACHE_TAG = (
@@ -12,13 +14,23 @@ CACHE_TAG = (
 )
 
 
+# The cache folder that the project's configuration names.
+configured_cache: ContextVar[str | None] = ContextVar("configured_cache", default=None)
+
+
 def _own_folder(variable: str, xdg_variable: str, fallback: str, *below: str) -> Path:
     if chosen := os.environ.get(variable):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get(xdg_variable) or os.path.expanduser(fallback), "kbuild", *below)
+        if (expanded := os.path.expanduser(chosen)).startswith("~"):
+            raise KbuildError(f"{variable} is {chosen}, and there is no such user")
+        return Path(expanded).absolute()
+    # The XDG specification says that a relative path is to be ignored.
+    base = os.environ.get(xdg_variable, "")
+    return Path(base if os.path.isabs(base) else os.path.expanduser(fallback), "kbuild", *below).absolute()
 
 
 def cache_dir() -> Path:
+    if (configured := configured_cache.get()) and not os.environ.get("KBUILD_CACHE_DIR"):
+        return Path(configured)
     return _own_folder("KBUILD_CACHE_DIR", "XDG_CACHE_HOME", "~/.cache")
 
 

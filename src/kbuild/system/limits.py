@@ -11,9 +11,9 @@ from pathlib import Path
 def usable_cores(root: str = "/") -> int:
     """The cores this process may use, within its affinity mask and its cgroup's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for limit in cgroup_values("cpu.max", root):
-        quota, _, period = limit.partition(" ")
-        if quota.isdigit() and period.isdigit():
+    of_v1 = zip(cgroup_values("cpu.cfs_quota_us", root), cgroup_values("cpu.cfs_period_us", root), strict=False)
+    for quota, period in (*(limit.partition(" ")[::2] for limit in cgroup_values("cpu.max", root)), *of_v1):
+        if quota.isdigit() and period.isdigit() and int(period):
             cores = min(cores, -(-int(quota) // int(period)))
     return max(cores, 1)
 
@@ -37,7 +37,7 @@ def cgroup_values(name: str, root: str = "/") -> Iterator[str]:
         return
     for line in lines:
         _, controller, group = line.split(":", 2)
-        if controller in ("", name.partition(".")[0]):
+        if not controller or name.partition(".")[0] in controller.split(","):
             for folder in (Path(group), *Path(group).parents):
                 with contextlib.suppress(OSError):
                     yield Path(root, f"sys/fs/cgroup/{controller}/{folder}", name).read_text().strip()

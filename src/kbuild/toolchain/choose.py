@@ -11,7 +11,7 @@ from kbuild.toolchain import discover, engines
 from kbuild.toolchain.engines import Engine
 from kbuild.toolchain.toolkit import Toolkit
 
-_GET_ONE = "install one with `pip install 'kbuild[cu13]'` or `kbuild toolchain install X.Y`"
+_GET_ONE = "get one with `kbuild toolchain install X.Y`"
 
 
 class NoCompilerError(ToolchainError):
@@ -25,7 +25,7 @@ class Choice(NamedTuple):
 
 def _lack(engine: Engine | None, toolkits: list[Toolkit]) -> str:
     if engine is not Engine.NVRTC and any(toolkit.nvcc for toolkit in toolkits):
-        return "nvcc needs a host compiler; install g++, or use NVRTC with `pip install 'kbuild[cu13]'`"
+        return "nvcc needs a host compiler; install g++, or NVRTC: `pip install cuda-python 'cuda-toolkit[nvrtc]'`"
     if engine is not Engine.NVCC and any(toolkit.nvrtc for toolkit in toolkits):
         return "NVRTC needs cuda-python; run `pip install cuda-python`"
     return f"no toolkit with {engine or 'nvcc or NVRTC'} was found; {_GET_ONE}"
@@ -42,7 +42,7 @@ def choose(
     """The first toolkit that has the engine; with `suits`, the first of a suitable release if there is one."""
     candidates: Iterable[Toolkit] = [discover.given_nvcc(nvcc)] if nvcc else discover.discover()
     candidates = (toolkit for toolkit in candidates if suits is None or suits(toolkit.release))
-    is_ptx = [source.endswith(".ptx") for source in sources]
+    is_ptx = [source.lower().endswith(".ptx") for source in sources]
     has_ptx, only_ptx = any(is_ptx), any(is_ptx) and all(is_ptx)
     seen, others, fallback = [], set(), None
     wanted = (engine,) if engine else (Engine.NVCC, Engine.NVRTC)

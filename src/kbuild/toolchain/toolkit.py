@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import re
 import subprocess
 from collections.abc import Iterable
@@ -32,6 +34,26 @@ class Toolkit:
     def tools(self) -> list[str]:
         present = {"nvcc": self.nvcc, "ptxas": self.ptxas, "nvrtc": self.nvrtc}
         return [name for name, path in present.items() if path]
+
+    @functools.cached_property
+    def cudart_version(self) -> int:
+        """As its headers define it."""
+        for folder in self.include_dirs:
+            with contextlib.suppress(OSError):
+                if found := re.search(rb"#define CUDART_VERSION\s+(\d+)", (folder / "cuda_runtime_api.h").read_bytes()):
+                    return int(found[1])
+        return self.release.major * 1000 + self.release.minor * 10
+
+    @property
+    def mismatch(self) -> str:
+        """pip can leave the compiler of one release beside the headers of another. Empty if they agree."""
+        headers = Release(self.cudart_version // 1000, self.cudart_version % 1000 // 10)
+        if headers == self.release:
+            return ""
+        return (
+            f"the compiler in {self.root} is of CUDA {self.release} and its headers are of {headers}; "
+            f"`kbuild toolchain install {self.release}` gets a whole toolkit"
+        )
 
     def __str__(self) -> str:
         return f"CUDA {self.version} ({self.origin}: {self.root})"

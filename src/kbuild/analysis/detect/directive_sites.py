@@ -8,6 +8,8 @@ from kbuild.analysis.detect import asm, asm_sites, ptx_needs
 from kbuild.analysis.findings import Cause, Requirement
 from kbuild.analysis.preprocess.directives import Event, Pass, Place
 from kbuild.cuda import catalog, targets, wording
+from kbuild.external import known
+from kbuild.external.dependency import owner_of
 
 _BELOW = "sm_50"
 
@@ -40,7 +42,14 @@ def requirements(run: Pass) -> Iterator[Requirement]:
             Cause.NAME, name, wording.availability(available - where, available), where, doubt, place.location
         )
     for name, place, _ in run.missing_headers:
-        doubt = "it may hold anything; add its folder to the include folders"
+        owner = owner_of(name[1:-1], run.settings.dependencies)
+        undeclared = owner_of(name[1:-1], known.PLAIN)
+        if owner:
+            doubt = owner.how_to_get
+        elif undeclared:
+            doubt = f'it may hold anything; add "{undeclared.name}" to depends'
+        else:
+            doubt = "it may hold anything; add its folder to the include folders"
         yield Requirement(Cause.MISSING_HEADER, name, "was not found", available, doubt, place.location)
     for _, place, doubt in run.skipped_headers:
         yield Requirement(

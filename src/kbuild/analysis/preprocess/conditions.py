@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
 from kbuild.analysis.integers import UNKNOWN, Parser, Value
-from kbuild.analysis.preprocess.macros import Expander, Macro, Token, define, tokenize
+from kbuild.analysis.preprocess.macros import Budget, Expander, Macro, Token, define, tokenize
 from kbuild.analysis.preprocess.predefined import Assumed, Opaque, Varying, agreeing_on, on_release
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import NONE, Release, ReleaseSet
@@ -59,7 +59,8 @@ class _Condition(Parser):
 
 
 class _Evaluation:
-    def __init__(self, text: str, lookup: Lookup, has_include: HasInclude) -> None:
+    def __init__(self, text: str, lookup: Lookup, has_include: HasInclude, budget: Budget | None = None) -> None:
+        self._budget = budget
         self.consulted: dict[str, Macro | None] = {}
         self.zeroed: set[str] = set()
         self.called: dict[str, ReleaseSet] = {}
@@ -96,7 +97,7 @@ class _Evaluation:
             return list(tokenize(found("".join(token.text for token in arguments[0]))))
 
         text = _HAS_INCLUDE.sub(lambda match: found(match[1]), self._text)
-        expander = Expander(expandable, {"__has_include": from_macro})
+        expander = Expander(expandable, {"__has_include": from_macro}, self._budget)
         expanded = " ".join(token.text for token in expander.expand(list(tokenize(text))))
         resolved = re.sub(r"\bdefined (?:\( ([\w$]+) \)|([\w$]+))", lambda m: is_defined(m[1] or m[2]), expanded)
         called: set[str] = set()
@@ -142,12 +143,12 @@ class _Evaluation:
 _remembered: dict[tuple[str, str], list[Truth]] = {}
 
 
-def evaluate(text: str, target: str, lookup: Lookup, has_include: HasInclude) -> Truth:
+def evaluate(text: str, target: str, lookup: Lookup, has_include: HasInclude, budget: Budget) -> Truth:
     earlier = _remembered.setdefault((text, target), [])
     for truth in earlier:
         if all(lookup(name) is macro for name, macro in truth.consulted):
             return truth
-    evaluation = _Evaluation(text, lookup, has_include)
+    evaluation = _Evaluation(text, lookup, has_include, budget)
     available = targets.available(target)
     newest = available.newest
     values = {available: evaluation.on(newest)}

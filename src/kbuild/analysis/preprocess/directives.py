@@ -14,16 +14,16 @@ from kbuild.analysis.findings import Location
 from kbuild.analysis.preprocess import conditions, environment, macros
 from kbuild.analysis.preprocess.conditions import Truth
 from kbuild.analysis.preprocess.environment import Environment
-from kbuild.analysis.preprocess.macros import Expander, Macro
+from kbuild.analysis.preprocess.macros import Budget, Expander, Macro
 from kbuild.analysis.preprocess.predefined import Opaque, agreeing_on, on_release
 from kbuild.analysis.settings import Settings
 from kbuild.cuda import catalog, headers, releases
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.errors import SourceError
-from kbuild.external.known import owner_of
-from kbuild.sources.includes import joined
+from kbuild.external.dependency import Dependency, owner_of
 from kbuild.sources.reader import Reader
 from kbuild.sources.text import Directive, SourceFile
+from kbuild.system.files import joined
 
 MAX_INCLUDE_DEPTH = 200
 MAX_DIRECTIVES = 2_000_000
@@ -90,6 +90,7 @@ class Pass:
         self.files: dict[str, SourceFile] = {}
         self.tunes_diagnostics = False
         self._reader = reader
+        self._budget = Budget()
         self._once: set[str] = set()
         self._directives_left, self._bytes_left = MAX_DIRECTIVES, MAX_LIVE_BYTES
         self._agreements = {candidates}  # for each choice that was made, the releases that would have made it too
@@ -136,6 +137,8 @@ class Pass:
     def _find(self, name: str, beside: str | None, after: str = "") -> SourceFile | None:
         if "\0" in name:
             return None
+        if not name.isascii():
+            name = os.fsdecode(name.encode("latin-1")) if max(name) <= "\xff" else name
         folders = list(self.settings.include_dirs)
         if after:
             folders = folders[
@@ -159,11 +162,22 @@ class Pass:
         elif catalog.shipped(name):
             self.toolkit_headers.append(Event(name, place, context.doubt))
             self.environment.sight = self.environment.sight.plus(name)
-        elif dependency := owner_of(name):
-            self.environment.dependencies.add(dependency)
-            self.environment.sight = self.environment.sight.blurred()
+        elif (dependency := owner_of(name, self.settings.dependencies)) and dependency.is_host:
+            self._trust(dependency, name)
         else:
             self._miss(Event(f'"{name}"' if beside else f"<{name}>", place, context.doubt))
+
+    def _trust(self, dependency: Dependency, header: str) -> None:
+        environment = self.environment
+        if dependency not in environment.dependencies:
+            environment.dependencies.add(dependency)
+            for macro in filter(None, map(macros.define, dependency.models)):
+                if macro.name not in environment.own:
+                    self._set(macro.name, macro)
+        for own, brought in dependency.brings:
+            if own == header:
+                environment.sight = environment.sight.plus(brought)
+        environment.sight = environment.sight.blurred()
 
     def _miss(self, header: Event) -> None:
         self.missing_headers.append(header)
@@ -173,7 +187,7 @@ class Pass:
     def _include_directive(self, directive: Directive, place: Place, context: Context, depth: int) -> None:
         match = _HEADER_NAME.match(directive.rest)
         if match is None:
-            expander = Expander(self._meaning_in_a_directive)
+            expander = Expander(self._meaning_in_a_directive, budget=self._budget)
             tokens = expander.expand(list(macros.tokenize(directive.rest)))
             match = _HEADER_NAME.match("".join(token.text for token in tokens))
         if match is None:
@@ -189,6 +203,8 @@ class Pass:
             return releases.everything()
         if headers.is_system(name):
             return releases.everything()
+        if owner_of(name, self.settings.dependencies):
+            return None
         return catalog.shipped(name) or (releases.NONE if spelled[:1] == '"' else None)
 
     def _test(self, directive: Directive, place: Place, outer_doubt: str) -> tuple[bool, str, Truth]:
@@ -196,7 +212,9 @@ class Pass:
         if directive.keyword.endswith("def"):
             text = f"{'!' if directive.keyword.endswith('ndef') else ''}defined {_first_word(text)}"
         lookup = self.environment.lookup
-        truth = conditions.evaluate(text, self.target, lookup, lambda name: self._has_include(name, place.file))
+        truth = conditions.evaluate(
+            text, self.target, lookup, lambda name: self._has_include(name, place.file), self._budget
+        )
         doubt = "its `#if` could not be evaluated" if self._agree(truth.unknown_on) else ""
         if truth.assumed:
             doubt = f"{truth.assumed} depends on the host compiler"

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from kbuild.analysis.integers import TOKEN
 from kbuild.analysis.preprocess import predefined
 from kbuild.analysis.preprocess.directives import Chunk, Context, Pass, Place
-from kbuild.analysis.preprocess.macros import Builtin, Expander, Macro, Token, spelled
+from kbuild.analysis.preprocess.macros import Budget, Builtin, Expander, Macro, Token, spelled
 from kbuild.analysis.segment import Segment
 from kbuild.analysis.syntax import occurrences
 from kbuild.sources.text import CHARACTER, STRING, words
@@ -55,8 +55,10 @@ class Block(Segment):
         wanted: set[str],
         outside: Callable[[str], Meaning],
         builtins: Mapping[str, Builtin],
+        budget: Budget,
     ) -> None:
         """`changes` are the definitions made within the block, each with the number of the chunk that it precedes."""
+        self._budget = budget
         self.consulted: dict[str, Meaning] = {}
         self.made: list[str] = []  # what the macros expanded to
         self.starts = list(itertools.accumulate((chunk.end - chunk.start for chunk in chunks), initial=0))
@@ -100,7 +102,7 @@ class Block(Segment):
             length += len(content)
             return content
 
-        expander = Expander(lookup, dict(builtins))
+        expander = Expander(lookup, dict(builtins), self._budget)
         plain: dict[str, tuple[str, str]] = {}  # the expansions that took nothing from the text
         for use in _uses(text, wanted):
             while changes and self.starts[changes[-1][0]] <= use.start():
@@ -139,6 +141,7 @@ class Expansion:
         self._pastes = any("#" in macro.body for listed in versions.values() for macro in listed)
         self._builtins = predefined.target_builtins(run.target)
         self._wanted = (versions.keys() - self.numbers.keys()) | self._builtins.keys()
+        self._budget = Budget()
         self._current: dict[str, Macro | None] = {}
         self._consulted: set[Macro | None] = set()
         self.blocks: list[Block] = []
@@ -184,7 +187,7 @@ class Expansion:
         for block in variants:
             if all(self._meaning(name) == meaning for name, meaning in block.consulted.items()):
                 return block
-        block = Block(chunks, changes, wanted, self._meaning, self._builtins)
+        block = Block(chunks, changes, wanted, self._meaning, self._builtins, self._budget)
         if target or self._builtins.keys().isdisjoint(block.consulted):
             variants[:] = [block, *variants[:_MOST_VARIANTS]]
         return block

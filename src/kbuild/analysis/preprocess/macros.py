@@ -83,13 +83,30 @@ def spelled(tokens: Sequence[Token]) -> str:
 Builtin = Callable[[list[list[Token]]], list[Token]]
 
 
-class Expander:
-    """The standard's algorithm, with hide sets. One instance serves one unit, and holds its budget."""
+class Budget:
+    """How much more may be expanded. One serves a whole unit, however many places expand something."""
 
-    def __init__(self, lookup: Callable[[str], Macro | None], builtins: dict[str, Builtin] | None = None) -> None:
+    def __init__(self) -> None:
+        self._tokens = MAX_EXPANDED_TOKENS
+
+    def spend(self, tokens: int) -> None:
+        self._tokens -= tokens
+        if self._tokens < 0:
+            raise SourceError(f"macros expand to more than the limit of {MAX_EXPANDED_TOKENS:,} tokens")
+
+
+class Expander:
+    """The standard's algorithm, with hide sets."""
+
+    def __init__(
+        self,
+        lookup: Callable[[str], Macro | None],
+        builtins: dict[str, Builtin] | None = None,
+        budget: Budget | None = None,
+    ) -> None:
         self._lookup = lookup
         self._builtins = builtins or {}
-        self._budget = MAX_EXPANDED_TOKENS
+        self._spend = (budget or Budget()).spend
         self._depth = 0
 
     def expand(self, tokens: Sequence[Token], more: Iterator[Token] | None = None) -> list[Token]:
@@ -107,11 +124,6 @@ class Expander:
                 pending += reversed(replacement)
         self._depth -= 1
         return output
-
-    def _spend(self, tokens: int) -> None:
-        self._budget -= tokens
-        if self._budget < 0:
-            raise SourceError(f"macros expand to more than the limit of {MAX_EXPANDED_TOKENS:,} tokens")
 
     def _replacement(self, token: Token, pending: list[Token], more: Iterator[Token] | None) -> list[Token] | None:
         if token.text in token.hidden:

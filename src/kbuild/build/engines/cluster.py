@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import resource
 import threading
 import time
 from collections.abc import Sequence
@@ -15,7 +14,6 @@ from kbuild.build.engines import cluster_worker
 from kbuild.build.engines.process import CancelledError
 from kbuild.build.environment import VARIABLES
 from kbuild.build.job import Job, Outcome
-from kbuild.build.keys.description import closure_of
 from kbuild.build.keys.evidence import Inputs
 from kbuild.errors import ToolchainError
 from kbuild.system import files
@@ -36,7 +34,7 @@ def _connect(address: str) -> Any:
     try:
         import distributed
     except ImportError:
-        raise ToolchainError("--cluster needs Dask; run `pip install 'kbuild[dask]'`") from None
+        raise ToolchainError("--cluster needs Dask; run `pip install 'dask[distributed]'`") from None
     try:
         # For a tls:// address, Dask takes the certificates from its own configuration.
         security = distributed.Security(require_encryption=True) if address.startswith("tls://") else None
@@ -58,7 +56,7 @@ class Cluster:
         samples = {compilers.identity(job): job for job in jobs}
         self._identities = list(samples)
         self._client = _connect(address)
-        self._name = f"kbuild-{files.digest(' '.join(samples).encode())[:16]}"
+        self._name = f"kbuild-{os.urandom(8).hex()}"
         try:
             self._client.register_plugin(
                 cluster_worker.plugin(VERSION, compilers.toolkit.version, samples, self._environment),
@@ -67,11 +65,11 @@ class Cluster:
         except Exception as error:
             self._client.close()
             raise ToolchainError(
-                f"the workers at {address} cannot run kbuild {VERSION}; install it there ({error})"
+                f"the scheduler at {address}, or a worker, cannot run kbuild {VERSION}; install it on both ({error})"
             ) from None
         self._last_seen = self._last_asked = time.monotonic()
         # Enough jobs in flight to keep every slot busy, within what this process may hold open.
-        most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, 4096)
+        most = min(os.sysconf("SC_OPEN_MAX") // 2, 4096)
         self.window = min(max(2 * self._slots(), _SMALLEST_WINDOW), most)
 
     def _slots(self) -> int:
@@ -123,7 +121,8 @@ class Cluster:
 
     def run(self, job: Job, inputs: Inputs) -> Outcome | None:
         """None if the job has to run here: its inputs cannot all be named in advance, or the worker's differ."""
-        if closure_of(job, inputs.scanner, self._environment).computed or os.path.isabs(job.source):
+        is_of_this_machine = os.path.isabs(job.source) or any(one.is_mapped for one in job.dependencies)
+        if is_of_this_machine or inputs.account(job).gap or inputs.has_computed_includes(job):
             return None
         digests = inputs.describe(job).files
         blobs = {
@@ -152,8 +151,12 @@ class Cluster:
         if reply is None or reply.outcome.read is None:
             # Without a list of what was read, a failure may be for want of a file that did not travel.
             return None if reply is None or not reply.outcome.transient else reply.outcome
-        read = {self._compilers.local(name): digest for name, digest in reply.digests.items()}
+        read = {self._compilers.places(job).local(name): digest for name, digest in reply.digests.items()}
         if any(inputs.reader.digest(os.path.join(job.root, path)) != digest for path, digest in read.items()):
+            return None
+        # The worker had only the files that were sent. Here, another might have been found first.
+        evidence = inputs.evidence(job, tuple(read))
+        if isinstance(evidence, str) or inputs.rivals(job, evidence):
             return None
         # A result with the worker's paths in it is good to use, and is not what a compile here would give.
         return reply.outcome._replace(read=None if reply.has_paths else tuple(read))
@@ -162,4 +165,7 @@ class Cluster:
         self._abandoned = True
 
     def close(self) -> None:
+        """A plugin that stayed would be set up on every worker that joins, for as long as the scheduler lives."""
+        with contextlib.suppress(Exception):
+            self._client.unregister_worker_plugin(self._name)
         self._client.close()

@@ -16,6 +16,7 @@ from kbuild.build.environment import VARIABLES, include_dirs
 from kbuild.build.job import Job, Outcome
 from kbuild.build.keys.evidence import Inputs
 from kbuild.errors import ToolchainError
+from kbuild.external.known import Resolver
 from kbuild.system import files
 from kbuild.toolchain import discover
 from kbuild.toolchain.toolkit import Toolkit
@@ -137,10 +138,13 @@ def run(order_bytes: bytes, *contents: bytes) -> Reply | None:
         for name, content in zip(order.names, contents, strict=True):
             os.makedirs(os.path.dirname(path := os.path.normpath(os.path.join(root, name))), exist_ok=True)
             files.write_atomically(path, content, sync=False)
-        job = order.job._replace(root=root)
+        resolve = Resolver()
+        job = order.job._replace(
+            root=root, dependencies=tuple(resolve(one.name) or one for one in order.job.dependencies)
+        )
         outcome = engines.run(job)
         digests = {
-            compilers.portable(path) if os.path.isabs(path) else path: _digest(os.path.join(root, path))
+            compilers.places(job).portable(path) if os.path.isabs(path) else path: _digest(os.path.join(root, path))
             for path in outcome.read or ()
         }
         return Reply(

@@ -13,12 +13,12 @@ from collections.abc import Iterable, Sequence
 from kbuild.build import logs
 from kbuild.build.compilers import Compilers
 from kbuild.build.engines.process import Processes
-from kbuild.build.environment import whole_line
 from kbuild.build.job import Emit, Job, Outcome
 from kbuild.system import files
 from kbuild.toolchain.engines import Engine
 
 _NVCC_MODES = {Emit.CUBIN: "-cubin", Emit.PTX: "-ptx", Emit.OBJECT: "-c", Emit.PROOF: "-c"}
+_TELL_OF_THE_CLOCK = ("-Wdate-time", "-Wno-error=date-time")
 _INLINE_PTX = re.compile(rb"// begin inline asm.*?// end inline asm", re.S)
 
 
@@ -86,9 +86,7 @@ class Commands:
 
     def _nvcc(self, job: Job, scratch: str) -> Outcome:
         command = [str(self._compilers.toolkit.nvcc), _NVCC_MODES[job.emit], *job.flags, *self._includes(job)]
-        # Some releases ignore NVCC_CCBIN, and the key names the compiler that it picks.
-        if self._compilers.chosen_host(job.flags) and not whole_line(job, self._compilers.environment).host_compiler:
-            command += ["-ccbin", self._compilers.host("g++").program]
+        command += [*self._compilers.host_option(job), f"-Xcompiler={','.join(_TELL_OF_THE_CLOCK)}"]
         if job.emit is Emit.PROOF:
             command += ["--keep", "--keep-dir", scratch]
         if job.source.endswith(".ptx"):
@@ -101,7 +99,8 @@ class Commands:
 
     def _precompiled_header(self, job: Job) -> tuple[str, tuple[str, ...]] | None:
         shared = _without_own_macros(job)
-        if self._wanted[job.prelude, shared] < 2:
+        # A precompiled header is made in a folder of its own, where a file that a flag names would not be found.
+        if self._wanted[job.prelude, shared] < 2 or any(flag.startswith(("@", "-i")) for flag in shared):
             return None
         with self._guard:
             if (job.prelude, shared) not in self._precompiled:
@@ -131,7 +130,16 @@ class Commands:
         implicit = ["cuda_runtime.h"] if job.source.endswith(".cu") else []
         first = [header] if header else job.prelude or implicit
         command = [self._compilers.host("g++").program, "-c", *(word for name in first for word in ("-include", name))]
-        command += [*job.flags, *self._includes(job), "-MD", "-MF", os.path.join(scratch, "deps"), "-x", "c++"]
+        command += [
+            *job.flags,
+            *self._includes(job),
+            *_TELL_OF_THE_CLOCK,
+            "-MD",
+            "-MF",
+            os.path.join(scratch, "deps"),
+            "-x",
+            "c++",
+        ]
         outcome = self._finish(command, job, scratch)
         if outcome.read is None:
             return outcome

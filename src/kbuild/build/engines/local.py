@@ -41,3 +41,4 @@ class Engines:
     def close(self) -> None:
         self._nvrtc.close()
         self._commands.close()
+        self.processes.close()

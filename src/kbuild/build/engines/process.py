@@ -1,4 +1,4 @@
-"""Starts compilers, and makes sure that none outlives its timeout or an interrupt."""
+"""Starts compilers, and makes sure that none outlives its timeout, an interrupt, or kbuild itself."""
 
 from __future__ import annotations
 
@@ -27,12 +27,46 @@ def end(process: subprocess.Popen[bytes]) -> None:
             os.killpg(process.pid, signal.SIGKILL)
 
 
+class _Reaper:
+    """A shell that is told of each group, and ends those that are left when our end of its pipe closes."""
+
+    _SCRIPT = """
+        while read -r sign group; do
+            case $sign in
+                +) groups="$groups $group" ;;
+                *) kept=; for one in $groups; do [ "$one" = "$group" ] || kept="$kept $one"; done; groups=$kept ;;
+            esac
+        done
+        for one in $groups; do kill -s KILL -- "-$one"; done"""
+
+    def __init__(self) -> None:
+        self._shell: subprocess.Popen[bytes] | None = None
+
+    def tell(self, sign: str, group: int) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            if self._shell is None:
+                quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": os.sep}
+                self._shell = subprocess.Popen(
+                    ["/bin/sh", "-c", self._SCRIPT], bufsize=0, stdin=subprocess.PIPE, start_new_session=True, **quiet
+                )
+            if self._shell.stdin:
+                self._shell.stdin.write(f"{sign} {group}\n".encode())
+
+    def close(self) -> None:
+        if shell := self._shell:
+            self._shell = None
+            # A forked child may hold the pipe open, and every group has been seen to.
+            shell.kill()
+            shell.communicate()
+
+
 class Processes:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.cancelled = False
         self._running: set[subprocess.Popen[bytes]] = set()
         self._guard = threading.Lock()
+        self._reaper = _Reaper()
 
     def start(self, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
         with self._guard:
@@ -40,12 +74,22 @@ class Processes:
                 raise CancelledError
             process = subprocess.Popen(command, start_new_session=True, **options)
             self._running.add(process)
+            self._reaper.tell("+", process.pid)
         return process
 
     def finish(self, process: subprocess.Popen[bytes]) -> None:
         end(process)
-        with contextlib.suppress(OSError), process:
+        with self._guard:
             self._running.discard(process)
+            self._reaper.tell("-", process.pid)
+        with contextlib.suppress(OSError), process:
+            pass
+
+    def close(self) -> None:
+        with self._guard:
+            for process in self._running:
+                end(process)
+            self._reaper.close()
 
     @contextlib.contextmanager
     def deadline(self, process: subprocess.Popen[bytes]) -> Iterator[threading.Event]:

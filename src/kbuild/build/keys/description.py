@@ -11,10 +11,15 @@ from typing import Any
 
 from kbuild.build import environment as variables
 from kbuild.build.job import Job
+from kbuild.build.keys.account import Account
 from kbuild.cache.item import FORMAT
 from kbuild.cuda.releases import Release
+from kbuild.external.known import IMPLICIT
 from kbuild.sources.includes import Closure, Scanner
-from kbuild.system.files import digest, relative
+from kbuild.system.files import digest, digest_of, joined, relative
+
+# It keeps out the results that were stored for such jobs with weaker evidence.
+_STRICTER = 2
 
 
 @dataclass(frozen=True)
@@ -40,25 +45,23 @@ class Description:
         return digest(f"{self.recipe} {self.toolchain}".encode())
 
 
-def project_dirs(job: Job, environment: Mapping[str, str]) -> list[str]:
-    return [os.path.normpath(os.path.join(job.root, folder)) for folder in variables.include_dirs(job, environment)]
-
-
-def closure_of(job: Job, scanner: Scanner, environment: Mapping[str, str]) -> Closure:
-    folders, names = project_dirs(job, environment), variables.whole_line(job, environment).forced_includes
-    forced = [os.path.join(folder, name) for name in names for folder in (job.root, *folders)]
-    sources = [os.path.join(job.root, job.source), *filter(os.path.isfile, forced)]
-    return scanner.closure(list(map(os.path.normpath, sources)), folders)
+def closure_of(job: Job, scanner: Scanner, account: Account) -> Closure:
+    forced = [joined(folder, name) for name in account.forced for folder in (job.root, *account.dirs)]
+    return scanner.closure([joined(job.root, job.source), *filter(os.path.isfile, forced)], account.dirs)
 
 
 def describe(
-    job: Job, release: Release, scanner: Scanner, environment: Mapping[str, str], toolchain: str
+    job: Job, release: Release, scanner: Scanner, environment: Mapping[str, str], account: Account, toolchain: str
 ) -> Description:
-    reader, environment = scanner.reader, variables.seen_by(job.engine, environment)
-    digests = {relative(path, job.root): reader.digest(path) for path in closure_of(job, scanner, environment).files}
-    # Options files, response files and the like are in no depfile.
-    for name in variables.whole_line(job, environment).named_files:
-        if os.path.isfile(path := os.path.join(job.root, name)):
-            digests[name] = reader.digest(path)
+    reader, closure = scanner.reader, closure_of(job, scanner, account)
+    digests = {relative(path, job.root): reader.digest(path) for path in closure.files}
+    digests |= {
+        name: reader.digest(os.path.join(job.root, name)) or digest_of(os.path.join(job.root, name))
+        for name in account.named
+    }
     command = [job.engine, job.emit, str(release), job.source, bool(job.dependencies), job.prelude]
-    return Description(command, list(job.flags), environment, digests, toolchain)
+    if declared := [(one.name, one.version) for one in job.dependencies if one.name != IMPLICIT]:
+        command.append(declared)
+    if closure.computed or not account.is_plain:
+        command.append(_STRICTER)
+    return Description(command, list(job.flags), variables.seen_by(job.engine, environment), digests, toolchain)

@@ -9,24 +9,40 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild.build.compilers import Compilers
-from kbuild.build.environment import whole_line
+from kbuild.build.compilers import Compilers, Places
 from kbuild.build.job import Emit, Job
-from kbuild.build.keys.description import Description, describe, project_dirs
-from kbuild.cache.item import Item
+from kbuild.build.keys import account
+from kbuild.build.keys.account import CLOCK, Account
+from kbuild.build.keys.description import Description, closure_of, describe
+from kbuild.build.keys.visibility import Visibility
 from kbuild.sources.includes import Scanner
 from kbuild.system import files
 from kbuild.toolchain.engines import Engine
 from kbuild.toolchain.memo import remembered
 
-_CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
-_PROBED = re.compile(r'__has_include(?:_next)?\s*\(\s*[<"]([^>"]+)')
+# Libraries wrap the operator in macros of a like name.
+_PROBED = re.compile(r'(?:has_include|HAS_INCLUDE)\w*\s*\(\s*[<"]([^>"]+)')
+_PROBED_BY_MACRO = re.compile(r'__has_include(?:_next)?\s*\(\s*[^\s<"]|#\s*define\s+\w+\s+__has_include\w*\s*$', re.M)
+_OF_ONE_PATH = (b"_GLOBAL__N_", b"_INTERNAL_", b"__nv_static_")
 
 
 class Evidence(NamedTuple):
-    inputs: dict[str, str]
-    system: bytes
+    inputs: dict[str, str]  # the project's files, with their digests
+    system: bytes  # the others, and the names that were looked for
     visible: str
+
+
+class _Peculiarities(NamedTuple):
+    probed: list[str]  # the names that it tests with `__has_include`
+    gap: str  # what it does that no evidence can cover
+
+
+def system_names(listing: bytes) -> tuple[str, ...]:
+    """Raises ValueError or TypeError."""
+    _, names = json.loads(listing)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError("not a list of names")
+    return tuple(names)
 
 
 class Inputs:
@@ -36,69 +52,59 @@ class Inputs:
         self._compilers = compilers
         self.scanner = scanner or Scanner()
         self.reader = self.scanner.reader
+        self._visibility = Visibility()
+        self._accounts: dict[Job, Account] = {}
         self._descriptions: dict[Job, Description] = {}
-        self._systems: dict[bytes, tuple[str, list[str]]] = {}
-        self._listings: dict[str, frozenset[str]] = {}
-        self._holdings: dict[tuple[str, str], list[str]] = {}
-        self._portables: dict[str, tuple[str, str]] = {}
-        self._peculiar: dict[str, tuple[list[str], bool]] = {}
+        self._systems: dict[tuple[bytes, Places], tuple[str, tuple[str, ...]]] = {}
+        self._peculiar: dict[str, _Peculiarities] = {}
+
+    def account(self, job: Job) -> Account:
+        alike = job._replace(source=os.path.splitext(job.source)[1])
+        if alike not in self._accounts:
+            self._accounts[alike] = account.of(job, self._compilers.environment, self.reader, self._compilers)
+        return self._accounts[alike]
 
     def describe(self, job: Job) -> Description:
         if job not in self._descriptions:
             compilers = self._compilers
-            found = describe(
-                job, compilers.toolkit.release, self.scanner, compilers.environment, compilers.identity(job)
+            self._descriptions[job] = describe(
+                job,
+                compilers.toolkit.release,
+                self.scanner,
+                compilers.environment,
+                self.account(job),
+                compilers.identity(job),
             )
-            self._descriptions[job] = found
         return self._descriptions[job]
+
+    def has_computed_includes(self, job: Job) -> bool:
+        return closure_of(job, self.scanner, self.account(job)).computed
 
     def bound_key(self, key: str, job: Job) -> str:
         """The key of a result that has paths in it, as `-lineinfo` and anonymous namespaces bring about."""
-        return files.digest(json.dumps([key, job.root, os.path.realpath(job.root), self._compilers.places]).encode())
+        folders = self._compilers.places(job).folders
+        return files.digest(json.dumps([key, job.root, os.path.realpath(job.root), folders]).encode())
 
     def depends_on_paths(self, job: Job, output: bytes) -> bool:
         if job.emit is Emit.OBJECT and job.line.records_paths:
             return True  # its cubin is compressed, so the paths in it cannot be seen
-        if job.engine is Engine.NVCC and (
-            b"_GLOBAL__N_" in output or b"_INTERNAL_" in output or b"__nv_static_" in output
-        ):
+        if job.engine is Engine.NVCC and any(mark in output for mark in _OF_ONE_PATH):
             return True
-        return any(
-            os.fsencode(path) in output
-            for path in (job.root, os.path.realpath(job.root), *self._compilers.places.values())
+        paths = (job.root, os.path.realpath(job.root), *self._compilers.places(job).folders.values())
+        return any(os.fsencode(path) in output for path in paths)
+
+    def _visible(self, job: Job, inputs: dict[str, str], names: tuple[str, ...]) -> str:
+        system_dirs = self._compilers.system_dirs(job)
+        return self._visibility.digest(
+            job, self.account(job), inputs, self.has_computed_includes(job), system_dirs, names
         )
 
-    def _held_by(self, folder: str, names: Iterable[str]) -> list[str]:
-        if folder not in self._listings:
-            try:
-                self._listings[folder] = frozenset(os.listdir(folder))
-            except OSError:
-                self._listings[folder] = frozenset()
-        listing = self._listings[folder]
-        return [n for n in names if n.partition("/")[0] in listing and os.path.isfile(os.path.join(folder, n))]
-
-    def _visible(self, job: Job, inputs: Iterable[str], system: str, system_names: Sequence[str]) -> str:
-        """A new file under an included name, in any folder that is searched, changes this."""
-        paths = [os.path.normpath(os.path.join(job.root, name)) for name in inputs]
-        environment = self._compilers.environment
-        own = [*project_dirs(job, environment), *map(os.path.dirname, paths)]
-        if job.engine is not Engine.NVRTC or whole_line(job, environment).forced_includes:
-            own.append(job.root)
-        own = list(dict.fromkeys(own))
-        names = sorted(
-            {path[len(folder) + 1 :] for path in paths for folder in own if path.startswith(folder + os.sep)}
-        )
-        found = []
-        for folder in (*own, *self._compilers.system_dirs(job)):
-            if (folder, system) not in self._holdings:
-                self._holdings[folder, system] = self._held_by(folder, system_names)
-            found.append([*self._holdings[folder, system], *self._held_by(folder, names)])
-        return files.digest(json.dumps(found).encode())
-
-    def _system(self, listing: bytes) -> tuple[str, list[str]]:
-        if listing not in self._systems:
-            digests, names = json.loads(listing)
-            paths = {name: self._compilers.local(name) for name in digests}
+    def _system(self, job: Job, listing: bytes) -> tuple[str, tuple[str, ...]]:
+        """The first of its headers that is no longer what it was, if any; and its names."""
+        places = self._compilers.places(job)
+        if (listing, places) not in self._systems:
+            digests = dict(json.loads(listing)[0])
+            paths = {name: places.local(name) for name in digests}
 
             def first_changed() -> str:
                 return next((paths[name] for name in digests if files.digest_of(paths[name]) != digests[name]), "")
@@ -109,65 +115,63 @@ class Inputs:
                 changed = remembered("headers", first, first_changed, files.digest(listing), *map(str, stamps))
             else:
                 changed = first_changed()
-            self._systems[listing] = (changed, names)
-        return self._systems[listing]
+            self._systems[listing, places] = (changed, system_names(listing))
+        return self._systems[listing, places]
 
-    def changed_header(self, listing: bytes) -> str:
-        """The first of these system headers that is no longer what it was; empty if none."""
-        return self._system(listing)[0]
-
-    def objection(self, job: Job, item: Item) -> str:
-        """Why this stored result no longer holds; empty if it does."""
-        record = item.record
-        for name, digest in record.inputs.items():
-            if self.reader.digest(os.path.join(job.root, name)) != digest:
-                return f"{name} changed"
+    def objection(self, job: Job, evidence: Evidence) -> str:
+        """Why a result that was made with this evidence no longer holds; empty if it does. This is the one test."""
+        if gap := self.account(job).gap:
+            return gap
         try:
-            changed, names = self._system(item.system)
-        except (ValueError, TypeError):
+            for name, digest in evidence.inputs.items():
+                if self.reader.digest(os.path.join(job.root, name)) != digest:
+                    return f"{name} changed"
+            changed, names = self._system(job, evidence.system)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             return "its cache entry is damaged"
         if changed:
             return f"{changed} changed"
-        if self._visible(job, record.inputs, record.system, names) != record.visible:
+        if self._visible(job, evidence.inputs, names) != evidence.visible:
             return "a header was added or removed under the name of one that it includes"
         return ""
 
-    def evidence(self, job: Job, dependencies: Sequence[str]) -> Evidence | None:
-        """None if the result must not be stored: a file is gone, or the source reads the clock."""
+    def evidence(self, job: Job, read: Sequence[str]) -> Evidence | str:
+        """Or else why the result must not be stored."""
+        if gap := self.account(job).gap:
+            return gap
         inputs, system, names = {}, {}, set[str]()
-        system_dirs = self._compilers.system_dirs(job)
-        folders = [*system_dirs, *project_dirs(job, self._compilers.environment)]
-        for path in dict.fromkeys(dependencies):
-            located = os.path.join(job.root, path)
-            digest = self.reader.digest(located)
-            if digest is None:
-                return None
-            is_own = not os.path.isabs(path)
-            if is_own:
-                inputs[path] = digest
-            else:
-                portable, plain = self._portable(path)
-                system[portable] = digest
+        places, system_dirs = self._compilers.places(job), self._compilers.system_dirs(job)
+        folders = [*system_dirs, *self.account(job).dirs]
+        for path in dict.fromkeys(read):
+            located = plain = os.path.join(job.root, path)
+            if (digest := self.reader.digest(located)) is None:
+                return f"{path} cannot be read"
+            if os.path.isabs(path):
+                system[places.portable(path)] = digest
+                plain = os.path.normpath(places.local(places.portable(path)))
                 names.update(plain[len(folder) + 1 :] for folder in folders if plain.startswith(folder + os.sep))
-            probed, reads_clock = self._peculiarities(located)
+            else:
+                inputs[path] = digest
+            probed, gap = self._peculiarities(located)
             names.update(probed)
-            if reads_clock and (is_own or not plain.startswith(system_dirs)):
-                return None
+            if gap and (path in inputs or not plain.startswith(system_dirs)):
+                return f"{path} {gap}"
         listing = json.dumps([dict(sorted(system.items())), sorted(names)]).encode()
-        return Evidence(inputs, listing, self._visible(job, inputs, files.digest(listing), sorted(names)))
+        return Evidence(inputs, listing, self._visible(job, inputs, tuple(sorted(names))))
 
-    def _portable(self, path: str) -> tuple[str, str]:
-        if path not in self._portables:
-            portable = self._compilers.portable(path)
-            self._portables[path] = (portable, os.path.normpath(self._compilers.local(portable)))
-        return self._portables[path]
+    def rivals(self, job: Job, evidence: Evidence) -> list[str]:
+        """For a result from a machine that had only the files in the key: the others, that could have shadowed them."""
+        names = system_names(evidence.system)
+        return self._visibility.rivals(job, self.account(job), evidence.inputs, False, names, self.describe(job).files)
 
-    def _peculiarities(self, path: str) -> tuple[list[str], bool]:
-        """The names that a file tests with `__has_include`, and whether it reads the clock."""
+    def _peculiarities(self, path: str) -> _Peculiarities:
         if path not in self._peculiar:
             text = source.text if (source := self.reader.text_of(path)) else ""
             probed = [os.fsdecode(name.encode("latin-1")) for name in _PROBED.findall(text)]
-            self._peculiar[path] = (probed, bool(_CLOCK.search(text)))
+            gap = "uses the time of day" if CLOCK.search(text) else ""
+            if "__has_include" in text and _PROBED_BY_MACRO.search(text):
+                gap = "tests for a header whose name comes from a macro"
+            self._peculiar[path] = _Peculiarities(probed, gap)
         return self._peculiar[path]
 
     def has_moved(self, job: Job, paths: Iterable[str], started: int) -> bool:

@@ -15,6 +15,7 @@ from kbuild.toolchain.toolkit import Toolkit
 
 _STATE = "aot/.kbuild.json"
 _STATE_SCHEMA = "kbuild-aot/1"
+_FIELDS = {"arch", "digest", "recipe", "inputs", "systems"}
 
 
 class Package:
@@ -23,13 +24,27 @@ class Package:
         self._toolkit = toolkit
         # For each library that kbuild wrote: its target, its digest, and what it was made from.
         self._made: dict[str, dict[str, Any]] = {}
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        # Long lists that many of them share, by their digests.
+        self._shared: dict[str, str] = {}
+        self.is_of_this_toolkit = False
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
             stored = json.loads(files.read_file(os.path.join(folder, _STATE)))
             if stored["schema"] == _STATE_SCHEMA:
-                fields = ("arch", "digest", "recipe", "inputs", "systems")
+                records = {name: dict(record) for name, record in dict(stored["libraries"]).items()}
                 self._made = {
-                    name: {key: record[key] for key in fields} for name, record in dict(stored["libraries"]).items()
+                    name: one for name, one in records.items() if isinstance(one["arch"], str) and one.keys() >= _FIELDS
                 }
+                self._shared = dict(stored.get("shared", {}))
+            info = json.loads(files.read_file(os.path.join(folder, cake_loader.BUILD_INFO)))
+            self.is_of_this_toolkit = info["cuda"] == toolkit.version
+
+    def share(self, text: str) -> str:
+        self._shared[name := files.digest(text.encode())] = text
+        return name
+
+    def shared(self, name: str) -> str:
+        """Raises KeyError."""
+        return self._shared[name]
 
     def path(self, library: str) -> str:
         return outputs.inside(self.folder, library)
@@ -58,10 +73,12 @@ class Package:
     def save(self, coming: Iterable[str] = ()) -> None:
         """`coming` are the targets about to be added: the loader raises on a library whose target is not listed."""
         arches = sorted({*coming, *(record["arch"] for record in self._made.values())})
-        info = cake_loader.build_info(arches, self._toolkit.version, self._toolkit.release)
+        info = cake_loader.build_info(arches, self._toolkit.version, self._toolkit.cudart_version)
+        in_use = json.dumps(self._made)
+        shared = {name: text for name, text in self._shared.items() if name in in_use}
         for name, value in (
             (cake_loader.BUILD_INFO, info),
-            (_STATE, {"schema": _STATE_SCHEMA, "libraries": self._made}),
+            (_STATE, {"schema": _STATE_SCHEMA, "libraries": self._made, "shared": shared}),
         ):
             if arches:
                 outputs.write(self.path(name), (json.dumps(value, indent=2, sort_keys=True) + "\n").encode())

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from kbuild.build import logs, outputs
 from kbuild.build.batch import Batch
 from kbuild.build.engines.local import default_jobs
 from kbuild.build.engines.process import Processes
-from kbuild.build.job import Outcome, Refusal, Step
+from kbuild.build.job import Refusal, Step
 from kbuild.build.package import link
 from kbuild.build.package.folder import Package
+from kbuild.build.package.link import Linked
+from kbuild.build.package.provenance import Provenance
 from kbuild.build.results import Made, Status
-from kbuild.errors import ToolchainError
+from kbuild.errors import ManifestError, ToolchainError
 from kbuild.external import cake_loader
-from kbuild.external.known import DEPENDENCIES
+from kbuild.external.known import Resolver
 from kbuild.manifest.dispatch import out_of_range
 from kbuild.manifest.load import ForeignFileError, load
 from kbuild.manifest.model import Entry
@@ -34,21 +34,15 @@ from kbuild.toolchain.engines import Engine
 _ENTRIES_PER_ROUND = 400
 
 
-def _neighbours(root: str, manifests: set[str]) -> list[Entry]:
-    """The entries of every manifest that shares this folder of libraries."""
-    entries: list[Entry] = []
-    for path in sorted(manifests | set(filter(os.path.isfile, (os.path.join(root, name) for name in MANIFEST_NAMES)))):
-        with contextlib.suppress(ForeignFileError):
-            entries += load(path).entries
-    return entries
-
-
 class _Libraries:
     def __init__(self, batch: Batch, out: str | None) -> None:
         self._batch = batch
         self._builder = batch.builder
         folders = outputs.package_folders(batch.entries, out) if out else {e.root: e.root for e in batch.entries}
         self.folders = dict(sorted(folders.items()))
+        self._provenance = Provenance(self._builder)
+        self._resolve = Resolver(self._builder.options.config.dependencies)
+        self._manifests: dict[str, dict[str, Entry]] = {}
         self._packages: dict[str, Package] = {}
         self._paths = Counter((entry.root, os.path.normpath(entry.library)) for entry in batch.entries)
 
@@ -61,50 +55,56 @@ class _Libraries:
         if objection := cake_loader.objection_to(entry.include_functions):
             raise Refusal(objection)
         steps = self._builder.planner.library_steps(entry)
-        for dependency in (DEPENDENCIES[name] for step in steps for name in step.job.dependencies):
-            if not dependency.include_dirs():
-                raise ToolchainError(f"{entry.name}: {dependency.how_to_get}")
+        for dependency in (one for step in steps for one in step.job.dependencies if not one.include_dirs):
+            raise ToolchainError(f"{entry.name}: {dependency.how_to_get}")
         return steps
 
-    def _recipe(self, entry: Entry, steps: Sequence[Step]) -> str:
-        words = link.link_flags(entry, self._builder.compilers)
-        keys = [self._builder.inputs.describe(job).key for step in steps for job in (step.job, step.fallback) if job]
-        return files.digest(
-            json.dumps([entry.program, entry.link_flags, words, link.linked_files(entry, words), keys]).encode()
-        )
+    def _entries_of(self, manifest: str) -> dict[str, Entry]:
+        """By their libraries; none if the manifest is gone, or is not ours."""
+        if manifest not in self._manifests:
+            self._manifests[manifest] = {}
+            with contextlib.suppress(ForeignFileError):
+                if os.path.isfile(manifest):
+                    self._manifests[manifest] = {
+                        entry.library: entry for entry in load(manifest, self._resolve).entries
+                    }
+        return self._manifests[manifest]
 
-    def _is_current(self, entry: Entry, steps: Sequence[Step] | None = None) -> bool:
-        inputs = self._builder.inputs
+    def _is_current(self, package: Package, library: str, entry: Entry | None, steps: Sequence[Step] | None) -> bool:
+        """`steps` are given for an entry that is selected."""
+        if (record := package.record_of(library)) is None:
+            return False
+        if steps is None and isinstance(owner := record.get("manifest"), str):
+            # The folder may hold the libraries of a manifest that this run knows nothing of.
+            try:
+                entry = self._entries_of(files.joined(package.folder, owner)).get(library) or entry
+            except ManifestError:
+                return package.is_of_this_toolkit
+        if entry is None:
+            return "manifest" not in record and package.is_of_this_toolkit
         with contextlib.suppress(Refusal, ToolchainError):
-            record = self._packages[entry.root].record_of(entry.library)
-            if record is None or out_of_range(entry, self._builder.release):
-                return False
-            if record["recipe"] != self._recipe(entry, steps or self._steps(entry)):
-                return False
-            unchanged = (
-                inputs.reader.digest(os.path.join(entry.root, name)) == digest
-                for name, digest in record["inputs"].items()
-            )
-            return all(unchanged) and all(
-                not inputs.changed_header(listing)
-                for listing in map(self._builder.caches.store.system, record["systems"])
-                if listing
-            )
+            if not out_of_range(entry, self._builder.release):
+                planned = steps or self._builder.planner.library_steps(entry)
+                return self._provenance.holds(package, entry, planned, record, is_selected=steps is not None)
         return False
 
     def _sweep(self, root: str, chosen: dict[str, tuple[Entry, list[Step]]]) -> None:
         """Remove every library that is not current, before the folder's record changes."""
         package = self._packages[root] = Package(self.folders[root], self._builder.compilers.toolkit)
-        known = {
-            entry.library: entry
-            for entry in _neighbours(root, {e.manifest for e in self._batch.entries if e.root == root})
-        }
+        selected = [entry for entry in self._batch.entries if entry.root == root]
+        manifests = {*(entry.manifest for entry in selected), *(os.path.join(root, name) for name in MANIFEST_NAMES)}
+        known = {library: entry for path in sorted(manifests) for library, entry in self._entries_of(path).items()}
+        refused = {
+            entry.library for entry in selected if not out_of_range(entry, self._builder.release)
+        } - chosen.keys()
         removed = 0
         for library in sorted({*known, *package.recorded}):
             entry, steps = chosen.get(library) or (known.get(library), None)
-            if library.endswith(".so") and not (entry and self._is_current(entry, steps)):
-                with contextlib.suppress(Refusal):
-                    removed += package.remove(library) and library not in chosen
+            with contextlib.suppress(Refusal):
+                if library.endswith(".so") and (
+                    library in refused or not self._is_current(package, library, entry, steps)
+                ):
+                    removed += package.remove(library) and library not in chosen and library not in refused
         if removed:
             self._builder.options.warn(
                 f"removed {removed} stale libraries from {files.shown(package.folder)}; "
@@ -116,7 +116,7 @@ class _Libraries:
         made = self._builder.make(planned)
         processes = Processes(self._builder.options.timeout)
 
-        def linked(index: int) -> Outcome | None:
+        def linked(index: int) -> Linked | None:
             if made[index].failure:
                 return None
             parts = list(zip(planned[index], made[index].products, strict=True))
@@ -124,7 +124,7 @@ class _Libraries:
             cubin = next((product.output for step, product in parts if step.embedded), None)
             return link.link(self._batch.entries[index], objects, cubin, self._builder.compilers, processes)
 
-        with ThreadPoolExecutor(self._builder.options.jobs or default_jobs()) as pool:
+        with contextlib.closing(processes), ThreadPoolExecutor(self._builder.options.jobs or default_jobs()) as pool:
             try:
                 for index, outcome in zip(planned, pool.map(linked, planned), strict=True):
                     self._install(index, planned[index], made[index], outcome)
@@ -133,7 +133,7 @@ class _Libraries:
                 processes.cancel()
                 raise
 
-    def _install(self, index: int, steps: list[Step], made: Made, linked: Outcome | None) -> None:
+    def _install(self, index: int, steps: list[Step], made: Made, linked: Linked | None) -> None:
         entry = self._batch.entries[index]
         package = self._packages[entry.root]
         built = self._batch.conclude(index, made, [package.path(entry.library)])
@@ -143,17 +143,7 @@ class _Libraries:
             reason = f"linking failed: {logs.failure(linked.log).line}"
             self._batch.results[index] = built._replace(status=Status.FAILED, outputs=(), reason=reason, log=linked.log)
             return
-        records = [product.record for product in made.products if product.record]
-        is_exact = all(
-            one.record and one.description == self._builder.inputs.describe(one.job) for one in made.products
-        )
-        record: dict[str, Any] = {
-            "arch": entry.arch,
-            "recipe": self._recipe(entry, steps) if is_exact else "",
-            "inputs": {name: digest for one in records for name, digest in one.inputs.items()},
-            "systems": sorted({one.system for one in records}),
-        }
-        package.add(entry.library, linked.output, record)
+        package.add(entry.library, linked.output, self._provenance.record(package, entry, steps, made, linked))
 
     def build(self) -> None:
         entries, planned = self._batch.entries, self._batch.plan(self._steps)

@@ -7,16 +7,22 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from kbuild.build.compilers import Compilers
 from kbuild.build.engines.process import Processes
-from kbuild.build.job import Outcome
+from kbuild.build.keys import account
 from kbuild.cuda import commandline, targets
 from kbuild.external import tvm_ffi
 from kbuild.manifest.model import Entry
+from kbuild.sources.reader import Reader
 from kbuild.system import files
+from kbuild.toolchain.memo import remembered
 
 _DRIVER_FUNCTION = re.compile(rb"(?<=\0)cu[A-Z]\w+(?=\0)")
+_OPENED = re.compile(r"[Aa]ttempt to open (.+) (?:succeeded|failed)$|^opened script file (.+)$", re.M)
+# They change what the linker finds, or what it writes.
+VARIABLES = ("LIBRARY_PATH", "LD_RUN_PATH", "LDEMULATION", "GNUTARGET")
 
 
 def _library(compilers: Compilers, *patterns: str) -> Path | None:
@@ -27,6 +33,12 @@ def _library(compilers: Compilers, *patterns: str) -> Path | None:
         for path in sorted(folder.glob(pattern))
     )
     return next(found, None)
+
+
+class Linked(NamedTuple):
+    output: bytes | None  # None if it failed
+    log: str
+    read: dict[str, str | None] | None = None  # each file that the linker opened or missed; None if it did not say
 
 
 def link_flags(entry: Entry, compilers: Compilers) -> list[str]:
@@ -46,19 +58,33 @@ def link_flags(entry: Entry, compilers: Compilers) -> list[str]:
 
 
 def linked_files(entry: Entry, words: Sequence[str]) -> dict[str, str | None]:
-    """The archives and objects that the flags bring in, whose contents end up in the library."""
+    """Those that the flags plainly name, for a library's recipe. `Linked.read` has them all."""
     folders = [word[2:] for word in words if word.startswith("-L")]
     names = [word for word in words if word.endswith((".a", ".o"))]
     names += [os.path.join(folder, f"lib{word[2:]}.a") for word in words if word.startswith("-l") for folder in folders]
     return {name: files.digest_of(entry.locate(name)) for name in names}
 
 
+def digest_of(path: str) -> str | None:
+    return remembered("digest", Path(path), lambda: files.digest_of(path))
+
+
+def _read(said: str, entry: Entry, scratch: str) -> dict[str, str | None] | None:
+    """A file that was missed counts too: if it appears, the linker takes it in the place of a later one."""
+    names = {opened or script for opened, script in _OPENED.findall(said)}
+    if not names:
+        return None
+    words = (*entry.link_flags, *(one for word in entry.link_flags for one in word.split(",")))
+    names.update(account.named_files(words, entry.root, Reader()))
+    return {name: digest_of(os.path.join(entry.root, name)) for name in sorted(names) if not name.startswith(scratch)}
+
+
 def link(
     entry: Entry, objects: Sequence[bytes], embedded: bytes | None, compilers: Compilers, processes: Processes
-) -> Outcome:
+) -> Linked:
     compiler = compilers.host("g++", entry.flags.on(compilers.toolkit.release)).program
     with tempfile.TemporaryDirectory(prefix="kbuild-") as scratch:
-        environment: Mapping[str, str] = {**compilers.environment, "TMPDIR": scratch}
+        environment: Mapping[str, str] = {**compilers.environment, "TMPDIR": scratch, "LC_ALL": "C"}
 
         def written(name: str, content: bytes) -> str:
             Path(scratch, name).write_bytes(content)
@@ -93,9 +119,14 @@ def link(
                 [compiler, "-shared", "-nostdlib", "-Wl,-soname,libcuda.so.1,-z,noexecstack", stub, "-o", extra[-1]]
             )
         output = os.path.join(scratch, "library.so")
-        commands.append([compiler, *inputs, *link_flags(entry, compilers), *extra, "-o", output])
+        last = [compiler, *inputs, *link_flags(entry, compilers), *extra, "-o", output]
         for command in commands:
             status, log = processes.run(command, entry.root, environment)
             if status:
-                return Outcome(None, log.replace(scratch + os.sep, ""), None)
-        return Outcome(Path(output).read_bytes(), "", None)
+                return Linked(None, log.replace(scratch + os.sep, ""))
+        status, said = processes.run([*last, "-Wl,--verbose"], entry.root, environment)
+        if status:
+            status, log = processes.run(last, entry.root, environment)
+            if status:
+                return Linked(None, log.replace(scratch + os.sep, ""))
+        return Linked(Path(output).read_bytes(), "", _read(said, entry, scratch))

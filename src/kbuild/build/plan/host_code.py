@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from kbuild.cuda import catalog, headers
-from kbuild.external.known import owner_of
+from kbuild.external.dependency import Dependency, owner_of
 from kbuild.sources.includes import Closure
 from kbuild.sources.reader import Reader
 from kbuild.sources.text import STRING
@@ -35,9 +35,9 @@ def _holds_device_code(code: str) -> bool:
     return _has_device_code(code) and _has_device_code(_LITERAL.sub("", code))
 
 
-def _is_harmless(header: str, trust_unseen: bool) -> bool:
+def _is_harmless(header: str, dependencies: tuple[Dependency, ...], trust_unseen: bool) -> bool:
     """Does this header, which the project does not have, surely define no kernel?"""
-    if headers.is_system(header) or owner_of(header):
+    if headers.is_system(header) or ((owner := owner_of(header, dependencies)) and owner.is_host):
         return True
     is_of_the_runtime = header in catalog.of(catalog.Part.CORE).files
     return "/" not in header and (is_of_the_runtime or (trust_unseen and header.endswith(".h")))
@@ -63,15 +63,21 @@ class HostCode:
     def has_device_functions(self, closure: Closure) -> bool:
         return any("__device__" in self._code(path) for path in closure.files)
 
-    def hides_no_device_code(self, closure: Closure, *, trust_unseen: bool = False) -> bool:
-        return not closure.computed and all(_is_harmless(header, trust_unseen) for header in closure.outside)
+    def hides_no_device_code(
+        self, closure: Closure, dependencies: tuple[Dependency, ...], *, trust_unseen: bool = False
+    ) -> bool:
+        return not closure.computed and all(
+            _is_harmless(header, dependencies, trust_unseen) for header in closure.outside
+        )
 
-    def prelude(self, closure: Closure) -> tuple[str, ...] | None:
+    def prelude(self, closure: Closure, dependencies: tuple[Dependency, ...]) -> tuple[str, ...] | None:
         """The headers to precompile; None if the source needs nvcc, because it asks whether nvcc compiles it."""
         texts = list(map(self._code, closure.files))
         if any(map(_ASKS_FOR_NVCC.search, texts)):
             return None
-        heavy = {header: owner for header in sorted(closure.outside) if (owner := owner_of(header))}
+        heavy = {header: owner for header in sorted(closure.outside) if (owner := owner_of(header, dependencies))}
+        if any(owner.flags for owner in heavy.values()):
+            return None  # its headers are written for nvcc too
         # A macro of a dependency's own, or a reserved one, may be meant to configure those headers.
         configuring = (*_CONFIGURING, *(prefix for owner in heavy.values() for prefix in owner.macros))
         if not heavy or any(name.startswith(configuring) for text in texts for name in _DEFINED.findall(text)):

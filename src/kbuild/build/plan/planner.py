@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 
 from kbuild.build import environment as variables
 from kbuild.build.job import Emit, Job, Refusal, Step
+from kbuild.build.keys import account
 from kbuild.build.keys.description import closure_of
 from kbuild.build.plan import translate
 from kbuild.build.plan.host_code import HostCode
 from kbuild.cuda import commandline, releases, targets
-from kbuild.cuda.commandline import TARGET_OPTIONS, CommandLine
+from kbuild.cuda.commandline import LTO_OPTIONS, TARGET_OPTIONS, CommandLine
 from kbuild.cuda.releases import Release
-from kbuild.external.known import owner_of
+from kbuild.external.dependency import Dependency, owner_of
 from kbuild.manifest.model import Entry, Source
 from kbuild.sources.includes import Closure, Scanner
 from kbuild.toolchain.engines import Engine
@@ -51,6 +52,20 @@ def _refuse_shell_syntax(job: Job) -> None:
         raise Refusal(f"nvcc would hand {suspects[0]!r} to a shell; rename it, or use --engine nvrtc")
 
 
+def newer_dialect(line: CommandLine, entry: Entry) -> Dependency | None:
+    """A dependency whose headers refuse the dialect that the flags ask for."""
+    return next((one for one in entry.dependencies if one.dialect > line.dialect), None)
+
+
+def _for_dependencies(line: CommandLine, entry: Entry) -> CommandLine:
+    if not entry.depends:
+        return line
+    if demanding := newer_dialect(line, entry):
+        line = line.without("--std") + commandline.parse((f"-std={demanding.dialect}",))
+    needed = dict.fromkeys(flag for one in entry.dependencies for flag in one.flags if not line.has(flag))
+    return line + commandline.parse(tuple(needed))
+
+
 class Planner:
     def __init__(
         self,
@@ -72,11 +87,12 @@ class Planner:
     def _line(self, entry: Entry) -> CommandLine:
         of_target = entry.gencodes[0][0] if entry.gencodes else ()
         words = (*of_target, *entry.flags.on(self._release))
-        words = commandline.expanded(words, lambda name: self._scanner.reader.decoded(entry.locate(name)))
-        return commandline.parse(words).without(*TARGET_OPTIONS)
+        words = commandline.expanded(words, lambda name: self._scanner.reader.options(entry.locate(name), None))
+        # An entry is compiled alone and to the end, so there is no link at which to optimise.
+        return _for_dependencies(commandline.parse(words).without(*TARGET_OPTIONS, *LTO_OPTIONS), entry)
 
     def _closure(self, job: Job) -> Closure:
-        return closure_of(job, self._scanner, self._environment)
+        return closure_of(job, self._scanner, account.by_parsing(job, self._environment))
 
     def _job(self, engine: Engine, emit: Emit, entry: Entry, source: Source, words: Sequence[str]) -> Job:
         if self._scanner.reader.digest(entry.locate(source.path)) is None:
@@ -86,8 +102,10 @@ class Planner:
         if engine is Engine.NVCC:
             _refuse_shell_syntax(job)
         outside = self._closure(job).outside
-        owners = {owner.name for owner in map(owner_of, outside) if owner}
-        return job._replace(dependencies=tuple(sorted(owners)), uses_libraries=any(map(library_of, outside)))
+        declared = {name for name, _ in entry.depends}
+        used = {owner_of(name, entry.dependencies) for name in outside}
+        dependencies = tuple(one for one in entry.dependencies if one in used or one.name in declared)
+        return job._replace(dependencies=dependencies, uses_libraries=bool(declared) or any(map(library_of, outside)))
 
     def _nvcc(self, emit: Emit, entry: Entry, source: Source, line: CommandLine) -> Job:
         gencode = f"-gencode=arch={_virtual_target(entry).replace('sm_', 'compute_')},code={entry.arch}"
@@ -98,7 +116,8 @@ class Planner:
             if not any("-fPIC" in word for word in words):
                 words.append("-Xcompiler=-fPIC")
         is_known = source.path.endswith((".cu", ".ptx", *_HOST_SUFFIXES)) or line.has("--x")
-        return self._job(Engine.NVCC, emit, entry, source, words if is_known else [*words, "-x", "cu"])
+        language = [] if is_known else ["-x", "cu"]
+        return self._job(Engine.NVCC, emit, entry, source, [*words, *language])
 
     def job(self, emit: Emit, entry: Entry, source: Source, extra: tuple[str, ...] = ()) -> Job:
         """`extra` are nvcc flags. Only nvcc can emit an object."""
@@ -108,7 +127,7 @@ class Planner:
             line = self._line(entry) + commandline.parse(extra)
         else:
             line = commandline.parse(options + extra).without("-default-device", "--device-as-default-execution-space")
-        if source.is_ptx and (engine is not Engine.NVCC or emit is Emit.PTX):
+        if source.is_ptx and (engine is not Engine.NVCC or emit is Emit.PTX or not source.path.endswith(".ptx")):
             words = [f"-arch={entry.arch}", "-m64", *translate.for_ptxas(line)]
             return self._job(Engine.PTXAS, emit, entry, source, words)
         if engine is Engine.NVCC:
@@ -130,7 +149,7 @@ class Planner:
     def is_host_only(self, entry: Entry, source: Source) -> bool:
         """Sure that compiling it yields no device code."""
         line = self._line(entry)
-        if source.path.endswith(_HOST_SUFFIXES) and source.nvrtc_options is None and not line.forces_cuda:
+        if source.path.lower().endswith(_HOST_SUFFIXES) and source.nvrtc_options is None and not line.forces_cuda:
             return True
         if self._has_kernels(entry, source) or any("__global__" in word for word in line.words):
             return False
@@ -139,7 +158,7 @@ class Planner:
             return False
         # Beside a source that holds the kernels, a binding stays one even if it names a header that we cannot find.
         is_companion = any(self._has_kernels(entry, other) for other in entry.sources if other != source)
-        return self._host_code.hides_no_device_code(closure, trust_unseen=is_companion)
+        return self._host_code.hides_no_device_code(closure, entry.dependencies, trust_unseen=is_companion)
 
     def device_steps(self, emit: Emit, entry: Entry, extra: tuple[str, ...] = ()) -> list[Step]:
         sources = [source for source in entry.sources if not self.is_host_only(entry, source)]
@@ -151,7 +170,7 @@ class Planner:
         by_nvcc = self.job(Emit.OBJECT, entry, source)
         if source.path.endswith(".c") or not self.is_host_only(entry, source):
             return Step(by_nvcc)
-        prelude = self._host_code.prelude(self._closure(by_nvcc))
+        prelude = self._host_code.prelude(self._closure(by_nvcc), entry.dependencies)
         words = translate.for_host(variables.as_nvcc_sees(self._line(entry).words, self._environment))
         if prelude is None or words is None:
             return Step(by_nvcc)

@@ -30,23 +30,14 @@ _NO_EFFECT_ON_A_CUBIN = _names(
     """optimize debug profile machine m64 compiler-bindir allow-unsupported-compiler compress-mode no-compress
     static-global-template-stub device-entity-has-hidden-visibility expt-relaxed-constexpr extended-lambda
     expt-extended-lambda threads cudart cudadevrt library library-path linker-options nvlink-options shared
-    default-stream forward-unknown-to-host-compiler forward-unknown-to-host-linker x Werror Wreorder
-    Wno-deprecated-gpu-targets Wno-deprecated-declarations Wext-lambda-captures-this Wmissing-launch-bounds
+    default-stream forward-unknown-to-host-compiler forward-unknown-to-host-linker forward-unknown-opts x Werror
+    Wreorder Wno-deprecated-gpu-targets Wno-deprecated-declarations Wext-lambda-captures-this Wmissing-launch-bounds
     Wdefault-stream-launch ftemplate-backtrace-limit resource-usage brief-diagnostics"""
 ) | {"-Xfatbin"}
-_HARMLESS_ON_THE_HOST: tuple[str, ...] = (
-    "-W",
-    "-O",
-    "-g",
-    "-m",
-    "-pthread",
-    "-fPIC",
-    "-fpic",
-    "-fPIE",
-    "-fvisibility",
-    "-fopenmp",
+_HARMLESS_ON_THE_HOST = (
+    *("-W", "-w", "-pedantic", "-fdiagnostics", "-O", "-g", "-m", "-pipe", "-pthread", "-fopenmp"),
+    *("-fPIC", "-fpic", "-fPIE", "-fvisibility", "-fno-strict-aliasing", "-fstack-protector", "-fno-omit-frame"),
 )
-_HARMLESS_ON_THE_HOST += ("-fno-strict-aliasing", "-fstack-protector", "-fdiagnostics", "-fno-omit-frame", "-pipe")
 _SAME_IN_PTXAS = {
     "--device-debug": "-g",
     "--generate-line-info": "--generate-line-info",
@@ -61,8 +52,8 @@ def _preprocessor(option: Option) -> list[str]:
     return [f"{_PREPROCESSOR[option.name]}{item}" for item in option.items]
 
 
-def _of_host_flags(option: Option) -> Iterator[str]:
-    for inner in commandline.parse(option.forwarded):
+def _of_host_flags(option: Option, words: tuple[str, ...]) -> Iterator[str]:
+    for inner in commandline.parse(words):
         if inner.name in _PREPROCESSOR:
             yield from _preprocessor(inner)
         elif not inner.words[0].startswith(_HARMLESS_ON_THE_HOST):
@@ -79,8 +70,8 @@ def for_nvrtc(line: CommandLine) -> list[str]:
             words.append(option.joined)
         elif option.name == "--ptxas-options":
             words += [f"--ptxas-options={word}" for word in option.forwarded]
-        elif option.name == "--compiler-options":
-            words += _of_host_flags(option)
+        elif option.name == "--compiler-options" or line.forwards(option):
+            words += _of_host_flags(option, option.forwarded if option.known else option.words)
         elif option.name not in _NO_EFFECT_ON_A_CUBIN and not (option.name == "-Xcudafe" and "diag" in str(option)):
             raise UntranslatableError(option)
     return words
@@ -107,6 +98,8 @@ def for_host(line: CommandLine) -> list[str] | None:
             words += _preprocessor(option)
         elif option.name == "--compiler-options":
             words += option.forwarded
+        elif line.forwards(option):
+            words += option.words
         elif option.name in ("--std", "--optimize", "--debug"):
             words.append({"--std": "-std=", "--optimize": "-O", "--debug": "-g"}[option.name] + (option.value or ""))
         elif option.joined == "--default-stream=per-thread":

@@ -20,7 +20,9 @@ from kbuild.system import files
 @click.option("--diff", is_flag=True, help="Show what --fix would change, and change nothing.")
 @click.option("--update-digests", is_flag=True, help="With --fix or --diff, also record the sources' new digests.")
 @click.option("--high-floors", is_flag=True, help="Also note floors that are higher than needed.")
-@click.option("--changed", is_flag=True, help="The paths are the files of a commit: check the entries they affect.")
+@click.option(
+    "--changed", is_flag=True, help="Check only the entries that these files, or what git sees changed, affect."
+)
 @click.option("--baseline", type=click.Path(dir_okay=False), help="Pass over the findings listed in this file.")
 @click.option("--write-baseline", is_flag=True, help="List today's findings in the baseline file.")
 @click.option("--locked", is_flag=True, help="Fail unless each entry has a fresh proof on its floor in kbuild.lock.")
@@ -64,20 +66,21 @@ def command(
     listed = os.path.abspath(baseline) if baseline else settings.baseline
     listed = listed or (settings.absolute(config.DEFAULT_BASELINE) if write_baseline else None)
 
-    def checked() -> Report:
+    def checked(*, final: bool) -> Report:
         report = (run.check_commit if changed else run.check)(paths, arches, settings, locked=locked)
-        if listed is None:
+        # What is about to be fixed belongs in no baseline, not even in the old one.
+        if listed is None or (write_baseline and not final):
             return report
         if write_baseline:
             output.log(f"wrote {plural(baselines.write(report, listed), 'finding')} to {files.shown(listed)}")
         return baselines.apply(report, listed)
 
-    report = checked()
+    report = checked(final=not (fix or diff))
     if diff:
         fixing.show_diff(report, update_digests)
     else:
-        if fix and fixing.apply(report.diagnostics, digests=update_digests):
-            report = checked()
+        if fix and (fixing.apply(report.diagnostics, digests=update_digests) or write_baseline):
+            report = checked(final=True)
         if report.entries or report.diagnostics or not changed or output_format != "text":
             output.show_report(report, output_format, verbose)
     raise click.exceptions.Exit(int(report.fails(strict or settings.strict)))

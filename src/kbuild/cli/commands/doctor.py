@@ -21,9 +21,9 @@ from kbuild.toolchain.engines import has_bindings
 from kbuild.toolchain.toolkit import Toolkit
 
 _FEATURES = (
-    ("tvm_ffi", "--emit so", "so"),
-    ("obstore", "a remote cache", "remote"),
-    ("distributed", "--cluster", "dask"),
+    ("tvm_ffi", "--emit so", "apache-tvm-ffi"),
+    ("obstore", "a remote cache", "obstore"),
+    ("distributed", "--cluster", "'dask[distributed]'"),
 )
 
 
@@ -45,7 +45,7 @@ def _compilers() -> Iterator[Fact]:
         yield Fact(
             "toolkit",
             f"{toolkit}: {', '.join(toolkit.tools)}",
-            "it is newer than kbuild's tables; upgrade kbuild" if is_new else "",
+            "it is newer than kbuild's tables; upgrade kbuild" if is_new else toolkit.mismatch,
         )
     host = discover.host_compiler()
     yield Fact("host compiler", host or "none", "" if host else "install g++ to use nvcc; NVRTC needs none")
@@ -72,12 +72,10 @@ def _facts() -> Iterator[Fact]:
     yield from _compilers()
     advice = "NVRTC and the JIT need it: pip install cuda-python"
     yield Fact("cuda-python", "installed") if has_bindings() else Fact("cuda-python", "none", advice)
-    for module, use, extra in _FEATURES:
+    for module, use, package in _FEATURES:
         is_there = importlib.util.find_spec(module) is not None
         yield (
-            Fact(module, "installed")
-            if is_there
-            else Fact(module, "none", f"{use} needs it: pip install 'kbuild[{extra}]'")
+            Fact(module, "installed") if is_there else Fact(module, "none", f"{use} needs it: pip install {package}")
         )
     chosen = config.load()
     store = settings.local(chosen)

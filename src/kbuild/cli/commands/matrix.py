@@ -17,7 +17,7 @@ from kbuild.report.style import Style
 def _cells(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[Cell]:
     cells = []
     for value in (part for text in values for part in text.replace(",", " ").split()):
-        if not (match := re.fullmatch(r"(\w+)[:@=](.+)", value)):
+        if not (match := re.fullmatch(r"([\w.+-]+)[:@=](.+)", value)):
             raise click.BadParameter(f"{value!r} is not TARGET:RELEASE, as in sm_100a:12.9")
         cells.append((loose.known_targets([match[1]])[0], options.RELEASE.convert(match[2], parameter, context)))
     return cells

@@ -9,6 +9,7 @@ from kbuild.checker.results import Report
 from kbuild.cli import options, output
 from kbuild.config import Config
 from kbuild.cuda.releases import Release
+from kbuild.external.known import Resolver
 from kbuild.manifest.model import Entry
 from kbuild.report import kernels, text
 from kbuild.report.style import Style
@@ -47,6 +48,7 @@ def command(
     defines: tuple[str, ...],
     undefines: tuple[str, ...],
     flags: tuple[str, ...],
+    depends: tuple[str, ...],
     min_cuda: Release | None,
     prove: bool,
     strict: bool,
@@ -62,7 +64,8 @@ def command(
     """
     settings = config.load()
     words = options.command_line(defines, undefines, flags)
-    entries = loose.entries(sources, arches, words, include_dirs, min_cuda and str(min_cuda))
+    dependencies = loose.dependencies_of(depends, Resolver(settings.dependencies))
+    entries = loose.entries(sources, arches, words, include_dirs, min_cuda and str(min_cuda), dependencies)
     if prove:
         raise _prove(entries, settings, output_format, verbose, strict or settings.strict)
     assessments = assess_all(entries, {})

@@ -1,0 +1,152 @@
+"""Accounts for a job's inputs before it runs: where it looks for headers, and which files its flags name.
+
+A plain command line is understood by parsing it. For any other, the compiler is asked. A job that cannot be
+accounted for either way is never cached, and never leaves this machine.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from kbuild.build import environment as variables
+from kbuild.build.compilers import Compilers
+from kbuild.build.job import Job
+from kbuild.cuda import commandline
+from kbuild.cuda.commandline import CommandLine
+from kbuild.sources.reader import Reader
+from kbuild.system import files
+from kbuild.toolchain.engines import Engine
+
+CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
+# Host flags that neither add a folder to the search nor read a file.
+_PLAIN_ON_THE_HOST = re.compile(r"-(?:[DUI]|W(?![ap],)|[Ogmw]|f|std=|pthread$|pipe$|pedantic|l)")
+# And those that bring in programs or data which no list of ours would show.
+_UNACCOUNTABLE = re.compile(
+    r"(?:^|[\s,=])(-B|--?specs|-wrapper|-fplugin|-fpass-plugin|-fprofile-use|-fauto-profile|-fmodules|--config)"
+)
+_NAMES_OPTIONS = re.compile(r"@|-optf|--options-file")
+_FORCED = re.compile(r" -(?:include|imacros) (\S+)")
+_MOST_NAMED_FILES = 256
+
+
+class Account(NamedTuple):
+    dirs: tuple[str, ...]  # the folders that its flags and variables add to the search; absolute
+    forced: tuple[str, ...]  # the names that are included before the source
+    named: tuple[str, ...] = ()  # the files that its flags name, as they spell them
+    is_plain: bool = True
+    gap: str = ""  # what cannot be accounted for
+
+
+def by_parsing(job: Job, environment: Mapping[str, str]) -> Account:
+    """Of the folders and the forced includes alone, and complete only if the command line is plain."""
+    dirs = (files.joined(job.root, folder) for folder in variables.include_dirs(job, environment))
+    return Account(tuple(dirs), tuple(variables.whole_line(job, environment).forced_includes))
+
+
+def _is_plain(job: Job, line: CommandLine, environment: Mapping[str, str]) -> bool:
+    if any(environment.get(name) for name in variables.PROFILE_VARIABLES) or any(
+        map(_NAMES_OPTIONS.search, line.without("--define-macro", "--include-path").words)
+    ):
+        return False
+    if job.engine is Engine.NVCC and not all(option.known or line.forwards(option) for option in line):
+        return False
+    of_host = line if job.engine is Engine.HOST else line.of_host
+    return all(_PLAIN_ON_THE_HOST.match(option.words[0]) for option in of_host)
+
+
+def _candidates(words: Iterable[str]) -> Iterator[str]:
+    """Whatever in them could be a file's name, however a tool further on splits them."""
+    for word in words:
+        for part in (word, *re.split("[,=]", word), *word.split("=", 1)[1:]):
+            yield from (part.strip("\"'").lstrip("@"), *(piece.strip("\"'").lstrip("@") for piece in part.split()))
+
+
+def named_files(words: Iterable[str], root: str, reader: Reader) -> dict[str, str]:
+    """The files that the words name, and those that these name, each with its text. Too many is harmless."""
+    found: dict[str, str] = {}
+    pending = [list(words)]
+    for listed in pending:
+        for name in _candidates(listed):
+            if (
+                name not in found
+                and len(found) <= _MOST_NAMED_FILES
+                and os.path.isfile(path := os.path.join(root, name))
+            ):
+                is_options = any(map(_NAMES_OPTIONS.search, listed))
+                found[name] = (reader.options(path, None) or "") if is_options else ""
+                pending.append(list(commandline.split(found[name]) or found[name].split()))
+    return found
+
+
+def _said(command: list[str], job: Job, compilers: Compilers) -> str:
+    environment = {**compilers.environment, "LC_ALL": "C"}
+    try:
+        done = subprocess.run(
+            command, cwd=job.root, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return os.fsdecode(done.stderr)
+
+
+def _by_asking(job: Job, compilers: Compilers) -> Account | None:
+    if job.engine is Engine.HOST:
+        command = [compilers.host("g++").program, "-E", "-x", "c++", *job.flags]
+    else:
+        nvcc = [
+            str(compilers.toolkit.nvcc),
+            "--dryrun",
+            "-cubin",
+            *job.line.without("--x").words,
+            *compilers.host_option(job),
+        ]
+        steps = _said([*nvcc, "-x", "cu", os.devnull, "-o", os.devnull], job, compilers).splitlines()
+        words = next((commandline.split(step[2:]) for step in steps if step.startswith("#$ ") and " -E " in step), None)
+        if not words or os.devnull not in words:
+            return None
+        command = list(words[: words.index(os.devnull)])
+    said = _said([*command, "-v", os.devnull, "-o", os.devnull], job, compilers)
+    before, _, rest = said.partition("search starts here")
+    if "End of search list" not in rest:
+        return None
+    listed = re.findall(r"^ (.+)$", rest.partition("End of search list")[0], re.M)
+    listed += re.findall(r'^ignoring nonexistent directory "(.+)"$', before, re.M)
+    system = set(map(os.path.realpath, compilers.system_dirs(job)))
+    dirs = (files.joined(job.root, folder) for folder in listed)
+    own = [folder for folder in dict.fromkeys(dirs) if os.path.realpath(folder) not in system]
+    return Account(
+        tuple(own), tuple(name for name in dict.fromkeys(_FORCED.findall(before)) if name != "cuda_runtime.h")
+    )
+
+
+def of(job: Job, environment: Mapping[str, str], reader: Reader, compilers: Compilers | None) -> Account:
+    """Without `compilers`, there is nobody to ask."""
+    environment = variables.seen_by(job.engine, environment)
+    line = variables.whole_line(job, environment)
+    of_profile = [
+        word for name in variables.PROFILE_VARIABLES for word in commandline.split(environment.get(name, "")) or ()
+    ]
+    words = (*line.without("--define-macro", "--undefine-macro", "--include-path").words, *of_profile)
+    named = named_files(words, job.root, reader)
+    spelled = [name for name in line.named_files if os.path.isfile(os.path.join(job.root, name))]
+    is_plain = _is_plain(job, line, environment)
+    found: Account | None = by_parsing(job, environment)
+    if not is_plain and job.engine in (Engine.NVCC, Engine.HOST) and not job.source.endswith(".ptx"):
+        found = _by_asking(job, compilers) if compilers else None
+    everything = " ".join((*line.words, *of_profile, *named.values()))
+    gap = ""
+    if found is None:
+        gap = "the compiler did not say where its flags make it look for headers"
+    elif flag := _UNACCOUNTABLE.search(everything):
+        gap = f"{flag[1]} brings in files that no compiler lists"
+    elif CLOCK.search(everything):
+        gap = "its flags use the time of day"
+    elif len(named) > _MOST_NAMED_FILES:
+        gap = "its flags name too many files"
+    return (found or by_parsing(job, environment))._replace(
+        named=tuple(dict.fromkeys((*spelled, *named))), is_plain=is_plain, gap=gap
+    )

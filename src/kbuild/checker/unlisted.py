@@ -1,0 +1,29 @@
+"""The `.cu` files that lie among a project's sources, and that nothing checks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+
+from kbuild.analysis.findings import Location
+from kbuild.checker.summary import Summary
+from kbuild.config import Config
+from kbuild.manifest.selection import excluded
+from kbuild.rules.diagnostic import Diagnostic
+from kbuild.sources.tree import sources_under
+from kbuild.system import files
+from kbuild.system.privacy import Boundary
+
+
+def findings(summaries: Mapping[str, Summary], config: Config) -> Iterator[Diagnostic]:
+    """The summaries are of all the manifests that could list them."""
+    searched: list[str] = []
+    for folder, manifest in sorted((folder, path) for path, known in summaries.items() for folder in known.source_dirs):
+        if any(files.is_within(folder, other) for other in searched) or not Boundary.around(manifest).holds(folder):
+            continue
+        searched.append(folder)
+        for path in sources_under(folder, (".cu",)):
+            real = os.path.realpath(path)
+            if not excluded(path, config.exclude) and not any(real in known.users for known in summaries.values()):
+                headline, fix = f"no entry lists {files.shown(path)}", "run `kbuild init --update`, or exclude it"
+                yield Diagnostic.of("unlisted-source", headline, manifest, None, Location(path, 1, 1, 0), fix=fix)

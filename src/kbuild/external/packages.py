@@ -1,0 +1,37 @@
+"""Finds Python packages in the user's environment, without importing them or running anything."""
+
+from __future__ import annotations
+
+import glob
+import os
+import sys
+from collections.abc import Iterator
+
+from kbuild.system import files
+
+
+def prefixes() -> list[str]:
+    """kbuild may have an environment of its own, as under pipx, beside the one that is active."""
+    active = [os.environ.get(name, "") for name in ("VIRTUAL_ENV", "CONDA_PREFIX")]
+    on_path = [os.path.dirname(folder) for folder in os.get_exec_path() if os.path.isabs(folder)]
+    return list(
+        dict.fromkeys([*filter(None, active), *(p for p in on_path if os.path.isfile(os.path.join(p, "pyvenv.cfg")))])
+    )
+
+
+def _sites() -> Iterator[str]:
+    # Not the working directory, where a pull request could put anything under a package's name.
+    yield from (site for site in sys.path if os.path.isabs(site) and site != os.getcwd())
+    for prefix in prefixes():
+        yield from sorted(glob.glob(os.path.join(glob.escape(prefix), "lib", "python3*", "site-packages")))
+        yield os.path.join(prefix, "Lib", "site-packages")
+
+
+def find(distribution: str, marker: str) -> tuple[str, str | None] | None:
+    """The first folder of packages that holds the file `marker`, and the distribution's version there."""
+    site = next((site for site in _sites() if os.path.isfile(os.path.join(site, marker))), None)
+    if site is None:
+        return None
+    stem = distribution.replace("-", "_") + "-"
+    names = (name for name, _ in files.listing(site) if name.lower().startswith(stem) and name.endswith(".dist-info"))
+    return site, next((name[len(stem) : -len(".dist-info")].partition("+")[0] for name in names), None)

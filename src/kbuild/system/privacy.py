@@ -1,0 +1,76 @@
+"""Whose text may be shown. A report on a stranger's pull request must quote nothing from outside the project.
+
+Manifests, configuration, baselines, locks and files of options are read with `read_own`, and so not at all if they
+lie outside. Sources have to be read wherever they are, and the analysis withholds what it found if one lies outside.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterable
+
+from kbuild.system import files
+
+_OUTSIDE = "it is outside the project, or a link to such a file; KBUILD_TRUSTED_DIRS names other folders to trust"
+
+
+def trusted_dirs() -> tuple[str, ...]:
+    """Only the environment can widen the boundary, since a pull request can change any file."""
+    return tuple(filter(os.path.isabs, os.environ.get("KBUILD_TRUSTED_DIRS", "").split(os.pathsep)))
+
+
+def project_of(path: str) -> str:
+    """The folder whose files may be quoted in a report on `path`: its repository, else the working directory."""
+    start = folder = os.path.realpath(os.path.dirname(path))
+    while not os.path.exists(os.path.join(folder, ".git")):
+        if folder == os.path.dirname(folder):
+            here = os.path.realpath(os.getcwd())
+            return here if files.is_within(start, here) and here != os.path.dirname(here) else start
+        folder = os.path.dirname(folder)
+    return folder
+
+
+class Boundary:
+    """Tells a project's own files from the others, whatever links lead to them."""
+
+    def __init__(self, folders: Iterable[str]) -> None:
+        self.folders = tuple(map(os.path.realpath, folders))
+        self._real_folders: dict[str, str] = {}
+        self._real_paths: dict[str, str] = {}
+
+    @classmethod
+    def around(cls, path: str, also: Iterable[str] = ()) -> Boundary:
+        return cls((project_of(path), *trusted_dirs(), *also))
+
+    def real_path(self, path: str) -> str:
+        """As `os.path.realpath`, and quicker for many files in few folders."""
+        if path not in self._real_paths:
+            folder, name = os.path.split(path)
+            if folder not in self._real_folders:
+                self._real_folders[folder] = os.path.realpath(folder)
+            is_plain = name not in ("", ".", "..") and not os.path.islink(path)
+            self._real_paths[path] = (
+                os.path.join(self._real_folders[folder], name) if is_plain else os.path.realpath(path)
+            )
+        return self._real_paths[path]
+
+    def holds(self, path: str) -> bool:
+        """CI keeps its tokens in `.git`, and people theirs in files such as `.env`."""
+        real = self.real_path(path)
+        for folder in self.folders:
+            if files.is_within(real, folder):
+                parts = real[len(folder) :].lower().split(os.sep)
+                is_hidden = (
+                    parts[-1].startswith(".") and not parts[-1].endswith((".toml", ".json")) and os.path.isfile(real)
+                )
+                if ".git" not in parts and not is_hidden:
+                    return True
+        return False
+
+
+def read_own(path: str, boundary: Boundary | None = None) -> bytes:
+    """As `files.read_file`, within the boundary: by default, that of the folder in which the path lies."""
+    if os.path.lexists(path) and not (boundary or Boundary.around(path)).holds(path):
+        raise OSError(errno.EACCES, _OUTSIDE, path)
+    return files.read_file(path)
