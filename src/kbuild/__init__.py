@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from kbuild.api.checking import CheckedEntry, CheckResult, Diagnostic, check
     from kbuild.api.compiling import CompiledEntry, compile
     from kbuild.api.loading import binary, load
+    from kbuild.jit.kernel import Kernel
     from kbuild.jit.lookup import Binary
-    from kbuild.jit.runtime import Kernel, Module
+    from kbuild.jit.module import Module
 
 __version__ = VERSION
 __all__ = [
@@ -43,7 +44,7 @@ _HOMES = {
     **dict.fromkeys(("check", "CheckResult", "CheckedEntry", "Diagnostic"), "api.checking"),
     **dict.fromkeys(("compile", "CompiledEntry"), "api.compiling"),
     **dict.fromkeys(("binary", "load", "Binary", "Module"), "api.loading"),
-    "Kernel": "jit.runtime",
+    "Kernel": "jit.kernel",
 }
 
 

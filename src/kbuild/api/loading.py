@@ -1,43 +1,54 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Mapping, Sequence
 
 from kbuild.api import arguments
 from kbuild.api.arguments import EngineName, Selector
 from kbuild.cuda import gpus, targets
-from kbuild.jit import lookup, runtime
+from kbuild.cuda.releases import Release
+from kbuild.jit import driver, lookup
 from kbuild.jit.lookup import Binary
-from kbuild.jit.runtime import Module
+from kbuild.jit.module import Module
+from kbuild.jit.variants import Variant
 from kbuild.toolchain import engines
 
 
+def _finder(
+    selector: Selector, gpu: int, arch: str | None, engine: str, cuda: str | None, supported: Release | None
+) -> Callable[[Variant], Binary]:
+    wanted, release = engines.wanted(arguments.one_of(engine, *engines.CHOICES)), arguments.release(cuda)
+    return lambda variant: lookup.binary(os.fspath(selector), gpu, arch, wanted, release, supported, variant)
+
+
 def binary(
-    selector: Selector, *, target: str | None = None, engine: EngineName = "auto", cuda: str | None = None
+    selector: Selector,
+    *,
+    target: str | None = None,
+    engine: EngineName = "auto",
+    cuda: str | None = None,
+    defines: Mapping[str, object] | None = None,
+    instantiate: str | Sequence[str] = (),
 ) -> Binary:
     """The cubins of a kernel's entry for `target`: a target, or a GPU's name. With one, no GPU is needed."""
-    gpu = gpus.capability(target) if target else runtime.device(None).capability
-    arch = targets.normalise(target) if target else None
-    return lookup.binary(
-        os.fspath(selector),
-        gpu,
-        arch,
-        engines.wanted(arguments.one_of(engine, *engines.CHOICES)),
-        arguments.release(cuda),
-        None,
-    )
+    gpu = gpus.capability(target) if target else driver.device(None).capability
+    find = _finder(selector, gpu, targets.normalise(target) if target else None, engine, cuda, None)
+    return find(Variant.of(defines or {}, arguments.listed(instantiate)))
 
 
 def load(
-    selector: Selector, *, device: int | None = None, engine: EngineName = "auto", cuda: str | None = None
+    selector: Selector,
+    *,
+    device: int | None = None,
+    engine: EngineName = "auto",
+    cuda: str | None = None,
+    defines: Mapping[str, object] | None = None,
+    instantiate: str | Sequence[str] = (),
 ) -> Module:
-    """A kernel's entry for this thread's GPU, or for `device`: compiled or taken from the cache, and loaded."""
-    gpu = runtime.device(device)
-    found = lookup.binary(
-        os.fspath(selector),
-        gpu.capability,
-        None,
-        engines.wanted(arguments.one_of(engine, *engines.CHOICES)),
-        arguments.release(cuda),
-        gpu.driver,
-    )
-    return runtime.Module(found, gpu)
+    """A kernel's entry for this thread's GPU, or for `device`: compiled or taken from the cache, and loaded.
+
+    `defines` are macros, and `instantiate` kernel templates such as "tile<7>". Each variant is cached.
+    """
+    gpu, variant = driver.device(device), Variant.of(defines or {}, arguments.listed(instantiate))
+    find = _finder(selector, gpu.capability, None, engine, cuda, gpu.driver)
+    return Module(find(variant), gpu, lambda name: find(Variant.of(dict(variant.defines), [*variant.instances, name])))

@@ -8,9 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from kbuild.build.builder import Builder
 from kbuild.build.history import History
 from kbuild.build.job import Refusal, Step
-from kbuild.build.plan.planner import lacks_target
 from kbuild.build.results import Built, Made, Status
-from kbuild.manifest.dispatch import out_of_range
+from kbuild.manifest.dispatch import lacks_target, out_of_range
 from kbuild.manifest.model import Entry
 
 

@@ -50,6 +50,7 @@ class Caches:
             path,
             _evidence(item),
             read=tuple(record.inputs),
+            signatures=record.signatures,
         )
 
     def _keys(self, job: Job) -> tuple[str, str]:
@@ -92,7 +93,8 @@ class Caches:
         """`inputs` are those that the compiler saw."""
         description, output = inputs.describe(job), outcome.output or b""
         product = Product(job, bool(output), output, outcome.log, False, description, transient=outcome.transient)
-        product = product._replace(read=tuple(name for name in outcome.read or () if not os.path.isabs(name)))
+        own = tuple(name for name in outcome.read or () if not os.path.isabs(name))
+        product = product._replace(read=own, signatures=outcome.signatures)
         is_storable = outcome.read and not outcome.transient and (output or self._keep_failures)
         evidence = inputs.evidence(job, outcome.read or ()) if is_storable else ""
         if logs.used_the_clock(outcome.log):
@@ -113,6 +115,7 @@ class Caches:
             inputs=evidence.inputs,
             system=files.digest(evidence.system),
             visible=evidence.visible,
+            signatures=outcome.signatures,
         )
         item = Item(record, output, evidence.system)
         if self.remote:

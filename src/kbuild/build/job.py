@@ -35,6 +35,7 @@ class Job(NamedTuple):
     dependencies: tuple[Dependency, ...] = ()  # those whose headers it needs
     prelude: tuple[str, ...] = ()  # headers worth precompiling
     uses_libraries: bool = False  # could it include a header of cuBLAS or the like?
+    instances: tuple[str, ...] = ()  # kernel templates to instantiate, as in "tile<7>"
 
     @property
     def line(self) -> CommandLine:
@@ -46,6 +47,7 @@ class Outcome(NamedTuple):
     log: str
     read: tuple[str, ...] | None  # the files, as the compiler reported them; None if it did not
     transient: bool = False  # it failed for a reason other than the source: a signal, a timeout, a full disk
+    signatures: str = ""  # of a cubin's kernels
 
 
 class Step(NamedTuple):

@@ -19,14 +19,14 @@ from kbuild.build.keys.description import closure_of, describe
 from kbuild.build.keys.evidence import system_names
 from kbuild.build.keys.visibility import Visibility
 from kbuild.build.options import Options
-from kbuild.build.plan.planner import Planner, lacks_target
+from kbuild.build.plan.planner import Planner
 from kbuild.build.results import Built, Status
 from kbuild.cache import settings
 from kbuild.cache.item import Item
 from kbuild.cache.remote import Remote
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
-from kbuild.manifest.dispatch import out_of_range
+from kbuild.manifest.dispatch import lacks_target, out_of_range
 from kbuild.manifest.model import Entry
 from kbuild.sources.includes import Scanner
 from kbuild.toolchain.engines import Engine

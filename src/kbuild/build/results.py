@@ -27,6 +27,7 @@ class Product(NamedTuple):
     miss: str = ""  # why a stored result did not hold
     transient: bool = False
     read: tuple[str, ...] = ()  # the project's files, as the compiler named them
+    signatures: str = ""
 
 
 class Made(NamedTuple):

@@ -30,18 +30,20 @@ class Record(NamedTuple):
     inputs: dict[str, str]  # the project's files that the compiler read, with their digests
     system: str  # the digest of the like list of toolkit and system headers, which many results share
     visible: str  # which folders hold a file of each included name
+    signatures: str = ""  # of a cubin's kernels; a record need not have them
 
     def to_json(self) -> list[Any]:
-        """The format ends in a number that nothing uses; other releases of kbuild may share the cache."""
-        return [*self, 0.0]
+        """The format has a number that nothing uses."""
+        *fields, signatures = self
+        return [*fields, 0.0, signatures] if signatures else [*fields, 0.0]
 
     @classmethod
     def from_json(cls, value: Any) -> Record:
         """Raises ValueError, also for names that could lead outside the cache."""
-        kinds = (str, str, str, str, bool, str, dict, str, str, float)
-        if not isinstance(value, list) or list(map(type, value)) != list(kinds):
+        kinds = [str, str, str, str, bool, str, dict, str, str, float]
+        if not isinstance(value, list) or list(map(type, value)) not in (kinds, [*kinds, str]):
             raise ValueError("not a record")
-        record = cls(*value[:-1])
+        record = cls(*value[: len(kinds) - 1], *value[len(kinds) :])
         if record.suffix not in SUFFIXES or not all(map(_KEY.fullmatch, (record.key, record.recipe, record.system))):
             raise ValueError("not a record")
         return record

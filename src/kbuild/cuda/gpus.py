@@ -2,41 +2,60 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 
 from kbuild.cuda import targets
+from kbuild.cuda.releases import Release
 from kbuild.errors import SelectionError, did_you_mean
 
-# A compute capability, as in a target's number, and the products that have it.
+# A compute capability, as in a target's number, and some products that have it.
 _PRODUCTS = {
-    70: "V100",
-    75: "T4 RTX2080",
+    60: "P100",
+    61: "P4 P40",
+    70: "V100 V100S GV100 TITANV",
+    72: "Xavier",
+    75: "T4 T4G TITANRTX",
     80: "A100 A800 A30",
-    86: "A10 A10G A16 A40 A6000 RTX3080 RTX3090",
+    86: "A2 A10 A10G A16 A40 A6000",
     87: "Orin",
-    89: "L4 L20 L40 L40S RTX4080 RTX4090",
+    89: "L2 L4 L20 L40 L40S",
     90: "H100 H200 H800 H20 GH200",
     100: "B100 B200 GB200",
     103: "B300 GB300",
     110: "Thor",
-    120: "RTX5080 RTX5090 RTXPRO6000",
     121: "GB10",
 }
 NAMES = {name: number for number, names in _PRODUCTS.items() for name in names.split()}
-# Thor under its first name: it is in no family with the chips whose numbers it lies among.
-_SET_APART = 101
+# The lines of graphics cards. The first that fits holds, because Ada and Turing workstation cards share their numbers.
+_LINES = (
+    (r"rtx ?pro ?\d{3,4}", 120),
+    (r"rtx ?\d{3,4}\b.*\bada\b", 89),
+    (r"quadro rtx ?\d000|(?:rtx ?20|gtx ?16)[3-8]0|\bt(?:400|550|600|1000|1200|2000)\b", 75),
+    (r"rtx ?(?:30[5-9]0|a\d{3,4})", 86),
+    (r"rtx ?40[5-9]0", 89),
+    (r"rtx ?50[5-9]0", 120),
+    (r"gtx ?10[5-8]0", 61),
+)
+# A cubin for one of these chips runs on no other. Thor was 10.1 until CUDA 13 made it 11.0.
+_TEGRA = (32, 53, 62, 72, 87, 88, 101, 110)
+_THOR = (101, 110)
+# From this release on, Jetson boards also run the cubins of the discrete GPUs below them.
+_UNIFIED_FROM = Release(13, 2)
 
 
 def capability(gpu: str) -> int:
-    """From a product's name, a target or a compute capability such as "10.3"."""
-    text = re.sub(r"[\s-]|nvidia|geforce", "", gpu.lower())
-    if target := targets.parse(text):
+    """From a name as nvidia-smi prints it, a part of that such as H100, a target, or a number such as 10.3."""
+    if target := targets.parse(targets.normalise(gpu)):
         return target.number
-    if number := re.fullmatch(r"([0-9]{1,2})\.([0-9])", text):
-        return int(number[1] + number[2])
-    for name, found in NAMES.items():
-        if name.lower() == text:
-            return found
+    words = re.findall(r"[a-z0-9]+", gpu.lower())
+    for pattern, number in _LINES:
+        if re.search(pattern, " ".join(words)):
+            return number
+    by_name = {name.lower(): number for name, number in NAMES.items()}
+    for word in (*words, *map("".join, itertools.pairwise(words))):
+        if word in by_name:
+            return by_name[word]
     hint = did_you_mean(gpu.upper(), NAMES) or "; give its compute capability instead, as in 10.7"
     raise SelectionError(f"unknown GPU {gpu!r}{hint}")
 
@@ -45,18 +64,19 @@ def spelled(number: int) -> str:
     return f"{number // 10}.{number % 10}"
 
 
-def obstacle(arch: str, gpu: int) -> str:
-    """Why a cubin for `arch` does not run on this compute capability; empty if it does."""
+def obstacle(arch: str, gpu: int, release: Release | None = None) -> str:
+    """Why a cubin for `arch`, from that release or else the newest, does not run on this GPU; empty if it does."""
     target = targets.parse(arch)
     if target is None:
         return f"{arch} is not a target"
-    if target.number == gpu:
+    if target.number == gpu or (target.number in _THOR and gpu in _THOR):
         return ""
     own = spelled(target.number)
-    if target.suffix == "a" or target.number == _SET_APART:
+    if target.suffix == "a" or target.number in _TEGRA:
         return f"{arch} runs only on compute capability {own}"
-    if target.number // 10 == gpu // 10 and target.number < gpu and gpu != _SET_APART:
-        return ""
+    if target.number // 10 == gpu // 10 and target.number < gpu and gpu not in _THOR:
+        is_apart = gpu in _TEGRA and release is not None and release < _UNIFIED_FROM
+        return f"{arch} runs on a Tegra chip only from CUDA {_UNIFIED_FROM} on" if is_apart else ""
     kin = "its family" if target.suffix else f"{target.number // 10}.x"
     return f"{arch} runs only on compute capability {own} and later ones of {kin}"
 

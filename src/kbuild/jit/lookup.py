@@ -17,6 +17,7 @@ from kbuild.checker.selecting import pick
 from kbuild.cuda import gpus
 from kbuild.cuda.releases import Release
 from kbuild.errors import CompileError, DriverError, SelectionError, ToolchainError
+from kbuild.jit.variants import PLAIN, Variant
 from kbuild.manifest.dispatch import decide
 from kbuild.manifest.model import Entry
 from kbuild.toolchain.choose import Choice, NoCompilerError, choose
@@ -33,6 +34,8 @@ class Binary:
     engine: str
     cached: bool
     cubins: tuple[bytes, ...] = field(repr=False)  # one for each source that has device code
+    # For each cubin: its kernels' signatures, and the templates that it was asked to instantiate.
+    _about: tuple[tuple[str, tuple[str, ...]], ...] = field(default=(), repr=False, compare=False)
 
     @property
     def cubin(self) -> bytes:
@@ -73,22 +76,37 @@ def _compiled(entry: Entry, choice: Choice, explicit: bool, options: Options) ->
         if failed := made.failure:
             raise CompileError(f"{entry.name}: {builder.reason(entry, failed)}\n{failed.log}")
     cubins = tuple(product.output for product in made.products)
-    return Binary(entry.name, entry.arch, str(builder.release), made.engine(choice.engine).value, made.cached, cubins)
+    about = tuple((product.signatures, product.job.instances) for product in made.products)
+    engine = made.engine(choice.engine).value
+    return Binary(entry.name, entry.arch, str(builder.release), engine, made.cached, cubins, about)
 
 
 def _prebuilt(
-    entries: Sequence[Entry], engine: Engine | None, cuda: Release | None, driver: Release | None, options: Options
+    entries: Sequence[Entry],
+    gpu: int,
+    engine: Engine | None,
+    cuda: Release | None,
+    driver: Release | None,
+    options: Options,
 ) -> Binary | None:
     with contextlib.closing(Finder(options)) as finder:
         for entry in sorted(entries, key=lambda entry: gpus.preference(entry.arch), reverse=True):
-            if found := finder.find(entry, Emit.CUBIN, engine, cuda, driver and Release(driver.major, 99)):
+            found = finder.find(entry, Emit.CUBIN, engine, cuda, driver and Release(driver.major, 99))
+            if found and not gpus.obstacle(entry.arch, gpu, found.release):
+                about = tuple((item.record.signatures, job.instances) for job, item in found.items.items())
                 cubins = tuple(item.output for item in found.items.values())
-                return Binary(entry.name, entry.arch, str(found.release), found.engine.value, True, cubins)
+                return Binary(entry.name, entry.arch, str(found.release), found.engine.value, True, cubins, about)
     return None
 
 
 def binary(
-    selector: str, gpu: int, target: str | None, engine: Engine | None, cuda: Release | None, driver: Release | None
+    selector: str,
+    gpu: int,
+    target: str | None,
+    engine: Engine | None,
+    cuda: Release | None,
+    driver: Release | None,
+    variant: Variant = PLAIN,
 ) -> Binary:
     settings = config.load()
     options = Options(settings, warn=_warn, cause_of=causes.of_failure)
@@ -104,7 +122,7 @@ def binary(
     try:
         choice = choose(engine, None, cuda, sources=[source.path for source in entries[0].sources], suits=suits)
     except NoCompilerError as error:
-        if found := _prebuilt(entries, engine, cuda, driver, options):
+        if found := _prebuilt(list(map(variant.applied_to, entries)), gpu, engine, cuda, driver, options):
             return found
         raise ToolchainError(f"no cache has {selector}, and {error}") from None
     release = choice.toolkit.release
@@ -117,4 +135,4 @@ def binary(
             f"the driver supports CUDA {driver}, which is too old for a cubin of CUDA {release}; "
             f"update the driver, or run `kbuild toolchain install {driver}`"
         )
-    return _compiled(entry, choice, engine is not None, options)
+    return _compiled(variant.applied_to(entry), choice, engine is not None, options)

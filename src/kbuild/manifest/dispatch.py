@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kbuild.cuda import gpus
+from kbuild.cuda import gpus, releases, targets
 from kbuild.cuda.releases import Release
 from kbuild.manifest.model import Entry
 
@@ -24,13 +24,25 @@ def out_of_range(entry: Entry, release: Release) -> str:
     return ""
 
 
+def lacks_target(entry: Entry, release: Release) -> bool:
+    is_measured = releases.known()[0] <= release <= releases.known()[-1]
+    return is_measured and targets.is_known(entry.arch) and release not in targets.available(entry.arch)
+
+
+def _obstacle(entry: Entry, gpu: int, release: Release | None) -> str:
+    reason = gpus.obstacle(entry.arch, gpu, release)
+    if reason or release is None:
+        return reason
+    if reason := out_of_range(entry, release):
+        return reason
+    # One chip can have two targets, of which each release has one.
+    return f"CUDA {release} has no target {entry.arch}" if lacks_target(entry, release) else ""
+
+
 def decide(
     entries: Sequence[Entry], gpu: int, release: Release | None, objection: Callable[[Entry], str] = lambda _: ""
 ) -> list[Decision]:
-    reasons = [
-        gpus.obstacle(entry.arch, gpu) or (release and out_of_range(entry, release)) or objection(entry)
-        for entry in entries
-    ]
+    reasons = [_obstacle(entry, gpu, release) or objection(entry) for entry in entries]
     usable = sorted(
         (e for e, reason in zip(entries, reasons, strict=True) if not reason), key=lambda e: gpus.preference(e.arch)
     )

@@ -67,6 +67,7 @@ class Source(NamedTuple):
     sha256: str | None = None
     sha256_at: Pointer = ()
     nvrtc_options: tuple[str, ...] | None = None  # set if NVRTC builds it into a cubin that is embedded
+    instances: tuple[str, ...] = ()  # kernel templates that the JIT was asked for
 
     @property
     def is_ptx(self) -> bool:

@@ -10,9 +10,9 @@ from kbuild.analysis.findings import Location
 from kbuild.build import logs
 from kbuild.build.builder import Builder, without_output
 from kbuild.build.job import Emit, Refusal, Step
-from kbuild.build.plan.planner import lacks_target
 from kbuild.build.results import Made, Product
 from kbuild.cuda import catalog, headers
+from kbuild.manifest.dispatch import lacks_target
 from kbuild.manifest.model import Entry, Source
 from kbuild.system.privacy import Boundary
 from kbuild.toolchain import libraries

@@ -9,11 +9,13 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from kbuild.build import logs
 from kbuild.build.compilers import Compilers
 from kbuild.build.engines.process import Processes
 from kbuild.build.job import Emit, Job, Outcome
+from kbuild.cuda import instances, signatures
 from kbuild.system import files
 from kbuild.toolchain.engines import Engine
 
@@ -36,11 +38,28 @@ def argument(path: str) -> str:
     return os.path.join(".", path) if path.startswith(("-", "@")) else path
 
 
-def _inline_ptx(folder: str) -> bytes:
-    """Each distinct `asm` in the PTX that nvcc kept there."""
+def _kept_ptx(folder: str) -> bytes:
+    """What nvcc left there under --keep."""
     kept = (os.path.join(folder, name) for name, _ in files.listing(folder) if name.endswith(".ptx"))
-    blocks = {block for path in kept for block in _INLINE_PTX.findall(files.read_file(path, limit=None))}
-    return b"\n".join([b"// It builds.", *sorted(blocks)])
+    return b"\n".join(files.read_file(path, limit=None) for path in kept)
+
+
+def _made(job: Job, output: str, scratch: str) -> tuple[bytes, str]:
+    """The result, and its kernels' signatures."""
+    if job.emit is Emit.PROOF:
+        return b"\n".join([b"// It builds.", *sorted(set(_INLINE_PTX.findall(_kept_ptx(scratch))))]), ""
+    ptx = b""
+    if job.emit is Emit.CUBIN:
+        is_ptx = job.engine is Engine.PTXAS or job.source.endswith(".ptx")
+        ptx = files.read_file(os.path.join(job.root, job.source)) if is_ptx else _kept_ptx(scratch)
+    return files.read_file(output, limit=None), signatures.of_ptx(ptx)
+
+
+def _sources(job: Job, scratch: str) -> list[str]:
+    if not job.instances:
+        return [argument(job.source)]
+    Path(scratch, "instances.cu").write_text(instances.source(job.instances))
+    return ["-include", argument(job.source), os.path.join(scratch, "instances.cu")]
 
 
 def _without_own_macros(job: Job) -> tuple[str, ...]:
@@ -69,12 +88,13 @@ class Commands:
         output = os.path.join(scratch, "output.o" if job.emit.has_host_pass else f"output{job.emit.suffix}")
         # What the compiler leaves in its temporary folder then goes with ours.
         environment = {**self._compilers.environment, "TMPDIR": scratch, "PWD": job.root}
-        status, log = self._processes.run([*command, argument(job.source), "-o", output], job.root, environment)
+        status, log = self._processes.run([*command, *_sources(job, scratch), "-o", output], job.root, environment)
         read = read_depfile(os.path.join(scratch, "deps")) if depfile else (job.source,)
+        read = read and tuple(path for path in read if not path.startswith(scratch + os.sep))
         log = log.replace(scratch + os.sep, "")
         if status == 0 and os.path.exists(output) and os.path.getsize(output):
-            made = _inline_ptx(scratch) if job.emit is Emit.PROOF else files.read_file(output, limit=None)
-            return Outcome(made, log, read)
+            made, kernels = _made(job, output, scratch)
+            return Outcome(made, log, read, signatures=kernels)
         log = log if status else f"{log}error: the compiler wrote no output"
         is_transient = (not 0 < status < 128 and status != 255) or logs.is_transient(log)
         return Outcome(None, log.strip() or f"error: the compiler ended with status {status}", read, is_transient)
@@ -87,7 +107,7 @@ class Commands:
     def _nvcc(self, job: Job, scratch: str) -> Outcome:
         command = [str(self._compilers.toolkit.nvcc), _NVCC_MODES[job.emit], *job.flags, *self._includes(job)]
         command += [*self._compilers.host_option(job), f"-Xcompiler={','.join(_TELL_OF_THE_CLOCK)}"]
-        if job.emit is Emit.PROOF:
+        if job.emit in (Emit.PROOF, Emit.CUBIN):
             command += ["--keep", "--keep-dir", scratch]
         if job.source.endswith(".ptx"):
             return self._finish(command, job, scratch, depfile=False)

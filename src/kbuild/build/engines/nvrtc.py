@@ -12,6 +12,7 @@ import sys
 from kbuild.build.compilers import Compilers
 from kbuild.build.engines.process import Processes
 from kbuild.build.job import Job, Outcome
+from kbuild.cuda import instances, signatures
 from kbuild.cuda.releases import Release
 from kbuild.toolchain import identity
 
@@ -41,9 +42,10 @@ class Workers:
         assert worker.stdin and worker.stdout
         with self._processes.deadline(worker) as late:
             try:
-                pickle.dump((job.root, job.source, options, job.emit.value), worker.stdin)
+                ending = instances.source(job.instances) if job.instances else ""
+                pickle.dump((job.root, job.source, ending, options, job.emit.value), worker.stdin)
                 worker.stdin.flush()
-                outcome = Outcome(*pickle.load(worker.stdout))
+                output, log, read, transient, ptx = pickle.load(worker.stdout)
             except (OSError, EOFError, pickle.UnpicklingError):
                 self._processes.finish(worker)
                 problem = (
@@ -53,7 +55,7 @@ class Workers:
                 )
                 return Outcome(None, problem, None, transient=True)
         self._idle.put(worker)
-        return outcome
+        return Outcome(output, log, read, transient, signatures.of_ptx(ptx))
 
     def close(self) -> None:
         while not self._idle.empty():

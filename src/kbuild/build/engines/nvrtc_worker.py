@@ -17,7 +17,7 @@ from typing import Any
 _LIST_INCLUDES = "-Xcudafe=-H"
 _BUILT_IN = "__nv_"
 
-Reply = tuple[bytes | None, str, tuple[str, ...] | None, bool]
+Reply = tuple[bytes | None, str, tuple[str, ...] | None, bool, bytes]
 
 
 def _fetched(program: Any, size_of: Any, get: Any) -> bytes:
@@ -26,10 +26,10 @@ def _fetched(program: Any, size_of: Any, get: Any) -> bytes:
     return bytes(buffer)
 
 
-def _compile(nvrtc: Any, root: str, source: str, options: list[str], emit: str) -> Reply:
+def _compile(nvrtc: Any, root: str, source: str, ending: str, options: list[str], emit: str) -> Reply:
     os.chdir(root)
     with open(source, "rb") as stream:
-        text = stream.read().removeprefix(b"\xef\xbb\xbf")
+        text = stream.read().removeprefix(b"\xef\xbb\xbf") + ending.encode()
     program = nvrtc.nvrtcCreateProgram(text, os.fsencode(source), 0, [], [])[1]
     encoded = [os.fsencode(option) for option in (*options, _LIST_INCLUDES)]
     with tempfile.TemporaryFile() as listing:
@@ -40,11 +40,10 @@ def _compile(nvrtc: Any, root: str, source: str, options: list[str], emit: str) 
     log = (
         _fetched(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
     )
-    output = None
-    if status == 0 and emit == "ptx":
-        output = _fetched(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0")
-    elif status == 0:
-        output = _fetched(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    output = ptx = b""
+    if status == 0:
+        ptx = _fetched(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0")
+        output = ptx if emit == "ptx" else _fetched(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     nvrtc.nvrtcDestroyProgram(program)
     read = (source, *(line for line in lines if not line.startswith(_BUILT_IN)))
     is_listed = any(line.startswith(_BUILT_IN) for line in lines) and "cannot open source file" not in log
@@ -53,6 +52,7 @@ def _compile(nvrtc: Any, root: str, source: str, options: list[str], emit: str) 
         log if output or log else f"error: {status.name}",
         read if is_listed else None,
         "MEMORY" in status.name,
+        b"" if emit == "ptx" else ptx,
     )
 
 
@@ -74,9 +74,9 @@ def main() -> None:
         except EOFError:
             return
         try:
-            reply = (None, problem, None, True) if problem else _compile(nvrtc, *request)
+            reply = (None, problem, None, True, b"") if problem else _compile(nvrtc, *request)
         except (OSError, RuntimeError) as error:
-            reply = (None, f"error: {error}", None, True)
+            reply = (None, f"error: {error}", None, True, b"")
         pickle.dump(reply, replies)
         replies.flush()
 

@@ -62,6 +62,8 @@ def describe(
     command = [job.engine, job.emit, str(release), job.source, bool(job.dependencies), job.prelude]
     if declared := [(one.name, one.version) for one in job.dependencies if one.name != IMPLICIT]:
         command.append(declared)
+    if job.instances:
+        command.append(list(job.instances))
     if closure.computed or not account.is_plain:
         command.append(_STRICTER)
     return Description(command, list(job.flags), variables.seen_by(job.engine, environment), digests, toolchain)

@@ -11,7 +11,7 @@ from kbuild.build.keys import account
 from kbuild.build.keys.description import closure_of
 from kbuild.build.plan import translate
 from kbuild.build.plan.host_code import HostCode
-from kbuild.cuda import commandline, releases, targets
+from kbuild.cuda import commandline, targets
 from kbuild.cuda.commandline import LTO_OPTIONS, TARGET_OPTIONS, CommandLine
 from kbuild.cuda.releases import Release
 from kbuild.external.dependency import Dependency, owner_of
@@ -25,11 +25,6 @@ _HOST_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
 _SHELL_SYNTAX = re.compile(r"[`\n]|\$[({\w]")
 _UNSAFE_IN_A_NAME = re.compile(r'["`$\\\n]')
 _UNSAFE_WHEN_FORWARDED = re.compile(r"[;|&<>]")
-
-
-def lacks_target(entry: Entry, release: Release) -> bool:
-    is_measured = releases.known()[0] <= release <= releases.known()[-1]
-    return is_measured and targets.is_known(entry.arch) and release not in targets.available(entry.arch)
 
 
 def _virtual_target(entry: Entry) -> str:
@@ -98,7 +93,7 @@ class Planner:
         if self._scanner.reader.digest(entry.locate(source.path)) is None:
             raise Refusal(f"{source.path} does not exist, or cannot be read")
         folders = () if engine is Engine.PTXAS else (f"-I{folder}" for folder in entry.include_dirs)
-        job = Job(engine, emit, entry.root, source.path, (*words, *folders))
+        job = Job(engine, emit, entry.root, source.path, (*words, *folders), instances=source.instances)
         if engine is Engine.NVCC:
             _refuse_shell_syntax(job)
         outside = self._closure(job).outside
@@ -143,7 +138,7 @@ class Planner:
         return self._closure(self._job(Engine.HOST, Emit.OBJECT, entry, source, self._line(entry).words))
 
     def _has_kernels(self, entry: Entry, source: Source) -> bool:
-        is_device_code = source.is_ptx or source.nvrtc_options is not None
+        is_device_code = source.is_ptx or source.nvrtc_options is not None or bool(source.instances)
         return is_device_code or self._host_code.shows_device_code(self._closure_of(entry, source))
 
     def is_host_only(self, entry: Entry, source: Source) -> bool:

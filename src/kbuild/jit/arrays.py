@@ -1,0 +1,140 @@
+"""Device arrays of each framework: their addresses, and the streams that their work is queued on."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from kbuild.jit import driver
+
+
+class Framework(NamedTuple):
+    # Of an array, for a launch on that device and that stream. Raises TypeError.
+    address: Callable[[Any, int, int], int]
+    # Of an array and a device; None if there is nothing to wait for.
+    stream: Callable[[Any, int], int | None] = lambda _array, _device: None
+    has_one_stream: bool = True  # for all its arrays
+    exports_its_stream: bool = True  # if not, a caller who names a stream orders the work too
+
+
+def _check_device(found: int | None, device: int) -> None:
+    if found is not None and found != device:
+        if found < 0:
+            raise TypeError("it is on the host; move it to the GPU")
+        raise TypeError(f"it is on GPU {found}, and the kernel was loaded on GPU {device}; see load(device=...)")
+
+
+def check_layout(shape: Sequence[int], strides: Sequence[int] | None, item: int) -> None:
+    """A kernel gets only an address. `item` is the stride of one element."""
+    if strides is None or 0 in shape:
+        return
+    axes = [(stride, extent) for stride, extent in zip(strides, shape, strict=True) if extent > 1]
+    for stride, extent in sorted(axes):
+        if stride != item:
+            raise TypeError("it is a view that is not contiguous; pass a contiguous copy, or else its address")
+        item *= extent
+    if axes != sorted(axes, reverse=True):
+        message = (
+            "a kernel was given a transposed array, and sees it in memory order; pass its address if that is meant"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+
+def _of_tensor(tensor: Any, device: int, _stream: int) -> int:
+    if tensor.get_device() != device:
+        _check_device(tensor.get_device(), device)
+    if not tensor.is_contiguous():
+        check_layout(tensor.shape, tensor.stride(), 1)
+    address: int = tensor.data_ptr()
+    return address
+
+
+@functools.cache
+def _torch(torch: Any) -> Framework:
+    # The public way makes a Stream object, which takes as long as the launch.
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
+    return Framework(_of_tensor, lambda _, device: raw(device), exports_its_stream=False)
+
+
+def _of_cupy(array: Any, device: int, _stream: int) -> int:
+    data = array.data
+    if data.device_id != device and data.ptr:
+        _check_device(data.device_id, device)
+    if not array.flags.c_contiguous:
+        check_layout(array.shape, array.strides, array.itemsize)
+    address: int = data.ptr
+    return address
+
+
+@functools.cache
+def _cupy(cupy: Any) -> Framework:
+    current = cupy.cuda.get_current_stream
+    return Framework(_of_cupy, lambda _, device: current(device).ptr)
+
+
+def _of_interface(array: Any, device: int, _stream: int) -> int:
+    interface = array.__cuda_array_interface__
+    if address := int(interface["data"][0] or 0):
+        _check_device(driver.device_of(address), device)
+    if interface.get("strides"):
+        check_layout(interface["shape"], interface["strides"], int(interface["typestr"][2:]))
+    return address
+
+
+def _of_dlpack(array: Any, device: int, stream: int) -> int:
+    try:
+        from cuda.core.utils import StridedMemoryView
+    except ImportError:
+        raise TypeError("an array that has only DLPack needs `pip install cuda-core`") from None
+    # The array's owner makes this stream wait. To DLPack, the default stream is 1.
+    view = StridedMemoryView.from_dlpack(array, stream or 1)
+    _check_device(view.device_id if view.is_device_accessible else -1, device)
+    check_layout(view.shape, view.strides, 1)
+    return int(view.ptr)
+
+
+def _of_buffer(buffer: Any, device: int, _stream: int) -> int:
+    if not buffer.is_host_accessible:
+        _check_device(buffer.device_id, device)
+    return int(buffer.handle)
+
+
+def _of_pointer(value: Any, device: int, _stream: int) -> int:
+    _check_device(device if getattr(value, "is_cuda", True) else -1, device)
+    return int(value.data_ptr())
+
+
+_INTERFACE = Framework(
+    _of_interface, lambda array, _: array.__cuda_array_interface__.get("stream"), has_one_stream=False
+)
+
+
+def framework_of(value: Any) -> Framework | None:
+    """None if it is no device array. It imports no framework: the caller has, if the value is one's."""
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return _torch(torch)
+    if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
+        return _cupy(cupy)
+    if hasattr(value, "data_ptr"):
+        return Framework(_of_pointer)
+    if hasattr(value, "__cuda_array_interface__"):
+        return _INTERFACE
+    if hasattr(value, "is_device_accessible") and hasattr(value, "handle"):  # a Buffer of cuda.core
+        return Framework(_of_buffer)
+    return Framework(_of_dlpack) if hasattr(value, "__dlpack__") and not hasattr(value, "__array_interface__") else None
+
+
+def ambient_stream(device: int) -> int:
+    """For a launch whose arguments name none, such as one that is given addresses."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    found = _torch(torch).stream(None, device) if torch and torch.cuda.is_initialized() else None
+    return found or (cupy and _cupy(cupy).stream(None, device)) or 0
+
+
+def stream_handle(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    return int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)) or 0)

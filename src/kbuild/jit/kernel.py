@@ -1,0 +1,178 @@
+"""Launches a kernel."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+import struct
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kbuild.errors import DriverError
+from kbuild.jit import arrays, driver, packing
+from kbuild.jit.packing import Attributes, Dimensions, Frame, Plan
+from kbuild.jit.parameters import Kind, Parameter
+
+# Given its parameters' sizes, and whether a compile may be spent on finding out, it says what their types are.
+Describe = Callable[[Sequence[int], bool], list[Parameter]]
+_LARGEST_PORTABLE_CLUSTER = 8
+_NO_ATTRIBUTES = Attributes()
+
+
+def _by_size(sizes: Sequence[int], _thoroughly: bool) -> list[Parameter]:
+    return list(map(Parameter.of, sizes))
+
+
+class Kernel:
+    """Get one from a `Module`."""
+
+    def __init__(self, name: str, function: Any, context: driver.InContext, describe: Describe = _by_size) -> None:
+        self.name = name
+        self._function, self._handle = function, int(function)
+        self._context = context
+        self._describe: Describe | None = describe
+        answers = (driver.bindings().cuFuncGetParamInfo(function, index) for index in itertools.count())
+        self._sizes = [size for _, _, size in itertools.takewhile(lambda answer: not answer[0], answers)]
+        self._parameters = describe(self._sizes, False)
+        self._shared_allowed = self._attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+        self._guard = threading.Lock()
+        self._plans: dict[tuple[type, ...], Plan] = {}
+        self._idle: list[tuple[Frame, ctypes.c_void_p, Any]] = []
+        self._launch, self._get_context = driver.library().cuLaunchKernelEx, driver.library().cuCtxGetCurrent
+
+    def _attribute(self, name: str, value: int | None = None) -> int:
+        attribute = getattr(driver.bindings().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+        with self._context:
+            if value is not None:
+                driver.call("cuFuncSetAttribute", self._function, attribute, value)
+            return int(driver.call("cuFuncGetAttribute", attribute, self._function))
+
+    def _allow_shared(self, shared: int) -> None:
+        """The kernel's static share counts against both the default limit and the GPU's."""
+        limit = driver.bindings().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        static, most = (
+            self._attribute("SHARED_SIZE_BYTES"),
+            driver.call("cuDeviceGetAttribute", limit, self._context.ordinal),
+        )
+        if static + shared > most:
+            raise DriverError(
+                f"{self.name} has {static} bytes of static shared memory and wants {shared} more; the GPU has {most}"
+            )
+        with self._guard:
+            self._shared_allowed = self._attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES", max(shared, self._shared_allowed))
+
+    def _attributes(self, cluster: Dimensions | None, cooperative: bool, programmatic: bool) -> Attributes:
+        size = None if cluster is None else packing.three(cluster)
+        if size and math.prod(size) > _LARGEST_PORTABLE_CLUSTER:
+            self._attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+        return packing.attributes(size, bool(cooperative), bool(programmatic))
+
+    def _guesses(self, args: Sequence[Any]) -> bool:
+        pairs = zip(self._parameters, args, strict=True)
+        return any(parameter.kind is Kind.UNKNOWN and type(value) in (int, float) for parameter, value in pairs)
+
+    def _plan(self, args: Sequence[Any], *, quick: bool = True) -> Plan:
+        if len(args) != len(self._sizes):
+            raise TypeError(f"{self.name} takes {len(self._sizes)} arguments, not {len(args)}")
+        with self._guard:
+            if self._describe and self._guesses(args):
+                self._parameters, self._describe = self._describe(self._sizes, True), None
+        if self._guesses(args):
+            message = (
+                f"the parameter types of {self.name} are unknown, so an int is passed as an int and a float as a float"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        try:
+            return Plan(self._parameters, args, quick=quick)
+        except TypeError as error:
+            raise TypeError(f"{self.name}: {error}") from None
+
+    def _streams(self, plan: Plan, args: Sequence[Any], stream: Any) -> tuple[int, set[int]]:
+        """The one to launch on, and the others that have work on the arguments."""
+        device = self._context.ordinal
+        asked = (
+            one.stream(args[index], device) for index, one in plan.owners if stream is None or one.exports_its_stream
+        )
+        found = [handle for handle in asked if handle is not None]
+        if stream is not None:
+            chosen = arrays.stream_handle(stream)
+        elif found:
+            # Whoever has left the default stream has done so on purpose, and may be capturing a graph.
+            chosen = next((handle for handle in found if handle not in driver.DEFAULT_STREAMS), found[0])
+        else:
+            chosen = arrays.ambient_stream(device)
+        return chosen, set(found) - {chosen}
+
+    def _pack(self, plan: Plan, frame: Frame, config: tuple[int, ...], args: Sequence[Any], stream: int) -> None:
+        values, device = list(args), self._context.ordinal
+        for index, convert in plan.converters:
+            try:
+                values[index] = convert(values[index], device, stream)
+            except TypeError as error:
+                raise TypeError(f"argument {index + 1} of {self.name}: {error}") from None
+        plan.pack_into(frame.memory, 0, *config, *values)
+
+    def _launch_in_order(self, frame: Frame, stream: int, others: set[int], *, they_wait: bool) -> int:
+        with self._context:
+            for other in others:
+                driver.order(other, stream)
+            status: int = self._launch(frame.address, self._handle, frame.pointers, None)
+            if they_wait and not status:
+                for other in others:
+                    driver.order(stream, other)
+        return status
+
+    def __call__(
+        self,
+        grid: Dimensions,
+        block: Dimensions,
+        *args: Any,
+        shared: int = 0,
+        stream: Any = None,
+        cluster: Dimensions | None = None,
+        cooperative: bool = False,
+        programmatic: bool = False,
+    ) -> None:
+        """Launch, and return without waiting.
+
+        `shared` is the bytes of dynamic shared memory, and `cluster` the blocks in a cluster. With `programmatic`,
+        the kernel may start before the one ahead of it has ended. The default `stream` is the arguments' own.
+        """
+        types = tuple(map(type, args))
+        plan = self._plans.get(types) or self._plans.setdefault(types, self._plan(args))
+        if shared > self._shared_allowed:
+            self._allow_shared(shared)
+        attributes = _NO_ATTRIBUTES
+        if cluster is not None or cooperative or programmatic:
+            attributes = self._attributes(cluster, cooperative, programmatic)
+        handle = others = None
+        if stream is None and len(plan.owners) == 1:
+            index, framework = plan.owners[0]
+            handle = framework.stream(args[index], self._context.ordinal)
+        if handle is None:
+            handle, others = self._streams(plan, args, stream)
+        grid = (grid, 1, 1) if type(grid) is int else packing.three(grid)
+        block = (block, 1, 1) if type(block) is int else packing.three(block)
+        config = (*grid, *block, shared, handle, attributes.address, attributes.number)
+        # The driver has copied a frame by the time it returns, so each thread needs one only for that long.
+        try:
+            slot = self._idle.pop()
+        except IndexError:
+            slot = (Frame(self._parameters), current := ctypes.c_void_p(), ctypes.byref(current))
+        frame, current, to_current = slot
+        try:
+            self._pack(plan, frame, config, args, handle)
+        except (struct.error, OverflowError):
+            if not all(0 <= number < 1 << 32 for number in (*grid, *block, shared)):
+                raise TypeError(f"{self.name} cannot be launched with {grid}, {block} and shared={shared}") from None
+            self._pack(self._plan(args, quick=False), frame, config, args, handle)
+        if others or self._get_context(to_current) or current.value != self._context.handle:
+            status = self._launch_in_order(frame, handle, others or set(), they_wait=stream is None)
+        else:
+            status = self._launch(frame.address, self._handle, frame.pointers, None)
+        self._idle.append(slot)
+        if status:
+            raise driver.failure(f"launching {self.name}", status)
