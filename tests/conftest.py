@@ -12,6 +12,7 @@ from samples import NEEDS_12_9
 
 from kbuild.checker.assess import assess_all
 from kbuild.cuda import releases
+from kbuild.external.known import IMPLICIT, Resolver
 from kbuild.manifest.model import Entry, Flags, Source
 from kbuild.manifest.validate import schema
 from kbuild.system.locks import locked
@@ -188,6 +189,7 @@ def assess(tmp_path):
     def assessed(text, arch="sm_100a", flags=(), name="k.cu", thorough=False):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         entry = Entry(str(tmp_path / "m.json"), "k", arch, (Source(name),), Flags().plus(flags), (), None)
+        entry = entry._replace(dependencies=(Resolver()(IMPLICIT),))
         return assess_all([entry], {}, thorough=thorough)[0]
 
     return assessed

@@ -168,8 +168,7 @@ def test_a_killed_build_blocks_nothing(project, wrapper):
         process.kill()
     project.write("go", "")
     assert project.build(nvcc)[0] == "compiled"
-    assert is_alive(runs(project)[0]), "the orphan was still there, and held no lock"
-    os.kill(runs(project)[0], signal.SIGKILL)
+    wait_until(lambda: not is_alive(runs(project)[0]), "the compiler to end with kbuild", 5)
 
 
 def test_a_stopped_holder_of_the_lock_is_not_waited_on_for_ever(project, wrapper):

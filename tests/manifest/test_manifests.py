@@ -8,11 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import NEEDS_12_9, PLAIN, cake
 
+from kbuild.adopt import draft
 from kbuild.cuda import releases
 from kbuild.manifest import edit, validate
 from kbuild.manifest.document import Document
 from kbuild.manifest.load import parse
 
+LENIENT = '[tool.kbuild.rules]\nloader-rejects = "off"'
 TOML = 'schema = "kbuild/1"\n\n[[kernels]]\nname = "k"\nsources = ["k.cu"]\ntargets = ["sm_100a"]\nmin_cuda = "12.8"  # why\n'
 
 
@@ -36,6 +38,7 @@ TOML = 'schema = "kbuild/1"\n\n[[kernels]]\nname = "k"\nsources = ["k.cu"]\ntarg
 def test_structural_findings(manifest, code, project):
     project.write("k.cu", PLAIN)
     project.write("build.json", manifest)
+    project.write("pyproject.toml", LENIENT)
     assert project.codes(status=int(code != "release-beyond-tables")) == [code]
 
 
@@ -78,6 +81,7 @@ def test_files_as_people_save_them_are_read_and_fixed_in_place(name, content, pr
     project.write("caf\xe9 dir/real.cu", ("// caf\xe9\r\n" + NEEDS_12_9.replace("\n", "\r\n")).encode("latin-1"))
     (project.root / "caf\xe9 dir/k.cu").symlink_to("real.cu")
     path = project.write(f"caf\xe9 dir/{name}", content)
+    project.write("pyproject.toml", LENIENT)
     (found,) = project.json("check", status=1)["diagnostics"]
     assert (found["code"], found["path"], found["line"]) == ("floor-too-low", "caf\xe9 dir/k.cu", 3)
     project.run("check", "--fix")
@@ -139,10 +143,12 @@ def test_fix_is_idempotent_and_touches_nothing_else(items, layout):
             }
             for n, (old, new, noise) in enumerate(items)
         ]
-        from kbuild.adopt.draft import spelled
-
         manifest = {"schema": "kbuild/1", "kernels": kernels}
-        return spelled(manifest, True) if layout == "toml" else json.dumps(manifest, indent=layout, ensure_ascii=False)
+        return (
+            draft.spelled({}, [draft.Drafted(one, []) for one in kernels], True)
+            if layout == "toml"
+            else json.dumps(manifest, indent=layout, ensure_ascii=False)
+        )
 
     def fixed(text):
         manifest = parse(Document("/m.toml" if layout == "toml" else "/m.json", text.encode()))

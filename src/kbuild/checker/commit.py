@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from kbuild.analysis.findings import Cause
 from kbuild.checker.selecting import Selection
 from kbuild.checker.summary import Summary
 from kbuild.config import DEFAULT_BASELINE, Config
 from kbuild.lock.file import path_for
-from kbuild.system import files
 from kbuild.system.privacy import project_of
 
 
@@ -46,28 +45,37 @@ def changed_paths(named: Sequence[str], folder: str) -> set[str] | None:
     return paths | {os.path.normpath(os.path.join(top, name)) for name in listed.split("\0") if name}
 
 
-def _users(summary: Summary, real_paths: set[str]) -> Iterator[int]:
+class _Changes:
     """A submodule, or a link to a folder, stands for all that is in it."""
-    for path in real_paths:
-        yield from summary.users.get(path, ())
-    if folders := tuple(path + os.sep for path in real_paths if not os.path.isfile(path)):
-        yield from (index for path, indexes in summary.users.items() if path.startswith(folders) for index in indexes)
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths = set(map(os.path.realpath, paths))
+        self._folders: dict[str, bool] = {}
+
+    def touch(self, real_path: str) -> bool:
+        folder = os.path.dirname(real_path)
+        if folder not in self._folders:
+            self._folders[folder] = folder != real_path and self.touch(folder)
+        return real_path in self._paths or self._folders[folder]
+
+    def users(self, summary: Summary) -> Iterator[int]:
+        return (index for path, indexes in summary.users.items() if self.touch(path) for index in indexes)
 
 
 def affected(
     paths: set[str] | None, arches: Sequence[str], summaries: Mapping[str, Summary], config: Config
 ) -> Selection:
-    real_paths = set(map(os.path.realpath, paths or ()))
+    changes = _Changes(paths or ())
     of_all = [config.baseline, os.path.join(config.root, "pyproject.toml"), config.absolute(DEFAULT_BASELINE)]
     result = Selection({}, set(), set(), arches)
     for path, summary in summaries.items():
         own = (os.path.realpath(one) for one in (path, path_for(path), *of_all) if one)
-        if paths is None or any(files.is_within(one, changed) for one in own for changed in real_paths):
+        if paths is None or any(map(changes.touch, own)):
             result.names[path] = {entry.name for entry in summary.entries}
             if not arches:
                 result.whole.add(path)
         else:
-            users = (summary.entries[index].name for index in _users(summary, real_paths))
+            users = (summary.entries[index].name for index in changes.users(summary))
             result.names[path] = {
                 *users,
                 *_lacking_a_file(summary, os.path.exists(os.path.join(project_of(path), ".git"))),

@@ -17,13 +17,13 @@ from kbuild.system.privacy import Boundary
 
 def findings(summaries: Mapping[str, Summary], config: Config) -> Iterator[Diagnostic]:
     """The summaries are of all the manifests that could list them."""
-    searched: list[str] = []
-    for folder, manifest in sorted((folder, path) for path, known in summaries.items() for folder in known.source_dirs):
-        if any(files.is_within(folder, other) for other in searched) or not Boundary.around(manifest).holds(folder):
+    homes = {os.path.join(folder, ""): path for path, known in summaries.items() for folder in known.source_dirs}
+    used, searched = set[str]().union(*(known.users for known in summaries.values())), None
+    for folder, manifest in sorted(homes.items()):
+        if (searched and folder.startswith(searched)) or not Boundary.around(manifest).holds(folder):
             continue
-        searched.append(folder)
-        for path in sources_under(folder, (".cu",)):
-            real = os.path.realpath(path)
-            if not excluded(path, config.exclude) and not any(real in known.users for known in summaries.values()):
+        searched = folder
+        for path in sources_under(os.path.dirname(folder), (".cu",)):
+            if not excluded(path, config.exclude) and os.path.realpath(path) not in used:
                 headline, fix = f"no entry lists {files.shown(path)}", "run `kbuild init --update`, or exclude it"
                 yield Diagnostic.of("unlisted-source", headline, manifest, None, Location(path, 1, 1, 0), fix=fix)

@@ -80,8 +80,11 @@ def _strip(rows: dict[_Row, list[str]], style: Style) -> Iterator[str]:
 def _shared(found: Iterable[tuple[Requirement, str]]) -> dict[Requirement, list[str]]:
     """Each requirement once, with the targets that have it."""
     arches = defaultdict(list)
+    first: dict[Requirement, Requirement] = {}
     for requirement, arch in found:
-        arches[requirement._replace(live_on=releases.NONE)].append(arch)
+        # Why one is met differs from target to target, and matters to nobody.
+        alike = requirement._replace(live_on=releases.NONE)
+        arches[first.setdefault(alike if alike.fails_on else alike._replace(reason=""), alike)].append(arch)
     return arches
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import fnmatch
+import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -31,9 +33,16 @@ class Comments:
 
     def __init__(self, ignores: Iterable[Ignore]) -> None:
         self.used = dict.fromkeys(ignores, False)
+        self._in_order = sorted(self.used, key=lambda ignore: ignore.location)
+        ends = ((ignore.location.path, ignore.last_line) for ignore in self._in_order)
+        self._reach = list(itertools.accumulate(ends, max))  # of each one and those before it
 
     def hide(self, code: str, location: Location | None) -> bool:
-        covering = [ignore for ignore in self.used if ignore.covers(code, location)]
+        if location is None:
+            return False
+        first = bisect.bisect_left(self._reach, location[:2])
+        last = bisect.bisect_right(self._in_order, location[:2], key=lambda ignore: ignore.location[:2])
+        covering = [ignore for ignore in self._in_order[first:last] if ignore.covers(code, location)]
         self.used.update(dict.fromkeys(covering, True))
         return bool(covering)
 
@@ -41,10 +50,17 @@ class Comments:
         """A suppressed cause is set aside and the entry judged again, so that it cannot hide another."""
         while True:
             judgements = declaration.judge(entry, requirements)
-            hidden = [cause for found, cause in judgements if cause and self.hide(found.code, cause.location)]
+            # Those that rule out the same releases would each be the next cause.
+            hidden = {
+                (cause.fails_on, bool(cause.doubt)): found.code
+                for found, cause in judgements
+                if cause and self.hide(found.code, cause.location)
+            }
             if not hidden:
                 return [diagnostic for diagnostic, _ in judgements]
-            requirements = [one for one in requirements if all(one is not cause for cause in hidden)]
+            codes = (hidden.get((one.fails_on, bool(one.doubt))) for one in requirements)
+            pairs = zip(requirements, codes, strict=True)
+            requirements = [one for one, code in pairs if not (code and self.hide(code, one.location))]
 
 
 def with_severities(diagnostics: Iterable[Diagnostic], severities: Mapping[str, str]) -> list[Diagnostic]:

@@ -14,7 +14,7 @@ from kbuild.sources.reader import Reader
 from kbuild.system.files import joined
 
 _INCLUDE = re.compile(
-    r'include(?:_next)?\b[ \t(]*(?:/\*.*?\*/|\\\r?\n|[ \t])*(?:"([^"\n]*)"|<([^>\n]*)>|[A-Za-z_])', re.ASCII
+    r'include(?:_next)?\b[ \t(]*(?:/\*.{0,999}?\*/|\\\r?\n|[ \t])*(?:"([^"\n]*)"|<([^<>\n]*)>|[A-Za-z_])', re.ASCII
 )
 
 

@@ -20,10 +20,13 @@ CHARACTER = r"'(?<![0-9A-Fa-f]')(?:[^'\\\n]|\\.){1,10}'"
 _NEWLINE = re.compile("\n")
 _SPLICE = re.compile(r"\\[ \t]*\r?\n")
 _SPLICED_LINES = re.compile(r"(?:\\[ \t]*\r?\n(?:[^\\\n]+|\\(?![ \t]*\r?\n))*)+")
-_LITERAL_OR_COMMENT = re.compile(rf"{STRING}|{CHARACTER}|/[/*]")
+# One that is never closed ends with its line. Searching on from each of its quotes would take quadratic time.
+_OPEN_STRING = f"{STRING}?"
+_UNCLOSED = re.compile(rf'{CHARACTER}|{STRING[:-1]}("?)')
+_LITERAL_OR_COMMENT = re.compile(rf"{_OPEN_STRING}|{CHARACTER}|/[/*]")
 _COMMENT_START = re.compile(r"/[/*]")
 _RAW_STRING = r'R"(?<![A-KM-TV-Za-tv-z0-79_]R")([^\s()\\"]{0,16})\('
-_RAW_STRING_OR_OTHER = re.compile(rf"{_RAW_STRING}|{STRING}|{CHARACTER}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.S)
+_RAW_STRING_OR_OTHER = re.compile(rf"{_RAW_STRING}|{_OPEN_STRING}|{CHARACTER}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.S)
 _DIRECTIVE = re.compile(r"#(?!pragma unroll)[ \t]*(\w*)([^\n]*)")
 _NOT_A_WORD = bytes(byte if chr(byte).isalnum() or byte in b"_$" else 32 for byte in range(128)) + b" " * 128
 # Stand-ins that let a raw string become an ordinary one of the same length.
@@ -82,14 +85,17 @@ def _without_comments(text: str) -> str:
 
 
 def clean(text: str) -> str:
-    """Join continued lines, blank out comments and make raw strings ordinary; the length stays."""
+    """Join continued lines, blank comments and unclosed strings, make raw strings ordinary; the length stays."""
     if text.startswith("\xef\xbb\xbf"):
         text = "   " + text[3:]
     if 'R"' in text:
         text = _plain_strings(text)
     if _SPLICE.search(text):
         text = _SPLICED_LINES.sub(_joined, text)
-    return _without_comments(text)
+    text = _without_comments(text)
+    if '\\"' in text:
+        text = _UNCLOSED.sub(lambda found: " " * len(found[0]) if found[1] == "" else found[0], text)
+    return text
 
 
 class SourceFile:

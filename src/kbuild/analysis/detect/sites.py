@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from kbuild.analysis.reach.scope import Scope, scope_at
 from kbuild.analysis.reach.walk import Walk
 from kbuild.analysis.settings import Deprecations
 from kbuild.cuda import names
-from kbuild.cuda.releases import ReleaseSet, union
+from kbuild.cuda.releases import NONE, ReleaseSet, union
 from kbuild.sources.text import words
 
 
@@ -137,6 +137,7 @@ class _Judgement:
         self._ruled_out = ruled_out
         self._witnessed: set[object] = set()
         self._found: list[tuple[Requirement, int]] = []
+        self._at_risk = NONE  # all that those rule out, or may
 
     def _is_moot(self, site: Site) -> bool:
         if self._ruled_out is None:
@@ -154,6 +155,7 @@ class _Judgement:
         placed = list(self._placed(claims, doubt, chain))
         self._found += placed
         for requirement, _ in placed:
+            self._at_risk |= requirement.fails_on
             if self._ruled_out is not None and not requirement.doubt:
                 self._ruled_out |= requirement.fails_on
         is_settled = site.key is not None and bool(placed) and not any(one.doubt for one, _ in placed)
@@ -204,13 +206,20 @@ class _Judgement:
         view = self._view
         walk = Walk(view.program, view.run.settings, view.expansion.doubt_at, view.hidden_words, for_emission=emitted)
         doubted: set[int] = set()
+        risks = Counter(site.risk for sites in waiting.values() for site in sites)
 
         def place_of(position: int) -> tuple[str, int]:
             place = view.expansion.origin(position, 1)[0]
             return place.file.path, place.start
 
+        def keep(position: int, sites: list[Site]) -> list[Site]:
+            risks.subtract(site.risk for site in waiting[position])
+            risks.update(site.risk for site in sites)
+            waiting[position] = sites
+            return sites
+
         def on_arrival(position: int, scope: Scope, visit: Visit) -> bool:
-            sites = waiting[position] = [site for site in waiting[position] if not self._is_moot(site)]
+            sites = keep(position, [site for site in waiting[position] if not self._is_moot(site)])
             if visit.path.doubt and position in doubted and all(site.key is not None for site in sites):
                 return True
             has_branches = any(site.when not in (When.DEFINED, When.CALLED) for site in sites)
@@ -221,18 +230,18 @@ class _Judgement:
                 self._doubts.setdefault(place_of(position), (path.doubt, visit.chain))
             elif path.answer is Answer.YES:
                 self._doubts.pop(place_of(position), None)
-            sites[:] = [site for site in sites if not self._arrive(site, Arrival(scope, visit, walk), path, visit)]
-            return not sites
+            arrival = Arrival(scope, visit, walk)
+            return not keep(position, [site for site in sites if not self._arrive(site, arrival, path, visit)])
 
         def is_all_in_doubt() -> bool:
-            doubtful = union(requirement.fails_on for requirement, _ in self._found)
-            return not any(site.risk & view.releases - doubtful for sites in waiting.values() for site in sites)
+            return not any(count and risk & view.releases - self._at_risk for risk, count in risks.items())
 
         # A large unit is not walked again for each class of releases, only to come to the same doubts.
         if self._doubts and len(view.text) > SMALL_UNIT:
             for position in list(waiting):
                 if earlier := self._doubts.get(place_of(position)):
                     for site in waiting.pop(position):
+                        risks[site.risk] -= 1
                         self._record(site, site.claims(Arrival(view.scope_at(position))), *earlier)
         if waiting and self._doubts and len(view.text) > SMALL_UNIT and is_all_in_doubt():
             risk = union(site.risk for sites in waiting.values() for site in sites)

@@ -38,13 +38,17 @@ def _uses(text: str, wanted: set[str]) -> Iterator[re.Match[str]]:
         hits = sorted(hit for name in wanted for hit in occurrences(text, name))
     else:
         hits = [match.start() for match in _NAME.finditer(text) if match[0] in wanted]
+    done = 0
     for hit in hits:
-        line = text.rfind("\n", 0, hit) + 1
+        if hit < done:
+            continue
+        line = max(text.rfind("\n", done, hit) + 1, done)
         has_quotes = text.find('"', line, hit) >= 0 or text.find("'", line, hit) >= 0
         tokens = _NAME_OR_LITERAL.finditer(text, line if has_quotes else hit)
-        use = next((token for token in tokens if token.end() > hit), None)
-        if use and use.start() == hit and use[1]:
-            yield use
+        if use := next((token for token in tokens if token.end() > hit), None):
+            done = use.end() if use.start() <= hit else done
+            if use.start() == hit and use[1]:
+                yield use
 
 
 class Block(Segment):

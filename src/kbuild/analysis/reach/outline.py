@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from kbuild.analysis import syntax
@@ -18,6 +20,9 @@ from kbuild.errors import SourceError
 MAX_SCOPE_DEPTH = 100
 
 _MOST_BRACES_IN_A_HEADER = 64
+# A search for one word is this much quicker than listing them all. Asking a part costs as much as this many bytes.
+_SEARCHES_WORTH_AN_INDEX, _COST_OF_A_PART = 400, 100
+_WORD = re.compile(r"[\w$]+", re.ASCII)
 _AFTER_DECLARED = re.compile(r"\s*(?:[=;,(){}\[<]|:(?!:)|final\b)")
 _AFTER_QUALIFIER = re.compile(r"\s*(?:<|::)")
 _STOP = re.compile(r"[;{}]")
@@ -40,16 +45,27 @@ class Outline:
         self.braces = Braces([part.braces for part in parts], [start for _, start in self.parts], len(text))
         self._scopes: dict[Definition | None, _Scope] = {}
         self._occurrences: dict[str, list[int]] = {}
+        self._searched = 0  # bytes
         self._named: dict[str, list[Definition]] = {}
         self._members: dict[Definition | None, list[Definition]] = {}
 
     def may_hold(self, word: str) -> bool:
         return any(part.may_hold(word) for part, _ in self.parts)
 
+    @functools.cached_property
+    def _index(self) -> dict[str, list[int]]:
+        found = defaultdict(list)
+        for word in _WORD.finditer(self.text):
+            found[word[0]].append(word.start())
+        return found
+
     def occurrences(self, name: str) -> list[int]:
+        if self._searched > _SEARCHES_WORTH_AN_INDEX * len(self.text) and _WORD.fullmatch(name):
+            return self._index[name]
         if name not in self._occurrences:
             spans = [(start, start + len(part.text)) for part, start in self.parts if part.may_hold(name)]
             self._occurrences[name] = [at for span in spans for at in syntax.occurrences(self.text, name, *span)]
+            self._searched += sum(end - start for start, end in spans) + _COST_OF_A_PART * len(self.parts)
         return self._occurrences[name]
 
     def declaration_at(self, position: int) -> list[Definition]:

@@ -83,7 +83,7 @@ class Walk:
         sure = deque(visit for visit in self._relevance.roots if not visit.path.doubt)
         doubtful = deque(visit for visit in self._relevance.roots if visit.path.doubt)
         seen: dict[Definition, Counter[object]] = defaultdict(Counter)
-        while (sure or doubtful) and any(wanted.values()) and self._program.steps_left > 0:
+        while (sure or doubtful) and wanted and self._program.steps_left > 0:
             if len(self._program.text) > SMALL_UNIT and is_all_in_doubt():
                 # Only a witness could change the verdict now, and one that is not near is seldom found.
                 self._program.steps_left = min(self._program.steps_left, _LAST_STEPS if sure else 0)
@@ -102,6 +102,8 @@ class Walk:
             scope = Scope(self._program, visit.function, visit.bindings, visit.function.body)
             if here := wanted.get(visit.function):
                 here[:] = [place for place in here if not listener(place, scope.at(place), visit)]
+                if not here:
+                    del wanted[visit.function]
             for following in self._following(visit, scope):
                 (doubtful if following.path.doubt else sure).append(following)
         if not is_whole or self._program.steps_left <= 0:
