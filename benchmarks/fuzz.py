@@ -1,26 +1,40 @@
 """Coverage-guided fuzzing of the parsers, with atheris. Only a `KbuildError` is an acceptable way to stop.
 
-usage: fuzz.py manifest|source|ptx SECONDS
+usage: fuzz.py manifest|source|ptx|commands|depfile|cached|archive|lock SECONDS
 """
 
 from __future__ import annotations
 
+import bz2
 import contextlib
+import gzip
+import json
+import lzma
 import sys
+import zlib
 from pathlib import Path
 
 import atheris
 from common import WORK
 
 with atheris.instrument_imports(include=["kbuild"]):
+    from kbuild.adopt import compile_commands
     from kbuild.analysis import settings, unit
     from kbuild.analysis.detect import ptx_needs
-    from kbuild.cuda import commandline, releases, targets
+    from kbuild.build.engines.commands import read_depfile
+    from kbuild.build.keys.evidence import system_names
+    from kbuild.cache import archive as archives
+    from kbuild.cache import item as items
+    from kbuild.cache.store import Store
+    from kbuild.checker import recorded
+    from kbuild.cuda import commandline, releases, signatures, targets
     from kbuild.errors import KbuildError
+    from kbuild.lock import file as lock_file
     from kbuild.manifest import edit, load
     from kbuild.manifest.document import Document
     from kbuild.rules import structural
     from kbuild.sources.reader import Reader
+    from kbuild.system import files, sealed
 
 REPOSITORY = Path(__file__).parent.parent
 FOLDER = WORK / f"fuzz-{sys.argv[1]}"
@@ -48,19 +62,82 @@ def ptx(data: bytes) -> None:
     ptx_needs.of_asm(data.decode("latin-1"), {"%0": "imm", "%1": "64"}, "sm_90a")
 
 
+def _written(name: str, data: bytes) -> str:
+    (FOLDER / name).write_bytes(data)
+    return str(FOLDER / name)
+
+
+def commands(data: bytes) -> None:
+    with contextlib.suppress(KbuildError):
+        list(compile_commands.read(_written("compile_commands.json", data), str(FOLDER)))
+
+
+def depfile(data: bytes) -> None:
+    reader = Reader()
+    for path in read_depfile(_written("deps", data)) or ():
+        reader.digest(files.joined(str(FOLDER), path))
+
+
+def cached(data: bytes) -> None:
+    """Both forms of an entry. The checksum and the compression are applied here, or few inputs would get past them."""
+    for packed in (data, b"\n".join([items.FORMAT.encode(), b"unsigned", zlib.compress(data, 0)])):
+        with contextlib.suppress(ValueError):
+            signatures.parse(items.unpack(packed, None).record.signatures)
+    record, _, rest = data.partition(b"\n")
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        system_names(rest.partition(b"\n")[0])
+    STORE.write(ITEM.record.key, ".json", files.digest(record).encode() + b"\n" + record, sync=False)
+    STORE.get(ITEM.record.key)
+    sealed.read(_written("note", data))
+
+
+def archive(data: bytes) -> None:
+    """Each header's checksum is mended, for the same reason."""
+    blocks = [bytearray(data[start : start + 512]) for start in range(0, len(data), 512)]
+    for block in blocks:
+        if block[257:262] == b"ustar":
+            block[148:156] = b"%06o\0 " % (sum(block[:148]) + sum(block[156:]) + 8 * ord(" "))
+    with contextlib.suppress(KbuildError):
+        archives.import_into(STORE, _written("archive.tar", b"".join(blocks)), None)
+
+
+def lock(data: bytes) -> None:
+    records = lock_file.parse(data).records | dict(lock_file.salvage(_written("kbuild.lock", data)))
+    assert lock_file.parse(lock_file.spelled(records)).damage is None
+    for proof in records.values():
+        list(recorded.requirements(ENTRY, proof, []))
+        proof.proves_floor_of(ENTRY)
+
+
 def seeds() -> list[bytes]:
+    import samples
+
     patterns = {
         "manifest": ("manifests/*.json", "docs/demo/*.toml"),
         "source": ("tests/**/*.cu", "kernels_src/*.cu"),
         "ptx": ("*/*.ptx",),
+        "lock": ("manifests/*.lock",),
     }
-    found = [path.read_bytes() for pattern in patterns[sys.argv[1]] for path in REPOSITORY.glob(pattern)]
-    sys.path.append(str(REPOSITORY / "tests"))
-    import samples
-
+    found = [path.read_bytes() for pattern in patterns.get(sys.argv[1], ()) for path in REPOSITORY.glob(pattern)]
+    if sys.argv[1] == "cached":
+        return [
+            items.pack(ITEM, None),
+            b"\n".join([json.dumps(ITEM.record.to_json()).encode(), ITEM.system, ITEM.output]),
+        ]
+    if sys.argv[1] == "archive":
+        archives.export(STORE, [ITEM.record.key], str(FOLDER / "archive.tar"), None)
+        whole = (FOLDER / "archive.tar").read_bytes()[:2560]
+        return [whole, gzip.compress(whole), lzma.compress(whole), bz2.compress(whole)]
     return found + [text.encode() for text in samples.for_fuzzing(sys.argv[1])]
 
 
+ENTRY = load.load(str(REPOSITORY / "docs/demo/kbuild.toml")).entries[0]
+STORE, _SYSTEM = Store(FOLDER / "cache"), b'[{"<cuda0>/cuda.h": "0"}, ["cuda.h"]]'
+_DIGESTS = {"key": "0" * 64, "recipe": "1" * 64, "output": files.digest(b"cubin"), "system": files.digest(_SYSTEM)}
+_RECORD = items.Record(
+    **_DIGESTS, suffix=".cubin", ok=True, log="", inputs={"k.cu": "2"}, visible="", signatures="k f32"
+)
+STORE.put(ITEM := items.Item(_RECORD, b"cubin", _SYSTEM))
 (FOLDER / "corpus").mkdir(parents=True, exist_ok=True)
 for index, seed in enumerate(seeds()):
     (FOLDER / "corpus" / f"seed-{index}").write_bytes(seed)

@@ -146,6 +146,22 @@ def for_fuzzing(parser):
             "nvcc_flags_if": [{"cuda": ">=12.9", "flags": ["-DA"]}],
         }
         return [cake(library, {"min_cuda": 12.9}, requires={"cuda_toolkit": {"min": "12.8"}})]
+    if parser == "commands":
+        words = '-I../include -DA=\\"b\\" -optf o -gencode arch=compute_100f,code=[sm_100,compute_100f] -x cu -include h.h -c k.cu'
+        return [
+            json.dumps([{"directory": ".", "file": "k.cu", **command}])
+            for command in (
+                {"command": f"ccache nvcc {words} -o k.o && true"},
+                {"command": f'"C:\\Program Files\\nvcc.exe" {words}'},
+                {"arguments": ["nvcc", "-arch=all-major", "-dc", "k.cu"]},
+            )
+        ]
+    if parser == "depfile":
+        return ["output.o : k.cu \\\n    two\\ words.h ../a\\#b.h c$$d.h\n\nk.cu:\n"]
+    if parser == "lock":
+        fault = '{ on = "12.4,12.6", inferred = "12.0-12.3", error = "no", why = "so", at = "k.cu:1:2+3" }'
+        fields = f'inputs = "1", built = "12.8-12.9", fails = [{fault}], also = ["h"], with = {{ torch = "2" }}, settled = "ab", read = true'
+        return [f'schema = "kbuild-lock/1"\n\n["kbuild.toml#k"]\nk_sm_100a = {{ {fields} }}\n\n# end\n']
     if parser == "ptx":
         return [
             '{ .reg .pred p; @p st.global.v%0.b32 [%1], {r0, r1}; L: mov.u32 r0, %%clusterid.x; .pragma "nounroll"; }'

@@ -11,11 +11,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.adopt.compilation import Compilation
-from kbuild.analysis.findings import Cause
 from kbuild.checker.assess import Assessment, assess_all
 from kbuild.cuda import commandline, releases, targets
 from kbuild.cuda.commandline import Option
-from kbuild.cuda.releases import Release
+from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.external import known
 from kbuild.external.dependency import owner_of
 from kbuild.external.known import Resolver
@@ -31,7 +30,7 @@ Table = dict[str, Any]
 
 class Drafted(NamedTuple):
     table: Table
-    reasons: list[str]  # for its floors, where the target alone is not the reason
+    reasons: list[str]  # for its bounds, where the target alone is not the reason
 
 
 def spelled_kernel(kernel: Drafted) -> str:
@@ -154,16 +153,13 @@ class Drafter:
             )
         return found
 
-    def _reason(self, assessment: Assessment, floor: Release) -> str:
-        below = targets.available(assessment.entry.arch).before(floor)
-        causes = [
-            one
-            for one in assessment.requirements
-            if not one.doubt and one.kind is not Cause.TARGET and below and below.newest in one.fails_on
-        ]
+    def _reason(self, assessment: Assessment, beyond: ReleaseSet) -> str:
+        """Why it fails on the release just beyond a bound; empty if that only lacks the target."""
+        failing = beyond & targets.available(assessment.entry.arch)
+        causes = [one for one in assessment.requirements if not one.doubt and one.fails_on & failing]
         if not causes:
             return ""
-        cause = main_cause(causes, below)
+        cause = main_cause(causes, failing)
         place = (
             cause.location
             and f" ({files.portable(files.relative(cause.location.path, self._root))}:{cause.location.line})"
@@ -189,8 +185,10 @@ class Drafter:
             floors[arch] = str(first)
             if last != releases.known()[-1]:
                 ceilings[arch] = str(last)
-            if reason := self._reason(assessment, first):
-                reasons[reason].append(arch)
+            below, above = releases.everything().before(first), releases.everything().after(last)
+            for beyond in ([*below][-1:], [*above][:1]):
+                if reason := self._reason(assessment, releases.set_of(beyond)):
+                    reasons[reason].append(arch)
         bounds = {"min_cuda": _one_or_each(floors, len(floors)), "max_cuda": _one_or_each(ceilings, len(floors))}
         whole = {key: value for key, value in {**table, "targets": list(floors), **bounds}.items() if value}
         return Drafted(whole, [f"{', '.join(arches)}: {reason}" for reason, arches in reasons.items()])
