@@ -3,6 +3,7 @@
 usage: bench_lock.py [PROJECT...]
 
 It takes about half an hour on two cores, and resumes from its cache. It exits 1 unless every unit is exact.
+The labels are of `nvcc -cubin`, and a proof covers the host pass too; `host_pass_fails_on` is where `nvcc -c` differs.
 """
 
 from __future__ import annotations
@@ -12,9 +13,15 @@ import os
 import shutil
 import sys
 from collections import Counter
+from typing import Any
 
 import projects
 from common import KBUILD, WORK, fresh, timed
+
+
+def _with_the_host_pass(unit: dict[str, Any]) -> dict[str, Any]:
+    failing = set(unit.get("host_pass_fails_on", ()))
+    return {**unit, "builds_on": set(unit["builds_on"]) - failing, "fails_on": set(unit["fails_on"]) | failing}
 
 
 def main(wanted: list[str]) -> bool:
@@ -31,7 +38,7 @@ def main(wanted: list[str]) -> bool:
         finally:
             (tree / "kbuild.lock").replace(WORK / f"{name}.lock")
         tried = sum(len(entry["trials"]) for entry in json.loads(output[output.index("{\n") :])["entries"])
-        counts = projects.graded(labels, elsewhere / tree.name)
+        counts = projects.graded({"units": list(map(_with_the_host_pass, labels["units"]))}, elsewhere / tree.name)
         print(f"{name}: {projects.tally(counts)}; {tried / counts.total():.1f} compiles each", flush=True)
         total, compiles = total + counts, compiles + tried
     print(f"{projects.tally(total)}; {compiles / total.total():.2f} compiles each")

@@ -23,6 +23,7 @@ from kbuild.toolchain.engines import Engine
 REPOSITORY = Path(__file__).parent.parent
 # Downloads are kept here between runs.
 TOOLS = Path(os.environ.get("KBUILD_TESTS_TOOLS") or REPOSITORY / ".toolchains")
+GIT = ["git", "-c", "user.name=kbuild tests", "-c", "user.email=tests@example.invalid"]
 KBUILD = [sys.executable, "-m", "kbuild"]
 
 
@@ -152,6 +153,19 @@ class Project:
         command = [str(toolkit.nvcc), "-cubin", "-gencode=arch=compute_100a,code=sm_100a"]
         self.run(*flags, source, "-o", "by-hand.cubin", command=command, **environment)
         return self.read("by-hand.cubin")
+
+    def git(self, *arguments, status=0):
+        return self.run(*arguments, command=GIT, status=status).stdout
+
+    def commit(self):
+        if not (self.root / ".git").exists():
+            self.git("init", "-q", "--initial-branch=main")
+        self.git("add", "-A")
+        self.git("commit", "-qm", "change")
+
+    def link(self, name, target):
+        (self.root / name).unlink(missing_ok=True)
+        (self.root / name).symlink_to(target)
 
     def elsewhere(self, name="elsewhere", own_cache=False):
         other = Project(

@@ -167,3 +167,41 @@ def for_fuzzing(parser):
             '{ .reg .pred p; @p st.global.v%0.b32 [%1], {r0, r1}; L: mov.u32 r0, %%clusterid.x; .pragma "nounroll"; }'
         ]
     return [source for _, source in REACH.values()]
+
+
+FOR_THE_JIT = r"""
+#include <cooperative_groups.h>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#ifndef VALUE
+#define VALUE 1
+#endif
+struct Pair { float a, b; };
+extern "C" __global__ void scale(float* y, float a, int n) { if (threadIdx.x < n) y[threadIdx.x] *= a; }
+extern "C" __global__ void add(float* y, const float* x) { y[threadIdx.x] += x[threadIdx.x]; }
+extern "C" __global__ void kinds(float* y, double d, bool b, unsigned u, __half h, __nv_bfloat16 f, Pair p) {
+  y[0] = d; y[1] = b; y[2] = u; y[3] = __half2float(h); y[4] = __bfloat162float(f); y[5] = p.b;
+}
+__global__ void gemm_reference(float* y) { *y = VALUE; }
+__global__ void twice(float* y) { *y = 1; }
+__global__ void twice(float* y, int) { *y = 2; }
+namespace { __global__ void hidden(float* y) { *y = 3; } }
+namespace ops { template <unsigned N, class T = float> __global__ void tile(T* y) { *y = N; } }
+template __global__ void ops::tile<7>(float*);
+extern "C" __global__ void shares(float* y, int last) {
+  __shared__ volatile float fixed[8192];
+  extern __shared__ volatile float rest[];
+  fixed[threadIdx.x] = 1; rest[last] = 2; __syncthreads(); *y = fixed[0] + rest[last];
+}
+extern "C" __global__ void in_a_cluster(float* y) { *y = cooperative_groups::this_cluster().num_blocks(); }
+extern "C" __global__ void __cluster_dims__(2, 1, 1) in_its_cluster(float* y) { *y = cooperative_groups::this_cluster().num_blocks(); }
+extern "C" __global__ void in_step(float* y) {
+  y[blockIdx.x] = blockIdx.x; cooperative_groups::this_grid().sync(); if (!blockIdx.x) y[0] = y[gridDim.x - 1];
+}
+extern "C" __global__ void waits(volatile float* y) {
+  asm volatile("griddepcontrol.launch_dependents;");
+  for (long long start = clock64(); y[1] != 5 && clock64() - start < 400000000;) {}
+  y[0] = y[1];
+}
+extern "C" __global__ void signals(volatile float* y) { y[1] = 5; }
+"""

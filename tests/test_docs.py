@@ -46,7 +46,7 @@ def test_the_first_command_of_the_readme_needs_only_python(examples):
     shutil.rmtree(examples.root / ".venv")
 
 
-@pytest.mark.parametrize("index", [0, 1])
+@pytest.mark.parametrize("index", [0, 1, 2])
 def test_python(index, examples, toolkit):
     if index and not has_hopper():
         pytest.skip("no GPU")

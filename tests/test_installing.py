@@ -5,10 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from conftest import REPOSITORY
+from conftest import GIT, REPOSITORY
 from samples import PLAIN, WIDE, cake
-
-GIT = ["git", "-c", "user.name=kbuild tests", "-c", "user.email=tests@example.invalid"]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +27,7 @@ def test_the_hooks_with_real_pre_commit_and_git(project, repository):
     def hook(name):
         project.write(
             ".pre-commit-config.yaml",
-            f"repos:\n- repo: {repository.as_uri()}\n  rev: v0\n  hooks:\n  - id: {name}\n    verbose: true\n",
+            f"repos:\n- repo: {repository.as_uri()}\n  rev: v0\n  hooks:\n  - id: {name}\n",
         )
 
     def commit(status):
@@ -47,6 +45,8 @@ def test_the_hooks_with_real_pre_commit_and_git(project, repository):
     project.run("install", command=["pre-commit"])
     assert "Checked 2 entries" in commit(0)
 
+    assert "loader-rejects" in project.run("run", "-a", command=["pre-commit"]).stdout, "a warning is shown"
+    project.write("--strict", "a name, and no option")
     project.write("notes.txt", "nothing to do with kernels")
     assert "Checked" not in commit(0)
     project.write("pkg/inner.cuh", f"__device__ void put(unsigned* p) {{ {WIDE} }}")

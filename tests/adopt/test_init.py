@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ project(demo CXX CUDA)
 add_library(kernels STATIC src/wide.cu "src/two words.cu" src/host.cpp)
 target_include_directories(kernels PRIVATE include)
 target_compile_definitions(kernels PRIVATE WIDTH=256 NAME="a b")
-target_compile_options(kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--use_fast_math>)
+target_compile_options(kernels PRIVATE -Wall $<$<COMPILE_LANGUAGE:CUDA>:--use_fast_math>)
 set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES "90a;100a" POSITION_INDEPENDENT_CODE ON)
 """
 
@@ -39,7 +40,8 @@ def test_a_cmake_project_needs_no_hand_edits(generator, project, toolkit):
         "two_words_sm_90a": "12.0",
         "two_words_sm_100a": "12.8",
     }
-    assert project.run("compile").stdout.endswith("4 compiled.\n")
+    for engine in ("nvcc", "nvrtc"):
+        assert project.run("compile", "--engine", engine).stdout.endswith("4 compiled.\n")
 
 
 def test_init_from_loose_sources(project):
@@ -53,3 +55,43 @@ def test_init_from_loose_sources(project):
         "k_2_sm_100a",
     ]
     assert "--force" in project.run("init", "--arch=sm_90", status=2).stderr
+
+
+BY_HAND = """# Ours.
+schema = "kbuild/1"
+
+[[kernels]]
+name = "kept"  # by hand
+sources = ["kept.cu"]
+targets = ["sm_100a"]
+min_cuda = "13.0"
+"""
+GONE = '\n# About to go.\n[[kernels]]\nname = "gone"\nsources = ["gone.cu"]\ntargets = ["sm_100a"]\nmin_cuda = "12.8"\n'
+
+
+def test_update_adds_and_drops_and_keeps_the_rest(project):
+    project.write("kbuild.toml", BY_HAND + GONE)
+    project.write("kept.cu", PLAIN)
+    project.write("NEW.CU", NEEDS_12_9)
+    assert project.codes(status=1) == ["missing-source", "unlisted-source"]
+    project.run("init", "--update")
+    text = project.read("kbuild.toml").decode()
+    assert (text.startswith(BY_HAND), "About to go" in text, 'min_cuda = "12.9"' in text) == (True, False, True)
+    assert project.codes("--strict", status=0) == []
+    project.run("init", "--update")
+    assert project.read("kbuild.toml").decode() == text
+
+
+def test_a_windows_command_line(project):
+    project.write("my src/k.cu", "#include <h.h>\n#if ON\n" + NEEDS_12_9 + "#endif")
+    project.write("my inc/h.h", "")
+    command = r'"C:\Program Files\CUDA\bin\nvcc.exe" -DON=1 -I"..\my inc" -arch=sm_100a -c "..\my src\k.cu" -o k.obj'
+    listed = [{"directory": ".", "file": "..\\my src\\k.cu", "command": command}]
+    project.run("init", project.write("build/compile_commands.json", json.dumps(listed)))
+    (entry,) = project.json("check", "--strict", status=0)["entries"]
+    assert entry["declared"] == "12.9"
+
+
+def test_a_ceiling_has_its_reason_too(project):
+    project.write("k.cu", "#include <cub/cub.cuh>\n__global__ void k(int* p) { *p = cub::Max()(1, 2); }")
+    assert "cub::Max was removed after CUDA 12.9" in project.run("init", TORCH_CUDA_ARCH_LIST="8.9;9.0a").stdout

@@ -1,7 +1,9 @@
 import os
 
 import pytest
-from samples import NEEDS_12_9, PLAIN
+from samples import NEEDS_12_9, PLAIN, WIDE
+
+from kbuild.sources.text import clean
 
 BOMB = "#define A0 asm\n" + "".join(f"#define A{n + 1} A{n} A{n}\n" for n in range(40)) + "A40"
 
@@ -42,3 +44,31 @@ def test_stray_bytes_neither_hang_nor_crash(assess):
 def test_a_named_pipe_is_not_waited_on(tmp_path, assess):
     os.mkfifo(tmp_path / "pipe.h")
     assert "not a regular file" in assess('#include "pipe.h"\n').diagnostics[0].message
+
+
+def test_one_budget_serves_all_of_a_units_conditions(assess):
+    doubling = "#define M0 1\n" + "".join(f"#define M{n + 1} M{n}+M{n}\n" for n in range(17))
+    (diagnostic,) = assess(doubling + "".join(f"#if M17 > {n}\n#endif\n" for n in range(200))).diagnostics
+    assert "macros expand to more" in diagnostic.message
+
+
+def test_a_file_of_options_that_names_itself_is_a_doubt(tmp_path, assess):
+    (tmp_path / "o").write_text("-optf=o " * 10)
+    assert not assess(PLAIN, flags=["-optf=o"]).result.certain
+
+
+def test_a_run_of_unclosed_quotes_is_blanked_once(assess):
+    assert clean('a "\\"\\"b\nc "\\"";') == 'a       \nc "\\"";'
+    assert str(assess(NEEDS_12_9 + '"\\' * 200_000).result.floor) == "12.9"
+
+
+@pytest.mark.parametrize("is_called", [True, False])
+def test_many_functions_are_looked_up_in_an_index(is_called, assess):
+    helpers = "".join(f"__device__ void f{n}(unsigned* p) {{ {WIDE} }}\n" for n in range(900))
+    assessment = assess(helpers + f"__global__ void k(unsigned* p) {{ {'f0(p);' if is_called else ''} }}")
+    assert (str(assessment.result.floor), assessment.result.certain) == ("12.9" if is_called else "12.8", True)
+
+
+def test_many_guards_each_get_their_warning(assess):
+    guards = "".join(f"#if CUDA_VERSION >= 12090\nint v{n};\n#endif\n" for n in range(3000))
+    assert [found.location.line for found in assess(guards).diagnostics] == list(range(1, 9000, 3))

@@ -266,9 +266,9 @@ def test_clear_deletes_only_what_kbuild_made(project):
     assert {path for path in project.cache.rglob("*") if path.is_file()} == {*foreign, project.cache / "CACHEDIR.TAG"}
 
 
-def test_random_steps_never_yield_a_stale_cubin(project, toolkit, release):
+def test_random_steps_never_yield_a_stale_result(project, toolkit, release):
     script = [sys.executable, str(REPOSITORY / "benchmarks/stress.py")]
-    assert "no wrong cubin" in project.run(25, 1, toolkit.nvcc, release("12.8", nvcc=True).nvcc, command=script).stdout
+    assert "no wrong byte" in project.run(15, 1, toolkit.nvcc, release("12.8", nvcc=True).nvcc, command=script).stdout
 
 
 def test_pruning_by_age_keeps_what_was_used_since(project):

@@ -1,9 +1,12 @@
 """The shared cache on a real S3 server, archives, and a real Dask cluster."""
 
+import http.server
 import json
 import os
 import shutil
 import sys
+import threading
+from typing import ClassVar
 
 import pytest
 import servers
@@ -152,3 +155,46 @@ def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(project, too
         assert result["entries"][0]["trials"][0]["status"] == "builds"
     assert json.loads(out) == expected
     assert all(project.read(path) == local.read(path) for entry in expected["entries"] for path in entry["outputs"])
+
+
+class _Forbidding(http.server.BaseHTTPRequestHandler):
+    """As S3 answers someone who may get and put objects, and may not list them."""
+
+    objects: ClassVar = {}
+
+    def answer(self, status, body=b""):
+        self.send_response(status)
+        for name, value in (("Content-Length", len(body)), ("ETag", '"1"'), ("Last-Modified", self.date_time_string())):
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_GET(self):
+        found = self.objects.get(self.path)
+        self.answer(200, found) if found else self.answer(403, b"<Error><Code>AccessDenied</Code></Error>")
+
+    def do_PUT(self):
+        self.objects[self.path] = self.rfile.read(int(self.headers["Content-Length"]))
+        self.answer(200)
+
+
+def test_a_forbidden_miss_is_a_miss(project):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Forbidding) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        endpoint = servers.s3_environment(f"http://127.0.0.1:{server.server_port}")
+        project.environment |= {**endpoint, "KBUILD_REMOTE_CACHE": "s3://cache"}
+        assert "warning" not in project.run("compile").stderr
+        assert second_machine(project).build()[0] == "cached"
+        server.shutdown()
+
+
+def test_a_forked_child_builds_without_the_shared_cache(project, bucket):
+    script = """import os, kbuild
+kbuild.compile()
+if not os.fork():
+    open("k.cu", "a").write("// more")
+    print(kbuild.compile()[0].status, flush=True)
+    os._exit(0)
+os.wait()"""
+    done = project.run("-c", script, command=[sys.executable])
+    assert (done.stdout, "forked" in done.stderr) == ("compiled\n", True)

@@ -22,3 +22,20 @@ def test_help_has_examples_and_the_shell_completes(project):
         assert f"kbuild {command}" in project.run(command, "--help").stdout.partition("Example")[2]
     words = {"_KBUILD_COMPLETE": "bash_complete", "COMP_WORDS": "kbuild check --arch sm_103", "COMP_CWORD": 3}
     assert "plain,sm_103a" in project.run(command=["kbuild"], **words).stdout
+
+
+def test_check_needs_nothing_that_only_linux_has(wrong):
+    script = """import os, signal, sys, click, shutil, subprocess, tempfile
+sys.platform, sys.modules["fcntl"], sys.modules["resource"] = "win32", None, None
+for module, names in ((os, "sched_getaffinity sysconf uname chown fork killpg O_NONBLOCK"), (signal, "setitimer SIGALRM SIGKILL SIGHUP")):
+    for name in names.split():
+        delattr(module, name)
+from kbuild.cli import main
+main()"""
+    for arguments in (
+        ["check", "--fix"],
+        ["check", "--write-baseline"],
+        ["explain", "build.json"],
+        ["init", "--arch=10.0"],
+    ):
+        wrong.run("-c", script, *arguments, command=[sys.executable])

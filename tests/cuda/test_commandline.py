@@ -1,4 +1,4 @@
-from kbuild.cuda import commandline
+from kbuild.cuda import commandline, targets
 
 
 def parsed(text):
@@ -27,3 +27,14 @@ def test_targets():
     assert line.targets == ["sm_80", "sm_86", "sm_90"]
     assert [line.virtual_target(arch) for arch in ("sm_86", "sm_90")] == ["sm_80", None]
     assert line.without(*commandline.TARGET_OPTIONS).words == ()
+
+
+def test_a_family_target_keeps_its_suffix():
+    assert parsed("-gencode arch=compute_100f,code=sm_100").targets == ["sm_100f"]
+    assert parsed("-gencode arch=compute_90,code=lto_90").targets == ["sm_90"]
+
+
+def test_targets_as_people_spell_them():
+    assert targets.expand("8.9;9.0a 10.0+PTX,90-real 120a-virtual") == ["sm_89", "sm_90a", "sm_100", "sm_90", "sm_120a"]
+    assert targets.expand("Hopper") == ["sm_90"]
+    assert {"sm_80", "sm_90", "sm_100"} < set(targets.expand("all-major")) < set(targets.expand("all"))

@@ -1,4 +1,3 @@
-import ctypes
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +8,7 @@ from samples import PLAIN
 
 import kbuild
 from kbuild.cuda.releases import Release
-from kbuild.jit import arguments, lookup
+from kbuild.jit import lookup
 
 EXAMPLES = REPOSITORY / "manifests/build.json"
 
@@ -42,19 +41,6 @@ def test_errors_say_what_is_wrong(project):
         kbuild.binary(f"{manifest}#broken", target="B200")
     with pytest.raises(kbuild.DriverError, match="too old"):
         lookup.binary(f"{manifest}#k", 100, None, None, None, Release(11, 8))
-
-
-def test_arguments_take_the_size_of_their_parameter():
-    assert (
-        arguments.packed(-1, 4)
-        == arguments.packed(np.int32(-1), 4)
-        == arguments.packed(ctypes.c_int(-1), 4)
-        == b"\xff" * 4
-    )
-    assert arguments.packed(1.5, 4) == np.float32(1.5).tobytes()
-    for value, size in [(1 << 32, 4), (np.zeros(2), 8), (np.float64(1), 4), ("text", 4)]:
-        with pytest.raises(TypeError):
-            arguments.packed(value, size)
 
 
 @pytest.mark.skipif(not has_hopper(), reason="no GPU")

@@ -175,3 +175,33 @@ def test_the_quick_validator_agrees_with_jsonschema(key, value):
     assert validate.quick_test("cake-build-1")(data) == jsonschema.Draft202012Validator(
         validate.schema("cake-build-1")
     ).is_valid(data)
+
+
+DIGEST = {"sha256": {"k.cu": hashlib.sha256(PLAIN.encode()).hexdigest()}}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [cake(DIGEST).encode("utf-8-sig"), "// note\n" + cake(DIGEST), cake({**DIGEST, "arch": "SM_100A"}), cake()],
+    ids=["a byte-order mark", "a comment", "capitals", "no digest"],
+)
+def test_what_a_packages_own_loader_cannot_read(content, project):
+    project.write("k.cu", PLAIN)
+    project.write("build.json", content)
+    assert project.codes(status=0) == ["loader-rejects"]
+
+
+def test_line_endings_are_named_as_the_cause_of_a_mismatch(project):
+    project.write("k.cu", PLAIN.replace("\n", "\r\n"))
+    project.write("build.json", cake(DIGEST))
+    assert "CRLF" in project.run("check", status=1).stdout
+
+
+def test_a_glob_follows_the_folder(project):
+    project.write("src/a.cu", PLAIN)
+    project.manifest({"sources": ["src/**/*.cu"]})
+    assert project.codes(status=0) == []
+    project.write("src/deep/b.cu", NEEDS_12_9)
+    assert project.codes(status=1) == ["floor-too-low"]
+    project.manifest({"sources": ["none/*.cu"]})
+    assert "matches no file" in project.run("check", status=1).stdout

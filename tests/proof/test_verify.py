@@ -54,8 +54,8 @@ def test_a_missing_toolkit_is_never_a_pass(project, tmp_path):
 def test_a_host_compiler_that_is_too_new_is_no_wrong_floor(project, old_releases):
     project.write("k.cu", PLAIN)
     new = project.script("bin/g++", 'exec g++ -U__GNUC__ -D__GNUC__=40 -w "$@"')
-    result = project.json("verify", "--cuda=12.8", NVCC_CCBIN=new)
-    assert (trials(result), codes(result)) == ({"12.8": "builds"}, [])
+    result = project.json("verify", "--cuda=12.8", status=2, NVCC_CCBIN=new)
+    assert (trials(result), codes(result)) == ({"12.8": "unproved"}, [("unproved", "warning")])
     assert "too new" in project.run("compile", "--cuda=12.8", status=1, NVCC_CCBIN=new).stdout
 
 

@@ -55,3 +55,13 @@ def test_a_long_line_is_cut_around_the_point_of_interest(wrong):
     source, marks = wrong.run("check", status=1).stdout.splitlines()[7:9]
     assert re.fullmatch(r"  4\| \.\.\..*asm volatile.*\.\.\.", source)
     assert (len(source) <= 120, source.index("st.global")) == (True, marks.index("^"))
+
+
+def test_paths_are_from_the_top_of_the_repository_and_a_cause_is_annotated_once(wrong):
+    wrong.manifest(*({"name": f"k{n}"} for n in range(30)))
+    wrong.git("init", "-q", "..")
+    (annotation,) = wrong.run("check", "--format=github", status=1).stdout.splitlines()
+    assert annotation.startswith("::error file=project/k.cu,")
+    results = json.loads(wrong.run("check", "--format=sarif", status=1).stdout)["runs"][0]["results"]
+    assert results[0]["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "project/k.cu"
+    assert len({result["partialFingerprints"]["primaryLocationLineHash"] for result in results}) == 30

@@ -74,10 +74,11 @@ class Readable(NamedTuple):
 
     @property
     def shorter(self) -> set[str]:
-        """Without its template arguments, its leading namespaces, or both."""
-        scopes, bracket, arguments = _plain(self.name).partition("<")
-        parts = scopes.split("::")
-        return {"::".join(parts[n:]) + tail for n in range(len(parts)) for tail in ("", bracket + arguments)}
+        """Without its leading namespaces, or its last template arguments, which may be defaults."""
+        scopes, _, rest = _plain(self.name).partition("<")
+        parts, arguments = scopes.split("::"), _split(rest[:-1])
+        tails = ["", *(f"<{','.join(arguments[: count + 1])}>" for count in range(len(arguments)))]
+        return {"::".join(parts[n:]) + tail for n in range(len(parts)) for tail in tails}
 
 
 def _instance(marker: Readable) -> tuple[int, Readable]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import math
+import numbers
 import re
 import struct
 from typing import Any, NamedTuple
@@ -70,9 +71,9 @@ class Parameter(NamedTuple):
 
     def quick_code(self, kind: type) -> str | None:
         """The code with which `struct` converts a value of that type as `packed` would, or else raises."""
-        if self.kind is Kind.FLOAT and kind in (int, float):
+        if self.kind is Kind.FLOAT and issubclass(kind, numbers.Real):
             return _FLOATS.get(self.size)
-        if self.kind in (Kind.INTEGER, Kind.POINTER) and kind in (int, bool):
+        if self.kind in (Kind.INTEGER, Kind.POINTER) and issubclass(kind, numbers.Integral):
             return _INTEGERS.get(self.size)
         return None
 

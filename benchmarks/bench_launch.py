@@ -1,0 +1,41 @@
+"""The time that Python spends on a launch, beside CuPy's `RawKernel`. It needs a Hopper GPU, PyTorch and CuPy."""
+
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import cupy
+import numpy as np
+import torch
+
+import kbuild
+
+LAUNCHES, ROUNDS = 20_000, 7
+REPOSITORY = Path(__file__).parent.parent
+
+
+def microseconds(launch: Callable[[], None]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(LAUNCHES):
+        launch()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / LAUNCHES * 1e6
+
+
+ours = kbuild.load(f"{REPOSITORY}/manifests#rmsnorm")["rmsnorm"]
+theirs = cupy.RawKernel((REPOSITORY / "kernels_src/rmsnorm.cu").read_text(), "rmsnorm")
+tensors = [torch.ones(32, dtype=torch.half, device="cuda") for _ in range(3)]
+arrays = [cupy.ones(32, "f2") for _ in range(3)]
+numbers = (np.int32(32), np.float32(1e-5))
+launches = {
+    "CuPy's RawKernel": lambda: theirs((1,), (32,), (*arrays, *numbers)),
+    "torch tensors": lambda: ours(1, 32, *tensors, 32, 1e-5),
+    "CuPy arrays": lambda: ours(1, 32, *arrays, 32, 1e-5),
+    "CuPy arrays, tuples and NumPy scalars": lambda: ours((1,), (32,), *arrays, *numbers),
+}
+rounds = [[microseconds(launch) for launch in launches.values()] for _ in range(ROUNDS)]
+medians = list(map(statistics.median, zip(*rounds, strict=True)))
+for name, median in zip(launches, medians, strict=True):
+    print(f"{name}: {median:.1f} microseconds, ratio {median / medians[0]:.2f}")

@@ -1,0 +1,68 @@
+import subprocess
+import sys
+
+import pytest
+from conftest import REPOSITORY
+from samples import PLAIN, WIDE
+
+DISPATCHED = f"""#include <torch/extension.h>
+template <class T> __global__ void k(unsigned* p) {{ if constexpr (sizeof(T) == %d) {WIDE} }}
+void run(torch::Tensor t, unsigned* p) {{
+  AT_DISPATCH_FLOATING_TYPES(t.scalar_type(), "run", [&] {{ k<scalar_t><<<1, 1>>>(p); }});
+}}
+"""
+MAPPED = '[tool.kbuild.dependencies]\nvendored = "%s"'
+
+
+@pytest.mark.parametrize(("size", "floor"), [(8, "12.9"), (2, "12.8")])
+def test_torch_is_trusted_where_it_is_absent_and_its_dispatch_instantiates(size, floor, project):
+    project.write("k.cu", DISPATCHED % size)
+    project.manifest(depends=["torch"])
+    (entry,) = project.json("check")["entries"]
+    assert (entry["floor"], entry["certain"]) == (floor, True)
+
+
+def test_a_header_of_an_undeclared_dependency_says_what_to_declare(project):
+    project.write("k.cu", "#include <ATen/ATen.h>\n" + PLAIN)
+    project.manifest()
+    assert 'add "torch" to depends' in project.run("check").stdout
+    project.manifest(depends=["troch"])
+    assert "unknown-dependency" in project.codes(status=1)
+
+
+def test_a_device_library_is_a_doubt_when_absent_and_is_quoted_when_present(project, tmp_path):
+    project.write("k.cu", "#include <cutlass/cutlass.h>\n" + PLAIN)
+    project.manifest(depends=["cutlass"])
+    assert "pip install nvidia-cutlass" in project.run("check").stdout
+    project.write("../cutlass/include/cutlass/cutlass.h", "#error its own words")
+    assert "its own words" in project.run("check", status=1, CUTLASS_PATH=tmp_path / "cutlass").stdout
+
+
+def test_a_mapped_library_is_read_and_compiled_against(project, toolkit):
+    project.write("k.cu", "#include <vendored/put.cuh>\n__global__ void k(unsigned* p) { put(p); }")
+    project.write("third/vendored/put.cuh", f"__device__ void put(unsigned* p) {{ {WIDE} }}")
+    project.write("pyproject.toml", MAPPED % "third")
+    project.manifest(depends=["vendored"])
+    assert project.codes() == ["floor-too-low"]
+    assert [project.build("--engine", engine)[0] for engine in ("nvcc", "nvrtc")] == ["compiled", "compiled"]
+
+
+def test_pybind11_is_found_without_being_imported_and_init_names_it(project, toolkit):
+    project.write("k.cu", "#include <pybind11/pybind11.h>\n" + PLAIN + 'PYBIND11_MODULE(m, m) { m.attr("a") = 1; }')
+    project.run("init", "--arch=10.0a")
+    manifest = project.read("kbuild.toml")
+    assert (b'depends = ["pybind11"]' in manifest, b"site-packages" in manifest) == (True, False)
+    assert project.build()[0] == "compiled"
+
+
+def test_the_extra_resolves_beside_torchs_pins():
+    """These are the requirements of torch 2.14 that touch ours. Its own wheel is too large to fetch for its metadata."""
+    pins = ["cuda-toolkit[cudart,nvrtc]==13.0.3", "cuda-bindings>=13.0.3,<14"]
+    command = [sys.executable, "-m", "pip", "install", "--dry-run", "--ignore-installed", f"{REPOSITORY}[cu13]", *pins]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert {"nvidia-cuda-nvcc-13.0", "nvidia-nvvm-13.0"} <= {word.rpartition(".")[0] for word in done.stdout.split()}
+
+
+def test_no_hint_names_a_package_that_is_not_on_pypi():
+    assert not [path for path in (REPOSITORY / "src").rglob("*.py") if "kbuild[" in path.read_text()]

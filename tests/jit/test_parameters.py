@@ -1,0 +1,74 @@
+import ctypes
+import struct
+
+import numpy as np
+import pytest
+
+from kbuild.cuda import signatures
+from kbuild.jit import arrays
+from kbuild.jit.packing import Frame, Plan
+from kbuild.jit.parameters import Parameter
+
+FLOAT, INT, ADDRESS = Parameter.of(4, "f32"), Parameter.of(4, "u32"), Parameter.of(8, "u64", "float*")
+HALF, BFLOAT, PAIR = (
+    Parameter.of(2, "bytes", "__half"),
+    Parameter.of(2, "bytes", "__nv_bfloat16"),
+    Parameter.of(8, "bytes"),
+)
+
+
+@pytest.mark.parametrize(
+    ("parameter", "values", "expected"),
+    [
+        (FLOAT, [2, 2.0, np.int32(2), np.float64(2), ctypes.c_double(2)], struct.pack("f", 2)),
+        (INT, [-1, 2**32 - 1, -1.0, np.int64(-1), ctypes.c_int(-1), b"\xff" * 4], b"\xff" * 4),
+        (ADDRESS, [None, 0, ctypes.c_void_p()], bytes(8)),
+        (HALF, [3, 3.0, np.float16(3)], np.float16(3).tobytes()),
+        (BFLOAT, [1, 1.00390625], b"\x80\x3f"),
+        (BFLOAT, [1.004], b"\x81\x3f"),
+        (PAIR, [np.array((1, 2), "f4,f4"), (ctypes.c_float * 2)(1, 2)], struct.pack("ff", 1, 2)),
+        (Parameter.of(4), [1.5, np.float32(1.5)], struct.pack("f", 1.5)),
+    ],
+)
+def test_numbers_become_the_parameters_type_on_both_paths(parameter, values, expected):
+    for value in values:
+        assert parameter.packed(value) == expected
+        plan, frame = Plan([parameter], [value]), Frame([parameter])
+        if not plan.converters and int(value) != 2**32 - 1:
+            plan.pack_into(frame.memory, 0, *[0] * 10, value)
+            assert ctypes.string_at(frame.pointers[0], parameter.size) == expected
+
+
+@pytest.mark.parametrize(
+    ("parameter", "value"),
+    [
+        (INT, 2.5),
+        (INT, 1 << 32),
+        (INT, "2"),
+        (INT, None),
+        (FLOAT, 1e60),
+        (ADDRESS, 2.0),
+        (ADDRESS, np.zeros(2)),
+        (PAIR, 2),
+        (PAIR, b"1"),
+    ],
+)
+def test_what_cannot_be_converted_is_refused(parameter, value):
+    with pytest.raises(TypeError):
+        parameter.packed(value)
+
+
+def test_signatures_of_hand_written_ptx():
+    module = b"// .entry no(.param .f32 a)\n.entry k(\n.param .u64 .ptr .align 4 p, /* a, b */ .param .f32 x,\n.param .align 8 .b8 s[16]) {}\n.entry bare {}"
+    assert signatures.parse(signatures.of_ptx(module)) == {"k": ["u64", "f32", "bytes"], "bare": []}
+
+
+def test_a_view_with_gaps_is_refused_and_a_transposed_one_is_named():
+    array = np.zeros((4, 1, 6), "f4")
+    for view in (array, array[1:3], array[:0, :, ::2]):
+        arrays.check_layout(view.shape, view.strides, 4)
+    with pytest.warns(RuntimeWarning, match="transposed"):
+        arrays.check_layout(array.T.shape, array.T.strides, 4)
+    for view in (array[..., ::2], array[..., :3], array[::-1], np.broadcast_to(array[0], array.shape)):
+        with pytest.raises(TypeError, match="not contiguous"):
+            arrays.check_layout(view.shape, view.strides, 4)

@@ -1,0 +1,38 @@
+import os
+
+from samples import PLAIN
+
+
+def test_every_toolkit_on_the_path_and_in_condas_environments_is_found(project, release, tmp_path):
+    first, second, third = (release(name, nvcc=True).root for name in ("12.4", "12.8", "12.9"))
+    (tmp_path / "envs").mkdir()
+    (tmp_path / "envs/cuda").symlink_to(third)
+    environment = {
+        "PATH": os.pathsep.join([f"{first}/bin", f"{second}/bin", os.environ["PATH"]]),
+        "MAMBA_ROOT_PREFIX": tmp_path,
+        "KBUILD_TOOLCHAIN_DIR": tmp_path / "none",
+    }
+    found = {(one["cuda"], one["origin"]) for one in project.json("toolchain", "list", **environment)["toolkits"]}
+    assert found >= {("12.4", "PATH"), ("12.8", "PATH"), ("12.9", "conda")}
+
+
+def test_an_nvcc_that_ignores_the_variable_is_given_the_host_compiler(project, release):
+    release("12.4", nvcc=True)
+    project.write("k.cu", PLAIN.replace("1", "FROM_THE_HOST"))
+    project.manifest({"targets": ["sm_90"], "min_cuda": "12.4"})
+    host = project.script("bin/g++", 'exec g++ -DFROM_THE_HOST=1 "$@"')
+    assert project.build("--cuda=12.4", NVCC_CCBIN=host)[0] == "compiled"
+
+
+def test_headers_of_another_release_are_named_and_recorded(project, release, toolkit):
+    mixed = project.root / "cuda"
+    project.run("-rs", f"{toolkit.root}/.", mixed, command=["cp"])
+    for path in (mixed / "bin/nvcc", mixed / "include/cuda_runtime_api.h"):
+        content, mode = path.read_bytes(), path.stat().st_mode
+        path.unlink()
+        path.write_bytes(content.replace(b"%d" % toolkit.cudart_version, b"13000") if path.suffix else content)
+        path.chmod(mode)
+    project.write("k.cu", PLAIN)
+    project.manifest(flags=["-DCCCL_DISABLE_CTK_COMPATIBILITY_CHECK"])
+    assert "its headers are of 13.0" in project.run("compile", "--emit=so", "--nvcc=cuda/bin/nvcc").stderr
+    assert b'"cudart_version": 13000' in project.read("aot/build_info.json")
