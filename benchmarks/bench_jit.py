@@ -16,7 +16,7 @@ import time
 from cuda.bindings import driver
 driver.cuInit(0); driver.cuDevicePrimaryCtxRetain(0)
 start = time.perf_counter()
-import kbuild, kbuild.api, kbuild.jit.runtime
+import kbuild, kbuild.api.loading
 imported = time.perf_counter()
 kbuild.load("manifests/build.json#rmsnorm", engine="nvrtc")["rmsnorm"]
 print(imported - start, time.perf_counter() - imported)

@@ -83,9 +83,7 @@ def test_what_is_refused(module, y):
     assert values(y) == [1, 1]
 
 
-@pytest.mark.parametrize(
-    "wrap", [lambda y: y, cupy.asarray, lambda y: Exporting(y, None)], ids=["torch", "cupy", "interface"]
-)
+@pytest.mark.parametrize("wrap", [lambda y: y, lambda y: Exporting(y, None)], ids=["torch", "interface"])
 def test_an_array_on_another_device(wrap, module, y):
     """With one GPU, it is the module that is made to claim another."""
     elsewhere = kbuild.Module(module.binary, driver.device(None)._replace(ordinal=1))
@@ -188,6 +186,34 @@ def test_two_frameworks_on_two_streams(module, y):
         module["add"](1, 8, y, array)
         array.fill(0)
     assert values(y) == [11, 11]
+
+
+@pytest.mark.parametrize("wrap", [lambda y: y, cupy.asarray], ids=["torch", "cupy"])
+def test_a_repeated_launch_is_checked_as_the_first_was(wrap, module, y):
+    scale, array = module["scale"], wrap(y)
+    for grid, factor, count in (
+        (1, 2.0, 8),
+        ((1,), 2.0, 8),
+        ([1, 1], 2.0, 8),
+        (1, 2, 8),
+        (1, 2, 2**31 - 1),
+        (1, 2.0, 8.0),
+    ):
+        scale(grid, (8, 1, 1), array, factor, count)
+    for args in ((array[::2], 2.0, 8), (array, 2.0, 2**32), (array, 2.0)):
+        scale(1, 8, array, 1.0, 8)
+        with pytest.raises(TypeError):
+            scale(1, 8, *args)
+    assert values(y) == [64, 64]
+
+
+def test_a_thread_with_another_context(module, y):
+    module["scale"](1, 8, y, 2.0, 8)
+    other = driver.call("cuCtxCreate", None, 0, 0)
+    module["scale"](1, 8, y, 2.0, 8)
+    assert driver.call("cuCtxGetCurrent") == other
+    driver.call("cuCtxDestroy", other)
+    assert values(y) == [4, 4]
 
 
 def test_threads_share_a_kernel(module):

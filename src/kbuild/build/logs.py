@@ -24,6 +24,7 @@ _NOT_THE_SOURCES_FAULT = re.compile(
 _WARNING = re.compile(r"\bwarning\b\s*(?:#\S+)?\s*:")
 _WARNING_BLOCK = re.compile(r"^(?:.*\bwarning\b\s*(?:#\S+)?\s*:|Remark: ).*\n(?:[ \t].*\n|\n)*", re.M)
 _HINTS = {
+    "nv/target.?(?:: No such|\\n)": "this toolkit lacks CCCL; run `pip install 'cuda-toolkit[cccl]'`",
     "Illegal vector size: 8|Vector type too large": "a 256-bit access needs CUDA 12.9 and sm_100 or newer",
     "host functions are not allowed|cannot open source file": (
         "NVRTC has no host code and few host headers; try --engine nvcc"

@@ -11,6 +11,15 @@ from typing import Any, NamedTuple
 from kbuild.jit import driver
 
 
+class Inline(NamedTuple):
+    """A framework's functions as expressions, for `shortcut`. `{0}` is the array."""
+
+    is_plain: str  # is it contiguous, and on `device`?
+    address: str
+    stream: str
+    current: Callable[[int], Any]  # what `stream` calls
+
+
 class Framework(NamedTuple):
     # Of an array, for a launch on that device and that stream. Raises TypeError.
     address: Callable[[Any, int, int], int]
@@ -18,6 +27,7 @@ class Framework(NamedTuple):
     stream: Callable[[Any, int], int | None] = lambda _array, _device: None
     has_one_stream: bool = True  # for all its arrays
     exports_its_stream: bool = True  # if not, a caller who names a stream orders the work too
+    inline: Inline | None = None
 
 
 def _check_device(found: int | None, device: int) -> None:
@@ -40,7 +50,7 @@ def check_layout(shape: Sequence[int], strides: Sequence[int] | None, item: int)
         message = (
             "a kernel was given a transposed array, and sees it in memory order; pass its address if that is meant"
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
+        warnings.warn(message, RuntimeWarning, stacklevel=6)
 
 
 def _of_tensor(tensor: Any, device: int, _stream: int) -> int:
@@ -56,7 +66,8 @@ def _of_tensor(tensor: Any, device: int, _stream: int) -> int:
 def _torch(torch: Any) -> Framework:
     # The public way makes a Stream object, which takes as long as the launch.
     raw = getattr(torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
-    return Framework(_of_tensor, lambda _, device: raw(device), exports_its_stream=False)
+    inline = Inline("{0}.get_device() == device and {0}.is_contiguous()", "{0}.data_ptr()", "current(device)", raw)
+    return Framework(_of_tensor, lambda _, device: raw(device), exports_its_stream=False, inline=inline)
 
 
 def _of_cupy(array: Any, device: int, _stream: int) -> int:
@@ -72,7 +83,12 @@ def _of_cupy(array: Any, device: int, _stream: int) -> int:
 @functools.cache
 def _cupy(cupy: Any) -> Framework:
     current = cupy.cuda.get_current_stream
-    return Framework(_of_cupy, lambda _, device: current(device).ptr)
+    # `flags` makes an object each time.
+    contiguous = "_c_contiguous" if hasattr(cupy.ndarray, "_c_contiguous") else "flags.c_contiguous"
+    inline = Inline(
+        "{0}.data.device_id == device and {0}." + contiguous, "{0}.data.ptr", "current(device).ptr", current
+    )
+    return Framework(_of_cupy, lambda _, device: current(device).ptr, inline=inline)
 
 
 def _of_interface(array: Any, device: int, _stream: int) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kbuild.cuda.releases import Release
@@ -12,6 +13,8 @@ from kbuild.errors import DriverError
 
 # The default stream has two handles.
 DEFAULT_STREAMS = (0, 1)
+# What a launch gives on a thread that has another context or none, or in a forked child.
+OUT_OF_CONTEXT = (3, 201, 400, 709)
 _FORKED = (
     "CUDA cannot be used in a process forked from one that used it; "
     "start workers with 'spawn', or call only kbuild.binary(..., target=...) before forking"
@@ -76,7 +79,7 @@ class InContext:
 
     def __init__(self, context: Any, ordinal: int) -> None:
         self._context = context
-        self.handle, self.ordinal = int(context), ordinal
+        self.ordinal = ordinal
         self._process = os.getpid()
 
     def __enter__(self) -> None:
@@ -89,11 +92,9 @@ class InContext:
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
-    """For the two calls that every launch makes. cuda-python takes microseconds to convert their arguments."""
-    loaded = ctypes.CDLL("libcuda.so.1")
-    loaded.cuLaunchKernelEx.argtypes = [ctypes.c_void_p] * 4
-    return loaded
+def launcher() -> Callable[..., int]:
+    """cuLaunchKernelEx, which takes ctypes pointers. cuda-python spends microseconds on converting its arguments."""
+    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
 
 
 def _is_capturing(stream: int) -> bool:

@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kbuild.errors import DriverError
-from kbuild.jit import arrays, driver, packing
+from kbuild.jit import arrays, driver, packing, shortcut
 from kbuild.jit.packing import Attributes, Dimensions, Frame, Plan
 from kbuild.jit.parameters import Kind, Parameter
+from kbuild.jit.shortcut import Shortcut
 
 # Given its parameters' sizes, and whether a compile may be spent on finding out, it says what their types are.
 Describe = Callable[[Sequence[int], bool], list[Parameter]]
@@ -31,7 +32,7 @@ class Kernel:
 
     def __init__(self, name: str, function: Any, context: driver.InContext, describe: Describe = _by_size) -> None:
         self.name = name
-        self._function, self._handle = function, int(function)
+        self._function, self._handle = function, ctypes.c_void_p(int(function))
         self._context = context
         self._describe: Describe | None = describe
         answers = (driver.bindings().cuFuncGetParamInfo(function, index) for index in itertools.count())
@@ -39,9 +40,10 @@ class Kernel:
         self._parameters = describe(self._sizes, False)
         self._shared_allowed = self._attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
         self._guard = threading.Lock()
-        self._plans: dict[tuple[type, ...], Plan] = {}
-        self._idle: list[tuple[Frame, ctypes.c_void_p, Any]] = []
-        self._launch, self._get_context = driver.library().cuLaunchKernelEx, driver.library().cuCtxGetCurrent
+        self._plans: dict[tuple[type, ...], tuple[Plan, Shortcut]] = {}
+        self._shortcut: Shortcut = shortcut.none  # that of the last launch
+        # The driver has copied a frame by the time it returns, so each thread needs one only for that long.
+        self._idle: list[Frame] = []
 
     def _attribute(self, name: str, value: int | None = None) -> int:
         attribute = getattr(driver.bindings().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
@@ -84,7 +86,7 @@ class Kernel:
             message = (
                 f"the parameter types of {self.name} are unknown, so an int is passed as an int and a float as a float"
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
         try:
             return Plan(self._parameters, args, quick=quick)
         except TypeError as error:
@@ -119,10 +121,36 @@ class Kernel:
         with self._context:
             for other in others:
                 driver.order(other, stream)
-            status: int = self._launch(frame.address, self._handle, frame.pointers, None)
+            status = driver.launcher()(frame.memory, self._handle, frame.pointers, None)
             if they_wait and not status:
                 for other in others:
                     driver.order(stream, other)
+        return status
+
+    def _launch(
+        self, grid: Dimensions, block: Dimensions, shared: int, stream: Any, args: Sequence[Any], attributes: Attributes
+    ) -> int:
+        if (types := tuple(map(type, args))) not in self._plans:
+            plan = self._plan(args)
+            self._plans[types] = (plan, shortcut.of(plan, types, self._handle, self._context.ordinal, self._idle))
+        plan, self._shortcut = self._plans[types]
+        handle, others = self._streams(plan, args, stream)
+        sizes = (*packing.three(grid), *packing.three(block), shared)
+        config = (*sizes, handle, attributes.address, attributes.number)
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = Frame(self._parameters)
+        try:
+            self._pack(plan, frame, config, args, handle)
+        except (struct.error, OverflowError):
+            if not all(0 <= number < 1 << 32 for number in sizes):
+                raise TypeError(f"{self.name} cannot be launched with {grid}, {block} and shared={shared}") from None
+            self._pack(self._plan(args, quick=False), frame, config, args, handle)
+        status = 0 if others else driver.launcher()(frame.memory, self._handle, frame.pointers, None)
+        if others or status in driver.OUT_OF_CONTEXT:
+            status = self._launch_in_order(frame, handle, others, they_wait=stream is None)
+        self._idle.append(frame)
         return status
 
     def __call__(
@@ -141,38 +169,14 @@ class Kernel:
         `shared` is the bytes of dynamic shared memory, and `cluster` the blocks in a cluster. With `programmatic`,
         the kernel may start before the one ahead of it has ended. The default `stream` is the arguments' own.
         """
-        types = tuple(map(type, args))
-        plan = self._plans.get(types) or self._plans.setdefault(types, self._plan(args))
         if shared > self._shared_allowed:
             self._allow_shared(shared)
-        attributes = _NO_ATTRIBUTES
         if cluster is not None or cooperative or programmatic:
             attributes = self._attributes(cluster, cooperative, programmatic)
-        handle = others = None
-        if stream is None and len(plan.owners) == 1:
-            index, framework = plan.owners[0]
-            handle = framework.stream(args[index], self._context.ordinal)
-        if handle is None:
-            handle, others = self._streams(plan, args, stream)
-        grid = (grid, 1, 1) if type(grid) is int else packing.three(grid)
-        block = (block, 1, 1) if type(block) is int else packing.three(block)
-        config = (*grid, *block, shared, handle, attributes.address, attributes.number)
-        # The driver has copied a frame by the time it returns, so each thread needs one only for that long.
-        try:
-            slot = self._idle.pop()
-        except IndexError:
-            slot = (Frame(self._parameters), current := ctypes.c_void_p(), ctypes.byref(current))
-        frame, current, to_current = slot
-        try:
-            self._pack(plan, frame, config, args, handle)
-        except (struct.error, OverflowError):
-            if not all(0 <= number < 1 << 32 for number in (*grid, *block, shared)):
-                raise TypeError(f"{self.name} cannot be launched with {grid}, {block} and shared={shared}") from None
-            self._pack(self._plan(args, quick=False), frame, config, args, handle)
-        if others or self._get_context(to_current) or current.value != self._context.handle:
-            status = self._launch_in_order(frame, handle, others or set(), they_wait=stream is None)
-        else:
-            status = self._launch(frame.address, self._handle, frame.pointers, None)
-        self._idle.append(slot)
+            status = self._launch(grid, block, shared, stream, args, attributes)
+        elif not (status := self._shortcut(grid, block, shared, stream, args)):
+            return
+        elif status == shortcut.NOT_TAKEN or status in driver.OUT_OF_CONTEXT:
+            status = self._launch(grid, block, shared, stream, args, _NO_ATTRIBUTES)
         if status:
             raise driver.failure(f"launching {self.name}", status)

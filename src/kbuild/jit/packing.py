@@ -51,8 +51,8 @@ class Frame:
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         *offsets, size = itertools.accumulate([struct.calcsize(_CONFIG), *(one.size for one in parameters)])
         self.memory = ctypes.create_string_buffer(size)
-        self.address = ctypes.addressof(self.memory)
-        self.pointers = (ctypes.c_void_p * len(offsets))(*(self.address + offset for offset in offsets))
+        start = ctypes.addressof(self.memory)
+        self.pointers = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
 
 
 def _in_general(parameter: Parameter) -> Converter:

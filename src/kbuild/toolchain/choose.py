@@ -39,12 +39,12 @@ def choose(
     sources: Sequence[str] = (),
     suits: Callable[[Release], bool] | None = None,
 ) -> Choice:
-    """The first toolkit that has the engine; with `suits`, the first of a suitable release if there is one."""
+    """The first whole toolkit that has the engine; with `suits`, the first of a suitable release if there is one."""
     candidates: Iterable[Toolkit] = [discover.given_nvcc(nvcc)] if nvcc else discover.discover()
     candidates = (toolkit for toolkit in candidates if suits is None or suits(toolkit.release))
     is_ptx = [source.lower().endswith(".ptx") for source in sources]
     has_ptx, only_ptx = any(is_ptx), any(is_ptx) and all(is_ptx)
-    seen, others, fallback = [], set(), None
+    seen, others, partial, fallback = [], set(), None, None
     wanted = (engine,) if engine else (Engine.NVCC, Engine.NVRTC)
     for toolkit in candidates:
         if cuda and toolkit.release != cuda:
@@ -53,14 +53,16 @@ def choose(
         seen.append(toolkit)
         usable = engines.usable(toolkit)
         if wanted[0] in usable and (Engine.PTXAS in usable or not has_ptx):
-            return Choice(toolkit, wanted[0])
+            if toolkit.has_cccl:
+                return Choice(toolkit, wanted[0])
+            partial = partial or Choice(toolkit, wanted[0])
         if fallback is None and (wanted[-1] in usable or (only_ptx and Engine.PTXAS in usable)):
             fallback = Choice(toolkit, Engine.NVRTC)
-    if fallback:
-        return fallback
+    if found := partial or fallback:
+        return found
     if suits:
         return choose(engine, nvcc, cuda, sources=sources)
     if cuda and not seen:
-        found = f" (found: {', '.join(map(str, sorted(others)))})" if others else ""
-        raise NoCompilerError(f"CUDA {cuda} was not found{found}; run `kbuild toolchain install {cuda}`")
+        listed = f" (found: {', '.join(map(str, sorted(others)))})" if others else ""
+        raise NoCompilerError(f"CUDA {cuda} was not found{listed}; run `kbuild toolchain install {cuda}`")
     raise NoCompilerError(_lack(engine, seen))

@@ -35,6 +35,11 @@ class Toolkit:
         present = {"nvcc": self.nvcc, "ptxas": self.ptxas, "nvrtc": self.nvrtc}
         return [name for name, path in present.items() if path]
 
+    @property
+    def has_cccl(self) -> bool:
+        """PyTorch's wheels bring NVRTC without it, and headers such as cuda_bf16.h need it."""
+        return any((folder / "nv/target").exists() for folder in self.include_dirs)
+
     @functools.cached_property
     def cudart_version(self) -> int:
         """As its headers define it."""

@@ -1,0 +1,69 @@
+"""The usual launch, as straight-line code for one list of argument types.
+
+A loop over the arguments costs as much as the driver's own work. Whatever this code is unsure of, it leaves to the
+general way in `kernel`, which also words the errors.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kbuild.jit import arrays, driver
+from kbuild.jit.packing import Frame, Plan
+
+# Given the grid, the block, shared memory, the stream and the arguments, it returns the driver's status.
+Shortcut = Callable[[Any, Any, int, Any, Sequence[Any]], int]
+NOT_TAKEN = -1
+_SOURCE = """
+def launch(grid, block, shared, stream, args):
+    try:
+        {names}, = args
+        if not ({tests}):
+            return NOT_TAKEN
+        x, y, z = (grid, 1, 1) if type(grid) is int else grid + ones[len(grid)]
+        u, v, w = (block, 1, 1) if type(block) is int else block + ones[len(block)]
+        on = {stream} if stream is None else stream_handle(stream)
+        frame = idle.pop()
+        pack_into(frame.memory, 0, x, y, z, u, v, w, shared, on, 0, 0, {values})
+    except (ValueError, TypeError, LookupError, OverflowError, struct.error):
+        return NOT_TAKEN
+    status = launch_kernel(frame.memory, function, frame.pointers, None)
+    idle.append(frame)
+    return status
+"""
+
+
+def none(*_: object) -> int:
+    return NOT_TAKEN
+
+
+def of(plan: Plan, types: Sequence[type], function: object, device: int, idle: list[Frame]) -> Shortcut:
+    """There is one only for plain numbers and the arrays of one framework."""
+    framework = plan.owners[0][1] if len(plan.owners) == 1 else None
+    if not framework or not framework.inline or any(one is not framework.address for _, one in plan.converters):
+        return none
+    names, is_array = [f"a{index}" for index in range(len(types))], dict(plan.converters)
+    tests = [f"type({name}) is type_of_{name}" for name in names]
+    tests += (framework.inline.is_plain.format(names[index]) for index in is_array)
+    if framework.exports_its_stream:
+        tests.append("stream is None")
+    values = (framework.inline.address.format(name) if n in is_array else name for n, name in enumerate(names))
+    scope: dict[str, Any] = {
+        **{f"type_of_{name}": kind for name, kind in zip(names, types, strict=True)},
+        "NOT_TAKEN": NOT_TAKEN,
+        "current": framework.inline.current,
+        "device": device,
+        "function": function,
+        "idle": idle,
+        "launch_kernel": driver.launcher(),
+        "ones": {1: (1, 1), 2: (1,), 3: ()},
+        "pack_into": plan.pack_into,
+        "stream_handle": arrays.stream_handle,
+        "struct": struct,
+    }
+    parts = {"names": ", ".join(names), "tests": " and ".join(tests), "values": ", ".join(values)}
+    exec(_SOURCE.format(**parts, stream=framework.inline.stream), scope)
+    launch: Shortcut = scope["launch"]
+    return launch
