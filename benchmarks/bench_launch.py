@@ -11,7 +11,7 @@ import torch
 
 import kbuild
 
-LAUNCHES, ROUNDS = 20_000, 7
+LAUNCHES, ROUNDS = 2_000, 101
 REPOSITORY = Path(__file__).parent.parent
 
 

@@ -281,3 +281,17 @@ def test_pruning_by_age_keeps_what_was_used_since(project):
     assert "Removed 0 entries" in project.run("cache", "prune", "--older-than=30").stdout
     assert "Removed 1 entry" in project.run("cache", "prune", "--older-than=5").stdout
     assert project.build()[0] == "cached"
+
+
+def test_a_toolkit_behind_a_link_is_still_the_toolkit(project, toolkit):
+    project.write("k.cu", "#include <cuda/std/cstdint>\n" + SOURCE)
+    project.link("cuda", toolkit.root)
+    wrapper = project.script("nvcc", f'exec {toolkit.nvcc} "$@"')
+    script = f"""from kbuild.toolchain import discover, toolkit
+from pathlib import Path
+discover.candidates = lambda: [toolkit.assemble([Path("cuda").absolute()], "CUDA_HOME", Path("{wrapper}"))]
+import kbuild
+print(kbuild.compile()[0].status)"""
+    assert [project.run("-c", script, command=[sys.executable]).stdout for _ in "12"] == ["compiled\n", "cached\n"]
+    project.write("first/vector_types.h", "#include_next <vector_types.h>\n")
+    assert project.run("-c", script, command=[sys.executable]).stdout == "compiled\n"

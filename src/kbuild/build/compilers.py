@@ -23,12 +23,13 @@ class Places:
 
     def __init__(self, folders: Mapping[str, str]) -> None:
         self.folders = dict(sorted(folders.items(), key=lambda item: -len(item[1])))
+        # nvcc names its own headers by their real paths, also if the toolkit was found through a link.
+        self._real = [(name, os.path.realpath(folder)) for name, folder in self.folders.items()]
         self._portables: dict[str, str] = {}
 
     def _named(self, path: str) -> str | None:
-        return next(
-            (name + path[len(folder) :] for name, folder in self.folders.items() if files.is_within(path, folder)), None
-        )
+        homes = (*self.folders.items(), *self._real)
+        return next((name + path[len(folder) :] for name, folder in homes if files.is_within(path, folder)), None)
 
     def portable(self, path: str) -> str:
         if path not in self._portables:

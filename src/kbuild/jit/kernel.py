@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import math
 import struct
@@ -32,7 +31,7 @@ class Kernel:
 
     def __init__(self, name: str, function: Any, context: driver.InContext, describe: Describe = _by_size) -> None:
         self.name = name
-        self._function, self._handle = function, ctypes.c_void_p(int(function))
+        self._function = function
         self._context = context
         self._describe: Describe | None = describe
         answers = (driver.bindings().cuFuncGetParamInfo(function, index) for index in itertools.count())
@@ -121,7 +120,7 @@ class Kernel:
         with self._context:
             for other in others:
                 driver.order(other, stream)
-            status = driver.launcher()(frame.memory, self._handle, frame.pointers, None)
+            status = frame.launch()
             if they_wait and not status:
                 for other in others:
                     driver.order(stream, other)
@@ -132,7 +131,7 @@ class Kernel:
     ) -> int:
         if (types := tuple(map(type, args))) not in self._plans:
             plan = self._plan(args)
-            self._plans[types] = (plan, shortcut.of(plan, types, self._handle, self._context.ordinal, self._idle))
+            self._plans[types] = (plan, shortcut.of(plan, types, self._context.ordinal, self._idle))
         plan, self._shortcut = self._plans[types]
         handle, others = self._streams(plan, args, stream)
         sizes = (*packing.three(grid), *packing.three(block), shared)
@@ -141,13 +140,14 @@ class Kernel:
             frame = self._idle.pop()
         except IndexError:
             frame = Frame(self._parameters)
+            frame.bind(int(self._function))
         try:
             self._pack(plan, frame, config, args, handle)
         except (struct.error, OverflowError):
             if not all(0 <= number < 1 << 32 for number in sizes):
                 raise TypeError(f"{self.name} cannot be launched with {grid}, {block} and shared={shared}") from None
             self._pack(self._plan(args, quick=False), frame, config, args, handle)
-        status = 0 if others else driver.launcher()(frame.memory, self._handle, frame.pointers, None)
+        status = 0 if others else frame.launch()
         if others or status in driver.OUT_OF_CONTEXT:
             status = self._launch_in_order(frame, handle, others, they_wait=stream is None)
         self._idle.append(frame)

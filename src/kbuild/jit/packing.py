@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kbuild.jit import arrays
+from kbuild.jit import arrays, driver
 from kbuild.jit.arrays import Framework
 from kbuild.jit.parameters import Parameter
 
@@ -53,6 +53,13 @@ class Frame:
         self.memory = ctypes.create_string_buffer(size)
         start = ctypes.addressof(self.memory)
         self.pointers = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
+
+    def bind(self, function: int) -> None:
+        """Then `launch()` launches what is in the frame, and returns the driver's status."""
+        handle = ctypes.c_void_p.from_param(function)
+        self.launch = functools.partial(
+            driver.launcher(), ctypes.byref(self.memory), handle, ctypes.byref(self.pointers), None
+        )
 
 
 def _in_general(parameter: Parameter) -> Converter:

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kbuild.jit import arrays, driver
+from kbuild.jit import arrays
 from kbuild.jit.packing import Frame, Plan
 
 # Given the grid, the block, shared memory, the stream and the arguments, it returns the driver's status.
@@ -29,7 +29,7 @@ def launch(grid, block, shared, stream, args):
         pack_into(frame.memory, 0, x, y, z, u, v, w, shared, on, 0, 0, {values})
     except (ValueError, TypeError, LookupError, OverflowError, struct.error):
         return NOT_TAKEN
-    status = launch_kernel(frame.memory, function, frame.pointers, None)
+    status = frame.launch()
     idle.append(frame)
     return status
 """
@@ -39,7 +39,7 @@ def none(*_: object) -> int:
     return NOT_TAKEN
 
 
-def of(plan: Plan, types: Sequence[type], function: object, device: int, idle: list[Frame]) -> Shortcut:
+def of(plan: Plan, types: Sequence[type], device: int, idle: list[Frame]) -> Shortcut:
     """There is one only for plain numbers and the arrays of one framework."""
     framework = plan.owners[0][1] if len(plan.owners) == 1 else None
     if not framework or not framework.inline or any(one is not framework.address for _, one in plan.converters):
@@ -55,9 +55,7 @@ def of(plan: Plan, types: Sequence[type], function: object, device: int, idle: l
         "NOT_TAKEN": NOT_TAKEN,
         "current": framework.inline.current,
         "device": device,
-        "function": function,
         "idle": idle,
-        "launch_kernel": driver.launcher(),
         "ones": {1: (1, 1), 2: (1,), 3: ()},
         "pack_into": plan.pack_into,
         "stream_handle": arrays.stream_handle,
