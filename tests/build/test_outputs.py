@@ -5,7 +5,7 @@ pytestmark = pytest.mark.usefixtures("toolkit")
 TUNED = b"// tuned\n.version 8.7\n.target sm_100a\n.address_size 64\n.visible .entry t() { ret; }\n"
 
 
-@pytest.mark.parametrize("source", [PLAIN, "broken"])
+@pytest.mark.parametrize("source", [PLAIN, PLAIN + "broken"])
 def test_a_source_is_neither_replaced_nor_removed(source, project):
     project.write("k.cu", source)
     project.write("k_sm_100a.ptx", TUNED)

@@ -26,9 +26,9 @@ def test_explain_knows_rules_instructions_and_names(project):
 
 
 def test_targets_that_agree_share_a_row_and_what_is_met_needs_verbose(project):
-    project.write("k.cu", kernel('asm volatile("griddepcontrol.wait;");\nWIDE'))
+    project.write("k.cu", kernel('asm volatile("fence.proxy.async;");\nWIDE'))
     project.manifest({"targets": ["sm_100a", "sm_120a", "sm_103a"], "min_cuda": "12.9"})
     out = project.run("explain", "build.json#k").stdout
     assert "sm_100a, sm_120a: declares CUDA 12.9" in out
-    assert (out.count("st.global.v8.b32 ("), "griddepcontrol" in out) == (1, False)
-    assert "met: griddepcontrol.wait" in project.run("explain", "build.json#k", "--verbose").stdout
+    assert (out.count("st.global.v8.b32 ("), "fence.proxy" in out) == (1, False)
+    assert "met: fence.proxy.async" in project.run("explain", "build.json#k", "--verbose").stdout

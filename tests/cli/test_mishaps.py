@@ -42,14 +42,14 @@ def test_check_uses_the_configured_cache_and_no_relative_xdg_folder(wrong, tmp_p
 
 
 def _children(pid):
-    return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return [path.name for path in Path("/proc").glob("[0-9]*") if _status(path.name)[1:2] == [str(pid)]]
 
 
-def _is_running(pid):
+def _status(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
-        return False
+        return ["Z"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -57,13 +57,13 @@ def test_no_worker_outlives_check(number, project):
     for n in range(60):
         project.write(f"k{n}.cu", "__global__ void k(unsigned* p) {" + WIDE * 3000 + "}")
     project.manifest(*({"name": f"k{n}", "sources": [f"k{n}.cu"]} for n in range(60)))
-    script = "from kbuild.checker import workers; workers.usable_cores = lambda: 2; import kbuild.__main__"
+    script = "from kbuild.checker import workers; workers.usable_cores = lambda: 2; import kbuild.cli as c; c.main()"
     with project.start("-c", script, "check", command=[sys.executable]) as process:
         wait_until(lambda: len(_children(process.pid)) == 2, "the workers")
         workers = _children(process.pid)
         process.send_signal(number)
         assert "Traceback" not in process.communicate()[1]
-    wait_until(lambda: not any(map(_is_running, workers)), "the workers to end", 10)
+    wait_until(lambda: all(_status(pid)[0] == "Z" for pid in workers), "the workers to end", 10)
 
 
 def test_a_quota_of_cgroup_v1(tmp_path):

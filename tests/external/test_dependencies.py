@@ -6,7 +6,7 @@ from conftest import REPOSITORY
 from samples import PLAIN, WIDE
 
 DISPATCHED = f"""#include <torch/extension.h>
-template <class T> __global__ void k(unsigned* p) {{ if constexpr (sizeof(T) == %d) {WIDE} }}
+template <class T> __global__ void k(unsigned* p) {{ if constexpr (sizeof(T) == SIZE) {WIDE} }}
 void run(torch::Tensor t, unsigned* p) {{
   AT_DISPATCH_FLOATING_TYPES(t.scalar_type(), "run", [&] {{ k<scalar_t><<<1, 1>>>(p); }});
 }}
@@ -16,7 +16,7 @@ MAPPED = '[tool.kbuild.dependencies]\nvendored = "%s"'
 
 @pytest.mark.parametrize(("size", "floor"), [(8, "12.9"), (2, "12.8")])
 def test_torch_is_trusted_where_it_is_absent_and_its_dispatch_instantiates(size, floor, project):
-    project.write("k.cu", DISPATCHED % size)
+    project.write("k.cu", DISPATCHED.replace("SIZE", str(size)))
     project.manifest(depends=["torch"])
     (entry,) = project.json("check")["entries"]
     assert (entry["floor"], entry["certain"]) == (floor, True)

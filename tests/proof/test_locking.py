@@ -13,7 +13,7 @@ NEWEST = str(releases.known()[-1])
 FROM_12_9 = [str(release) for release in releases.known() if release >= (12, 9)]
 # Reading cannot evaluate the trait.
 DOUBTFUL = kernel("if constexpr (std::is_union_v<Big>) wide(p);", "#include <type_traits>\nstruct Big { int x[8]; };")
-OVERFLOWS = "__global__ void k(int* p) { __shared__ int s[20000]; s[*p] = 1; __syncthreads(); *p = s[3]; }\n"
+OVERFLOWS = "__global__ void k(int* p) { __shared__ int s[200000]; s[*p] = 1; __syncthreads(); *p = s[3]; }\n"
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ SECRETS = [
 USING = f"""#define AUTHORIZATION {WIDE}
 #define QUOTED(x) #x
 #define NAMED(x) QUOTED(x.h)
-%s
+INSERTED
 #ifdef TOKEN
 #include NAMED(TOKEN)
 __global__ void TOKEN(unsigned* p) {{ {WIDE} asm volatile(NAMED(TOKEN)); }}
@@ -48,7 +48,7 @@ __global__ void TOKEN(unsigned* p) {{ {WIDE} asm volatile(NAMED(TOKEN)); }}
 
 
 def as_source(text):
-    return lambda project, path: project.write("k.cu", USING % text.replace("PATH", path))
+    return lambda project, path: project.write("k.cu", USING.replace("INSERTED", text.replace("PATH", path)))
 
 
 def as_flags(*flags):
@@ -148,7 +148,7 @@ def test_the_marker_is_in_no_output(way, secret, place, tmp_path, monkeypatch):
     project.link("linked.h", "../outside/secret")
     project.link("folder", "../outside")
     project.write("sub/plain.h", PLAIN)
-    project.write("k.cu", USING % "")
+    project.write("k.cu", USING.replace("INSERTED", ""))
     project.manifest()
     way(project, str(top / "outside/secret") if place == "ABSOLUTE" else place)
     with monkeypatch.context() as patch:
