@@ -18,14 +18,18 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")])
+def run_commands(page, project):
+    for block in blocks(page, "console"):
+        for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.M):
+            out = project.run("-c", command, command=["bash"], status=int(command.endswith("# exit 1"))).stdout
+            assert out == shown or not shown
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console") and page != "walkthrough.md"])
 def test_commands(page, examples, toolkit, release):
     if "toolchain install" in PAGES[page]:
         release("12.8", nvcc=True)
-    for block in blocks(page, "console"):
-        for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.M):
-            out = examples.run("-c", command, command=["bash"], status=int(command.endswith("# exit 1"))).stdout
-            assert out == shown or not shown
+    run_commands(page, examples)
 
 
 def test_the_first_command_of_the_readme_needs_only_python(examples):
@@ -55,27 +59,44 @@ def test_python(index, examples, toolkit):
 
 def test_the_manifest_and_the_configuration(examples):
     examples.write("kbuild.toml", blocks("manifests.md", "toml")[0])
-    examples.write("pyproject.toml", blocks("checking.md", "toml")[0])
+    examples.write("pyproject.toml", blocks("checking.md", "toml")[0] + blocks("manifests.md", "toml")[1])
     assert examples.codes("kbuild.toml", "docs/demo", status=0) == []
 
 
-def test_the_github_recipe(examples, toolkit, release):
-    """Its shell steps run for one cell; the actions and the install from a URL are GitHub's part and another test's."""
-    release("12.9", nvcc=True)
+def test_the_walkthrough_ends_in_a_green_workflow(project, toolkit, release):
+    """The workflow's shell steps run here; its actions are GitHub's part, and the install from a URL another test's."""
+    if not shutil.which("make"):
+        pytest.skip("it needs make")
+    release("12.8", nvcc=True)
+    shutil.copytree(REPOSITORY / "docs/project", project.root, dirs_exist_ok=True)
+    project.git("init", "-q")
+    run_commands("walkthrough.md", project)
+
     (recipe,) = blocks("ci.md", "yaml")
-    examples.write("recipe.yml", recipe)
-    examples.run("--builtin-schema", "vendor.github-workflows", "recipe.yml", command=["check-jsonschema"])
-    examples.write("pyproject.toml", '[tool.kbuild]\npaths = ["manifests/build.test.json"]')
-    steps = [
-        step["run"]
+    project.write("recipe.yml", recipe)
+    project.run("--builtin-schema", "vendor.github-workflows", "recipe.yml", command=["check-jsonschema"])
+    check, verify = (
+        "\n".join(step["run"] for step in job["steps"] if step.get("run", "").startswith(("kbuild ", "echo ")))
         for job in yaml.safe_load(recipe)["jobs"].values()
-        for step in job["steps"]
-        if "kbuild " in step.get("run", "")
-    ]
-    for step in steps:
-        command = step.replace("${{ matrix.arch }}", "sm_103a").replace("${{ matrix.cuda }}", "12.9")
-        examples.run("-ec", command, command=["bash"], GITHUB_OUTPUT="outputs")
-    assert {"arch": "sm_103a", "cuda": "12.9"} in json.loads(examples.read("outputs").partition(b"=")[2])["include"]
+    )
+
+    def run_cell(cell, status):
+        command = verify.replace("${{ matrix.arch }}", cell["arch"]).replace("${{ matrix.cuda }}", cell["cuda"])
+        project.run("-ec", command, command=["bash"], status=status)
+
+    # With no gap left to propose cells for, the matrix must still not be empty.
+    project.write("pyproject.toml", '[tool.kbuild.matrix]\n"12.8" = ["10.0a", "12.0a"]\n"12.9" = ["10.0a", "12.0a"]')
+    project.run("-ec", check, command=["bash"], GITHUB_OUTPUT="outputs")
+    cells = json.loads(project.read("outputs").partition(b"=")[2])["include"]
+    assert len(cells) == 4
+    for cell in cells:
+        run_cell(cell, 0)
+
+    forged = re.sub(rb", fails = .*\]", b"", project.read("kbuild.lock")).replace(b'"12.9,13', b'"12.8-12.9,13')
+    project.write("kbuild.lock", forged)
+    project.write("kbuild.toml", project.read("kbuild.toml").replace(b"12.9", b"12.8"))
+    project.run("-ec", check, command=["bash"], GITHUB_OUTPUT="outputs")
+    run_cell({"arch": "sm_100a", "cuda": "12.8"}, 1)
 
 
 def test_the_rules_page_says_what_the_catalog_does():

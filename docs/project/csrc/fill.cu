@@ -1,0 +1,3 @@
+#include "store.cuh"
+
+__global__ void fill(unsigned* out, unsigned word) { store_eight(out + 8 * threadIdx.x, word); }
