@@ -207,6 +207,22 @@ def test_a_repeated_launch_is_checked_as_the_first_was(wrap, module, y):
     assert values(y) == [64, 64]
 
 
+def test_a_repeated_launch_keeps_its_options_and_its_errors(load, y):
+    module = load()
+    shares, in_a_cluster = module["shares"], module["in_a_cluster"]
+    for shared in (16, 16, 160_004, 160_004):
+        shares(1, 1, y.zero_(), shared // 4 - 1, shared=shared)
+        assert values(y, 1) == [3]
+    for cluster in (None, None, 2, None):
+        in_a_cluster(16, 1, y, cluster=cluster)
+        assert values(y, 1) == [cluster or 1]
+    with pytest.raises(kbuild.DriverError, match="launching in_a_cluster: CUDA_ERROR_INVALID_VALUE"):
+        in_a_cluster(1, 2048, y)
+    with pytest.raises(TypeError, match="clusters"):
+        in_a_cluster(1, 1, y, clusters=2)
+    assert isinstance(shares, kbuild.Kernel)
+
+
 def test_a_thread_with_another_context(module, y):
     module["scale"](1, 8, y, 2.0, 8)
     other = driver.call("cuCtxCreate", None, 0, 0)

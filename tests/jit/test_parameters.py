@@ -67,8 +67,9 @@ def test_a_view_with_gaps_is_refused_and_a_transposed_one_is_named():
     array = np.zeros((4, 1, 6), "f4")
     for view in (array, array[1:3], array[:0, :, ::2]):
         arrays.check_layout(view.shape, view.strides, 4)
-    with pytest.warns(RuntimeWarning, match="transposed"):
+    with pytest.warns(RuntimeWarning, match="transposed") as warned:
         arrays.check_layout(array.T.shape, array.T.strides, 4)
+    assert warned[0].filename == __file__
     for view in (array[..., ::2], array[..., :3], array[::-1], np.broadcast_to(array[0], array.shape)):
         with pytest.raises(TypeError, match="not contiguous"):
             arrays.check_layout(view.shape, view.strides, 4)

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -14,6 +13,7 @@ from kbuild.build.run import EMITS, Request, build
 from kbuild.checker import causes
 from kbuild.checker.selecting import pick
 from kbuild.report import builds
+from kbuild.system import notices
 from kbuild.toolchain import engines
 
 
@@ -27,10 +27,6 @@ class CompiledEntry:
     cuda: str
     outputs: tuple[str, ...]
     reason: str | None
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def compile(
@@ -52,7 +48,7 @@ def compile(
         folder,
         cuda=arguments.release(cuda),
     )
-    options = Options(settings, jobs, warn=_warn, cause_of=causes.of_failure)
+    options = Options(settings, jobs, warn=notices.warn, cause_of=causes.of_failure)
     listed = builds.fields(build(picked.entries, picked.by_name, request, options), why=False)["entries"]
     return [
         CompiledEntry(

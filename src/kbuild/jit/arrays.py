@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.jit import driver
+from kbuild.system import notices
 
 
 class Inline(NamedTuple):
@@ -47,10 +47,9 @@ def check_layout(shape: Sequence[int], strides: Sequence[int] | None, item: int)
             raise TypeError("it is a view that is not contiguous; pass a contiguous copy, or else its address")
         item *= extent
     if axes != sorted(axes, reverse=True):
-        message = (
+        notices.warn(
             "a kernel was given a transposed array, and sees it in memory order; pass its address if that is meant"
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=6)
 
 
 def _of_tensor(tensor: Any, device: int, _stream: int) -> int:
@@ -85,9 +84,8 @@ def _cupy(cupy: Any) -> Framework:
     current = cupy.cuda.get_current_stream
     # `flags` makes an object each time.
     contiguous = "_c_contiguous" if hasattr(cupy.ndarray, "_c_contiguous") else "flags.c_contiguous"
-    inline = Inline(
-        "{0}.data.device_id == device and {0}." + contiguous, "{0}.data.ptr", "current(device).ptr", current
-    )
+    is_plain = "({0}_data := {0}.data).device_id == device and {0}." + contiguous
+    inline = Inline(is_plain, "{0}_data.ptr", "current(device).ptr", current)
     return Framework(_of_cupy, lambda _, device: current(device).ptr, inline=inline)
 
 

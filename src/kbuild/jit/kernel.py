@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import struct
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +14,8 @@ from kbuild.errors import DriverError
 from kbuild.jit import arrays, driver, packing, shortcut
 from kbuild.jit.packing import Attributes, Dimensions, Frame, Plan
 from kbuild.jit.parameters import Kind, Parameter
-from kbuild.jit.shortcut import Shortcut
+from kbuild.jit.shortcut import Launch
+from kbuild.system import notices
 
 # Given its parameters' sizes, and whether a compile may be spent on finding out, it says what their types are.
 Describe = Callable[[Sequence[int], bool], list[Parameter]]
@@ -39,8 +40,9 @@ class Kernel:
         self._parameters = describe(self._sizes, False)
         self._shared_allowed = self._attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
         self._guard = threading.Lock()
-        self._plans: dict[tuple[type, ...], tuple[Plan, Shortcut]] = {}
-        self._shortcut: Shortcut = shortcut.none  # that of the last launch
+        self._plans: dict[tuple[type, ...], tuple[Plan, Launch | None]] = {}
+        # A class of its own lets a shortcut be its `__call__`. A method in between would add a tenth to each launch.
+        self.__class__ = type(type(self).__name__, (type(self),), {"__module__": __name__})
         # The driver has copied a frame by the time it returns, so each thread needs one only for that long.
         self._idle: list[Frame] = []
 
@@ -82,10 +84,9 @@ class Kernel:
             if self._describe and self._guesses(args):
                 self._parameters, self._describe = self._describe(self._sizes, True), None
         if self._guesses(args):
-            message = (
+            notices.warn(
                 f"the parameter types of {self.name} are unknown, so an int is passed as an int and a float as a float"
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
         try:
             return Plan(self._parameters, args, quick=quick)
         except TypeError as error:
@@ -126,13 +127,21 @@ class Kernel:
                     driver.order(stream, other)
         return status
 
+    def _remembered_plan(self, args: Sequence[Any]) -> Plan:
+        """The next launch tries this plan's shortcut first."""
+        if (types := tuple(map(type, args))) not in self._plans:
+            plan, general = self._plan(args), functools.partial(Kernel.__call__, self)
+            owner = shortcut.Owner(self.name, self._context.ordinal, self._idle, lambda: self._shared_allowed, general)
+            self._plans[types] = (plan, shortcut.of(plan, types, owner))
+        plan, launch = self._plans[types]
+        if launch and type(self).__call__ is not launch:
+            type(self).__call__ = staticmethod(launch)  # type: ignore[method-assign]
+        return plan
+
     def _launch(
         self, grid: Dimensions, block: Dimensions, shared: int, stream: Any, args: Sequence[Any], attributes: Attributes
     ) -> int:
-        if (types := tuple(map(type, args))) not in self._plans:
-            plan = self._plan(args)
-            self._plans[types] = (plan, shortcut.of(plan, types, self._context.ordinal, self._idle))
-        plan, self._shortcut = self._plans[types]
+        plan = self._remembered_plan(args)
         handle, others = self._streams(plan, args, stream)
         sizes = (*packing.three(grid), *packing.three(block), shared)
         config = (*sizes, handle, attributes.address, attributes.number)
@@ -171,12 +180,7 @@ class Kernel:
         """
         if shared > self._shared_allowed:
             self._allow_shared(shared)
-        if cluster is not None or cooperative or programmatic:
-            attributes = self._attributes(cluster, cooperative, programmatic)
-            status = self._launch(grid, block, shared, stream, args, attributes)
-        elif not (status := self._shortcut(grid, block, shared, stream, args)):
-            return
-        elif status == shortcut.NOT_TAKEN or status in driver.OUT_OF_CONTEXT:
-            status = self._launch(grid, block, shared, stream, args, _NO_ATTRIBUTES)
-        if status:
+        is_plain = cluster is None and not cooperative and not programmatic
+        attributes = _NO_ATTRIBUTES if is_plain else self._attributes(cluster, cooperative, programmatic)
+        if status := self._launch(grid, block, shared, stream, args, attributes):
             raise driver.failure(f"launching {self.name}", status)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -20,6 +19,7 @@ from kbuild.errors import CompileError, DriverError, SelectionError, ToolchainEr
 from kbuild.jit.variants import PLAIN, Variant
 from kbuild.manifest.dispatch import decide
 from kbuild.manifest.model import Entry
+from kbuild.system import notices
 from kbuild.toolchain.choose import Choice, NoCompilerError, choose
 from kbuild.toolchain.engines import Engine
 
@@ -42,10 +42,6 @@ class Binary:
         if len(self.cubins) != 1:
             raise SelectionError(f"{self.name} has {len(self.cubins)} cubins; use .cubins")
         return self.cubins[0]
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _candidates(selector: str, entries: Sequence[Entry], gpu: int, target: str | None) -> list[Entry]:
@@ -109,7 +105,7 @@ def binary(
     variant: Variant = PLAIN,
 ) -> Binary:
     settings = config.load()
-    options = Options(settings, warn=_warn, cause_of=causes.of_failure)
+    options = Options(settings, warn=notices.warn, cause_of=causes.of_failure)
     entries = _candidates(selector, pick([selector], (), settings).entries, gpu, target)
 
     def best(release: Release) -> Entry | None:

@@ -8,42 +8,50 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from kbuild.jit import arrays
+from kbuild.jit import arrays, driver
 from kbuild.jit.packing import Frame, Plan
 
-# Given the grid, the block, shared memory, the stream and the arguments, it returns the driver's status.
-Shortcut = Callable[[Any, Any, int, Any, Sequence[Any]], int]
-NOT_TAKEN = -1
+Launch = Callable[..., None]  # as a `Kernel` is called
 _SOURCE = """
-def launch(grid, block, shared, stream, args):
+def launch(grid, block, *args, shared=0, stream=None, **options):
+    status = None
     try:
         {names}, = args
-        if not ({tests}):
-            return NOT_TAKEN
-        x, y, z = (grid, 1, 1) if type(grid) is int else grid + ones[len(grid)]
-        u, v, w = (block, 1, 1) if type(block) is int else block + ones[len(block)]
-        on = {stream} if stream is None else stream_handle(stream)
-        frame = idle.pop()
-        pack_into(frame.memory, 0, x, y, z, u, v, w, shared, on, 0, 0, {values})
+        if {tests} and not options and (not shared or shared <= shared_allowed()):
+            x, y, z = (grid, 1, 1) if type(grid) is int else grid + ones[len(grid)]
+            u, v, w = (block, 1, 1) if type(block) is int else block + ones[len(block)]
+            on = {stream} if stream is None else stream_handle(stream)
+            frame = idle.pop()
+            pack_into(frame.memory, 0, x, y, z, u, v, w, shared, on, 0, 0, {values})
+            status = frame.launch()
+            idle.append(frame)
+            if not status:
+                return
     except (ValueError, TypeError, LookupError, OverflowError, struct.error):
-        return NOT_TAKEN
-    status = frame.launch()
-    idle.append(frame)
-    return status
+        pass
+    if status and status not in driver.OUT_OF_CONTEXT:
+        raise driver.failure(f"launching {{name}}", status)
+    general(grid, block, *args, shared=shared, stream=stream, **options)
 """
 
 
-def none(*_: object) -> int:
-    return NOT_TAKEN
+class Owner(NamedTuple):
+    """What a shortcut uses of its kernel."""
+
+    name: str
+    device: int
+    idle: list[Frame]
+    shared_allowed: Callable[[], int]
+    general: Launch
 
 
-def of(plan: Plan, types: Sequence[type], device: int, idle: list[Frame]) -> Shortcut:
+def of(plan: Plan, types: Sequence[type], owner: Owner) -> Launch | None:
     """There is one only for plain numbers and the arrays of one framework."""
     framework = plan.owners[0][1] if len(plan.owners) == 1 else None
     if not framework or not framework.inline or any(one is not framework.address for _, one in plan.converters):
-        return none
+        return None
     names, is_array = [f"a{index}" for index in range(len(types))], dict(plan.converters)
     tests = [f"type({name}) is type_of_{name}" for name in names]
     tests += (framework.inline.is_plain.format(names[index]) for index in is_array)
@@ -52,10 +60,10 @@ def of(plan: Plan, types: Sequence[type], device: int, idle: list[Frame]) -> Sho
     values = (framework.inline.address.format(name) if n in is_array else name for n, name in enumerate(names))
     scope: dict[str, Any] = {
         **{f"type_of_{name}": kind for name, kind in zip(names, types, strict=True)},
-        "NOT_TAKEN": NOT_TAKEN,
+        **owner._asdict(),
+        "__name__": __name__,
         "current": framework.inline.current,
-        "device": device,
-        "idle": idle,
+        "driver": driver,
         "ones": {1: (1, 1), 2: (1,), 3: ()},
         "pack_into": plan.pack_into,
         "stream_handle": arrays.stream_handle,
@@ -63,5 +71,5 @@ def of(plan: Plan, types: Sequence[type], device: int, idle: list[Frame]) -> Sho
     }
     parts = {"names": ", ".join(names), "tests": " and ".join(tests), "values": ", ".join(values)}
     exec(_SOURCE.format(**parts, stream=framework.inline.stream), scope)
-    launch: Shortcut = scope["launch"]
+    launch: Launch = scope["launch"]
     return launch
