@@ -36,6 +36,7 @@ launches = {
     "CuPy arrays, tuples and NumPy scalars": lambda: ours((1,), (32,), *arrays, *numbers),
 }
 rounds = [[microseconds(launch) for launch in launches.values()] for _ in range(ROUNDS)]
-medians = list(map(statistics.median, zip(*rounds, strict=True)))
-for name, median in zip(launches, medians, strict=True):
-    print(f"{name}: {median:.1f} microseconds, ratio {median / medians[0]:.2f}")
+for index, name in enumerate(launches):
+    # The machine's speed drifts, so each time is held against CuPy's of the same round.
+    ratio = statistics.median(times[index] / times[0] for times in rounds)
+    print(f"{name}: {statistics.median(times[index] for times in rounds):.1f} microseconds, ratio {ratio:.2f}")

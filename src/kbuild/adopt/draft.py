@@ -34,12 +34,12 @@ class Drafted(NamedTuple):
 
 
 def spelled_kernel(kernel: Drafted) -> str:
-    lines = ["[[kernels]]"]
+    lines = ["[[kernels]]\n"]
     for key, value in kernel.table.items():
         if key == "min_cuda":
-            lines += (f"# {' '.join(reason.split())}" for reason in kernel.reasons)
-        lines.append(f"{key} = {toml.value(value)}")
-    return "\n".join(lines) + "\n"
+            lines += (f"# {' '.join(reason.split())}\n" for reason in kernel.reasons)
+        lines.append(toml.assignment(key, value))
+    return "".join(lines)
 
 
 def spelled(shared: Table, kernels: Sequence[Drafted], as_toml: bool) -> str:
@@ -47,7 +47,7 @@ def spelled(shared: Table, kernels: Sequence[Drafted], as_toml: bool) -> str:
     if not as_toml:
         return json.dumps({**top, "kernels": [kernel.table for kernel in kernels]}, indent=2, ensure_ascii=False) + "\n"
     return "\n".join(
-        ["".join(f"{key} = {toml.value(value)}\n" for key, value in top.items()), *map(spelled_kernel, kernels)]
+        ["".join(toml.assignment(key, value) for key, value in top.items()), *map(spelled_kernel, kernels)]
     )
 
 
