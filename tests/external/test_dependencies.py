@@ -22,6 +22,26 @@ def test_torch_is_trusted_where_it_is_absent_and_its_dispatch_instantiates(size,
     assert (entry["floor"], entry["certain"]) == (floor, True)
 
 
+@pytest.mark.parametrize(
+    ("header", "before", "argument", "certain"),
+    [
+        ("Loops.cuh", "", "[] GPU_LAMBDA(unsigned* p) -> int { ASM return 0; }", False),
+        ("Loops.cuh", "__device__ void put(unsigned* p) { ASM }", "[=] GPU_LAMBDA (unsigned* p) { put(p); }", False),
+        ("Loops.cuh", "struct F { HOST_DEVICE void operator()(unsigned* p) const { ASM } };", "F()", False),
+        ("Reduce.cuh", "struct Ops { __device__ void combine(unsigned* p) const { ASM } };", "Ops{}", False),
+        ("Reduce.cuh", "template <int N> struct A { __device__ void f(unsigned* p) { ASM } }; using B = A<1>;", "B()", False),
+        ("Reduce.cuh", "struct Unused { __device__ void combine(unsigned* p) const { ASM } };", "0", True),
+        ("Resize.h", "struct Ops { __device__ void combine(unsigned* p) const { ASM } };", "Ops{}", True),
+    ],
+)  # fmt: skip
+def test_what_torchs_own_kernels_may_call_is_a_doubt(header, before, argument, certain, project):
+    source = f"#include <ATen/native/cuda/{header}>\n{before}\nvoid run() {{ at::native::launch({argument}); }}"
+    project.write("k.cu", source.replace("ASM", WIDE))
+    project.manifest(depends=["torch"])
+    (entry,) = project.json("check")["entries"]
+    assert (entry["floor"], entry["certain"]) == ("12.8", certain)
+
+
 def test_a_header_of_an_undeclared_dependency_says_what_to_declare(project):
     project.write("k.cu", "#include <ATen/ATen.h>\n" + PLAIN)
     project.manifest()

@@ -114,7 +114,8 @@ class _Occurrence:
         if not self._is_code:
             return
         specifiers = self._view.program.specifiers(self._holder, thoroughly=True)
-        if self._view.runs_on_device(self._holder) or any("__device__" in header for header in self._lambdas()):
+        statements = self._view.program.statements
+        if self._view.runs_on_device(self._holder) or statements.is_in_device_lambda(self._holder, self._position):
             # nvcc looks at the calls of every device function that is visible outside the unit.
             is_visible = not (
                 specifiers & _INLINE or self._holder.record or self._holder.is_anonymous or self._lambdas()

@@ -84,7 +84,13 @@ class View:
         self._consulted: set[Macro] = set()
         self.outline = Outline(expansion.blocks)
         self.text = self.outline.text
-        self.program = Program(self.outline, expansion.text, evaluate, functools.cache(self._macro))
+        self.program = Program(
+            self.outline,
+            expansion.text,
+            evaluate,
+            functools.cache(self._macro),
+            has_unread_kernels=self.run.has_unread_kernels,
+        )
         self.names = names_of(self.run)
 
     def _macro(self, name: str) -> str | None:

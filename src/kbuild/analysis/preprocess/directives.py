@@ -81,6 +81,7 @@ class Pass:
         self.definitions: list[tuple[int, str, Macro | None]] = []  # with the chunk that each precedes
         self.environment = Environment(settings, target)
         self.toolkit_headers: list[Event] = []
+        self.has_unread_kernels = False  # in the `.cuh` files of a host library
         self.missing_headers: list[Event] = []
         self.skipped_headers: list[Event] = []  # of the project, in branches that were passed over
         self.errors: list[Event] = []
@@ -169,6 +170,7 @@ class Pass:
 
     def _trust(self, dependency: Dependency, header: str) -> None:
         environment = self.environment
+        self.has_unread_kernels |= header.endswith(".cuh")
         if dependency not in environment.dependencies:
             environment.dependencies.add(dependency)
             for macro in filter(None, map(macros.define, dependency.models)):

@@ -31,6 +31,7 @@ class Mentions:
         self._hidden = hidden
         self._known: dict[Node, bool] = {}
         self._visited: set[Node] = set()
+        self._named_by_the_host: dict[str, bool] = {}
 
     @functools.cached_property
     def _instantiated_whole(self) -> set[str]:
@@ -56,6 +57,19 @@ class Mentions:
             if holder and holder.name_at != position and holder.kind not in NO_USES:
                 done = holder.start if holder.kind is Kind.FUNCTION else position
                 yield holder, position
+
+    def is_handed_over(self, member: Definition) -> bool:
+        """A library's kernel calls, by name, the members of a class that the host gives it."""
+        if not (self._program.has_unread_kernels and member.class_name):
+            return False
+        if (name := member.class_name) not in self._named_by_the_host:
+            self._named_by_the_host[name] = any(
+                holder.kind in (Kind.FUNCTION, Kind.ALIAS)
+                and holder.class_name != name
+                and self._program.specifiers(holder).isdisjoint(("__device__", "__global__"))
+                for holder, _ in self.holders(name)
+            )
+        return self._named_by_the_host[name]
 
     def may_be_used(self, definition: Definition) -> bool:
         # What was taken for unused, because it was still being looked into, may have turned out to be used.
@@ -102,7 +116,9 @@ class Mentions:
             ):
                 yield definition.name
         elif definition.kind in CALLABLE:
-            if definition.class_name and definition.class_name in self._instantiated_whole:
+            if (definition.class_name and definition.class_name in self._instantiated_whole) or self.is_handed_over(
+                definition
+            ):
                 return
             if not definition.is_implicit and "virtual" not in self._program.specifiers(definition):
                 yield definition.name

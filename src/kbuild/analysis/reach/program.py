@@ -28,7 +28,13 @@ class Evaluator(Protocol):
 
 class Program:
     def __init__(
-        self, outline: Outline, unmasked: str, evaluator: Evaluator, macro: Callable[[str], str | None]
+        self,
+        outline: Outline,
+        unmasked: str,
+        evaluator: Evaluator,
+        macro: Callable[[str], str | None],
+        *,
+        has_unread_kernels: bool = False,
     ) -> None:
         """`macro` gives the body of a macro that was left in the text: "" if that is not known."""
         self.outline = outline
@@ -36,6 +42,7 @@ class Program:
         self.unmasked = unmasked
         self.evaluator = evaluator
         self.macro = macro
+        self.has_unread_kernels = has_unread_kernels
         self.statements = Statements(outline)
         self.variables = Variables(outline, self.statements, unmasked)
         self.steps_left = _STEPS

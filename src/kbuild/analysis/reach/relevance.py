@@ -13,6 +13,7 @@ from kbuild.analysis.reach.flow import OPEN, Flow, Path
 from kbuild.analysis.reach.mentions import NO_USES, Mentions
 from kbuild.analysis.reach.program import Program
 from kbuild.analysis.reach.scope import Scope, scope_at
+from kbuild.analysis.reach.statements import UNEXPANDED
 from kbuild.analysis.reach.typeset import Bindings
 from kbuild.analysis.settings import Settings
 
@@ -22,6 +23,8 @@ SMALL_UNIT = 100_000
 _NOT_EXPORTED = {"static", "inline", "__inline__", "__forceinline__", "constexpr"}
 # CCCL's macros, which may stand for `__device__`, are not expanded.
 _FOR_THE_DEVICE = re.compile(r"__device__|constexpr$|_*(?:CCCL|CUB|THRUST|LIBCUDACXX)_")
+# Nor are a host library's, and one that stands before the return type may do so too.
+_MACRO_FIRST = re.compile(rf"(?<![\w:<]){UNEXPANDED.pattern}\s+[A-Za-z_]")
 _UNEVALUATED = {"concept", "static_assert"}
 
 
@@ -64,11 +67,15 @@ class Relevance:
         if not self._settings.keeps_visible_functions or function.record or function.is_anonymous:
             return False
         return (
-            self.may_run_on_device(function) and not self._program.specifiers(function, thoroughly=True) & _NOT_EXPORTED
+            self._is_for_the_device(function)
+            and not self._program.specifiers(function, thoroughly=True) & _NOT_EXPORTED
         )
 
-    def may_run_on_device(self, function: Definition) -> bool:
+    def _is_for_the_device(self, function: Definition) -> bool:
         return any(map(_FOR_THE_DEVICE.match, self._program.specifiers(function)))
+
+    def may_run_on_device(self, function: Definition) -> bool:
+        return self._is_for_the_device(function) or bool(_MACRO_FIRST.search(function.head))
 
     def _is_root(self, function: Definition) -> bool:
         if function.is_generic:
@@ -124,6 +131,8 @@ class Relevance:
         if function.is_implicit or "virtual" in self._program.specifiers(function):
             self._root(function, f"`{function}` may be called without being named")
             yield from self._for_objects()
+        if self.may_run_on_device(function) and self.mentions.is_handed_over(function):
+            self._root(function, f"a kernel of a library that was not read may call `{function}`")
         if len(self._program.outline.occurrences(function.name)) > _MOST_MENTIONS:
             self._root(function, f"`{function.name}` is too common a name to follow")
             return

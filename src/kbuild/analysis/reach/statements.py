@@ -18,6 +18,9 @@ _ELSE = re.compile(r"\s*else\b")
 _END_OF_STATEMENT = re.compile(r"[;{}]")
 _RETURN_TYPE = re.compile(r"->[\w\s:<>,*&]*$|->\s*decltype\s*\(.*\)\s*$", re.S)
 _LAMBDA_WORDS = ("mutable", "constexpr", "noexcept", "__device__", "__host__")
+# A macro of a header that was not read, such as PyTorch's GPU_LAMBDA. It may stand for `__device__`.
+UNEXPANDED = re.compile(r"_*[A-Z][A-Z0-9_]{2,}\b")
+_FOR_THE_DEVICE = re.compile(rf"__device__|\]\s*{UNEXPANDED.pattern}")
 _START = operator.attrgetter("start")
 _LOOKED_BACK = 4000
 
@@ -78,8 +81,9 @@ class Statements:
         position = arrow.start() if arrow else brace
         for _ in range(8):
             word, word_start = syntax.name_before(text, position)
-            last = text[word_start - 1 : word_start]
-            if word in _LAMBDA_WORDS:
+            before = syntax.skip_space_back(text, word_start)
+            last = text[before - 1 : before]
+            if word in _LAMBDA_WORDS or (last == "]" and UNEXPANDED.fullmatch(word)):
                 position = word_start
             elif word or last not in (")", ">", "]"):
                 break
@@ -152,3 +156,7 @@ class Statements:
             if (child := holding(inner, position)) is None:
                 return found
             found.append(child)
+
+    def is_in_device_lambda(self, function: Definition, position: int) -> bool:
+        lambdas = (one for one in self.around(function, position) if one.form is Construct.LAMBDA)
+        return any(_FOR_THE_DEVICE.search(self._text, *one.header) for one in lambdas)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kbuild.analysis import syntax
 from kbuild.analysis.reach.definitions import CALLABLE, Definition, Kind
 from kbuild.analysis.reach.outline import Outline
-from kbuild.analysis.reach.statements import Construct, Statement, Statements
+from kbuild.analysis.reach.statements import UNEXPANDED, Construct, Statement, Statements
 from kbuild.sources.text import words
 
 _NOT_TYPES = words("return else case goto new delete sizeof throw do and or not co_return namespace")
@@ -120,9 +120,10 @@ class Variables:
             "while",
             "switch",
         ):
-            return (
-                self._parameter(bracket, start, after[1]) if word in ("", "catch", "__device__", "__host__") else None
+            is_lambda = word in ("", "__device__", "__host__") or (
+                UNEXPANDED.fullmatch(word) and text[begin:bracket].rstrip().removesuffix(word).rstrip()[-1:] == "]"
             )
+            return self._parameter(bracket, start, after[1]) if is_lambda or word == "catch" else None
         if after[2] in ")]" or (bracket is not None and after[2] not in "=:{"):
             return None
         lead = _LEAD.match(text, begin if bracket is None else bracket + 1, start)

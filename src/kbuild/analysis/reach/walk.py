@@ -20,7 +20,6 @@ from kbuild.analysis.reach.flow import OPEN, Flow, Folding, Path
 from kbuild.analysis.reach.program import Program
 from kbuild.analysis.reach.relevance import SMALL_UNIT, Relevance, Visit
 from kbuild.analysis.reach.scope import Scope
-from kbuild.analysis.reach.statements import Construct
 from kbuild.analysis.settings import Settings
 
 _MOST_VARIANTS = 32
@@ -56,7 +55,8 @@ class Walk:
         """`emitted` asks whether the place is in the device code, and not just instantiated."""
         path = visit.path
         if emitted and not visit.emitted:
-            if not self.is_in_device_lambda(scope.definition, position):
+            function, statements = scope.definition, self._program.statements
+            if function.kind is not Kind.FUNCTION or not statements.is_in_device_lambda(function, position):
                 return path._replace(is_closed=True)
             path = path.doubting("it is in a device lambda, which the host hands on")
         folding = Folding.FULL if self._settings.folds_constants else Folding.DEBUG
@@ -65,13 +65,6 @@ class Walk:
         except RecursionError:
             path = path.doubting("its function nests too deeply to follow")
         return path.doubting(self._doubt_at(position))
-
-    def is_in_device_lambda(self, function: Definition, position: int) -> bool:
-        text = self._program.text
-        if function.kind is not Kind.FUNCTION or text.find("__device__", function.body, position) < 0:
-            return False
-        around = self._program.statements.around(function, position)
-        return any(one.form is Construct.LAMBDA and "__device__" in text[slice(*one.header)] for one in around)
 
     def explore(self, places: Iterable[int], listener: Listener, is_all_in_doubt: Callable[[], bool]) -> None:
         """Each place is in a function's body. `is_all_in_doubt` says that one more doubt would change no verdict."""
