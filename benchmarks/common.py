@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import random
+import resource
 import shutil
 import statistics
 import subprocess
@@ -14,6 +15,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from kbuild.cuda import releases, targets
+from kbuild.manifest.model import Entry
 
 # The tests' servers and generators serve here too.
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -106,6 +110,18 @@ def timed(
     if process.returncode not in ok:
         sys.exit(f"{command} ended with {process.returncode}:\n{output[-3000:]}")
     return Timing(seconds, usage.ru_maxrss / 1024, output)
+
+
+def cpu_seconds(command: Sequence[object], cwd: Path, cache: Path, ok: Sequence[int] = (0,)) -> float:
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    timed(command, cwd, {"KBUILD_CACHE_DIR": cache}, ok)
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+
+def nvcc_command(nvcc: str, entry: Entry) -> list[object]:
+    """The device pass of the entry's first source, to be run in its manifest's folder."""
+    words = [*entry.flags.on(releases.known()[-1]), *(f"-I{folder}" for folder in entry.include_dirs)]
+    return [nvcc, "-cubin", targets.gencode(entry.arch), *words, entry.sources[0].path, "-o", WORK / "k.cubin"]
 
 
 def median(runs: int, measure: Callable[[], Timing]) -> float:

@@ -46,13 +46,24 @@ class Scanner:
     def __init__(self, reader: Reader | None = None) -> None:
         self.reader = reader or Reader()
         self._scans: dict[str, _Scan | None] = {}
+        self._searches: dict[tuple[str, tuple[str, ...]], tuple[list[str], dict[str, _Scan]]] = {}
         self._closures: dict[tuple[tuple[str, ...], tuple[str, ...]], Closure] = {}
 
     def _scan(self, path: str) -> _Scan | None:
         if path not in self._scans:
-            source = self.reader.text_of(path)
-            self._scans[path] = _scanned(source.text if source else "") if self.reader.digest(path) else None
+            if self.reader.digest(path):
+                source = self.reader.text_of(path)
+                self._scans[path] = _scanned(source.text if source else "")
+            else:
+                self._scans[path] = None
         return self._scans[path]
+
+    def _search(self, name: str, folders: tuple[str, ...]) -> tuple[list[str], dict[str, _Scan]]:
+        """The paths to look at, and the files among them."""
+        if (name, folders) not in self._searches:
+            places = [joined(folder, name) for folder in folders]
+            self._searches[name, folders] = (places, {place: scan for place in places if (scan := self._scan(place))})
+        return self._searches[name, folders]
 
     def has_computed_include(self, path: str) -> bool:
         scan = self._scan(path)
@@ -65,11 +76,10 @@ class Scanner:
             outside: dict[str, None] = {}
             pending, tried = list(found), set(sources)
             for path in pending:
+                beside = (os.path.dirname(path), *include_dirs)
                 for name, quoted in found[path].includes:
-                    folders = [os.path.dirname(path), *include_dirs] if quoted else include_dirs
-                    places = [joined(folder, name) for folder in folders]
+                    places, scans = self._search(name, beside if quoted else key[1])
                     tried.update(places)
-                    scans = {place: scan for place in places if (scan := self._scan(place))}
                     pending += [place for place in scans if place not in found]
                     found.update(scans)
                     if not scans:

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from kbuild.system import files
 
 _OUTSIDE = "it is outside the project, or a link to such a file; KBUILD_TRUSTED_DIRS names other folders to trust"
+_DEEPEST = 64  # folders, each of which takes a level of recursion
 
 
 def trusted_dirs() -> tuple[str, ...]:
@@ -36,7 +37,6 @@ class Boundary:
 
     def __init__(self, folders: Iterable[str]) -> None:
         self.folders = tuple(map(os.path.realpath, folders))
-        self._real_folders: dict[str, str] = {}
         self._real_paths: dict[str, str] = {}
 
     @classmethod
@@ -47,12 +47,8 @@ class Boundary:
         """As `os.path.realpath`, and quicker for many files in few folders."""
         if path not in self._real_paths:
             folder, name = os.path.split(path)
-            if folder not in self._real_folders:
-                self._real_folders[folder] = os.path.realpath(folder)
-            is_plain = name not in ("", ".", "..") and not os.path.islink(path)
-            self._real_paths[path] = (
-                os.path.join(self._real_folders[folder], name) if is_plain else os.path.realpath(path)
-            )
+            is_plain = name not in ("", ".", "..") and path.count(os.sep) < _DEEPEST and not os.path.islink(path)
+            self._real_paths[path] = os.path.join(self.real_path(folder), name) if is_plain else os.path.realpath(path)
         return self._real_paths[path]
 
     def holds(self, path: str) -> bool:
