@@ -53,3 +53,15 @@ def test_a_package_that_declares_nothing_gets_a_floor(project):
 def test_another_tools_file_of_that_name_is_passed_over(wrong):
     wrong.write("other/build.toml", '[package]\nname = "other"')
     assert wrong.codes() == ["foreign-file", "floor-too-low"]
+
+
+def test_a_device_lambda_compiles_as_it_does_in_the_builder(project, toolkit):
+    project.write(
+        "build.toml",
+        '[general]\nname = "k"\n[kernel.k]\nbackend = "cuda"\nsrc = ["k.cu"]\ncuda-capabilities = ["9.0"]\ndepends = []',
+    )
+    project.write(
+        "k.cu", "template <class F> __global__ void k(F f) { f(); }\nvoid run() { k<<<1, 1>>>([] __device__ () {}); }"
+    )
+    assert project.codes(status=0) == []
+    assert project.build("--engine=nvcc")[0] == "compiled"

@@ -29,7 +29,9 @@ _FLAGS = (
     "-DCUDA_KERNEL",
     "-DENABLE_FP8",
     "-DNDEBUG",
+    # These two come with find_package(Torch).
     "--expt-relaxed-constexpr",
+    "--expt-extended-lambda",
 )
 _DROPPED_BEFORE_12_8 = "-static-global-template-stub"
 
