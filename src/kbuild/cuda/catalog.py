@@ -68,6 +68,7 @@ class Catalog:
         self.files: dict[str, Any] = self._table["files"]
         self.types: dict[str, str] = self._table["types"]
         self.differing_below = frozenset(self._table["differing_below"])
+        self.forms = functools.cache(self._forms)
 
     @functools.cached_property
     def groups(self) -> list[tuple[Home, list[str]]]:
@@ -142,13 +143,13 @@ class Catalog:
         """Attributes, as "__cluster_dims__/3", and `asm` constraints, in their quotes."""
         return self._table["features"]  # type: ignore[no-any-return]
 
-    def forms(self, name: str, target: str) -> list[Overload]:
+    def _forms(self, name: str, target: str) -> tuple[Overload, ...]:
         found = []
         for signature, record in self.functions.get(name, {}).items():
             where = [support(record.get(key, record["on"]), target) for key in ("on", "device", "host")]
             below = targets.is_below_range(target) and f"{name}({signature})" in self.differing_below
             found.append(Overload(tuple(filter(None, signature.split(","))), where[0], where[1], where[2], below))
-        return found
+        return tuple(found)
 
     def refusing(self, header: str, why: str) -> ReleaseSet:
         """Where the header comes to an `#error` under a dialect such as "c++14", or on "sm_50"."""

@@ -255,12 +255,17 @@ def split(text: str) -> tuple[str, ...] | None:
         return None
 
 
+@functools.lru_cache(maxsize=4096)
+def _may_name_options(words: tuple[str, ...]) -> bool:
+    return any(word.startswith(("--options-file", "-optf", "@")) for word in words)
+
+
 def expanded(words: tuple[str, ...], read: Callable[[str], str | None], *, as_nvcc: bool = False) -> tuple[str, ...]:
     """The command line with each `--options-file` or `@file` replaced by what it holds. nvcc has no `@file`.
 
     One that cannot be read stays as it is, as do those past the limits, which a file that names itself soon is.
     """
-    if not any(word.startswith(("--options-file", "-optf", "@")) for word in words):
+    if not _may_name_options(words):
         return words
     result: list[str] = []
     pending, files_left = list(reversed(parse(words).options)), _MOST_OPTIONS_FILES

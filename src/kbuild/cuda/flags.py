@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from kbuild.cuda import releases
@@ -33,6 +34,11 @@ def rejection(option: Option, tool: str = "nvcc") -> Rejection:
     record = record_of(tool, option.name)
     measured = releases.decode(table("flags")[tool]["measured"])
     accepted = releases.decode(record.get("values", {}).get(option.value, record["releases"]))
+    return _around(measured, accepted)
+
+
+@functools.cache
+def _around(measured: ReleaseSet, accepted: ReleaseSet) -> Rejection:
     rejected, inferred = [], []
     for release in releases.known():
         neighbours = [*measured - measured.after(release)][-1:] + [*measured.since(release)][:1]

@@ -104,8 +104,14 @@ def assembles_for(written: Target, wanted: Target) -> bool:
 
 def decode_support(support: Mapping[str, str], name: str) -> ReleaseSet:
     """Read one target's releases from a table's {releases: targets} record; "*" is every other target."""
+    return _decoded(tuple(support.items()), name)
+
+
+@functools.cache
+def _decoded(support: tuple[tuple[str, str], ...], name: str) -> ReleaseSet:
+    """Thousands of records are alike."""
     other = ""
-    for spelled, names in support.items():
+    for spelled, names in support:
         if names == "*":
             other = spelled
         elif name in names.split():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -32,8 +33,9 @@ def resolved(kind: Type | None, names: Names) -> Type | None:
     return kind._replace(name=types.built_in(name) or name if kind.definition is None else name, suffix="*" * stars)
 
 
-def parameter_types(form: Overload, names: Names) -> list[Type | None]:
-    return [resolved(Type(spelled.rstrip("*"), "*" * spelled.count("*")), names) for spelled in form.types]
+@functools.lru_cache(maxsize=1 << 14)
+def parameter_types(form: Overload, names: Names) -> tuple[Type | None, ...]:
+    return tuple(resolved(Type(spelled.rstrip("*"), "*" * spelled.count("*")), names) for spelled in form.types)
 
 
 def _fit(text: str, given: Type | None, wanted: Type | None, names: Names) -> Fit | None:

@@ -217,7 +217,7 @@ def _redefinition(definition: Definition, view: View) -> Iterator[Site]:
     clash, doubt = names.presence(name).surely & view.names.sight.of_homes(names.sight.homes(name)).surely, ""
     if definition.kind is Kind.FUNCTION and "__device__" in definition.specifiers:
         scope = view.scope_at(definition.name_at)
-        kinds = [call_sites.resolved(scope.type(parameter.type), names) for parameter in definition.parameters]
+        kinds = tuple(call_sites.resolved(scope.type(parameter.type), names) for parameter in definition.parameters)
         forms = [
             form for form in names.forms(name) if call_sites.parameter_types(form, names) == kinds and None not in kinds
         ]

@@ -21,7 +21,7 @@ _VERSION_PAIRS = (
     ("__CUDACC_VER_MAJOR__", "__CUDACC_VER_MINOR__"),
     ("__CUDA_API_VER_MAJOR__", "__CUDA_API_VER_MINOR__"),
 )
-_MOST_REMEMBERED = 16
+_MOST_REMEMBERED = 32
 
 
 class Truth(NamedTuple):
@@ -140,16 +140,16 @@ class _Evaluation:
         return result
 
 
-_remembered: dict[tuple[str, str], list[Truth]] = {}
+_remembered: dict[tuple[str, ReleaseSet], list[Truth]] = {}
 
 
 def evaluate(text: str, target: str, lookup: Lookup, has_include: HasInclude, budget: Budget) -> Truth:
-    earlier = _remembered.setdefault((text, target), [])
+    available = targets.available(target)
+    earlier = _remembered.setdefault((text, available), [])
     for truth in earlier:
         if all(lookup(name) is macro for name, macro in truth.consulted):
             return truth
     evaluation = _Evaluation(text, lookup, has_include, budget)
-    available = targets.available(target)
     newest = available.newest
     values = {available: evaluation.on(newest)}
     varies = any(isinstance(macro, Varying) for macro in evaluation.consulted.values())
