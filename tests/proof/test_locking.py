@@ -75,6 +75,23 @@ def test_what_only_a_compiler_can_see_is_tried_everywhere_and_becomes_an_error(p
     assert "too much shared data" in result["diagnostics"][0]["message"]
 
 
+@pytest.mark.parametrize(
+    ("name", "is_in_the_tables"), [("cudaLaunchAttributePreferredClusterDimension", True), ("no_such_name", False)]
+)
+def test_a_name_that_the_host_pass_misses_on_both_sides_is_inferred_from_the_tables(
+    project, release, name, is_in_the_tables
+):
+    for around in ("12.4", "12.6"):
+        release(around, nvcc=True)
+    project.write("k.cu", f"{PLAIN}\n#ifndef __CUDA_ARCH__\nint attribute() {{ return {name}; }}\n#endif\n")
+    project.manifest({"targets": ["sm_90a"], "min_cuda": "12.4"})
+    project.run("verify", "--lock", "--cuda=12.4", "--cuda=12.6", "--cuda=12.8", status=1)
+    assert ("12.5" in bare(project, status=1)["entries"][0]["builds_on"]) != is_in_the_tables
+    if is_in_the_tables:
+        project.run("check", "--fix")
+        assert bare(project, status=0)["entries"][0]["declared"] == "12.8"
+
+
 def test_line_endings_do_not_make_a_proof_stale(project):
     project.run("verify", "--lock")
     for name in ("k.cu", "build.json", "kbuild.lock"):

@@ -17,6 +17,7 @@ _INSTANTIATED_AT = re.compile(r"at line (\d+) of (.+)$", re.M)
 _OF_PTXAS = re.compile(r"ptxas(?:: |\b.*?\b(?:error|fatal) *: *)")
 _HOST_TOO_NEW = re.compile(r"unsupported (?:GNU|clang) version|^/usr/(?:include|lib/gcc)/[^\n(]*\(\d+\): error")
 _MISSING_HEADER = re.compile(r"error: (\S+): No such file or directory|cannot open source file \"([^\"]+)\"")
+_UNDEFINED = re.compile(r'identifier "(\w+)" is undefined|\W(\w+)\W was not declared in this scope')
 _NOT_THE_SOURCES_FAULT = re.compile(
     r"No space left|Disk quota|File too large|[Oo]ut of memory|Cannot allocate|\bKilled\b|died due to signal"
     r"|error while writing|error writing|[Cc]ould not open output|Too many open files"
@@ -55,6 +56,11 @@ class Failure(NamedTuple):
     @property
     def missing_header(self) -> str | None:
         found = _MISSING_HEADER.search(self.line)
+        return found and (found[1] or found[2])
+
+    @property
+    def undefined_name(self) -> str | None:
+        found = _UNDEFINED.search(self.line)
         return found and (found[1] or found[2])
 
 

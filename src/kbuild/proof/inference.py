@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from kbuild.analysis.findings import Cause, Location, Requirement
-from kbuild.cuda import flags, releases, targets
+from kbuild.build import logs
+from kbuild.cuda import flags, names, releases, targets, wording
 from kbuild.cuda.releases import NONE, Release, ReleaseSet, union
 from kbuild.lock.record import Fault, Recorded, tag
 from kbuild.proof import settle
@@ -43,7 +44,8 @@ class Inference:
         self._failed = (case.where(Verdict.FAILS) | self._corroborated()) & self._available
         self._classes = self._told_apart()
         found = [one for one in case.requirements() if one.kind is not Cause.TARGET and one.fails_on]
-        found = [weaker for one in found for weaker in self._measured_apart(one)] + list(self._of_emitted_ptx())
+        found = [weaker for one in found for weaker in self._measured_apart(one)]
+        found += [*self._of_emitted_ptx(), *self._of_undefined_names()]
         self._certain = [one for one in found if not one.doubt]
         self._doubts = [one for one in found if one.doubt]
         self._explained = union(one.fails_on for one in self._certain) & self._available
@@ -92,6 +94,21 @@ class Inference:
                     yield Requirement(
                         Cause.PTX, need.subject, need.reason, where if is_confirmed else where & self._with_nvcc, doubt
                     )
+
+    def _of_undefined_names(self) -> Iterator[Requirement]:
+        """Neither reading nor NVRTC has a host pass. Between two nvccs that miss one name, the tables can tell."""
+        trials, target = self._case.trials, self._case.entry.arch
+        gaps: dict[str, list[Release]] = defaultdict(list)
+        places = {}
+        for release in self._available - self._with_nvcc - self._failed:
+            around = [trials[other] for other in _around(release, self._with_nvcc) & self._failed]
+            missed = [logs.failure(trial.reason).undefined_name for trial in around]
+            if len(missed) == 2 and (name := missed[0]) and name == missed[1]:
+                gaps[name].append(release)
+                places[name] = around[1].blamed
+        for name, between in gaps.items():
+            if (declared := names.declared(name, target)) and (where := releases.set_of(between) - declared):
+                yield Requirement(Cause.NAME, name, wording.of_name(declared, target), where, location=places[name])
 
     def _boundaries(self, pool: ReleaseSet) -> ReleaseSet:
         """Both sides of each step between the releases that are certain to fail and the others."""
