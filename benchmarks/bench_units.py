@@ -14,8 +14,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from common import KBUILD, cpu_seconds, fresh, nvcc_command
+from common import KBUILD, cpu_seconds, fresh, nvcc_command, timed
 
+from kbuild.build import logs
 from kbuild.manifest.load import load
 
 
@@ -23,6 +24,9 @@ def main(nvcc: str, manifests: Sequence[str]) -> None:
     for path in map(os.path.abspath, manifests):
         for entry in load(path).entries:
             root, selector, runs = Path(entry.root), f"{path}#{entry.name}", []
+            said = timed(nvcc_command(nvcc, entry), root, ok=(0, 1, 255)).output
+            if header := logs.failure(said).missing_header:
+                sys.exit(f"nvcc does not find {header}, so its time would mean nothing; put that folder on CPATH")
             for _ in range(3):
                 cache = fresh("check-cache")
                 commands = (nvcc_command(nvcc, entry), [*KBUILD, "check", selector], [*KBUILD, "explain", selector])
