@@ -78,22 +78,33 @@ class Planner:
         self._scanner = scanner
         self._host_code = HostCode(scanner.reader)
         self._environment = variables.seen_by(Engine.NVCC, environment)
+        # A package's entries have few command lines between them.
+        self._lines: dict[tuple[str, tuple[str, ...]], CommandLine] = {}
+        self._accounts: dict[tuple[Engine, str, tuple[str, ...]], account.Account] = {}
 
     def _line(self, entry: Entry) -> CommandLine:
         of_target = entry.gencodes[0][0] if entry.gencodes else ()
-        words = (*of_target, *entry.flags.on(self._release))
-        words = commandline.expanded(words, lambda name: self._scanner.reader.options(entry.locate(name), None))
-        # An entry is compiled alone and to the end, so there is no link at which to optimise.
-        return _for_dependencies(commandline.parse(words).without(*TARGET_OPTIONS, *LTO_OPTIONS), entry)
+        written = (*of_target, *entry.flags.on(self._release))
+        if (key := (entry.root, written)) not in self._lines:
+            words = commandline.expanded(written, lambda name: self._scanner.reader.options(entry.locate(name), None))
+            # An entry is compiled alone and to the end, so there is no link at which to optimise.
+            self._lines[key] = commandline.parse(words).without(*TARGET_OPTIONS, *LTO_OPTIONS)
+        return _for_dependencies(self._lines[key], entry)
 
     def _closure(self, job: Job) -> Closure:
-        return closure_of(job, self._scanner, account.by_parsing(job, self._environment))
+        if (key := (job.engine, job.root, job.flags)) not in self._accounts:
+            self._accounts[key] = account.by_parsing(job, self._environment)
+        return closure_of(job, self._scanner, self._accounts[key])
 
-    def _job(self, engine: Engine, emit: Emit, entry: Entry, source: Source, words: Sequence[str]) -> Job:
+    def _bare_job(self, engine: Engine, emit: Emit, entry: Entry, source: Source, words: Sequence[str]) -> Job:
+        """Without its dependencies."""
         if self._scanner.reader.digest(entry.locate(source.path)) is None:
             raise Refusal(f"{source.path} does not exist, or cannot be read")
         folders = () if engine is Engine.PTXAS else (f"-I{folder}" for folder in entry.include_dirs)
-        job = Job(engine, emit, entry.root, source.path, (*words, *folders), instances=source.instances)
+        return Job(engine, emit, entry.root, source.path, (*words, *folders), instances=source.instances)
+
+    def _job(self, engine: Engine, emit: Emit, entry: Entry, source: Source, words: Sequence[str]) -> Job:
+        job = self._bare_job(engine, emit, entry, source, words)
         if engine is Engine.NVCC:
             _refuse_shell_syntax(job)
         outside = self._closure(job).outside
@@ -135,7 +146,7 @@ class Planner:
         return self._job(Engine.NVRTC, emit, entry, source, [f"--gpu-architecture={entry.arch}", *words])
 
     def _closure_of(self, entry: Entry, source: Source) -> Closure:
-        return self._closure(self._job(Engine.HOST, Emit.OBJECT, entry, source, self._line(entry).words))
+        return self._closure(self._bare_job(Engine.HOST, Emit.OBJECT, entry, source, self._line(entry).words))
 
     def _has_kernels(self, entry: Entry, source: Source) -> bool:
         is_device_code = source.is_ptx or source.nvrtc_options is not None or bool(source.instances)
