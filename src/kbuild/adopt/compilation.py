@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+import shlex
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from kbuild.cuda import commandline
+from kbuild.adopt.call import CUDA_SUFFIXES, Call, Tool, host_options
+from kbuild.build import environment as variables
+from kbuild.cuda import commandline, gencode
+from kbuild.cuda.commandline import HOST_SUFFIXES, Option
 from kbuild.errors import ManifestError
 from kbuild.external import known
 from kbuild.system import files
 
+# These name outputs, or bear on the link alone.
 _OF_THE_BUILD = {
-    *("--compile", "--output-file", "--x", "--compiler-bindir", "--cubin", "--ptx", "--fatbin", "--keep", "--keep-dir"),
+    *("--compile", "--output-file", "--x", "--cubin", "--ptx", "--fatbin", "--keep", "--keep-dir", "--device-w"),
     *("--generate-dependencies-with-compile", "--generate-nonsystem-dependencies-with-compile", "--threads"),
     *("--dependency-output", "--dependency-target-name", "--generate-dependency-targets", *commandline.TARGET_OPTIONS),
-    *("--library", "--library-path", "--linker-options", "--shared", "--cudart", "--use-local-env"),
+    *("--library", "--library-path", "--linker-options", "--shared", "--cudart", "--use-local-env", "--lib"),
+    *("--device-link", "--output-directory", "-MP", "-Xlinker", "-S"),
 }
 # Those of one installation of PyTorch.
 _OF_ONE_ABI = re.compile(r"-D(?:PYBIND11_(?:COMPILER_TYPE|STDLIB|BUILD_ABI)|_GLIBCXX_USE_CXX11_ABI)=")
-_CUDA_SUFFIXES = (".cu", ".ptx")
+_PATH_OPTIONS = {"--include-path": "-I", "--system-include": "-isystem", "--pre-include": "-include"}
+_NAMES_A_PATH = ("-I", "-i")
+_LINKED = (".o", ".a", ".so", ".obj")
 
 
 class Compilation(NamedTuple):
@@ -28,17 +36,30 @@ class Compilation(NamedTuple):
 
     source: str
     targets: tuple[str, ...] = ()
-    flags: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()  # as nvcc takes them
     include_dirs: tuple[str, ...] = ()
-    forced_includes: tuple[str, ...] = ()
+    path_flags: tuple[tuple[str, str], ...] = ()  # such as -isystem, each with its path
     depends: tuple[str, ...] = ()
+    gencode: tuple[tuple[str, ...], ...] = ()  # the target flags of each command that compiles it
+    by_host: bool = False  # the host compiler gets it, and not nvcc
+    linked_into: tuple[str, ...] = ()
+
+    @property
+    def searched_dirs(self) -> tuple[str, ...]:
+        return (*self.include_dirs, *(path for flag, path in self.path_flags if flag == "-isystem"))
 
 
 def _is_the_machines(folder: str) -> bool:
     parent = os.path.dirname(folder) if os.path.basename(folder) == "cccl" else folder
     is_the_toolkits = os.path.isfile(os.path.join(parent, "cuda_runtime.h")) or "NVIDIA GPU Computing Toolkit" in folder
     is_of_a_venv = os.path.isfile(os.path.join(os.path.dirname(folder), "pyvenv.cfg"))
-    return is_the_toolkits or is_of_a_venv or folder in ("/usr/include", "/usr/local/include")
+    is_a_missing_toolkit = not os.path.isdir(folder) and re.search(r"/cuda[-\d.]*/(?:targets/[^/]+/)?include$", parent)
+    return (
+        is_the_toolkits
+        or is_of_a_venv
+        or bool(is_a_missing_toolkit)
+        or folder in ("/usr/include", "/usr/local/include")
+    )
 
 
 def _dependency_at(folder: str, project: str) -> str | None:
@@ -52,47 +73,110 @@ def _dependency_at(folder: str, project: str) -> str | None:
     )
 
 
-def of_command(
-    folder: str, words: Sequence[str], project: str, place: Callable[[str], str] = str
-) -> Iterator[Compilation]:
-    """`words` are nvcc's arguments. `place` says where a path of the build lies in the project."""
+def _through_nvcc(option: Option) -> Option:
+    """One of the host compiler's, as nvcc is told to pass it on."""
+    if option.known or option.name in _OF_THE_BUILD or not option.name.startswith("-"):
+        return option
+    value = ",".join(word.replace(",", "\\,") for word in option.words)
+    return Option("--compiler-options", value, (f"-Xcompiler={value}",))
 
-    def absolute(path: str) -> str:
-        return place(os.path.normpath(os.path.join(folder, path.strip('"'))))
 
-    def read(name: str) -> str:
-        try:
-            return os.fsdecode(files.read_file(os.path.join(folder, name)))
-        except OSError as error:
-            raise ManifestError(f"{files.shown(absolute(name))}: {error.strerror}; configure the build again") from None
+def _options(call: Call) -> Iterator[Option]:
+    """As nvcc takes them. A path that is meant for the host compiler is brought out, to be made relative."""
+    if call.tool is Tool.HOST:
+        yield from (_through_nvcc(option) for option in call.line if not option.name.startswith("-Wl,"))
+        return
+    of_host = call.line.of_host.words
+    if has_paths := any(word.startswith(_NAMES_A_PATH) for word in of_host):
+        for option in host_options(of_host):
+            yield option if option.name in _PATH_OPTIONS else _through_nvcc(option._replace(known=False))
+    for option in call.line:
+        is_forwarded = option.name == "--compiler-options" or call.line.forwards(option)
+        if not (has_paths and is_forwarded):
+            yield option
 
-    line = commandline.parse(commandline.expanded(tuple(words), read))
-    inputs = [str(option) for option in line if not option.name.startswith("-")]
-    kept, folders, forced, depends = [], [], [], []
-    for option in line.without(*_OF_THE_BUILD):
-        if option.name in ("--include-path", "--system-include"):
-            for path in map(absolute, option.items):
-                if name := _dependency_at(path, project):
-                    depends.append(name)
-                elif not _is_the_machines(path):
-                    folders.append(path)
-        elif option.name == "--pre-include":
-            forced += [absolute(item) if os.path.exists(absolute(item)) else item for item in option.items]
-        elif option.name == "--device-c":
-            kept.append("-rdc=true")
-        elif option.name.startswith("-") and not _OF_ONE_ABI.match(option.words[0]):
-            kept += option.words
-    # torch brings Python's headers and pybind11's with it.
-    depends = [name for name in dict.fromkeys(depends) if "torch" not in depends or name not in ("python", "pybind11")]
-    for source in inputs:
-        is_cuda = source.lower().endswith(_CUDA_SUFFIXES)
-        if is_cuda or (line.forces_cuda and not source.endswith((".o", ".a", ".so", ".obj"))):
-            flags = tuple(kept) if is_cuda else (*kept, "-x=cu")
-            yield Compilation(
-                absolute(source),
-                tuple(line.targets),
-                flags,
-                tuple(dict.fromkeys(folders)),
-                tuple(forced),
-                tuple(depends),
-            )
+
+class Translator:
+    """From calls to compilations."""
+
+    def __init__(self, project: str, seen_at: str, warn: Callable[[str], object]) -> None:
+        """`seen_at` is where the build saw the project."""
+        self._project = project
+        self._seen_at = seen_at
+        self._warn = warn
+
+    def place(self, call: Call, path: str) -> str:
+        """Where a path of the build really lies."""
+        located, above = call.locate(path), os.path.dirname(self._seen_at)
+        if self._seen_at == self._project or not files.is_within(located, above):
+            return located
+        return os.path.normpath(os.path.dirname(self._project) + located[len(above) :])
+
+    def _from_the_environment(self, call: Call) -> Iterator[Option]:
+        for name, value in call.environment.items():
+            if name in ("CPATH", "CPLUS_INCLUDE_PATH"):
+                kind = "--include-path" if name == "CPATH" else "--system-include"
+                yield from (Option(kind, folder or ".", ()) for folder in value.split(os.pathsep))
+            elif name in variables.PROFILE_VARIABLES and call.tool is Tool.NVCC:
+                self._warn(f"left out {name}={shlex.quote(value)}, which nvcc reads; add its flags by hand")
+
+    def _settings(self, call: Call, options: Iterable[Option]) -> Compilation:
+        """Without a source."""
+        kept: list[str] = []
+        paths: dict[tuple[str, str], None] = {}
+        depends = []
+        for option in options:
+            if option.name == "--options-file" or option.name.startswith("@"):
+                name = files.shown(self.place(call, option.value or option.name[1:]))
+                raise ManifestError(f"{name}: this file of options cannot be read; configure the build again")
+            if option.name == "--pre-include":
+                for item in option.items:
+                    paths[
+                        "-include", path if os.path.exists(path := self.place(call, item)) or "/" in item else item
+                    ] = None
+            elif option.name in _PATH_OPTIONS:
+                for path in (self.place(call, item) for item in option.items):
+                    if dependency := _dependency_at(path, self._project):
+                        depends.append(dependency)
+                    elif not _is_the_machines(path):
+                        paths[_PATH_OPTIONS[option.name], path] = None
+            elif option.name == "--device-c":
+                kept.append("-rdc=true")
+            elif option.name == "--compiler-bindir" or _OF_ONE_ABI.match(option.words[0]):
+                self._warn(f"left out {option}, which is of this machine")
+            elif option.name.startswith("-") and option.name not in _OF_THE_BUILD:
+                kept += (re.sub(rf"{re.escape(self._seen_at)}(?![\w.-])", ".", word) for word in option.words)
+        # torch brings Python's headers and pybind11's with it.
+        depends = [name for name in depends if "torch" not in depends or name not in ("python", "pybind11")]
+        return Compilation(
+            "",
+            flags=tuple(kept),
+            include_dirs=tuple(path for flag, path in paths if flag == "-I"),
+            path_flags=tuple(pair for pair in paths if pair[0] != "-I"),
+            depends=tuple(dict.fromkeys(depends)),
+            by_host=call.tool is Tool.HOST,
+        )
+
+    def compilations(self, call: Call) -> Iterator[tuple[str, Compilation]]:
+        """One for each source of the call, with the name that the call has for it."""
+        is_cuda = {
+            name: name.lower().endswith(CUDA_SUFFIXES) or (call.line.forces_cuda and not name.endswith(_LINKED))
+            for name in call.inputs
+        }
+        sources = [name for name in call.inputs if is_cuda[name] or name.lower().endswith(HOST_SUFFIXES)]
+        if call.tool is Tool.ARCHIVER or not sources:
+            return
+        shared = self._settings(call, [*_options(call), *self._from_the_environment(call)])
+        if call.tool is Tool.NVCC:
+            words = gencode.of_command(call.line, embeds=call.stage not in (".cubin", ".ptx"))
+            shared = shared._replace(targets=tuple(call.line.targets), gencode=(words,) if words else ())
+        for name in sources:
+            one = shared._replace(source=self.place(call, name))
+            if call.tool is Tool.HOST and call.line.last("--x") in ("cuda", "hip"):
+                self._warn(f"left out {files.shown(one.source)}, whose device code another compiler than nvcc builds")
+            elif call.tool is Tool.HOST and is_cuda[name]:
+                self._warn(f"left out {files.shown(one.source)} as the host compiler builds it")
+            elif is_cuda[name] and not name.lower().endswith(CUDA_SUFFIXES):
+                yield name, one._replace(flags=(*one.flags, "-x=cu"))
+            else:
+                yield name, one

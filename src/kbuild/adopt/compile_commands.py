@@ -1,20 +1,24 @@
-"""Reads the nvcc commands of a `compile_commands.json`, as CMake and ninja write it."""
+"""Reads the commands of a `compile_commands.json`, as CMake, Meson, ninja and bear write it."""
 
 from __future__ import annotations
 
-import ntpath
+import dataclasses
+import itertools
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kbuild.adopt.compilation import Compilation, of_command
+from kbuild.adopt import call
+from kbuild.adopt.call import Call
 from kbuild.manifest.document import Document
 
 _OF_WINDOWS = re.compile(r'^"?[A-Za-z]:[\\/]|nvcc\.exe', re.I)
 _WINDOWS_WORD = re.compile(r'(?:\\"|"(?:\\"|[^"])*"|[^\s"])+')
 _WINDOWS_QUOTE = re.compile(r'(\\?)"')
+_ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.S)
+_MOST_WORDS_BEFORE_THE_TOOL = 8
 
 
 def _words(item: Any) -> list[str]:
@@ -33,7 +37,20 @@ def _with_slashes(word: str) -> str:
     return word if word.startswith("-D") else word.replace("\\", "/")
 
 
-def read(path: str, project: str) -> Iterator[Compilation]:
+def _call(folder: str, words: list[str], environment: Mapping[str, str]) -> Call | None:
+    """The tool may follow `env`, variables, or a launcher of any name. A wrapper's name may start with nvcc's."""
+    for start, word in enumerate(words[:_MOST_WORDS_BEFORE_THE_TOOL]):
+        if assigned := _ASSIGNMENT.fullmatch(word):
+            environment = {**environment, assigned[1]: assigned[2]}
+        elif os.path.basename(word).lower().startswith("nvcc"):
+            return call.of(folder, ["nvcc", *words[start + 1 :]], environment)
+        elif call.tool_of([word]):
+            return call.of(folder, words[start:], environment)
+    return None
+
+
+def read(path: str, environment: Mapping[str, str]) -> Iterator[Call]:
+    """The file does not hold the variables that the build runs with, so `environment` stands for them."""
     document = Document.read(path)
     if not isinstance(document.data, list):
         raise document.error((), "not a compile_commands.json, which is a list of commands")
@@ -46,13 +63,12 @@ def read(path: str, project: str) -> Iterator[Compilation]:
             raise document.error(
                 (index,), 'a command needs "directory", "file", and "command" or "arguments"'
             ) from None
-        start = next((n for n, word in enumerate(words[:4]) if ntpath.basename(word).lower().startswith("nvcc")), None)
-        if start is None:
-            continue
-        if _OF_WINDOWS.search(words[start]):
+        if any(map(_OF_WINDOWS.search, words[:2])):
             words, directory, source = list(map(_with_slashes, words)), _with_slashes(directory), _with_slashes(source)
-        end = next((n for n, word in enumerate(words) if word in ("&&", ";")), len(words))
-        folder = os.path.join(os.path.dirname(path), directory)
-        wanted = os.path.normpath(os.path.join(folder, source))
-        found = of_command(folder, [*words[start + 1 : end], source], project)
-        yield from {one.source: one for one in found if one.source == wanted}.values()
+        folder = os.path.normpath(os.path.join(os.path.dirname(path), directory))
+        for _, command in itertools.groupby(words, lambda word: word in ("&&", ";")):
+            if one := _call(folder, list(command), environment):
+                lacks_its_source = not one.inputs and one.tool is not call.Tool.ARCHIVER
+                one = dataclasses.replace(one, words=(*one.words, source)) if lacks_its_source else one
+                if not one.is_question:
+                    yield one

@@ -1,113 +1,94 @@
-"""`init`: the tables of a `kbuild/1` manifest for some compilations, with the floors that their sources need."""
+"""`init`: the kernels of a `kbuild/1` manifest for some compilations, and the text of a new manifest."""
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kbuild.adopt import merge, settings
+from kbuild.adopt.build import Build, Generated, generated_paths
 from kbuild.adopt.compilation import Compilation
-from kbuild.checker.assess import Assessment, assess_all
-from kbuild.cuda import commandline, releases, targets
-from kbuild.cuda.commandline import Option
-from kbuild.cuda.releases import Release, ReleaseSet
+from kbuild.adopt.floors import Floors
+from kbuild.adopt.settings import Table
+from kbuild.cuda import gencode
 from kbuild.external import known
 from kbuild.external.dependency import owner_of
 from kbuild.external.known import Resolver
-from kbuild.manifest import load, toml
-from kbuild.manifest.document import Document
-from kbuild.rules.declaration import main_cause
+from kbuild.manifest import toml
 from kbuild.sources.includes import Scanner
 from kbuild.system import files
 
-SHARED_KEYS = ("depends", "include_dirs", "flags")
-Table = dict[str, Any]
+
+class Kernel(NamedTuple):
+    table: Table  # whole: with what the top level will hold for it
+    readable: Mapping[str, Any] = {}  # the keys to replace in order to read files that only the recording has
+    marks: Sequence[str] = ()  # of what the build said
+    reasons: Sequence[str] = ()  # for its bounds
 
 
-class Drafted(NamedTuple):
-    table: Table
-    reasons: list[str]  # for its bounds, where the target alone is not the reason
-
-
-def spelled_kernel(kernel: Drafted) -> str:
+def spelled_kernel(table: Mapping[str, Any], reasons: Sequence[str]) -> str:
     lines = ["[[kernels]]\n"]
-    for key, value in kernel.table.items():
+    for key, value in table.items():
         if key == "min_cuda":
-            lines += (f"# {' '.join(reason.split())}\n" for reason in kernel.reasons)
+            lines += (f"# {' '.join(reason.split())}\n" for reason in reasons)
         lines.append(toml.assignment(key, value))
     return "".join(lines)
 
 
-def spelled(shared: Table, kernels: Sequence[Drafted], as_toml: bool) -> str:
-    top = {"schema": "kbuild/1", **{key: value for key, value in shared.items() if value}}
-    if not as_toml:
-        return json.dumps({**top, "kernels": [kernel.table for kernel in kernels]}, indent=2, ensure_ascii=False) + "\n"
-    return "\n".join(
-        ["".join(toml.assignment(key, value) for key, value in top.items()), *map(spelled_kernel, kernels)]
-    )
+def without_empty(table: Mapping[str, Any]) -> Table:
+    return {key: value for key, value in table.items() if value}
 
 
-def _subject(option: Option) -> str:
-    """The order of two options matters only if they have the same."""
-    is_macro = option.name in ("--define-macro", "--undefine-macro")
-    return (option.value or "").partition("=")[0] if is_macro else option.name
-
-
-def _leading(lists: Sequence[list[str]]) -> list[str]:
-    alike = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*lists, strict=False))
-    return [column[0] for column in alike]
-
-
-def in_common(tables: Sequence[Table]) -> Table:
-    """What all of them have, and could have first without a change of meaning."""
-    lines = [commandline.parse(tuple(table["flags"])).options for table in tables]
-    common = [option for option in dict.fromkeys(lines[0]) if all(line.count(option) == 1 for line in lines)]
-    overridden = {
-        _subject(own)
-        for line in lines
-        for n, own in enumerate(line)
-        if own not in common
-        if any(_subject(later) == _subject(own) and later in common for later in line[n:])
-    }
-    return {
-        "depends": [name for name in tables[0]["depends"] if all(name in table["depends"] for table in tables)],
-        "include_dirs": _leading([table["include_dirs"] for table in tables]),
-        "flags": [word for option in common if _subject(option) not in overridden for word in option.words],
-    }
-
-
-def without(table: Table, shared: Mapping[str, Any]) -> Table:
-    common = commandline.parse(tuple(shared.get("flags", ()))).options
-    own = {key: [item for item in table[key] if item not in shared.get(key, ())] for key in ("depends", "include_dirs")}
-    flags = [
-        word for option in commandline.parse(tuple(table["flags"])) if option not in common for word in option.words
+def spelled(of_project: Table, kernels: Sequence[Kernel], *, as_toml: bool) -> str:
+    top = settings.in_common([kernel.table for kernel in kernels])
+    of_top, own = merge.divided(merge.marks(of_project, of_project), [kernel.marks for kernel in kernels])
+    tables = [
+        without_empty({**settings.own_part(top, kernel.table), merge.KEY: marks})
+        for kernel, marks in zip(kernels, own, strict=True)
     ]
-    return {**table, **own, "flags": flags}
+    top = without_empty({"schema": "kbuild/1", **top, **of_project, merge.KEY: of_top})
+    if not as_toml:
+        return json.dumps({**top, "kernels": tables}, indent=2, ensure_ascii=False) + "\n"
+    note = "# Digests of what the build said. `kbuild init --update` tells hand edits by them.\n"
+    start = "".join((note if key == merge.KEY else "") + toml.assignment(key, value) for key, value in top.items())
+    return "\n".join([start, *(spelled_kernel(one, k.reasons) for one, k in zip(tables, kernels, strict=True))])
 
 
 def _merged(compilations: Sequence[Compilation]) -> list[Compilation]:
     """A source that is compiled alike for several targets, or for several programs, is one kernel."""
-    arches: dict[Compilation, dict[str, None]] = defaultdict(dict)
+    found: dict[Compilation, Compilation] = {}
     for one in compilations:
-        arches[one._replace(targets=())].update(dict.fromkeys(one.targets))
-    return [one._replace(targets=tuple(listed)) for one, listed in arches.items()]
+        first = found.setdefault(alike := one._replace(targets=(), gencode=(), linked_into=()), one)
+        found[alike] = one._replace(
+            targets=tuple(dict.fromkeys(first.targets + one.targets)),
+            gencode=tuple(dict.fromkeys(first.gencode + one.gencode)),
+            linked_into=tuple(sorted({*first.linked_into, *one.linked_into})),
+        )
+    return list(found.values())
+
+
+def unused_name(source: str, taken: Collection[str]) -> str:
+    stem = re.sub(r"\W", "_", os.path.splitext(os.path.basename(source))[0])
+    names = (stem, *(f"{stem}_{number}" for number in range(2, len(taken) + 2)))
+    return next(name for name in names if name not in taken)
 
 
 class Drafter:
-    def __init__(self, path: str, resolve: Resolver, lowest: Release | None, warn: Callable[[str], object]) -> None:
-        """No floor is set below `lowest`."""
-        self._path = path
+    def __init__(
+        self, path: str, resolve: Resolver, generated: Generated, floors: Floors, warn: Callable[[str], object]
+    ) -> None:
+        """`path` is the manifest's."""
+        self.floors = floors
         self._root = os.path.dirname(path)
         self._resolve = resolve
-        self._lowest = lowest
+        self._generated = generated
         self._warn = warn
         self._scanner = Scanner()
 
-    def _near(self, path: str) -> str:
+    def near(self, path: str) -> str:
         """Relative, unless it has nothing in common with the project."""
         if not os.path.isabs(path):
             return path
@@ -119,98 +100,56 @@ class Drafter:
 
     def _included(self, one: Compilation) -> list[str]:
         """The known dependencies whose headers it includes, and whose folders it was not given."""
-        closure = self._scanner.closure([one.source], one.include_dirs)
+        closure = self._scanner.closure([one.source], one.searched_dirs)
         listed = tuple(filter(None, map(self._resolve, one.depends)))
         unseen = (name for name in closure.outside if not owner_of(name, listed))
         by_rank = known.PLAIN[::-1]
         names = {owner.name for name in unseen if (owner := owner_of(name, by_rank))} - {known.IMPLICIT}
         return sorted(names - {"python", "pybind11"} if "torch" in names else names)
 
-    def tables(
-        self, compilations: Sequence[Compilation], taken: Collection[str] = (), *, infer_depends: bool
-    ) -> list[Table]:
-        """Without floors. `taken` are names that other kernels have."""
-        names, found = set(taken), []
+    @staticmethod
+    def _paths(one: Compilation, spell: Callable[[str], str]) -> Table:
+        return {
+            "sources": [spell(one.source)],
+            "include_dirs": list(map(spell, one.include_dirs)),
+            "flags": [*one.flags, *(f"{flag}={spell(path)}" for flag, path in one.path_flags)],
+        }
+
+    def kernels(self, compilations: Sequence[Compilation], *, is_built: bool, infer_depends: bool) -> list[Kernel]:
+        """Without bounds. `is_built` says that their settings are a build's, and not the user's."""
+        found: list[Kernel] = []
+        names: set[str] = set()
         for one in _merged(compilations):
-            if not os.path.exists(one.source):
-                self._warn(f"left out {files.shown(one.source)}, which the build generates or which is gone")
+            if not os.path.exists((readable := self._generated.readable(one)).source):
+                self._warn(f"left out {files.shown(one.source)}, which the build has yet to generate, or which is gone")
                 continue
-            stem = name = re.sub(r"\W", "_", os.path.splitext(os.path.basename(one.source))[0])
-            for number in range(2, len(names) + 3):
-                if name not in names:
-                    break
-                name = f"{stem}_{number}"
-            names.add(name)
-            found.append(
-                {
-                    "name": name,
-                    "sources": [self._near(one.source)],
-                    "depends": [*one.depends, *(self._included(one) if infer_depends else ())],
-                    "include_dirs": list(map(self._near, one.include_dirs)),
-                    "flags": [*one.flags, *(f"-include={self._near(header)}" for header in one.forced_includes)],
-                    "targets": list(one.targets),
-                }
-            )
+            paths, is_implied = self._paths(one, self.near), all(map(gencode.is_implied, one.gencode))
+            table = {
+                "name": unused_name(one.source, names),
+                "sources": paths["sources"],
+                "host": one.by_host,
+                "depends": [*one.depends, *(self._included(one) if infer_depends else ())],
+                "include_dirs": paths["include_dirs"],
+                "flags": paths["flags"],
+                "targets": list(one.targets),
+                "gencode": [] if is_implied else list(map(list, one.gencode)),
+                "linked_into": list(one.linked_into),
+            }
+            names.add(str(table["name"]))
+            found.append(Kernel(table, self._paths(readable, str), merge.marks_of_kernel(table) if is_built else ()))
         return found
 
-    def _reason(self, assessment: Assessment, beyond: ReleaseSet) -> str:
-        """Why it fails on the release just beyond a bound; empty if that only lacks the target."""
-        failing = beyond & targets.available(assessment.entry.arch)
-        causes = [one for one in assessment.requirements if not one.doubt and one.fails_on & failing]
-        if not causes:
-            return ""
-        cause = main_cause(causes, failing)
-        place = (
-            cause.location
-            and f" ({files.portable(files.relative(cause.location.path, self._root))}:{cause.location.line})"
-        )
-        return f"{cause}{place or ''}"
+    def of_project(self, build: Build) -> Table:
+        made = generated_paths(build.compilations, self._generated)
+        return {"generated": list(map(self.near, made)), "links": dict(build.links)}
 
-    def _with_floors(self, table: Table, assessments: Sequence[Assessment]) -> Drafted:
-        floors, ceilings, reasons = {}, {}, defaultdict(list)
-        for assessment in assessments:
-            arch, builds_on = (
-                assessment.entry.arch,
-                assessment.result.builds_on.since(self._lowest or releases.known()[0]),
+    def with_bounds(self, kernels: Sequence[Kernel], flags_if: Sequence[Any] = ()) -> list[Kernel]:
+        """Less the targets for which they build nowhere, and less those that have no other."""
+        all_bounds = self.floors.of([{**kernel.table, **kernel.readable} for kernel in kernels], flags_if)
+        return [
+            kernel._replace(
+                table={**kernel.table, "targets": list(bounds.floors), **bounds.keys()}, reasons=bounds.reasons
             )
-            if not builds_on:
-                why = next(
-                    (one.cause for one in assessment.diagnostics if one.kind),
-                    "no known release from the floor on has the target",
-                )
-                self._warn(f"left out {table['name']} for {arch}, which builds on no release: {why}")
-                continue
-            # A range has no holes, so take the last unbroken run.
-            first, last = builds_on.runs()[-1]
-            floors[arch] = str(first)
-            if last != releases.known()[-1]:
-                ceilings[arch] = str(last)
-            below, above = releases.everything().before(first), releases.everything().after(last)
-            for beyond in ([*below][-1:], [*above][:1]):
-                if reason := self._reason(assessment, releases.set_of(beyond)):
-                    reasons[reason].append(arch)
-        bounds = {"min_cuda": _one_or_each(floors, len(floors)), "max_cuda": _one_or_each(ceilings, len(floors))}
-        whole = {key: value for key, value in {**table, "targets": list(floors), **bounds}.items() if value}
-        return Drafted(whole, [f"{', '.join(arches)}: {reason}" for reason, arches in reasons.items()])
-
-    def floors(self, shared: Mapping[str, Any], tables: Sequence[Table]) -> list[Drafted]:
-        """Less the kernels that build nowhere. `shared` is the manifest's top level."""
-        kernels = [{**table, "min_cuda": str(releases.known()[0])} for table in tables]
-        content = json.dumps({**shared, "schema": "kbuild/1", "kernels": kernels}).encode()
-        manifest = load.parse(Document(f"{self._path}.json", content), self._resolve)
-        by_kernel = defaultdict(list)
-        for assessment in assess_all(manifest.entries, {}):
-            by_kernel[assessment.entry.at[1]].append(assessment)
-        if doubtful := sum(
-            not one.result.certain for listed in by_kernel.values() for one in listed if one.result.builds_on
-        ):
-            self._warn(
-                f"the floors of {doubtful} entries are not certain; "
-                "`kbuild check` says why, and `kbuild verify --lock` settles them"
-            )
-        drafted = (self._with_floors(table, by_kernel[index]) for index, table in enumerate(tables))
-        return [kernel for kernel in drafted if "targets" in kernel.table]
-
-
-def _one_or_each(values: Mapping[str, str], count: int) -> Any:
-    return next(iter(values.values())) if len(set(values.values())) == 1 and len(values) == count else dict(values)
+            for kernel, bounds in zip(kernels, all_bounds, strict=True)
+            if bounds.floors
+        ]

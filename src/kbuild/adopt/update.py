@@ -1,34 +1,37 @@
-"""`init --update`: adds the sources that a manifest lacks and drops those that are gone. Every other byte stays."""
+"""`init --update`: brings a manifest in line with the project's sources and with its build."""
 
 from __future__ import annotations
 
-import json
 import os
-import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from kbuild.adopt import draft
-from kbuild.adopt.compilation import Compilation
-from kbuild.adopt.draft import Drafted, Drafter
+from kbuild.adopt import draft, merge, renames, settings
+from kbuild.adopt.draft import Drafter, Kernel
+from kbuild.adopt.floors import Bounds
+from kbuild.adopt.merge import Difference, Merge
+from kbuild.adopt.settings import OF_A_KERNEL, OF_THE_PROJECT, SHARED, Table
+from kbuild.cuda import targets
+from kbuild.cuda.releases import Release
 from kbuild.errors import ManifestError
-from kbuild.manifest import toml
+from kbuild.external.known import Resolver
 from kbuild.manifest.document import Document
-from kbuild.manifest.edit import Splice, changed
-from kbuild.manifest.model import Format, Manifest
-from kbuild.manifest.spans import Pointer, Span
+from kbuild.manifest.globs import is_glob
+from kbuild.manifest.load import parse
+from kbuild.manifest.model import Entry, Format, Manifest
+from kbuild.manifest.rewrite import Rewriter
+from kbuild.manifest.spans import Pointer
 from kbuild.sources.includes import Scanner
 from kbuild.system import files
-
-_COMMA = re.compile(r"\s*,[ \t]*")
-_TABLE_OF_ITS_OWN = re.compile(r"^[ \t]*\[\[?(?!\s*kernels\.)\s*[\w\"']", re.M)
+from kbuild.system.privacy import project_of
 
 
-class Update(NamedTuple):
-    text: str
-    added: list[Drafted]
-    removed: list[str]  # sources
+def load(path: str, resolve: Resolver) -> Manifest:
+    manifest = parse(Document.read(path), resolve)
+    if manifest.format is not Format.NATIVE:
+        raise ManifestError(f"{files.shown(path)}: only a kbuild/1 manifest can be updated")
+    return manifest
 
 
 def usual_targets(manifest: Manifest) -> tuple[str, ...]:
@@ -38,87 +41,259 @@ def usual_targets(manifest: Manifest) -> tuple[str, ...]:
     return next((listed for listed, _ in Counter(map(tuple, by_kernel.values())).most_common(1)), ())
 
 
-def _without_items(document: Document, at: Pointer, gone: set[int], count: int) -> Iterator[Splice]:
-    """Each goes with the comma after it, and the last that stays loses its own if nothing follows any more."""
-    text = document.text
-    for index in range(count):
-        start, end = document.span((*at, index))
-        comma = _COMMA.match(text, end)
-        if index in gone:
-            end = comma.end() if comma else end
-            line = text.rfind("\n", 0, start)
-            is_alone = not text[line + 1 : start].strip() and text[end : end + 1] in ("\n", "\r")
-            yield Splice(Span(line - text.endswith("\r", 0, line) if is_alone else start, end), "")
-        elif comma and index < count - 1 and gone >= set(range(index + 1, count)):
-            yield Splice(Span(comma.end() - len(comma[0].lstrip()), comma.end()), "")
+def oldest_supported(manifest: Manifest) -> Release | None:
+    """The lowest floor, unless each kernel that has it could have no lower one for its target."""
+    lowest = min((entry.floor for entry in manifest.entries if entry.floor), default=None)
+    at_lowest = (entry for entry in manifest.entries if entry.floor == lowest)
+    return lowest if lowest and any(targets.available(entry.arch).before(lowest) for entry in at_lowest) else None
 
 
-def _without_table(document: Document, index: int) -> Splice:
-    """With the comments inside it and right above it, and not those that lead the next."""
-    text, header = document.text, document.span(("kernels", index))
-    ends = [document.span(("kernels", index, key)).end for key in document.data["kernels"][index]]
-    following = _TABLE_OF_ITS_OWN.search(text, max(ends))
-    lines = text[max(ends) : following.start() if following else len(text)].splitlines(keepends=True)
-    while following and len(lines) > 1 and lines[-1].lstrip().startswith("#"):
-        lines.pop()
-    above = text[: header.start].splitlines(keepends=True)
-    while above and above[-1].lstrip(" \t").startswith("#"):
-        above.pop()
-    return Splice(Span(len("".join(above)), max(ends) + len("".join(lines))), "")
+class _Listed:
+    """A kernel that the manifest has."""
+
+    def __init__(self, entries: Sequence[Entry], top: Table, written: Table) -> None:
+        self.entries = entries
+        self.at = entries[0].at
+        self.written = written
+        self.whole = settings.in_effect(top, written)
+        self.whole["sources"] = list(written["sources"])
+        self.paths = [entries[0].locate(source.path) for source in entries[0].sources]
+        own, shared = written.get(merge.KEY, "").split(), top.get(merge.KEY, "").split()
+        self.marks = [*own[:1], *shared, *own[1:]] if own else []
+        self.name: str = written["name"]
 
 
-def _dropping(manifest: Manifest) -> tuple[str, list[str]]:
-    document = manifest.document
-    gone = {
-        source.at: source.path
-        for entry in manifest.entries
-        for source in entry.sources
-        if not os.path.lexists(entry.locate(source.path))
-    }
-    splices: list[Splice] = []
-    emptied = set()
-    for index, kernel in enumerate(document.data["kernels"]):
-        at, count = ("kernels", index, "sources"), len(kernel["sources"])
-        lost = {n for n in range(count) if (*at, n) in gone}
-        if len(lost) == count:
-            emptied.add(index)
-        elif lost:
-            splices += _without_items(document, at, lost, count)
-    if _has_tables(document):
-        splices += (_without_table(document, index) for index in emptied)
-    else:
-        splices += _without_items(document, ("kernels",), emptied, len(document.data["kernels"]))
-    return changed(document.text, splices), sorted(set(gone.values()))
+class Update:
+    """Make one, let it follow the sources and perhaps the build, and take its `text`."""
 
+    def __init__(self, manifest: Manifest, drafter: Drafter) -> None:
+        self.differences: dict[Difference, list[str]] = defaultdict(list)  # each with the kernels that it concerns
+        self.added: list[Kernel] = []
+        self.unseen: list[str] = []  # kernels that the build once compiled, and that a partial run did not get to
+        self._manifest = manifest
+        self._drafter = drafter
+        self._root = os.path.dirname(manifest.path)
+        self._written_top = {key: value for key, value in manifest.document.data.items() if key != "kernels"}
+        self._top = dict(self._written_top)
+        by_kernel: dict[Pointer, list[Entry]] = defaultdict(list)
+        for entry in manifest.entries:
+            by_kernel[entry.at].append(entry)
+        written = manifest.document.data["kernels"]
+        self._kernels = [_Listed(entries, self._top, written[at[1]]) for at, entries in by_kernel.items()]
+        self._dropped: list[_Listed] = []
+        self._is_partial = False
 
-def _has_tables(document: Document) -> bool:
-    """As `[[kernels]]`, rather than as the items of one list."""
-    return document.is_toml and not document.has(("kernels",))
+    def _say(self, text: str, name: str = "", *, is_change: bool = True) -> None:
+        self.differences[Difference(text, is_change)] += [name] if name else []
 
+    def _path_of(self, kernel: Kernel) -> str:
+        return files.joined(self._root, kernel.table["sources"][0])
 
-def _adding(document: Document, kernels: Sequence[Drafted]) -> str:
-    text = document.text
-    if _has_tables(document):
-        tables = "".join(f"\n{draft.spelled_kernel(kernel)}" for kernel in kernels)
-        return (text.rstrip("\r\n") + document.newline if kernels else text) + tables.replace("\n", document.newline)
-    spell = toml.value if document.is_toml else lambda table: json.dumps(table, indent=2, ensure_ascii=False)
-    items = ",".join(f"\n{spell(kernel.table)}" for kernel in kernels).replace("\n", f"{document.newline}    ")
-    count = len(document.data["kernels"])
-    end = document.span(("kernels", count - 1)).end if count else document.span(("kernels",)).start + 1
-    return text[:end] + ("," if count and kernels else "") + items + text[end:]
+    def _drop(self, kernel: _Listed, why: str) -> None:
+        own = " ".join(kernel.written.get("flags", ()))
+        self._say(f"dropped {kernel.name}: {why}" + (f"; its own flags were {own}" if own else ""))
+        self._kernels.remove(kernel)
+        self._dropped.append(kernel)
 
+    def _unlisted(self, found: Sequence[Kernel]) -> list[Kernel]:
+        listed = {os.path.realpath(path) for kernel in self._kernels for path in kernel.paths}
+        return [one for one in found if os.path.realpath(self._path_of(one)) not in listed]
 
-def plan(manifest: Manifest, compilations: Sequence[Compilation], drafter: Drafter, *, infer_depends: bool) -> Update:
-    document = manifest.document
-    if manifest.format is not Format.NATIVE:
-        raise ManifestError(f"{files.shown(manifest.path)}: only a kbuild/1 manifest can be updated")
-    scanner, used = Scanner(), set[str]()
-    for entry in manifest.entries:
-        sources = [entry.locate(source.path) for source in entry.sources]
-        used.update(map(os.path.realpath, scanner.closure(sources, list(map(entry.locate, entry.include_dirs))).files))
-    new = [one for one in compilations if os.path.realpath(one.source) not in used]
-    shared = {key: value for key, value in document.data.items() if key != "kernels"}
-    tables = drafter.tables(new, {kernel["name"] for kernel in document.data["kernels"]}, infer_depends=infer_depends)
-    added = drafter.floors(shared, [draft.without(table, shared) for table in tables])
-    text, removed = _dropping(manifest)
-    return Update(_adding(Document(document.path, document.encode(text)), added), added, removed)
+    def follow_sources(self, found: Sequence[Kernel]) -> None:
+        """Follows the sources that were renamed, and drops those that are gone."""
+        made = set(map(self._path_of, found))
+        gone = {
+            (kernel, source): path
+            for kernel in self._kernels
+            for source, path in zip(kernel.entries[0].sources, kernel.paths, strict=True)
+            if not (os.path.lexists(path) or path in made or kernel.entries[0].is_yet_to_be_generated(source.path))
+        }
+        old = [path for path in dict.fromkeys(gone.values()) if not is_glob(os.path.basename(path))]
+        new = list(dict.fromkeys(map(self._path_of, self._unlisted(found))))
+        renamed = renames.among(old, new, project_of(self._manifest.path))
+        for (kernel, source), path in gone.items():
+            sources, written = kernel.whole["sources"], kernel.written["sources"][source.at[-1]]
+            if path in renamed:
+                sources[sources.index(written)] = self._drafter.near(renamed[path])
+                kernel.paths[kernel.paths.index(path)] = renamed[path]
+                self._say(f"{source.path} was renamed to {self._drafter.near(renamed[path])}", kernel.name)
+                continue
+            kernel.whole["sources"] = [one for one in sources if one != written]
+            kernel.paths.remove(path)
+            if kernel.paths:
+                self._say(f"dropped {source.path}, which is gone", kernel.name)
+            else:
+                self._drop(kernel, f"{source.path} is gone")
+
+    def _add(self, kernels: Sequence[Kernel]) -> None:
+        taken = {kernel.name for kernel in self._kernels}
+        named = []
+        for kernel in kernels:
+            taken.add(name := draft.unused_name(kernel.table["sources"][0], taken))
+            named.append(kernel._replace(table={**kernel.table, "name": name}))
+        self.added += self._drafter.with_bounds(named, self._top.get("flags_if", ()))
+        for kernel in self.added:
+            self._say(f"added {kernel.table['sources'][0]}, for {', '.join(kernel.table['targets'])}")
+
+    def add_loose(self, found: Sequence[Kernel], *, only_beside_others: bool) -> None:
+        """Adds the sources that no kernel lists or includes, with the top level's settings."""
+        scanner, used = Scanner(), set[str]()
+        for kernel in self._kernels:
+            folders = [files.joined(self._root, folder) for folder in kernel.whole["include_dirs"]]
+            used.update(map(os.path.realpath, scanner.closure(kernel.paths, folders).files))
+        homes = {os.path.dirname(path) for kernel in self._kernels for path in kernel.paths}
+        new = []
+        for one in found:
+            if os.path.realpath(path := self._path_of(one)) in used:
+                continue
+            if only_beside_others and not any(files.is_within(path, home) for home in homes):
+                advice = "name it, or give the build's command"
+                self._say(f"left out {files.shown(path)}, which lies apart from the others; {advice}", is_change=False)
+            else:
+                own = draft.without_empty(settings.own_part(self._top, one.table))
+                new.append(Kernel(settings.in_effect(self._top, own)))
+        self._add(new)
+
+    def _pairs(self, found: Sequence[Kernel]) -> Iterator[tuple[_Listed, Kernel]]:
+        """Where a source is compiled in several ways, each goes to the kernel that is most like it."""
+        by_path = defaultdict(list)
+        for kernel in self._kernels:
+            for path in kernel.paths:
+                by_path[os.path.realpath(path)].append(kernel)
+        offers = []
+        for index, one in enumerate(found):
+            for kernel in by_path[path := os.path.realpath(self._path_of(one))]:
+                unlike = set(one.marks[1:]) ^ set((kernel.marks or merge.marks_of_kernel(kernel.whole))[1:])
+                offers.append((len(unlike), kernel.at, index, path, kernel))
+        paired, taken = set(), set()
+        for _, at, index, path, kernel in sorted(offers, key=lambda offer: offer[:3]):
+            if index not in paired and (at, path) not in taken:
+                paired.add(index)
+                taken.add((at, path))
+                yield kernel, found[index]
+
+    def _merged(self, table: Table, theirs: Table, keys: Sequence[str], base: Sequence[str], name: str) -> None:
+        for key in keys:
+            is_partial = self._is_partial and key in ("linked_into", *OF_THE_PROJECT)
+            merged = Merge(key, table.get(key, []), theirs[key], base, is_partial=is_partial)
+            table[key] = merged.value
+            for difference in merged.differences():
+                self._say(difference.text, name, is_change=difference.is_change)
+
+    def _merge_kernel(self, kernel: _Listed, built: Sequence[Kernel], keys: Sequence[str]) -> None:
+        first = built[0]
+        if any(one.marks[1:] != first.marks[1:] or one.table["host"] != first.table["host"] for one in built):
+            self._say("left as it is: the build compiles its sources in different ways", kernel.name, is_change=False)
+            return
+        if first.table["host"] != kernel.whole.get("host", False):
+            kernel.whole["host"] = first.table["host"]
+            self._say(f"{'the host compiler' if first.table['host'] else 'nvcc'} builds it now", kernel.name)
+        self._merged(kernel.whole, first.table, keys, kernel.marks, kernel.name)
+        if not kernel.whole["targets"]:
+            kernel.whole["targets"] = first.table["targets"]
+        unknown = [mark for mark in merge.marks(kernel.whole, set(OF_A_KERNEL) - set(keys)) if mark in kernel.marks]
+        kernel.marks = [*first.marks, *(mark for mark in unknown if mark not in first.marks)]
+
+    def _bound_new_targets(self, readable: Mapping[_Listed, Mapping[str, Any]]) -> None:
+        """A floor that is declared is the maintainer's promise, and stays. `check` says if it no longer holds."""
+        changed = [kernel for kernel in readable if kernel.whole["targets"] != kernel.written["targets"]]
+        had = {kernel: {entry.arch: entry for entry in kernel.entries} for kernel in changed}
+        fresh = {kernel: [arch for arch in kernel.whole["targets"] if arch not in had[kernel]] for kernel in changed}
+        asked = [kernel for kernel in changed if fresh[kernel]]
+        tables = [{**kernel.whole, **readable[kernel], "targets": fresh[kernel]} for kernel in asked]
+        computed = dict(zip(asked, self._drafter.floors.of(tables, self._top.get("flags_if", ())), strict=True))
+        for kernel in changed:
+            new = computed.get(kernel, Bounds({}, {}, []))
+            kept = [entry for arch, entry in had[kernel].items() if arch in kernel.whole["targets"]]
+            floors = {entry.arch: entry.min_cuda.text for entry in kept if entry.min_cuda} | new.floors
+            ceilings = {entry.arch: entry.max_cuda.text for entry in kept if entry.max_cuda} | new.ceilings
+            kernel.whole |= {"targets": list(floors), **Bounds(floors, ceilings, []).keys()}
+            for reason in new.reasons:
+                self._say(reason, kernel.name)
+            if not floors:
+                self._drop(kernel, "it builds for none of its targets")
+
+    def _pass_over(self, kernel: _Listed, twins: set[tuple[str, ...]]) -> None:
+        """For a kernel that the build did not compile. `twins` are the marks of those that it did."""
+        if not kernel.marks or tuple(kernel.marks) in twins:
+            self._say("kept, though the build does not compile it so", kernel.name, is_change=False)
+        elif self._is_partial:
+            self.unseen.append(kernel.name)
+        else:
+            self._drop(kernel, "the build no longer compiles it")
+
+    def follow_build(self, found: Sequence[Kernel], of_project: Table, *, is_partial: bool) -> None:
+        """Takes over the build's settings, and its sources. With `is_partial`, it may have more than were seen."""
+        self._is_partial = is_partial
+        # A compile_commands.json does not say what is linked, and that is no reason to forget it.
+        is_blind = bool(self._top.get("links")) and not of_project["links"]
+        keys = [key for key in OF_A_KERNEL if not (is_blind and key == "linked_into")]
+        built: dict[_Listed, list[Kernel]] = defaultdict(list)
+        for kernel, one in self._pairs(found):
+            built[kernel].append(one)
+        twins = {tuple(kernel.marks) for kernel in built}
+        for kernel in list(self._kernels):
+            if kernel in built:
+                self._merge_kernel(kernel, built[kernel], keys)
+            else:
+                self._pass_over(kernel, twins)
+        self._bound_new_targets({kernel: ones[0].readable for kernel, ones in built.items()})
+        base = self._top.get(merge.KEY, "").split()
+        paired = {id(one) for ones in built.values() for one in ones}
+        self._add([self._with_common_edits(one, base) for one in found if id(one) not in paired])
+        self._merged(self._top, of_project, OF_THE_PROJECT[: 1 if is_blind else None], base, "")
+        still_there = [mark for mark in merge.marks(self._top, OF_THE_PROJECT) if mark in base]
+        self._arrange(list(dict.fromkeys([*merge.marks(of_project, OF_THE_PROJECT), *still_there])))
+
+    def _with_common_edits(self, new: Kernel, base: Sequence[str]) -> Kernel:
+        """What was added to the top level by hand is meant for every kernel."""
+        if not base:
+            return new
+        table, given = dict(new.table), settings.in_effect(self._top, {"host": new.table["host"]})
+        built = {
+            mark for kernel in self._manifest.document.data["kernels"] for mark in kernel.get(merge.KEY, "").split()
+        }
+        for key in ("depends", "include_dirs", "flags"):
+            by_hand = merge.unrecorded(key, given[key], built.union(base))
+            table[key] = Merge(key, by_hand, table[key], ()).value
+        return new._replace(table=table)
+
+    def _arrange(self, of_project: Sequence[str]) -> None:
+        """Moves what is no longer common to the kernels that keep it, and what all have gained to the top."""
+        wholes = [*(kernel.whole for kernel in self._kernels), *(kernel.table for kernel in self.added)]
+        common = settings.in_common(wholes, settings.own_items(kernel.written for kernel in self._kernels))
+        if any(difference.is_change for difference in self.differences):
+            self._top |= common
+        marks = [*(kernel.marks for kernel in self._kernels), *(kernel.marks for kernel in self.added)]
+        self._top[merge.KEY], own = merge.divided(of_project, marks)
+        for whole, recorded in zip(wholes, own, strict=True):
+            whole[merge.KEY] = recorded
+
+    @staticmethod
+    def _is_same(key: str, old: Any, new: Any) -> bool:
+        if key in SHARED or key == "targets":
+            return [item.text for item in settings.items(key, old or ())] == [i.text for i in settings.items(key, new)]
+        if key == merge.KEY:
+            return sorted((old or "").split()) == sorted(new.split())
+        return bool((old or None) == (new or None))
+
+    @property
+    def text(self) -> str:
+        document = self._manifest.document
+        rewriter = Rewriter(document)
+        tables = [(kernel.at, kernel.written, settings.own_part(self._top, kernel.whole)) for kernel in self._kernels]
+        for at, old, new in [((), self._written_top, self._top), *tables]:
+            for key, value in new.items():
+                if not self._is_same(key, old.get(key), value):
+                    rewriter.set(at, key, value)
+        text = rewriter.text
+        if self.added:
+            rewriter = Rewriter(Document(document.path, document.encode(text)))
+            own = [(draft.without_empty(settings.own_part(self._top, one.table)), one.reasons) for one in self.added]
+            rewriter.add_kernels([(table, draft.spelled_kernel(table, reasons)) for table, reasons in own])
+            text = rewriter.text
+        if self._dropped:
+            rewriter = Rewriter(Document(document.path, document.encode(text)))
+            rewriter.remove_kernels([int(kernel.at[1]) for kernel in self._dropped])
+            text = rewriter.text
+        return text

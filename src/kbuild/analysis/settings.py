@@ -18,6 +18,7 @@ _OF_NVRTC = (
     MacroOption("__NVCC__", None),
     MacroOption("__GNUC__", None),
 )
+_OF_DEVICE_PASSES = ("__CUDACC__", "__CUDA_ARCH__", "__CUDA_ARCH_SPECIFIC__", "__CUDA_ARCH_FAMILY_SPECIFIC__")
 # What a host flag that was not measured may define.
 _BY_MACHINE_FLAG = r"__(?:AVX|SS+E|FMA|F16C|BMI|AMX|POPCNT|LZCNT|AES|ARM_)"
 _BY_OTHER_FLAG = r"__(?:SANITIZE|OPTIMIZE|FAST_MATH|FINITE_MATH|NO_MATH|SSP|PI[CE]|pi[ce]|CET|cpp_)|_OPEN"
@@ -28,6 +29,15 @@ class Deprecations(enum.Enum):
     PASS = enum.auto()
     MAY_FAIL = enum.auto()
     FAIL = enum.auto()
+
+
+class Compiler(enum.Enum):
+    """Which one reads the source."""
+
+    NVCC = enum.auto()
+    NVRTC = enum.auto()
+    HOST_THROUGH_NVCC = enum.auto()  # nvcc passes a .cpp file on, with its own version in macros
+    HOST = enum.auto()
 
 
 class Settings(NamedTuple):
@@ -78,29 +88,46 @@ def _deprecations(line: CommandLine) -> Deprecations:
     return Deprecations.MAY_FAIL if is_strict and not is_excused else Deprecations.PASS
 
 
+def _withheld(compiler: Compiler) -> tuple[MacroOption, ...]:
+    """Turns the macros of nvcc's device pass into those of this compiler."""
+    if compiler in (Compiler.NVCC, Compiler.NVRTC):
+        return _OF_NVRTC if compiler is Compiler.NVRTC else ()
+    names = headers.names_of_nvcc()
+    if compiler is Compiler.HOST_THROUGH_NVCC:
+        names = [name for name in names if name in _OF_DEVICE_PASSES or name.startswith("__CUDA_ARCH_FEAT_")]
+    return tuple(MacroOption(name, None) for name in names)
+
+
+def _dialect(line: CommandLine, compiler: Compiler) -> str:
+    of_host = line.of_host.last("--std") if compiler in (Compiler.HOST, Compiler.HOST_THROUGH_NVCC) else None
+    return of_host.replace("gnu", "c") if of_host and "++" in of_host else line.dialect
+
+
 @functools.lru_cache(maxsize=1024)
 def of_flags(
     words: tuple[str, ...],
     root: str,
     include_dirs: tuple[str, ...],
-    nvrtc: bool = False,
+    compiler: Compiler = Compiler.NVCC,
     dependencies: tuple[Dependency, ...] = (),
 ) -> Settings:
     line = commandline.parse(words)
     changes, unsure = _changes(line)
+    if (dialect := _dialect(line, compiler)) != line.dialect:
+        changes += filter(None, [headers.change_by(f"--std={dialect}")])
     folders = (*line.include_dirs, *include_dirs, *line.system_include_dirs)
     folders += tuple(folder for one in dependencies if not one.is_host for folder in one.include_dirs)
     return Settings(
         tuple(definition for change in changes for definition in change.defines),
         tuple(name for change in changes for name in change.undefines),
-        (*(_OF_NVRTC if nvrtc else ()), *line.macros),
+        (*_withheld(compiler), *line.macros),
         "|".join(sorted(set(unsure))),
         tuple(joined(root, folder.strip('"')) for folder in folders),
         tuple(line.forced_includes),
-        line.dialect,
+        dialect,
         _deprecations(line),
         line.keeps_visible_functions,
         not line.is_debug or line.last("--dopt") == "on",
-        nvrtc,
+        compiler is Compiler.NVRTC,
         dependencies,
     )

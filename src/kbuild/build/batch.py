@@ -43,7 +43,7 @@ class Batch:
         planned = {}
         self.builder.warn_of_dialects(self.entries)
         for index, entry in enumerate(self.entries):
-            if reason := out_of_range(entry, self.builder.release):
+            if reason := out_of_range(entry, self.builder.release) or entry.awaited:
                 is_named = (entry.manifest, entry.name) in self._by_name
                 self.settle(index, Status.FAILED if is_named else Status.SKIPPED, reason)
                 continue

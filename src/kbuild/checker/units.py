@@ -6,7 +6,7 @@ import functools
 from collections import defaultdict
 from typing import NamedTuple
 
-from kbuild.analysis.settings import Settings, of_flags
+from kbuild.analysis.settings import Compiler, Settings, of_flags
 from kbuild.cuda import commandline, releases, targets
 from kbuild.cuda.releases import NONE, ReleaseSet
 from kbuild.external.dependency import Dependency
@@ -24,7 +24,7 @@ class Unit(NamedTuple):
     target: str
     variants: Variants  # each distinct command line, with the releases that get it
     include_dirs: tuple[str, ...]
-    nvrtc: bool
+    compiler: Compiler
     dependencies: tuple[Dependency, ...]
     quotable: tuple[str, ...]  # the folders whose text its findings may hold
 
@@ -36,7 +36,9 @@ class Unit(NamedTuple):
     def settings(self) -> list[tuple[Settings, ReleaseSet]]:
         found: dict[Settings, ReleaseSet] = defaultdict(lambda: NONE)
         for words, where in self.variants:
-            found[of_flags(words, self.root, self.include_dirs, self.nvrtc, self.dependencies)] |= where
+            is_passed_on = self.compiler is Compiler.NVCC and commandline.parse(words).is_host_code(self.path)
+            compiler = Compiler.HOST_THROUGH_NVCC if is_passed_on else self.compiler
+            found[of_flags(words, self.root, self.include_dirs, compiler, self.dependencies)] |= where
         return list(found.items())
 
 
@@ -80,17 +82,17 @@ class Units:
     def of(self, entry: Entry) -> list[Unit]:
         if not targets.is_known(entry.arch):
             return []
-        virtual = commandline.parse(entry.gencodes[0][0]).virtual_target(entry.arch) if entry.gencodes else None
-        target = virtual if virtual and not targets.available(entry.arch) - targets.available(virtual) else entry.arch
+        target = entry.virtual_arch if targets.is_known(entry.virtual_arch) else entry.arch
+        available = targets.available(target)
         # A host library is trusted, so the verdict is the same whether or not it is installed.
         dependencies = tuple(one.wherever() if one.is_host else one for one in entry.dependencies)
         shared = Unit(
             "",
             entry.root,
             target,
-            self.command_lines(entry),
+            tuple((words, where & available) for words, where in self.command_lines(entry) if where & available),
             entry.include_dirs,
-            False,
+            Compiler.HOST if entry.by_host else Compiler.NVCC,
             dependencies,
             self.boundary(entry).folders,
         )
@@ -98,6 +100,6 @@ class Units:
         for source in entry.sources:
             unit = shared._replace(path=entry.locate(source.path))
             if source.nvrtc_options is not None:
-                unit = unit._replace(variants=((source.nvrtc_options, targets.available(target)),), nvrtc=True)
+                unit = unit._replace(variants=((source.nvrtc_options, available),), compiler=Compiler.NVRTC)
             found.append(unit)
         return found

@@ -17,6 +17,8 @@ TARGET_OPTIONS = ("--generate-code", "--gpu-architecture", "--gpu-code")
 LTO_OPTIONS = ("--dlink-time-opt", "--lto", "--gen-opt-lto")
 # Every nvcc takes these, with a value, and none lists them in --help.
 UNLISTED = ("-Xfatbin", "-Xcudafe", "-Xcicc")
+HOST_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
+_IMAGE = re.compile(r"(?:sm|compute|lto)_\w+")
 _DEFAULT_DIALECT = "c++17"
 _MOST_OPTIONS_FILES = 64
 _MOST_WORDS = 50_000
@@ -88,9 +90,13 @@ def _may_join(word: str) -> bool:
     return word[1] in "DUILl" or word[2:].isdigit()
 
 
-def _as_built(virtual: str, real: str) -> str:
-    """`arch=compute_100f,code=sm_100` is the family's target."""
-    return f"{real}f" if virtual.endswith("f") and real[-1].isdigit() else real
+def _as_real(name: str) -> str:
+    return re.sub("compute_|lto_", "sm_", name)
+
+
+def as_built(virtual: str, code: str) -> str:
+    """The target of an image. `arch=compute_100f,code=sm_100` is the family's."""
+    return _as_real(code) + ("f" if virtual.endswith("f") and code[-1].isdigit() else "")
 
 
 class CommandLine:
@@ -187,6 +193,10 @@ class CommandLine:
         """Is the source CUDA, whatever its suffix?"""
         return self.last("--x") == "cu"
 
+    def is_host_code(self, source: str) -> bool:
+        """Does nvcc hand this source to the host compiler as it is?"""
+        return source.lower().endswith(HOST_SUFFIXES) and not self.forces_cuda
+
     @property
     def is_relocatable(self) -> bool:
         return self.last("--relocatable-device-code") == "true" or self.has("--device-c")
@@ -205,24 +215,31 @@ class CommandLine:
         return self.has("--device-debug", "--generate-line-info")
 
     @functools.cached_property
+    def images(self) -> list[tuple[str, str]]:
+        """What it puts in the binary, each after the PTX that it is made from: ("compute_75", "sm_86")."""
+        pairs = []
+        for value in ((option.value or "").lower() for option in self if option.name == "--generate-code"):
+            if virtual := re.search(r"arch=\W*(\w+)", value):
+                pairs.append((virtual[1], value.replace(virtual[0], "", 1)))
+        if arch := (self.last("--gpu-architecture") or "").lower():
+            virtual_name = re.sub("sm_|lto_", "compute_", arch)
+            codes = " ".join(self.items("--gpu-code")).lower()
+            pairs.append((virtual_name, codes or f"{arch} {virtual_name}"))
+        return list(dict.fromkeys((one, code) for one, codes in pairs for code in _IMAGE.findall(codes)))
+
+    @functools.cached_property
     def built_targets(self) -> list[tuple[str, str]]:
         """The (virtual, real) pairs that it builds cubins for, both spelled sm_N."""
-        values = ((option.value or "").lower() for option in self if option.name == "--generate-code")
-        pairs = [match.groups() for value in values if (match := re.search(r"arch=(\w+).*code=(.*)", value))]
-        if arch := self.last("--gpu-architecture"):
-            pairs.append((arch.lower(), (self.last("--gpu-code") or arch).lower()))
-        built = ((virtual, name) for virtual, code in pairs for name in re.findall(r"(?:sm|lto)_(\w+)", code))
-        return [(re.sub("compute_|lto_", "sm_", virtual), f"sm_{name}") for virtual, name in built]
+        return [(_as_real(virtual), _as_real(code)) for virtual, code in self.images if not code.startswith("compute_")]
 
     @property
     def targets(self) -> list[str]:
         """A target for which only PTX is embedded counts too: the source has to build for it."""
-        spelled = " ".join(option.value or "" for option in self if option.name in TARGET_OPTIONS)
-        virtual = [f"sm_{number}" for number in re.findall(r"compute_(\d+[af]?)", spelled)]
         assembled = {name for name, _ in self.built_targets}
-        real = [_as_built(*pair) for pair in self.built_targets]
+        real = [as_built(*pair) for pair in self.built_targets]
         if (arch := self.last("--gpu-architecture")) in ("all", "all-major"):
             real += targets.expand(arch or "")
+        virtual = (_as_real(name) for name, _ in self.images)
         return list(dict.fromkeys([*real, *(name for name in virtual if name not in assembled)]))
 
     def virtual_target(self, arch: str) -> str | None:
@@ -231,7 +248,7 @@ class CommandLine:
         for virtual, real in self.built_targets:
             written = targets.parse(virtual)
             if (
-                arch in (real, _as_built(virtual, real))
+                arch in (real, as_built(virtual, real))
                 and written
                 and wanted
                 and targets.assembles_for(written, wanted)

@@ -59,6 +59,12 @@ def of_nvcc(target: str) -> Iterator[tuple[str, ReleaseSet]]:
 
 
 @functools.cache
+def names_of_nvcc() -> list[str]:
+    """Every macro that nvcc defines on some release and target."""
+    return sorted({re.split(r"[ (]", definition)[0] for definition in table("macros")["nvcc"]})
+
+
+@functools.cache
 def of_host() -> dict[str, str]:
     """What the host compiler predefines, and what its headers define in every unit. A value of "" is not known."""
     return {name: value for name, _, value in (item.partition("=") for item in table("macros")["host"].split())}

@@ -113,6 +113,7 @@ class Fingerprinter:
         contents = sorted((self._name(path, entry.root), self._digest(path)) for path in {*closure.files, *named})
         sources = [(source.path, source.nvrtc_options) for source in entry.sources]
         command = [entry.arch, [words for words, _ in entry.gencodes], sources, entry.flags, entry.include_dirs]
+        command += ["host"] if entry.by_host else []
         declared = sorted({name for name, _ in entry.depends})
         digest = files.digest(json.dumps([command, sorted(also), contents, declared]).encode())[:_LENGTH]
         listed = (path for folder in folders for path in self._shadowing_in(folder)[1])

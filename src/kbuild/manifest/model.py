@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kbuild.cuda import releases
+from kbuild.cuda import commandline, releases
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.external.dependency import Dependency
 from kbuild.manifest.document import Document, Number
@@ -93,6 +93,10 @@ class Entry(NamedTuple):
     ignore: tuple[str, ...] = ()
     depends: tuple[tuple[str, Pointer], ...] = ()  # each name, and where it is declared
     dependencies: tuple[Dependency, ...] = ()  # those of them that are known, and the implicit one, as found here
+    by_host: bool = False  # the project's build gives its sources to the host compiler, and not to nvcc
+    command: tuple[str, ...] = ()  # the target flags of the command that builds it, with the other targets'
+    linked_into: tuple[str, ...] = ()
+    generated: tuple[str, ...] = ()  # the files and folders that the build makes, relative to the manifest
 
     @property
     def root(self) -> str:
@@ -102,6 +106,11 @@ class Entry(NamedTuple):
     def program(self) -> str:
         """The name less the target."""
         return self.name.removesuffix(f"_{self.arch}")
+
+    @property
+    def virtual_arch(self) -> str:
+        """The target whose PTX it is assembled from, and which sets `__CUDA_ARCH__`."""
+        return (self.gencodes and commandline.parse(self.gencodes[0][0]).virtual_target(self.arch)) or self.arch
 
     @property
     def floor(self) -> Release | None:
@@ -125,6 +134,19 @@ class Entry(NamedTuple):
     def locate(self, path: str) -> str:
         return files.joined(self.root, path)
 
+    def is_yet_to_be_generated(self, path: str) -> bool:
+        """Is this one of the build's own files or folders, which a fresh clone lacks?"""
+        located = self.locate(path)
+        return any(files.is_within(located, self.locate(one)) for one in self.generated) and not os.path.exists(located)
+
+    @property
+    def awaited(self) -> str:
+        """Why it cannot be compiled before the project's build has run; empty if it can."""
+        absent = (source.path for source in self.sources if self.is_yet_to_be_generated(source.path))
+        return (
+            next((f"{path} is generated; configure the build first" for path in absent), "") if self.generated else ""
+        )
+
 
 class Format(enum.Enum):
     NATIVE = enum.auto()
@@ -139,6 +161,7 @@ class Manifest(NamedTuple):
     toolkit_min: Bound | None = None
     format: Format = Format.NATIVE
     searched: tuple[str, ...] = ()  # the folders that its globs were matched in
+    links: Mapping[str, Sequence[str]] = {}  # for each program or shared library, the libraries that it takes
 
     @property
     def path(self) -> str:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from kbuild.cuda import targets
+from kbuild.cuda import commandline, gencode, targets
 from kbuild.errors import did_you_mean
 from kbuild.manifest.document import Document
 from kbuild.manifest.globs import Globber
@@ -36,10 +36,27 @@ def _bounds(document: Document, kernel: Mapping[str, Any], at: Pointer, key: str
     return {targets.normalise(arch): Bound.of(release, (*at, key, arch)) for arch, release in value.items()}
 
 
+def _with_command(entry: Entry, document: Document, arches: list[str]) -> Entry:
+    """A kernel's own `gencode` replaces the common one. A target that no command builds is built alone."""
+    kernel = document.data["kernels"][entry.at[1]]
+    at: Pointer = (*entry.at, "gencode") if "gencode" in kernel else ("gencode",)
+    for index, listed in enumerate(kernel.get("gencode", document.data.get("gencode", ()))):
+        line = commandline.parse(tuple(listed))
+        if line.without(*commandline.TARGET_OPTIONS).words or not line.targets:
+            example = '["-gencode=arch=compute_80,code=sm_86", "-arch=sm_90a"]'
+            raise document.error((*at, index), f"a command in gencode lists target flags alone, such as {example}")
+        if entry.arch in line.targets and not entry.by_host:
+            share = gencode.share_of(line.words, entry.arch)
+            command = gencode.restricted(gencode.of_command(line, embeds=True), arches)
+            return entry._replace(gencodes=((share, (*at, index)),) if share else (), command=command)
+    return entry
+
+
 def read(document: Document) -> Manifest:
     validate(document, "kbuild-1")
     data = document.data
     flags = Flags().plus(data.get("flags", ()), data.get("flags_if", ()))
+    host_flags = Flags().plus(data.get("host_flags", ()))
     entries, globber = [], Globber(os.path.dirname(document.path))
     for index, kernel in enumerate(data["kernels"]):
         at: Pointer = ("kernels", index)
@@ -54,18 +71,24 @@ def read(document: Document) -> Manifest:
             name="",
             arch="",
             sources=tuple(sources.values()),
-            flags=flags.plus(kernel.get("flags", ()), kernel.get("flags_if", ())),
+            flags=(host_flags if kernel.get("host") else flags).plus(
+                kernel.get("flags", ()), kernel.get("flags_if", ())
+            ),
             include_dirs=tuple(map(as_path, include_dirs)),
             min_cuda=None,
             at=at,
             link_flags=tuple(data.get("link_flags", ("-lcudart",))),
             depends=(*_depends(data, ()), *_depends(kernel, at)),
             ignore=tuple(kernel.get("ignore", ())),
+            by_host=kernel.get("host", False),
+            linked_into=tuple(kernel.get("linked_into", ())),
+            generated=tuple(map(as_path, data.get("generated", ()))),
         )
-        for arch in _arches(kernel):
+        arches = _arches(kernel)
+        for arch in arches:
             if arch not in floors:
                 raise document.error((*at, "min_cuda"), f"min_cuda has no value for {arch}; add one")
             name = f"{kernel['name']}_{arch}"
-            entry = shared._replace(name=name, arch=arch, library=f"aot/{name}.so")
+            entry = _with_command(shared._replace(name=name, arch=arch, library=f"aot/{name}.so"), document, arches)
             entries.append(entry._replace(min_cuda=floors[arch], max_cuda=ceilings.get(arch)))
-    return Manifest(document, tuple(entries), searched=tuple(globber.searched))
+    return Manifest(document, tuple(entries), searched=tuple(globber.searched), links=data.get("links", {}))

@@ -22,9 +22,20 @@ def value(data: Any) -> str:
     return json.dumps(data, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
+def _within(data: Any, used: int, indent: str) -> str:
+    if used + len(value(data)) < _WIDEST or not isinstance(data, list | tuple):
+        return value(data)
+    inner = f"{indent}  "
+    return "".join(["[\n", *(f"{inner}{_within(item, len(inner) + 1, inner)},\n" for item in data), f"{indent}]"])
+
+
 def assignment(name: str, data: Any) -> str:
-    """A list that is too long for a line gets one for each item, so that a change to it can be reviewed."""
-    line = f"{key(name)} = {value(data)}\n"
-    if len(line) <= _WIDEST or not isinstance(data, list | tuple):
-        return line
-    return "".join([f"{key(name)} = [\n", *(f"  {value(item)},\n" for item in data), "]\n"])
+    """A list or a table that is too long for a line gets one for each item, so that a change to it can be reviewed."""
+    start = f"{key(name)} = "
+    if (
+        isinstance(data, Mapping)
+        and len(start + value(data)) >= _WIDEST
+        and isinstance(next(iter(data.values())), list)
+    ):
+        return "".join(f"{key(name)}.{assignment(inner, item)}" for inner, item in data.items())
+    return f"{start}{_within(data, len(start), '')}\n"

@@ -134,6 +134,12 @@ RULES = {
         "Paths are relative to the manifest. A manifest with none of its sources, as in a wheel, gets one "
         "finding in all.",
     ),
+    "not-generated": Rule(
+        Severity.NOTE,
+        "Some sources are made by the project's build, and are not there yet.",
+        "The manifest lists them, or their folder, under `generated`. Their entries are uncertain until the build has "
+        "been configured. Make the rule an error in a CI job that does configure it.",
+    ),
     "unreadable-source": Rule(
         Severity.ERROR,
         "A source or a header cannot be analysed.",

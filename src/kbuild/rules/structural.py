@@ -92,7 +92,7 @@ def _for_the_loader(manifest: Manifest, entries: Sequence[Entry]) -> Iterator[Di
 def _of_sources(manifest: Manifest, entry: Entry, reader: Reader) -> Iterator[Diagnostic]:
     for source in entry.sources:
         seen = reader.look(entry.locate(source.path))
-        if seen.is_absent:
+        if seen.is_absent and not entry.is_yet_to_be_generated(source.path):
             fix = "restore it, or correct the path, which is relative to the manifest"
             yield _finding(
                 manifest,
@@ -109,6 +109,13 @@ def _of_sources(manifest: Manifest, entry: Entry, reader: Reader) -> Iterator[Di
                 message = f"{source.path} does not match its digest only because it has CRLF line endings"
                 fix = "add `* -text` to a .gitattributes beside the manifest, and check the package out again"
             yield _finding(manifest, "digest-mismatch", entry, source.sha256_at, message, fix)
+
+
+def _of_generated_sources(manifest: Manifest, entries: Sequence[Entry]) -> Iterator[Diagnostic]:
+    if waiting := [entry for entry in entries if entry.awaited]:
+        count = "1 entry was" if len(waiting) == 1 else f"{len(waiting):,} entries were"
+        message = f"{count} not checked, because the build has yet to generate their sources"
+        yield _finding(manifest, "not-generated", None, ("generated",), message, "configure the build, and check again")
 
 
 def _of_toolkit_min(manifest: Manifest, stated: Bound) -> Iterator[Diagnostic]:
@@ -139,7 +146,13 @@ def findings(manifest: Manifest, entries: Sequence[Entry], reader: Reader) -> It
         yield from _for_the_loader(manifest, entries)
     if manifest.toolkit_min:
         yield from _of_toolkit_min(manifest, manifest.toolkit_min)
-    paths = dict.fromkeys(entry.locate(source.path) for entry in manifest.entries for source in entry.sources)
+    yield from _of_generated_sources(manifest, entries)
+    paths = {
+        entry.locate(source.path)
+        for entry in manifest.entries
+        for source in entry.sources
+        if not (entry.generated and entry.is_yet_to_be_generated(source.path))
+    }
     sourceless = len(paths) > 1 and all(reader.look(path).is_absent for path in paths)
     if sourceless:
         first = manifest.entries[0].sources[0]

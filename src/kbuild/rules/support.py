@@ -31,6 +31,12 @@ def of_target(arch: str) -> Requirement:
     )
 
 
+def of_targets(entry: Entry) -> list[Requirement]:
+    """Of its own, and of the one whose PTX it is assembled from."""
+    has_another = entry.virtual_arch != entry.arch and targets.is_known(entry.virtual_arch)
+    return [of_target(entry.arch), *([of_target(entry.virtual_arch)] if has_another else [])]
+
+
 def _of_option(option: Option, tool: str, live_on: ReleaseSet, arch: str) -> Requirement:
     subject = f"the flag {option}" if tool == "nvcc" else f"the {tool} flag {option}"
     if option.name == "--options-file":
@@ -65,3 +71,13 @@ def with_inferences_in_doubt(entry: Entry, requirements: Sequence[Requirement]) 
             requirement = requirement._replace(fails_on=requirement.fails_on - weak)
         result.append(requirement)
     return result
+
+
+def with_generated_headers_in_doubt(entry: Entry, requirements: list[Requirement]) -> list[Requirement]:
+    """A header that the build has yet to generate may define any macro, and so change what the rest means."""
+    line = commandline.parse(entry.flags.on(releases.known()[-1]))
+    searched = (*entry.include_dirs, *line.searched_dirs, *line.forced_includes)
+    absent = next(filter(entry.is_yet_to_be_generated, searched), None)
+    if absent is None or not any(one.kind is Cause.MISSING_HEADER for one in requirements):
+        return requirements
+    return [one._replace(doubt=f"the build has yet to generate {absent}") for one in requirements]

@@ -6,19 +6,32 @@ lie outside. Sources have to be read wherever they are, and the analysis withhol
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 
 from kbuild.system import files
 
 _OUTSIDE = "it is outside the project, or a link to such a file; KBUILD_TRUSTED_DIRS names other folders to trust"
 _DEEPEST = 64  # folders, each of which takes a level of recursion
+_own_folders: ContextVar[tuple[str, ...]] = ContextVar("own_folders", default=())
 
 
 def trusted_dirs() -> tuple[str, ...]:
     """Only the environment can widen the boundary, since a pull request can change any file."""
-    return tuple(filter(os.path.isabs, os.environ.get("KBUILD_TRUSTED_DIRS", "").split(os.pathsep)))
+    return (*filter(os.path.isabs, os.environ.get("KBUILD_TRUSTED_DIRS", "").split(os.pathsep)), *_own_folders.get())
+
+
+@contextlib.contextmanager
+def trusting(folder: str | None) -> Iterator[None]:
+    """Counts a folder that kbuild itself made as the project's."""
+    token = _own_folders.set((folder,) if folder else ())
+    try:
+        yield
+    finally:
+        _own_folders.reset(token)
 
 
 def project_of(path: str) -> str:

@@ -158,7 +158,7 @@ class Commands:
             "-MF",
             os.path.join(scratch, "deps"),
             "-x",
-            "c++",
+            "c" if job.source.endswith(".c") else "c++",
         ]
         outcome = self._finish(command, job, scratch)
         if outcome.read is None:

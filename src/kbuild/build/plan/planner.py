@@ -12,7 +12,7 @@ from kbuild.build.keys.description import closure_of
 from kbuild.build.plan import translate
 from kbuild.build.plan.host_code import HostCode
 from kbuild.cuda import commandline, targets
-from kbuild.cuda.commandline import LTO_OPTIONS, TARGET_OPTIONS, CommandLine
+from kbuild.cuda.commandline import HOST_SUFFIXES, LTO_OPTIONS, TARGET_OPTIONS, CommandLine
 from kbuild.cuda.releases import Release
 from kbuild.external.dependency import Dependency, owner_of
 from kbuild.manifest.model import Entry, Source
@@ -20,7 +20,6 @@ from kbuild.sources.includes import Closure, Scanner
 from kbuild.toolchain.engines import Engine
 from kbuild.toolchain.libraries import library_of
 
-_HOST_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
 # nvcc hands its arguments to a shell, in double quotes or none.
 _SHELL_SYNTAX = re.compile(r"[`\n]|\$[({\w]")
 _UNSAFE_IN_A_NAME = re.compile(r'["`$\\\n]')
@@ -99,7 +98,7 @@ class Planner:
     def _bare_job(self, engine: Engine, emit: Emit, entry: Entry, source: Source, words: Sequence[str]) -> Job:
         """Without its dependencies."""
         if self._scanner.reader.digest(entry.locate(source.path)) is None:
-            raise Refusal(f"{source.path} does not exist, or cannot be read")
+            raise Refusal(entry.awaited or f"{source.path} does not exist, or cannot be read")
         folders = () if engine is Engine.PTXAS else (f"-I{folder}" for folder in entry.include_dirs)
         return Job(engine, emit, entry.root, source.path, (*words, *folders), instances=source.instances)
 
@@ -121,12 +120,15 @@ class Planner:
             words[:1] = entry.gencodes[0][0] if entry.gencodes else [gencode]
             if not any("-fPIC" in word for word in words):
                 words.append("-Xcompiler=-fPIC")
-        is_known = source.path.endswith((".cu", ".ptx", *_HOST_SUFFIXES)) or line.has("--x")
+        is_known = source.path.endswith((".cu", ".ptx", *HOST_SUFFIXES)) or line.has("--x")
         language = [] if is_known else ["-x", "cu"]
         return self._job(Engine.NVCC, emit, entry, source, [*words, *language])
 
     def job(self, emit: Emit, entry: Entry, source: Source, extra: tuple[str, ...] = ()) -> Job:
         """`extra` are nvcc flags. Only nvcc can emit an object."""
+        if entry.by_host:
+            words = translate.for_host_alone(self._line(entry), is_c=source.path.endswith(".c"))
+            return self._job(Engine.HOST, emit, entry, source, words)
         options = source.nvrtc_options
         engine = self._engine if options is None or self._explicit else Engine.NVRTC
         if options is None:
@@ -138,7 +140,8 @@ class Planner:
             return self._job(Engine.PTXAS, emit, entry, source, words)
         if engine is Engine.NVCC:
             return self._nvcc(emit, entry, source, line)
-        _virtual_target(entry)
+        if _virtual_target(entry) != entry.arch and options is None:
+            raise Refusal(f"NVRTC cannot build {entry.arch} from the PTX of {entry.virtual_arch}; use --engine nvcc")
         if options is None:
             words = translate.for_nvrtc(line)
         else:
@@ -155,7 +158,7 @@ class Planner:
     def is_host_only(self, entry: Entry, source: Source) -> bool:
         """Sure that compiling it yields no device code."""
         line = self._line(entry)
-        if source.path.lower().endswith(_HOST_SUFFIXES) and source.nvrtc_options is None and not line.forces_cuda:
+        if entry.by_host or (line.is_host_code(source.path) and source.nvrtc_options is None):
             return True
         if self._has_kernels(entry, source) or any("__global__" in word for word in line.words):
             return False
@@ -174,7 +177,7 @@ class Planner:
         if source.nvrtc_options is not None:
             return Step(self.job(Emit.CUBIN, entry, source), embedded=True)
         by_nvcc = self.job(Emit.OBJECT, entry, source)
-        if source.path.endswith(".c") or not self.is_host_only(entry, source):
+        if entry.by_host or source.path.endswith(".c") or not self.is_host_only(entry, source):
             return Step(by_nvcc)
         prelude = self._host_code.prelude(self._closure(by_nvcc), entry.dependencies)
         words = translate.for_host(variables.as_nvcc_sees(self._line(entry).words, self._environment))

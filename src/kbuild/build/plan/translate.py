@@ -43,6 +43,7 @@ _SAME_IN_PTXAS = {
     "--generate-line-info": "--generate-line-info",
     "--device-c": "--compile-only",
 }
+_HOST_DEFAULTS = ("-fPIC", "-std=c++17")
 _DEVICE_ONLY = (_SAME_IN_NVRTC - {"--std"}) | {"--ptxas-options", "-Xcudafe", *commandline.TARGET_OPTIONS}
 
 
@@ -92,7 +93,7 @@ def for_ptxas(line: CommandLine) -> list[str]:
 
 def for_host(line: CommandLine) -> list[str] | None:
     """None if only nvcc understands them."""
-    words = ["-fPIC", "-std=c++17"]
+    words = list(_HOST_DEFAULTS)
     for option in line:
         if option.name in _PREPROCESSOR:
             words += _preprocessor(option)
@@ -107,3 +108,17 @@ def for_host(line: CommandLine) -> list[str] | None:
         elif option.name == "--compiler-bindir" or option.name not in _NO_EFFECT_ON_A_CUBIN | _DEVICE_ONLY:
             return None
     return words
+
+
+def for_host_alone(line: CommandLine, *, is_c: bool) -> list[str]:
+    """For a source that the project's own build gives to the host compiler."""
+    words = ["-fPIC"]
+    for option in line:
+        if option.name in ("--system-include", "--pre-include"):
+            short = "-isystem" if option.name == "--system-include" else "-include"
+            words += (word for item in option.items for word in (short, item))
+        elif (own := for_host(CommandLine([option]))) is None:
+            raise Refusal(f"the host compiler has no equal of {option}; pass its own flags with -Xcompiler")
+        else:
+            words += own[len(_HOST_DEFAULTS) :]
+    return [word for word in words if not (is_c and word.startswith("-std=") and "++" in word)]

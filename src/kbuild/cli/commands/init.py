@@ -6,24 +6,27 @@ from collections.abc import Iterator, Sequence
 import click
 
 from kbuild import config
-from kbuild.adopt import compile_commands, draft, loose, recording, update
+from kbuild.adopt import draft, loose, merge, update
 from kbuild.adopt.compilation import Compilation
-from kbuild.adopt.draft import Drafted, Drafter
+from kbuild.adopt.draft import Drafter, Kernel
+from kbuild.adopt.floors import Floors
+from kbuild.adopt.gather import Gatherer, Request
+from kbuild.adopt.settings import Table
+from kbuild.adopt.update import Update
 from kbuild.cli import options, output
-from kbuild.config import Config
 from kbuild.cuda.releases import Release
-from kbuild.errors import ManifestError, SelectionError
+from kbuild.errors import KbuildError, ManifestError, SelectionError
 from kbuild.external.known import Resolver
 from kbuild.manifest import load
 from kbuild.manifest.document import Document
-from kbuild.manifest.selection import excluded
+from kbuild.manifest.model import Manifest
 from kbuild.report.style import plural, safe
 from kbuild.system import files
 from kbuild.system.locks import folder_locked
 from kbuild.system.privacy import project_of
 
-_USUAL_PLACES = ("compile_commands.json", "build/compile_commands.json")
 _REASONS_SHOWN = 12
+_NAMES_SHOWN = 3
 
 
 class _WithABuild(click.Command):
@@ -36,21 +39,70 @@ class _WithABuild(click.Command):
         return super().parse_args(ctx, args)
 
 
-def _found(sources: Sequence[str], project: str, settings: Config) -> list[Compilation]:
-    lists = [name for name in sources if name.lower().endswith(".json")]
-    found = [one for name in lists for one in compile_commands.read(os.path.abspath(name), project)]
-    found += map(Compilation, loose.sources_in([name for name in sources if name not in lists]))
-    return [one for one in found if not excluded(one.source, settings.exclude)]
+def _some(names: Sequence[str]) -> str:
+    names = list(dict.fromkeys(names))
+    more = f" and {plural(len(names) - _NAMES_SHOWN, 'other')}" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
-def _reasons(kernels: Sequence[Drafted], lowest: Release | None) -> Iterator[str]:
-    lines = [f"  {kernel.table['name']} on {reason}" for kernel in kernels for reason in kernel.reasons]
+def _reasons(kernels: Sequence[Kernel], lowest: Release | None) -> Iterator[str]:
+    names: dict[str, list[str]] = {}
+    for kernel in kernels:
+        for reason in kernel.reasons:
+            names.setdefault(reason, []).append(kernel.table["name"])
+    # A ceiling must not be among those that are cut.
+    lines = [f"  {_some(names[reason])} on {reason}" for reason in sorted(names, key=lambda r: "max_cuda" not in r)]
     yield from map(safe, lines[:_REASONS_SHOWN])
     if len(lines) > _REASONS_SHOWN:
         yield f"  and {len(lines) - _REASONS_SHOWN:,} more, which are comments in a TOML manifest"
     if kernels:
         which = "Every other floor" if lines else "Each floor"
         yield f"{which} is the first release that has the target" + (f", or {lowest}." if lowest else ".")
+
+
+def _differences(planned: Update, *, are_changes: bool) -> list[str]:
+    listed = (pair for pair in planned.differences.items() if pair[0].is_change == are_changes)
+    return [safe(f"  {_some(names)}: {one.text}" if names else f"  {one.text}") for one, names in listed]
+
+
+def _write_new(path: str, kernels: Sequence[Kernel], of_project: Table, lowest: Release | None) -> None:
+    if not kernels:
+        raise SelectionError(f"nothing builds, so {files.shown(path)} was not written")
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    text = draft.spelled(of_project, kernels, as_toml=path.lower().endswith(".toml"))
+    files.rewrite(path, text.encode(errors="surrogateescape"))
+    output.show([f"Wrote {plural(len(kernels), 'kernel')} to {files.shown(path)}.", *_reasons(kernels, lowest)])
+    if made := of_project.get("generated"):
+        output.show(safe(f"A fresh clone lacks {_some(made)}: `check` reads what is generated there once it exists."))
+    output.show("Next: kbuild check")
+
+
+def _write_update(manifest: Manifest, text: str, resolve: Resolver) -> None:
+    content = manifest.document.encode(text)
+    load.parse(Document(manifest.path, content), resolve)
+    with folder_locked(os.path.dirname(os.path.realpath(manifest.path))):
+        if files.read_file(manifest.path) != manifest.document.content:
+            raise ManifestError(f"{files.shown(manifest.path)} changed while kbuild ran; run it again")
+        if content != manifest.document.content:
+            files.rewrite(manifest.path, content)
+
+
+def _report(planned: Update, name: str, *, only_check: bool) -> bool:
+    """Shows what differs, and returns whether that is a change."""
+    changes, standing = _differences(planned, are_changes=True), _differences(planned, are_changes=False)
+    if changes:
+        title = f"{name} is out of date; `kbuild init --update` would do this:" if only_check else f"Updated {name}:"
+        output.show([title, *changes])
+    if standing:
+        output.show(["These differences stay:", *standing])
+    if planned.unseen:
+        problem = f"this run of the build did not compile {_some(planned.unseen)}"
+        if only_check and not changes:
+            raise KbuildError(f"{problem}, so {name} could not be checked; it needs a clean build that succeeds")
+        output.warn(f"{problem}; a clean build that succeeds would show whether they are still built")
+    elif not changes:
+        output.show(f"{name} is up to date.")
+    return bool(changes)
 
 
 @click.command("init", cls=_WithABuild)
@@ -68,9 +120,10 @@ def _reasons(kernels: Sequence[Drafted], lowest: Release | None) -> Iterator[str
     help="The manifest to write: TOML, or JSON if it ends in .json.",
 )
 @click.option("--force", is_flag=True, help="Replace the manifest if it exists.")
-@click.option(
-    "--update", "is_update", is_flag=True, help="Add new sources to the manifest, and drop those that are gone."
-)
+@click.option("--update", "is_update", is_flag=True, help="Take over what has changed. Comments and hand edits stay.")
+@click.option("--check", "only_check", is_flag=True, help="Write nothing, and exit 1 if --update has changes to make.")
+@click.option("--real", is_flag=True, help="Run COMMAND in place, with the real compilers, and only listen.")
+@click.option("--unconfined", is_flag=True, help="Run COMMAND with stand-ins even where nothing can confine it.")
 @click.pass_context
 def command(
     context: click.Context,
@@ -85,77 +138,57 @@ def command(
     destination: str,
     force: bool,
     is_update: bool,
+    only_check: bool,
+    real: bool,
+    unconfined: bool,
 ) -> None:
     """Write a manifest, with computed floors, from a build, from a compile_commands.json, or from sources.
 
-    A COMMAND is run in a copy of the project, with stand-ins for the compilers. It needs no GPU.
+    A COMMAND is run with stand-ins for the compilers, and the kernel keeps it from changing any file.
+    It needs no GPU.
 
     \b
     Examples:
       kbuild init --arch 8.9 --arch 9.0a -- pip install --no-build-isolation .
       kbuild init build/compile_commands.json
       kbuild init csrc --arch sm_90a --arch sm_100a -I include
-      kbuild init --update
+      kbuild init --update -- make
     """
-    path, settings, build = os.path.abspath(destination), config.load(), context.meta.get("build")
+    path, settings, build = os.path.abspath(destination), config.load(), context.meta.get("build", ())
     if not path.lower().endswith((".toml", ".json")):
         raise click.BadParameter("a manifest's name ends in .toml or .json", param_hint="--output")
-    if os.path.lexists(path) and not (force or is_update):
-        raise ManifestError(f"{destination} exists; pass --update to add to it, or --force to replace it")
+    if (real or unconfined) and not build:
+        raise click.UsageError(f"{'--real' if real else '--unconfined'} needs a build to run: add -- COMMAND")
+    if os.path.lexists(path) and not (force or is_update or only_check):
+        raise ManifestError(f"{destination} exists; pass --update to bring it up to date, or --force to replace it")
     resolve, project = Resolver(settings.dependencies), project_of(os.path.join(os.getcwd(), "file"))
     loose.dependencies_of(depends, resolve)
-    existing = load.load(path, resolve) if is_update else None
-    wanted = tuple(loose.known_targets(arches))
-    if build:
-        found = [*recording.record(build, project, wanted, output.warn), *_found(sources, project, settings)]
-        found = [one._replace(targets=one.targets or wanted) for one in found]
-    else:
-        sources = sources or tuple(filter(os.path.isfile, _USUAL_PLACES))[:1] or (".",)
-        found = [one._replace(targets=wanted or one.targets) for one in _found(sources, project, settings)]
-    if not found and not existing:
-        raise SelectionError(f"no CUDA source or nvcc command is in {', '.join(sources)}")
-    usual = (
-        update.usual_targets(existing)
-        if existing
-        else tuple(loose.known_targets(os.environ.get("TORCH_CUDA_ARCH_LIST", "").split()))
-    )
-    if lacking := next((one for one in found if not (one.targets or usual)), None):
-        raise SelectionError(
-            f"nothing says which targets {files.shown(lacking.source)} is for; pass --arch, as in --arch sm_90a"
-        )
+    existing = update.load(path, resolve) if is_update or only_check else None
     words, folders = options.command_line(defines, undefines, flags), tuple(map(os.path.abspath, include_dirs))
-    found = [
-        one._replace(
-            targets=one.targets or usual,
-            flags=one.flags + words,
-            include_dirs=one.include_dirs + folders,
-            depends=tuple(dict.fromkeys(one.depends + depends)),
-        )
-        for one in found
-    ]
-    drafter = Drafter(path, resolve, min_cuda, output.warn)
+    added = Compilation("", flags=words, include_dirs=folders, depends=depends)
+    request = Request(build, sources, tuple(loose.known_targets(arches)), added, real, unconfined)
     if existing:
-        planned = update.plan(existing, found, drafter, infer_depends=not build)
-        content = existing.document.encode(planned.text)
-        load.parse(Document(path, content), resolve)
-        with folder_locked(os.path.dirname(os.path.realpath(path))):
-            if files.read_file(path) != existing.document.content:
-                raise ManifestError(f"{destination} changed while kbuild ran; run it again")
-            files.rewrite(path, content)
-        added, dropped = plural(len(planned.added), "kernel"), plural(len(planned.removed), "source")
-        output.show([f"Added {added} to {destination}, and dropped {dropped}.", *_reasons(planned.added, min_cuda)])
-        return
-    tables = drafter.tables(found, infer_depends=not build)
-    shared = draft.in_common(tables) if tables else {}
-    kernels = drafter.floors(shared, [draft.without(table, shared) for table in tables])
-    if not kernels:
-        raise SelectionError(f"nothing builds, so {files.shown(path)} was not written")
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    files.rewrite(path, draft.spelled(shared, kernels, path.lower().endswith(".toml")).encode(errors="surrogateescape"))
-    output.show(
-        [
-            f"Wrote {plural(len(kernels), 'kernel')} to {destination}.",
-            *_reasons(kernels, min_cuda),
-            "Next: kbuild check",
-        ]
-    )
+        usual, lowest = update.usual_targets(existing), min_cuda or update.oldest_supported(existing)
+    else:
+        usual, lowest = tuple(loose.known_targets(os.environ.get("TORCH_CUDA_ARCH_LIST", "").split())), min_cuda
+    with Gatherer(request, project, settings.exclude, output.warn).gathered(usual) as found:
+        drafter = Drafter(path, resolve, found.generated, Floors(path, resolve, lowest, output.warn), output.warn)
+        kernels = drafter.kernels(found.build.compilations, is_built=found.is_built, infer_depends=not build)
+        of_project = drafter.of_project(found.build) if found.is_built else {}
+        if existing is None:
+            if not found.build.compilations:
+                raise SelectionError(f"no CUDA source or nvcc command is in {', '.join(sources) or '.'}")
+            _write_new(path, drafter.with_bounds(kernels), of_project, lowest)
+            return
+        planned = Update(existing, drafter)
+        planned.follow_sources(kernels)
+        if found.is_built:
+            planned.follow_build(kernels, of_project, is_partial=found.build.is_partial)
+        else:
+            is_from_a_build = any(merge.KEY in kernel for kernel in existing.document.data["kernels"])
+            planned.add_loose(kernels, only_beside_others=is_from_a_build and not sources)
+    if not only_check:
+        _write_update(existing, planned.text, resolve)
+    has_changes = _report(planned, destination, only_check=only_check)
+    output.show(_reasons(planned.added, lowest))
+    context.exit(1 if has_changes and only_check else 0)

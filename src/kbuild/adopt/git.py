@@ -1,0 +1,34 @@
+"""What git knows of the project's files. Without git or a repository, it knows nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Iterable
+
+
+def _ask(project: str, *arguments: str, given: str = "") -> str:
+    with contextlib.suppress(OSError):
+        command = ["git", "--no-optional-locks", "-C", project, *arguments]
+        return os.fsdecode(subprocess.run(command, input=os.fsencode(given), capture_output=True).stdout)
+    return ""
+
+
+def tracked(project: str) -> set[str]:
+    """Relative to the project, as all paths here are."""
+    return set(_ask(project, "ls-files", "-z", "--recurse-submodules").split("\0")[:-1])
+
+
+def ignored(project: str, paths: Iterable[str]) -> set[str]:
+    """Those of the paths that git ignores. A folder's ends in a slash."""
+    # git stops at the first path that lies in a submodule, unless it leaves the index out of it.
+    given = "".join(f"{path}\0" for path in paths)
+    return set(_ask(project, "check-ignore", "--no-index", "-z", "--stdin", given=given).split("\0")[:-1])
+
+
+def last_text(project: str, path: str) -> str:
+    """What a file held when git last had it."""
+    commit = _ask(project, "rev-list", "-1", "HEAD", "--", f":(literal){path}").strip()
+    texts = (_ask(project, "show", f"{revision}:./{path}") for revision in ("", "HEAD", f"{commit or 'HEAD'}^"))
+    return next(filter(None, texts), "")

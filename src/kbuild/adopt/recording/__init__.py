@@ -1,0 +1,1 @@
+"""Runs a project's build, and notes what it asks of its compilers."""
