@@ -1,8 +1,11 @@
 import json
+import re
+import shlex
 import shutil
 
 import pytest
-from samples import NEEDS_12_9, PLAIN
+import tomli
+from samples import NEEDS_12_9, PLAIN, statuses
 
 CMAKE = """cmake_minimum_required(VERSION 3.24)
 project(demo CXX CUDA)
@@ -102,3 +105,76 @@ def test_a_long_list_gets_a_line_for_each_item(project):
     project.run("init", "k.cu", "--arch=9.0", *(f"-DOPTION_{n}" for n in range(20)))
     assert b'  "-DOPTION_7",' in project.read("kbuild.toml").splitlines()
     assert project.codes(status=0) == []
+
+
+def listing(project, *commands):
+    listed = [{"directory": str(project.root), "file": text.split()[-1], "command": text} for text in commands]
+    return project.write("commands.json", json.dumps(listed))
+
+
+def images(toolkit, project, words):
+    steps = project.run("--dryrun", "-c", *words, "k.cu", command=[str(toolkit.nvcc)]).stderr
+    return sorted(re.findall(r"kind=\w+,sm=\w+", steps)), sorted(re.findall(r"cicc\b.* -arch (\w+)", steps))
+
+
+@pytest.mark.parametrize(
+    ("spelled", "arches"),
+    [
+        ("-gencode arch=compute_75,code=sm_86", "sm_86"),
+        ("-gencode code=sm_86,arch=compute_80", "sm_86"),
+        ("-arch compute_80 -code sm_80 -code sm_89,compute_80", "sm_80 sm_89"),
+        ("--generate-code=arch=compute_90,code=[sm_90,compute_90] -gencode=arch=compute_80,code=sm_80", "sm_90 sm_80"),
+        (
+            "-gencode 'arch=compute_80,code=\"sm_80,sm_86\"' -gencode arch=compute_90,code=compute_90",
+            "sm_80 sm_86 sm_90",
+        ),
+        ("--gpu-architecture=sm_80 -arch=sm_90a", "sm_90a"),
+        ("-arch=compute_89", "sm_89"),
+        ("-arch=sm_80 -gencode arch=compute_100f,code=sm_100", "sm_100f sm_80"),
+    ],
+)
+def test_every_spelling_of_the_targets_means_the_same_to_nvcc(spelled, arches, project, toolkit):
+    project.write("k.cu", PLAIN)
+    project.run("init", listing(project, f"nvcc {spelled} -c k.cu"))
+    manifest = tomli.loads(project.read("kbuild.toml").decode())
+    assert manifest["kernels"][0]["targets"] == arches.split()
+    assert images(toolkit, project, manifest["gencode"][0]) == images(toolkit, project, shlex.split(spelled))
+
+
+def test_a_virtual_target_sets_the_macro_and_the_ceiling(project, toolkit):
+    project.write("k.cu", "#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != 750\n#error other code\n#endif\n" + PLAIN)
+    project.write("old.cu", PLAIN)
+    commands = [
+        "nvcc -gencode arch=compute_75,code=sm_86 -c k.cu",
+        "nvcc -gencode arch=compute_70,code=sm_86 -c old.cu",
+    ]
+    assert "old on sm_86: max_cuda is 12.9: the target sm_70" in project.run("init", listing(project, *commands)).stdout
+    assert project.codes("--strict", status=0) == []
+    assert project.run("compile", ".#k").stdout.endswith("1 compiled.\n")
+    assert "NVRTC cannot build sm_86" in project.run("compile", ".#k", "--engine=nvrtc", status=1).stdout
+
+
+def test_a_fresh_clone_lacks_generated_files_and_passes(project, toolkit):
+    project.write(".gitignore", "build/\n")
+    project.write("k.cu", "#include <settings.h>\n#ifndef HAVE_IT\n#error configure first\n#endif\n" + PLAIN)
+    project.write("build/include/settings.h", "#define HAVE_IT")
+    project.write("build/made.cu", PLAIN)
+    project.commit()
+    commands = (f"nvcc -arch=sm_100a -Ibuild/include -c {name}" for name in ("k.cu", "build/made.cu"))
+    assert "A fresh clone lacks build" in project.run("init", listing(project, *commands)).stdout
+    shutil.rmtree(project.root / "build")
+    assert set(project.codes(status=0)) == {"not-generated", "possibly-fails"}
+    assert statuses(project.json("compile", ".#*made*", status=None)) == {"made_sm_100a": "skipped"}
+    project.run("init", "--update")
+    project.write("build/include/settings.h", "#define HAVE_IT")
+    project.write("build/made.cu", NEEDS_12_9)
+    assert project.codes(status=1) == ["floor-too-low"]
+
+
+def test_a_submodule_that_is_not_checked_out_may_replace_cccl(project):
+    project.write("k.cu", "#include <cub/cub.cuh>\n__global__ void k(int* p) { *p = cub::Max()(1, 2); }")
+    project.manifest(include_dirs=["third_party/cccl/cub"])
+    (project.root / "third_party/cccl").mkdir(parents=True)
+    assert project.codes(status=1) == ["ceiling-in-range"]
+    project.write(".gitmodules", '[submodule "cccl"]\n\tpath = third_party/cccl\n')
+    assert project.codes(status=0) == ["possibly-fails"]

@@ -102,7 +102,8 @@ def generated_paths(compilations: Iterable[Compilation], generated: Generated) -
     project = generated.project
     inputs = {p for one in compilations for p in (one.source, *one.include_dirs, *(p for _, p in one.path_flags))}
     ways = [list(_from_the_top(path, project)) for path in inputs if path != project and files.is_within(path, project)]
-    ignored, tracked = git.ignored(project, {step for way in ways for step in way}), git.tracked(project)
+    steps = {step for way in ways for step in way}
+    ignored, tracked = git.ignored(project, steps), git.tracked(project)
 
     def is_made(step: str) -> bool:
         path = os.path.normpath(os.path.join(project, step))
@@ -111,6 +112,6 @@ def generated_paths(compilations: Iterable[Compilation], generated: Generated) -
         is_in_git = step in tracked or any(name.startswith(step) for name in tracked if step.endswith("/"))
         return (step in ignored or is_configured or is_new) and not is_in_git
 
-    made = {step for step in {step for way in ways for step in way} if is_made(step)}
+    made = set(filter(is_made, steps))
     outermost = {next((step for step in way if step in made), "") for way in ways} - {""}
     return sorted(os.path.normpath(os.path.join(project, step)) for step in outermost)

@@ -84,7 +84,12 @@ def _through_nvcc(option: Option) -> Option:
 def _options(call: Call) -> Iterator[Option]:
     """As nvcc takes them. A path that is meant for the host compiler is brought out, to be made relative."""
     if call.tool is Tool.HOST:
-        yield from (_through_nvcc(option) for option in call.line if not option.name.startswith("-Wl,"))
+        for index, option in enumerate(call.line.options):
+            # nvcc would move the -U of `-UX -DX=2` to the end.
+            later = (one.value or "" for one in call.line.options[index:] if one.name == "--define-macro")
+            is_undone = option.name == "--undefine-macro" and option.value in [one.partition("=")[0] for one in later]
+            if not (is_undone or option.name.startswith("-Wl,")):
+                yield _through_nvcc(option)
         return
     of_host = call.line.of_host.words
     if has_paths := any(word.startswith(_NAMES_A_PATH) for word in of_host):
@@ -144,6 +149,8 @@ class Translator:
                 kept.append("-rdc=true")
             elif option.name == "--compiler-bindir" or _OF_ONE_ABI.match(option.words[0]):
                 self._warn(f"left out {option}, which is of this machine")
+            elif option.known and option.value is None and option.words[0] in kept:
+                continue
             elif option.name.startswith("-") and option.name not in _OF_THE_BUILD:
                 kept += (re.sub(rf"{re.escape(self._seen_at)}(?![\w.-])", ".", word) for word in option.words)
         # torch brings Python's headers and pybind11's with it.

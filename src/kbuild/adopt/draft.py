@@ -44,12 +44,14 @@ def without_empty(table: Mapping[str, Any]) -> Table:
 
 def spelled(of_project: Table, kernels: Sequence[Kernel], *, as_toml: bool) -> str:
     top = settings.in_common([kernel.table for kernel in kernels])
-    of_top, own = merge.divided(merge.marks(of_project, of_project), [kernel.marks for kernel in kernels])
+    of_top, own = merge.divided(
+        merge.marks(of_project, of_project), [(merge.shared_key(k.table), k.marks) for k in kernels]
+    )
     tables = [
         without_empty({**settings.own_part(top, kernel.table), merge.KEY: marks})
         for kernel, marks in zip(kernels, own, strict=True)
     ]
-    top = without_empty({"schema": "kbuild/1", **top, **of_project, merge.KEY: of_top})
+    top = without_empty({"schema": "kbuild/1", **top, **of_project, **of_top})
     if not as_toml:
         return json.dumps({**top, "kernels": tables}, indent=2, ensure_ascii=False) + "\n"
     note = "# Digests of what the build said. `kbuild init --update` tells hand edits by them.\n"

@@ -22,9 +22,11 @@ def tracked(project: str) -> set[str]:
 
 def ignored(project: str, paths: Iterable[str]) -> set[str]:
     """Those of the paths that git ignores. A folder's ends in a slash."""
+    # With the slash, a folder's own .gitignore would count; only for one that is absent does git need it.
+    asked = {path.rstrip("/") if os.path.isdir(os.path.join(project, path)) else path: path for path in paths}
     # git stops at the first path that lies in a submodule, unless it leaves the index out of it.
-    given = "".join(f"{path}\0" for path in paths)
-    return set(_ask(project, "check-ignore", "--no-index", "-z", "--stdin", given=given).split("\0")[:-1])
+    said = _ask(project, "check-ignore", "--no-index", "-z", "--stdin", given="".join(f"{name}\0" for name in asked))
+    return {asked[name] for name in said.split("\0") if name in asked}
 
 
 def last_text(project: str, path: str) -> str:

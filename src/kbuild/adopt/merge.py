@@ -44,12 +44,24 @@ def unrecorded(key: str, value: Any, base: Collection[str]) -> Any:
     return settings.value_of(key, (item for item in settings.items(key, value) if _mark(key, item) not in base))
 
 
-def divided(of_project: Sequence[str], of_kernels: Sequence[Sequence[str]]) -> tuple[str, list[str]]:
-    """The values of `recorded` for the top level and for each kernel. A kernel keeps its first mark, its source's."""
-    others = [set(listed[1:]) for listed in of_kernels if listed]
-    common = [mark for listed in of_kernels if listed for mark in listed[1:]]
-    common = [mark for mark in dict.fromkeys(common) if all(mark in one for one in others)]
-    return " ".join([*of_project, *common]), [" ".join(m for m in listed if m not in common) for listed in of_kernels]
+def shared_key(kernel: Mapping[str, Any]) -> str:
+    """The top level's key for the marks that all such kernels have."""
+    return f"host_{KEY}" if kernel.get("host") else KEY
+
+
+def divided(
+    of_project: Sequence[str], kernels: Sequence[tuple[str, Sequence[str]]]
+) -> tuple[dict[str, str], list[str]]:
+    """From each kernel's `shared_key` and marks, the top level's keys and each kernel's `recorded`.
+
+    A kernel keeps its first mark, which is its source's.
+    """
+    common: dict[str, list[str]] = {KEY: [], f"host_{KEY}": []}
+    for key in common:
+        lists = [listed[1:] for own, listed in kernels if own == key and listed]
+        common[key] = [mark for first in lists[:1] for mark in first if all(mark in listed for listed in lists)]
+    top = {key: " ".join([*(of_project if key == KEY else ()), *listed]) for key, listed in common.items()}
+    return top, [" ".join(mark for mark in listed if mark not in common[key]) for key, listed in kernels]
 
 
 def _with_own_items(theirs: Sequence[Item], mine: Sequence[Item], own: set[str]) -> list[Item]:

@@ -75,7 +75,7 @@ def in_effect(top: Mapping[str, Any], kernel: Mapping[str, Any]) -> Table:
     """The kernel with what the top level gives it."""
     whole = {**{key: [] for key in OF_A_KERNEL}, **kernel}
     for shared_key, key in SHARED.items():
-        if _applies(shared_key, kernel) and not (key == "gencode" and key in kernel):
+        if _applies(shared_key, kernel) and not (key == "gencode" and kernel.get(key)):
             whole[key] = [*top.get(shared_key, ()), *whole[key]]
     return whole
 

@@ -58,7 +58,7 @@ class _Listed:
         self.whole = settings.in_effect(top, written)
         self.whole["sources"] = list(written["sources"])
         self.paths = [entries[0].locate(source.path) for source in entries[0].sources]
-        own, shared = written.get(merge.KEY, "").split(), top.get(merge.KEY, "").split()
+        own, shared = written.get(merge.KEY, "").split(), top.get(merge.shared_key(written), "").split()
         self.marks = [*own[:1], *shared, *own[1:]] if own else []
         self.name: str = written["name"]
 
@@ -81,6 +81,7 @@ class Update:
         written = manifest.document.data["kernels"]
         self._kernels = [_Listed(entries, self._top, written[at[1]]) for at, entries in by_kernel.items()]
         self._dropped: list[_Listed] = []
+        self._marks_before = {tuple(kernel.marks) for kernel in self._kernels}
         self._is_partial = False
 
     def _say(self, text: str, name: str = "", *, is_change: bool = True) -> None:
@@ -240,22 +241,18 @@ class Update:
         self._bound_new_targets({kernel: ones[0].readable for kernel, ones in built.items()})
         base = self._top.get(merge.KEY, "").split()
         paired = {id(one) for ones in built.values() for one in ones}
-        self._add([self._with_common_edits(one, base) for one in found if id(one) not in paired])
+        self._add([self._with_common_edits(one) for one in found if id(one) not in paired])
         self._merged(self._top, of_project, OF_THE_PROJECT[: 1 if is_blind else None], base, "")
         still_there = [mark for mark in merge.marks(self._top, OF_THE_PROJECT) if mark in base]
         self._arrange(list(dict.fromkeys([*merge.marks(of_project, OF_THE_PROJECT), *still_there])))
 
-    def _with_common_edits(self, new: Kernel, base: Sequence[str]) -> Kernel:
+    def _with_common_edits(self, new: Kernel) -> Kernel:
         """What was added to the top level by hand is meant for every kernel."""
-        if not base:
+        if not (built := {mark for marks in self._marks_before for mark in marks}):
             return new
         table, given = dict(new.table), settings.in_effect(self._top, {"host": new.table["host"]})
-        built = {
-            mark for kernel in self._manifest.document.data["kernels"] for mark in kernel.get(merge.KEY, "").split()
-        }
         for key in ("depends", "include_dirs", "flags"):
-            by_hand = merge.unrecorded(key, given[key], built.union(base))
-            table[key] = Merge(key, by_hand, table[key], ()).value
+            table[key] = Merge(key, merge.unrecorded(key, given[key], built), table[key], ()).value
         return new._replace(table=table)
 
     def _arrange(self, of_project: Sequence[str]) -> None:
@@ -265,7 +262,8 @@ class Update:
         if any(difference.is_change for difference in self.differences):
             self._top |= common
         marks = [*(kernel.marks for kernel in self._kernels), *(kernel.marks for kernel in self.added)]
-        self._top[merge.KEY], own = merge.divided(of_project, marks)
+        of_top, own = merge.divided(of_project, list(zip(map(merge.shared_key, wholes), marks, strict=True)))
+        self._top |= of_top
         for whole, recorded in zip(wholes, own, strict=True):
             whole[merge.KEY] = recorded
 
@@ -273,7 +271,7 @@ class Update:
     def _is_same(key: str, old: Any, new: Any) -> bool:
         if key in SHARED or key == "targets":
             return [item.text for item in settings.items(key, old or ())] == [i.text for i in settings.items(key, new)]
-        if key == merge.KEY:
+        if key.endswith(merge.KEY):
             return sorted((old or "").split()) == sorted(new.split())
         return bool((old or None) == (new or None))
 

@@ -64,8 +64,7 @@ class Assessor:
 
     def _requirements(self, entry: Entry, found: Sequence[Findings], standing: Standing) -> list[Requirement]:
         of_sources = [requirement for findings in found for requirement in findings.requirements]
-        if entry.generated:
-            of_sources = support.with_generated_headers_in_doubt(entry, of_sources)
+        of_sources = support.with_absent_headers_in_doubt(entry, of_sources)
         by_reading = support.with_inferences_in_doubt(entry, [*self._of_flags(entry), *of_sources])
         if standing.fresh:
             return [*support.of_targets(entry), *recorded.requirements(entry, standing.fresh, by_reading)]

@@ -39,8 +39,8 @@ def _bounds(document: Document, kernel: Mapping[str, Any], at: Pointer, key: str
 def _with_command(entry: Entry, document: Document, arches: list[str]) -> Entry:
     """A kernel's own `gencode` replaces the common one. A target that no command builds is built alone."""
     kernel = document.data["kernels"][entry.at[1]]
-    at: Pointer = (*entry.at, "gencode") if "gencode" in kernel else ("gencode",)
-    for index, listed in enumerate(kernel.get("gencode", document.data.get("gencode", ()))):
+    at: Pointer = (*entry.at, "gencode") if kernel.get("gencode") else ("gencode",)
+    for index, listed in enumerate(kernel.get("gencode") or document.data.get("gencode", ())):
         line = commandline.parse(tuple(listed))
         if line.without(*commandline.TARGET_OPTIONS).words or not line.targets:
             example = '["-gencode=arch=compute_80,code=sm_86", "-arch=sm_90a"]'

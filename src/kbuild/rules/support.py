@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +14,10 @@ from kbuild.cuda import commandline, flags, releases, targets, wording
 from kbuild.cuda.commandline import Option
 from kbuild.cuda.releases import ReleaseSet, union
 from kbuild.manifest.model import Entry
+from kbuild.system import files
+from kbuild.system.privacy import project_of
+
+_OF_CCCL = re.compile(r"<?(?:thrust|cub|cuda)[:/]")
 
 
 class Support(NamedTuple):
@@ -73,11 +80,31 @@ def with_inferences_in_doubt(entry: Entry, requirements: Sequence[Requirement]) 
     return result
 
 
-def with_generated_headers_in_doubt(entry: Entry, requirements: list[Requirement]) -> list[Requirement]:
-    """A header that the build has yet to generate may define any macro, and so change what the rest means."""
-    line = commandline.parse(entry.flags.on(releases.known()[-1]))
-    searched = (*entry.include_dirs, *line.searched_dirs, *line.forced_includes)
-    absent = next(filter(entry.is_yet_to_be_generated, searched), None)
-    if absent is None or not any(one.kind is Cause.MISSING_HEADER for one in requirements):
+def _is_in_an_empty_submodule(folder: str) -> bool:
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    if files.listing(folder):
+        return False
+    project = project_of(folder)
+    with contextlib.suppress(OSError):
+        paths = re.findall(r"^\s*path\s*=\s*(.*\S)", os.fsdecode(files.read_file(f"{project}/.gitmodules")), re.M)
+        return files.portable(files.relative(os.path.realpath(folder), project)) in paths
+    return False
+
+
+def with_absent_headers_in_doubt(entry: Entry, requirements: list[Requirement]) -> list[Requirement]:
+    """A fresh clone lacks generated headers, which may define any macro, and submodules, which may replace CCCL."""
+    of_cccl = [one for one in requirements if one.kind in (Cause.NAME, Cause.HEADER) and _OF_CCCL.match(one.subject)]
+    lacks_a_header = entry.generated and any(one.kind is Cause.MISSING_HEADER for one in requirements)
+    if not (of_cccl or lacks_a_header):
         return requirements
-    return [one._replace(doubt=f"the build has yet to generate {absent}") for one in requirements]
+    line = commandline.parse(entry.flags.on(releases.known()[-1]))
+    searched = (*entry.include_dirs, *line.searched_dirs)
+    if lacks_a_header and (
+        absent := next(filter(entry.is_yet_to_be_generated, (*searched, *line.forced_includes)), "")
+    ):
+        return [one._replace(doubt=f"the build has yet to generate {absent}") for one in requirements]
+    if absent := next((folder for folder in searched if _is_in_an_empty_submodule(entry.locate(folder))), ""):
+        doubt = f"{absent} may have its own; run `git submodule update --init`"
+        return [one._replace(doubt=doubt) if one in of_cccl else one for one in requirements]
+    return requirements

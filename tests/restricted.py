@@ -1,0 +1,36 @@
+"""Runs a command on a machine that offers less. usage: restricted.py WHAT[,WHAT] COMMAND..."""
+
+import ctypes
+import errno
+import os
+import struct
+import sys
+from pathlib import Path
+
+from kbuild.adopt.recording import linux
+
+
+def forbid(name):
+    steps = [
+        (0x20, 0, 0, 0),
+        (0x15, 0, 1, linux.numbers()[name]),
+        (6, 0, 0, 0x50000 | errno.EPERM),
+        (6, 0, 0, 0x7FFF0000),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    linux.renounce_privileges()
+    linux.call("seccomp", 1, 0, struct.pack("HP", len(steps), ctypes.addressof(code)))
+
+
+def give_up_root():
+    """It keeps its files, and loses its capabilities."""
+    if os.geteuid() == 0:
+        linux.call("unshare", 0x10000000)
+        for name, text in (("setgroups", "deny"), ("uid_map", "1000 0 1"), ("gid_map", "1000 0 1")):
+            Path("/proc/self", name).write_text(text)
+
+
+if __name__ == "__main__":
+    for what in sys.argv[1].split(","):
+        give_up_root() if what == "root" else forbid(what)
+    os.execv(sys.argv[2], sys.argv[2:])
