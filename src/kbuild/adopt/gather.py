@@ -45,6 +45,8 @@ def _with_nothing_compiled(request: Request, recording: Recording) -> KbuildErro
         hint = "\nA torch without CUDA cannot describe a CUDA extension; install one that has it. No GPU is needed."
     elif request.real:
         hint = "--real hears only what is compiled, so clean the build first."
+    elif recording.made_in == recording.seen_at:
+        hint = "\nIt ran in a copy of the project, which has no configured CMake or Ninja folder. Configure in COMMAND."
     command, said = shlex.join(request.command), recording.said + hint
     return KbuildError(f"`{command}` compiled nothing with nvcc, and ended with status {recording.status}:\n{said}")
 
