@@ -82,16 +82,14 @@ class Findings(NamedTuple):
     ignores: tuple[Ignore, ...] = ()
     dependencies: tuple[str, ...] = ()  # every path that was read or looked for
     problem: str = ""  # why the unit could not be analysed
-    guards: tuple[ReleaseSet, ...] = ()  # for each `#if` that tells releases apart, those on which it holds
 
     @classmethod
     def from_json(cls, value: Any) -> Findings:
-        requirements, lints, ignores, dependencies, problem, guards = value
+        requirements, lints, ignores, dependencies, problem = value
         return cls(
             tuple(map(Requirement.from_json, requirements)),
             tuple(Lint(code, message, fix, Location(*place)) for code, message, fix, place in lints),
             tuple(Ignore(code, Location(*place), last) for code, place, last in ignores),
             tuple(dependencies),
             problem,
-            tuple(map(releases.decode, guards)),
         )

@@ -98,6 +98,12 @@ def _withheld(compiler: Compiler) -> tuple[MacroOption, ...]:
     return tuple(MacroOption(name, None) for name in names)
 
 
+def on_the_host_pass(settings: Settings) -> Settings:
+    """nvcc reads a CUDA source a second time, without the macros that tell of the target."""
+    names = (one for one in _withheld(Compiler.HOST_THROUGH_NVCC) if one.name != "__CUDACC__")
+    return settings if settings.nvrtc else settings._replace(macros=(*names, *settings.macros))
+
+
 def _dialect(line: CommandLine, compiler: Compiler) -> str:
     of_host = line.of_host.last("--std") if compiler in (Compiler.HOST, Compiler.HOST_THROUGH_NVCC) else None
     return of_host.replace("gnu", "c") if of_host and "++" in of_host else line.dialect

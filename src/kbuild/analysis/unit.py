@@ -156,12 +156,6 @@ class _Analysis:
                 self.lints.append(guards.too_wide(requirement, guard))
 
 
-def _guards(passes: Sequence[Pass], target: str) -> tuple[ReleaseSet, ...]:
-    available = targets.available(target)
-    holding = {truth.true_on & available: None for run in passes if run.target == target for _, truth, _ in run.tests}
-    return tuple(where for where in holding if where and where != available)
-
-
 def analyse(
     reader: Reader,
     path: str,
@@ -193,5 +187,4 @@ def analyse(
         tuple(analysis.ignores),
         tuple({path: None, **{looked_for: None for run in analysis.passes for looked_for in run.dependencies}}),
         problem,
-        _guards(analysis.passes, target),
     )

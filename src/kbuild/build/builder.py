@@ -103,8 +103,14 @@ class Builder:
     def reason(self, entry: Entry, failed: Product) -> str:
         """The compiler's first error, and its cause if that is known."""
         failure = logs.failure(failed.log)
-        if failure.blames_the_host:
-            cause = f"the host compiler is too new for CUDA {self.release}; set NVCC_CCBIN to an older g++"
+        if failed.control_error:
+            cause = self.machine_fault(failed)
         else:
             cause = self.options.cause_of(entry, self.release) or logs.hint(failed.log)
         return f"{failure.line} ({cause})" if cause else failure.line
+
+    def machine_fault(self, failed: Product) -> str:
+        return (
+            f"CUDA {self.release} fails here even on a source that is known to be good: {failed.control_error}; "
+            "if the host compiler is too new, set NVCC_CCBIN to an older g++"
+        )

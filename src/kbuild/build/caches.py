@@ -94,7 +94,7 @@ class Caches:
         description, output = inputs.describe(job), outcome.output or b""
         product = Product(job, bool(output), output, outcome.log, False, description, transient=outcome.transient)
         own = tuple(name for name in outcome.read or () if not os.path.isabs(name))
-        product = product._replace(read=own, signatures=outcome.signatures)
+        product = product._replace(read=own, signatures=outcome.signatures, control_error=outcome.control_error)
         is_storable = outcome.read and not outcome.transient and (output or self._keep_failures)
         evidence = inputs.evidence(job, outcome.read or ()) if is_storable else ""
         if logs.used_the_clock(outcome.log):
@@ -104,7 +104,8 @@ class Caches:
             name = files.digest(output)
             self._used.add(name)
             path = self._stored(lambda: self.store.write(name, job.emit.suffix, output)) if output else None
-            return product._replace(path=path, uncacheable=evidence)
+            outside = tuple(os.path.normpath(name) for name in outcome.read or () if os.path.isabs(name))
+            return product._replace(path=path, uncacheable=evidence, read_outside=outside)
         record = Record(
             key=inputs.bound_key(description.key, job) if inputs.depends_on_paths(job, output) else description.key,
             recipe=description.recipe,

@@ -15,7 +15,7 @@ class Emit(Word):
     CUBIN = "cubin"
     PTX = "ptx"
     OBJECT = "object"
-    PROOF = "proof"  # compiled as an object is, and only its inline PTX is kept
+    PROOF = "proof"  # compiled as an object is, and kept as a `Proved`
 
     @property
     def suffix(self) -> str:
@@ -48,6 +48,7 @@ class Outcome(NamedTuple):
     read: tuple[str, ...] | None  # the files, as the compiler reported them; None if it did not
     transient: bool = False  # it failed for a reason other than the source: a signal, a timeout, a full disk
     signatures: str = ""  # of a cubin's kernels
+    control_error: str = ""  # what the same tools said of a source that is known to be good
 
 
 class Step(NamedTuple):

@@ -15,13 +15,11 @@ _PLACE = re.compile(
 )
 _INSTANTIATED_AT = re.compile(r"at line (\d+) of (.+)$", re.M)
 _OF_PTXAS = re.compile(r"ptxas(?:: |\b.*?\b(?:error|fatal) *: *)")
-_HOST_TOO_NEW = re.compile(r"unsupported (?:GNU|clang) version|^/usr/(?:include|lib/gcc)/[^\n(]*\(\d+\): error")
+# What a tool calls its own message. It stands first, or right after the place, where no user's text can.
+_SEVERITY = re.compile(r"\s*(?:(?:ptxas|nvlink|nvcc|cc1\w*):? +)?((?:fatal|catastrophic)(?: error)?|error)\b", re.I)
+_FORETELLING = re.compile(r"warning #2028[01]-D: ")
 _MISSING_HEADER = re.compile(r"error: (\S+): No such file or directory|cannot open source file \"([^\"]+)\"")
 _UNDEFINED = re.compile(r'identifier "(\w+)" is undefined|\W(\w+)\W was not declared in this scope')
-_NOT_THE_SOURCES_FAULT = re.compile(
-    r"No space left|Disk quota|File too large|[Oo]ut of memory|Cannot allocate|\bKilled\b|died due to signal"
-    r"|error while writing|error writing|[Cc]ould not open output|Too many open files"
-)
 _WARNING = re.compile(r"\bwarning\b\s*(?:#\S+)?\s*:")
 _WARNING_BLOCK = re.compile(r"^(?:.*\bwarning\b\s*(?:#\S+)?\s*:|Remark: ).*\n(?:[ \t].*\n|\n)*", re.M)
 _HINTS = {
@@ -49,9 +47,21 @@ class Failure(NamedTuple):
     is_of_ptxas: bool
 
     @property
-    def blames_the_host(self) -> bool:
-        """An old nvcc that cannot read a new host compiler's headers says nothing of the entry."""
-        return bool(_HOST_TOO_NEW.search(self.line))
+    def _severity(self) -> str:
+        place = _PLACE.match(self.line)
+        found = _SEVERITY.match(self.line, place.end() if place else 0)
+        return found[1].lower() if found else ""
+
+    @property
+    def is_diagnostic(self) -> bool:
+        """Is it a compiler's finding in its input, rather than a tool's giving up?"""
+        is_of_the_input = bool(self.places) or self.line.startswith(("ptxas", "nvlink", "cc1"))
+        return (self._severity == "error" and is_of_the_input) or bool(self.places and self.missing_header)
+
+    @property
+    def is_fatal(self) -> bool:
+        """Did a tool give up in good order, as it would again?"""
+        return bool(self._severity) and not self.line.startswith("nvcc error")
 
     @property
     def missing_header(self) -> str | None:
@@ -64,8 +74,14 @@ class Failure(NamedTuple):
         return found and (found[1] or found[2])
 
 
+def _is_an_error(line: re.Match[str]) -> bool:
+    """A warning, and a source line that is shown with one, may hold the user's own "error:"."""
+    place = _PLACE.match(line[0])
+    return not line[0][0].isspace() and not (place and line[0][place.end() :].lstrip().startswith(("warning", "note")))
+
+
 def failure(log: str) -> Failure:
-    first = _ERROR_LINE.search(log)
+    first = next(filter(_is_an_error, _ERROR_LINE.finditer(log)), None)
     line = " ".join((first[0] if first else log.strip().partition("\n")[0]).split())[:_LONGEST_ERROR]
     place = _PLACE.match(line)
     places = (
@@ -90,8 +106,14 @@ def used_the_clock(log: str) -> bool:
     return "[-Wdate-time]" in log
 
 
-def is_transient(log: str) -> bool:
-    return not log.strip() or bool(_NOT_THE_SOURCES_FAULT.search(log))
+def lacks_a_symbol(error: str) -> bool:
+    return bool(re.match(r"nvlink error *: Undefined reference", error))
+
+
+def foretelling(log: str) -> Failure | None:
+    """The first warning that a kernel will not link, on this release or a later one."""
+    line = next((line for line in log.splitlines() if _FORETELLING.search(line) and not line[0].isspace()), None)
+    return failure(line) if line else None
 
 
 def count_warnings(log: str) -> int:

@@ -16,8 +16,7 @@ from kbuild.build import outputs
 from kbuild.build.job import Emit, Job, Refusal
 from kbuild.build.keys import account
 from kbuild.build.keys.description import closure_of, describe
-from kbuild.build.keys.evidence import system_names
-from kbuild.build.keys.visibility import Visibility
+from kbuild.build.keys.evidence import search, system_names
 from kbuild.build.options import Options
 from kbuild.build.plan.planner import Planner
 from kbuild.build.results import Built, Status
@@ -29,6 +28,7 @@ from kbuild.cuda.releases import Release
 from kbuild.manifest.dispatch import lacks_target, out_of_range
 from kbuild.manifest.model import Entry
 from kbuild.sources.includes import Scanner
+from kbuild.sources.shadowing import Shadowing
 from kbuild.toolchain.engines import Engine
 
 
@@ -43,7 +43,7 @@ class Finder:
         self.store = settings.local(options.config)
         self._remote = settings.remote(options.config, options.warn)
         self._scanner = Scanner()
-        self._visibility = Visibility()
+        self._shadowing = Shadowing()
 
     def close(self) -> None:
         if self._remote:
@@ -62,7 +62,7 @@ class Finder:
         found = account.of(job, os.environ, reader, None)
         closure = closure_of(job, self._scanner, found)
         known = (*record.inputs, *closure.files)
-        return not self._visibility.rivals(job, found, record.inputs, closure.computed, names, known)
+        return not self._shadowing.rivals(search(job, found, record.inputs, closure.computed), names, known)
 
     def _recipe(self, job: Job, release: Release) -> str:
         found = account.of(job, os.environ, self._scanner.reader, None)

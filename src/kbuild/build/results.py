@@ -28,6 +28,8 @@ class Product(NamedTuple):
     transient: bool = False
     read: tuple[str, ...] = ()  # the project's files, as the compiler named them
     signatures: str = ""
+    control_error: str = ""
+    read_outside: tuple[str, ...] = ()  # the other files, if no evidence lists them
 
 
 class Made(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from kbuild.analysis.findings import Findings, Ignore, Requirement
+from kbuild.analysis.findings import Cause, Findings, Ignore, Requirement
 from kbuild.checker import recorded, remembered, workers
 from kbuild.checker.results import EntryResult
 from kbuild.checker.units import Units
@@ -45,7 +45,7 @@ class Assessor:
             yield from support.of_flags(words, where, entry.arch)
 
     def _placed(self, entry: Entry, diagnostic: Diagnostic) -> Diagnostic:
-        if diagnostic.code == "possibly-fails":
+        if diagnostic.code == "possibly-fails" and diagnostic.kind is not Cause.PROOF:
             command = f"verify '{files.shown(entry.manifest)}#{entry.name}'" if self._document else "scan --verify"
             diagnostic = diagnostic._replace(fix=f"settle it with `kbuild {command}`")
         if self._document is None or entry.min_cuda is None:
@@ -66,9 +66,8 @@ class Assessor:
         of_sources = [requirement for findings in found for requirement in findings.requirements]
         of_sources = support.with_absent_headers_in_doubt(entry, of_sources)
         by_reading = support.with_inferences_in_doubt(entry, [*self._of_flags(entry), *of_sources])
-        if standing.fresh:
-            return [*support.of_targets(entry), *recorded.requirements(entry, standing.fresh, by_reading)]
-        return [*support.of_targets(entry), *by_reading]
+        found_so = recorded.requirements(entry, standing.fresh, by_reading) if standing.fresh else by_reading
+        return [*support.of_targets(entry), *recorded.earlier_failures(entry, standing), *found_so]
 
     def assess(self, entry: Entry, found: Sequence[Findings], standing: Standing) -> Assessment:
         """`found` is empty if a proof made reading needless."""

@@ -99,10 +99,11 @@ def _remember(
 def compute(manifests: Iterable[tuple[Manifest, str | None]], wanted: Callable[[Entry], bool]) -> dict[str, Summary]:
     """Each manifest comes with its stamp from before it was read. Only the `wanted` entries are summarised."""
     manifests, reader = list(manifests), Reader()
-    locks, documents = Locks(Scanner(reader)), {manifest.path: manifest.document for manifest, _ in manifests}
+    locks = Locks(Scanner(reader), (manifest for manifest, _ in manifests))
+    documents = {manifest.path: manifest.document for manifest, _ in manifests}
     entries = [entry for manifest, _ in manifests for entry in manifest.entries if wanted(entry)]
     assessed = defaultdict(list)
-    for assessment in assess_all(entries, documents, reader, locks.standing):
+    for assessment in assess_all(entries, documents, reader, recorded.standings(locks, reader)):
         assessed[assessment.entry.manifest].append(assessment)
     summaries = {}
     for manifest, stamp in manifests:

@@ -9,6 +9,7 @@ import click
 from kbuild.checker.results import Report
 from kbuild.cli import output
 from kbuild.proof.case import Case
+from kbuild.proof.trials import Verdict
 from kbuild.report import machine
 from kbuild.report import proofs as rendering
 from kbuild.report.style import Style
@@ -24,8 +25,14 @@ def show(cases: Sequence[Case], report: Report, output_format: str, verbose: boo
         output.show_report(report, output_format, verbose)
 
 
-def exit_for(report: Report, strict: bool, allow_unproved: bool = False) -> click.exceptions.Exit:
+def exit_for(
+    cases: Sequence[Case], report: Report, strict: bool, allow_unproved: bool = False
+) -> click.exceptions.Exit:
     if report.fails(strict):
         return click.exceptions.Exit(1)
     unproved = any(found.code == "unproved" and found.severity is Severity.WARNING for found in report.diagnostics)
+    verdicts = {trial.verdict for case in cases for trial in case.trials.values()}
+    if cases and verdicts <= {Verdict.UNPROVED} and not (unproved or allow_unproved):
+        output.log("error: nothing was compiled, so nothing is proved; check --cuda against the entries' ranges")
+        unproved = True
     return click.exceptions.Exit(2 if unproved and not allow_unproved else 0)

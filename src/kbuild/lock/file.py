@@ -12,15 +12,17 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from kbuild.errors import ManifestError
 from kbuild.lock.record import Recorded
 from kbuild.manifest import toml
 from kbuild.manifest.model import Entry
-from kbuild.system import privacy
+from kbuild.system import files, privacy
 
 NAME = "kbuild.lock"
 SCHEMA = "kbuild-lock/1"
 _START = f'# Written by `kbuild verify --lock`, and checked by `kbuild verify --locked`.\nschema = "{SCHEMA}"\n\n'
 _END = "# end\n"
+_FORMAT = re.compile(r"""^\s*schema\s*=\s*["']kbuild-lock/(?!1["'])([\w.]{1,9})""", re.M)
 _CONFLICT = re.compile(r"^(?:<{7}|={7}|>{7})(?: |\r?$)", re.M)
 
 
@@ -40,6 +42,7 @@ class Key(NamedTuple):
 class Damage(NamedTuple):
     line: int
     what: str
+    is_newer: bool = False
 
 
 class Lock(NamedTuple):
@@ -65,12 +68,15 @@ def _parsed(text: str) -> dict[str, Any]:
 
 def parse(content: bytes) -> Lock:
     text = content.decode("utf-8-sig", "replace")
+    if newer := _FORMAT.search(text):
+        what = f"a newer kbuild wrote it, in the format kbuild-lock/{newer[1]}"
+        return Lock({}, Damage(text.count("\n", 0, newer.end()) + 1, what, is_newer=True))
     if conflict := _CONFLICT.search(text):
         return Lock({}, Damage(text.count("\n", 0, conflict.start()) + 1, "it holds a merge conflict"))
     try:
         data = _parsed(text)
         if data.get("schema") != SCHEMA:
-            return Lock({}, Damage(1, f"it is not a {SCHEMA} file; a newer kbuild may have written it"))
+            return Lock({}, Damage(1, f"it is not a {SCHEMA} file"))
         if not text.rstrip().endswith(_END.strip()):
             return Lock({}, Damage(text.count("\n") or 1, "it is cut short"))
         return Lock(dict(_records(data)))
@@ -86,8 +92,14 @@ def read(path: str) -> Lock | None:
         return Lock({}, Damage(1, f"it cannot be read ({error.strerror})")) if os.path.lexists(path) else None
 
 
+def refuse_if_newer(path: str) -> None:
+    if (lock := read(path)) and lock.damage and lock.damage.is_newer:
+        raise ManifestError(f"{files.shown(path)}:{lock.damage.line}: {lock.damage.what}; upgrade kbuild")
+
+
 def salvage(path: str) -> Iterator[tuple[Key, Recorded]]:
     """Every line that can be read, of both sides of a conflict."""
+    refuse_if_newer(path)
     try:
         text = privacy.read_own(path).decode("utf-8-sig", "replace")
     except OSError:

@@ -1,38 +1,26 @@
 """One digest of all that a proof rests on. It needs no compiler, and is the same in every checkout.
 
-It covers every file that a source could include, so it changes more often than it must, and never less.
+As in the compile cache, that is every file that the sources could include, every file that the compiler said it read,
+and every file that could shadow one of those. Scanning finds most of them again, so the lock holds only the rest.
 """
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from kbuild.cuda import catalog, commandline, headers
+from kbuild.cuda import commandline
 from kbuild.external.dependency import Dependency, owner_of
+from kbuild.lock.outside_names import OutsideNames
+from kbuild.lock.record import DIGITS, EVERY_KERNEL, Basis
+from kbuild.manifest.linking import Links
 from kbuild.manifest.model import Entry
 from kbuild.sources.includes import Closure, Scanner
+from kbuild.sources.shadowing import Search, Shadowing
 from kbuild.system import files
 from kbuild.system.files import joined
-
-_LENGTH = 20
-# The toolkit's and the system's headers include files of these folders. A project's own would take their place.
-_SHADOWED_FOLDERS = (
-    "asm",
-    "bits",
-    "cooperative_groups",
-    "crt",
-    "cub",
-    "cuda",
-    "ext",
-    "gnu",
-    "linux",
-    "nv",
-    "sys",
-    "thrust",
-)
 
 
 class Fingerprint(NamedTuple):
@@ -41,25 +29,56 @@ class Fingerprint(NamedTuple):
     versions: dict[str, str]  # of the dependencies that it uses, as far as they are here
 
 
-class _Reach(NamedTuple):
-    closure: Closure
-    named: list[str]  # the files of options
-    folders: list[str]
+class Named(NamedTuple):
+    """What an entry's flags name."""
+
+    files: list[str]  # of options, and the like
+    folders: list[str]  # as spelled
+    forced: list[str]
+    is_relocatable: bool
 
 
-def _shadows(name: str) -> bool:
-    return headers.is_system(name) or bool(catalog.shipped(name))
+def digest(value: object, digits: int) -> str:
+    return files.digest(json.dumps(value).encode())[:digits]
+
+
+def command_of(entry: Entry) -> list[object]:
+    sources = [(source.path, source.nvrtc_options) for source in entry.sources]
+    return [entry.arch, [words for words, _ in entry.gencodes], sources, entry.flags, entry.include_dirs]
+
+
+def is_known_by_contents(dependency: Dependency) -> bool:
+    """A folder of the project's choosing has no version but its contents."""
+    return dependency.is_mapped and bool(dependency.include_dirs) and not (dependency.is_host and dependency.version)
+
+
+def released_versions(entry: Entry, outside: Collection[str]) -> dict[str, str]:
+    declared = {name for name, _ in entry.depends}
+    return {
+        one.name: one.version
+        for one in entry.dependencies
+        if one.version and not is_known_by_contents(one)
+        if one.name in declared or any(owner_of(name, (one,)) for name in outside)
+    }
+
+
+def _name(path: str, root: str) -> str:
+    """A file outside the folder may be at any distance from it in another checkout."""
+    return files.portable(files.relative(path, root)) if files.is_within(path, root) else os.path.basename(path)
 
 
 class Fingerprinter:
     def __init__(self, scanner: Scanner) -> None:
-        self._scanner = scanner
+        self.scanner = scanner
         self._reader = scanner.reader
+        self._shadowing = Shadowing()
+        self._outside = OutsideNames(scanner.reader)
         self._digests: dict[str, str | None] = {}
-        self._shadowing: dict[str, tuple[list[str], list[str]]] = {}
+        self._unaided: dict[Entry, tuple[Closure, Closure]] = {}
+        self._alone: dict[tuple[Entry, Basis], Fingerprint] = {}
 
-    def _digest(self, path: str) -> str | None:
-        """As it would be with Unix line endings."""
+    def content(self, path: str) -> str | None:
+        """Its digest, as it would be with Unix line endings."""
         if path not in self._digests:
             source = self._reader.text_of(path)
             if source and "\r" in source.text:
@@ -68,21 +87,7 @@ class Fingerprinter:
                 self._digests[path] = self._reader.digest(path)
         return self._digests[path]
 
-    def _shadowing_in(self, folder: str) -> tuple[list[str], list[str]]:
-        """The files there that stand in for a header of the toolkit's or the system's, and the folders looked in."""
-        if folder not in self._shadowing:
-            found, pending = [], [""]
-            for inner in pending:
-                self._reader.look(joined(folder, inner))
-                for name, is_folder in files.listing(joined(folder, inner)):
-                    if not is_folder and _shadows(inner + name):
-                        found.append(joined(folder, inner + name))
-                    elif is_folder and (inner or name in _SHADOWED_FOLDERS):
-                        pending.append(f"{inner}{name}/")
-            self._shadowing[folder] = (found, [joined(folder, inner) for inner in pending])
-        return self._shadowing[folder]
-
-    def _reach(self, entry: Entry, also: Sequence[str]) -> _Reach:
+    def named_by(self, entry: Entry) -> Named:
         named: list[str] = []
 
         def read(name: str) -> str | None:
@@ -94,67 +99,114 @@ class Fingerprinter:
         words += [word for source in entry.sources for word in source.nvrtc_options or ()]
         line = commandline.parse(commandline.expanded(tuple(words), read))
         named += map(entry.locate, line.named_files)
-        folders = list(dict.fromkeys(map(entry.locate, (*line.searched_dirs, *entry.include_dirs))))
+        is_relocatable = "true" in line.items("--relocatable-device-code") or line.is_relocatable
+        return Named(named, [*line.searched_dirs, *entry.include_dirs], line.forced_includes, is_relocatable)
+
+    def _folders(self, entry: Entry) -> tuple[list[str], dict[str, Sequence[str]]]:
+        """The project's include folders; and by name, those that another machine may lack."""
+        spelled = self.named_by(entry).folders
+        foreign: dict[str, Sequence[str]] = {one: [os.path.normpath(one)] for one in spelled if os.path.isabs(one)}
+        foreign = {name: folders for name, folders in foreign.items() if os.path.isdir(folders[0])}
+        foreign |= {one.name: one.include_dirs for one in entry.dependencies if is_known_by_contents(one)}
+        return list(dict.fromkeys(entry.locate(one) for one in spelled if not os.path.isabs(one))), foreign
+
+    def _closure(self, entry: Entry, basis: Basis, folders: Sequence[str], also: Iterable[str]) -> Closure:
+        """`tried` has the folders too in which a new file would count."""
+        scanner, forced = self.scanner, self.named_by(entry).forced
         sources = [entry.locate(source.path) for source in entry.sources]
-        sources += [path for folder in folders for path in self._shadowing_in(folder)[0]]
-        optional = [joined(folder, name) for name in line.forced_includes for folder in (entry.root, *folders)]
-        for _ in range(len(also) + 1):
-            closure = self._scanner.closure([*sources, *filter(self._reader.digest, optional)], folders)
-            beside = {os.path.dirname(path) for path in closure.files if self._scanner.has_computed_include(path)}
-            places = (joined(folder, name) for name in also for folder in (entry.root, *folders, *sorted(beside)))
-            if not (more := [place for place in places if place not in optional]):
-                break
-            optional += more
-        return _Reach(closure._replace(tried=closure.tried.union(optional)), named, folders)
+        optional = [joined(folder, name) for name in forced for folder in (entry.root, *folders)]
+        scanned = scanner.closure([*sources, *filter(self._reader.digest, optional)], folders)
+        # Scanning has seen to whatever could shadow the files that it finds.
+        inputs = [*also, *filter(scanner.has_computed_include, scanned.files)]
+        search = Search(entry.root, folders, [files.relative(path, entry.root) for path in inputs], scanned.computed)
+        searched, own_names = search.own()
+        names, watched = self._outside.held_in(searched if search.is_computed else folders, entry, basis.outside)
+        optional += [*inputs, *self._shadowing.rivals(search, names)]
+        closure = scanner.closure([*sources, *filter(self._reader.digest, optional)], folders)
+        places = (joined(folder, name) for folder in searched for name in (*own_names, "cuda_runtime.h"))
+        return closure._replace(tried=closure.tried.union(optional, watched, places))
 
-    def of(self, entry: Entry, also: Sequence[str] = ()) -> Fingerprint:
-        """`also` are header names to allow for, beside those that the sources spell out."""
-        closure, named, folders = self._reach(entry, also)
-        contents = sorted((self._name(path, entry.root), self._digest(path)) for path in {*closure.files, *named})
-        sources = [(source.path, source.nvrtc_options) for source in entry.sources]
-        command = [entry.arch, [words for words, _ in entry.gencodes], sources, entry.flags, entry.include_dirs]
-        command += ["host"] if entry.by_host else []
-        declared = sorted({name for name, _ in entry.depends})
-        digest = files.digest(json.dumps([command, sorted(also), contents, declared]).encode())[:_LENGTH]
-        listed = (path for folder in folders for path in self._shadowing_in(folder)[1])
-        paths, versions = {*closure.tried, *named, *listed}, {}
-        for one in entry.dependencies:
-            if one.is_mapped and one.include_dirs and not (one.is_host and one.version):
-                # A folder of the project's choosing has no version but its contents.
-                inside = self._inside(one, closure.outside)
-                found = sorted((self._name(path, one.include_dirs[0]), self._digest(path)) for path in inside.files)
-                versions[one.name] = files.digest(json.dumps(found).encode())[:8]
-                paths |= inside.tried
-            elif one.version and (one.name in declared or any(owner_of(name, (one,)) for name in closure.outside)):
-                versions[one.name] = one.version
-        return Fingerprint(digest, paths, versions)
+    def _closures(self, entry: Entry, basis: Basis) -> tuple[Closure, Closure]:
+        """Of the project alone, and on through the folders that another machine may lack."""
+        if (is_unaided := not (basis.also or basis.outside)) and entry in self._unaided:
+            return self._unaided[entry]
+        folders, foreign = self._folders(entry)
+        theirs = [folder for listed in foreign.values() for folder in listed]
+        own = [entry.locate(name) for name in basis.also if not name.startswith("<")]
+        inside = [joined(folder, name[1:-1]) for name in basis.also if name.startswith("<") for folder in theirs]
+        alone = self._closure(entry, basis, folders, own)
+        found = alone, self._closure(entry, basis, [*folders, *theirs], own + inside) if theirs else alone
+        return self._unaided.setdefault(entry, found) if is_unaided else found
 
-    def _inside(self, dependency: Dependency, names: Iterable[str]) -> Closure:
-        places = [joined(folder, name) for name in names for folder in dependency.include_dirs]
-        return self._scanner.closure(places, dependency.include_dirs)
+    def _of_one(self, entry: Entry, basis: Basis) -> Fingerprint:
+        if (entry, basis) not in self._alone:
+            (alone, whole), named = self._closures(entry, basis), self.named_by(entry)
+            contents = [(_name(path, entry.root), self.content(path)) for path in (*alone.files, *named.files)]
+            command = [*command_of(entry), entry.by_host, entry.command, sorted({name for name, _ in entry.depends})]
+            versions = released_versions(entry, whole.outside)
+            for name, folders in self._folders(entry)[1].items():
+                inside = [path for path in whole.files if any(files.is_within(path, folder) for folder in folders)]
+                versions[name] = digest([(_name(path, folders[0]), self.content(path)) for path in inside], 8)
+            paths = {*alone.tried, *whole.tried, *named.files}
+            self._alone[entry, basis] = Fingerprint(digest([command, contents], DIGITS), paths, versions)
+        return self._alone[entry, basis]
 
-    @staticmethod
-    def _name(path: str, root: str) -> str:
-        return files.portable(files.relative(path, root))
+    def _linked_with(self, entry: Entry, basis: Basis, links: Links) -> Iterator[tuple[object, Entry | None]]:
+        """How it is linked, as far as its verdict rests on that, and with which other entries."""
+        is_relocatable = self.named_by(entry).is_relocatable
+        for link in links.of(entry) if basis.needs or is_relocatable else ():
+            yield [link.is_open, is_relocatable and len(link.objects) > 1], None
+            for name in sorted(link.kernels if EVERY_KERNEL in basis.needs else link.kernels.intersection(basis.needs)):
+                if name != entry.program:
+                    yield [name in link.objects, name in link.shared], links.entry_of(name, entry.arch)
 
-    def computed_names(self, entry: Entry, touched: Iterable[str]) -> tuple[str, ...]:
-        """Names for the files among `touched`, read or looked for, that no `#include` spells out."""
-        closure, _, folders = self._reach(entry, ())
-        if not closure.computed:
-            return ()
-        theirs = [folder for one in entry.dependencies for folder in one.include_dirs]
-        unexpected = {
-            path for path in set(touched) - closure.tried if not any(files.is_within(path, one) for one in theirs)
-        }
-        homes = {
-            os.path.dirname(path) for path in (*closure.files, *unexpected) if self._scanner.has_computed_include(path)
-        }
+    def mates(self, entry: Entry, basis: Basis, links: Links) -> list[Entry]:
+        """The other entries that its verdict rests on."""
+        return [other for _, other in self._linked_with(entry, basis, links) if other]
 
-        def names(path: str) -> Iterator[str]:
-            searched = [folder for folder in (*folders, *homes) if files.is_within(path, folder)]
-            yield from (files.portable(os.path.relpath(path, folder)) for folder in searched)
-            if not searched:
-                # It was named with `..`, from a folder that only the compiler knows.
-                yield from (files.portable(os.path.relpath(path, folder)) for folder in (entry.root, *homes))
+    def of(self, entry: Entry, basis: Basis, links: Links) -> Fingerprint:
+        own = self._of_one(entry, basis._replace(needs=()))
+        parts: list[object] = [own.digest, basis]
+        paths, versions = set(own.paths), {name: {version} for name, version in own.versions.items()}
+        for role, other in self._linked_with(entry, basis, links):
+            theirs = self._of_one(other, basis._replace(needs=())) if other else Fingerprint("", set(), {})
+            parts.append([role, theirs.digest])
+            paths |= theirs.paths
+            for name, version in theirs.versions.items():
+                versions.setdefault(name, set()).add(version)
+        merged = {name: min(found) if len(found) == 1 else digest(sorted(found), 8) for name, found in versions.items()}
+        return Fingerprint(digest(parts, DIGITS), paths, merged)
 
-        return tuple(sorted({name for path in unexpected for name in names(path)}))
+    def scanned(self, entry: Entry) -> Closure:
+        """All that scanning alone finds, in the project and on through its dependencies."""
+        return self._closures(entry, Basis())[1]
+
+    def scanned_in_dependencies(self, entry: Entry) -> list[str]:
+        """The files of the host libraries that the project maps to folders. Reading trusts those, and skips them."""
+        folders = [
+            folder
+            for one in entry.dependencies
+            if one.is_host and is_known_by_contents(one)
+            for folder in one.include_dirs
+        ]
+        return (
+            [path for path in self.scanned(entry).files if any(files.is_within(path, one) for one in folders)]
+            if folders
+            else []
+        )
+
+    def unscanned(self, entries: Sequence[Entry], read: Iterable[str]) -> set[str]:
+        """The `also` for entries that are linked together: what was read or missed, and scanning would not find."""
+        closures = [self._closures(entry, Basis()) for entry in entries]
+        theirs = [folder for entry in entries for listed in self._folders(entry)[1].values() for folder in listed]
+        in_the_project = set[str]().union(*(alone.files for alone, _ in closures))
+        through_dependencies = set[str]().union(*(whole.files for _, whole in closures))
+        watched = set[str]().union(*(whole.tried for _, whole in closures))
+        found = set()
+        for path in through_dependencies.union(read) - in_the_project:
+            home = next((folder for folder in theirs if files.is_within(path, folder)), None)
+            if home and path not in watched:
+                found.add(f"<{_name(path, home)}>")
+            elif not home and (path in through_dependencies or path not in watched):
+                found.add(files.portable(files.relative(path, entries[0].root)))
+        return found

@@ -12,6 +12,8 @@ from kbuild.cuda.releases import NONE, ReleaseSet
 from kbuild.manifest.model import Entry
 from kbuild.system.files import digest
 
+DIGITS = 24  # of a fingerprint
+EVERY_KERNEL = "*"
 _SETS = ("built", "partly", "inferred", "unsure")
 
 
@@ -66,17 +68,44 @@ class Fault(NamedTuple):
         return cls(_releases(table, "on"), _releases(table, "inferred"), _text(table, "error"), _text(table, "why"), at)
 
 
+class Basis(NamedTuple):
+    """What a proof rests on that only its compiles could tell."""
+
+    also: tuple[str, ...] = ()  # files that scanning does not find; `<name>` is one in a dependency
+    outside: tuple[str, ...] = ()  # names of headers from outside the project, beyond the well-known ones
+    needs: tuple[str, ...] = ()  # the kernels that it was linked with
+
+
+def _texts(table: Mapping[str, Any], key: str) -> tuple[str, ...]:
+    listed = table.get(key, [])
+    if not isinstance(listed, list) or not all(isinstance(text, str) and "\0" not in text for text in listed):
+        raise ValueError(f"{key} is not a list of strings")
+    return tuple(listed)
+
+
+def _faults(table: Mapping[str, Any], key: str) -> tuple[Fault, ...]:
+    if not isinstance(listed := table.get(key, []), list):
+        raise ValueError(f"{key} is not a list")
+    return tuple(map(Fault.of_table, listed))
+
+
 class Recorded(NamedTuple):
     inputs: str  # the fingerprint
     built: ReleaseSet = NONE
     partly: ReleaseSet = NONE  # no nvcc is to be had for these, and NVRTC built it
-    inferred: ReleaseSet = NONE  # untried, and like those that built in all that reading can tell apart
+    inferred: ReleaseSet = NONE  # untried, and nvcc built the text that they would see
     unsure: ReleaseSet = NONE  # untried, and not to be inferred
     faults: tuple[Fault, ...] = ()
-    also: tuple[str, ...] = ()  # the names that computed includes came to
+    basis: Basis = Basis()
     versions: Mapping[str, str] = {}  # of its dependencies
     settled: frozenset[str] = frozenset()  # the tags of the doubts that it answers
     read: bool = False  # reading has more to say: a lint, or a suppression to account for
+    earlier: tuple[Fault, ...] = ()  # failures with other inputs, on releases that have not been tried since
+    written: Mapping[str, Any] = {}  # its line as it was read, with whatever only a newer kbuild understands
+
+    @property
+    def is_of_the_first_method(self) -> bool:
+        return len(self.inputs) != DIGITS
 
     @property
     def tried(self) -> ReleaseSet:
@@ -102,28 +131,39 @@ class Recorded(NamedTuple):
         following = flags.with_nvcc().since(declared.oldest)
         return declared.oldest in self.building | self.failing and bool(following) and following.oldest in self.tried
 
-    def to_table(self) -> dict[str, Any]:
+    def to_table(self) -> Mapping[str, Any]:
         table = {
             "inputs": self.inputs,
             **{key: _spelled(getattr(self, key)) for key in _SETS},
             "fails": [fault.to_table() for fault in self.faults],
-            "also": list(self.also),
+            "failed": [fault.to_table() for fault in self.earlier],
+            **{key: list(listed) for key, listed in self.basis._asdict().items()},
             "with": dict(sorted(self.versions.items())),
             "settled": " ".join(sorted(self.settled)),
             "read": self.read,
         }
-        return {key: value for key, value in table.items() if value}
+        return self.written or {key: value for key, value in table.items() if value}
 
     @classmethod
     def of_table(cls, table: Any) -> Recorded:
         """Raises ValueError."""
         if not isinstance(table, dict) or not _text(table, "inputs"):
             raise ValueError("it has no inputs")
-        faults, also, versions = table.get("fails", []), table.get("also", []), table.get("with", {})
-        if not (isinstance(faults, list) and isinstance(also, list) and isinstance(versions, dict)):
-            raise ValueError("fails, also or with is of the wrong type")
-        if not all(isinstance(text, str) and "\0" not in text for text in (*also, *versions.values())):
-            raise ValueError("also and with hold only strings")
+        versions = table.get("with", {})
+        if not isinstance(versions, dict) or not all(isinstance(text, str) for text in versions.values()):
+            raise ValueError("with is not a table of strings")
         built, partly, inferred, unsure = (_releases(table, key) for key in _SETS)
-        rest = (tuple(map(Fault.of_table, faults)), tuple(also), versions, frozenset(_text(table, "settled").split()))
-        return cls(table["inputs"], built, partly, inferred, unsure, *rest, table.get("read") is True)
+        return cls(
+            table["inputs"],
+            built,
+            partly,
+            inferred,
+            unsure,
+            faults=_faults(table, "fails"),
+            basis=Basis(*(_texts(table, key) for key in Basis._fields)),
+            versions=versions,
+            settled=frozenset(_text(table, "settled").split()),
+            read=table.get("read") is True,
+            earlier=_faults(table, "failed"),
+            written=table,
+        )

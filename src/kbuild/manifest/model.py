@@ -113,6 +113,10 @@ class Entry(NamedTuple):
         return (self.gencodes and commandline.parse(self.gencodes[0][0]).virtual_target(self.arch)) or self.arch
 
     @property
+    def command_targets(self) -> list[str]:
+        return commandline.parse(self.command).targets
+
+    @property
     def floor(self) -> Release | None:
         return self.min_cuda.release if self.min_cuda else None
 

@@ -19,7 +19,7 @@ def value(data: Any) -> str:
         return "{ " + ", ".join(f"{key(name)} = {value(item)}" for name, item in data.items()) + " }"
     if isinstance(data, list | tuple):
         return f"[{', '.join(map(value, data))}]"
-    return json.dumps(data, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return json.dumps(data, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")
 
 
 def _within(data: Any, used: int, indent: str) -> str:

@@ -16,6 +16,7 @@ from kbuild.rules import declaration, suppress
 from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic, location_of
 from kbuild.rules.support import Support
+from kbuild.system import files
 
 _OF_READING = {"possibly-fails", "floor-too-low", "hole-in-range", "ceiling-in-range", "builds-nowhere"}
 
@@ -97,6 +98,15 @@ class Conclusions:
         if partial_is_enough and not self._in_range and (self._case.trials or not targets.is_known(self._entry.arch)):
             yield self._say("unproved", "is unproved", "no release in its declared range was tried")
 
+    def of_the_run(self) -> Iterator[Diagnostic]:
+        if saved := self._case.saved:
+            cause = f"{files.shown(saved[0])} was saved while it was being proved"
+            yield self._say("unproved", "is unproved", cause, "run the command again")
+        warned = ((r, one.warning) for r, one in self._in_range.items() if one.warning and one.verdict.passed)
+        for release, (message, location) in list(warned)[:1]:
+            found = self._say("compiler-warning", f"gets a warning from CUDA {release}", message)
+            yield found._replace(location=location or found.location)
+
     def from_the_tables(self) -> Iterator[Diagnostic]:
         """What reading the source says of the releases that no compiler could be asked about."""
         case = self._case
@@ -156,7 +166,13 @@ def report(cases: Sequence[Case], documents: Mapping[str, Document], config: Con
     found: list[Diagnostic] = []
     for case in cases:
         of_it = Conclusions(case, documents.get(case.entry.manifest))
-        own = [*of_it.failures(), *of_it.from_the_tables(), *of_it.disagreements(), *of_it.gaps(missing)]
+        own = [
+            *of_it.failures(),
+            *of_it.from_the_tables(),
+            *of_it.disagreements(),
+            *of_it.gaps(missing),
+            *of_it.of_the_run(),
+        ]
         found += [diagnostic for diagnostic in own if diagnostic.code not in case.entry.ignore]
     found = suppress.with_severities(suppress.apply_config_ignores(config, found, ()), config.rules)
     return Report(list(map(_result, cases)), found)

@@ -1,17 +1,18 @@
 """The whole set of releases from few compiles: which to try next, and what follows for the others.
 
-A success is inferred only between two releases that built, and a failure only where reading explains it.
+A success is inferred only where nvcc built the text that the release would see, and a failure only where reading
+explains it.
 """
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kbuild.analysis.findings import Cause, Location, Requirement
 from kbuild.build import logs
-from kbuild.cuda import flags, names, releases, targets, wording
+from kbuild.cuda import names, releases, targets, wording
 from kbuild.cuda.releases import NONE, Release, ReleaseSet, union
 from kbuild.lock.record import Fault, Recorded, tag
 from kbuild.proof import settle
@@ -36,13 +37,15 @@ def _around(release: Release, among: ReleaseSet) -> ReleaseSet:
 class Inference:
     """Of a case as it stands; make another after more trials."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, classes: Sequence[ReleaseSet], with_nvcc: ReleaseSet) -> None:
+        """The releases of each of the `classes` see the same text."""
         self._case = case
         self._available = targets.available(case.entry.arch)
-        self._with_nvcc = self._available & flags.with_nvcc()
+        self._with_nvcc = self._available & with_nvcc
         self._built = case.where(Verdict.BUILDS) & self._available
         self._failed = (case.where(Verdict.FAILS) | self._corroborated()) & self._available
-        self._classes = self._told_apart()
+        self._classes = classes
+        self._seen_to_build = union(where for where in classes if where & self._built)
         found = [one for one in case.requirements() if one.kind is not Cause.TARGET and one.fails_on]
         found = [weaker for one in found for weaker in self._measured_apart(one)]
         found += [*self._of_emitted_ptx(), *self._of_undefined_names()]
@@ -72,15 +75,12 @@ class Inference:
     def _stands_in(self, release: Release) -> bool:
         """NVRTC cannot vouch for what the nearest nvcc rejects before it gets to the assembler."""
         rejecting = _around(release, self._with_nvcc) & self._unexplained
-        return release not in self._explained and all(self._case.trials[other].is_of_ptxas for other in rejecting)
-
-    def _told_apart(self) -> list[ReleaseSet]:
-        """The classes of releases that no guard and no conditional flag tells apart."""
-        guards = {where for findings in self._case.static.findings for where in findings.guards}
-        classes = defaultdict(list)
-        for release in self._available:
-            classes[self._case.entry.flags.on(release), tuple(release in where for where in guards)].append(release)
-        return list(map(releases.set_of, classes.values()))
+        is_alike = release in self._seen_to_build - self._explained or not self._built
+        return (
+            is_alike
+            and release not in self._explained
+            and all(self._case.trials[other].is_of_ptxas for other in rejecting)
+        )
 
     def _of_emitted_ptx(self) -> Iterator[Requirement]:
         """It may be a toolkit header's, which differs by release. So it explains a failure only once ptxas agrees."""
@@ -123,19 +123,28 @@ class Inference:
         return found
 
     def _finer(self, pool: ReleaseSet) -> ReleaseSet:
-        hopeful, tried = pool - self._explained, self._built | self._failed
+        hopeful = pool - self._explained
         found = union(_ends(hopeful & releases.between(*run)) for one in self._doubts for run in one.fails_on.runs())
         found |= union(_around(release, hopeful) for release in self._unexplained)
         # Beside a failure that was expected, only a success shows where the failures end.
         found |= union(_around(release, hopeful) for release in self._failed)
-        untried = (where & hopeful for where in self._classes if not where & (tried | found))
+        untried = (
+            where & hopeful - self._failed
+            for where in self._classes
+            if not where & (self._built | found - self._failed)
+        )
         return found | releases.set_of(where.oldest for where in untried if where)
 
     def _is_in_doubt(self, release: Release) -> bool:
         """For a release without nvcc: is there a reason not to take it for its neighbours?"""
         neighbours = _around(release, self._with_nvcc)
         is_own = any(release in one.fails_on and not one.fails_on & neighbours - self._failed for one in self._doubts)
-        return is_own or bool(neighbours & self._unexplained)
+        has_its_own_text = not any(
+            release in where and where & self._with_nvcc - self._explained for where in self._classes
+        )
+        return (
+            is_own or (has_its_own_text and release not in self._seen_to_build) or bool(neighbours & self._unexplained)
+        )
 
     def wanted(self, within_reach: ReleaseSet) -> ReleaseSet:
         """The next releases to try: the coarsest questions first, since their answers spare others."""
@@ -182,7 +191,8 @@ class Inference:
         """Without its fingerprint."""
         decided = self._built | self._failed
         still_open = (self._boundaries(self._with_nvcc) | self._finer(self._with_nvcc)) - decided
-        inferred, unsure = [], []
+        inferred: list[Release] = []
+        unsure: list[Release] = []
         for release in self._available - decided - self._partly - self._explained:
             around = _around(release, decided)
             low, high = (
@@ -192,7 +202,7 @@ class Inference:
             if around & self._unexplained or (release not in self._with_nvcc and self._is_in_doubt(release)):
                 unsure.append(release)
             elif around & self._built and not still_open & releases.between(low, high):
-                inferred.append(release)
+                (inferred if release in self._seen_to_build else unsure).append(release)
         faults = tuple(self._faults(self._explained - decided))
         found = Recorded("", self._built, self._partly, releases.set_of(inferred), releases.set_of(unsure), faults)
         static, answered = self._case.static, found.building | found.failing

@@ -8,7 +8,8 @@ from kbuild.checker import recorded
 from kbuild.checker.assess import assess_all
 from kbuild.checker.results import Report
 from kbuild.config import Config
-from kbuild.cuda import flags
+from kbuild.cuda import flags, targets
+from kbuild.cuda.releases import Release
 from kbuild.lock import file
 from kbuild.lock.record import Recorded
 from kbuild.manifest.document import Document
@@ -18,6 +19,7 @@ from kbuild.proof.conclude import Conclusions, not_installed
 from kbuild.proof.locking import Locking
 from kbuild.proof.trials import Verdict
 from kbuild.rules import suppress
+from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic
 
 
@@ -26,12 +28,15 @@ def _contradictions(written: Recorded, found: Recorded) -> Iterator[str]:
         yield f"it fails on CUDA {wrong}, and {file.NAME} says that it builds"
     if wrong := written.failing & found.building:
         yield f"it builds on CUDA {wrong}, and {file.NAME} says that it fails"
-    if set(found.also) - set(written.also) or (found.read and not written.read):
-        yield f"{file.NAME} leaves out a header that it rests on, or a finding"
+    had, has = written.basis, found.basis
+    lacks_a_header = not written.is_of_the_first_method and set(has.also) - set(had.also)
+    lacks_a_kernel = not written.is_of_the_first_method and has.needs and not had.needs
+    if lacks_a_header or lacks_a_kernel or (found.read and not written.read):
+        yield f"{file.NAME} leaves out a header or a kernel that it rests on, or a finding"
 
 
 def _audited(entry: Entry, locking: Locking) -> Iterator[Diagnostic]:
-    written, found = locking.locks.standing(entry).fresh, locking.proofs.get(entry)
+    written, found = locking.written(entry).fresh, locking.proofs.get(entry)
     if written is None:
         headline = f"{entry.name} has no fresh proof in {file.NAME}"
         yield Diagnostic.of("not-locked", headline, entry.manifest, entry.name, None, fix="run `kbuild verify --lock`")
@@ -42,22 +47,41 @@ def _audited(entry: Entry, locking: Locking) -> Iterator[Diagnostic]:
         )
 
 
+def _floor_without_nvcc(entry: Entry, proof: Recorded | None) -> Iterator[Diagnostic]:
+    declared = entry.declared_range & targets.available(entry.arch)
+    if proof and declared and declared.oldest in (proof.inferred | proof.partly) - flags.with_nvcc():
+        cause = f"no nvcc {declared.oldest} is at hand, and a later one built the same code"
+        found = Diagnostic.of(
+            "unproved", f"the floor of {entry.name} is inferred", entry.manifest, entry.name, None, cause
+        )
+        yield found._replace(severity=Severity.NOTE)
+
+
+def _gaps(case: Case, locking: Locking, document: Document | None, missing: Sequence[Release]) -> Iterator[Diagnostic]:
+    """A release that has no nvcc is no gap in the run, unless it was asked for and nothing of it was compiled."""
+    counted = Case(case.static)
+    counted.trials = {
+        release: trial
+        for release, trial in case.trials.items()
+        if release in flags.with_nvcc() or (release in locking.search.only and trial.verdict is Verdict.UNPROVED)
+    }
+    return Conclusions(counted, document).gaps(missing, partial_is_enough=False)
+
+
 def report(
     entries: Sequence[Entry], documents: Mapping[str, Document], locking: Locking, config: Config, *, audited: bool
 ) -> tuple[list[Case], Report]:
     cases = [Case(assessment) for assessment in assess_all(entries, documents, standing_of=locking.standing)]
     for case in cases:
-        case.trials = locking.trials.get(case.entry, {})
+        case.trials, case.saved = locking.trials.get(case.entry, {}), locking.saved.get(case.entry, [])
     missing, found = not_installed(cases), []
     for case in cases:
-        # A release that has no nvcc is no gap in the run; if it is left open, the entry's own findings say so.
-        with_nvcc = Case(case.static)
-        with_nvcc.trials = {
-            r: one for r, one in case.trials.items() if r in flags.with_nvcc() or one.verdict is Verdict.BUILDS
-        }
-        own = list(case.static.diagnostics)
-        if with_nvcc.trials or case.entry not in locking.proofs:
-            own += Conclusions(with_nvcc, documents.get(case.entry.manifest)).gaps(missing, partial_is_enough=False)
+        document = documents.get(case.entry.manifest)
+        own = [*case.static.diagnostics, *_gaps(case, locking, document, missing)]
+        own += [
+            *Conclusions(case, document).of_the_run(),
+            *_floor_without_nvcc(case.entry, locking.proofs.get(case.entry)),
+        ]
         found += [one for one in own if one.code not in case.entry.ignore]
         if audited:
             found += _audited(case.entry, locking)

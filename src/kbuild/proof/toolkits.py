@@ -10,6 +10,7 @@ from kbuild.build.options import Options
 from kbuild.cuda import flags, releases
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.errors import ToolchainError
+from kbuild.manifest.linking import Links
 from kbuild.manifest.model import Entry
 from kbuild.proof.trials import Lack, Prover, Trial, Verdict
 from kbuild.sources.includes import Scanner
@@ -25,10 +26,18 @@ def _has_nvcc(toolkit: Toolkit) -> bool:
 
 class Toolkits:
     def __init__(
-        self, options: Options, scanner: Scanner, nvcc: str | None, *, may_install: bool, device_only: bool
+        self,
+        options: Options,
+        scanner: Scanner,
+        links: Mapping[str, Links],
+        nvcc: str | None,
+        *,
+        may_install: bool,
+        device_only: bool,
     ) -> None:
         self._options = options
         self._scanner = scanner
+        self._links = links
         self._may_install = may_install
         self._device_only = device_only
         self._asked_for: set[Release] = set()
@@ -50,6 +59,12 @@ class Toolkits:
         usable = (r for r, one in self.found.items() if _has_nvcc(one) or r not in flags.with_nvcc())
         return releases.set_of(release for release in usable if release in releases.known())
 
+    @property
+    def with_nvcc(self) -> ReleaseSet:
+        """The releases whose nvcc is known to be obtainable, or is here."""
+        here = (release for release, one in self.found.items() if _has_nvcc(one) and release in releases.known())
+        return flags.with_nvcc() | releases.set_of(here)
+
     @contextlib.contextmanager
     def _installing(self) -> Iterator[None]:
         """What cannot be installed leaves trials unproved, and stops nothing."""
@@ -60,17 +75,17 @@ class Toolkits:
 
     def _toolkit(self, release: Release) -> Toolkit | None:
         present = self.found.get(release)
-        can_improve = present is None or (not present.nvcc and release in flags.with_nvcc())
+        can_improve = present is None or not present.nvcc
         if self._may_install and can_improve and release not in self._asked_for:
             self._asked_for.add(release)
             with self._installing():
-                self.found[release] = install.install(release, self._options.log, nvcc=release in flags.with_nvcc())
+                self.found[release] = install.install(release, self._options.log)
         return self.found.get(release)
 
     def _try(self, toolkit: Toolkit, entries: Mapping[int, Entry], *, any_host: bool = False) -> dict[int, Trial]:
         choice = Choice(toolkit, Engine.NVCC if _has_nvcc(toolkit) else Engine.NVRTC)
         with Builder(choice, self._options, self._scanner, keep_failures=True) as builder:
-            return Prover(builder, device_only=self._device_only).try_all(entries, any_host=any_host)
+            return Prover(builder, self._links, device_only=self._device_only, any_host=any_host).try_all(entries)
 
     def try_all(self, release: Release, entries: Mapping[int, Entry]) -> dict[int, Trial]:
         """A trial that lacked something is tried again once that has been seen to."""

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.analysis.findings import Location
 from kbuild.build import logs
 from kbuild.build.builder import Builder, without_output
 from kbuild.build.job import Emit, Refusal, Step
+from kbuild.build.proved import Proved
 from kbuild.build.results import Made, Product
 from kbuild.cuda import catalog, headers
+from kbuild.lock.record import EVERY_KERNEL
 from kbuild.manifest.dispatch import lacks_target
+from kbuild.manifest.linking import Links
 from kbuild.manifest.model import Entry, Source
+from kbuild.proof.commands import Commands, InCommand
+from kbuild.proof.linking import Linker
+from kbuild.proof.reads import Reads, ReadsOf, together
 from kbuild.system.privacy import Boundary
 from kbuild.toolchain import libraries
 from kbuild.toolchain.engines import Engine
@@ -41,6 +47,13 @@ class Lack(enum.Enum):
     HOST_COMPILER = enum.auto()
 
 
+class Warned(NamedTuple):
+    """A compiler's warning that foretells a failure."""
+
+    message: str
+    location: Location | None
+
+
 class Trial(NamedTuple):
     verdict: Verdict
     reason: str = ""
@@ -50,9 +63,16 @@ class Trial(NamedTuple):
     lack: Lack | None = None
     library: str = ""  # whose headers it lacked
     asm: str | None = None  # the inline PTX that it emitted, if all of that was seen
-    touched: tuple[str, ...] = ()  # the project's files that the compiler read or missed
+    reads: Reads = Reads()
+    needs: frozenset[str] = frozenset()  # the other kernels that its link rests on
+    warning: Warned | None = None
+    by_nvcc: bool = False
     is_of_ptxas: bool = False
     stand_in_error: str = ""  # what NVRTC's front end said, in the place of an nvcc
+
+    @property
+    def is_whole(self) -> bool:
+        return self.verdict in (Verdict.BUILDS, Verdict.FAILS)
 
     @property
     def lacks_toolkit(self) -> bool:
@@ -62,6 +82,10 @@ class Trial(NamedTuple):
 class _Attempt(NamedTuple):
     steps: list[Step]
     left_out: list[str]  # what it will not prove, and why
+
+
+def _objects(made: Made) -> list[Proved]:
+    return [Proved.unpacked(product.output) for product in made.products if product.job.emit is Emit.PROOF]
 
 
 def _blamed(failure: logs.Failure, entry: Entry, builder: Builder) -> Location | None:
@@ -78,10 +102,16 @@ def _blamed(failure: logs.Failure, entry: Entry, builder: Builder) -> Location |
 
 
 class Prover:
-    """A proof covers every source of an entry, on the host pass and the device pass, or else it is partial."""
+    """A proof covers every source of an entry, on the host and the device pass, and their link; or it is partial."""
 
-    def __init__(self, builder: Builder, *, device_only: bool) -> None:
+    def __init__(self, builder: Builder, links: Mapping[str, Links], *, device_only: bool, any_host: bool) -> None:
+        """`links` are by manifest. `any_host` lifts nvcc's cautious limit on the host compiler's version."""
         self._builder = builder
+        self._links = links
+        self._extra = _ANY_HOST if any_host else ()
+        self._commands = Commands(builder.compilers)
+        self._reads = ReadsOf(builder)
+        self._compiled: dict[Entry, Trial] = {}
         self._device_only = device_only
         self._has_nvcc = builder.engine is Engine.NVCC
 
@@ -90,7 +120,7 @@ class Prover:
         if source.is_ptx or source.nvrtc_options is not None:
             return Step(planner.job(Emit.CUBIN, entry, source))
         is_host_only = planner.is_host_only(entry, source)
-        if not self._has_nvcc:
+        if not self._has_nvcc and not entry.by_host:
             left_out.append(
                 f"CUDA {release} has no working nvcc here, so NVRTC stood in: "
                 "that proves the PTX, not the flags or the host code"
@@ -106,19 +136,29 @@ class Prover:
             return None
         return Step(job)
 
-    def _attempt(self, entry: Entry, extra: tuple[str, ...]) -> _Attempt:
+    def _attempt(self, entry: Entry) -> _Attempt | Trial:
+        """What to compile, or the verdict if it needs no compile."""
+        release = self._builder.release
         left_out: list[str] = []
-        steps = [step for source in entry.sources if (step := self._step(entry, source, extra, left_out))]
-        return _Attempt(self._builder.runnable(steps), left_out)
+        if not self._has_nvcc and lacks_target(entry, release):
+            return Trial(Verdict.FAILS, f"CUDA {release} has no target {entry.arch}")
+        try:
+            entry, flags, error = self._commands.of(entry) if self._has_nvcc else InCommand(entry)
+            if error:
+                return Trial(Verdict.FAILS, f"its command's targets are refused together: {error}", by_nvcc=True)
+            steps = [step for one in entry.sources if (step := self._step(entry, one, flags + self._extra, left_out))]
+            if not steps:
+                return Trial(Verdict.UNPROVED, "; ".join(dict.fromkeys(left_out)))
+            return _Attempt(self._builder.runnable(steps), left_out)
+        except Refusal as refusal:
+            return Trial(Verdict.UNPROVED, str(refusal))
 
     def _unproved(self, entry: Entry, failed: Product) -> Trial | None:
         """None if the failure is the entry's own."""
         failure, release = logs.failure(failed.log), self._builder.release
         unproved = Trial(Verdict.UNPROVED, failure.line, failed.log, failed.cached)
-        if failure.blames_the_host:
-            reason = (
-                f"the host compiler is too new for CUDA {release}; pass --install, or set NVCC_CCBIN to an older g++"
-            )
+        if failed.control_error:
+            reason = f"{self._builder.machine_fault(failed)}, or pass --install"
             return unproved._replace(reason=reason, lack=Lack.HOST_COMPILER)
         if failed.transient:
             return unproved
@@ -138,35 +178,55 @@ class Prover:
         return None
 
     def _judged(self, entry: Entry, attempt: _Attempt, made: Made) -> Trial:
-        touched = tuple(entry.locate(name) for product in made.products for name in product.read)
+        reads = together(self._reads(entry, product) for product in made.products)
+        trial = Trial(Verdict.BUILDS, cached=made.cached, reads=reads, by_nvcc=self._has_nvcc)
+        if warning := logs.foretelling(made.log):
+            trial = trial._replace(warning=Warned(warning.message, _blamed(warning, entry, self._builder)))
         if (failed := made.failure) is None:
-            verdict = Verdict.PARTIAL if attempt.left_out else Verdict.BUILDS
             is_seen = all(product.job.emit is Emit.PROOF for product in made.products)
-            asm = b"".join(product.output for product in made.products).decode("latin-1") if is_seen else None
-            return Trial(
-                verdict, "; ".join(dict.fromkeys(attempt.left_out)), cached=made.cached, asm=asm, touched=touched
+            return trial._replace(
+                verdict=Verdict.PARTIAL if attempt.left_out else Verdict.BUILDS,
+                reason="; ".join(dict.fromkeys(attempt.left_out)),
+                asm="\n".join(block for one in _objects(made) for block in one.asm) if is_seen else None,
             )
         if unproved := self._unproved(entry, failed):
             return unproved
         failure = logs.failure(failed.log)
         blamed = _blamed(failure, entry, self._builder)
         reason = failure.message if blamed or failure.is_of_ptxas else failure.line
-        return Trial(
-            Verdict.FAILS, reason, failed.log, made.cached, blamed, touched=touched, is_of_ptxas=failure.is_of_ptxas
+        return trial._replace(
+            verdict=Verdict.FAILS, reason=reason, log=failed.log, blamed=blamed, is_of_ptxas=failure.is_of_ptxas
         )
 
-    def try_all(self, entries: Mapping[int, Entry], *, any_host: bool = False) -> dict[int, Trial]:
-        """`any_host` lifts nvcc's own limit on the host compiler's version, which is cautious."""
-        trials, attempts, release = {}, {}, self._builder.release
-        self._builder.warn_of_dialects(entries.values())
-        for index, entry in entries.items():
-            try:
-                if not self._has_nvcc and lacks_target(entry, release):
-                    trials[index] = Trial(Verdict.FAILS, f"CUDA {release} has no target {entry.arch}")
-                else:
-                    attempts[index] = self._attempt(entry, _ANY_HOST if any_host else ())
-            except Refusal as refusal:
-                trials[index] = Trial(Verdict.UNPROVED, str(refusal))
-        plans = {index: attempt.steps for index, attempt in attempts.items()}
+    def _compile(self, entries: Sequence[Entry]) -> dict[Entry, list[Proved] | None]:
+        """Notes each entry's trial, less the link, and returns the objects of those that wholly built."""
+        attempts = {entry: self._attempt(entry) for entry in entries}
+        plans = {entry: attempt.steps for entry, attempt in attempts.items() if isinstance(attempt, _Attempt)}
         made = self._builder.make(plans, lambda one: one if one.job.emit is Emit.PROOF else without_output(one))
-        return trials | {index: self._judged(entries[index], attempts[index], made[index]) for index in attempts}
+        for entry, one in attempts.items():
+            self._compiled[entry] = self._judged(entry, one, made[entry]) if isinstance(one, _Attempt) else one
+        return {e: _objects(made[e]) if self._compiled[e].verdict is Verdict.BUILDS else None for e in entries}
+
+    def _linked(self, entry: Entry, linker: Linker) -> Trial:
+        """A source that has no manifest is not linked, since its other half may be anywhere."""
+        trial, links = self._compiled[entry], self._links.get(entry.manifest)
+        if trial.verdict is not Verdict.BUILDS or links is None:
+            return trial
+        error, needs, is_unproved = linker.link(entry, links)
+        names = {name for link in links.of(entry) for name in link.kernels} if EVERY_KERNEL in needs else needs
+        mates = (links.entry_of(name, entry.arch) for name in sorted(names))
+        others = {mate: self._compiled[mate] for mate in mates if mate in self._compiled}
+        for mate, other in others.items():
+            if other.verdict in (Verdict.UNPROVED, Verdict.PARTIAL) and not error:
+                reason = f"it is linked with {mate and mate.name}: {other.reason}"
+                return Trial(Verdict.UNPROVED, reason, lack=other.lack, library=other.library)
+        trial = trial._replace(needs=needs, reads=together([trial.reads, *(one.reads for one in others.values())]))
+        if not error:
+            return trial
+        place = trial.warning and trial.warning.location
+        return trial._replace(verdict=Verdict.UNPROVED if is_unproved else Verdict.FAILS, reason=error, blamed=place)
+
+    def try_all(self, entries: Mapping[int, Entry]) -> dict[int, Trial]:
+        self._builder.warn_of_dialects(entries.values())
+        linker = Linker(self._builder, self._compile(list(entries.values())), self._compile)
+        return {index: self._linked(entry, linker) for index, entry in entries.items()}

@@ -12,11 +12,12 @@ from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import Release
 from kbuild.errors import ToolchainError
 from kbuild.manifest.dispatch import out_of_range
-from kbuild.manifest.document import Document
-from kbuild.manifest.model import Entry
+from kbuild.manifest.linking import Links
+from kbuild.manifest.model import Entry, Manifest
 from kbuild.proof.case import Case
 from kbuild.proof.toolkits import Toolkits
 from kbuild.sources.includes import Scanner
+from kbuild.sources.reader import Reader
 
 
 class Search(NamedTuple):
@@ -27,8 +28,8 @@ class Search(NamedTuple):
     nvcc: str | None = None
     only: tuple[Release, ...] = ()
 
-    def toolkits(self, options: Options, scanner: Scanner) -> Toolkits:
-        found = Toolkits(options, scanner, self.nvcc, may_install=self.install, device_only=self.device_only)
+    def toolkits(self, options: Options, scanner: Scanner, links: Mapping[str, Links]) -> Toolkits:
+        found = Toolkits(options, scanner, links, self.nvcc, may_install=self.install, device_only=self.device_only)
         if not found.found and not self.install:
             raise ToolchainError("no toolkit was found; `kbuild verify --install` fetches the ones that it needs")
         return found
@@ -69,6 +70,9 @@ def _wanted(case: Case, search: Search, toolkits: Toolkits) -> list[Release]:
         found += available
     if search.find and case.trials:
         found += _searching(case)
+    # A floor that has no nvcc is proved only in part, so the next release that has one is tried too.
+    if entry.floor in case.trials and entry.floor not in toolkits.with_nvcc and not case.trials[entry.floor].is_whole:
+        found += [*(toolkits.with_nvcc & toolkits.within_reach & entry.declared_range & available)][:1]
     # Where the declared floor fails, the one that reading gives is the likeliest to be right.
     likely = case.floor_by_reading()
     if (
@@ -81,8 +85,22 @@ def _wanted(case: Case, search: Search, toolkits: Toolkits) -> list[Release]:
     return found
 
 
-def verify(entries: Sequence[Entry], documents: Mapping[str, Document], search: Search, options: Options) -> list[Case]:
-    toolkits = search.toolkits(options, Scanner())
-    cases = [Case(assessment) for assessment in assess_all(entries, documents)]
+def cases_of(entries: Sequence[Entry], manifests: Mapping[str, Manifest], reader: Reader) -> list[Case]:
+    documents = {path: manifest.document for path, manifest in manifests.items()}
+    return [Case(assessment) for assessment in assess_all(entries, documents, reader)]
+
+
+def note_saved_files(case: Case, reader: Reader, also: Iterable[str] = ()) -> None:
+    """Its trials are of one text only if none of its files was saved meanwhile."""
+    paths = case.static.paths.union(also, *(trial.reads.paths for trial in case.trials.values()))
+    case.saved = reader.saved_since_read(paths)
+
+
+def verify(entries: Sequence[Entry], manifests: Mapping[str, Manifest], search: Search, options: Options) -> list[Case]:
+    scanner = Scanner()
+    toolkits = search.toolkits(options, scanner, {path: Links(manifest) for path, manifest in manifests.items()})
+    cases = cases_of(entries, manifests, Reader())
     in_rounds(cases, lambda case: _wanted(case, search, toolkits), toolkits)
+    for case in cases:
+        note_saved_files(case, scanner.reader)
     return cases

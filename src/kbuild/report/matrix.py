@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kbuild.adopt.coverage import Coverage, usable
+from kbuild.adopt.coverage import Coverage, compilable, usable
 from kbuild.checker.results import EntryResult
 from kbuild.config import Cell
 from kbuild.cuda import releases, targets
@@ -39,7 +39,7 @@ def fields(coverage: Coverage) -> dict[str, Any]:
 
 
 def github(coverage: Coverage, all_cells: bool) -> str:
-    cells = [*coverage.cells, *coverage.proposal] if all_cells else coverage.proposal
+    cells = dict.fromkeys([*coverage.cells, *coverage.proposal, *coverage.newest]) if all_cells else coverage.proposal
     return json.dumps({"include": list(map(_cell, cells))})
 
 
@@ -89,6 +89,10 @@ def text(coverage: Coverage, style: Style, verbose: bool) -> Iterator[str]:
     yield from style.wrap("", f"{legend}; [n] is a cell that CI runs." if coverage.cells else f"{legend}.")
     if coverage.cells:
         yield from _gaps(coverage, style, verbose)
+    for floor in coverage.untested_floors:
+        if (cell := compilable(floor)) != floor:
+            line = f"No nvcc {floor[1]} is known to be installable, so {cell[0]}:{cell[1]} stands in for that floor."
+            yield from style.wrap("", line)
     if coverage.proposal:
         lead = (
             "Add these cells to close the gaps: "

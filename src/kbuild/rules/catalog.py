@@ -64,8 +64,15 @@ RULES = {
     "unproved": Rule(
         Severity.WARNING,
         "`verify` could not try the entry on a release that it should have.",
-        "The toolkit is missing, has no nvcc, or cannot work with this host compiler. That is never a pass: "
+        "The toolkit is missing, has no nvcc or does not work on this machine, or a source was saved meanwhile. "
+        "That is never a pass: "
         "`verify` exits with 2 unless it is given `--allow-unproved`.",
+    ),
+    "compiler-warning": Rule(
+        Severity.WARNING,
+        "nvcc warns that a kernel template will not link in a later release.",
+        "Only `verify` reports it. From CUDA 13.0 on, a `__global__` template has to be defined in each file that "
+        "launches it, unless the flags have -rdc=true or -static-global-template-stub=false.",
     ),
     "static-disagreement": Rule(
         Severity.WARNING,
@@ -76,7 +83,8 @@ RULES = {
     "stale-proof": Rule(
         Severity.NOTE,
         "Some entries have changed since kbuild.lock was written, or are not in it.",
-        "`check` reads their sources instead, and leaves out the doubts that their last proofs had settled. "
+        "`check` reads their sources instead. It leaves out the doubts that their last proofs had cleared, and "
+        "warns of the failures that those recorded. "
         "`kbuild verify --lock` renews them.",
     ),
     "damaged-lock": Rule(

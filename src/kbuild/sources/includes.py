@@ -65,6 +65,10 @@ class Scanner:
             self._searches[name, folders] = (places, {place: scan for place in places if (scan := self._scan(place))})
         return self._searches[name, folders]
 
+    def includes_of(self, path: str) -> list[tuple[str, bool]]:
+        """Each name that the file includes, and whether it is in quotes."""
+        return scan.includes if (scan := self._scan(path)) else []
+
     def has_computed_include(self, path: str) -> bool:
         scan = self._scan(path)
         return scan is not None and scan.computed

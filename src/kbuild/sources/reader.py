@@ -114,11 +114,16 @@ class Reader:
         source = self.text_of(path) if boundary is None or boundary.holds(path) else None
         return os.fsdecode(source.text.encode("latin-1")) if source else None
 
-    def has_changed(self, paths: Iterable[str]) -> bool:
-        """Is any of them no longer what it was when it was looked at?"""
+    def saved_since_read(self, paths: Iterable[str]) -> list[str]:
+        """Those that are no longer what they were when they were looked at, or that were changed and changed back."""
         again = Reader()
         again.earlier = self.seen
-        return any(again.digest(path) != self.digest(path) for path in paths)
+
+        def was_written(path: str) -> bool:
+            state, now = self._first_reads.get(path, (None, 0))[0], files.state(path)
+            return bool(self.digest(path) and state and now and state.modified != now.modified)
+
+        return sorted(path for path in paths if again.digest(path) != self.digest(path) or was_written(path))
 
     def has_moved(self, path: str, since: int) -> bool:
         """Could the file have held anything but what was digested, at any time from `since` (in nanoseconds) on?"""

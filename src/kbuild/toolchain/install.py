@@ -20,7 +20,6 @@ from kbuild.toolchain.toolkit import Toolkit
 
 _CONDA_PACKAGES = ("cuda-nvcc-tools", "cuda-nvcc-dev_{platform}", "cuda-cudart-dev", "cuda-cccl", "cuda-driver-dev")
 _FIRST_WITH_NVCC_WHEEL = 13
-_FIRST_ON_CONDA_FORGE = 12
 
 Log = Callable[[str], object]
 
@@ -63,7 +62,7 @@ def install(release: Release, log: Log, *, nvcc: bool = True) -> Toolkit:
     home = toolchain_dir()
     final, staging = home / str(release), home / f".{release}.partial"
     home.mkdir(parents=True, exist_ok=True)
-    conda = conda_program() if nvcc and _FIRST_ON_CONDA_FORGE <= release.major < _FIRST_WITH_NVCC_WHEEL else None
+    conda = conda_program() if nvcc and release.major < _FIRST_WITH_NVCC_WHEEL else None
     with locked(home / f".{release}.lock"):
         present = in_folder(final)
         if present and (present.nvcc or not conda):

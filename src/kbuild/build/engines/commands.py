@@ -11,17 +11,18 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kbuild.build import logs
 from kbuild.build.compilers import Compilers
 from kbuild.build.engines.process import Processes
 from kbuild.build.job import Emit, Job, Outcome
-from kbuild.cuda import instances, signatures
+from kbuild.build.proved import Proved
+from kbuild.cuda import instances, signatures, symbols
 from kbuild.system import files
 from kbuild.toolchain.engines import Engine
 
 _NVCC_MODES = {Emit.CUBIN: "-cubin", Emit.PTX: "-ptx", Emit.OBJECT: "-c", Emit.PROOF: "-c"}
 _TELL_OF_THE_CLOCK = ("-Wdate-time", "-Wno-error=date-time")
-_INLINE_PTX = re.compile(rb"// begin inline asm.*?// end inline asm", re.S)
+_INLINE_PTX = re.compile(r"// begin inline asm.*?// end inline asm", re.S)
+_ENTERED = re.compile(rb'\n# 1 "([^<\n][^\n]*)" 1\b')
 
 
 def read_depfile(path: str) -> tuple[str, ...] | None:
@@ -38,20 +39,34 @@ def argument(path: str) -> str:
     return os.path.join(".", path) if path.startswith(("-", "@")) else path
 
 
-def _kept_ptx(folder: str) -> bytes:
+def _kept(folder: str, suffix: str) -> bytes:
     """What nvcc left there under --keep."""
-    kept = (os.path.join(folder, name) for name, _ in files.listing(folder) if name.endswith(".ptx"))
+    kept = (os.path.join(folder, name) for name, _ in files.listing(folder) if name.endswith(suffix))
     return b"\n".join(files.read_file(path, limit=None) for path in kept)
+
+
+def _entered(job: Job, scratch: str) -> tuple[str, ...] | None:
+    """The files that the preprocessor says it entered, on every pass. nvcc's -MD would list those of one."""
+    names = dict.fromkeys(_ENTERED.findall(_kept(scratch, ".ii")))
+    paths = (re.sub(r"\\(.)", r"\1", os.fsdecode(name)).removeprefix("./") for name in names)
+    return (job.source, *paths) if names else None
+
+
+def _proved(job: Job, output: str, scratch: str) -> Proved:
+    ptx, content = _kept(scratch, ".ptx").decode("latin-1"), files.read_file(output, limit=None)
+    is_relocatable = bool(ptx) and job.line.is_relocatable
+    found = symbols.of_object(content, _kept(scratch, ".cpp4.ii").decode("latin-1"), ptx if is_relocatable else "")
+    return Proved(sorted(set(_INLINE_PTX.findall(ptx))), found, content if is_relocatable else b"")
 
 
 def _made(job: Job, output: str, scratch: str) -> tuple[bytes, str]:
     """The result, and its kernels' signatures."""
     if job.emit is Emit.PROOF:
-        return b"\n".join([b"// It builds.", *sorted(set(_INLINE_PTX.findall(_kept_ptx(scratch))))]), ""
+        return _proved(job, output, scratch).packed(), ""
     ptx = b""
     if job.emit is Emit.CUBIN:
         is_ptx = job.engine is Engine.PTXAS or job.source.endswith(".ptx")
-        ptx = files.read_file(os.path.join(job.root, job.source)) if is_ptx else _kept_ptx(scratch)
+        ptx = files.read_file(os.path.join(job.root, job.source)) if is_ptx else _kept(scratch, ".ptx")
     return files.read_file(output, limit=None), signatures.of_ptx(ptx)
 
 
@@ -89,14 +104,14 @@ class Commands:
         # What the compiler leaves in its temporary folder then goes with ours.
         environment = {**self._compilers.environment, "TMPDIR": scratch, "PWD": job.root}
         status, log = self._processes.run([*command, *_sources(job, scratch), "-o", output], job.root, environment)
-        read = read_depfile(os.path.join(scratch, "deps")) if depfile else (job.source,)
+        read = (read_depfile(os.path.join(scratch, "deps")) or _entered(job, scratch)) if depfile else (job.source,)
         read = read and tuple(path for path in read if not path.startswith(scratch + os.sep))
         log = log.replace(scratch + os.sep, "")
         if status == 0 and os.path.exists(output) and os.path.getsize(output):
             made, kernels = _made(job, output, scratch)
             return Outcome(made, log, read, signatures=kernels)
         log = log if status else f"{log}error: the compiler wrote no output"
-        is_transient = (not 0 < status < 128 and status != 255) or logs.is_transient(log)
+        is_transient = not 0 < status < 128 and status != 255
         return Outcome(None, log.strip() or f"error: the compiler ended with status {status}", read, is_transient)
 
     def _includes(self, job: Job) -> list[str]:
@@ -111,6 +126,8 @@ class Commands:
             command += ["--keep", "--keep-dir", scratch]
         if job.source.endswith(".ptx"):
             return self._finish(command, job, scratch, depfile=False)
+        if job.emit is Emit.PROOF and not job.line.is_host_code(job.source):
+            return self._finish(command, job, scratch)
         depfile = os.path.join(scratch, "deps")
         if job.emit.has_host_pass or not re.fullmatch(r"[\w/.+-]+", depfile):
             return self._finish([*command, "-MD", "-MF", depfile], job, scratch)

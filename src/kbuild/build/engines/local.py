@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from kbuild.build.compilers import Compilers
 from kbuild.build.engines import nvrtc
+from kbuild.build.engines.blame import Blame
 from kbuild.build.engines.commands import Commands
 from kbuild.build.engines.process import Processes
 from kbuild.build.job import Job, Outcome
@@ -25,6 +26,7 @@ class Engines:
     def __init__(self, compilers: Compilers, slots: int, timeout: float) -> None:
         self.processes = Processes(timeout)
         self._commands = Commands(compilers, self.processes)
+        self._blame = Blame(compilers, self.processes)
         self._nvrtc = nvrtc.Workers(compilers, self.processes)
         self._slots = threading.Semaphore(slots)
 
@@ -34,7 +36,9 @@ class Engines:
     def run(self, job: Job) -> Outcome:
         with self._slots:
             try:
-                return self._nvrtc.run(job) if job.engine is Engine.NVRTC else self._commands.run(job)
+                if job.engine is Engine.NVRTC:
+                    return self._nvrtc.run(job)
+                return self._blame.settled(job, lambda: self._commands.run(job))
             except OSError as error:
                 return Outcome(None, f"error: {error}", None, transient=True)
 

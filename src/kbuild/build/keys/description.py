@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kbuild.build import environment as variables
-from kbuild.build.job import Job
+from kbuild.build import proved
+from kbuild.build.job import Emit, Job
 from kbuild.build.keys.account import Account
 from kbuild.cache.item import FORMAT
 from kbuild.cuda.releases import Release
@@ -62,6 +63,8 @@ def describe(
     command = [job.engine, job.emit, str(release), job.source, bool(job.dependencies), job.prelude]
     if declared := [(one.name, one.version) for one in job.dependencies if one.name != IMPLICIT]:
         command.append(declared)
+    if job.emit is Emit.PROOF:
+        command.append(proved.LAYOUT)
     if job.instances:
         command.append(list(job.instances))
     if closure.computed or not account.is_plain:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +14,8 @@ from kbuild.build.job import Emit, Job
 from kbuild.build.keys import account
 from kbuild.build.keys.account import CLOCK, Account
 from kbuild.build.keys.description import Description, closure_of, describe
-from kbuild.build.keys.visibility import Visibility
 from kbuild.sources.includes import Scanner
+from kbuild.sources.shadowing import Search, Shadowing
 from kbuild.system import files
 from kbuild.toolchain.engines import Engine
 from kbuild.toolchain.memo import remembered
@@ -45,6 +45,10 @@ def system_names(listing: bytes) -> tuple[str, ...]:
     return tuple(names)
 
 
+def search(job: Job, account: Account, inputs: Collection[str], is_computed: bool) -> Search:
+    return Search(job.root, account.dirs, inputs, is_computed, job.engine is not Engine.NVRTC or bool(account.forced))
+
+
 class Inputs:
     """Each file is digested once, when it is first needed, so make a new one for each build."""
 
@@ -52,7 +56,7 @@ class Inputs:
         self._compilers = compilers
         self.scanner = scanner or Scanner()
         self.reader = self.scanner.reader
-        self._visibility = Visibility()
+        self._shadowing = Shadowing()
         self._accounts: dict[Job, Account] = {}
         self._descriptions: dict[Job, Description] = {}
         self._systems: dict[tuple[bytes, Places], tuple[str, tuple[str, ...]]] = {}
@@ -94,10 +98,8 @@ class Inputs:
         return any(os.fsencode(path) in output for path in paths)
 
     def _visible(self, job: Job, inputs: dict[str, str], names: tuple[str, ...]) -> str:
-        system_dirs = self._compilers.system_dirs(job)
-        return self._visibility.digest(
-            job, self.account(job), inputs, self.has_computed_includes(job), system_dirs, names
-        )
+        searched = search(job, self.account(job), inputs, self.has_computed_includes(job))
+        return self._shadowing.digest(searched, self._compilers.system_dirs(job), names)
 
     def _system(self, job: Job, listing: bytes) -> tuple[str, tuple[str, ...]]:
         """The first of its headers that is no longer what it was, if any; and its names."""
@@ -161,8 +163,12 @@ class Inputs:
 
     def rivals(self, job: Job, evidence: Evidence) -> list[str]:
         """For a result from a machine that had only the files in the key: the others, that could have shadowed them."""
-        names = system_names(evidence.system)
-        return self._visibility.rivals(job, self.account(job), evidence.inputs, False, names, self.describe(job).files)
+        searched = search(job, self.account(job), evidence.inputs, False)
+        return self._shadowing.rivals(searched, system_names(evidence.system), self.describe(job).files)
+
+    def read_outside(self, job: Job, listing: bytes) -> list[str]:
+        """The files of some evidence that are not the project's, by their paths on this machine."""
+        return [os.path.normpath(self._compilers.places(job).local(name)) for name, _ in json.loads(listing)[0].items()]
 
     def _peculiarities(self, path: str) -> _Peculiarities:
         if path not in self._peculiar:

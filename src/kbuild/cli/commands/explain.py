@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import click
 
 from kbuild import config
-from kbuild.checker import assess
+from kbuild.checker import assess, recorded
 from kbuild.checker.selecting import pick
 from kbuild.cli import options, output
 from kbuild.cuda import instructions
@@ -26,7 +26,7 @@ _MOST_KERNELS = 12
 
 def _kernels(selector: str, arches: tuple[str, ...], style: Style, verbose: bool) -> Iterator[str]:
     picked, reader = pick([selector], arches, config.load()), Reader()
-    locks = Locks(Scanner(reader))
+    standings = recorded.standings(Locks(Scanner(reader), picked.manifests.values()), reader)
     by_kernel = defaultdict(list)
     for entry in picked.entries:
         by_kernel[entry.manifest, entry.program].append(entry)
@@ -39,7 +39,7 @@ def _kernels(selector: str, arches: tuple[str, ...], style: Style, verbose: bool
         if index:
             yield ""
         yield from kernels.page(
-            assess.assess_all(entries, picked.documents, reader, locks.standing, thorough=verbose), own, style, verbose
+            assess.assess_all(entries, picked.documents, reader, standings, thorough=verbose), own, style, verbose
         )
 
 

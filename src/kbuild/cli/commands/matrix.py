@@ -34,7 +34,11 @@ def _cells(context: click.Context, parameter: click.Parameter, values: tuple[str
     metavar="SM:X.Y",
     help="A cell that CI runs. Repeatable. Default: [tool.kbuild.matrix].",
 )
-@click.option("--all-cells", is_flag=True, help="With --format github, also list the cells that CI already runs.")
+@click.option(
+    "--all-cells",
+    is_flag=True,
+    help="With --format github, also list the cells that CI already runs, and the newest release.",
+)
 @click.option("--strict", is_flag=True, help="Fail if there is a gap.")
 @options.output_format("text", "json", "github")
 @options.verbose

@@ -27,7 +27,7 @@ def _prove(
         proofs = verify.verify(entries, {}, verify.Search(), how)
     report = conclude.report(proofs, {}, settings)
     proving.show(proofs, report, output_format, verbose)
-    return proving.exit_for(report, strict)
+    return proving.exit_for(proofs, report, strict)
 
 
 @click.command("scan")

@@ -85,9 +85,9 @@ def command(
         entries, documents = building.sharded(picked.entries, shard), picked.documents
         with building.running(settings, "verifying", jobs, timeout, cluster) as how:
             if not lock and not locked:
-                cases = verify(entries, documents, search, how)
+                cases = verify(entries, picked.manifests, search, how)
                 return cases, conclude.report(cases, documents, settings)
-            locking = Locking(entries, documents, search, how)
+            locking = Locking(entries, picked.manifests, search, how)
             if locked:
                 locking.audit()
             else:
@@ -99,4 +99,4 @@ def command(
     if fix and fixing.apply(report.diagnostics):
         cases, report = proved()
     proving.show(cases, report, output_format, verbose, search.find)
-    raise proving.exit_for(report, strict or settings.strict, allow_unproved)
+    raise proving.exit_for(cases, report, strict or settings.strict, allow_unproved)

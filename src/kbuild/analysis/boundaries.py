@@ -1,0 +1,158 @@
+"""Finds the releases that see another text of a unit than their neighbours do, on the device pass or the host's.
+
+A proof infers nothing across such a boundary, so one too many costs a compile, and one too few a wrong verdict.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from kbuild.analysis import settings as of_flags
+from kbuild.analysis.preprocess import conditions, environment, predefined
+from kbuild.analysis.preprocess.directives import Pass
+from kbuild.analysis.preprocess.macros import Budget, Macro
+from kbuild.analysis.preprocess.predefined import Varying
+from kbuild.analysis.settings import Settings
+from kbuild.cuda import releases, targets
+from kbuild.cuda.releases import ReleaseSet
+from kbuild.errors import SourceError
+from kbuild.sources import text as source_text
+from kbuild.sources.reader import Reader
+
+_TELLS_A_VERSION = re.compile(r"_VER(?:SION|_|$)")
+_LITERAL = re.compile(f"{source_text.STRING}|{source_text.CHARACTER}")
+_TOKEN = re.compile(r"\w+|&&|\|\||<<|>>|->|[<>=!]=|\S")
+_ARITHMETIC = frozenset("+-*/%")
+_COMPARISONS = frozenset(("<", "<=", ">", ">=", "==", "!="))
+# What may stand beside a whole comparison.
+_DELIMITERS = frozenset(("", "(", ")", "&&", "||", "?", ":", ",", ";", "=", "return"))
+_PRINTS = re.compile(r"printf|\bc(?:out|err|log)\b|to_string")
+_CONDITION = re.compile(r"^[ \t]*#[ \t]*(?:el)?if(n?def)?\b(.*)", re.M)
+_OTHER_DIRECTIVE = re.compile(r"^[ \t]*#(?![ \t]*define\b).*", re.M)
+
+
+class _Text:
+    """The version tests of one pass that its own `#if` lines do not account for."""
+
+    def __init__(self, run: Pass) -> None:
+        self._run = run
+        self._available = targets.available(run.target)
+        self._own = [macro for _, _, macro in run.definitions if macro]
+        self._numbers = self._version_numbers()
+
+    def _lookup(self, name: str) -> Macro | None:
+        """A header that was not read may have included the one that defines a version."""
+        found = self._run.environment.lookup(name)
+        if found or not _TELLS_A_VERSION.search(name) or not (home := environment.home_of(name)):
+            return found
+        return predefined.of_toolkit(name, self._run.target, self._run.environment.sight.plus(home))
+
+    def _is_the_toolkits(self, name: str) -> bool:
+        """Is it a macro by which the toolkit tells a version?"""
+        is_ours = self._run.environment.own.get(name) is not None
+        is_varying = name.startswith("__CUDACC_VER") or isinstance(self._lookup(name), Varying)
+        return bool(_TELLS_A_VERSION.search(name)) and is_varying and not is_ours
+
+    def _version_numbers(self) -> set[str]:
+        """The project's macros that are plain arithmetic on the toolkit's, and so are versions themselves."""
+        found: set[str] = set()
+        for macro in self._own:
+            names = {word for word in source_text.words(macro.body) if not word[0].isdigit()}
+            is_arithmetic = macro.parameters is None and re.fullmatch(r"[\w\s()+*/%-]*", macro.body)
+            if is_arithmetic and names and all(name in found or self._is_the_toolkits(name) for name in names):
+                found.add(macro.name)
+        return found
+
+    def _is_version(self, name: str) -> bool:
+        return name in self._numbers or ("_VER" in name and self._is_the_toolkits(name))
+
+    def _each_apart(self) -> Iterator[ReleaseSet]:
+        return map(releases.only, self._available)
+
+    def _of_condition(self, text: str) -> Iterator[ReleaseSet]:
+        truth = conditions.evaluate(text, self._run.target, self._lookup, lambda _: None, Budget())
+        yield from self._each_apart() if truth.unknown_on else [truth.true_on]
+
+    def _is_plain(self, token: str) -> bool:
+        return token in _ARITHMETIC or token in _COMPARISONS or token[0].isdigit() or self._is_version(token)
+
+    def _comparison_at(self, tokens: Sequence[str], index: int) -> str | None:
+        """The comparison of numbers and versions that this token is part of, if that is all that it is."""
+        start, end = index, index + 1
+        while True:
+            while start and self._is_plain(tokens[start - 1]):
+                start -= 1
+            while end < len(tokens) and self._is_plain(tokens[end]):
+                end += 1
+            before, after = "".join(tokens[max(start - 1, 0) : start]), "".join(tokens[end : end + 1])
+            if _COMPARISONS.intersection(tokens[start:end]):
+                is_whole = {before, after} <= _DELIMITERS and not {tokens[start], tokens[end - 1]} & _COMPARISONS
+                return " ".join(tokens[start:end]) if is_whole else None
+            if (before, after) != ("(", ")"):
+                return None
+            start, end = start - 1, end + 1
+
+    def _of_code(self, code: str) -> Iterator[ReleaseSet]:
+        """A version that is compared is a boundary there. One that is only printed is none. Any other may be any."""
+        if not (names := set(filter(self._is_version, source_text.words(code)))):
+            return
+        for statement in re.split("[;{}]", _LITERAL.sub("", code)):
+            tokens = _TOKEN.findall(statement) if any(name in statement for name in names) else []
+            for index in (index for index, token in enumerate(tokens) if token in names):
+                if comparison := self._comparison_at(tokens, index):
+                    yield from self._of_condition(comparison)
+                elif not _PRINTS.search(statement):
+                    yield from self._each_apart()
+
+    def _used_macros(self, code: str) -> Iterator[Macro]:
+        by_name: dict[str, list[Macro]] = {}
+        for macro in self._own:
+            by_name.setdefault(macro.name, []).append(macro)
+        pending = list(source_text.words(code))
+        for name in pending:
+            for macro in by_name.pop(name, ()):
+                pending += source_text.words(macro.body)
+                yield macro
+
+    def boundaries(self, unread: Iterable[str]) -> Iterator[ReleaseSet]:
+        """`unread` is code that a compiler may see, and that this pass did not follow."""
+        places = [*(place for place, _, doubt in self._run.tests if doubt), *(one[:3] for one in self._run.passed_over)]
+        skipped = "\n".join([*unread, *(file.code[start:end] for file, start, end in places)])
+        for is_about_definition, condition in _CONDITION.findall(skipped):
+            if any(map(self._is_version, source_text.words(condition))):
+                yield from self._of_condition(f"defined {condition}" if is_about_definition else condition)
+        live = "\n".join(file.code[start:end] for file, start, end, _ in self._run.chunks)
+        code = f"{live};{_OTHER_DIRECTIVE.sub('', skipped)}"
+        bodies = (macro.body for macro in self._used_macros(code) if macro.name not in self._numbers)
+        yield from self._of_code(";".join([code, *bodies]))
+
+
+def of_unit(
+    reader: Reader,
+    path: str,
+    root: str,
+    target: str,
+    variants: Sequence[tuple[Settings, ReleaseSet]],
+    read: Iterable[str],
+) -> set[ReleaseSet]:
+    """Two releases see the same text if each set holds both or neither. `read` are files that a compiler read."""
+    found: set[ReleaseSet] = set()
+    if path.lower().endswith(".ptx"):
+        return found
+    runs = []
+    try:
+        for settings, where in variants:
+            for of_pass in {settings, of_flags.on_the_host_pass(settings)}:
+                remaining = where
+                while remaining:
+                    runs.append(run := Pass(reader, of_pass, target, remaining, path, root))
+                    found.add(run.releases)
+                    remaining -= run.releases
+        unread = (reader.text_of(one) for one in set(read).difference(*(run.files for run in runs)))
+        code = [file.code for file in unread if file]
+        for run in runs:
+            found.update(where & run.releases for where in _Text(run).boundaries(code))
+    except (SourceError, RecursionError):
+        return set(map(releases.only, targets.available(target)))
+    return found

@@ -1,0 +1,69 @@
+"""What the compilers of a trial read, in the terms that a lock needs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kbuild.build.builder import Builder
+from kbuild.build.keys.evidence import system_names
+from kbuild.build.results import Product
+from kbuild.external.dependency import Dependency
+from kbuild.lock import fingerprint, outside_names
+from kbuild.manifest.model import Entry
+from kbuild.system import files
+
+
+class Reads(NamedTuple):
+    paths: frozenset[str] = frozenset()  # in the project, and in the folders that it names
+    outside: frozenset[str] = frozenset()  # as `Basis` has them
+
+
+def together(listed: Iterable[Reads]) -> Reads:
+    paths, outside = zip(Reads(), *listed, strict=True)
+    return Reads(frozenset().union(*paths), frozenset().union(*outside))
+
+
+class ReadsOf:
+    """For the products of one builder."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._known: dict[tuple[object, tuple[Dependency, ...], tuple[str, ...]], Reads] = {}
+
+    def _searched_names(self, paths: list[str], names: Iterable[str]) -> set[str]:
+        """Less those that were only found beside the file that includes them, where nothing can shadow them."""
+        scanner, read = self._builder.inputs.scanner, set(paths)
+        beside, searched = set(), set()
+        for path in paths:
+            for name, is_quoted in scanner.includes_of(path):
+                if is_quoted and (found := files.joined(os.path.dirname(path), name)) in read:
+                    beside.add(found)
+                else:
+                    searched.add(name)
+        return {name for name in names if name in searched or not any(one.endswith(f"/{name}") for one in beside)}
+
+    def _outside(self, entry: Entry, product: Product) -> Reads:
+        job, compilers, inputs = product.job, self._builder.compilers, self._builder.inputs
+        paths = inputs.read_outside(job, product.evidence.system) if product.evidence else list(product.read_outside)
+        by_contents = [one.include_dirs for one in entry.dependencies if fingerprint.is_known_by_contents(one)]
+        system_dirs = set(compilers.system_dirs(job)).difference(*by_contents)
+        of_the_system = tuple(spell(one) + os.sep for one in system_dirs for spell in (str, os.path.realpath))
+        folders = (*compilers.system_dirs(job), *inputs.account(job).dirs)
+        names = {path[len(folder) + 1 :] for path in paths for folder in folders if path.startswith(folder + os.sep)}
+        # A folder within another is searched by itself, and no `#include` spells the way to it.
+        inner = tuple(files.relative(a, b) + "/" for a in folders for b in folders if a != b and files.is_within(a, b))
+        names = {*names, *(system_names(product.evidence.system) if product.evidence else ())}
+        unknown = [name for name in names if not name.startswith(inner) and outside_names.to_record([name], entry)]
+        return Reads(
+            frozenset(path for path in paths if not path.startswith(of_the_system)),
+            frozenset(outside_names.to_record(self._searched_names(paths, unknown), entry) if unknown else ()),
+        )
+
+    def __call__(self, entry: Entry, product: Product) -> Reads:
+        listing = product.evidence.system if product.evidence else product.read_outside
+        key = (listing, entry.dependencies, self._builder.inputs.account(product.job).dirs)
+        if key not in self._known:
+            self._known[key] = self._outside(entry, product)
+        return together([self._known[key], Reads(frozenset(map(entry.locate, product.read)))])
