@@ -15,7 +15,7 @@ import sys
 import sysconfig
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -93,9 +93,9 @@ def tally(counts: Counter[str]) -> str:
     return f"{counts.total()} units: " + ", ".join(f"{counts[grade]} {grade}" for grade in _GRADES)
 
 
-def graded(labels: dict[str, Any], tree: Path) -> Counter[str]:
+def graded(labels: dict[str, Any], tree: Path, selection: Sequence[str] = ("labelled.json",)) -> Counter[str]:
     """Of a cold `check` in that tree."""
-    command = [*KBUILD, "check", "labelled.json", "--format=json"]
+    command = [*KBUILD, "check", *selection, "--format=json"]
     output = timed(command, tree, {"KBUILD_CACHE_DIR": fresh("check-cache")}, ok=(0, 1)).output
     entries = {entry["name"]: entry for entry in json.loads(output[output.index("{\n") :])["entries"]}
     return Counter(_grade(entries[f"u{n}_{unit['arch']}"], unit) for n, unit in enumerate(labels["units"]))
