@@ -70,7 +70,7 @@ def requirements(entry: Entry, proof: Recorded, by_reading: Sequence[Requirement
     """A compiler's verdict overrides reading in both directions."""
     yield from (_of_fault(entry, fault) for fault in proof.faults)
     if proof.unsure:
-        doubt = "no nvcc was to be had for it, and those around do not tell, or see other code"
+        doubt = "no nvcc could try it, and the releases around see other code or do not tell"
         yield Requirement(Cause.PROOF, "the lock", "leaves this open", proof.unsure, doubt)
     left = proof.unmentioned(entry.arch)
     for requirement in by_reading:

@@ -191,18 +191,20 @@ class Inference:
         """Without its fingerprint."""
         decided = self._built | self._failed
         still_open = (self._boundaries(self._with_nvcc) | self._finer(self._with_nvcc)) - decided
-        inferred: list[Release] = []
-        unsure: list[Release] = []
+        trials, inferred, unsure = self._case.trials, [], []
         for release in self._available - decided - self._partly - self._explained:
             around = _around(release, decided)
             low, high = (
                 [*around.before(release), self._available.oldest][0],
                 [*around.after(release), self._available.newest][0],
             )
-            if around & self._unexplained or (release not in self._with_nvcc and self._is_in_doubt(release)):
+            is_other_text = bool(self._built) and release not in self._seen_to_build
+            is_blocked = release in self._with_nvcc and release in trials and not trials[release].lacks_toolkit
+            is_doubted = release not in self._with_nvcc and self._is_in_doubt(release)
+            if around & self._unexplained or is_other_text or is_blocked or is_doubted:
                 unsure.append(release)
             elif around & self._built and not still_open & releases.between(low, high):
-                (inferred if release in self._seen_to_build else unsure).append(release)
+                inferred.append(release)
         faults = tuple(self._faults(self._explained - decided))
         found = Recorded("", self._built, self._partly, releases.set_of(inferred), releases.set_of(unsure), faults)
         static, answered = self._case.static, found.building | found.failing
