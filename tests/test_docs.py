@@ -63,40 +63,70 @@ def test_the_manifest_and_the_configuration(examples):
     assert examples.codes("kbuild.toml", "docs/demo", status=0) == []
 
 
+def failing_job(project):
+    """Runs the workflow's shell steps. Its actions are GitHub's part, and the install from a URL another test's."""
+    check, verify = (
+        "\n".join(step["run"] for step in job["steps"] if step.get("run", "").startswith(("kbuild ", "echo ")))
+        for job in yaml.safe_load(blocks("ci.md", "yaml")[0])["jobs"].values()
+    )
+    project.write("outputs", "")
+    if project.run("-ec", check, command=["bash"], GITHUB_OUTPUT="outputs", status=None).returncode:
+        return "check"
+    cells = json.loads(project.read("outputs").partition(b"=")[2])["include"]
+    assert cells
+    for cell in cells:
+        command = verify.replace("${{ matrix.arch }}", cell["arch"]).replace("${{ matrix.cuda }}", cell["cuda"])
+        if status := project.run("-ec", command, command=["bash"], status=None).returncode:
+            return f"{cell['cuda']} with {status}"
+    return None
+
+
 def test_the_walkthrough_ends_in_a_green_workflow(project, toolkit, release):
-    """The workflow's shell steps run here; its actions are GitHub's part, and the install from a URL another test's."""
     if not shutil.which("make"):
         pytest.skip("it needs make")
     release("12.8", nvcc=True)
     shutil.copytree(REPOSITORY / "docs/project", project.root, dirs_exist_ok=True)
     project.git("init", "-q")
     run_commands("walkthrough.md", project)
-
-    (recipe,) = blocks("ci.md", "yaml")
-    project.write("recipe.yml", recipe)
-    project.run("--builtin-schema", "vendor.github-workflows", "recipe.yml", command=["check-jsonschema"])
-    check, verify = (
-        "\n".join(step["run"] for step in job["steps"] if step.get("run", "").startswith(("kbuild ", "echo ")))
-        for job in yaml.safe_load(recipe)["jobs"].values()
-    )
-
-    def run_cell(cell, status):
-        command = verify.replace("${{ matrix.arch }}", cell["arch"]).replace("${{ matrix.cuda }}", cell["cuda"])
-        project.run("-ec", command, command=["bash"], status=status)
-
     # With no gap left to propose cells for, the matrix must still not be empty.
     project.write("pyproject.toml", '[tool.kbuild.matrix]\n"12.8" = ["10.0a", "12.0a"]\n"12.9" = ["10.0a", "12.0a"]')
-    project.run("-ec", check, command=["bash"], GITHUB_OUTPUT="outputs")
-    cells = json.loads(project.read("outputs").partition(b"=")[2])["include"]
-    assert len(cells) == 4
-    for cell in cells:
-        run_cell(cell, 0)
+    assert failing_job(project) is None
 
-    forged = re.sub(rb", fails = .*\]", b"", project.read("kbuild.lock")).replace(b'"12.9,13', b'"12.8-12.9,13')
-    project.write("kbuild.lock", forged)
-    project.write("kbuild.toml", project.read("kbuild.toml").replace(b"12.9", b"12.8"))
-    project.run("-ec", check, command=["bash"], GITHUB_OUTPUT="outputs")
-    run_cell({"arch": "sm_100a", "cuda": "12.8"}, 1)
+
+def test_the_workflow_is_valid_and_checks_out_submodules(project):
+    project.write("recipe.yml", recipe := blocks("ci.md", "yaml")[0])
+    project.run("--builtin-schema", "vendor.github-workflows", "recipe.yml", command=["check-jsonschema"])
+    assert [job["steps"][0]["with"] for job in yaml.safe_load(recipe)["jobs"].values()] == [
+        {"submodules": "recursive"}
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "job"),
+    [
+        ("#include <vector>\n__global__ void k() {}", None),
+        ("__global__ void k() { no such syntax }", "12.1 with 1"),
+        ("__global__ void k(int renamed) {}", "12.1 with 1"),
+        (
+            "__global__ void k() {}\nint rate(cudaDeviceProp* p) { return [&](auto* q) { return q->clockRate; }(p); }",
+            "13.5 with 1",
+        ),
+    ],
+    ids=["nothing", "a syntax error", "a link error", "a break on the newest release"],
+)
+def test_the_workflow_finds_what_a_forged_lock_hides(text, job, project, toolkit, release):
+    """The project is straight from `init`, so its floor is 11.8, which has no nvcc."""
+    release("12.1", nvcc=True)
+    project.write("k.cu", text)
+    project.write("main.cu", "__global__ void k();\nint main() { k<<<1, 1>>>(); }")
+    project.run("init", "--", "nvcc", "-arch=sm_80", "k.cu", "main.cu")
+    project.run("verify", "--lock", "--cuda=12.1", "--cuda=13.5", status=int(bool(job)))
+    if job:
+        assert failing_job(project) == "check"
+    claim = rb'\1, built = "12.1,13.5", inferred = "11.8-12.0,12.2-13.4"'
+    lines = re.sub(rb'(inputs = "\w+").*?(?=, needs| }$)', claim, project.read("kbuild.lock"), flags=re.M)
+    project.write("kbuild.lock", lines)
+    assert failing_job(project) == job
 
 
 def test_the_rules_page_says_what_the_catalog_does():

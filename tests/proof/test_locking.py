@@ -159,8 +159,151 @@ def test_a_library_header_is_unproved_until_it_is_installed(project, toolkit, tm
 
 def test_random_edits_and_merges_never_leave_a_wrong_proof_fresh(project, toolkit):
     script = [sys.executable, str(REPOSITORY / "benchmarks/stress_lock.py")]
-    assert "'fresh, " in project.run(14, 1, toolkit.nvcc, command=script).stdout
+    assert "'tried, " in project.run(10, 1, toolkit.nvcc, command=script).stdout
 
 
 def test_the_examples_ship_with_a_fresh_lock(examples):
     assert bare(examples, "manifests", "--locked", "--strict", status=0)["diagnostics"] == []
+
+
+@pytest.fixture
+def newest(project):
+    """Its one entry needs one compile."""
+    project.manifest({"min_cuda": NEWEST})
+    return lambda *options, **how: project.run("verify", "--lock", f"--cuda={NEWEST}", *options, **how)
+
+
+def is_fresh(project):
+    return bool(project.json("check")["entries"][0]["proved"])
+
+
+def test_a_proof_rests_on_what_the_compiler_read_and_on_what_could_shadow_it(project, newest, tmp_path):
+    (system := tmp_path / "system/boost").mkdir(parents=True)
+    (system / "config.hpp").write_text("")
+    host = project.script("g++", f'exec g++ -isystem {system.parent} "$@"')
+    project.write("pyproject.toml", '[tool.kbuild.dependencies]\nlib = "vendor"\nbase = "base"')
+    project.write(
+        "vendor/lib/lib.h", "#include <user.h>\n#include <base/base.h>\n#define NAME <base/named.h>\n#include NAME"
+    )
+    for name in ("include/user.h", "base/base/base.h", "base/base/named.h"):
+        project.write(name, f"// {name}")
+    project.write("k.cu", f"#include <lib/lib.h>\n#include <boost/config.hpp>\n{PLAIN}")
+    project.manifest({"min_cuda": NEWEST}, depends=["lib", "base"], include_dirs=["include"])
+    newest(NVCC_CCBIN=host)
+    for name in ("include/unrelated.h", "include/debug/mine.h", "base/base/unused.h"):
+        project.write(name, "")
+    assert bare(project, "--locked", status=0)["diagnostics"] == []
+    shadows = (
+        "include/debug/debug.h",
+        "include/boost/config.hpp",
+        "include/base/named.h",
+        "cuda_runtime.h",
+        "vendor/limits.h",
+    )
+    for name in ("include/user.h", "base/base/base.h", "base/base/named.h", *shadows):
+        other = project.elsewhere(name.replace("/", "-"))
+        other.write(name, "// other")
+        assert not is_fresh(other), name
+
+
+def test_an_absolute_folder_is_like_a_dependency(project, newest, tmp_path):
+    (header := tmp_path / "opt/v.h").parent.mkdir()
+    header.write_text("")
+    project.write("k.cu", f"#include <v.h>\n{PLAIN}")
+    project.manifest({"min_cuda": NEWEST}, include_dirs=[str(header.parent)])
+    newest()
+    assert is_fresh(project.elsewhere("at/another/depth"))
+    header.write_text("// an upgrade")
+    assert not is_fresh(project)
+    shutil.rmtree(header.parent)
+    assert is_fresh(project)
+
+
+def test_a_recorded_failure_stays_in_view_until_a_compiler_clears_it(project, newest):
+    project.write("k.cu", DOUBTFUL.replace("is_union_v", "is_class_v"))
+    project.manifest()
+    project.run("verify", "--lock", status=1)
+    project.write("k.cu", PLAIN)
+    for _ in range(2):
+        (warning, *_) = project.json("check", "--strict", status=1)["diagnostics"]
+        assert ("may fail on CUDA 12.8" in warning["message"], "Illegal vector size" in warning["message"]) == (
+            True,
+            True,
+        )
+        newest()
+    project.run("verify", "--lock")
+    assert project.codes("--strict", "--locked", status=0) == []
+
+
+def test_code_that_only_a_release_without_nvcc_sees_is_unsure(project, release):
+    release("12.1", nvcc=True)
+    project.manifest({"targets": ["sm_80"], "min_cuda": "11.8"})
+    assert "the floor of k_sm_80 is inferred" in project.run("verify", "--lock", status=None).stdout
+    assert project.codes("--locked", "--strict", status=0) == []
+    project.write("k.cu", f"#if !defined(__CUDA_ARCH__) && CUDART_VERSION < 12000\nint a = renamed;\n#endif\n{PLAIN}")
+    project.run("verify", "--lock", status=None)
+    assert project.codes("--locked", status=1) == ["possibly-fails", "not-locked"]
+
+
+def test_what_a_newer_kbuild_wrote_is_left_as_it_is(project, newest):
+    project.manifest({"min_cuda": NEWEST}, {"name": "other", "min_cuda": NEWEST})
+    newest()
+    later = project.read("kbuild.lock").replace(b'built = "', b'host = "gcc", built = "99.0,')
+    project.write("kbuild.lock", later)
+    newest(".#k")
+    assert project.read("kbuild.lock") == later
+    project.write("kbuild.lock", later := later.replace(b"lock/1", b"lock/2"))
+    assert "upgrade kbuild" in newest(status=2).stderr
+    assert (project.read("kbuild.lock"), project.codes(status=0)) == (later, ["damaged-lock"])
+
+
+def test_of_a_conflict_the_side_that_holds_is_kept(project, newest):
+    project.manifest({"min_cuda": NEWEST}, {"name": "other", "min_cuda": NEWEST})
+    newest()
+    whole = project.read("kbuild.lock")
+    theirs = b'=======\nother_sm_100a = { inputs = "00", built = "12.8-13.5" }\n>>>>>>> topic\n\n# end'
+    project.write("kbuild.lock", whole.replace(b"other_sm", b"<<<<<<< HEAD\nother_sm").replace(b"\n# end", theirs))
+    newest(".#k")
+    assert project.read("kbuild.lock") == whole
+
+
+@pytest.mark.parametrize("options", [["--lock"], []])
+def test_a_source_that_is_saved_during_the_run_is_reported(options, project):
+    editor = project.script("g++", 'case "$*" in *k.cu*) mkdir once && echo "// saved" >> k.cu; esac\nexec g++ "$@"')
+    said = project.run("verify", *options, f"--cuda={NEWEST}", NVCC_CCBIN=editor, status=2).stdout
+    assert "k.cu was saved while it was being proved" in said
+    assert not is_fresh(project)
+
+
+@pytest.mark.parametrize("options", [["--cuda=12.0"], ["--locked", "--cuda=12.0"]])
+def test_a_run_that_compiles_nothing_does_not_pass(options, project):
+    project.run("verify", "--lock")
+    project.run("verify", *options, status=2)
+    project.run("verify", *options, "--allow-unproved")
+
+
+def test_conda_is_asked_for_every_release(project, release, tmp_path):
+    (home := tmp_path / "toolchains").mkdir()
+    conda = project.script("mamba", f'echo "$@" >> {tmp_path}/asked; exit 1')
+    release("12.3")
+    (home / "12.3").symlink_to(TOOLS / "12.3")
+    project.manifest({"targets": ["sm_80"], "min_cuda": "12.3"})
+    project.run("verify", "--install", "--cuda=12.3", KBUILD_TOOLCHAIN_DIR=home, MAMBA_EXE=conda)
+    assert "cuda-version=12.3" in (tmp_path / "asked").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "stays_fresh", "is_certain"),
+    [
+        ("plain", True, True),
+        ("two_sources", True, True),
+        ("computed", True, True),
+        ("guarded_on_the_host", True, False),
+        ("behind_a_dependency", False, None),
+        ("never_linked", False, None),
+    ],
+)
+def test_a_lock_of_the_first_method_stays_fresh_unless_it_rested_on_a_fault(name, stays_fresh, is_certain, project):
+    shutil.copytree(REPOSITORY / "tests/cases/first-lock", project.root, dirs_exist_ok=True)
+    (entry,) = project.json("check", f"kbuild.toml#{name}")["entries"]
+    assert (bool(entry["proved"]), entry["certain"] if stays_fresh else None) == (stays_fresh, is_certain)

@@ -1,0 +1,3 @@
+#define NAME <user.h>
+#include NAME
+__global__ void k(int* p) { *p = 1; }
