@@ -145,7 +145,7 @@ def test_fix_is_idempotent_and_touches_nothing_else(items, layout):
         ]
         manifest = {"schema": "kbuild/1", "kernels": kernels}
         return (
-            draft.spelled({}, [draft.Drafted(one, []) for one in kernels], True)
+            "\n".join(['schema = "kbuild/1"', *(draft.spelled_kernel(one, []) for one in kernels)])
             if layout == "toml"
             else json.dumps(manifest, indent=layout, ensure_ascii=False)
         )

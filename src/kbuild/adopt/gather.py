@@ -6,18 +6,19 @@ import contextlib
 import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kbuild.adopt import build, compile_commands, loose
 from kbuild.adopt.build import Build, Generated
 from kbuild.adopt.compilation import Compilation
-from kbuild.adopt.recording import run
-from kbuild.adopt.recording.run import Recording
 from kbuild.errors import KbuildError, SelectionError
 from kbuild.manifest.selection import excluded
 from kbuild.sources.includes import Scanner
 from kbuild.sources.tree import sources_under
 from kbuild.system import files, privacy
+
+if TYPE_CHECKING:
+    from kbuild.adopt.recording.run import Recording
 
 _USUAL_PLACES = ("compile_commands.json", "build/compile_commands.json")
 _TORCH_WITHOUT_CUDA = "CUDA_HOME environment variable is not set"
@@ -118,6 +119,8 @@ class Gatherer:
         with contextlib.ExitStack() as stack:
             found = self._of_lists(lists)
             if request.command:
+                from kbuild.adopt.recording import run  # the other ways work on any system
+
                 options = {"real": request.real, "unconfined": request.unconfined}
                 recording = stack.enter_context(run.record(request.command, self._project, request.arches, **options))
                 generated = generated._replace(made_in=recording.made_in)

@@ -6,10 +6,11 @@ A proof infers nothing across such a boundary, so one too many costs a compile, 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from kbuild.analysis import settings as of_flags
 from kbuild.analysis.preprocess import conditions, environment, predefined
+from kbuild.analysis.preprocess.conditions import Truth
 from kbuild.analysis.preprocess.directives import Pass
 from kbuild.analysis.preprocess.macros import Budget, Macro
 from kbuild.analysis.preprocess.predefined import Varying
@@ -58,6 +59,8 @@ class _Text:
         """The project's macros that are plain arithmetic on the toolkit's, and so are versions themselves."""
         found: set[str] = set()
         for macro in self._own:
+            if "_VER" not in macro.body and not any(name in macro.body for name in found):
+                continue
             names = {word for word in source_text.words(macro.body) if not word[0].isdigit()}
             is_arithmetic = macro.parameters is None and re.fullmatch(r"[\w\s()+*/%-]*", macro.body)
             if is_arithmetic and names and all(name in found or self._is_the_toolkits(name) for name in names):
@@ -105,15 +108,21 @@ class _Text:
                 elif not _PRINTS.search(statement):
                     yield from self._each_apart()
 
-    def _used_macros(self, code: str) -> Iterator[Macro]:
-        by_name: dict[str, list[Macro]] = {}
-        for macro in self._own:
-            by_name.setdefault(macro.name, []).append(macro)
-        pending = list(source_text.words(code))
-        for name in pending:
-            for macro in by_name.pop(name, ()):
-                pending += source_text.words(macro.body)
-                yield macro
+    def _mentioning(self, names: Collection[str], pieces: Iterable[str]) -> Iterator[str]:
+        """Those of the pieces of code that may hold one of the names, or a version of the toolkit's."""
+        return (piece for piece in pieces if "_VER" in piece or any(name in piece for name in names))
+
+    def _used_bodies(self, pieces: Sequence[str]) -> Iterator[str]:
+        """Of the macros that hold a version, and that the code uses, itself or through others."""
+        others = [macro for macro in self._own if macro.name not in self._numbers]
+        holding = set(self._mentioning(self._numbers, (macro.body for macro in others)))
+        for macro in others:
+            if macro.body in holding and any(map(self._is_version, source_text.words(macro.body))):
+                users = [macro.name]
+                for name in users:
+                    users += {one.name for one in others if name in one.body}.difference(users)
+                if any(name in piece for name in users for piece in pieces):
+                    yield macro.body
 
     def boundaries(self, unread: Iterable[str]) -> Iterator[ReleaseSet]:
         """`unread` is code that a compiler may see, and that this pass did not follow."""
@@ -122,10 +131,22 @@ class _Text:
         for is_about_definition, condition in _CONDITION.findall(skipped):
             if any(map(self._is_version, source_text.words(condition))):
                 yield from self._of_condition(f"defined {condition}" if is_about_definition else condition)
-        live = "\n".join(file.code[start:end] for file, start, end, _ in self._run.chunks)
-        code = f"{live};{_OTHER_DIRECTIVE.sub('', skipped)}"
-        bodies = (macro.body for macro in self._used_macros(code) if macro.name not in self._numbers)
-        yield from self._of_code(";".join([code, *bodies]))
+        pieces = [
+            _OTHER_DIRECTIVE.sub("", skipped),
+            *(file.code[start:end] for file, start, end, _ in self._run.chunks),
+        ]
+        for piece in (*self._mentioning(self._numbers, pieces), *self._used_bodies(pieces)):
+            yield from self._of_code(piece)
+
+
+def _asks_for_the_target(truth: Truth) -> bool:
+    return any(name.startswith("__CUDA_ARCH") for name, _ in truth.consulted)
+
+
+def _passes(reader: Reader, settings: Settings, target: str, left: ReleaseSet, path: str, root: str) -> Iterator[Pass]:
+    while left:
+        yield (run := Pass(reader, settings, target, left, path, root))
+        left -= run.releases
 
 
 def of_unit(
@@ -143,12 +164,10 @@ def of_unit(
     runs = []
     try:
         for settings, where in variants:
-            for of_pass in {settings, of_flags.on_the_host_pass(settings)}:
-                remaining = where
-                while remaining:
-                    runs.append(run := Pass(reader, of_pass, target, remaining, path, root))
-                    found.add(run.releases)
-                    remaining -= run.releases
+            runs += (on_the_device := list(_passes(reader, settings, target, where, path, root)))
+            if any(_asks_for_the_target(truth) for run in on_the_device for _, truth, _ in run.tests):
+                runs += _passes(reader, of_flags.on_the_host_pass(settings), target, where, path, root)
+        found.update(run.releases for run in runs)
         unread = (reader.text_of(one) for one in set(read).difference(*(run.files for run in runs)))
         code = [file.code for file in unread if file]
         for run in runs:

@@ -104,7 +104,7 @@ class Locking:
         basis = Basis(needs=(EVERY_KERNEL,) if EVERY_KERNEL in needs else tuple(sorted(needs)))
         reads = together(trial.reads for trial in trials)
         # A compiler lists no file that it missed. Reading knows those that a computed include asks for.
-        paths = reads.paths | (case.static.paths if fingerprinter.scanned(entry).computed else set())
+        paths = reads.paths | (case.static.paths if reads.has_gaps and fingerprinter.scanned(entry).computed else set())
         also = fingerprinter.unscanned(
             [entry, *fingerprinter.mates(entry, basis, self.locks.links[entry.manifest])], paths
         )

@@ -18,11 +18,12 @@ from kbuild.system import files
 class Reads(NamedTuple):
     paths: frozenset[str] = frozenset()  # in the project, and in the folders that it names
     outside: frozenset[str] = frozenset()  # as `Basis` has them
+    has_gaps: bool = False  # a compiler stopped before it could say, or looked for a header that a macro names
 
 
 def together(listed: Iterable[Reads]) -> Reads:
-    paths, outside = zip(Reads(), *listed, strict=True)
-    return Reads(frozenset().union(*paths), frozenset().union(*outside))
+    paths, outside, has_gaps = zip(Reads(), *listed, strict=True)
+    return Reads(frozenset().union(*paths), frozenset().union(*outside), any(has_gaps))
 
 
 class ReadsOf:
@@ -66,4 +67,6 @@ class ReadsOf:
         key = (listing, entry.dependencies, self._builder.inputs.account(product.job).dirs)
         if key not in self._known:
             self._known[key] = self._outside(entry, product)
-        return together([self._known[key], Reads(frozenset(map(entry.locate, product.read)))])
+        return together(
+            [self._known[key], Reads(frozenset(map(entry.locate, product.read)), has_gaps=not product.evidence)]
+        )
