@@ -237,7 +237,7 @@ def main(steps: int, seed: int, nvccs: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(usable_cores()) as pool:
         world = World(Path(folder, "project"), nvccs, random.Random(seed))
         for number in range(steps):
-            action = world.dice.choices(["edit", "lock", "lock_on_a_broken_machine", "merge"], [22, 9, 3, 1])[0]
+            action = world.dice.choices(["edit", "lock", "lock_on_a_broken_machine", "merge"], [28, 7, 3, 1])[0]
             action = getattr(world, action)() or action
             for entry in world.kbuild("check")["entries"]:
                 kernel = entry["name"].removesuffix("_sm_90")

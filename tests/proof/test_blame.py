@@ -37,6 +37,7 @@ def test_the_sources_own_fault_is_a_failure_whatever_it_says(text, verdict):
     [
         ("*.cudafe1.cpp*", 'echo "k.cu:1:1: error: it looks like a finding" >&2; exit 1', "unproved"),
         ("*k.cudafe1.cpp*", "kill -9 $$", "unproved"),
+        ("*k.cudafe1.cpp*", 'echo "g++: fatal error: Killed signal terminated program" >&2; exit 1', "unproved"),
         ("*k.cudafe1.cpp*", 'echo "cc1plus: out of memory" >&2; exit 1', "unproved"),
         ("*k.cudafe1.cpp*", 'mkdir once && echo "k.cu:1:1: fatal error: error writing" >&2 && exit 1', "builds"),
     ],

@@ -120,7 +120,8 @@ def test_targets_are_proved_as_their_command_builds_them(project, newest):
         project.manifest({"targets": [f"sm_{arch}" for arch in arches], "gencode": [flags], "min_cuda": "12.9"})
 
     project.write(
-        "k.cu", "constexpr int all[] = {__CUDA_ARCH_LIST__};\nstatic_assert(all[0] + all[1] == 1700);\n" + PLAIN
+        "k.cu",
+        "constexpr int listed[] = {__CUDA_ARCH_LIST__};\nstatic_assert(listed[0] + listed[1] == 1700);\n" + PLAIN,
     )
     command(80, 90)
     project.run("verify", newest)

@@ -16,7 +16,12 @@ _PLACE = re.compile(
 _INSTANTIATED_AT = re.compile(r"at line (\d+) of (.+)$", re.M)
 _OF_PTXAS = re.compile(r"ptxas(?:: |\b.*?\b(?:error|fatal) *: *)")
 # What a tool calls its own message. It stands first, or right after the place, where no user's text can.
-_SEVERITY = re.compile(r"\s*(?:(?:ptxas|nvlink|nvcc|cc1\w*):? +)?((?:fatal|catastrophic)(?: error)?|error)\b", re.I)
+# The host compiler's driver is fatal when a program of its own was killed, which is no message about the input.
+_SEVERITY = re.compile(
+    r"\s*(?:(?:ptxas|nvlink|nvcc|cc1\w*|<command-line>):? +|[\w+.-]+: (?=error))?"
+    r"((?:fatal|catastrophic)(?: error)?|error)\b",
+    re.I,
+)
 _FORETELLING = re.compile(r"warning #2028[01]-D: ")
 _MISSING_HEADER = re.compile(r"error: (\S+): No such file or directory|cannot open source file \"([^\"]+)\"")
 _UNDEFINED = re.compile(r'identifier "(\w+)" is undefined|\W(\w+)\W was not declared in this scope')

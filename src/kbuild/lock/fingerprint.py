@@ -74,6 +74,7 @@ class Fingerprinter:
         self._shadowing = Shadowing()
         self._outside = OutsideNames(scanner.reader)
         self._digests: dict[str, str | None] = {}
+        self._named: dict[Entry, Named] = {}
         self._unaided: dict[Entry, tuple[Closure, Closure]] = {}
         self._alone: dict[tuple[Entry, Basis], Fingerprint] = {}
 
@@ -88,6 +89,11 @@ class Fingerprinter:
         return self._digests[path]
 
     def named_by(self, entry: Entry) -> Named:
+        if entry not in self._named:
+            self._named[entry] = self._read_flags(entry)
+        return self._named[entry]
+
+    def _read_flags(self, entry: Entry) -> Named:
         named: list[str] = []
 
         def read(name: str) -> str | None:
@@ -166,7 +172,7 @@ class Fingerprinter:
 
     def of(self, entry: Entry, basis: Basis, links: Links) -> Fingerprint:
         own = self._of_one(entry, basis._replace(needs=()))
-        parts: list[object] = [own.digest, basis]
+        parts: list[object] = [own.digest]
         paths, versions = set(own.paths), {name: {version} for name, version in own.versions.items()}
         for role, other in self._linked_with(entry, basis, links):
             theirs = self._of_one(other, basis._replace(needs=())) if other else Fingerprint("", set(), {})

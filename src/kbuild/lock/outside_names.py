@@ -34,7 +34,7 @@ _INNER_FOLDERS = ("asm-generic", "backward", "debug", "pstl", "tr1", "tbb", "rpc
 # What glibc's and libstdc++'s own headers include, and programs do not.
 _INNER = re.compile(
     r"(?:bits|gnu|asm-generic|backward|pstl)/.+|debug/(?:debug|assertions)\.h|tr1/.+\.tcc|tbb/tbb\.h|rpc/netdb\.h"
-    r"|(?:features-time64|libintl|nl_types|stdc-predef|syslimits|stdint-gcc)\.h"
+    r"|(?:features-time64|libintl|nl_types|stdc-predef|syslimits|stdint-gcc|binders|yvals)\.h|__config"
 )
 
 
@@ -74,11 +74,13 @@ class OutsideNames:
 
     def held_in(self, folders: Collection[str], entry: Entry, recorded: tuple[str, ...]) -> tuple[list[str], list[str]]:
         """Those of the names that these folders have, and every folder that was looked in."""
-        theirs = {folder for one in entry.dependencies for folder in one.include_dirs}
-        owned = tuple(prefix for one in entry.dependencies for prefix in one.headers)
+        theirs = [folder for one in entry.dependencies for folder in one.include_dirs]
         names, watched = set(), []
         for folder in folders:
-            key = (folder, recorded, () if folder in theirs else owned)
+            # A dependency's own checkout, such as ./cutlass, holds no rival of its headers.
+            prefixes = (prefix for one in entry.dependencies for prefix in one.headers if folder not in theirs)
+            owned = (one for one in prefixes if not any(files.is_within(d, files.joined(folder, one)) for d in theirs))
+            key = (folder, recorded, tuple(owned))
             if key not in self._held:
                 self._held[key] = self._walk(*key)
             names.update(self._held[key][0])

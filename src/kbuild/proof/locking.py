@@ -132,8 +132,10 @@ class Locking:
         # Trials that were taken from a line of the first method do not say what they read, so it stays one.
         first = next((one for one in self._fresh.get(entry, ()) if one.is_of_the_first_method), None)
         if first and not basis.needs:
-            return recorded._replace(inputs=first.inputs, basis=first.basis, versions=first.versions)
-        return recorded._replace(inputs=fingerprint.digest, basis=basis, versions=fingerprint.versions)
+            recorded = recorded._replace(inputs=first.inputs, basis=first.basis, versions=first.versions)
+        else:
+            recorded = recorded._replace(inputs=fingerprint.digest, basis=basis, versions=fingerprint.versions)
+        return next((one for one in self._fresh.get(entry, ()) if one._replace(written={}) == recorded), recorded)
 
     def _prove(self, seeds: Mapping[Entry, dict[Release, Trial]], claimed: Mapping[Entry, ReleaseSet]) -> None:
         """`seeds` are trials that need no repeating, and `claimed` releases that must be tried."""
