@@ -39,10 +39,11 @@ def test_a_missing_kernel_fails_and_a_missing_host_function_does_not(project, re
     release("12.4", nvcc=True)
     project.write("k.cu", LAUNCH)
     project.write("overload.cu", "__global__ void twin(int*) {}\nvoid twin(float*);\nvoid f(float* p) { twin(p); }")
-    project.manifest(
-        *({"name": n, "sources": [f"{n}.cu"], "targets": ["sm_80"], "min_cuda": "12.4"} for n in ("k", "overload"))
-    )
-    assert verdicts(project, "--cuda=12.4", status=1)[0] == {"k": "fails", "overload": "builds"}
+    project.write("like_std.cu", f"#include <algorithm>\n{FILL};\nvoid f() {{ fill<int><<<1, 1>>>(0); }}")
+    project.write("inner.cu", "__global__ void twin(int*) {}\nnamespace n { void twin(); }\nvoid f() { n::twin(); }")
+    expected = {"k": "fails", "overload": "builds", "like_std": "fails", "inner": "builds"}
+    project.manifest(*({"name": n, "sources": [f"{n}.cu"], "targets": ["sm_80"], "min_cuda": "12.4"} for n in expected))
+    assert verdicts(project, "--cuda=12.4", status=1)[0] == expected
 
 
 def test_a_proof_rests_on_the_kernels_that_it_needs_and_on_no_others(project, newest):

@@ -27,7 +27,8 @@ _OURS = {
     "objects": re.compile(r"\.?[0-9a-f]{64}\.(?:json|cubin|ptx|o|deps|key)(?:\.[0-9a-f]{12}\.tmp)?"),
     "locks": re.compile(r"[0-9a-f]{64}"),
     **dict.fromkeys(
-        ("check", "tools", "history"), re.compile(r"\.?[0-9a-f]{32}(?:\.summary|\.units)?(?:\.[0-9a-f]{12}\.tmp)?")
+        ("check", "tools", "history", "links"),
+        re.compile(r"\.?[0-9a-f]{32}(?:\.summary|\.units)?(?:\.[0-9a-f]{12}\.tmp)?"),
     ),
 }
 _ABANDONED_AFTER = 3600

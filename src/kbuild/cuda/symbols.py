@@ -11,6 +11,9 @@ _SECTION, _SYMBOL = struct.Struct("<4xI16xQQI20x"), struct.Struct("<IBBH16x")
 _SYMBOL_TABLE, _LOCAL, _WEAK, _HIDDEN = 2, 0, 2, 2
 _KERNEL_DECLARATION = re.compile(r"__attribute__\(\(global\)\)[^;{]*")
 _DECLARED = re.compile(r"(\w+)\s*(?:<[^;{()]*>)?\s*\(")
+_SCOPE = re.compile(
+    r"""\bnamespace\s+(?!__attribute__)(\w+)[^;{}=]*\{|extern\s*"C\+*"\s*\{|[{}]|"(?:[^"\\\n]|\\.)*"|'[{}"]'"""
+)
 _PIECE = re.compile(r"L?(\d+)")
 _IN_PTX = re.compile(
     r"^\.(extern|visible|weak) (?:\.func\s+(?:\([^)]*\)\s*)?|\.entry\s+"
@@ -65,12 +68,31 @@ def plain_name(symbol: str) -> str:
     return name
 
 
-def _is_a_host_function_too(name: str, host_text: str) -> bool:
-    """Is anything of this name declared or called that is no kernel?"""
+def _namespaces(text: str) -> Iterator[tuple[str, int, int]]:
+    """The outermost ones that have a name, each with its start and its end."""
+    opened: list[re.Match[str]] = []
+    for match in _SCOPE.finditer(text):
+        if match[0].endswith("{"):
+            opened.append(match)
+        elif match[0] == "}" and opened:
+            closed = opened.pop()
+            if closed[1] and all(outer[0].startswith("extern") for outer in opened):
+                yield closed[1], closed.start(), match.end()
+
+
+def _may_be_a_host_function(symbol: str, host_text: str) -> bool:
+    """Is anything of this name declared, in a namespace that could hold the symbol, that is no kernel?"""
+    name = plain_name(symbol)
+    foreign = [
+        range(start, end)
+        for space, start, end in (_namespaces(host_text) if symbol.startswith("_Z") else ())
+        if not re.match(rf"_ZN[rVKRO]*(?:{len(space)}{space}{'|S' * (space == 'std')})", symbol)
+    ]
     for use in re.finditer(rf"{re.escape(name)}\s*(?:<[^;{{()]*>)?\s*\(", host_text):
         statement = re.split("[;{}]", host_text[max(use.start() - 2000, 0) : use.start()])[-1]
-        is_whole_word = not re.search(r"\w\Z", statement)
-        if is_whole_word and "<<<" not in use[0] and "__attribute__((global))" not in statement:
+        could_declare = "<<<" not in use[0] and not re.search(r"(?:\w|::|\.|->)\Z", statement)
+        is_in_scope = not any(use.start() in scope for scope in foreign)
+        if could_declare and is_in_scope and "__attribute__((global))" not in statement:
             return True
     return False
 
@@ -83,7 +105,7 @@ def of_object(content: bytes, host_text: str, relocatable_ptx: str) -> Symbols:
     needed = [
         one.name
         for one in found
-        if not one.is_defined and (one.is_hidden or not _is_a_host_function_too(plain_name(one.name), host_text))
+        if not one.is_defined and (one.is_hidden or not _may_be_a_host_function(one.name, host_text))
     ]
     defined = [one for one in found if one.is_defined]
     on_device = [(kind, name) for kind, name in _IN_PTX.findall(relocatable_ptx) if not _OF_ONE_UNIT.search(name)]
