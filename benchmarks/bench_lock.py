@@ -15,14 +15,13 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import projects
-from common import KBUILD, WORK, cpu_seconds, fresh, report, timed
+from common import KBUILD, WORK, cpu_seconds, fresh, released, report, timed
 
 from kbuild.cuda import releases, targets
 
@@ -47,16 +46,14 @@ def _as_a_build(tree: Path) -> list[str]:
 
 
 def cost(wanted: list[str]) -> None:
-    peer, totals = fresh("peer"), [0.0, 0.0]
-    archive = subprocess.check_output(["git", "archive", _WITHOUT_LINKING, "src"], cwd=Path(__file__).parent.parent)
-    subprocess.run(["tar", "x", "-C", peer], input=archive, check=True)
+    peer, totals = released(_WITHOUT_LINKING), [0.0, 0.0]
     lock = ["verify", "--lock", "--install", f"--cuda={releases.known()[-1]}"]
     caches = fresh("lock-cache"), fresh("peer-cache")
     for name, labels in projects.labelled(wanted):
         tree, seconds = projects.laid_out(labels), []
         commands = (
             [*KBUILD, *lock, *_as_a_build(tree)],
-            ["env", f"PYTHONPATH={peer}/src", *KBUILD, *lock, "labelled.json"],
+            [*peer, *lock, "labelled.json"],
         )
         for command, cache in zip(commands, caches, strict=True):
             seconds.append(cpu_seconds(command, tree, cache, ok=(0, 1)))

@@ -118,6 +118,14 @@ def cpu_seconds(command: Sequence[object], cwd: Path, cache: Path, ok: Sequence[
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
 
+def released(commit: str) -> list[str]:
+    """The command line of a released kbuild."""
+    folder = fresh(f"kbuild-{commit}")
+    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=Path(__file__).parent.parent)
+    subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
+    return ["env", f"PYTHONPATH={folder}/src", *KBUILD]
+
+
 def nvcc_command(nvcc: str, entry: Entry) -> list[object]:
     """The device pass of the entry's first source, to be run in its manifest's folder."""
     words = [*entry.flags.on(releases.known()[-1]), *(f"-I{folder}" for folder in entry.include_dirs)]

@@ -21,7 +21,6 @@ with atheris.instrument_imports(include=["kbuild"]):
     from kbuild.adopt import compile_commands
     from kbuild.analysis import settings, unit
     from kbuild.analysis.detect import ptx_needs
-    from kbuild.build.engines.commands import read_depfile
     from kbuild.build.keys.evidence import system_names
     from kbuild.cache import archive as archives
     from kbuild.cache import item as items
@@ -29,6 +28,7 @@ with atheris.instrument_imports(include=["kbuild"]):
     from kbuild.checker import recorded
     from kbuild.cuda import commandline, releases, signatures, targets
     from kbuild.errors import KbuildError
+    from kbuild.ladder.depfile import read as read_depfile
     from kbuild.lock import file as lock_file
     from kbuild.manifest import edit, load
     from kbuild.manifest.document import Document

@@ -66,5 +66,7 @@ class Batch:
             built = built._replace(
                 status=Status.FAILED, outputs=(), reason=builder.reason(entry, failed), log=failed.log
             )
+        elif rung := made.rung:
+            built = built._replace(rung=rung, why=why and f"{why}; {rung.sparing}")
         self.results[index] = built
         return built

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from kbuild.build.results import Product
 from kbuild.cache import settings
 from kbuild.cache.item import Item, Record
 from kbuild.cache.remote import Remote
+from kbuild.cache.steps import StepCache
 from kbuild.system import files
 
 
@@ -26,11 +26,12 @@ class Caches:
     def __init__(self, inputs: Inputs, options: Options, *, keep_failures: bool) -> None:
         self.store = settings.local(options.config)
         self.remote: Remote | None = None
+        self.steps = StepCache(self.store, lambda: self.remote)
         self._inputs = inputs
         self._options = options
         self._keep_failures = keep_failures
         self._used: set[str] = set()
-        self._has_grown = self._has_warned = False
+        self._has_warned = False
 
     def connect(self) -> Remote | None:
         """A build of local hits alone never opens the shared cache."""
@@ -80,21 +81,21 @@ class Caches:
 
     def _stored(self, write: Callable[[], str]) -> str | None:
         try:
-            path = write()
+            return write()
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
                 self._options.warn(f"the cache {self.store.root} cannot be written: {error.strerror}")
             return None
-        self._has_grown = True
-        return path
 
     def keep(self, job: Job, inputs: Inputs, outcome: Outcome) -> Product:
         """`inputs` are those that the compiler saw."""
         description, output = inputs.describe(job), outcome.output or b""
         product = Product(job, bool(output), output, outcome.log, False, description, transient=outcome.transient)
         own = tuple(name for name in outcome.read or () if not os.path.isabs(name))
-        product = product._replace(read=own, signatures=outcome.signatures, control_error=outcome.control_error)
+        product = product._replace(
+            read=own, signatures=outcome.signatures, control_error=outcome.control_error, rung=outcome.rung
+        )
         is_storable = outcome.read and not outcome.transient and (output or self._keep_failures)
         evidence = inputs.evidence(job, outcome.read or ()) if is_storable else ""
         if logs.used_the_clock(outcome.log):
@@ -127,6 +128,4 @@ class Caches:
     def close(self) -> None:
         if self.remote:
             self.remote.close()
-        if self._has_grown:
-            with contextlib.suppress(OSError):
-                self.store.prune(self.store.max_bytes, spare=self._used)
+        self.store.trim(spare=self._used)

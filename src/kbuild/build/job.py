@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kbuild.cuda import commandline
 from kbuild.cuda.commandline import CommandLine
 from kbuild.external.dependency import Dependency
+from kbuild.ladder.rungs import Rung
 from kbuild.toolchain.engines import Engine
 from kbuild.words import Word
 
@@ -49,6 +50,7 @@ class Outcome(NamedTuple):
     transient: bool = False  # it failed for a reason other than the source: a signal, a timeout, a full disk
     signatures: str = ""  # of a cubin's kernels
     control_error: str = ""  # what the same tools said of a source that is known to be good
+    rung: Rung | None = None  # that spared compiling its device code
 
 
 class Step(NamedTuple):

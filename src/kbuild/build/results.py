@@ -9,6 +9,7 @@ from kbuild.build.keys.description import Description
 from kbuild.build.keys.evidence import Evidence
 from kbuild.build.logs import Resources
 from kbuild.cuda.releases import Release
+from kbuild.ladder.rungs import Rung, costliest
 from kbuild.manifest.model import Entry
 from kbuild.toolchain.engines import Engine
 from kbuild.words import Word
@@ -30,6 +31,7 @@ class Product(NamedTuple):
     signatures: str = ""
     control_error: str = ""
     read_outside: tuple[str, ...] = ()  # the other files, if no evidence lists them
+    rung: Rung | None = None  # that spared compiling its device code, though its files had changed
 
 
 class Made(NamedTuple):
@@ -46,6 +48,10 @@ class Made(NamedTuple):
     @property
     def log(self) -> str:
         return "\n".join(product.log for product in self.products if product.log.strip())
+
+    @property
+    def rung(self) -> Rung | None:
+        return costliest(Rung.FILES if one.cached else one.rung for one in self.products)
 
     def engine(self, default: Engine) -> Engine:
         """The one to report. ptxas and the host compiler work for either."""
@@ -70,3 +76,4 @@ class Built(NamedTuple):
     log: str = ""
     why: str = ""  # what changed since it was last built
     kernels: tuple[Resources, ...] | None = None
+    rung: Rung | None = None

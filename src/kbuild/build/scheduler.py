@@ -60,7 +60,7 @@ class Scheduler:
         inputs = self._inputs
         for attempt in range(1, _ATTEMPTS + 1):
             named, started = inputs.describe(job).files, time.time_ns()
-            outcome = (self._cluster and self._cluster.run(job, inputs)) or self._engines.run(job)
+            outcome = (self._cluster and self._cluster.run(job, inputs)) or self._engines.run(job, self._caches.steps)
             read = (*named, *(outcome.read or ()))
             if outcome.transient or not inputs.has_moved(job, read, started):
                 return self._caches.keep(job, inputs, outcome)

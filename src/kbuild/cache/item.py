@@ -13,7 +13,8 @@ from kbuild.system.files import digest
 
 # Part of every key, so an entry of another layout is never even looked for.
 FORMAT = "kbuild-cache/1"
-SUFFIXES = (".cubin", ".ptx", ".o")
+STEP = ".step"  # the result of one step of a compile, whose key covers all that it rests on
+SUFFIXES = (".cubin", ".ptx", ".o", STEP)
 _KEY = re.compile(r"[0-9a-f]{64}")
 LARGEST = 1 << 30
 

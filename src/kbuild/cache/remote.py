@@ -7,13 +7,14 @@ against other system headers, does not block a good one.
 from __future__ import annotations
 
 import configparser
+import functools
 import os
 import queue
 import re
 import threading
 import time
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as WaitTimeoutError
 from datetime import timedelta
@@ -29,6 +30,8 @@ SLOTS = 4
 # What a build may lose to the store: waiting for lookups that come to nothing, and for the last uploads.
 LOOKUP_PATIENCE = 4.0
 UPLOAD_PATIENCE = 4.0
+# Most steps of a cold build are misses, and asking for them may take this share of its time besides.
+_SHARE_FOR_STEPS = 0.1
 _THREADS = 16
 _SCHEMES = ("s3", "gs", "az", "file")
 _WRONG_CREDENTIALS = re.compile(
@@ -131,6 +134,7 @@ class Remote:
         self._warned = self._down = False
         self._guard = threading.Lock()
         self._waiting, self._waiting_since, self._wasted = 0, 0.0, 0.0
+        self._opened, self._spent_on_steps = time.monotonic(), 0.0
         try:
             self._store = _open(url)
         except ImportError:
@@ -209,6 +213,26 @@ class Remote:
             self._waiting, self._waiting_since = self._waiting - 1, now
         return found
 
+    def step(self, keys: Sequence[str]) -> Item | None:
+        """Under any of the keys, unless the misses so far have taken too long."""
+        started = time.monotonic()
+        left = LOOKUP_PATIENCE + _SHARE_FOR_STEPS * (started - self._opened) - self._spent_on_steps
+        if self._down or left <= 0:
+            return None
+
+        def first(key: str) -> Item | None:
+            return next(self.candidates(key), None)
+
+        found, lookups = None, [self.look_up(functools.partial(first, key)) for key in keys]
+        try:
+            found = next(
+                filter(None, (one.result(started + LOOKUP_PATIENCE - time.monotonic()) for one in lookups)), None
+            )
+        except WaitTimeoutError:
+            self._give_up("is too slow")
+        self._spent_on_steps = 0.0 if found else self._spent_on_steps + time.monotonic() - started
+        return found
+
     def _create(self, names: list[str], content: bytes, is_as_good: Callable[[bytes], bool]) -> None:
         from obstore.exceptions import AlreadyExistsError, PreconditionError
 
@@ -238,7 +262,9 @@ class Remote:
         try:
             if not (self._down or self._read_only):
                 self._create([f"{record.key}.{n}" for n in range(SLOTS)], items.pack(item, self._secret), is_as_good)
-                pointers = [f"{record.recipe}.key{n}" for n in range(SLOTS if record.ok else 0)]
+                pointers = [
+                    f"{record.recipe}.key{n}" for n in range(SLOTS if record.ok and record.suffix != items.STEP else 0)
+                ]
                 self._create(pointers, record.key.encode(), record.key.encode().__eq__)
         except Exception as error:
             self._read_only = True

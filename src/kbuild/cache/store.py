@@ -4,6 +4,7 @@ objects/ab/<key>.json     the record, after a line with its checksum
 objects/ab/<key>.cubin    the output, which `compile` points to
 objects/ab/<digest>.deps  a list of system headers, shared by many records
 objects/ab/<recipe>.key   the key last built from a recipe
+objects/ab/<key>.step     the result of one step, packed as for the shared cache
 """
 
 from __future__ import annotations
@@ -17,14 +18,16 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild.cache.item import Item, Record
+from kbuild.cache import item as items
+from kbuild.cache.item import STEP, Item, Record
 from kbuild.errors import KbuildError
 from kbuild.system import files, sealed
 from kbuild.system.folders import make_cache_folder
+from kbuild.system.locks import locked
 
 DEFAULT_MAX_BYTES = 10 << 30
 _OURS = {
-    "objects": re.compile(r"\.?[0-9a-f]{64}\.(?:json|cubin|ptx|o|deps|key)(?:\.[0-9a-f]{12}\.tmp)?"),
+    "objects": re.compile(r"\.?[0-9a-f]{64}\.(?:json|cubin|ptx|o|deps|key|step)(?:\.[0-9a-f]{12}\.tmp)?"),
     "locks": re.compile(r"[0-9a-f]{64}"),
     **dict.fromkeys(
         ("check", "tools", "history", "links"),
@@ -34,6 +37,10 @@ _OURS = {
 _ABANDONED_AFTER = 3600
 # A list of headers must outlive the records that use it, though they may be touched later in a run.
 _SHARED_LEAD = 86400
+# The tally of the cache's size misses what the checker and other releases write, so it is taken anew this often.
+_TALLY_LASTS = 86400
+# A full cache is cut to this share of its limit, so that the next result does not fill it again.
+_AFTER_TRIMMING = 0.9
 
 
 class Usage(NamedTuple):
@@ -59,6 +66,7 @@ class Store:
         self.root = root
         self.max_bytes = max_bytes
         self._systems: dict[str, bytes] = {}
+        self._written: list[int] = []  # sizes that are not in the tally yet
 
     def path(self, name: str, suffix: str) -> str:
         return f"{self.root}/objects/{name[:2]}/{name}{suffix}"
@@ -103,6 +111,7 @@ class Store:
         else:
             make_cache_folder(self.root, f"objects/{name[:2]}")
             files.write_atomically(path, content, sync=sync)
+            self._written.append(len(content))
         return path
 
     def put(self, item: Item, *, sync: bool = True) -> str:
@@ -114,6 +123,33 @@ class Store:
         if record.ok:
             self.write(record.recipe, ".key", record.key.encode(), sync=False)
         return path
+
+    def get_step(self, key: str) -> Item | None:
+        try:
+            item = items.unpack(self._read(key, STEP), None)
+        except (OSError, ValueError):
+            return None
+        _touch(self.path(key, STEP))
+        return item if item.record.key == key else None
+
+    def put_step(self, item: Item) -> None:
+        """Raises OSError. It is checked when it is read and can be made again, so it need not survive a power cut."""
+        self.write(item.record.key, STEP, items.pack(item, None), sync=False)
+
+    def trim(self, spare: Collection[str] = ()) -> None:
+        """Keeps to the limit. A tally of what has been written spares looking at every file until it is reached."""
+        written, self._written = self._written, []
+        if not written:
+            return
+        notes, now = sealed.Notes(self.root, "tools"), time.time()
+        with locked(self.lock_path(files.digest(b"tally")), lambda: time.time() < now + 2):
+            size, taken = notes.recall("tally") or (0, 0)
+            size += sum(written)
+            if size > self.max_bytes or abs(now - taken) > _TALLY_LASTS:
+                with contextlib.suppress(OSError):
+                    self.prune(int(self.max_bytes * _AFTER_TRIMMING), spare=spare)
+                size, taken = self.usage().size, now
+            notes.remember("tally", [size, taken])
 
     def lock_path(self, key: str) -> Path:
         with contextlib.suppress(OSError):

@@ -17,13 +17,13 @@ from typing import NamedTuple
 
 from kbuild.build import logs
 from kbuild.build.builder import Builder
-from kbuild.build.engines.process import Processes
 from kbuild.build.proved import Proved
 from kbuild.cuda import symbols, targets
 from kbuild.lock.record import EVERY_KERNEL
 from kbuild.manifest.linking import Link, Links
 from kbuild.manifest.model import Entry
 from kbuild.system import files
+from kbuild.system.processes import Processes
 from kbuild.system.sealed import Notes
 
 # For each of some entries, its objects; None if they could not be compiled.
@@ -117,10 +117,10 @@ class Linker:
                 Path(path).write_bytes(content)
             environment = {**builder.compilers.environment, "TMPDIR": scratch}
             try:
-                status, log = processes.run([*command, "-o", f"{scratch}/linked"], entry.root, environment)
+                done = processes.run([*command, "-o", f"{scratch}/linked"], entry.root, environment)
             finally:
                 processes.close()
-        return status, log.replace(scratch + os.sep, "")
+        return done.status, done.log.replace(scratch + os.sep, "")
 
     def _device_link(self, entry: Entry, objects: Iterable[Proved]) -> Linked:
         contents = [one.relocatable for one in objects if one.relocatable]

@@ -29,6 +29,8 @@ def fields(results: Sequence[Built], why: bool) -> dict[str, Any]:
             item["reason"] = built.reason
         if built.status is Status.FAILED and built.log:
             item["log"] = built.log
+        if built.rung:
+            item["rung"] = built.rung
         if why and built.why:
             item["why"] = built.why
         if built.kernels is not None:

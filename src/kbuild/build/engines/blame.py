@@ -11,11 +11,11 @@ from pathlib import Path
 
 from kbuild.build import logs
 from kbuild.build.compilers import Compilers
-from kbuild.build.engines.process import Processes
 from kbuild.build.job import Job, Outcome
 from kbuild.cuda import flags, headers
 from kbuild.cuda.commandline import Option
 from kbuild.sources.includes import Scanner
+from kbuild.system.processes import Processes
 from kbuild.toolchain.engines import Engine
 
 # These build anywhere, in C++17 or later. The others refuse some dialects, or need another library.
@@ -65,8 +65,8 @@ class Blame:
         with tempfile.TemporaryDirectory(prefix="kbuild-", ignore_cleanup_errors=True) as scratch:
             Path(scratch, "control.cu").write_text(text)
             command = [*self._control_command(job), "-c", "control.cu", "-o", "control.o"]
-            status, log = self._processes.run(command, scratch, {**self._compilers.environment, "TMPDIR": scratch})
-        return (logs.failure(log).line or f"it ended with status {status}") if status else ""
+            done = self._processes.run(command, scratch, {**self._compilers.environment, "TMPDIR": scratch})
+        return (logs.failure(done.log).line or f"it ended with status {done.status}") if done.status else ""
 
     def settled(self, job: Job, run: Callable[[], Outcome]) -> Outcome:
         """Runs the job. A failure that is not marked transient is the source's."""

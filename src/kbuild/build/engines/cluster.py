@@ -11,12 +11,12 @@ from typing import Any
 
 from kbuild.build.compilers import Compilers
 from kbuild.build.engines import cluster_worker
-from kbuild.build.engines.process import CancelledError
 from kbuild.build.environment import VARIABLES
 from kbuild.build.job import Job, Outcome
 from kbuild.build.keys.evidence import Inputs
 from kbuild.errors import ToolchainError
 from kbuild.system import files
+from kbuild.system.processes import CancelledError
 from kbuild.version import VERSION
 
 _DEFAULT_WAIT = 60.0

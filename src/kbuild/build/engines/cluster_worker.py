@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import contextlib
+import logging
 import os
 import pickle
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kbuild.build.compilers import Compilers
@@ -15,6 +17,9 @@ from kbuild.build.engines.local import MEMORY_PER_JOB, Engines, default_jobs
 from kbuild.build.environment import VARIABLES, include_dirs
 from kbuild.build.job import Job, Outcome
 from kbuild.build.keys.evidence import Inputs
+from kbuild.cache import settings
+from kbuild.cache.steps import StepCache
+from kbuild.config import Config
 from kbuild.errors import ToolchainError
 from kbuild.external.known import Resolver
 from kbuild.system import files
@@ -118,6 +123,18 @@ def _stop() -> None:
         engines.processes.cancel()
 
 
+@contextlib.contextmanager
+def _step_cache() -> Iterator[StepCache]:
+    """The worker's own caches, as its environment names them."""
+    store, remote = settings.local(Config()), settings.remote(Config(), logging.getLogger("distributed.worker").warning)
+    try:
+        yield StepCache(store, lambda: remote)
+    finally:
+        if remote:
+            remote.close()
+        store.trim()
+
+
 def run(order_bytes: bytes, *contents: bytes) -> Reply | None:
     """None if this worker's toolchain has changed since it was offered."""
     order: Order = pickle.loads(order_bytes)
@@ -142,7 +159,8 @@ def run(order_bytes: bytes, *contents: bytes) -> Reply | None:
         job = order.job._replace(
             root=root, dependencies=tuple(resolve(one.name) or one for one in order.job.dependencies)
         )
-        outcome = engines.run(job)
+        with _step_cache() as steps:
+            outcome = engines.run(job, steps)
         digests = {
             compilers.places(job).portable(path) if os.path.isabs(path) else path: _digest(os.path.join(root, path))
             for path in outcome.read or ()

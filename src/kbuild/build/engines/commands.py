@@ -12,26 +12,19 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from kbuild.build.compilers import Compilers
-from kbuild.build.engines.process import Processes
 from kbuild.build.job import Emit, Job, Outcome
 from kbuild.build.proved import Proved
+from kbuild.cache.steps import StepCache
 from kbuild.cuda import instances, signatures, symbols
+from kbuild.ladder import depfile
+from kbuild.ladder.runner import Command, Ladder
 from kbuild.system import files
+from kbuild.system.processes import Finished, Processes
 from kbuild.toolchain.engines import Engine
 
 _NVCC_MODES = {Emit.CUBIN: "-cubin", Emit.PTX: "-ptx", Emit.OBJECT: "-c", Emit.PROOF: "-c"}
 _TELL_OF_THE_CLOCK = ("-Wdate-time", "-Wno-error=date-time")
 _INLINE_PTX = re.compile(r"// begin inline asm.*?// end inline asm", re.S)
-_ENTERED = re.compile(rb'\n# 1 "([^<\n][^\n]*)" 1\b')
-
-
-def read_depfile(path: str) -> tuple[str, ...] | None:
-    try:
-        rule = os.fsdecode(files.read_file(path))
-    except OSError:
-        return None
-    words = re.findall(r"(?:\\[ #]|\S)+", rule.replace("\\\n", " ").partition("\n")[0].partition(": ")[2])
-    return tuple(re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words) or None
 
 
 def argument(path: str) -> str:
@@ -43,13 +36,6 @@ def _kept(folder: str, suffix: str) -> bytes:
     """What nvcc left there under --keep."""
     kept = (os.path.join(folder, name) for name, _ in files.listing(folder) if name.endswith(suffix))
     return b"\n".join(files.read_file(path, limit=None) for path in kept)
-
-
-def _entered(job: Job, scratch: str) -> tuple[str, ...] | None:
-    """The files that the preprocessor says it entered, on every pass. nvcc's -MD would list those of one."""
-    names = dict.fromkeys(_ENTERED.findall(_kept(scratch, ".ii")))
-    paths = (re.sub(r"\\(.)", r"\1", os.fsdecode(name)).removeprefix("./") for name in names)
-    return (job.source, *paths) if names else None
 
 
 def _proved(job: Job, output: str, scratch: str) -> Proved:
@@ -70,11 +56,27 @@ def _made(job: Job, output: str, scratch: str) -> tuple[bytes, str]:
     return files.read_file(output, limit=None), signatures.of_ptx(ptx)
 
 
-def _sources(job: Job, scratch: str) -> list[str]:
+def _output(job: Job, scratch: str) -> str:
+    return os.path.join(scratch, "output.o" if job.emit.has_host_pass else f"output{job.emit.suffix}")
+
+
+def _outcome(job: Job, finished: Finished, read: Sequence[str] | None, scratch: str) -> Outcome:
+    listed = tuple(path for path in read or () if not path.startswith(scratch + os.sep)) or None
+    status, log, output = finished.status, finished.log.replace(scratch + os.sep, ""), _output(job, scratch)
+    if status == 0 and os.path.exists(output) and os.path.getsize(output):
+        made, kernels = _made(job, output, scratch)
+        return Outcome(made, log, listed, signatures=kernels)
+    log = log if status else f"{log}error: the compiler wrote no output"
+    is_transient = not 0 < status < 128 and status != 255
+    return Outcome(None, log.strip() or f"error: the compiler ended with status {status}", listed, is_transient)
+
+
+def _files(job: Job, scratch: str) -> list[str]:
+    """The end of its command."""
     if not job.instances:
-        return [argument(job.source)]
+        return [argument(job.source), "-o", _output(job, scratch)]
     Path(scratch, "instances.cu").write_text(instances.source(job.instances))
-    return ["-include", argument(job.source), os.path.join(scratch, "instances.cu")]
+    return ["-include", argument(job.source), os.path.join(scratch, "instances.cu"), "-o", _output(job, scratch)]
 
 
 def _without_own_macros(job: Job) -> tuple[str, ...]:
@@ -99,40 +101,28 @@ class Commands:
         """A precompiled header pays only if several of these jobs share it."""
         self._wanted.update((job.prelude, _without_own_macros(job)) for job in jobs if job.prelude)
 
-    def _finish(self, command: Sequence[str], job: Job, scratch: str, depfile: bool = True) -> Outcome:
-        output = os.path.join(scratch, "output.o" if job.emit.has_host_pass else f"output{job.emit.suffix}")
-        # What the compiler leaves in its temporary folder then goes with ours.
-        environment = {**self._compilers.environment, "TMPDIR": scratch, "PWD": job.root}
-        status, log = self._processes.run([*command, *_sources(job, scratch), "-o", output], job.root, environment)
-        read = (read_depfile(os.path.join(scratch, "deps")) or _entered(job, scratch)) if depfile else (job.source,)
-        read = read and tuple(path for path in read if not path.startswith(scratch + os.sep))
-        log = log.replace(scratch + os.sep, "")
-        if status == 0 and os.path.exists(output) and os.path.getsize(output):
-            made, kernels = _made(job, output, scratch)
-            return Outcome(made, log, read, signatures=kernels)
-        log = log if status else f"{log}error: the compiler wrote no output"
-        is_transient = not 0 < status < 128 and status != 255
-        return Outcome(None, log.strip() or f"error: the compiler ended with status {status}", read, is_transient)
+    def _environment(self, job: Job, scratch: str) -> dict[str, str]:
+        """What the compiler leaves in its temporary folder goes with ours."""
+        return {**self._compilers.environment, "TMPDIR": scratch, "PWD": job.root}
+
+    def _run(self, command: Sequence[str], job: Job, scratch: str) -> Finished:
+        return self._processes.run([*command, *_files(job, scratch)], job.root, self._environment(job, scratch))
 
     def _includes(self, job: Job) -> list[str]:
         # The libraries' headers go last, so that a toolkit which has its own uses those.
         libraries = (word for folder in self._compilers.library_dirs(job) for word in ("-isystem", folder))
         return [*(f"-I{folder}" for folder in self._compilers.own_include_dirs(job)), *libraries]
 
-    def _nvcc(self, job: Job, scratch: str) -> Outcome:
-        command = [str(self._compilers.toolkit.nvcc), _NVCC_MODES[job.emit], *job.flags, *self._includes(job)]
-        command += [*self._compilers.host_option(job), f"-Xcompiler={','.join(_TELL_OF_THE_CLOCK)}"]
-        if job.emit in (Emit.PROOF, Emit.CUBIN):
-            command += ["--keep", "--keep-dir", scratch]
-        if job.source.endswith(".ptx"):
-            return self._finish(command, job, scratch, depfile=False)
-        if job.emit is Emit.PROOF and not job.line.is_host_code(job.source):
-            return self._finish(command, job, scratch)
-        depfile = os.path.join(scratch, "deps")
-        if job.emit.has_host_pass or not re.fullmatch(r"[\w/.+-]+", depfile):
-            return self._finish([*command, "-MD", "-MF", depfile], job, scratch)
-        # nvcc's own -MD adds a second pass of the preprocessor. The one pass that is needed can write the file.
-        return self._finish([*command, f"-Xcompiler=-MD,-MF,{depfile}"], job, scratch)
+    def _nvcc(self, job: Job, scratch: str, steps: StepCache) -> Outcome:
+        words = [str(self._compilers.toolkit.nvcc), _NVCC_MODES[job.emit], *job.flags, *self._includes(job)]
+        words += [
+            *self._compilers.host_option(job),
+            f"-Xcompiler={','.join(_TELL_OF_THE_CLOCK)}",
+            *_files(job, scratch),
+        ]
+        result = Ladder(steps, self._processes).run(Command(words, job.root, self._environment(job, scratch), scratch))
+        read = (job.source,) if job.source.endswith(".ptx") else result.read
+        return _outcome(job, result.finished, read, scratch)._replace(rung=result.rung)
 
     def _precompiled_header(self, job: Job) -> tuple[str, tuple[str, ...]] | None:
         shared = _without_own_macros(job)
@@ -154,10 +144,10 @@ class Commands:
                     "c++-header",
                     header,
                 ]
-                status, _ = self._processes.run(
+                status = self._processes.run(
                     [*command, "-MD", "-MF", f"{header}.d"], folder, self._compilers.environment
-                )
-                read = tuple(path for path in read_depfile(f"{header}.d") or () if path != header)
+                ).status
+                read = tuple(path for path in depfile.read(f"{header}.d") or () if path != header)
                 self._precompiled[job.prelude, shared] = (header, read) if status == 0 else None
             return self._precompiled[job.prelude, shared]
 
@@ -177,16 +167,17 @@ class Commands:
             "-x",
             "c" if job.source.endswith(".c") else "c++",
         ]
-        outcome = self._finish(command, job, scratch)
+        outcome = _outcome(job, self._run(command, job, scratch), depfile.read(os.path.join(scratch, "deps")), scratch)
         if outcome.read is None:
             return outcome
         own = (path for path in outcome.read if not header or not path.startswith(header))
         return outcome._replace(read=(*own, *read))
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: Job, steps: StepCache) -> Outcome:
         with tempfile.TemporaryDirectory(prefix="kbuild-", ignore_cleanup_errors=True) as scratch:
             if job.engine is not Engine.PTXAS:
-                return self._nvcc(job, scratch) if job.engine is Engine.NVCC else self._host(job, scratch)
+                return self._nvcc(job, scratch, steps) if job.engine is Engine.NVCC else self._host(job, scratch)
             if job.emit is Emit.PTX:
                 return Outcome(files.read_file(os.path.join(job.root, job.source)), "", (job.source,))
-            return self._finish([str(self._compilers.toolkit.ptxas), *job.flags], job, scratch, depfile=False)
+            finished = self._run([str(self._compilers.toolkit.ptxas), *job.flags], job, scratch)
+            return _outcome(job, finished, (job.source,), scratch)

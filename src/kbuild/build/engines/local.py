@@ -9,9 +9,10 @@ from kbuild.build.compilers import Compilers
 from kbuild.build.engines import nvrtc
 from kbuild.build.engines.blame import Blame
 from kbuild.build.engines.commands import Commands
-from kbuild.build.engines.process import Processes
 from kbuild.build.job import Job, Outcome
+from kbuild.cache.steps import StepCache
 from kbuild.system.limits import usable_cores, usable_memory
+from kbuild.system.processes import Processes
 from kbuild.toolchain.engines import Engine
 
 # cicc peaks at a few hundred MiB on generated kernels, and at more than this on CUTLASS.
@@ -33,12 +34,12 @@ class Engines:
     def expect(self, jobs: Iterable[Job]) -> None:
         self._commands.expect(jobs)
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: Job, steps: StepCache) -> Outcome:
         with self._slots:
             try:
                 if job.engine is Engine.NVRTC:
                     return self._nvrtc.run(job)
-                return self._blame.settled(job, lambda: self._commands.run(job))
+                return self._blame.settled(job, lambda: self._commands.run(job, steps))
             except OSError as error:
                 return Outcome(None, f"error: {error}", None, transient=True)
 

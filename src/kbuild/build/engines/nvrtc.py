@@ -10,10 +10,10 @@ import subprocess
 import sys
 
 from kbuild.build.compilers import Compilers
-from kbuild.build.engines.process import Processes
 from kbuild.build.job import Job, Outcome
 from kbuild.cuda import instances, signatures
 from kbuild.cuda.releases import Release
+from kbuild.system.processes import Processes
 from kbuild.toolchain import identity
 
 _WORKER = os.path.join(os.path.dirname(__file__), "nvrtc_worker.py")

@@ -12,7 +12,6 @@ from pathlib import Path
 from kbuild.build import logs, outputs
 from kbuild.build.batch import Batch
 from kbuild.build.engines.local import default_jobs
-from kbuild.build.engines.process import Processes
 from kbuild.build.job import Refusal, Step
 from kbuild.build.package import link
 from kbuild.build.package.folder import Package
@@ -28,6 +27,7 @@ from kbuild.manifest.model import Entry
 from kbuild.manifest.selection import MANIFEST_NAMES
 from kbuild.system import files
 from kbuild.system.locks import locked
+from kbuild.system.processes import Processes
 from kbuild.toolchain.engines import Engine
 
 # Objects stay in memory until they are linked, so a large selection goes in rounds.

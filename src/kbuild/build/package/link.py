@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.build.compilers import Compilers
-from kbuild.build.engines.process import Processes
 from kbuild.build.keys import account
 from kbuild.cuda import commandline, targets
 from kbuild.external import tvm_ffi
 from kbuild.manifest.model import Entry
 from kbuild.sources.reader import Reader
 from kbuild.system import files
+from kbuild.system.processes import Processes
 from kbuild.toolchain.memo import remembered
 
 _DRIVER_FUNCTION = re.compile(rb"(?<=\0)cu[A-Z]\w+(?=\0)")
@@ -121,12 +121,9 @@ def link(
         output = os.path.join(scratch, "library.so")
         last = [compiler, *inputs, *link_flags(entry, compilers), *extra, "-o", output]
         for command in commands:
-            status, log = processes.run(command, entry.root, environment)
-            if status:
-                return Linked(None, log.replace(scratch + os.sep, ""))
-        status, said = processes.run([*last, "-Wl,--verbose"], entry.root, environment)
-        if status:
-            status, log = processes.run(last, entry.root, environment)
-            if status:
-                return Linked(None, log.replace(scratch + os.sep, ""))
-        return Linked(Path(output).read_bytes(), "", _read(said, entry, scratch))
+            if (done := processes.run(command, entry.root, environment)).status:
+                return Linked(None, done.log.replace(scratch + os.sep, ""))
+        verbose = processes.run([*last, "-Wl,--verbose"], entry.root, environment)
+        if verbose.status and (done := processes.run(last, entry.root, environment)).status:
+            return Linked(None, done.log.replace(scratch + os.sep, ""))
+        return Linked(Path(output).read_bytes(), "", _read(verbose.log, entry, scratch))

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,18 @@ class CancelledError(Exception):
 
 class Finished(NamedTuple):
     status: int  # negative for a signal
-    log: str
+    stdout: bytes = b""
+    stderr: bytes = b""
+    seconds: float = 0.0
+    is_late: bool = False  # it was stopped at the timeout
+
+    @property
+    def is_silent(self) -> bool:
+        return not (self.stdout or self.stderr)
+
+    @property
+    def log(self) -> str:
+        return (self.stderr + self.stdout).decode(errors="replace")
 
 
 def end(process: subprocess.Popen[bytes]) -> None:
@@ -112,21 +124,22 @@ class Processes:
         return f"error: the compiler was stopped after {self.timeout:g} s; --timeout allows more"
 
     def run(self, command: Sequence[str], cwd: str, environment: Mapping[str, str]) -> Finished:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started = time.monotonic()
         try:
             process = self.start(command, cwd=cwd, env=environment, **streams)
         except OSError as error:
-            return Finished(-1, f"error: {command[0]} could not be started: {error.strerror}")
+            return Finished(-1, stderr=os.fsencode(f"error: {command[0]} could not be started: {error.strerror}"))
         try:
             with self.deadline(process) as late:
-                said = process.communicate()[0].decode(errors="replace")
+                stdout, stderr = process.communicate()
         finally:
             self.finish(process)
         if late.is_set():
-            return Finished(-1, f"{said}{self.timed_out()}")
+            return Finished(-1, stdout, stderr + self.timed_out().encode(), is_late=True)
         if process.returncode < 0:
-            said += f"error: {os.path.basename(command[0])} was ended by signal {-process.returncode}"
-        return Finished(process.returncode, said)
+            stderr += os.fsencode(f"error: {os.path.basename(command[0])} was ended by signal {-process.returncode}")
+        return Finished(process.returncode, stdout, stderr, time.monotonic() - started)
 
     def cancel(self) -> None:
         with self._guard:

@@ -1,0 +1,32 @@
+"""Generated edits, each built down the ladder and by nvcc. Status, diagnostics, PTX and output must be the same.
+
+usage: stress_ladder.py EDITS SEED NVCC...
+
+The edits are shared among the compilers. Where two runs of nvcc give different outputs, the rest is compared.
+"""
+
+import collections
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import common  # noqa: F401  (it puts the tests' generators on the path)
+from generated_edits import Unit
+
+
+def main(edits: int, seed: int, nvccs: list[str]) -> None:
+    total: collections.Counter[str] = collections.Counter()
+    for index, nvcc in enumerate(nvccs):
+        with tempfile.TemporaryDirectory() as folder:
+            unit = Unit(Path(folder), nvcc, random.Random(seed * len(nvccs) + index))
+            unit.compare()
+            for number in range(edits // len(nvccs)):
+                name, outcome = unit.step()
+                total[outcome] += 1
+                print(f"{index}.{number} {name}: {outcome}", flush=True)
+    print(f"{total.total()} edits, all as nvcc builds them: {dict(total.most_common())}")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

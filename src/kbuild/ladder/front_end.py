@@ -1,0 +1,51 @@
+"""Runs cicc's front end alone, for its unoptimised IR."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from kbuild.ladder import module_id
+from kbuild.ladder.script import Step
+from kbuild.ladder.workbench import Workbench
+from kbuild.system import files
+from kbuild.system.processes import Finished
+
+STUB = "--stub_file_name"
+_WRITTEN = ("-o", STUB, "--gen_c_file_name", "--gen_device_file_name", module_id.FILE)
+
+
+class Probe(NamedTuple):
+    finished: Finished
+    code: str = ""  # a digest of the IR; empty if the front end failed
+    stub: str = ""  # a digest of the launch stubs, which the host pass includes
+    module_id: bytes = b""
+
+
+def probe(bench: Workbench, step: Step, text: bytes, given_id: bytes | None) -> Probe:
+    """It writes none of the step's own files. With no id, the front end makes one."""
+    with tempfile.TemporaryDirectory(dir=bench.scratch) as folder:
+        source = step.input(".ii")
+        for option in _WRITTEN:
+            step = step.replaced(option, os.path.join(folder, os.path.basename(step.value(option) or "")))
+        own = os.path.join(folder, os.path.basename(source))
+        step = step._replace(words=tuple(own if word == source else word for word in step.words))
+        id_file, stub = step.value(module_id.FILE) or "", step.value(STUB) or ""
+        Path(own).write_bytes(text)
+        if given_id is not None:
+            Path(id_file).write_bytes(given_id)
+            step = step.without(module_id.GENERATE)
+        finished = bench.run(step.adding("-lto", "-O0"))
+        code = finished.status == 0 and files.digest_of(step.output)
+        if not code or not os.path.exists(id_file):
+            return Probe(finished)
+        return Probe(finished, code, files.digest_of(stub) or "", bench.read(id_file))
+
+
+def probe_anywhere(bench: Workbench, step: Step, text: bytes) -> Probe:
+    """With nothing that tells one checkout from another."""
+    for option in ("--orig_src_file_name", "--orig_src_path_name"):
+        step = step.replaced(option, os.path.basename(step.value(option) or ""))
+    return probe(bench, step, text, module_id.PLACEHOLDER)

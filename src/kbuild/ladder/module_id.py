@@ -1,0 +1,33 @@
+"""The module id, which the front end puts in the names of a unit's internal symbols.
+
+It is made of the source's path and its first external definition. For a unit with none, it ends in a process id.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+
+GENERATE = "--gen_module_id_file"
+FILE = "--module_id_file_name"
+PLACEHOLDER = b"_00000000_1_k_00000000"
+_START = re.compile(rb"_[0-9a-f]{8}_(\d+)_")
+_RANDOM_END = re.compile(rb"_[0-9a-f]{8}_\d+")
+_MARKS = (b"_GLOBAL__N_", b"_INTERNAL_", b"__nv_static_")
+
+
+def fixed_part(module_id: bytes) -> bytes:
+    """All of it, unless it is random. Any two that agree in this are ids that nvcc could have drawn."""
+    start = _START.match(module_id)
+    end = start.end() + int(start[1]) if start else 0
+    return module_id[:end] if start and _RANDOM_END.fullmatch(module_id, end) else module_id
+
+
+def drawn(module_id: bytes, seed: bytes) -> bytes:
+    """For a random id, the one that this seed stands for."""
+    fixed = fixed_part(module_id)
+    return module_id if fixed == module_id else b"%s_%08x_%d" % (fixed, zlib.crc32(seed), zlib.adler32(seed) % 99991)
+
+
+def is_in(output: bytes, module_id: bytes) -> bool:
+    return any(mark in output for mark in (*_MARKS, fixed_part(module_id)))
