@@ -149,6 +149,16 @@ def _passes(reader: Reader, settings: Settings, target: str, left: ReleaseSet, p
         left -= run.releases
 
 
+def passes_of(
+    reader: Reader, path: str, root: str, target: str, variants: Sequence[tuple[Settings, ReleaseSet]]
+) -> Iterator[Pass]:
+    """For the device, and for the host if that could see another text."""
+    for settings, where in variants:
+        yield from (on_the_device := list(_passes(reader, settings, target, where, path, root)))
+        if any(_asks_for_the_target(truth) for run in on_the_device for _, truth, _ in run.tests):
+            yield from _passes(reader, of_flags.on_the_host_pass(settings), target, where, path, root)
+
+
 def of_unit(
     reader: Reader,
     path: str,
@@ -161,12 +171,8 @@ def of_unit(
     found: set[ReleaseSet] = set()
     if path.lower().endswith(".ptx"):
         return found
-    runs = []
     try:
-        for settings, where in variants:
-            runs += (on_the_device := list(_passes(reader, settings, target, where, path, root)))
-            if any(_asks_for_the_target(truth) for run in on_the_device for _, truth, _ in run.tests):
-                runs += _passes(reader, of_flags.on_the_host_pass(settings), target, where, path, root)
+        runs = list(passes_of(reader, path, root, target, variants))
         found.update(run.releases for run in runs)
         unread = (reader.text_of(one) for one in set(read).difference(*(run.files for run in runs)))
         code = [file.code for file in unread if file]

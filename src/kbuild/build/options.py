@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from kbuild.config import Config
 from kbuild.cuda.releases import Release
 from kbuild.manifest.model import Entry
+from kbuild.system.processes import Processes
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -26,3 +28,9 @@ class Options(NamedTuple):
     warn: Callable[[str], object] = _ignore
     progress: Callable[[int, int], object] = _ignore  # done, total
     cause_of: Callable[[Entry, Release], str] = _ignore  # why it failed there, if the caller can tell
+    deadline: float | None = None  # by `time.monotonic`: no compile starts after it
+    processes: Processes | None = None  # of several builds at once, whose owner ends them
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self.deadline is not None and time.monotonic() >= self.deadline

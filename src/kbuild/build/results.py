@@ -32,6 +32,7 @@ class Product(NamedTuple):
     control_error: str = ""
     read_outside: tuple[str, ...] = ()  # the other files, if no evidence lists them
     rung: Rung | None = None  # that spared compiling its device code, though its files had changed
+    is_left: bool = False  # the time was up before it could start
 
 
 class Made(NamedTuple):

@@ -19,6 +19,7 @@ from kbuild.build.keys.evidence import Inputs
 from kbuild.build.options import Options
 from kbuild.build.results import Product
 from kbuild.system.locks import locked
+from kbuild.system.processes import Processes
 from kbuild.toolchain.engines import Engine
 
 _ATTEMPTS = 3
@@ -53,7 +54,7 @@ class Scheduler:
         self._caches = caches
         self._options = options
         self._slots = options.jobs or default_jobs()
-        self._engines = Engines(compilers, self._slots, options.timeout)
+        self._engines = Engines(compilers, self._slots, options.processes or Processes(options.timeout))
         self._cluster: Cluster | None = None
 
     def _compile(self, job: Job) -> Product:
@@ -74,6 +75,8 @@ class Scheduler:
     def _make(self, job: Job, lookup: Future[Product | None] | None) -> Product:
         if self._caches.remote and lookup and (found := self._caches.remote.wait_for(lookup)):
             return found
+        if self._options.is_out_of_time:
+            return Product(job, False, b"", "", False, self._inputs.describe(job), transient=True, is_left=True)
         deadline = time.monotonic() + self._options.timeout
         lock = self._caches.store.lock_path(self._inputs.describe(job).key)
         with locked(lock, lambda: not self._engines.processes.cancelled and time.monotonic() < deadline):
@@ -82,9 +85,12 @@ class Scheduler:
 
     def run(self, jobs: Sequence[Job], deliver: Callable[[Product], None]) -> None:
         """`deliver` is called on this thread, as soon as each result is there."""
-        jobs, options = _in_order(jobs, self._inputs), self._options
+        options = self._options
+        jobs = jobs if options.deadline else _in_order(jobs, self._inputs)
         options.progress(0, len(jobs))
         with contextlib.ExitStack() as stack:
+            if not options.processes:
+                stack.callback(self._engines.processes.close)
             stack.callback(self._engines.close)
             self._engines.expect(jobs)
             if options.cluster:

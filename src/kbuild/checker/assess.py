@@ -102,6 +102,12 @@ class Assessor:
         return Assessment(entry, result, requirements, diagnostics, comments.used, found, paths, standing)
 
 
+def unread(entries: Sequence[Entry], documents: Mapping[str, Document], reader: Reader) -> list[Assessment]:
+    """What is known of each without reading its sources."""
+    units, unlocked = Units(reader), Standing(Freshness.NO_LOCK)
+    return [Assessor(reader, units, documents.get(entry.manifest)).assess(entry, (), unlocked) for entry in entries]
+
+
 def assess_all(
     entries: Sequence[Entry],
     documents: Mapping[str, Document],

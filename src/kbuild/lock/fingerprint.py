@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,10 +18,13 @@ from kbuild.lock.outside_names import OutsideNames
 from kbuild.lock.record import DIGITS, EVERY_KERNEL, Basis
 from kbuild.manifest.linking import Links
 from kbuild.manifest.model import Entry
+from kbuild.sources import layout
 from kbuild.sources.includes import Closure, Scanner
 from kbuild.sources.shadowing import Search, Shadowing
 from kbuild.system import files
 from kbuild.system.files import joined
+
+_STRICT_FLAG = re.compile("Werror|warning-as-error|promote_warnings|pedantic-errors|traditional")
 
 
 class Fingerprint(NamedTuple):
@@ -36,6 +40,12 @@ class Named(NamedTuple):
     folders: list[str]  # as spelled
     forced: list[str]
     is_relocatable: bool
+    minds_layout: bool  # a warning of a comment or of indentation could be an error
+
+
+class _Code(NamedTuple):
+    digest: str | None
+    minds_layout: bool
 
 
 def digest(value: object, digits: int) -> str:
@@ -74,6 +84,7 @@ class Fingerprinter:
         self._shadowing = Shadowing()
         self._outside = OutsideNames(scanner.reader)
         self._digests: dict[str, str | None] = {}
+        self._codes: dict[str, _Code] = {}
         self._named: dict[Entry, Named] = {}
         self._unaided: dict[Entry, tuple[Closure, Closure]] = {}
         self._alone: dict[tuple[Entry, Basis], Fingerprint] = {}
@@ -87,6 +98,22 @@ class Fingerprinter:
             else:
                 self._digests[path] = self._reader.digest(path)
         return self._digests[path]
+
+    def _code(self, path: str) -> _Code:
+        if path not in self._codes:
+            source = self._reader.text_of(path)
+            if source and (bare := layout.bare(source.text)) is not None:
+                self._codes[path] = _Code(files.digest(bare), layout.minds_layout(bare))
+            else:
+                self._codes[path] = _Code(self.content(path), bool(source and "__LINE__" in source.text))
+        return self._codes[path]
+
+    def _minds_layout(self, entry: Entry, paths: Iterable[str]) -> bool:
+        return self.named_by(entry).minds_layout or any(self._code(path).minds_layout for path in paths)
+
+    def minds_layout(self, entry: Entry) -> bool:
+        """Could a comment, a blank line or indentation decide whether it builds?"""
+        return self._minds_layout(entry, self._closures(entry, Basis())[0].files)
 
     def named_by(self, entry: Entry) -> Named:
         if entry not in self._named:
@@ -106,7 +133,9 @@ class Fingerprinter:
         line = commandline.parse(commandline.expanded(tuple(words), read))
         named += map(entry.locate, line.named_files)
         is_relocatable = "true" in line.items("--relocatable-device-code") or line.is_relocatable
-        return Named(named, [*line.searched_dirs, *entry.include_dirs], line.forced_includes, is_relocatable)
+        is_strict = any(_STRICT_FLAG.search(word) or "__LINE__" in word for word in line.words)
+        folders = [*line.searched_dirs, *entry.include_dirs]
+        return Named(named, folders, line.forced_includes, is_relocatable, is_strict)
 
     def _folders(self, entry: Entry) -> tuple[list[str], dict[str, Sequence[str]]]:
         """The project's include folders; and by name, those that another machine may lack."""
@@ -147,7 +176,10 @@ class Fingerprinter:
     def _of_one(self, entry: Entry, basis: Basis) -> Fingerprint:
         if (entry, basis) not in self._alone:
             (alone, whole), named = self._closures(entry, basis), self.named_by(entry)
-            contents = [(_name(path, entry.root), self.content(path)) for path in (*alone.files, *named.files)]
+            is_exact = self._minds_layout(entry, alone.files)
+            digests = {path: self.content(path) if is_exact else self._code(path).digest for path in alone.files}
+            others = [(path, self.content(path)) for path in named.files if path not in digests]
+            contents = [(_name(path, entry.root), found) for path, found in (*digests.items(), *others)]
             command = [*command_of(entry), entry.by_host, entry.command, sorted({name for name, _ in entry.depends})]
             versions = released_versions(entry, whole.outside)
             for name, folders in self._folders(entry)[1].items():

@@ -9,9 +9,10 @@ from kbuild.lock import file
 from kbuild.lock.file import Key, Lock
 from kbuild.lock.fingerprint import Fingerprinter
 from kbuild.lock.first_method import FirstMethod
-from kbuild.lock.record import Recorded
+from kbuild.lock.record import Fault, Recorded
 from kbuild.manifest.linking import Links
 from kbuild.manifest.model import Entry, Manifest
+from kbuild.sources import layout
 from kbuild.sources.includes import Scanner
 from kbuild.words import Word
 
@@ -50,6 +51,19 @@ class Locks:
             self._files[path] = file.read(path)
         return self._files[path]
 
+    def anchored(self, entry: Entry, fault: Fault) -> Fault:
+        if fault.at and (source := self._reader.text_of(entry.locate(fault.at.path))):
+            return fault._replace(anchor=layout.anchor(source, fault.at.line, fault.at.column))
+        return fault
+
+    def _on_its_line(self, entry: Entry, fault: Fault) -> Fault:
+        """A fresh proof's code may have moved."""
+        if not (fault.at and fault.anchor) or self.anchored(entry, fault) == fault:
+            return fault
+        source = self._reader.text_of(entry.locate(fault.at.path))
+        moved = source and layout.place(source, fault.anchor)
+        return fault._replace(at=fault.at._replace(line=moved[0], column=moved[1])) if moved else fault
+
     def judge(self, entry: Entry, recorded: Recorded) -> Standing:
         """A dependency that is not installed, as in a hook's bare environment, is taken to be the recorded one."""
         if recorded.is_of_the_first_method:
@@ -59,6 +73,8 @@ class Locks:
         here = fingerprint.versions
         has_moved = any(here.get(name, version) != version for name, version in recorded.versions.items())
         is_fresh = fingerprint.digest == recorded.inputs and not has_moved
+        if is_fresh:
+            recorded = recorded._replace(faults=tuple(self._on_its_line(entry, one) for one in recorded.faults))
         return Standing(Freshness.FRESH if is_fresh else Freshness.STALE, recorded, frozenset(fingerprint.paths))
 
     def standing(self, entry: Entry) -> Standing:

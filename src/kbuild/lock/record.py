@@ -47,6 +47,7 @@ class Fault(NamedTuple):
     error: str  # the compiler's first
     why: str  # as reading explains it, if it can
     at: Location | None  # relative to the manifest
+    anchor: int = 0  # the same place, in terms that outlast a change of layout
 
     def to_table(self) -> dict[str, Any]:
         place = self.at and f"{self.at.path}:{self.at.line}:{self.at.column}+{self.at.length}"
@@ -56,6 +57,7 @@ class Fault(NamedTuple):
             "error": self.error,
             "why": self.why,
             "at": place,
+            "anchor": self.anchor,
         }
         return {key: value for key, value in table.items() if value}
 
@@ -65,7 +67,9 @@ class Fault(NamedTuple):
             raise ValueError("a failure is not a table")
         place = re.fullmatch(r"([^\0]+):([1-9]\d{0,8}):([1-9]\d{0,8})\+(\d{1,9})", _text(table, "at"))
         at = Location(place[1], *map(int, place.groups()[1:])) if place else None
-        return cls(_releases(table, "on"), _releases(table, "inferred"), _text(table, "error"), _text(table, "why"), at)
+        anchor = table["anchor"] if type(table.get("anchor")) is int else 0
+        on, inferred = _releases(table, "on"), _releases(table, "inferred")
+        return cls(on, inferred, _text(table, "error"), _text(table, "why"), at, anchor)
 
 
 class Basis(NamedTuple):

@@ -18,6 +18,7 @@ class Case:
         self.static = static
         self.entry = static.entry
         self.trials: dict[Release, Trial] = {}
+        self.left: set[Release] = set()  # the trials that the budget did not reach
         self.saved: list[str] = []  # its files that were saved while it was being proved
 
     def where(self, *verdicts: Verdict) -> ReleaseSet:

@@ -18,6 +18,7 @@ from kbuild.rules.diagnostic import Diagnostic, location_of
 from kbuild.rules.support import Support
 from kbuild.system import files
 
+_MOST_NAMED = 5
 _OF_READING = {"possibly-fails", "floor-too-low", "hole-in-range", "ceiling-in-range", "builds-nowhere"}
 
 
@@ -137,7 +138,7 @@ class Conclusions:
                 yield self._say(
                     "static-disagreement", f"builds on CUDA {release}", "`check` is certain that it fails there"
                 )
-            elif trial.verdict is Verdict.FAILS and release in builds_on - doubtful:
+            elif trial.verdict is Verdict.FAILS and release in builds_on - doubtful and self._case.static.findings:
                 yield self._say("static-disagreement", f"fails on CUDA {release}", "`check` sees nothing that would")
                 return
 
@@ -161,6 +162,17 @@ def not_installed(cases: Sequence[Case]) -> list[Release]:
     )
 
 
+def over_budget(cases: Sequence[Case]) -> Iterator[Diagnostic]:
+    """One line for the whole run."""
+    if left := [case for case in cases if case.left]:
+        count = sum(len(case.left) for case in left)
+        named = [f"{case.entry.name} on {_listed(sorted(case.left))}" for case in left[:_MOST_NAMED]]
+        others = f"; and those of {len(left) - _MOST_NAMED:,} more entries" if left[_MOST_NAMED:] else ""
+        headline = f"the budget did not reach {count:,} of the trials: {'; '.join(named)}{others}"
+        fix = "run it again, which goes on from the cache; `--format json` lists them all"
+        yield Diagnostic.of("over-budget", headline, left[0].entry.manifest, None, None, fix=fix)
+
+
 def report(cases: Sequence[Case], documents: Mapping[str, Document], config: Config) -> Report:
     missing = not_installed(cases)
     found: list[Diagnostic] = []
@@ -174,5 +186,6 @@ def report(cases: Sequence[Case], documents: Mapping[str, Document], config: Con
             *of_it.of_the_run(),
         ]
         found += [diagnostic for diagnostic in own if diagnostic.code not in case.entry.ignore]
+    found += over_budget(cases)
     found = suppress.with_severities(suppress.apply_config_ignores(config, found, ()), config.rules)
     return Report(list(map(_result, cases)), found)

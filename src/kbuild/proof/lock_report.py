@@ -15,7 +15,7 @@ from kbuild.lock.record import Recorded
 from kbuild.manifest.document import Document
 from kbuild.manifest.model import Entry
 from kbuild.proof.case import Case
-from kbuild.proof.conclude import Conclusions, not_installed
+from kbuild.proof.conclude import Conclusions, not_installed, over_budget
 from kbuild.proof.locking import Locking
 from kbuild.proof.trials import Verdict
 from kbuild.rules import suppress
@@ -74,6 +74,7 @@ def report(
     cases = [Case(assessment) for assessment in assess_all(entries, documents, standing_of=locking.standing)]
     for case in cases:
         case.trials, case.saved = locking.trials.get(case.entry, {}), locking.saved.get(case.entry, [])
+        case.left = locking.left.get(case.entry, set())
     missing, found = not_installed(cases), []
     for case in cases:
         document = documents.get(case.entry.manifest)
@@ -85,6 +86,7 @@ def report(
         found += [one for one in own if one.code not in case.entry.ignore]
         if audited:
             found += _audited(case.entry, locking)
+    found += over_budget(cases)
     if audited:
         for manifest in {file.path_for(path): path for path in documents}.values():
             found += recorded.damage(manifest, locking.locks.beside(manifest))

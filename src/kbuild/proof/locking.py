@@ -92,6 +92,7 @@ class Locking:
         self.locks = Locks(self._scanner, manifests.values())
         self.trials: dict[Entry, dict[Release, Trial]] = {}
         self.saved: dict[Entry, list[str]] = {}
+        self.left: dict[Entry, set[Release]] = {}
         self.proofs: dict[Entry, Recorded] = {}
         for manifest in manifests:
             file.refuse_if_newer(file.path_for(manifest))
@@ -134,7 +135,10 @@ class Locking:
         if first and not basis.needs:
             recorded = recorded._replace(inputs=first.inputs, basis=first.basis, versions=first.versions)
         else:
-            recorded = recorded._replace(inputs=fingerprint.digest, basis=basis, versions=fingerprint.versions)
+            faults = tuple(self.locks.anchored(entry, fault) for fault in recorded.faults)
+            recorded = recorded._replace(
+                inputs=fingerprint.digest, basis=basis, versions=fingerprint.versions, faults=faults
+            )
         return next((one for one in self._fresh.get(entry, ()) if one._replace(written={}) == recorded), recorded)
 
     def _prove(self, seeds: Mapping[Entry, dict[Release, Trial]], claimed: Mapping[Entry, ReleaseSet]) -> None:
@@ -164,9 +168,10 @@ class Locking:
             if recorded := self._record(case, toolkits):
                 self.proofs[case.entry] = recorded
             self.trials[case.entry], self.saved[case.entry] = case.trials, case.saved
+            self.left[case.entry] = case.left
 
     def _holding(self, entry: Entry, lines: Iterable[Recorded]) -> list[Recorded]:
-        fresh = (one for one in lines if self.locks.judge(entry, one).fresh)
+        fresh = filter(None, (self.locks.judge(entry, one).fresh for one in lines))
         return [with_sound_inferences(entry, one, self.locks, self._classes) for one in fresh]
 
     def _entries_of(self, folder: str, name: str) -> dict[Key, Entry] | None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import threading
 from collections.abc import Iterator, Mapping
 
 from kbuild.build.builder import Builder
@@ -40,6 +42,8 @@ class Toolkits:
         self._links = links
         self._may_install = may_install
         self._device_only = device_only
+        self._log = options.log
+        self._guard = threading.Lock()
         self._asked_for: set[Release] = set()
         # For each release, the first toolkit with a working nvcc, or else the first at all.
         self.found: dict[Release, Toolkit] = {}
@@ -50,6 +54,12 @@ class Toolkits:
             earlier = self.found.get(toolkit.release)
             if earlier is None or (_has_nvcc(toolkit) and not _has_nvcc(earlier)):
                 self.found[toolkit.release] = toolkit
+
+    def running(self, options: Options) -> Toolkits:
+        """The same toolkits, for builds that run in another way. Threads may share it."""
+        other = copy.copy(self)
+        other._options = options
+        return other
 
     @property
     def within_reach(self) -> ReleaseSet:
@@ -79,7 +89,7 @@ class Toolkits:
         if self._may_install and can_improve and release not in self._asked_for:
             self._asked_for.add(release)
             with self._installing():
-                self.found[release] = install.install(release, self._options.log)
+                self.found[release] = install.install(release, self._log)
         return self.found.get(release)
 
     def _try(self, toolkit: Toolkit, entries: Mapping[int, Entry], *, any_host: bool = False) -> dict[int, Trial]:
@@ -89,7 +99,11 @@ class Toolkits:
 
     def try_all(self, release: Release, entries: Mapping[int, Entry]) -> dict[int, Trial]:
         """A trial that lacked something is tried again once that has been seen to."""
-        if (toolkit := self._toolkit(release)) is None:
+        if self._options.is_out_of_time:
+            return dict.fromkeys(entries, Trial(Verdict.UNPROVED, lack=Lack.TIME))
+        with self._guard:
+            toolkit = self._toolkit(release)
+        if toolkit is None:
             return dict.fromkeys(
                 entries, Trial(Verdict.UNPROVED, f"CUDA {release} is not installed", lack=Lack.TOOLKIT)
             )
@@ -103,13 +117,13 @@ class Toolkits:
         if any(trial.lack is Lack.HOST_COMPILER for trial in trials.values()):
             if self._may_install and not host_compilers.installed_for(release):
                 with self._installing():
-                    host_compilers.install(toolkit, self._options.log)
+                    host_compilers.install(toolkit, self._log)
             any_host = True
             again(Lack.HOST_COMPILER)
         asked: set[str] = set()
         while self._may_install and (wanted := {trial.library for trial in trials.values() if trial.library} - asked):
             asked |= wanted
             with self._installing():
-                libraries.install(release, wanted, self._options.log)
+                libraries.install(release, wanted, self._log)
                 again(Lack.LIBRARY)
         return trials

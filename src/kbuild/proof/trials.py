@@ -40,11 +40,12 @@ class Verdict(Word):
 
 
 class Lack(enum.Enum):
-    """What `--install` could get, so that a trial proves something."""
+    """What a trial would need to prove something."""
 
     TOOLKIT = enum.auto()
     LIBRARY = enum.auto()
     HOST_COMPILER = enum.auto()
+    TIME = enum.auto()
 
 
 class Warned(NamedTuple):
@@ -157,6 +158,8 @@ class Prover:
         """None if the failure is the entry's own."""
         failure, release = logs.failure(failed.log), self._builder.release
         unproved = Trial(Verdict.UNPROVED, failure.line, failed.log, failed.cached)
+        if failed.is_left:
+            return unproved._replace(lack=Lack.TIME)
         if failed.control_error:
             reason = f"{self._builder.machine_fault(failed)}, or pass --install"
             return unproved._replace(reason=reason, lack=Lack.HOST_COMPILER)

@@ -16,6 +16,7 @@ from kbuild.manifest.linking import Links
 from kbuild.manifest.model import Entry, Manifest
 from kbuild.proof.case import Case
 from kbuild.proof.toolkits import Toolkits
+from kbuild.proof.trials import Lack
 from kbuild.sources.includes import Scanner
 from kbuild.sources.reader import Reader
 
@@ -41,11 +42,14 @@ def in_rounds(cases: Sequence[Case], wanted: Callable[[Case], Iterable[Release]]
     while active:
         entries: dict[Release, dict[int, Entry]] = defaultdict(dict)
         for index, case in active.items():
-            for release in set(wanted(case)) - case.trials.keys():
+            for release in set(wanted(case)) - case.trials.keys() - case.left:
                 entries[release][index] = case.entry
         for release in sorted(entries):
             for index, trial in toolkits.try_all(release, entries[release]).items():
-                cases[index].trials[release] = trial
+                if trial.lack is Lack.TIME:
+                    cases[index].left.add(release)
+                else:
+                    cases[index].trials[release] = trial
         active = {index: cases[index] for listed in entries.values() for index in listed}
 
 
@@ -59,7 +63,7 @@ def _searching(case: Case) -> list[Release]:
     return found
 
 
-def _wanted(case: Case, search: Search, toolkits: Toolkits) -> list[Release]:
+def wanted_of(case: Case, search: Search, toolkits: Toolkits) -> list[Release]:
     entry, available = case.entry, targets.available(case.entry.arch)
     if search.only:
         return [release for release in search.only if not out_of_range(entry, release)]
@@ -100,7 +104,7 @@ def verify(entries: Sequence[Entry], manifests: Mapping[str, Manifest], search: 
     scanner = Scanner()
     toolkits = search.toolkits(options, scanner, {path: Links(manifest) for path, manifest in manifests.items()})
     cases = cases_of(entries, manifests, Reader())
-    in_rounds(cases, lambda case: _wanted(case, search, toolkits), toolkits)
+    in_rounds(cases, lambda case: wanted_of(case, search, toolkits), toolkits)
     for case in cases:
         note_saved_files(case, scanner.reader)
     return cases

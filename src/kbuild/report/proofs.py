@@ -23,6 +23,7 @@ def fields(cases: Sequence[Case], report: Report) -> dict[str, Any]:
     for item, case in zip(result["entries"], cases, strict=True):
         floor = true_floor(case)
         item["proved_floor"] = floor and str(floor)
+        item["left"] = [str(release) for release in sorted(case.left)]
         item["trials"] = [
             {"cuda": str(release), "status": trial.verdict, "reason": trial.reason or None, "cached": trial.cached}
             for release, trial in sorted(case.trials.items())

@@ -80,6 +80,11 @@ RULES = {
         "The compiler is right. If the entry has an ordinary compile error, fix that; otherwise it is a fault in "
         "kbuild, and worth a report.",
     ),
+    "over-budget": Rule(
+        Severity.NOTE,
+        "`--budget` ran out before some of the work was started.",
+        "What was left is not proved, and is no failure.",
+    ),
     "stale-proof": Rule(
         Severity.NOTE,
         "Some entries have changed since kbuild.lock was written, or are not in it.",

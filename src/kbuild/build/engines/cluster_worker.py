@@ -23,6 +23,7 @@ from kbuild.config import Config
 from kbuild.errors import ToolchainError
 from kbuild.external.known import Resolver
 from kbuild.system import files
+from kbuild.system.processes import Processes
 from kbuild.toolchain import discover
 from kbuild.toolchain.toolkit import Toolkit
 from kbuild.version import VERSION
@@ -143,7 +144,7 @@ def run(order_bytes: bytes, *contents: bytes) -> Reply | None:
     if compilers.identity(order.job) != order.identity:
         return None
     key = (order.identity, order.timeout, *sorted(order.environment.items()))
-    engines = _engines.get(key) or _engines.setdefault(key, Engines(compilers, _UNLIMITED, order.timeout))
+    engines = _engines.get(key) or _engines.setdefault(key, Engines(compilers, _UNLIMITED, Processes(order.timeout)))
     with tempfile.TemporaryDirectory(prefix="kbuild-") as scratch:
         # Deep enough that every "../" stays inside the scratch folder.
         depth = max(

@@ -24,8 +24,8 @@ def default_jobs(root: str = "/") -> int:
 
 
 class Engines:
-    def __init__(self, compilers: Compilers, slots: int, timeout: float) -> None:
-        self.processes = Processes(timeout)
+    def __init__(self, compilers: Compilers, slots: int, processes: Processes) -> None:
+        self.processes = processes
         self._commands = Commands(compilers, self.processes)
         self._blame = Blame(compilers, self.processes)
         self._nvrtc = nvrtc.Workers(compilers, self.processes)
@@ -46,4 +46,3 @@ class Engines:
     def close(self) -> None:
         self._nvrtc.close()
         self._commands.close()
-        self.processes.close()

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import time
+
 import click
 
 from kbuild import config
@@ -7,10 +9,12 @@ from kbuild.checker.results import Report
 from kbuild.checker.selecting import pick
 from kbuild.cli import building, fixing, options, output, proving
 from kbuild.cuda.releases import Release
-from kbuild.proof import conclude, lock_report
+from kbuild.proof import affected, change, conclude, lock_report
+from kbuild.proof.affected import Change
 from kbuild.proof.case import Case
 from kbuild.proof.locking import Locking
 from kbuild.proof.verify import Search, verify
+from kbuild.sources.includes import Scanner
 from kbuild.system import files
 
 
@@ -34,6 +38,13 @@ from kbuild.system import files
     type=click.Path(),
     help="With --lock, take fresh proofs from this other lock, or tree of them.",
 )
+@click.option("--since", metavar="REF", help="Prove only what differs from this git revision.")
+@click.option(
+    "--budget",
+    type=click.FloatRange(0, 1e9),
+    metavar="SECONDS",
+    help="Start no compile after this long. The most telling come first.",
+)
 @building.common
 @options.strict
 @options.output_format(*output.REPORT_FORMATS)
@@ -51,6 +62,8 @@ def command(
     lock: bool,
     locked: bool,
     merge: tuple[str, ...],
+    since: str | None,
+    budget: float | None,
     nvcc: str | None,
     jobs: int | None,
     timeout: float,
@@ -67,6 +80,7 @@ def command(
     \b
     Examples:
       kbuild verify --install
+      kbuild verify --since origin/main --budget 600
       kbuild verify --lock --install
       kbuild verify pkg/build.json#walk --find
       kbuild verify --all-releases --shard 2/8
@@ -77,15 +91,26 @@ def command(
         raise click.UsageError("a lock holds whole proofs, so it does not go with --device-only")
     if merge and not lock:
         raise click.UsageError("--merge goes with --lock")
+    deadline = None if budget is None else time.monotonic() + budget
     settings = config.load()
     search = Search(all_releases, find or fix, install, device_only, nvcc, cuda)
 
     def proved() -> tuple[list[Case], Report]:
         picked = pick(paths, arches, settings)
         entries, documents = building.sharded(picked.entries, shard), picked.documents
+        if since is not None:
+            changes = affected.since(since, entries, picked.manifests, settings, Scanner())
+            output.log(f"{len(changes):,} of {len(entries):,} entries can be affected by the changes since {since}")
+            entries = list(changes)
+        else:
+            changes = dict.fromkeys(entries, Change(is_its_own=True, spans={}))
         with building.running(settings, "verifying", jobs, timeout, cluster) as how:
+            how = how._replace(deadline=deadline)
             if not lock and not locked:
-                cases = verify(entries, picked.manifests, search, how)
+                if since is None and budget is None:
+                    cases = verify(entries, picked.manifests, search, how)
+                else:
+                    cases = change.verify(changes, picked.manifests, search, how)
                 return cases, conclude.report(cases, documents, settings)
             locking = Locking(entries, picked.manifests, search, how)
             if locked:

@@ -1,0 +1,140 @@
+"""`verify --since`: the entries whose inputs differ from a git revision's."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from kbuild.config import Config
+from kbuild.errors import ManifestError
+from kbuild.external.known import Resolver
+from kbuild.lock import file, fingerprint, outside_names
+from kbuild.lock.fingerprint import Fingerprinter
+from kbuild.lock.record import Basis
+from kbuild.manifest.document import Document
+from kbuild.manifest.linking import Links
+from kbuild.manifest.load import parse
+from kbuild.manifest.model import Entry, Manifest
+from kbuild.sources import layout, text
+from kbuild.sources.changes import Revision, changed_spans
+from kbuild.sources.includes import Scanner
+from kbuild.system import files
+from kbuild.system.privacy import project_of
+
+_PROTOTYPE = re.compile(r"__global__[^;{]*;")
+_NAME = re.compile(r"(\w+)\s*(?:<[^;{()]*>)?\s*\(")
+
+
+class Change(NamedTuple):
+    """As one entry sees it."""
+
+    is_its_own: bool  # one of its sources changed, or what the manifest says of it
+    spans: Mapping[str, Sequence[range]]  # for each of its files that changed, where
+
+
+def _declared(entry: Entry) -> list[object]:
+    """All that the manifest says of it which a trial depends on."""
+    depends = sorted(name for name, _ in entry.depends)
+    own = [entry.by_host, entry.command, entry.linked_into, entry.link_flags, entry.floor, entry.ceiling, depends]
+    return [*fingerprint.command_of(entry), *own]
+
+
+class _Comparison:
+    """Of one manifest and its files."""
+
+    def __init__(self, manifest: Manifest, revision: Revision, fingerprinter: Fingerprinter, config: Config) -> None:
+        self._revision = revision
+        self._fingerprinter = fingerprinter
+        self._reader = fingerprinter.scanner.reader
+        self._links = Links(manifest)
+        self._before = self._as_it_was(manifest, config)
+        self._entries_before = {one.name: _declared(one) for one in self._before.entries} if self._before else {}
+        self._is_linked_alike = self._before is not None and self._before.links == manifest.links
+        self._has_lost_a_kernel = self._entries_before != {one.name: _declared(one) for one in manifest.entries}
+        self._is_configured_anew = self._touches(os.path.join(config.root, "pyproject.toml"))
+        self._not_sources = {os.path.realpath(one) for one in (manifest.path, file.path_for(manifest.path))}
+        self._touched: dict[str, bool] = {}
+        self._spans: dict[str, Sequence[range] | None] = {}
+        self._prototypes: dict[str, set[str]] = {}
+        self._old_words: set[str] = set()
+
+    def _touches(self, path: str) -> bool:
+        return self._revision.changes.touch(os.path.realpath(path))
+
+    def _as_it_was(self, manifest: Manifest, config: Config) -> Manifest | None:
+        if not self._touches(manifest.path):
+            return manifest
+        with contextlib.suppress(ManifestError):
+            if content := self._revision.content(os.path.realpath(manifest.path)):
+                return parse(Document(manifest.path, content), Resolver(config.dependencies))
+        return None
+
+    def _where(self, path: str) -> Sequence[range] | None:
+        """None if only its layout changed."""
+        if path not in self._spans:
+            before, source = self._revision.text(os.path.realpath(path)), self._reader.text_of(path)
+            self._old_words |= text.words(before or "")
+            was = None if before is None else layout.bare(before)
+            if source and was is not None and was == layout.bare(source.text) and not os.path.islink(path):
+                self._spans[path] = None
+            else:
+                self._spans[path] = changed_spans(before or "", source) if source else ()
+        return self._spans[path]
+
+    def _unscanned(self, entry: Entry) -> Iterator[str]:
+        """What a computed include may name, and what stood in for a header of the toolkit's or the system's."""
+        folders = [os.path.realpath(entry.locate(one)) for one in self._fingerprinter.named_by(entry).folders]
+        is_computed = self._fingerprinter.scanned(entry).computed
+        for path in self._revision.changes.paths - self._not_sources:
+            names = (files.relative(path, folder) for folder in folders if files.is_within(path, folder))
+            if is_computed or any(not outside_names.to_record([name], entry) for name in names):
+                yield path
+
+    def of(self, entry: Entry) -> Change | None:
+        paths = self._fingerprinter.of(entry, Basis(), self._links).paths
+        self._touched |= {path: self._touches(path) for path in paths - self._touched.keys()}
+        touched = {*filter(self._touched.__getitem__, paths), *self._unscanned(entry)}
+        strict = set(touched if touched and self._fingerprinter.minds_layout(entry) else ())
+        strict |= touched.intersection(self._fingerprinter.named_by(entry).files)
+        spans = {
+            path: found or () for path in sorted(touched) if (found := self._where(path)) is not None or path in strict
+        }
+        is_declared_anew = self._entries_before.get(entry.name) != _declared(entry)
+        is_its_own = is_declared_anew or any(entry.locate(source.path) in spans for source in entry.sources)
+        may_depend_anew = self._is_configured_anew and any(one.is_mapped for one in entry.dependencies)
+        return Change(is_its_own, spans) if spans or is_its_own or may_depend_anew else None
+
+    def _kernels_declared_in(self, path: str) -> set[str]:
+        if path not in self._prototypes:
+            source = self._reader.text_of(path)
+            code = source.code if source and "__global__" in source.text else ""
+            self._prototypes[path] = {name for one in _PROTOTYPE.findall(code) for name in _NAME.findall(one)}
+        return self._prototypes[path]
+
+    def may_not_link(self, entry: Entry) -> bool:
+        """Could a kernel that it declares, or a device function, have gone from another entry? Ask this last."""
+        is_relinked = self._has_lost_a_kernel or not self._is_linked_alike
+        if is_relinked and self._fingerprinter.named_by(entry).is_relocatable:
+            return True
+        declared = set[str]().union(*map(self._kernels_declared_in, self._fingerprinter.scanned(entry).files))
+        return bool(declared) and (is_relinked or not declared.isdisjoint(self._old_words))
+
+
+def since(
+    name: str, entries: Sequence[Entry], manifests: Mapping[str, Manifest], config: Config, scanner: Scanner
+) -> dict[Entry, Change]:
+    revisions = {top: Revision(top, name) for top in set(map(project_of, manifests))}
+    fingerprinter = Fingerprinter(scanner)
+    comparisons = {
+        path: _Comparison(manifest, revisions[project_of(path)], fingerprinter, config)
+        for path, manifest in manifests.items()
+    }
+    found = {entry: comparisons[entry.manifest].of(entry) for entry in entries}
+    return {
+        entry: change or Change(False, {})
+        for entry, change in found.items()
+        if change or comparisons[entry.manifest].may_not_link(entry)
+    }
