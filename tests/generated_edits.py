@@ -51,6 +51,7 @@ $gap
 }
 template <int N> void launch(float* p) { kernel<N><<<1, $block>>>(p, p, nullptr, 1); }
 template void launch<2>(float*);
+$plain
 $host_last
 """)
 OF_THE_TEXT = {
@@ -115,6 +116,7 @@ OF_THE_TEXT = {
         "atomicAdd((int*)&n, 1);",
     ],
     "text": ["", "", 'printf(R"(a\n  b)");', 'printf(R"(a\n\n  b)");', 'printf(R"(a\nb)");', 'printf("a  b");'],
+    "plain": ["", *(f"__global__ void plain({one}) {{}}" for one in ("int", "unsigned", "Pair", "int* __restrict__"))],
     "block": ["32", "64"],
     "host_first": [
         "",
@@ -137,7 +139,7 @@ OF_THE_TEXT = {
     ],
 }
 OF_THE_COMMAND = {
-    "mode": ["-cubin"] * 5 + ["-ptx", "-c", "-c", "-dc", "-fatbin"],
+    "mode": ["-cubin"] * 4 + ["-ptx", "-c", "-c", "-c", "-dc", "-fatbin"],
     "targets": [
         *["-gencode=arch=compute_80,code=sm_80"] * 3,
         "-arch=sm_90",

@@ -67,7 +67,7 @@ def failing_job(project):
     """Runs the workflow's shell steps. Its actions are GitHub's part, and the install from a URL another test's."""
     check, verify = (
         "\n".join(step["run"] for step in job["steps"] if step.get("run", "").startswith(("kbuild ", "echo ")))
-        for job in yaml.safe_load(blocks("ci.md", "yaml")[0])["jobs"].values()
+        for job in yaml.safe_load(blocks("ci.md", "yaml")[1])["jobs"].values()
     )
     project.write("outputs", "")
     if project.run("-ec", check, command=["bash"], GITHUB_OUTPUT="outputs", status=None).returncode:
@@ -94,7 +94,7 @@ def test_the_walkthrough_ends_in_a_green_workflow(project, toolkit, release):
 
 
 def test_the_workflow_is_valid_and_checks_out_submodules(project):
-    project.write("recipe.yml", recipe := blocks("ci.md", "yaml")[0])
+    project.write("recipe.yml", recipe := blocks("ci.md", "yaml")[1])
     project.run("--builtin-schema", "vendor.github-workflows", "recipe.yml", command=["check-jsonschema"])
     assert [job["steps"][0]["with"] for job in yaml.safe_load(recipe)["jobs"].values()] == [
         {"submodules": "recursive"}

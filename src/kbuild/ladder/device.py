@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
-import re
+from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.cache.steps import Stored
-from kbuild.ladder import front_end, module_id, options
+from kbuild.ladder import front_end, module_id, options, stub
 from kbuild.ladder.front_end import Probe
 from kbuild.ladder.rungs import Rung
 from kbuild.ladder.script import Kind, Step
@@ -16,8 +16,6 @@ from kbuild.ladder.text import Text
 from kbuild.ladder.workbench import Done, Workbench
 from kbuild.system import files
 from kbuild.system.processes import Finished
-
-_LINE_MARKER = re.compile(rb"^#\s*(?:line\s+)?\d", re.M)
 
 
 class Thrift(NamedTuple):
@@ -59,7 +57,7 @@ class Cicc:
         self._id_file = step.value(module_id.FILE) or ""
         self._makes_id = module_id.GENERATE in step.words
         self._is_lto = "-lto" in step.words or "-olto" in step.words
-        self._stub = step.value(front_end.STUB) if bench.script.of_kind(Kind.HOST) else None
+        self._stub = step.value(stub.OPTION) if bench.script.of_kind(Kind.HOST) else None
         shared_id = self._id_file if self._makes_id and len(bench.script.of_kind(Kind.DEVICE)) > 1 else None
         self._outputs = [path for path in (step.output, step.value("-olto"), self._stub, shared_id) if path]
         self._compiled: Finished | None = None
@@ -77,9 +75,6 @@ class Cicc:
         used = self._bench.read(self._id_file)
         return self._is_lto or any(module_id.is_in(self._bench.read(path), used) for path in self._outputs)
 
-    def _holds_lines(self) -> bool:
-        return not self._can_move or bool(self._stub and _LINE_MARKER.search(self._bench.read(self._stub)))
-
     @functools.cached_property
     def _text_keys(self) -> list[str]:
         """For a result that is of these very lines, of this place, and of any."""
@@ -90,7 +85,7 @@ class Cicc:
         return [exact, self._key("tokens", self._text.tokens, place), self._key("tokens", self._text.tokens)]
 
     def _store_by_text(self, finished: Finished) -> None:
-        index = 0 if self._holds_lines() or not finished.is_silent else 1 if self._holds_id() else 2
+        index = 0 if not self._can_move or not finished.is_silent else 1 if self._holds_id() else 2
         self._bench.store(self._text_keys[index], self._step, finished, self._outputs)
 
     def _probe(self) -> Probe:
@@ -105,28 +100,39 @@ class Cicc:
         probe = self._probe()
         held = held_id and os.fsdecode(module_id.fixed_part(held_id) if self._makes_id else held_id)
         place = None if self._can_move else self._bench.place(self._step)
-        return self._key("device code", probe.code, self._stub and probe.stub, held, place)
+        stubs = self._stub and files.digest(stub.without_lines(probe.stub))
+        return self._key("device code", probe.code, stubs, held, place)
 
     @functools.cached_property
     def _timing(self) -> _Timing | None:
         stored = self._bench.cache.get(self._key("timing"))
         return stored and _Timing(**stored.facts)
 
+    @functools.cached_property
+    def _on_the_real_lines(self) -> Probe:
+        return front_end.probe(self._bench, self._step, self._text.content, self._given_id)
+
+    def _renew_the_stub(self) -> bool:
+        """A restored one names the lines of the past. Only debug information needs today's, which may fail."""
+        if not self._stub or not stub.has_lines(restored := self._bench.read(self._stub)):
+            return True
+        script = self._bench.script
+        is_included = any(one.value(stub.OPTION) == os.path.basename(self._stub) for one in script.of_kind(Kind.SPLIT))
+        needs_lines = is_included and any(map(options.records_lines, script.of_kind(Kind.HOST)))
+        renewed = self._on_the_real_lines.stub if needs_lines else stub.without_lines(restored)
+        Path(self._stub).write_bytes(renewed)
+        return bool(renewed)
+
     def _by_device_code(self, timing: _Timing) -> Finished | None:
         probe = self._probe()
         if not probe.code:
             return None
-
-        @functools.cache
-        def on_the_real_lines() -> Probe:
-            return front_end.probe(self._bench, self._step, self._text.content, self._given_id)
-
         restored = self._bench.restore([self._code_key(None)], self._step, self._outputs)
         used_id = module_id.PLACEHOLDER
         if not restored and (timing.holds_id or not self._makes_id):
-            used_id = self._given_id or on_the_real_lines().module_id
+            used_id = self._given_id or self._on_the_real_lines.module_id
             restored = self._bench.restore([self._code_key(used_id)], self._step, self._outputs) if used_id else None
-        said = on_the_real_lines() if restored and self._can_move and not probe.finished.is_silent else probe
+        said = self._on_the_real_lines if restored and self._can_move and not probe.finished.is_silent else probe
         if not restored or not said.code:
             return None
         if not os.path.exists(self._id_file):
@@ -137,10 +143,10 @@ class Cicc:
         bench, step = self._bench, self._step
         if (reason := options.unknown(step)) or not self._id_file:
             return Done(bench.run(step), unstored=reason)
-        if restored := bench.restore(self._text_keys, step, self._outputs):
+        if (restored := bench.restore(self._text_keys, step, self._outputs)) and self._renew_the_stub():
             return Done(restored, Rung.TOKENS)
         timing = None if self._is_lto else self._timing
-        if timing and self._pays(timing) and (restored := self._by_device_code(timing)):
+        if timing and self._pays(timing) and (restored := self._by_device_code(timing)) and self._renew_the_stub():
             self._store_by_text(restored)
             return Done(restored, Rung.DEVICE_CODE)
         finished = bench.run(step)
@@ -166,6 +172,6 @@ class Cicc:
         self._bench.cache.put(self._key("timing"), Stored(timing._asdict()))
         # The front end's diagnostics can be had again. The optimiser's, which would come on top, cannot.
         said, heard = (one.stdout + one.stderr for one in (probe.finished, self._compiled))
-        if probe.code and said.count(b"\n") == heard.count(b"\n") and self._holds_lines() != self._can_move:
+        if probe.code and said.count(b"\n") == heard.count(b"\n"):
             key = self._code_key(self._bench.read(self._id_file) if holds_id else None)
             self._bench.store(key, self._step, self._compiled, self._outputs)

@@ -7,24 +7,23 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild.ladder import module_id
+from kbuild.ladder import module_id, stub
 from kbuild.ladder.script import Step
 from kbuild.ladder.workbench import Workbench
 from kbuild.system import files
 from kbuild.system.processes import Finished
 
-STUB = "--stub_file_name"
-_WRITTEN = ("-o", STUB, "--gen_c_file_name", "--gen_device_file_name", module_id.FILE)
+_WRITTEN = ("-o", stub.OPTION, "--gen_c_file_name", "--gen_device_file_name", module_id.FILE)
 
 
 class Probe(NamedTuple):
     finished: Finished
     code: str = ""  # a digest of the IR; empty if the front end failed
-    stub: str = ""  # a digest of the launch stubs, which the host pass includes
+    stub: bytes = b""
     module_id: bytes = b""
 
 
-def probe(bench: Workbench, step: Step, text: bytes, given_id: bytes | None) -> Probe:
+def probe(bench: Workbench, step: Step, text: bytes, given_id: bytes | None, cwd: str = "") -> Probe:
     """It writes none of the step's own files. With no id, the front end makes one."""
     with tempfile.TemporaryDirectory(dir=bench.scratch) as folder:
         source = step.input(".ii")
@@ -32,20 +31,21 @@ def probe(bench: Workbench, step: Step, text: bytes, given_id: bytes | None) -> 
             step = step.replaced(option, os.path.join(folder, os.path.basename(step.value(option) or "")))
         own = os.path.join(folder, os.path.basename(source))
         step = step._replace(words=tuple(own if word == source else word for word in step.words))
-        id_file, stub = step.value(module_id.FILE) or "", step.value(STUB) or ""
+        id_file, stub_file = step.value(module_id.FILE) or "", step.value(stub.OPTION) or ""
         Path(own).write_bytes(text)
         if given_id is not None:
             Path(id_file).write_bytes(given_id)
             step = step.without(module_id.GENERATE)
-        finished = bench.run(step.adding("-lto", "-O0"))
+        finished = bench.run(step.adding("-lto", "-O0"), cwd)
         code = finished.status == 0 and files.digest_of(step.output)
         if not code or not os.path.exists(id_file):
             return Probe(finished)
-        return Probe(finished, code, files.digest_of(stub) or "", bench.read(id_file))
+        written = bench.read(stub_file).replace(os.fsencode(folder), os.fsencode(bench.scratch)) if stub_file else b""
+        return Probe(finished, code, written, bench.read(id_file))
 
 
 def probe_anywhere(bench: Workbench, step: Step, text: bytes) -> Probe:
-    """With nothing that tells one checkout from another."""
+    """With nothing that tells one checkout from another. The IR holds the working directory too."""
     for option in ("--orig_src_file_name", "--orig_src_path_name"):
         step = step.replaced(option, os.path.basename(step.value(option) or ""))
-    return probe(bench, step, text, module_id.PLACEHOLDER)
+    return probe(bench, step, text, module_id.PLACEHOLDER, os.sep)

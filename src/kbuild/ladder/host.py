@@ -7,15 +7,14 @@ import os
 import re
 from pathlib import Path
 
-from kbuild.ladder import module_id, options
+from kbuild.ladder import module_id, options, stub
 from kbuild.ladder.rungs import Rung
-from kbuild.ladder.script import Step
+from kbuild.ladder.script import NotUnderstood, Step
 from kbuild.ladder.text import Text
 from kbuild.ladder.workbench import Done, Workbench
 from kbuild.system import files
 from kbuild.system.processes import Finished
 
-GENERATED = ".cudafe1.cpp"
 # The assembler reads the files that these name, and nothing lists them.
 _READS_A_FILE = re.compile(rb'\.inc(?:bin|lude)\s*\\?"')
 
@@ -50,21 +49,28 @@ def _key(bench: Workbench, step: Step) -> str | None:
     finished = bench.run(step.without("-c").replaced("-o", whole).adding("-E"))
     if finished.status or not finished.is_silent:
         return None
-    text = Text(bench.read(whole).replace(os.fsencode(bench.scratch), b""))
+    text = Text(bench.read(whole).replace(os.fsencode(bench.scratch), b""), with_names=False)
     os.unlink(whole)
     if _READS_A_FILE.search(text.content):
         return None
     if text.can_move and not options.records_lines(step):
-        return bench.key(step, text.tokens)
+        return bench.key(step, text.tokens, os.path.basename(step.input(".cpp")))
     return bench.key(step, files.digest(text.content), bench.place(step))
+
+
+def _compile(bench: Workbench, step: Step) -> Finished:
+    finished = bench.run(step)
+    if stub.UNPLACED in finished.stdout + finished.stderr:
+        raise NotUnderstood("the host compiler has something to say of a launch stub")
+    return finished
 
 
 def compile_generated(bench: Workbench, step: Step) -> Done:
     if (reason := options.unknown(step)) or not (key := _key(bench, step)):
-        return Done(bench.run(step), unstored=reason or "the host code reads more than its text")
+        return Done(_compile(bench, step), unstored=reason or "the host code reads more than its text")
     if restored := bench.restore([key], step, [step.output]):
         return Done(restored, Rung.TOKENS)
-    finished = bench.run(step)
+    finished = _compile(bench, step)
     # Its diagnostics quote the source files, comments and all.
     if finished.status == 0 and finished.is_silent:
         bench.store(key, step, finished, [step.output])

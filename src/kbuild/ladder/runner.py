@@ -23,7 +23,9 @@ _ENTERED = re.compile(rb'\n# 1 "([^<\n][^\n]*)" 1\b')
 
 
 class Command(NamedTuple):
-    words: Sequence[str]  # nvcc and its arguments, with one source and an output in the scratch folder
+    words: Sequence[
+        str
+    ]  # the absolute path of nvcc and its arguments, with one source and an output in the scratch folder
     cwd: str
     environment: Mapping[str, str]
     scratch: str  # an empty folder, in which the files of every step are left

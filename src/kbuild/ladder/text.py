@@ -34,8 +34,9 @@ def _with_raw_strings_on_one_line(text: bytes) -> bytes:
 
 
 class Text:
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, *, with_names: bool = True) -> None:
         self.content = content
+        self._with_names = with_names  # of the files that it came from
 
     @functools.cached_property
     def can_move(self) -> bool:
@@ -48,7 +49,7 @@ class Text:
         runs: list[_Run] = []
         for path, flags, chunk in zip([b"", *parts[::3]], [b"", *parts[1::3]], [first, *parts[2::3]], strict=True):
             lines = [bare for line in chunk.split(b"\n") if (bare := line.strip(b" \t"))]
-            start = b'\n# 1 "%s"' % path.rpartition(b"/")[2]
+            start = b'\n# 1 "%s"' % (path.rpartition(b"/")[2] if self._with_names else b"")
             run = _Run(start + flags, start + flags.replace(b" 1", b"").replace(b" 2", b""), lines)
             if runs and runs[-1].marker == run.opening:
                 runs[-1].lines.extend(lines)

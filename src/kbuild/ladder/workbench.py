@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from kbuild.cache.item import FORMAT
 from kbuild.cache.steps import StepCache, Stored
 from kbuild.errors import ToolchainError
+from kbuild.ladder import stub
 from kbuild.ladder.rungs import Rung
 from kbuild.ladder.script import Kind, NotUnderstood, Script, Step
 from kbuild.system import files
@@ -31,6 +33,11 @@ class Done(NamedTuple):
     finished: Finished  # for one that was spared, what it printed and took when it ran
     rung: Rung | None = None  # None if it ran
     unstored: str = ""  # why its result could not be stored
+
+
+def _texts(outputs: Sequence[str]) -> list[int]:
+    """Which parts of an entry may name the step's own files. The first two are what it printed."""
+    return [0, 1, *(index for index, path in enumerate(outputs, 2) if path.endswith(stub.SUFFIX))]
 
 
 class Workbench:
@@ -60,8 +67,8 @@ class Workbench:
         except ToolchainError:
             raise NotUnderstood("the host compiler does not say what it is") from None
 
-    def run(self, step: Step) -> Finished:
-        return self._processes.run(step.words, self.cwd, self._environment)
+    def run(self, step: Step, cwd: str = "") -> Finished:
+        return self._processes.run(step.words, cwd or self.cwd, self._environment)
 
     def read(self, path: str) -> bytes:
         return files.read_file(os.path.join(self.cwd, path), limit=None)
@@ -85,23 +92,22 @@ class Workbench:
         return [self.cwd, os.path.realpath(self.cwd), *map(step.value, _SOURCE_NAMES)]
 
     def _temporary_names(self, step: Step) -> list[tuple[bytes, bytes]]:
-        """A diagnostic may name the step's files, which are called something else next time."""
+        """They are called something else next time."""
         named = {word: index for index, word in enumerate(filter(self._is_temporary, step.words))}
         return [(os.fsencode(word), b"\0%d\0" % named[word]) for word in sorted(named, key=len, reverse=True)]
 
     def store(self, key: str, step: Step, finished: Finished, outputs: Sequence[str]) -> None:
-        printed = [finished.stdout, finished.stderr]
-        for name, mark in self._temporary_names(step):
-            printed = [stream.replace(name, mark) for stream in printed]
-        self.cache.put(key, Stored({"seconds": finished.seconds}, [*printed, *map(self.read, outputs)]))
+        parts = [finished.stdout, finished.stderr, *map(self.read, outputs)]
+        for index, (name, mark) in itertools.product(_texts(outputs), self._temporary_names(step)):
+            parts[index] = parts[index].replace(name, mark)
+        self.cache.put(key, Stored({"seconds": finished.seconds}, parts))
 
     def restore(self, keys: Sequence[str], step: Step, outputs: Sequence[str]) -> Finished | None:
         stored = self.cache.get(*keys)
-        if stored is None or len(stored.parts) != 2 + len(outputs):
+        if stored is None or len(parts := list(stored.parts)) != 2 + len(outputs):
             return None
-        stdout, stderr, *contents = stored.parts
-        for path, content in zip(outputs, contents, strict=True):
+        for index, (name, mark) in itertools.product(_texts(outputs), self._temporary_names(step)):
+            parts[index] = parts[index].replace(mark, name)
+        for path, content in zip(outputs, parts[2:], strict=True):
             Path(self.cwd, path).write_bytes(content)
-        for name, mark in self._temporary_names(step):
-            stdout, stderr = stdout.replace(mark, name), stderr.replace(mark, name)
-        return Finished(0, stdout, stderr, stored.facts["seconds"])
+        return Finished(0, parts[0], parts[1], stored.facts["seconds"])

@@ -10,17 +10,19 @@ import re
 from kbuild.sources.text import SourceFile
 
 _SPLICE = re.compile(rb"\\[ \t]*\n")
-_RAW_STRING = rb'R"(?<![A-KM-TV-Za-tv-z0-79_]R")([^\s()\\"]{0,16})\(.*?\)\1"'
+_RAW_STRING = rb'R"([^\s()\\"]{0,16})\(.*?\)\1"'
 _PIECE = re.compile(
-    rb"""//[^\n]*|/\*.*?\*/|%s|"(?:[^"\\\n]|\\.)*"|'(?<=[0-9A-Fa-f]')(?=[0-9A-Fa-f])|'(?:[^'\\\n]|\\.)+'"""
+    rb"""//[^\n]*|/\*.*?\*/|%s|"(?:[^"\\\n]|\\.)*"|'(?<=\w')(?<!\W[LuU]')(?=\w)|'(?:[^'\\\n]|\\.)+'"""
     rb"""|(["'][^\n]*|/\*)""" % _RAW_STRING,
     re.S,
 )
 # A trigraph that continues a line, a header's name with a comment's mark in it, and control characters.
-_ODD = (re.compile(rb"\?\?/"), re.compile(rb"include[^\n<]*<[^>\n]*/[/*]"), re.compile(rb"[\0-\4\r]"))
+_ODD = (re.compile(rb"\?\?/"), re.compile(rb"include[^\n<]*<[^>\n]*/[/*]"), re.compile(rb"[\x00-\x04\r]"))
+_IN_A_NUMBER = re.compile(rb"[^\w.']\.?\d[\w.']*\Z")
+_BEFORE_A_RAW_STRING = re.compile(rb"""[^\w.$"'](?:u8|[uUL])?\Z""")
 _KEPT_SPACE = bytes.maketrans(b" \t\n", b"\1\2\3")
 _COMMENT = b"\4"
-_BESIDE_A_BRACKET = re.compile(rb"(?<=[(\[{]) *\4[ \4]*|\4[ \4]*(?=[)\]},;])")
+_BESIDE_A_BRACKET = re.compile(rb"(?<=[(\[{]) *\x04[ \x04]*| *\x04[ \x04]*(?=[)\]},;])")
 _SUPPRESSION = b"kbuild:"
 _ITS_LINE = re.compile(rb"__LINE__|__builtin_(?:LINE|COLUMN)|source_location")
 _STATEMENT_END = re.compile(rb"[;{}]")
@@ -35,9 +37,14 @@ class _Odd(Exception):
 
 
 def _protected(piece: re.Match[bytes]) -> bytes:
-    if piece[2] and b"/*" in piece[2]:
+    text, before = piece[0], piece.string[max(piece.start() - 80, 0) : piece.start()]
+    if (
+        (piece[2] and b"/*" in text)
+        or (text == b"'" and not _IN_A_NUMBER.search(before))
+        or (text.startswith(b"R") and not _BEFORE_A_RAW_STRING.search(before))
+    ):
         raise _Odd
-    return _COMMENT if piece[0].startswith(b"/") and _SUPPRESSION not in piece[0] else piece[0].translate(_KEPT_SPACE)
+    return _COMMENT if text.startswith(b"/") and _SUPPRESSION not in text else text.translate(_KEPT_SPACE)
 
 
 def _bare(content: bytes) -> bytes:
@@ -45,10 +52,7 @@ def _bare(content: bytes) -> bytes:
     if any(odd.search(content) for odd in _ODD) or any(_SPLICE.search(one[0]) for one in raw_strings):
         raise _Odd
     text = _PIECE.sub(_protected, _SPLICE.sub(b"", content))
-    lines = (
-        _BESIDE_A_BRACKET.sub(b"", line.replace(b" \4", b"\4")) if _COMMENT in line else line
-        for line in text.split(b"\n")
-    )
+    lines = (_BESIDE_A_BRACKET.sub(b"", line) if _COMMENT in line else line for line in text.split(b"\n"))
     return b"\n".join(filter(None, (b" ".join(line.replace(_COMMENT, b" ").split()) for line in lines)))
 
 
