@@ -40,6 +40,7 @@ def test_layout_does_not_count():
     [
         ('printf("%d", __LINE__);', False),
         ("#define CHECK(x) check(x, __FILE__,\\\n __LINE__)", False),
+        ("log_event(__LINE__, x);", False),
         ('static_assert(__LINE__ < 9, "late");', True),
         ("#define UNIQUE CAT(name, __LINE__)", True),
         ("char a[9 - __LINE__];", True),

@@ -26,7 +26,7 @@ _BESIDE_A_BRACKET = re.compile(rb"(?<=[(\[{]) *\x04[ \x04]*| *\x04[ \x04]*(?=[)\
 _SUPPRESSION = b"kbuild:"
 _ITS_LINE = re.compile(rb"__LINE__|__builtin_(?:LINE|COLUMN)|source_location")
 _STATEMENT_END = re.compile(rb"[;{}]")
-_IS_A_MESSAGE = re.compile(rb'"|__FILE__|__func__')
+_IS_A_MESSAGE = re.compile(rb'"|__FILE__|__func__|\b[a-z]\w*_\w+ ?\( ?__LINE__ ?[,)]')
 _IS_A_CONSTANT = re.compile(rb"static_assert|const(?:expr|eval)|##|#\s*(?:el)?if\b[^\n]*__LINE__|asm")
 _WARNINGS_ARE_ERRORS = re.compile(rb"diagnostic[ \x01]error")
 _NOT_LAYOUT = re.compile(r"[^\s\\]")
