@@ -1,8 +1,9 @@
 """Generated edits, each built down the ladder and by nvcc. Status, diagnostics, PTX and output must be the same.
 
-usage: stress_ladder.py EDITS SEED NVCC...
+usage: stress_ladder.py [--launcher] EDITS SEED NVCC...
 
 The edits are shared among the compilers. Where two runs of nvcc give different outputs, the rest is compared.
+With --launcher they go through `kbuild-nvcc`, with depfiles, files of options, kills and damage to the cache.
 """
 
 import collections
@@ -12,14 +13,14 @@ import tempfile
 from pathlib import Path
 
 import common  # noqa: F401  (it puts the tests' generators on the path)
-from generated_edits import Unit
+from generated_edits import LaunchedUnit, Unit
 
 
-def main(edits: int, seed: int, nvccs: list[str]) -> None:
+def main(kind: type[Unit], edits: int, seed: int, nvccs: list[str]) -> None:
     total: collections.Counter[str] = collections.Counter()
     for index, nvcc in enumerate(nvccs):
         with tempfile.TemporaryDirectory() as folder:
-            unit = Unit(Path(folder), nvcc, random.Random(seed * len(nvccs) + index))
+            unit = kind(Path(folder), nvcc, random.Random(seed * len(nvccs) + index))
             unit.compare()
             for number in range(edits // len(nvccs)):
                 name, outcome = unit.step()
@@ -29,4 +30,5 @@ def main(edits: int, seed: int, nvccs: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
+    arguments = [word for word in sys.argv[1:] if word != "--launcher"]
+    main(LaunchedUnit if "--launcher" in sys.argv else Unit, int(arguments[0]), int(arguments[1]), arguments[2:])

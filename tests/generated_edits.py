@@ -6,7 +6,10 @@ A facet is one thing about the unit that can reach the output, or must not. An e
 import os
 import re
 import shutil
+import signal
 import subprocess
+import sys
+import time
 from pathlib import Path
 from string import Template
 from typing import NamedTuple
@@ -219,6 +222,7 @@ class Unit:
         varies = ours.output != theirs.output and self.by_nvcc().output != theirs.output
         for name in Built._fields[: -1 if varies else None]:
             assert getattr(ours, name) == getattr(theirs, name), (name, result.rung, self.words(), self.state)
+        assert ours.status or not result.unstored or "launch stub" in result.unstored, (result.unstored, self.words())
         return "fails" if ours.status else f"{result.rung or 'compiled'}{', nvcc varies' * varies}"
 
     def step(self):
@@ -228,3 +232,107 @@ class Unit:
         if (outcome := self.compare()) == "fails":
             self.state = before
         return name, outcome
+
+
+# With every rung in use, however light the unit.
+_EAGER_LAUNCHER = """
+from kbuild import launcher
+from kbuild.ladder.device import Thrift
+Thrift.__new__.__defaults__ = (0, float("inf"))
+launcher.main()
+"""
+OF_THE_BUILD = {
+    "depfile": ["", "-MD", "-MMD -MP", "-MD -MT target -MF out/listed", "-MMD -MF listed"],
+    "output": ["-o out/unit.x", "-o unit.o", ""],
+    "threads": ["", "", "--threads=2"],
+    "spelling": ["directly", "in a file", "absolute"],
+    "shadow": [None, None, "#include_next <cstdio>\n__device__ int shadowed;"],
+}
+_TEMPORARY = re.compile(rb"/\S*?(?:tmpxft_\w+-\d+_|kbuild-\w+/)|tmpxft_\w+-\d+_")
+
+
+class LaunchedUnit(Unit):
+    """Through `kbuild-nvcc`, beside plain nvcc, with kills and damage between the edits."""
+
+    def __init__(self, root, nvcc, dice):
+        super().__init__(root, nvcc, dice)
+        self.state |= {name: values[0] for name, values in OF_THE_BUILD.items()}
+        self.log = root / "log"
+
+    def words(self):
+        nvcc, *flags = super().words()[:-3]
+        state, home = self.state, f"{self.folder}/" * (self.state["spelling"] == "absolute")
+        flags.append(f"-I{home}first")
+        if state["spelling"] == "in a file":
+            (self.folder / "options").write_text(" ".join(flags[1:]))
+            flags[1:] = ["--options-file", "options"]
+        return [
+            nvcc,
+            *flags,
+            *" ".join(state[name] for name in ("depfile", "output", "threads")).split(),
+            f"{home}unit.cu",
+        ]
+
+    def _start(self, *launcher):
+        shutil.rmtree(self.folder, ignore_errors=True)
+        environment = {**self._prepare(), "KBUILD_CACHE_DIR": str(self.root / "cache"), "KBUILD_LOG": str(self.log)}
+        for name in ("out", "first"):
+            (self.folder / name).mkdir()
+        if self.state["shadow"]:
+            (self.folder / "first/cstdio").write_text(self.state["shadow"])
+        command, pipes = [*launcher, *self.words()], {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, cwd=self.folder, env=environment, **pipes)
+
+    def _content(self, path):
+        """An object is compared without the symbols that name temporary files, and with its table of lines."""
+        if (content := path.read_bytes())[:4] != b"\x7fELF" or content[18] == 190:  # EM_CUDA
+            return content
+        table = subprocess.run(["readelf", "--debug-dump=decodedline", path], capture_output=True).stdout
+        subprocess.run(["objcopy", "--strip-unneeded", path], check=True)
+        return path.read_bytes(), re.findall(rb"^unit.cu +\d+", table, re.M)
+
+    def _result(self, process):
+        printed = [_TEMPORARY.sub(b"", stream) for stream in process.communicate()]
+        written = {
+            str(one.relative_to(self.folder)): self._content(one) for one in self.folder.rglob("*") if one.is_file()
+        }
+        # With threads, the steps' messages come in the order in which they end.
+        lines = [sorted(stream.splitlines()) if self.state["threads"] else stream for stream in printed]
+        return process.returncode, lines, written
+
+    def compare(self):
+        self.log.write_text("")
+        ours, theirs = self._result(self._start(sys.executable, "-c", _EAGER_LAUNCHER)), self._result(self._start())
+        again = theirs if ours[2] == theirs[2] else self._result(self._start())
+        steady = [name for name in theirs[2] if theirs[2][name] == again[2][name]]
+        context = (self.words(), self.state, self.log.read_text())
+        assert (*ours[:2], sorted(ours[2])) == (*theirs[:2], sorted(theirs[2])), (ours[:2], theirs[:2], context)
+        assert not [name for name in steady if ours[2][name] != theirs[2][name]], context
+        assert "left to nvcc" not in context[2] or ours[0] or "launch stub" in context[2], context
+        outcome = re.findall(r"hit by [\w-]+|left to nvcc", context[2])
+        return "fails" if ours[0] else "".join(outcome[-1:] or ["compiled"]) + ", nvcc varies" * (again[2] != theirs[2])
+
+    def _kill(self):
+        with self._start(sys.executable, "-c", _EAGER_LAUNCHER) as process:
+            time.sleep(self.dice.uniform(0.05, 2))
+            process.send_signal(self.dice.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
+            process.communicate()
+
+    def _damage(self):
+        stored = sorted((path for path in (self.root / "cache").rglob("*") if path.is_file()), key=os.path.getmtime)
+        for path in self.dice.sample(stored[-12:], min(len(stored), 4)):
+            content = bytearray(path.read_bytes() or b"\0")
+            content[position := self.dice.randrange(len(content))] ^= 1 << self.dice.randrange(8)
+            path.write_bytes(content[: self.dice.choice([position, len(content)])])
+
+    def edit(self):
+        action = self.dice.choices(["edit", "build", "kill", "damage", "nothing"], [10, 4, 1, 2, 1])[0]
+        if action == "build":
+            action = self.dice.choice(list(OF_THE_BUILD))
+            self.state[action] = self.dice.choice(OF_THE_BUILD[action])
+        elif action == "damage":
+            self._damage()
+        elif action != "nothing":
+            name = super().edit()
+            return name if action == "edit" else self._kill() or action
+        return action

@@ -18,6 +18,7 @@ from kbuild.system import files
 CUDA_SUFFIXES = (".cu", ".ptx")
 SOURCE_SUFFIXES = (*CUDA_SUFFIXES, *commandline.HOST_SUFFIXES)
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc", "buildcache")
+_OWN_LAUNCHER = "kbuild-nvcc"
 _QUESTIONS = ("--version", "--help", "--dryrun", "--run", "--preprocess", "-###", "-fsyntax-only")
 _LISTS_DEPENDENCIES = ("--generate-dependencies", "--generate-nonsystem-dependencies")
 _WRITES_A_DEPFILE = ("--generate-dependencies-with-compile", "--generate-nonsystem-dependencies-with-compile")
@@ -68,9 +69,18 @@ def is_launcher(path: str) -> bool:
     return _program(path) in _LAUNCHERS
 
 
+def _as_nvccs(words: Sequence[str]) -> Sequence[str]:
+    """kbuild's own launcher is a script of Python's, and need not name the compiler. On a hit it starts none."""
+    names = list(map(_program, words[:3]))
+    start = int(names[:1] != [_OWN_LAUNCHER] and "python" in "".join(names[:1]))
+    if names[start : start + 1] != [_OWN_LAUNCHER]:
+        return words
+    return words[start + 1 :] if names[start + 1 : start + 2] == ["nvcc"] else ["nvcc", *words[start + 1 :]]
+
+
 def tool_of(words: Sequence[str]) -> Tool | None:
     """The tool that a command starts, itself or through a launcher such as ccache."""
-    name = next((_program(word) for word in words if not is_launcher(word)), "")
+    name = next((_program(word) for word in _as_nvccs(words) if not is_launcher(word)), "")
     return next((tool for tool in Tool if re.fullmatch(tool.value, name)), None)
 
 
@@ -153,6 +163,7 @@ def of(folder: str, words: Sequence[str], environment: Mapping[str, str]) -> Cal
         except OSError:
             return None
 
+    words = _as_nvccs(words)
     start = next(index for index, word in enumerate(words) if not is_launcher(word))
     arguments = tuple(words[start + 1 :])
     if tool is Tool.NVCC:

@@ -92,6 +92,7 @@ class Builder:
         products: dict[Job, Product] = {}
 
         def deliver(product: Product) -> None:
+            self.caches.count(product)
             products[product.job] = take(product)
 
         steps = [step for listed in plans.values() for step in listed]

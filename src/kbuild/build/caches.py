@@ -11,11 +11,13 @@ from kbuild.build.job import Job, Outcome
 from kbuild.build.keys.evidence import Evidence, Inputs
 from kbuild.build.options import Options
 from kbuild.build.results import Product
-from kbuild.cache import settings
+from kbuild.cache import settings, stats
 from kbuild.cache.item import Item, Record
 from kbuild.cache.remote import Remote
+from kbuild.cache.stats import Counts
 from kbuild.cache.steps import StepCache
-from kbuild.system import files
+from kbuild.ladder.rungs import Rung
+from kbuild.system import debug, files
 
 
 def _evidence(item: Item) -> Evidence:
@@ -31,6 +33,7 @@ class Caches:
         self._options = options
         self._keep_failures = keep_failures
         self._used: set[str] = set()
+        self._counts = Counts()
         self._has_warned = False
 
     def connect(self) -> Remote | None:
@@ -52,6 +55,8 @@ class Caches:
             _evidence(item),
             read=tuple(record.inputs),
             signatures=record.signatures,
+            key=record.key,
+            seconds_saved=record.seconds,
         )
 
     def _keys(self, job: Job) -> tuple[str, str]:
@@ -92,6 +97,7 @@ class Caches:
         """`inputs` are those that the compiler saw."""
         description, output = inputs.describe(job), outcome.output or b""
         product = Product(job, bool(output), output, outcome.log, False, description, transient=outcome.transient)
+        product = product._replace(seconds_saved=outcome.seconds_saved)
         own = tuple(name for name in outcome.read or () if not os.path.isabs(name))
         product = product._replace(
             read=own, signatures=outcome.signatures, control_error=outcome.control_error, rung=outcome.rung
@@ -107,8 +113,9 @@ class Caches:
             path = self._stored(lambda: self.store.write(name, job.emit.suffix, output)) if output else None
             outside = tuple(os.path.normpath(name) for name in outcome.read or () if os.path.isabs(name))
             return product._replace(path=path, uncacheable=evidence, read_outside=outside)
+        holds_paths = outcome.holds_paths or inputs.depends_on_paths(job, output)
         record = Record(
-            key=inputs.bound_key(description.key, job) if inputs.depends_on_paths(job, output) else description.key,
+            key=inputs.bound_key(description.key, job) if holds_paths else description.key,
             recipe=description.recipe,
             suffix=job.emit.suffix,
             output=files.digest(output),
@@ -118,14 +125,29 @@ class Caches:
             system=files.digest(evidence.system),
             visible=evidence.visible,
             signatures=outcome.signatures,
+            seconds=round(outcome.seconds, 2),
         )
         item = Item(record, output, evidence.system)
         if self.remote:
             self.remote.upload(item)
         self._used |= {record.key, record.system, record.recipe}
-        return product._replace(path=self._stored(lambda: self.store.put(item)), evidence=evidence)
+        return product._replace(path=self._stored(lambda: self.store.put(item)), evidence=evidence, key=record.key)
+
+    def count(self, product: Product) -> None:
+        if product.is_left:
+            return
+        if rung := Rung.FILES if product.cached else product.rung:
+            counts = Counts(hits={rung: 1})
+        else:
+            counts = Counts(not_cached={product.uncacheable: 1}) if product.uncacheable else Counts(misses=1)
+        self._counts = self._counts.plus(counts._replace(seconds_saved=product.seconds_saved))
+        debug.log(
+            f"{product.job.source}: {f'hit by {rung}' if rung else product.uncacheable or product.miss or 'miss'}"
+        )
 
     def close(self) -> None:
+        if self._counts != Counts():
+            stats.add(self.store.root, self._counts)
         if self.remote:
             self.remote.close()
         self.store.trim(spare=self._used)

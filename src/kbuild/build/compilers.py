@@ -45,10 +45,13 @@ class Places:
 class Compilers:
     """It remembers what it measures, so make a new one for each build."""
 
-    def __init__(self, toolkit: Toolkit, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, toolkit: Toolkit, environment: Mapping[str, str] | None = None, *, picks_host: bool = True
+    ) -> None:
+        """With `picks_host`, a g++ that was installed for this release is used unless another is named."""
         self.toolkit = toolkit
         self.environment = dict(os.environ if environment is None else environment)
-        self._fitting_host = host_compilers.installed_for(toolkit.release)
+        self._fitting_host = host_compilers.installed_for(toolkit.release) if picks_host else None
         self._hosts: dict[tuple[str | None, str], HostCompiler] = {}
         self._places: dict[tuple[Dependency, ...], Places] = {}
         self._identities: dict[Engine, str] = {}

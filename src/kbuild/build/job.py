@@ -17,10 +17,11 @@ class Emit(Word):
     PTX = "ptx"
     OBJECT = "object"
     PROOF = "proof"  # compiled as an object is, and kept as a `Proved`
+    COMMAND = "command"  # all that a command of the launcher's writes and prints
 
     @property
     def suffix(self) -> str:
-        return {Emit.CUBIN: ".cubin", Emit.OBJECT: ".o"}.get(self, ".ptx")
+        return {Emit.CUBIN: ".cubin", Emit.OBJECT: ".o", Emit.COMMAND: ".o"}.get(self, ".ptx")
 
     @property
     def has_host_pass(self) -> bool:
@@ -37,6 +38,7 @@ class Job(NamedTuple):
     prelude: tuple[str, ...] = ()  # headers worth precompiling
     uses_libraries: bool = False  # could it include a header of cuBLAS or the like?
     instances: tuple[str, ...] = ()  # kernel templates to instantiate, as in "tile<7>"
+    asked: tuple[str, ...] = ()  # whatever else the result of a launcher's command depends on
 
     @property
     def line(self) -> CommandLine:
@@ -51,6 +53,9 @@ class Outcome(NamedTuple):
     signatures: str = ""  # of a cubin's kernels
     control_error: str = ""  # what the same tools said of a source that is known to be good
     rung: Rung | None = None  # that spared compiling its device code
+    seconds: float = 0.0  # that its steps take, spared or not
+    seconds_saved: float = 0.0
+    holds_paths: bool = False  # in a form that searching the output would not find
 
 
 class Step(NamedTuple):

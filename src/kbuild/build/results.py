@@ -33,6 +33,8 @@ class Product(NamedTuple):
     read_outside: tuple[str, ...] = ()  # the other files, if no evidence lists them
     rung: Rung | None = None  # that spared compiling its device code, though its files had changed
     is_left: bool = False  # the time was up before it could start
+    key: str = ""  # under which it is stored
+    seconds_saved: float = 0.0
 
 
 class Made(NamedTuple):

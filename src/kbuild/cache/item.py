@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import hmac
+import itertools
 import json
 import re
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kbuild.system.files import digest
@@ -32,11 +34,11 @@ class Record(NamedTuple):
     system: str  # the digest of the like list of toolkit and system headers, which many results share
     visible: str  # which folders hold a file of each included name
     signatures: str = ""  # of a cubin's kernels; a record need not have them
+    seconds: float = 0.0  # that it took to make
 
     def to_json(self) -> list[Any]:
-        """The format has a number that nothing uses."""
-        *fields, signatures = self
-        return [*fields, 0.0, signatures] if signatures else [*fields, 0.0]
+        *fields, signatures, seconds = self
+        return [*fields, float(seconds), signatures] if signatures else [*fields, float(seconds)]
 
     @classmethod
     def from_json(cls, value: Any) -> Record:
@@ -44,7 +46,8 @@ class Record(NamedTuple):
         kinds = [str, str, str, str, bool, str, dict, str, str, float]
         if not isinstance(value, list) or list(map(type, value)) not in (kinds, [*kinds, str]):
             raise ValueError("not a record")
-        record = cls(*value[: len(kinds) - 1], *value[len(kinds) :])
+        *fields, seconds = value[: len(kinds)]
+        record = cls(*fields, *value[len(kinds) :])._replace(seconds=seconds)
         if record.suffix not in SUFFIXES or not all(map(_KEY.fullmatch, (record.key, record.recipe, record.system))):
             raise ValueError("not a record")
         return record
@@ -54,6 +57,24 @@ class Item(NamedTuple):
     record: Record
     output: bytes
     system: bytes
+
+
+class Stored(NamedTuple):
+    """An output of several parts."""
+
+    facts: dict[str, Any]  # as JSON
+    parts: Sequence[bytes] = ()
+
+    def packed(self) -> bytes:
+        return b"".join([json.dumps([self.facts, [len(part) for part in self.parts]]).encode(), b"\n", *self.parts])
+
+    @classmethod
+    def unpacked(cls, output: bytes) -> Stored:
+        """Raises ValueError or TypeError."""
+        header, _, rest = output.partition(b"\n")
+        facts, sizes = json.loads(header)
+        ends = list(itertools.accumulate(sizes))
+        return cls(dict(facts), [rest[start:end] for start, end in zip([0, *ends], ends, strict=False)])
 
 
 def _signature(body: bytes, secret: bytes | None) -> bytes:

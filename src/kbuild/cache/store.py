@@ -30,7 +30,7 @@ _OURS = {
     "objects": re.compile(r"\.?[0-9a-f]{64}\.(?:json|cubin|ptx|o|deps|key|step)(?:\.[0-9a-f]{12}\.tmp)?"),
     "locks": re.compile(r"[0-9a-f]{64}"),
     **dict.fromkeys(
-        ("check", "tools", "history", "links"),
+        ("check", "tools", "history", "links", "commands", "stats"),
         re.compile(r"\.?[0-9a-f]{32}(?:\.summary|\.units)?(?:\.[0-9a-f]{12}\.tmp)?"),
     ),
 }

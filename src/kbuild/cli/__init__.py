@@ -14,6 +14,7 @@ import click
 from kbuild.checker import progress
 from kbuild.cli import output
 from kbuild.errors import KbuildError
+from kbuild.system import debug
 from kbuild.version import VERSION
 
 COMMANDS = ("check", "explain", "scan", "verify", "compile", "matrix", "select", "init", "doctor", "toolchain", "cache")
@@ -31,6 +32,7 @@ class _Group(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         """The one place where errors become messages and exit codes."""
+        debug.log(f"kbuild {VERSION} in {os.getcwd()}: {sys.argv[1:]}")
         progress.watcher.set(output.analysis_progress)
         # Most of what a command makes lives until it ends, so collecting, and above all at exit, is wasted.
         gc.set_threshold(200_000, 20, 20)

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild.cache.steps import Stored
+from kbuild.cache.item import Stored
 from kbuild.ladder import front_end, module_id, options, stub
 from kbuild.ladder.front_end import Probe
 from kbuild.ladder.rungs import Rung
@@ -72,7 +72,7 @@ class Cicc:
 
     def _holds_id(self) -> bool:
         """LTO's output cannot be searched."""
-        used = self._bench.read(self._id_file)
+        used = module_id.read(self._id_file)
         return self._is_lto or any(module_id.is_in(self._bench.read(path), used) for path in self._outputs)
 
     @functools.cached_property
@@ -98,7 +98,7 @@ class Cicc:
     def _code_key(self, held_id: bytes | None) -> str:
         """An id that cicc draws at random is as good as any other that it could have drawn."""
         probe = self._probe()
-        held = held_id and os.fsdecode(module_id.fixed_part(held_id) if self._makes_id else held_id)
+        held = None if held_id is None else os.fsdecode(module_id.fixed_part(held_id) if self._makes_id else held_id)
         place = None if self._can_move else self._bench.place(self._step)
         stubs = self._stub and files.digest(stub.without_lines(probe.stub))
         return self._key("device code", probe.code, stubs, held, place)
@@ -141,7 +141,7 @@ class Cicc:
 
     def climb(self) -> Done:
         bench, step = self._bench, self._step
-        if (reason := options.unknown(step)) or not self._id_file:
+        if (reason := options.unknown(step)) or not self._id_file or options.is_debug(step):
             return Done(bench.run(step), unstored=reason)
         if (restored := bench.restore(self._text_keys, step, self._outputs)) and self._renew_the_stub():
             return Done(restored, Rung.TOKENS)
@@ -167,11 +167,11 @@ class Cicc:
             return
         if not (self._probed or self._timing or whole >= self._thrift.heavy * preprocessing):
             return
-        probe, holds_id = self._probe(), self._holds_id()
+        probe, holds_id, used_id = self._probe(), self._holds_id(), module_id.read(self._id_file)
         timing = _Timing(probe.finished.seconds, whole, holds_id)
         self._bench.cache.put(self._key("timing"), Stored(timing._asdict()))
         # The front end's diagnostics can be had again. The optimiser's, which would come on top, cannot.
         said, heard = (one.stdout + one.stderr for one in (probe.finished, self._compiled))
         if probe.code and said.count(b"\n") == heard.count(b"\n"):
-            key = self._code_key(self._bench.read(self._id_file) if holds_id else None)
+            key = self._code_key(used_id if holds_id else None)
             self._bench.store(key, self._step, self._compiled, self._outputs)

@@ -38,10 +38,10 @@ def probe(bench: Workbench, step: Step, text: bytes, given_id: bytes | None, cwd
             step = step.without(module_id.GENERATE)
         finished = bench.run(step.adding("-lto", "-O0"), cwd)
         code = finished.status == 0 and files.digest_of(step.output)
-        if not code or not os.path.exists(id_file):
+        if not code:
             return Probe(finished)
         written = bench.read(stub_file).replace(os.fsencode(folder), os.fsencode(bench.scratch)) if stub_file else b""
-        return Probe(finished, code, written, bench.read(id_file))
+        return Probe(finished, code, written, module_id.read(id_file))
 
 
 def probe_anywhere(bench: Workbench, step: Step, text: bytes) -> Probe:

@@ -5,15 +5,18 @@ It is made of the source's path and its first external definition. For a unit wi
 
 from __future__ import annotations
 
+import os
 import re
 import zlib
+
+from kbuild.system import files
 
 GENERATE = "--gen_module_id_file"
 FILE = "--module_id_file_name"
 PLACEHOLDER = b"_00000000_1_k_00000000"
 _START = re.compile(rb"_[0-9a-f]{8}_(\d+)_")
 _RANDOM_END = re.compile(rb"_[0-9a-f]{8}_\d+")
-_MARKS = (b"_GLOBAL__N_", b"_INTERNAL_", b"__nv_static_")
+_MARKS = (re.compile(rb"_GLOBAL__N_"), re.compile(rb"_INTERNAL_[0-9a-f]"), re.compile(rb"__nv_static_"))
 
 
 def fixed_part(module_id: bytes) -> bytes:
@@ -30,4 +33,9 @@ def drawn(module_id: bytes, seed: bytes) -> bytes:
 
 
 def is_in(output: bytes, module_id: bytes) -> bool:
-    return any(mark in output for mark in (*_MARKS, fixed_part(module_id)))
+    return any(mark.search(output) for mark in _MARKS) or bool(module_id and fixed_part(module_id) in output)
+
+
+def read(path: str) -> bytes:
+    """Empty if there is none: for PTX alone, cicc makes one only if it needs it."""
+    return files.read_file(path) if os.path.exists(path) else b""

@@ -21,7 +21,7 @@ _FRONT_END = r"""
 _DEVICE = r"""
     -arch | -o | -olto | -lto | --no-version-ident | -(ftz|prec_div|prec_sqrt|fmad)=\d | -tused | -generate-line-info
     | -O\d | -extra-device-vectorization | -kernel-params-are-restrict | -fast-math | --gen_div_approx_ftz | -maxreg
-    | -jump-table-density=\d+ | -split-compile | --Ofast-compile=\w+ | -Werror | -keep-device-functions
+    | -jump-table-density=\d+ | -split-compile | --Ofast-compile=\w+ | -Werror | -keep-device-functions | -g
 """
 _ASSEMBLE = r"""
     -o | -m64 | -[gwvc] | -O\d? | -ewp | -Werror | --?(arch|gpu-name|opt-level|maxrregcount|split-compile)(=\w+)?
@@ -35,13 +35,19 @@ _HOST = r"""
     -[cxow] | -[DUI].* | -isystem.* | -W(?![ap],).* | -O\w* | -std=.* | -pthread | -pipe | -pedantic(-errors)? | -g0
     | -m(?!.*native).* | -f(no-)?(pic|PIC|pie|PIE|exceptions|rtti|strict-aliasing|omit-frame-pointer|fast-math|plt)
     | -f(no-)?((function|data)-sections|math-errno|unroll-loops|stack-protector(-strong|-all)?|wrapv|permissive|openmp)
-    | -f(visibility|diagnostics-color|random-seed|template-|fp-contract|max-errors).*
+    | -f(no-)?(stack-clash-protection|asynchronous-unwind-tables|semantic-interposition|tree-vectorize|strict-overflow)
+    | -f(no-)?((un)?signed-char|openmp-simd|gnu-unique|merge-constants|aligned-new|common|trapping-math|inline)
+    | -f(visibility|random-seed|template-|fp-contract|max-errors|cf-protection|message-length|(macro|file)-prefix-map).*
+    | -fdiagnostics-(color|show-).* | -rdynamic | -shared
 """
+_DEBUGGING = r"-g[123]? | -ggdb | -gdwarf(-\d)? | -fdebug-prefix-map=.*"
 _KNOWN = {
+    Kind.PREPROCESS: f"{_HOST} | {_DEBUGGING} | -E | -include",
+    Kind.PACK: ".*",
     Kind.SPLIT: _FRONT_END,
     Kind.DEVICE: f"{_FRONT_END} | {_DEVICE}",
     Kind.ASSEMBLE: _ASSEMBLE,
-    Kind.HOST: rf"{_HOST} | -g[123]? | -ggdb | -gdwarf(-\d)?",
+    Kind.HOST: f"{_HOST} | {_DEBUGGING} | -include",
 }
 
 
@@ -54,6 +60,11 @@ def unknown(step: Step) -> str:
     """The reason not to store its result, if there is one."""
     option = next(_others(step, _KNOWN[step.kind]), None)
     return f"{step.kind.value} is given {option.partition('=')[0]}" if option else ""
+
+
+def is_debug(step: Step) -> bool:
+    """Under -G no two runs of cicc are alike."""
+    return "-g" in step.words
 
 
 def records_lines(step: Step) -> bool:

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.cache.steps import StepCache
-from kbuild.ladder import depfile, device, host, module_id, script
+from kbuild.ladder import depfile, device, host, module_id, options, script
 from kbuild.ladder.device import Cicc, Thrift
 from kbuild.ladder.rungs import Rung, costliest
 from kbuild.ladder.script import Kind, NotUnderstood, Step
 from kbuild.ladder.workbench import Done, Workbench
-from kbuild.system import files
+from kbuild.system import debug, files
 from kbuild.system.processes import Finished, Processes
 from kbuild.toolchain.toolkit import is_binary
 
@@ -23,14 +23,13 @@ _ENTERED = re.compile(rb'\n# 1 "([^<\n][^\n]*)" 1\b')
 
 
 class Command(NamedTuple):
-    words: Sequence[
-        str
-    ]  # the absolute path of nvcc and its arguments, with one source and an output in the scratch folder
+    words: Sequence[str]  # nvcc and its arguments, with one source and an output in the scratch folder
     cwd: str
     environment: Mapping[str, str]
     scratch: str  # an empty folder, in which the files of every step are left
     threads: int = 1
     salt: str = ""  # tells it from an equal command whose object may be linked with its own
+    is_strict: bool = False  # an unknown option, which may write a file of its own, leaves it to nvcc
 
 
 class Result(NamedTuple):
@@ -39,6 +38,7 @@ class Result(NamedTuple):
     rung: Rung | None = None  # the one that spared compiling the device code, for every target
     saved: float = 0.0  # the seconds that the spared steps once took
     unstored: str = ""  # why a step could not be stored, or nvcc had to run the command
+    host: str = ""  # the identity of the host compiler that it ran
 
 
 def _needs(step: Step, earlier: Sequence[Step]) -> list[Step]:
@@ -88,20 +88,25 @@ class _Climb:
         for future in needed:
             future.result()
         if not any(done.finished.status for done in list(self.done.values())):
-            self.done[step] = self._do(step)
+            self.done[step] = done = self._do(step)
+            debug.log(f"{step.kind.value}: {f'spared by {done.rung}' if done.rung else done.unstored or 'ran'}")
 
     def run(self) -> None:
         """Each step comes after those that it needs, so a pool that takes them in order cannot stall."""
         steps = self._bench.script.steps
         futures: dict[Step, Future[None]] = {}
         with ThreadPoolExecutor(self._command.threads) as pool:
-            for index, step in enumerate(steps):
-                needed = [futures[one] for one in _needs(step, steps[:index])]
-                futures[step] = pool.submit(self._after, step, needed)
-            for future in futures.values():
-                future.result()
-            if not any(done.finished.status for done in self.done.values()):
-                list(pool.map(self._prepare_for_next_time, self._ciccs))
+            try:
+                for index, step in enumerate(steps):
+                    needed = [futures[one] for one in _needs(step, steps[:index])]
+                    futures[step] = pool.submit(self._after, step, needed)
+                for future in futures.values():
+                    future.result()
+                if not any(done.finished.status for done in self.done.values()):
+                    list(pool.map(self._prepare_for_next_time, self._ciccs))
+            except KeyboardInterrupt:
+                self._bench.processes.cancel()
+                raise
 
     def _prepare_for_next_time(self, step: Step) -> None:
         def seconds(kind: Kind, path: str) -> float:
@@ -126,13 +131,15 @@ class _Climb:
         status = next((one.finished.status for one in done if one.finished.status), 0)
         stdout = b"".join(one.finished.stdout for one in done)
         stderr = b"".join([self._bench.script.notices, *(one.finished.stderr for one in done)])
+        seconds = sum(one.finished.seconds for one in done)
         lists = [self._read[step] for step in self._bench.script.steps if step in self._read]
         return Result(
-            Finished(status, stdout, stderr, is_late=any(one.finished.is_late for one in done)),
+            Finished(status, stdout, stderr, seconds, any(one.finished.is_late for one in done)),
             None if None in lists else tuple(dict.fromkeys(path for listed in lists for path in listed or ())),
             None if status else self._rung(),
             sum(one.finished.seconds for one in done if one.rung),
             next((one.unstored for one in done if one.unstored), ""),
+            self._bench.host,
         )
 
 
@@ -160,6 +167,8 @@ class Ladder:
         if (dry_run := self._nvcc(command, "--dryrun")).status or dry_run.stdout:
             raise NotUnderstood("nvcc lists no steps for it")
         steps = script.parse(dry_run.stderr)
+        if command.is_strict and (reason := next(filter(None, map(options.unknown, steps.steps)), "")):
+            raise NotUnderstood(reason)
         bench = Workbench(steps, command.cwd, command.environment, command.scratch, self._cache, self._processes)
         climb = _Climb(command, bench, self._thrift)
         try:

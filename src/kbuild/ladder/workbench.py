@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild.cache.item import FORMAT
-from kbuild.cache.steps import StepCache, Stored
+from kbuild.cache.item import FORMAT, Stored
+from kbuild.cache.steps import StepCache
 from kbuild.errors import ToolchainError
 from kbuild.ladder import stub
 from kbuild.ladder.rungs import Rung
@@ -49,17 +49,17 @@ class Workbench:
         self.scratch = scratch
         self.cache = cache
         self._environment = {**environment, **script.variables}
-        self._processes = run
-        self._tools = {step.words[0]: "" for step in script.steps}
-        for step in script.of_kind(Kind.SPLIT, Kind.DEVICE, Kind.ASSEMBLE, Kind.HOST):
-            self._tools[step.words[0]] = self._tools[step.words[0]] or self._identify(step)
+        self.processes = run
+        programs = {step.words[0]: step for step in script.steps if step.kind is not Kind.PACK}
+        self._tools = {name: self._identify(step) for name, step in programs.items()}
+        self.host = next((self._tools[step.words[0]] for step in script.of_kind(Kind.PREPROCESS, Kind.HOST)), "")
 
     def _identify(self, step: Step) -> str:
         name = step.words[0]
         program = shutil.which(os.path.join(self.cwd, name) if os.sep in name else name, path=self._environment["PATH"])
         if program is None:
             raise NotUnderstood(f"{step.kind.value} was not found")
-        if step.kind is not Kind.HOST:
+        if step.kind not in (Kind.PREPROCESS, Kind.HOST):
             folder = self._environment.get("NVVMIR_LIBRARY_DIR") if step.kind is Kind.DEVICE else None
             return identity.of_files([Path(program), *sorted(Path(folder).glob("*.bc") if folder else ())])
         try:
@@ -68,7 +68,7 @@ class Workbench:
             raise NotUnderstood("the host compiler does not say what it is") from None
 
     def run(self, step: Step, cwd: str = "") -> Finished:
-        return self._processes.run(step.words, cwd or self.cwd, self._environment)
+        return self.processes.run(step.words, cwd or self.cwd, self._environment)
 
     def read(self, path: str) -> bytes:
         return files.read_file(os.path.join(self.cwd, path), limit=None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from kbuild.sources.users import Users
 
 # A change of more declarations than this is not followed name by name.
 _MOST_NAMES = 32
+_MOST_WITNESSES = 3  # of one declaration on one target
 
 
 class Cell(NamedTuple):
@@ -49,12 +51,18 @@ class Telling:
             self._costs[paths] = sum(os.path.getsize(path) * (4 if path in own else 1) for path in paths)
         return self._costs[paths]
 
-    def _cheapest_user(self, name: str, among: Sequence[Entry]) -> Entry | None:
+    def _uses(self, entry: Entry, name: str) -> bool:
+        sources = [entry.locate(source.path) for source in entry.sources]
+        return self._users.get_to(name, sources, self._fingerprinter.scanned(entry).files)
+
+    def _cheapest_users(self, name: str, among: Sequence[Entry]) -> list[Entry]:
+        """A name may lead to code that a unit never instantiates, so they are of different families of headers."""
+        found: dict[frozenset[str], Entry] = {}
         for entry in among:
-            sources = [entry.locate(source.path) for source in entry.sources]
-            if self._users.get_to(name, sources, self._fingerprinter.scanned(entry).files):
-                return entry
-        return None
+            headers = frozenset(self._fingerprinter.scanned(entry).files[len(entry.sources) :])
+            if headers not in found and len(found) < _MOST_WITNESSES and self._uses(entry, name):
+                found[headers] = entry
+        return list(found.values())
 
     def _witnesses(self) -> Iterator[Entry]:
         """For each changed header and each target, cheap entries that between them use what changed."""
@@ -62,15 +70,18 @@ class Telling:
         for entry in sorted(self._changes, key=self.cost):
             for path in self._changes[entry].spans:
                 including[path, entry.arch].append(entry)
+        choices: list[list[Entry]] = []
         for (path, _), entries in including.items():
             names = sorted(self._users.names_at(path, self._changes[entries[0]].spans[path]))
-            found = [user for name in names[:_MOST_NAMES] if (user := self._cheapest_user(name, entries))]
-            yield from found or entries[:1]
+            users = [found for name in names[:_MOST_NAMES] if (found := self._cheapest_users(name, entries))]
+            choices += users or [entries[:1]]
+        for rank in itertools.zip_longest(*choices):
+            yield from sorted(filter(None, rank), key=self.cost)
 
     def entries(self) -> list[Entry]:
         """Those whose own source changed, and then the witnesses of the changed headers."""
         own = sorted((entry for entry, change in self._changes.items() if change.is_its_own), key=self.cost)
-        return list(dict.fromkeys([*own, *sorted(self._witnesses(), key=self.cost)]))
+        return list(dict.fromkeys([*own, *self._witnesses()]))
 
     def _views(self, entry: Entry) -> dict[Release, View]:
         found: dict[Release, View] = defaultdict(frozenset)

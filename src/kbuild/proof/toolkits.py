@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import threading
 from collections.abc import Iterator, Mapping
 
@@ -20,10 +21,6 @@ from kbuild.toolchain import discover, engines, host_compilers, install, librari
 from kbuild.toolchain.choose import Choice
 from kbuild.toolchain.engines import Engine
 from kbuild.toolchain.toolkit import Toolkit
-
-
-def _has_nvcc(toolkit: Toolkit) -> bool:
-    return Engine.NVCC in engines.usable(toolkit)
 
 
 class Toolkits:
@@ -44,6 +41,7 @@ class Toolkits:
         self._device_only = device_only
         self._log = options.log
         self._guard = threading.Lock()
+        self._has_nvcc = functools.cache(lambda toolkit: Engine.NVCC in engines.usable(toolkit))
         self._asked_for: set[Release] = set()
         # For each release, the first toolkit with a working nvcc, or else the first at all.
         self.found: dict[Release, Toolkit] = {}
@@ -52,7 +50,7 @@ class Toolkits:
                 options.warn(f"{toolkit.mismatch}; this one proves nothing of either release")
                 continue
             earlier = self.found.get(toolkit.release)
-            if earlier is None or (_has_nvcc(toolkit) and not _has_nvcc(earlier)):
+            if earlier is None or (self._has_nvcc(toolkit) and not self._has_nvcc(earlier)):
                 self.found[toolkit.release] = toolkit
 
     def running(self, options: Options) -> Toolkits:
@@ -66,13 +64,13 @@ class Toolkits:
         """The known releases that can be tried: with nvcc, if they have one at all."""
         if self._may_install:
             return releases.everything()
-        usable = (r for r, one in self.found.items() if _has_nvcc(one) or r not in flags.with_nvcc())
+        usable = (r for r, one in self.found.items() if self._has_nvcc(one) or r not in flags.with_nvcc())
         return releases.set_of(release for release in usable if release in releases.known())
 
     @property
     def with_nvcc(self) -> ReleaseSet:
         """The releases whose nvcc is known to be obtainable, or is here."""
-        here = (release for release, one in self.found.items() if _has_nvcc(one) and release in releases.known())
+        here = (release for release, one in self.found.items() if self._has_nvcc(one) and release in releases.known())
         return flags.with_nvcc() | releases.set_of(here)
 
     @contextlib.contextmanager
@@ -93,7 +91,7 @@ class Toolkits:
         return self.found.get(release)
 
     def _try(self, toolkit: Toolkit, entries: Mapping[int, Entry], *, any_host: bool = False) -> dict[int, Trial]:
-        choice = Choice(toolkit, Engine.NVCC if _has_nvcc(toolkit) else Engine.NVRTC)
+        choice = Choice(toolkit, Engine.NVCC if self._has_nvcc(toolkit) else Engine.NVRTC)
         with Builder(choice, self._options, self._scanner, keep_failures=True) as builder:
             return Prover(builder, self._links, device_only=self._device_only, any_host=any_host).try_all(entries)
 

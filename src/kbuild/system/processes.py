@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kbuild.system import debug
+
 
 class CancelledError(Exception):
     pass
@@ -135,6 +137,7 @@ class Processes:
                 stdout, stderr = process.communicate()
         finally:
             self.finish(process)
+        debug.log(f"status {process.returncode} after {time.monotonic() - started:.2f} s: {list(command)}")
         if late.is_set():
             return Finished(-1, stdout, stderr + self.timed_out().encode(), is_late=True)
         if process.returncode < 0:

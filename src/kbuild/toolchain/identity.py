@@ -29,11 +29,15 @@ def of_files(paths: Iterable[Path | None]) -> str:
     return files.digest(" ".join(_content(path) for path in paths if path).encode())
 
 
+def parts_of_nvcc(toolkit: Toolkit) -> list[Path]:
+    parts = [path for pattern in _NVCC_PARTS for path in sorted(toolkit.root.glob(pattern))]
+    return [path for path in (toolkit.nvcc, toolkit.ptxas, *parts) if path]
+
+
 def of_engine(toolkit: Toolkit, engine: Engine) -> str:
     """Of the toolkit's part in it; `host` identifies the rest."""
     if engine is Engine.NVCC:
-        parts = [path for pattern in _NVCC_PARTS for path in sorted(toolkit.root.glob(pattern))]
-        return of_files([toolkit.nvcc, toolkit.ptxas, *parts])
+        return of_files(parts_of_nvcc(toolkit))
     if engine is Engine.NVRTC:
         return of_files(nvrtc_libraries(toolkit))
     return of_files([toolkit.ptxas] if engine is Engine.PTXAS else [])
@@ -50,6 +54,7 @@ class HostCompiler(NamedTuple):
     program: str
     identity: str
     include_dirs: tuple[str, ...]
+    parts: tuple[str, ...]  # the programs behind it; none if it is a script, which has to be asked each time
 
 
 def _ask(program: str) -> tuple[str, list[str], list[str]]:
@@ -78,7 +83,7 @@ def host(chosen: str | None, default: str) -> HostCompiler:
     real = Path(os.path.realpath(program))
     try:
         # A script or a launcher stays the same while the compiler behind it changes.
-        if is_binary(real) and real.name not in _LAUNCHERS:
+        if is_itself := is_binary(real) and real.name not in _LAUNCHERS:
             context = [os.environ.get(variable, "") for variable in ("PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH")]
             version, parts, folders = remembered("host", real, lambda: _ask(program), *context)
         else:
@@ -86,5 +91,8 @@ def host(chosen: str | None, default: str) -> HostCompiler:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ToolchainError(f"the host compiler {program} does not run: {error}") from None
     return HostCompiler(
-        program, files.digest(f"{version} {of_files([real, *map(Path, parts)])}".encode()), tuple(folders)
+        program,
+        files.digest(f"{version} {of_files([real, *map(Path, parts)])}".encode()),
+        tuple(folders),
+        tuple(parts) * is_itself,
     )

@@ -122,7 +122,9 @@ class Commands:
         ]
         result = Ladder(steps, self._processes).run(Command(words, job.root, self._environment(job, scratch), scratch))
         read = (job.source,) if job.source.endswith(".ptx") else result.read
-        return _outcome(job, result.finished, read, scratch)._replace(rung=result.rung)
+        return _outcome(job, result.finished, read, scratch)._replace(
+            rung=result.rung, seconds=result.finished.seconds, seconds_saved=result.saved
+        )
 
     def _precompiled_header(self, job: Job) -> tuple[str, tuple[str, ...]] | None:
         shared = _without_own_macros(job)

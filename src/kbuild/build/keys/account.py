@@ -100,7 +100,7 @@ def _by_asking(job: Job, compilers: Compilers) -> Account | None:
         nvcc = [
             str(compilers.toolkit.nvcc),
             "--dryrun",
-            "-cubin",
+            "-fatbin",
             *job.line.without("--x").words,
             *compilers.host_option(job),
         ]

@@ -17,7 +17,8 @@ from kbuild.cache.item import FORMAT
 from kbuild.cuda.releases import Release
 from kbuild.external.known import IMPLICIT
 from kbuild.sources.includes import Closure, Scanner
-from kbuild.system.files import digest, digest_of, joined, relative
+from kbuild.system.files import digest, digest_of, is_within, joined, relative
+from kbuild.system.privacy import project_of
 
 # It keeps out the results that were stored for such jobs with weaker evidence.
 _STRICTER = 2
@@ -48,7 +49,12 @@ class Description:
 
 def closure_of(job: Job, scanner: Scanner, account: Account) -> Closure:
     forced = [joined(folder, name) for name in account.forced for folder in (job.root, *account.dirs)]
-    return scanner.closure([joined(job.root, job.source), *filter(os.path.isfile, forced)], account.dirs)
+    folders = account.dirs
+    if job.emit is Emit.COMMAND:
+        # Nothing declares its dependencies. Scanning those would cost every hit, and the evidence covers them.
+        project = project_of(joined(job.root, job.source))
+        folders = tuple(one for one in folders if is_within(one, project) and "site-packages" not in one)
+    return scanner.closure([joined(job.root, job.source), *filter(os.path.isfile, forced)], folders)
 
 
 def describe(
@@ -67,6 +73,8 @@ def describe(
         command.append(proved.LAYOUT)
     if job.instances:
         command.append(list(job.instances))
+    if job.asked:
+        command.append(list(job.asked))
     if closure.computed or not account.is_plain:
         command.append(_STRICTER)
     return Description(command, list(job.flags), variables.seen_by(job.engine, environment), digests, toolchain)

@@ -3,10 +3,11 @@ from __future__ import annotations
 import click
 
 from kbuild import config
-from kbuild.cache import archive, settings
+from kbuild.cache import archive, settings, stats
 from kbuild.cache.remote import printable
 from kbuild.cache.store import parse_size
 from kbuild.cli import options, output
+from kbuild.ladder.rungs import Rung
 from kbuild.report import machine
 from kbuild.report.style import plural
 from kbuild.report.usage import size, spelled
@@ -52,6 +53,29 @@ def info(output_format: str) -> None:
             f"remote  {remote + traits if remote else 'none'}",
         ]
     )
+
+
+@command.command("stats")
+@click.option("--zero", is_flag=True, help="Start counting anew, after showing the counts.")
+@options.output_format()
+def stats_command(zero: bool, output_format: str) -> None:
+    """Count the hits by rung, the misses, the reasons for not caching, and the time saved."""
+    root = settings.local(config.load()).root
+    counts = stats.read(root)
+    hits = {str(rung): counts.hits.get(rung, 0) for rung in Rung}
+    reasons = dict(sorted(counts.not_cached.items(), key=lambda item: -item[1]))
+    if output_format == "json":
+        fields = {"hits": hits, "misses": counts.misses, "not_cached": reasons}
+        output.show(machine.dumps({**fields, "seconds_saved": round(counts.seconds_saved, 2)}))
+    else:
+        rows = [(sum(hits.values()), "hits"), *((number, f"  by {rung}") for rung, number in hits.items())]
+        rows += [(counts.misses, "misses"), (sum(reasons.values()), "not cached")]
+        rows += [(number, f"  {reason}") for reason, number in reasons.items()]
+        output.show(
+            [f"{number:>8,}  {what}" for number, what in (*rows, (round(counts.seconds_saved), "seconds saved"))]
+        )
+    if zero:
+        stats.zero(root)
 
 
 @command.command()

@@ -1,0 +1,115 @@
+"""Takes an nvcc command apart, if it is one compile whose every effect is known."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from kbuild.build import environment
+from kbuild.cuda import commandline
+from kbuild.cuda.commandline import CommandLine, Option
+from kbuild.launcher.call import Bypass, Call
+from kbuild.system import files
+from kbuild.system.limits import usable_cores
+
+_SUFFIXES = {"--compile": ".o", "--device-c": ".o", "--device-w": ".o"}
+_SUFFIXES |= {"--cubin": ".cubin", "--ptx": ".ptx", "--fatbin": ".fatbin"}
+_LISTING = {"--generate-dependencies-with-compile": "-M", "--generate-nonsystem-dependencies-with-compile": "-MM"}
+_OF_THE_DEPFILE = (*_LISTING, "--dependency-output", "--dependency-target-name", "--generate-dependency-targets")
+# What these ask for is done here, and not by the steps.
+_TAKEN_OVER = (*_OF_THE_DEPFILE, "--output-file", "--threads", "--jobserver")
+# These only shape the steps' commands, or do nothing in a compile.
+_PLAIN = """
+    Ofast-compile Wconversion Wdefault-stream-launch Werror Wext-lambda-captures-this Wmissing-launch-bounds
+    Wno-deprecated-declarations Wno-deprecated-gpu-targets Wreorder allow-unsupported-compiler brief-diagnostics
+    compiler-bindir compiler-options compress-mode cudadevrt cudart debug default-stream define-macro device-debug
+    device-entity-has-hidden-visibility diag-error diag-suppress diag-warn disable-warnings display-error-number
+    dlink-time-opt dopt expt-extended-lambda expt-relaxed-constexpr extended-lambda extensible-whole-program
+    extra-device-vectorization fmad forward-unknown-opts forward-unknown-to-host-compiler forward-unknown-to-host-linker
+    frandom-seed ftemplate-backtrace-limit ftemplate-depth ftz generate-code generate-line-info gpu-architecture
+    gpu-code include-path jump-table-density keep-device-functions library library-path linker-options m64 machine
+    maxrregcount
+    no-compress no-display-error-number no-exceptions no-host-device-initializer-list no-host-device-move-forward
+    nvlink-options optimize pre-include prec-div prec-sqrt ptxas-options relocatable-device-code resource-usage restrict
+    shared split-compile static-global-template-stub std system-include undefine-macro use_fast_math x
+"""
+_KNOWN = {*(f"--{name}" for name in _PLAIN.split()), "-Xcudafe", "-Xcicc", "-Xfatbin"}
+_COMPRESSION = ("-compress", "--compress")
+
+
+class Request(NamedTuple):
+    source: str
+    mode: str
+    words: tuple[str, ...]  # as written, less the source, the mode and what is taken over
+    flags: CommandLine  # the same, with what its files of options hold
+    option_files: dict[str, str | None]  # their digests
+    output: str
+    depfile: str | None
+    listing: tuple[str, ...]  # the options with which nvcc lists the dependencies alone
+    threads: int
+    uses_jobserver: bool
+
+    @property
+    def outputs(self) -> list[str]:
+        return [self.output, self.depfile] if self.depfile else [self.output]
+
+
+def _is_an_input(option: Option) -> bool:
+    return not option.name.startswith("-")
+
+
+def _refuse_if_unknown(flags: CommandLine) -> None:
+    for option in flags:
+        if option.name not in _KNOWN and (_is_an_input(option) or not flags.forwards(option)):
+            raise Bypass("an input that is not named directly" if _is_an_input(option) else f"the option {option.name}")
+        if option.name == "-Xfatbin" and not all(word.startswith(_COMPRESSION) for word in option.forwarded):
+            raise Bypass("the option -Xfatbin")
+
+
+def _only(options: list[Option], what: str) -> Option:
+    if len(options) != 1:
+        raise Bypass(f"more than one {what}" if options else f"no {what}")
+    return options[0]
+
+
+def _threads(line: CommandLine) -> int:
+    if not (given := line.last("--threads") or "1").isdecimal():
+        raise Bypass("the option --threads")
+    return int(given) or usable_cores()
+
+
+def of(call: Call) -> Request:
+    """Raises Bypass."""
+    line, digests = commandline.parse(call.arguments), {}
+    if not line.has(*_SUFFIXES):
+        raise Bypass("it is a link, or no compile")
+    mode = _only([option for option in line if option.name in _SUFFIXES], "kind of output")
+    source = _only([option for option in line if _is_an_input(option)], "source")
+    # nvcc warns of a repeated option, and would not see these.
+    if len(names := [option.name for option in line if option.name in _TAKEN_OVER]) > len(set(names)):
+        raise Bypass("an option is repeated")
+    words = CommandLine(one for one in line if one not in (mode, source) and one.name not in _TAKEN_OVER).words
+
+    def read(name: str) -> str | None:
+        digests[name] = files.digest_of(name)
+        return digests[name] and os.fsdecode(files.read_file(name))
+
+    flags = commandline.parse(commandline.expanded(words, read, as_nvcc=True))
+    _refuse_if_unknown(environment.as_nvcc_sees(flags.words, call.environment))
+    if line.has("--jobserver") and flags.has("--split-compile"):
+        raise Bypass("the option --jobserver, with --split-compile")
+    stem = os.path.splitext(os.path.basename(str(source)))[0]
+    named = line.last("--output-file")
+    output = named or stem + _SUFFIXES[mode.name]
+    if output == "-" or any(not one.value for one in line if one.name in ("--output-file", "--dependency-output")):
+        raise Bypass("an output is not a plain file")
+    depfile, listing = None, tuple(short for name, short in _LISTING.items() if line.has(name))
+    if len(listing) == 1:
+        depfile = line.last("--dependency-output") or f"{os.path.splitext(named)[0] if named else stem}.d"
+        listing += ("-MT", line.last("--dependency-target-name") or named or f"{stem}.o")
+        listing += ("-MP",) * line.has("--generate-dependency-targets")
+    elif line.has(*_OF_THE_DEPFILE):
+        raise Bypass("the options of the depfile do not go together")
+    return Request(
+        str(source), str(mode), words, flags, digests, output, depfile, listing, _threads(line), line.has("--jobserver")
+    )
