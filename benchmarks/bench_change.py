@@ -2,14 +2,16 @@
 
 usage: bench_change.py [BUDGET]
 
-Each fault is on one release or one target. A run is stopped once it has reported a failing trial, since the rest of
-the budget cannot take that back. It needs every nvcc from 12.4 on, which it installs, and exits 1 if it misses two.
+Each fault is on one target or one release, but for a header that two lack. A run is stopped once it has
+reported a failing trial, since the rest of the budget cannot take that back.
+It needs every nvcc from 12.4 on, which it installs, and exits 1 if it misses two.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -34,7 +36,7 @@ class Fault(NamedTuple):
     file: str
     after: str  # the code goes on a line of its own, after the first brace that follows this
     code: str
-    on: str  # the release or the target that must be blamed
+    on: str  # a pattern of the release or the target that must be blamed
 
 
 FAULTS = [
@@ -88,11 +90,11 @@ FAULTS = [
         "sm_89",
     ),
     Fault(
-        "a header that the floor lacks",
+        "a header that came in 12.8",
         "clamp.cu",
         "",
         "#include <cuda_fp4.h>",
-        "12.4",
+        "12.[46]",
     ),
     Fault(
         "an error of the host pass on one release",
@@ -145,7 +147,7 @@ def main(budget: float) -> bool:
         path.write_text(f"{original[:at]}\n{fault.code}\n{original[at:]}")
         started, line = time.monotonic(), _first_failure(tree, budget)
         path.write_text(original)
-        found += fault.on in line
+        found += bool(re.search(fault.on, line))
         print(
             f"{fault.kind} ({fault.file}, {fault.on}): {time.monotonic() - started:.0f} s, {line or 'missed'}",
             flush=True,

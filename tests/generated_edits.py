@@ -27,7 +27,7 @@ $pack
 struct $alignment Pair { $members };
 #pragma pack()
 $unused
-$inlining __device__ float helper(float x) { return x * $factor; }
+$inlining __device__ float helper(float x) { $before return x * $factor; }
 ${indent}__device__ __forceinline__ int lane() {
   int id; asm $volatility("mov.u32 %0, %%laneid;" : "=r"(id) $clobber); return id; }
 template <int N> __device__ int pick(int x) { return $constant_test; }
@@ -79,6 +79,7 @@ OF_THE_TEXT = {
     "members": ["char a; int b;", "int b; char a;", "char a; int b : 7;", "char a; volatile int b;", "char c; int b;"],
     "inlining": ["", "inline", "static", "__noinline__", "__forceinline__", "__noinline__ __attribute__((const))"],
     "factor": ["2.0f", "2.0", "3.0f", "0x1p1f", "x"],
+    "before": ["", "float y = x; x = y;", "float y[2] = {x}; x = y[0];", "if (false) x++;", "do {} while (0);"],
     "volatility": ["", "volatile"],
     "clobber": ["", ':: "memory"'],
     "constant_test": ["x + N", "x + 2", "__builtin_constant_p(x) ? 1 : x", "__builtin_constant_p(x) ? 2 : x"],

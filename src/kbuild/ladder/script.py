@@ -13,7 +13,7 @@ _VARIABLE = re.compile(r"#\$ (\w+)=(.*)")
 _CICC = '"$CICC_PATH/cicc"'
 # Under --threads, nvcc collects what each step prints in files of its own.
 _REDIRECTED = re.compile(r" > \S+_stdout 2>\S+_stderr\s*$")
-_QUOTED = re.compile(r'"(?:[^"\\$`]|\\.)*"')
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\$`]|\\.)*\"""")
 _FOR_THE_SHELL = re.compile(r"""[$`;&|<>*?\[\]{}()~#'"]""")
 _DEPFILE_STEP = "-- Filter Dependencies --"
 
@@ -79,7 +79,7 @@ def _words(line: str, variables: dict[str, str]) -> list[str]:
     program = []
     if line.startswith(_CICC):
         program, line = [f"{variables.get('CICC_PATH', '')}/cicc"], line.removeprefix(_CICC)
-    if _FOR_THE_SHELL.search(re.sub(r"\\.", "", _QUOTED.sub("", line))) or re.search(r"\\[$`]|\\$", line):
+    if _FOR_THE_SHELL.search(_QUOTED.sub("", line)) or re.search(r"\\[$`]|\\$", line):
         raise NotUnderstood("a step needs the shell")
     return [*program, *shlex.split(line)]
 

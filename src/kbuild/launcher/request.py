@@ -83,12 +83,12 @@ def of(call: Call) -> Request:
     line, digests = commandline.parse(call.arguments), {}
     if not line.has(*_SUFFIXES):
         raise Bypass("it is a link, or no compile")
-    mode = _only([option for option in line if option.name in _SUFFIXES], "kind of output")
+    mode = _only(list({one.name: one for one in line if one.name in _SUFFIXES}.values()), "kind of output")
     source = _only([option for option in line if _is_an_input(option)], "source")
     # nvcc warns of a repeated option, and would not see these.
     if len(names := [option.name for option in line if option.name in _TAKEN_OVER]) > len(set(names)):
         raise Bypass("an option is repeated")
-    words = CommandLine(one for one in line if one not in (mode, source) and one.name not in _TAKEN_OVER).words
+    words = CommandLine(one for one in line if one != source and one.name not in (mode.name, *_TAKEN_OVER)).words
 
     def read(name: str) -> str | None:
         digests[name] = files.digest_of(name)
