@@ -18,6 +18,8 @@ from kbuild.build.job import Job
 from kbuild.build.keys.evidence import Inputs
 from kbuild.build.options import Options
 from kbuild.build.results import Product
+from kbuild.ladder.rungs import costliest
+from kbuild.system.files import joined
 from kbuild.system.locks import locked
 from kbuild.system.processes import Processes
 from kbuild.toolchain.engines import Engine
@@ -58,10 +60,12 @@ class Scheduler:
         self._cluster: Cluster | None = None
 
     def _compile(self, job: Job) -> Product:
-        inputs = self._inputs
+        inputs, rungs = self._inputs, []
         for attempt in range(1, _ATTEMPTS + 1):
             named, started = inputs.describe(job).files, time.time_ns()
             outcome = (self._cluster and self._cluster.run(job, inputs)) or self._engines.run(job, self._caches.steps)
+            rungs.append(outcome.rung)
+            outcome = outcome._replace(rung=costliest(rungs))
             read = (*named, *(outcome.read or ()))
             if outcome.transient or not inputs.has_moved(job, read, started):
                 return self._caches.keep(job, inputs, outcome)
@@ -69,7 +73,7 @@ class Scheduler:
                 # Someone edited a file meanwhile. Digest everything afresh, and before the compiler starts.
                 inputs = Inputs(self._compilers)
                 for path in read:
-                    inputs.reader.digest(os.path.join(job.root, path))
+                    inputs.reader.digest(joined(job.root, path))
         return self._caches.keep(job, inputs, outcome._replace(read=None))
 
     def _make(self, job: Job, lookup: Future[Product | None] | None) -> Product:

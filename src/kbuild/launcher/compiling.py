@@ -144,7 +144,7 @@ class _Compile:
             *inputs.read_outside(job, product.evidence.system),
             *inputs.account(job).named,
         )
-        seen = {path: inputs.reader.look(os.path.join(job.root, path)) for path in read}
+        seen = {path: inputs.reader.look(files.joined(job.root, path)) for path in read}
         contents = {path: (one.stamp, one.digest) for path, one in seen.items()}
         contents |= {path: (None, digest) for path, digest in self._request.option_files.items()}
         tools = (*map(str, identity.parts_of_nvcc(self._compilers.toolkit)), host.program, *host.parts)

@@ -126,7 +126,7 @@ class Inputs:
             return gap
         try:
             for name, digest in evidence.inputs.items():
-                if self.reader.digest(os.path.join(job.root, name)) != digest:
+                if self.reader.digest(files.joined(job.root, name)) != digest:
                     return f"{name} changed"
             changed, names = self._system(job, evidence.system)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
@@ -145,7 +145,7 @@ class Inputs:
         places, system_dirs = self._compilers.places(job), self._compilers.system_dirs(job)
         folders = [*system_dirs, *self.account(job).dirs]
         for path in dict.fromkeys(read):
-            located = plain = os.path.join(job.root, path)
+            located = plain = files.joined(job.root, path)
             if (digest := self.reader.digest(located)) is None:
                 return f"{path} cannot be read"
             if os.path.isabs(path):
@@ -182,4 +182,4 @@ class Inputs:
 
     def has_moved(self, job: Job, paths: Iterable[str], started: int) -> bool:
         """Might the compiler have read something other than what was digested? `started` is in nanoseconds."""
-        return any(self.reader.has_moved(os.path.join(job.root, path), started) for path in paths)
+        return any(self.reader.has_moved(files.joined(job.root, path), started) for path in paths)
