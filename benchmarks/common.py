@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import json
 import os
 import random
@@ -16,11 +17,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import kbuild
 from kbuild.cuda import releases, targets
 from kbuild.manifest.model import Entry
 
 # The tests' servers and generators serve here too.
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
+
+# As an installed package is, also where PYTHONDONTWRITEBYTECODE is set.
+compileall.compile_dir(Path(kbuild.__file__).parent, quiet=2)
 
 KBUILD = [sys.executable, "-m", "kbuild"]
 WORK = Path(os.environ.get("KBUILD_BENCH_DIR") or Path(__file__).with_name(".work")).absolute()
@@ -123,6 +128,7 @@ def released(commit: str) -> list[str]:
     folder = fresh(f"kbuild-{commit}")
     archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=Path(__file__).parent.parent)
     subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
+    compileall.compile_dir(folder, quiet=2)
     return ["env", f"PYTHONPATH={folder}/src", *KBUILD]
 
 

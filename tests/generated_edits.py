@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 from string import Template
 from typing import NamedTuple
@@ -197,8 +198,10 @@ class Unit:
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(parents=True)
         self.folder.mkdir(exist_ok=True)
-        (self.folder / "shared.cuh").write_text(HEADER.substitute(self.state))
-        (self.folder / "unit.cu").write_text(SOURCE.substitute(self.state))
+        for name, template in (("shared.cuh", HEADER), ("unit.cu", SOURCE)):
+            (self.folder / name).write_text(text := template.substitute(self.state))
+            # Under -lineinfo a cubin may hold this time, so it has to be the same for both sides.
+            os.utime(self.folder / name, (0, 10**9 + zlib.crc32(text.encode()) % 10**8))
         return {**os.environ, "TMPDIR": str(self.scratch)}
 
     def _built(self, status, stdout, stderr):

@@ -51,6 +51,12 @@ def test_lines_count_where_they_reach_the_output(unit, start):
     assert after(unit, host_last="int last();") == "device-code"
 
 
+def test_a_cubin_that_holds_its_sources_time_is_assembled_again(tmp_path, release):
+    unit = Unit(tmp_path, release("12.8", nvcc=True).nvcc, None)
+    after(unit, debugging="-lineinfo")
+    assert (after(unit, host_last="// longer"), unit.compare()) == ("compiled", "tokens")
+
+
 def test_the_layout_of_a_raw_string_counts(unit):
     after(unit, text='printf(R"(a\n  b)");')
     assert after(unit, text='printf(R"(a\n\nb)");') == "compiled"

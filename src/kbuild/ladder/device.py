@@ -1,4 +1,4 @@
-"""The rungs for one target: cicc is spared by its tokens or its device code, and ptxas by its PTX."""
+"""The rungs that spare cicc, for one target: its tokens, and its device code."""
 
 from __future__ import annotations
 
@@ -31,18 +31,6 @@ class _Timing(NamedTuple):
     front_end: float
     whole: float
     holds_id: bool
-
-
-def assemble(bench: Workbench, step: Step) -> Done:
-    if reason := options.unknown(step):
-        return Done(bench.run(step), unstored=reason)
-    key = bench.key(step, files.digest(bench.read(step.input(".ptx"))))
-    if restored := bench.restore([key], step, [step.output]):
-        return Done(restored, Rung.PTX)
-    finished = bench.run(step)
-    if finished.status == 0:
-        bench.store(key, step, finished, [step.output])
-    return Done(finished)
 
 
 class Cicc:

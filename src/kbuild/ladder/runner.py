@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.cache.steps import StepCache
-from kbuild.ladder import depfile, device, host, module_id, options, script
+from kbuild.ladder import assembly, depfile, host, module_id, options, script
 from kbuild.ladder.device import Cicc, Thrift
 from kbuild.ladder.rungs import Rung, costliest
 from kbuild.ladder.script import Kind, NotUnderstood, Step
@@ -77,7 +77,7 @@ class _Climb:
             self._ciccs[step] = Cicc(bench, step, self._thrift)
             return self._ciccs[step].climb()
         if step.kind is Kind.ASSEMBLE:
-            return device.assemble(bench, step)
+            return assembly.assemble(bench, step)
         if step.kind is Kind.PACK:
             return Done(bench.run(step))
         if step.kind is Kind.HOST and bench.script.of_kind(Kind.SPLIT):

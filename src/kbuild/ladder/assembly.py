@@ -1,0 +1,42 @@
+"""The last rung: ptxas is spared if its PTX is the same."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from kbuild.ladder import options
+from kbuild.ladder.rungs import Rung
+from kbuild.ladder.script import Step
+from kbuild.ladder.workbench import Done, Workbench
+from kbuild.system import files
+
+_SOURCE = re.compile(rb'\.file\s+\d+\s+"([^"\n]*)"')
+_NANOSECONDS = 10**9
+
+
+def _stamps(bench: Workbench, ptx: bytes) -> list[tuple[int, int] | None]:
+    """Some releases put each source's time and size in the table of lines."""
+    states = (files.state(os.path.join(bench.cwd, os.fsdecode(name))) for name in _SOURCE.findall(ptx))
+    return [state and (state.modified // _NANOSECONDS, state.size) for state in states]
+
+
+def _as_in_dwarf(number: int) -> bytes:
+    shifts = range(0, max(number.bit_length(), 1), 7)
+    return bytes(number >> shift & 0x7F | 0x80 * (shift != shifts[-1]) for shift in shifts)
+
+
+def assemble(bench: Workbench, step: Step) -> Done:
+    if reason := options.unknown(step):
+        return Done(bench.run(step), unstored=reason)
+    ptx = bench.read(step.input(".ptx"))
+    digest, stamps = files.digest(ptx), _stamps(bench, ptx)
+    plain, stamped = bench.key(step, digest), bench.key(step, digest, stamps)
+    if restored := bench.restore([stamped, plain] if stamps else [plain], step, [step.output]):
+        return Done(restored, Rung.PTX)
+    finished = bench.run(step)
+    if finished.status == 0 and _stamps(bench, ptx) == stamps:
+        cubin = bench.read(step.output)
+        is_stamped = any(stamp is None or _as_in_dwarf(stamp[0]) in cubin for stamp in stamps)
+        bench.store(stamped if is_stamped else plain, step, finished, [step.output])
+    return Done(finished)
