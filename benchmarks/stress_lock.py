@@ -126,6 +126,8 @@ BREAKAGES = {
     "a save during the run": ("*sum.cu*", 'ONCE && sed -i "s/OWN 0/OWN 2/; s/OWN 1/OWN 0/; s/OWN 2/OWN 1/" sum.cu'),
 }
 
+ACTIONS = {"edit": 28, "lock": 7, "lock_on_a_broken_machine": 3, "lay_out_anew": 3, "merge": 1}
+
 
 class World:
     def __init__(self, root: Path, nvccs: list[str], dice: random.Random) -> None:
@@ -195,6 +197,10 @@ class World:
         self.write(self.dice.choice(states[name]))
         return name
 
+    def lay_out_anew(self) -> None:
+        path = self.dice.choice(sorted(one for one in self.root.rglob("*") if one.suffix in (".cu", ".h")))
+        path.write_text("/* moved */\n\n" + "".join(f"  {line} // noted\n" for line in path.read_text().splitlines()))
+
     def merge(self) -> None:
         """Each side has renewed its proofs. A conflict is settled as people do, by taking one side's lines."""
         self.commit()
@@ -237,7 +243,7 @@ def main(steps: int, seed: int, nvccs: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(usable_cores()) as pool:
         world = World(Path(folder, "project"), nvccs, random.Random(seed))
         for number in range(steps):
-            action = world.dice.choices(["edit", "lock", "lock_on_a_broken_machine", "merge"], [28, 7, 3, 1])[0]
+            action = world.dice.choices(list(ACTIONS), list(ACTIONS.values()))[0]
             action = getattr(world, action)() or action
             for entry in world.kbuild("check")["entries"]:
                 kernel = entry["name"].removesuffix("_sm_90")

@@ -61,11 +61,12 @@ def test_read_only_mode_uploads_nothing(project, bucket):
 
 def test_a_damaged_object_is_a_miss_is_not_overwritten_and_blocks_nothing(project, bucket):
     cubin = project.build()[1]
-    (path,) = (path for path in objects(bucket) if path.endswith(".0"))
-    damaged = bytes(bucket.get(path).bytes())[:-20]
-    bucket.put(path, damaged)
+    damaged = {path: bytes(bucket.get(path).bytes())[:-20] for path in objects(bucket) if path.endswith(".0")}
+    assert len(damaged) == 3, "the result, cicc's and ptxas's"
+    for path, content in damaged.items():
+        bucket.put(path, content)
     assert second_machine(project).build() == ("compiled", cubin)
-    assert bytes(bucket.get(path).bytes()) == damaged
+    assert {path: bytes(bucket.get(path).bytes()) for path in damaged} == damaged
     assert second_machine(project, "third").build() == ("cached", cubin)
 
 
@@ -153,6 +154,12 @@ def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(project, too
         assert "no worker" in refused.stderr
         result = project.json("verify", ".#k0", "--cuda", toolkit.release, "--cluster", cluster.address, status=0)
         assert result["entries"][0]["trials"][0]["status"] == "builds"
+        for comment in ("// one", "// two"):
+            project.write("k.cu", f"{comment}\n{PLAIN}")
+            (entry,) = project.json("compile", ".#k0", "--cluster", cluster.address, status=0)["entries"]
+        assert entry["rung"] == "tokens", "a worker has the ladder"
+    for entry in expected["entries"]:
+        entry.pop("rung", None)  # a script's steps are not cached
     assert json.loads(out) == expected
     assert all(project.read(path) == local.read(path) for entry in expected["entries"] for path in entry["outputs"])
 

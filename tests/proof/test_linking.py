@@ -55,7 +55,7 @@ def test_a_proof_rests_on_the_kernels_that_it_needs_and_on_no_others(project, ne
     def fresh():
         return {entry["name"].partition("_")[0] for entry in project.json("check")["entries"] if entry["proved"]}
 
-    project.write("other.cu", f"// an edit\n{PLAIN}")
+    project.write("other.cu", f"int an_edit();\n{PLAIN}")
     assert fresh() == {"use", "give"}
     project.write("give.cu", "__global__ void plain(float*) {}")
     assert fresh() == set()

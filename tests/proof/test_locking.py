@@ -45,7 +45,7 @@ def test_a_settled_doubt_stays_settled_and_a_stale_proof_is_one_note(project):
     assert {"12.8", NEWEST} <= set(entry["proved"]) < set(entry["builds_on"])
     assert "OK" in project.run("explain", "build.json#k").stdout
 
-    project.write("k.cu", "// an edit\n" + DOUBTFUL)
+    project.write("k.cu", "int an_edit();\n" + DOUBTFUL)
     assert project.codes("--strict", status=0) == ["stale-proof"]
     assert project.codes("--locked", status=1) == ["not-locked"]
     assert project.json("check")["entries"][0]["proved"] == []
@@ -107,7 +107,7 @@ def test_branches_merge_and_a_conflict_is_mended(project):
     project.git("branch", "side")
     for branch, name in (("side", "other.cu"), ("main", "k.cu")):
         project.git("checkout", "-q", branch)
-        project.write(name, f"// {branch}\n{PLAIN}")
+        project.write(name, f"int on_{branch}();\n{PLAIN}")
         assert compiles(project.json("verify", "--lock")) == 2, "only the stale entry"
         project.commit()
     project.git("merge", "--no-edit", "side")
@@ -202,7 +202,7 @@ def test_a_proof_rests_on_what_the_compiler_read_and_on_what_could_shadow_it(pro
     )
     for name in ("include/user.h", "base/base/base.h", "base/base/named.h", *shadows):
         other = project.elsewhere(name.replace("/", "-"))
-        other.write(name, "// other")
+        other.write(name, "int other();")
         assert not is_fresh(other), name
 
 

@@ -112,7 +112,8 @@ class Scheduler:
                     options.progress(done, len(jobs))
             except BaseException:
                 pool.shutdown(wait=False, cancel_futures=True)
-                self._engines.processes.cancel()
+                if not options.processes:
+                    self._engines.processes.cancel()
                 for part in (remote, self._cluster):
                     if part:
                         part.abandon()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import selectors
 import signal
 import subprocess
 import threading
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ class Finished(NamedTuple):
     status: int  # negative for a signal
     stdout: bytes = b""
     stderr: bytes = b""
-    seconds: float = 0.0
+    seconds: float = 0.0  # of CPU time, with its children's
     is_late: bool = False  # it was stopped at the timeout
 
     @property
@@ -39,6 +39,26 @@ def end(process: subprocess.Popen[bytes]) -> None:
     if process.returncode is None:
         with contextlib.suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
+
+
+def _collect(process: subprocess.Popen[bytes]) -> Finished:
+    """As `communicate`, which does not tell the CPU time."""
+    printed = {stream.fileno(): bytearray() for stream in (process.stdout, process.stderr) if stream}
+    with selectors.DefaultSelector() as selector:
+        for descriptor in printed:
+            selector.register(descriptor, selectors.EVENT_READ)
+        while selector.get_map():
+            for key, _ in selector.select():
+                printed[key.fd] += (chunk := os.read(key.fd, 1 << 16))
+                if not chunk:
+                    selector.unregister(key.fd)
+    stdout, stderr = map(bytes, printed.values())
+    # There is nothing to wait for in a program that ignores SIGCHLD.
+    with contextlib.suppress(ChildProcessError):
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        return Finished(process.returncode, stdout, stderr, usage.ru_utime + usage.ru_stime)
+    return Finished(process.wait(), stdout, stderr)
 
 
 class _Reaper:
@@ -127,22 +147,22 @@ class Processes:
 
     def run(self, command: Sequence[str], cwd: str, environment: Mapping[str, str]) -> Finished:
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        started = time.monotonic()
         try:
             process = self.start(command, cwd=cwd, env=environment, **streams)
         except OSError as error:
             return Finished(-1, stderr=os.fsencode(f"error: {command[0]} could not be started: {error.strerror}"))
         try:
             with self.deadline(process) as late:
-                stdout, stderr = process.communicate()
+                done = _collect(process)
         finally:
             self.finish(process)
-        debug.log(f"status {process.returncode} after {time.monotonic() - started:.2f} s: {list(command)}")
+        debug.log(f"status {done.status} after {done.seconds:.2f} s: {list(command)}")
         if late.is_set():
-            return Finished(-1, stdout, stderr + self.timed_out().encode(), is_late=True)
-        if process.returncode < 0:
-            stderr += os.fsencode(f"error: {os.path.basename(command[0])} was ended by signal {-process.returncode}")
-        return Finished(process.returncode, stdout, stderr, time.monotonic() - started)
+            return done._replace(status=-1, stderr=done.stderr + self.timed_out().encode(), is_late=True)
+        if done.status < 0:
+            said = f"error: {os.path.basename(command[0])} was ended by signal {-done.status}"
+            return done._replace(stderr=done.stderr + os.fsencode(said))
+        return done
 
     def cancel(self) -> None:
         with self._guard:
