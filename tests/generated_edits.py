@@ -101,6 +101,8 @@ OF_THE_TEXT = {
         "__builtin_assume(n > 0);",
         "__builtin_assume(__isGlobal((void*)in));",
         "if (n % 4) __builtin_unreachable();",
+        "if (n % 4) {}",
+        "(void)(in[i] + 1);",
         "out = (float*)__builtin_assume_aligned(out, 16);",
         "out = (float*)__builtin_assume_aligned(out, 4);",
     ],

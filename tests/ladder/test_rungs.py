@@ -37,6 +37,12 @@ def test_each_edit_stops_at_its_rung(unit):
     assert after(unit, unroll="#pragma unroll 2") == "compiled"
 
 
+def test_code_that_a_tidied_ir_would_lose_counts(unit):
+    after(unit, unused="__device__ __int128 wide;")
+    assert after(unit, block="64") == "device-code"
+    assert after(unit, hint="if (n % 4) __builtin_unreachable();") == "compiled"
+
+
 def test_warnings_name_todays_lines_and_can_still_be_errors(unit):
     assert after(unit, local="int idle;") == "compiled"
     assert after(unit, top="\n" * 20) == "device-code"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -156,7 +157,7 @@ class Cicc:
         if not (self._probed or self._timing or whole >= self._thrift.heavy * preprocessing):
             return
         probe, holds_id, used_id = self._probe(), self._holds_id(), module_id.read(self._id_file)
-        timing = _Timing(probe.finished.seconds, whole, holds_id)
+        timing = _Timing(probe.finished.seconds if probe.code else math.inf, whole, holds_id)
         self._bench.cache.put(self._key("timing"), Stored(timing._asdict()))
         # The front end's diagnostics can be had again. The optimiser's, which would come on top, cannot.
         said, heard = (one.stdout + one.stderr for one in (probe.finished, self._compiled))

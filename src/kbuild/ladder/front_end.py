@@ -13,6 +13,9 @@ from kbuild.ladder.workbench import Workbench
 from kbuild.system import files
 from kbuild.system.processes import Finished
 
+# LTO's IR will not do: it has been tidied, and code that is lost there can still change what the optimiser makes.
+# Spelled so, the option reaches libnvvm alone, and the front end takes all of CUDA and not just what OptiX does.
+_STOP_AT_THE_IR = ("-O0", "--Xlibnvvm=--emit-optix-ir")
 _WRITTEN = ("-o", stub.OPTION, "--gen_c_file_name", "--gen_device_file_name", module_id.FILE)
 
 
@@ -36,7 +39,7 @@ def probe(bench: Workbench, step: Step, text: bytes, given_id: bytes | None, cwd
         if given_id is not None:
             Path(id_file).write_bytes(given_id)
             step = step.without(module_id.GENERATE)
-        finished = bench.run(step.adding("-lto", "-O0"), cwd)
+        finished = bench.run(step.adding(*_STOP_AT_THE_IR), cwd)
         code = finished.status == 0 and files.digest_of(step.output)
         if not code:
             return Probe(finished)
