@@ -67,6 +67,7 @@ def test_an_edit_that_one_pass_sees_is_never_stale(project, guard):
     [
         (["-cubin"], "k.cubin"),
         (["-ptx"], "k.ptx"),
+        (["-ptx", "-arch=sm_90a"], "k.ptx"),
         (["-c", "-gencode=arch=compute_80,code=compute_80"], "k.o"),
         (["-c", "-c", "--compiler-options", "'-fPIC'", '-DNAME="a b"', "-DPAIR=f(1\\,2)"], "k.o"),  # as PyTorch does
         (["-fatbin", *TWO_TARGETS, "--threads=2"], "k.fatbin"),

@@ -7,7 +7,7 @@ import re
 
 from kbuild.ladder import options
 from kbuild.ladder.rungs import Rung
-from kbuild.ladder.script import Step
+from kbuild.ladder.script import Kind, Step
 from kbuild.ladder.workbench import Done, Workbench
 from kbuild.system import files
 
@@ -29,14 +29,17 @@ def _as_in_dwarf(number: int) -> bytes:
 def assemble(bench: Workbench, step: Step) -> Done:
     if reason := options.unknown(step):
         return Done(bench.run(step), unstored=reason)
-    ptx = bench.read(step.input(".ptx"))
+    # For some targets, nvcc has ptxas check PTX that it does not assemble.
+    outputs = [step.output] if step.output else []
+    made = (one.output for one in bench.script.of_kind(Kind.DEVICE) if one.output in step.words)
+    ptx = bench.read(next(made, None) or step.input(".ptx"))
     digest, stamps = files.digest(ptx), _stamps(bench, ptx)
     plain, stamped = bench.key(step, digest), bench.key(step, digest, stamps)
-    if restored := bench.restore([stamped, plain] if stamps else [plain], step, [step.output]):
+    if restored := bench.restore([stamped, plain] if stamps else [plain], step, outputs):
         return Done(restored, Rung.PTX)
     finished = bench.run(step)
     if finished.status == 0 and _stamps(bench, ptx) == stamps:
-        cubin = bench.read(step.output)
+        cubin = b"".join(map(bench.read, outputs))
         is_stamped = any(stamp is None or _as_in_dwarf(stamp[0]) in cubin for stamp in stamps)
-        bench.store(stamped if is_stamped else plain, step, finished, [step.output])
+        bench.store(stamped if is_stamped else plain, step, finished, outputs)
     return Done(finished)
