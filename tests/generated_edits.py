@@ -31,6 +31,7 @@ $unused
 $inlining __device__ float helper(float x) { $before return x * $factor; }
 ${indent}__device__ __forceinline__ int lane() {
   int id; asm $volatility("mov.u32 %0, %%laneid;" : "=r"(id) $clobber); return id; }
+__device__ __forceinline__ void twice(float* $aliasing to, float* $aliasing from) { to[4] = *from; to[5] = *from; }
 template <int N> __device__ int pick(int x) { return $constant_test; }
 """)
 SOURCE = Template(r"""#include <cassert>
@@ -50,6 +51,7 @@ $gap
   tile[threadIdx.x & 31] = $name + lane() + lane();
   __syncthreads();
   if ($likelihood) $branch_hint out[1] = tile[n & 31] + table[n & 3] + pair->b + pick<N>(4);
+  twice(out, (float*)pair);
   $check
   $text
 }
@@ -83,7 +85,13 @@ OF_THE_TEXT = {
     "before": ["", "float y = x; x = y;", "float y[2] = {x}; x = y[0];", "if (false) x++;", "do {} while (0);"],
     "volatility": ["", "volatile"],
     "clobber": ["", ':: "memory"'],
-    "constant_test": ["x + N", "x + 2", "__builtin_constant_p(x) ? 1 : x", "__builtin_constant_p(x) ? 2 : x"],
+    "constant_test": [
+        "x + N",
+        "x + 2",
+        *(f"__builtin_constant_p({asked}) ? {answer} : x" for asked in ("x", "+threadIdx.x") for answer in (1, 2)),
+        *(f"__builtin_object_size(&x, 0) == 4 ? {answer} : x" for answer in (1, 2)),
+    ],
+    "aliasing": ["", "__restrict__"],
     "table": ["__device__", "__constant__", "static __device__", "__device__ const", "__managed__"],
     "numbers": ["1, 2, 3, 4", "1, 2, 3, 5", "1, 2, 3, 2 + 2"],
     "linkage": ["", "static"],
@@ -150,6 +158,7 @@ OF_THE_COMMAND = {
     "targets": [
         *["-gencode=arch=compute_80,code=sm_80"] * 3,
         "-arch=sm_90",
+        *["-gencode=arch=compute_100a,code=sm_100a"] * 2,  # which has an optimiser of its own
         "-gencode=arch=compute_80,code=sm_86",
         "-gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90",
     ],

@@ -43,6 +43,15 @@ def test_code_that_a_tidied_ir_would_lose_counts(unit):
     assert after(unit, hint="if (n % 4) __builtin_unreachable();") == "compiled"
 
 
+@pytest.mark.parametrize("debugging", ["", "-lineinfo"])
+def test_a_branch_that_only_the_optimiser_takes_counts(tmp_path, release, debugging):
+    unit = Unit(tmp_path, release("13.5", nvcc=True).nvcc, None)
+    assert after(unit, constant_test="__builtin_constant_p(x) ? 1 : x", debugging=debugging) == "compiled"
+    assert after(unit, block="64") == "device-code"
+    assert after(unit, constant_test="__builtin_constant_p(x) ? 2 : x") == "compiled"
+    assert after(unit, constant_test="__builtin_constant_p(+threadIdx.x) ? 2 : x") == "compiled"
+
+
 def test_warnings_name_todays_lines_and_can_still_be_errors(unit):
     assert after(unit, local="int idle;") == "compiled"
     assert after(unit, top="\n" * 20) == "device-code"

@@ -79,9 +79,11 @@ class Cicc:
 
     def _probe(self) -> Probe:
         if self._probed is None and self._can_move:
-            self._probed = front_end.probe_anywhere(self._bench, self._step, self._text.on_line_one())
+            text = front_end.with_every_branch(self._text.on_line_one())
+            self._probed = front_end.probe_anywhere(self._bench, self._step, text)
         elif self._probed is None:
-            self._probed = front_end.probe(self._bench, self._step, self._text.content, module_id.PLACEHOLDER)
+            text = front_end.with_every_branch(self._text.content)
+            self._probed = front_end.probe(self._bench, self._step, text, module_id.PLACEHOLDER)
         return self._probed
 
     def _code_key(self, held_id: bytes | None) -> str:
@@ -121,7 +123,7 @@ class Cicc:
         if not restored and (timing.holds_id or not self._makes_id):
             used_id = self._given_id or self._on_the_real_lines.module_id
             restored = self._bench.restore([self._code_key(used_id)], self._step, self._outputs) if used_id else None
-        said = self._on_the_real_lines if restored and self._can_move and not probe.finished.is_silent else probe
+        said = self._on_the_real_lines if restored and not probe.finished.is_silent else probe
         if not restored or not said.code:
             return None
         if not os.path.exists(self._id_file):

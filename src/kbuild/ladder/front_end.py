@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,11 @@ from kbuild.system.processes import Finished
 # Spelled so, the option reaches libnvvm alone, and the front end takes all of CUDA and not just what OptiX does.
 _STOP_AT_THE_IR = ("-O0", "--Xlibnvvm=--emit-optix-ir")
 _WRITTEN = ("-o", stub.OPTION, "--gen_c_file_name", "--gen_device_file_name", module_id.FILE)
+# At -O0 these give their answer for what is unknown, and the branch that the optimiser would have taken is dropped.
+_ASKS_THE_OPTIMISER = re.compile(rb"__builtin_(?:(constant_p)|(?:dynamic_)?object_size)\b")
+_VEIL = b"""template <class T> struct __kbuild_veil { T value; \
+__attribute__((host, device)) constexpr __kbuild_veil(T given) : value(given) {} \
+__attribute__((host, device)) constexpr operator T() const { return value; } };"""
 
 
 class Probe(NamedTuple):
@@ -24,6 +30,18 @@ class Probe(NamedTuple):
     code: str = ""  # a digest of the IR; empty if the front end failed
     stub: bytes = b""
     module_id: bytes = b""
+
+
+def _behind_the_veil(call: re.Match[bytes]) -> bytes:
+    result = b"int" if call[1] else b"unsigned long"
+    return b"(%s)(__kbuild_veil<%s>)%s" % (result, result, call[0])
+
+
+def with_every_branch(text: bytes) -> bytes:
+    """It means the same, but only the optimiser can see through the calls that it adds."""
+    veiled, count = _ASKS_THE_OPTIMISER.subn(_behind_the_veil, text)
+    marker, _, rest = veiled.partition(b"\n")
+    return b"\n".join([marker, _VEIL, marker, rest]) if count else text
 
 
 def probe(bench: Workbench, step: Step, text: bytes, given_id: bytes | None, cwd: str = "") -> Probe:
