@@ -44,8 +44,8 @@ def test_code_that_a_tidied_ir_would_lose_counts(unit):
 
 
 @pytest.mark.parametrize("debugging", ["", "-lineinfo"])
-def test_a_branch_that_only_the_optimiser_takes_counts(tmp_path, release, debugging):
-    unit = Unit(tmp_path, release("13.5", nvcc=True).nvcc, None)
+def test_a_branch_that_only_the_optimiser_takes_counts(unit, debugging):
+    """Device code may ask from 13.4 on."""
     assert after(unit, constant_test="__builtin_constant_p(x) ? 1 : x", debugging=debugging) == "compiled"
     assert after(unit, block="64") == "device-code"
     assert after(unit, constant_test="__builtin_constant_p(x) ? 2 : x") == "compiled"
