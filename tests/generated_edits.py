@@ -51,7 +51,7 @@ $gap
   tile[threadIdx.x & 31] = $name + lane() + lane();
   __syncthreads();
   if ($likelihood) $branch_hint out[1] = tile[n & 31] + table[n & 3] + pair->b + pick<N>(4);
-  twice(out, (float*)pair);
+  twice((float*)pair + 64, (float*)pair + n);
   $check
   $text
 }

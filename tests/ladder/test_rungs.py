@@ -43,10 +43,17 @@ def test_code_that_a_tidied_ir_would_lose_counts(unit):
     assert after(unit, hint="if (n % 4) __builtin_unreachable();") == "compiled"
 
 
-@pytest.mark.parametrize("debugging", ["", "-lineinfo"])
-def test_a_branch_that_only_the_optimiser_takes_counts(unit, debugging):
+@pytest.mark.parametrize("targets", ["-arch=sm_80", "-arch=sm_100a"])
+def test_what_inlining_would_lose_counts(unit, targets):
+    after(unit, targets=targets)
+    assert after(unit, block="64") == "device-code"
+    assert after(unit, aliasing="__restrict__") in ("compiled", "ptx")
+
+
+@pytest.mark.parametrize("start", [{}, {"debugging": "-lineinfo"}, {"targets": "-arch=sm_100a"}])
+def test_a_branch_that_only_the_optimiser_takes_counts(unit, start):
     """Device code may ask from 13.4 on."""
-    assert after(unit, constant_test="__builtin_constant_p(x) ? 1 : x", debugging=debugging) == "compiled"
+    assert after(unit, constant_test="__builtin_constant_p(x) ? 1 : x", **start) == "compiled"
     assert after(unit, block="64") == "device-code"
     assert after(unit, constant_test="__builtin_constant_p(x) ? 2 : x") == "compiled"
     assert after(unit, constant_test="__builtin_constant_p(+threadIdx.x) ? 2 : x") == "compiled"

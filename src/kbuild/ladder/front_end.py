@@ -17,8 +17,12 @@ from kbuild.system.processes import Finished
 # LTO's IR will not do: it has been tidied, and code that is lost there can still change what the optimiser makes.
 # Spelled so, the option reaches libnvvm alone, and the front end takes all of CUDA and not just what OptiX does.
 _STOP_AT_THE_IR = ("-O0", "--Xlibnvvm=--emit-optix-ir")
+# Even at -O0 it inlines, and loses `__restrict__` that way. Each of its two optimisers is stopped by another option.
+_NO_PASS_BEFORE_100 = ("--Xopt=-opt-bisect-limit=0",)
+_NO_PASS_FROM_100 = ("-disable-allopts",)
+_SKIPPED_A_PASS = re.compile(rb"^BISECT: .*\n", re.M)
 _WRITTEN = ("-o", stub.OPTION, "--gen_c_file_name", "--gen_device_file_name", module_id.FILE)
-# At -O0 these give their answer for what is unknown, and the branch that the optimiser would have taken is dropped.
+# From sm_100 on these are answered even so, and the branch that the optimiser would have taken is dropped.
 _ASKS_THE_OPTIMISER = re.compile(rb"__builtin_(?:(constant_p)|(?:dynamic_)?object_size)\b")
 _VEIL = b"""template <class T> struct __kbuild_veil { T value; \
 __attribute__((host, device)) constexpr __kbuild_veil(T given) : value(given) {} \
@@ -57,7 +61,9 @@ def probe(bench: Workbench, step: Step, text: bytes, given_id: bytes | None, cwd
         if given_id is not None:
             Path(id_file).write_bytes(given_id)
             step = step.without(module_id.GENERATE)
-        finished = bench.run(step.adding(*_STOP_AT_THE_IR), cwd)
+        no_pass = _NO_PASS_FROM_100 if re.search(r"\d{3}", step.value("-arch") or "") else _NO_PASS_BEFORE_100
+        finished = bench.run(step.adding(*_STOP_AT_THE_IR, *no_pass), cwd)
+        finished = finished._replace(stderr=_SKIPPED_A_PASS.sub(b"", finished.stderr))
         code = finished.status == 0 and files.digest_of(step.output)
         if not code:
             return Probe(finished)

@@ -37,6 +37,8 @@ _HOST = r"""
     | -f(no-)?((function|data)-sections|math-errno|unroll-loops|stack-protector(-strong|-all)?|wrapv|permissive|openmp)
     | -f(no-)?(stack-clash-protection|asynchronous-unwind-tables|semantic-interposition|tree-vectorize|strict-overflow)
     | -f(no-)?((un)?signed-char|openmp-simd|gnu-unique|merge-constants|aligned-new|common|trapping-math|inline)
+    | -f(no-)?(concepts|coroutines|char8_t|sized-deallocation|threadsafe-statics|(finite|unsafe)-math-\w+|tree-\w+)
+    | -f(concepts-diagnostics-depth|constexpr-[a-z-]+|abi-version|tls-model|excess-precision|input-charset)=[\w-]+
     | -f(visibility|random-seed|template-|fp-contract|max-errors|cf-protection|message-length|(macro|file)-prefix-map).*
     | -fdiagnostics-(color|show-).* | -rdynamic | -shared
 """
