@@ -58,12 +58,24 @@ def test_a_header_that_shadows_in_a_folder_of_any_spelling(flags, environment, p
     assert project.build(**environment) == ("compiled", project.by_hand(toolkit, *flags, **environment))
 
 
+WRAPPER = "#define MY_HAS_INCLUDE(name) __has_include(name)\n"
+
+
+def test_a_header_that_is_tested_for_through_a_wrapper_is_accounted_for(project, toolkit):
+    project.write("k.cu", WRAPPER + '#if MY_HAS_INCLUDE("h.cuh")\n#define V 2\n#else\n#define V 1\n#endif\n' + KERNEL)
+    project.manifest()
+    assert [project.build()[0], project.build()[0]] == ["compiled", "cached"]
+    project.write("h.cuh", "")
+    assert project.build() == ("compiled", project.by_hand(toolkit))
+
+
 @pytest.mark.parametrize(
     ("lead", "flags", "reason"),
     [
         ("#define JOIN(a, b) a##b\n#define V JOIN(__TI, ME__)[7]\n", [], "time of day"),
         ("", ["-DV=__TIME__[7]"], "time of day"),
         ('#define NAME "h.cuh"\n#if __has_include(NAME)\n#endif\n#define V 1\n', [], "comes from a macro"),
+        (WRAPPER + '#define NAME "h.cuh"\n#if MY_HAS_INCLUDE(NAME)\n#endif\n#define V 1\n', [], "comes from a macro"),
         ("#define V 1\n", ["-Xcompiler=-Btools"], "-B brings in files"),
     ],
 )

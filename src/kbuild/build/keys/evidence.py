@@ -22,7 +22,10 @@ from kbuild.toolchain.memo import remembered
 
 # Libraries wrap the operator in macros of a like name.
 _PROBED = re.compile(r'(?:has_include|HAS_INCLUDE)\w*\s*\(\s*[<"]([^>"]+)')
-_PROBED_BY_MACRO = re.compile(r'__has_include(?:_next)?\s*\(\s*[^\s<"]|#\s*define\s+\w+\s+__has_include\w*\s*$', re.M)
+_WRAPPER = re.compile(r"#\s*define\s+\w*(?:__has_include|HAS_INCLUDE)\w*\((\w+)\)(?:\s+__has_include\w*\(\s*\1\s*\))?")
+_PROBED_BY_MACRO = re.compile(
+    r'(?:__has_include|HAS_INCLUDE)\w*\s*\(\s*[^\s<"]|#\s*define\s+\w+\s+__has_include\w*\s*$', re.M
+)
 _OF_ONE_PATH = (b"_GLOBAL__N_", b"_INTERNAL_", b"__nv_static_")
 
 
@@ -175,7 +178,7 @@ class Inputs:
             text = source.text if (source := self.reader.text_of(path)) else ""
             probed = [os.fsdecode(name.encode("latin-1")) for name in _PROBED.findall(text)]
             gap = "uses the time of day" if CLOCK.search(text) else ""
-            if "__has_include" in text and _PROBED_BY_MACRO.search(text):
+            if ("__has_include" in text or "HAS_INCLUDE" in text) and _PROBED_BY_MACRO.search(_WRAPPER.sub("", text)):
                 gap = "tests for a header whose name comes from a macro"
             self._peculiar[path] = _Peculiarities(probed, gap)
         return self._peculiar[path]
