@@ -1,5 +1,5 @@
 name: kbuild
-description: Proves what a pull request changes with the real CUDA compilers, and renews kbuild.lock after a push.
+description: Proves what a pull request changes with the real CUDA compilers, renews kbuild.lock after a push, and audits binaries.
 inputs:
   paths:
     description: The manifests or folders to prove, separated by spaces. By default, the whole checkout.
@@ -10,6 +10,18 @@ inputs:
   lock-budget:
     description: After a push, the same for renewing the lock. The next push goes on from there.
     default: "18000"
+  verify:
+    description: Set it to false in a job that only audits.
+    default: "true"
+  audit:
+    description: Wheels, folders or binaries that an earlier step built, separated by spaces. Globs are expanded.
+    default: ""
+  audit-against:
+    description: Those of an earlier build. A regression fails the job.
+    default: ""
+  audit-options:
+    description: More options for `kbuild audit`, such as `--gpu H100 --driver 570`.
+    default: ""
 runs:
   using: composite
   steps:
@@ -17,18 +29,20 @@ runs:
       shell: bash
       run: |
         python3 -m venv --system-site-packages "$RUNNER_TEMP/kbuild"
-        "$RUNNER_TEMP/kbuild/bin/pip" install --quiet "$GITHUB_ACTION_PATH" cuda-python
+        "$RUNNER_TEMP/kbuild/bin/pip" install --quiet "${GITHUB_ACTION_PATH}[audit]" cuda-python
         echo "KBUILD_CACHE_DIR=$RUNNER_TEMP/kbuild-cache" >> "$GITHUB_ENV"
         echo "KBUILD_CACHE_MAX_SIZE=${KBUILD_CACHE_MAX_SIZE:-3G}" >> "$GITHUB_ENV"
     - name: Install micromamba, which fetches nvcc 12
+      if: inputs.verify == 'true'
       uses: mamba-org/setup-micromamba@v2
-    - uses: actions/cache/restore@v4
+    - if: inputs.verify == 'true'
+      uses: actions/cache/restore@v4
       with:
         path: ${{ runner.temp }}/kbuild-cache
         key: kbuild-${{ runner.os }}-${{ github.job }}-${{ github.run_id }}-${{ github.run_attempt }}
         restore-keys: kbuild-${{ runner.os }}-${{ github.job }}-
     - name: Prove the change
-      if: github.event_name != 'push'
+      if: inputs.verify == 'true' && github.event_name != 'push'
       shell: bash
       env:
         BASE: ${{ github.event.pull_request.base.sha || github.event.merge_group.base_sha }}
@@ -43,7 +57,7 @@ runs:
         # The main branch believes a fresh line of the lock, so one that a pull request writes is audited.
         git diff --quiet --diff-filter=d "$BASE" -- '*kbuild.lock' || "${verify[@]}" --locked
     - name: Renew the lock
-      if: github.event_name == 'push'
+      if: inputs.verify == 'true' && github.event_name == 'push'
       shell: bash
       env:
         BUDGET: ${{ inputs.lock-budget }}
@@ -60,7 +74,19 @@ runs:
           git push --quiet || echo "::warning::kbuild.lock was not pushed: the branch has moved on, or is protected"
         fi
         exit "$status"
-    - if: always()
+    - name: Audit the binaries
+      if: ${{ !cancelled() && inputs.audit != '' }}
+      shell: bash
+      env:
+        NEW: ${{ inputs.audit }}
+        OLD: ${{ inputs.audit-against }}
+        OPTIONS: ${{ inputs.audit-options }}
+      run: |
+        read -ra arguments <<< "$OPTIONS"
+        for path in $OLD; do arguments+=(--strict --against "$path"); done
+        for path in $NEW; do arguments=("$path" "${arguments[@]}"); done
+        "$RUNNER_TEMP/kbuild/bin/kbuild" audit "${arguments[@]}" --format markdown | tee -a "$GITHUB_STEP_SUMMARY"
+    - if: always() && inputs.verify == 'true'
       uses: actions/cache/save@v4
       with:
         path: ${{ runner.temp }}/kbuild-cache

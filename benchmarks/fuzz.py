@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing of the parsers, with atheris. Only a `KbuildError` is an acceptable way to stop.
 
-usage: fuzz.py manifest|source|ptx|commands|depfile|cached|archive|lock SECONDS
+usage: fuzz.py manifest|source|ptx|commands|depfile|cached|archive|lock|binary SECONDS
 """
 
 from __future__ import annotations
@@ -10,7 +10,9 @@ import contextlib
 import gzip
 import json
 import lzma
+import subprocess
 import sys
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -21,6 +23,7 @@ with atheris.instrument_imports(include=["kbuild"]):
     from kbuild.adopt import compile_commands
     from kbuild.analysis import settings, unit
     from kbuild.analysis.detect import ptx_needs
+    from kbuild.audit import result as audits
     from kbuild.build.keys.evidence import system_names
     from kbuild.cache import archive as archives
     from kbuild.cache import item as items
@@ -32,6 +35,7 @@ with atheris.instrument_imports(include=["kbuild"]):
     from kbuild.lock import file as lock_file
     from kbuild.manifest import edit, load
     from kbuild.manifest.document import Document
+    from kbuild.report import audit_fields
     from kbuild.rules import structural
     from kbuild.sources.reader import Reader
     from kbuild.system import files, sealed
@@ -109,9 +113,32 @@ def lock(data: bytes) -> None:
         proof.proves_floor_of(ENTRY)
 
 
+def binary(data: bytes) -> None:
+    path = _written("k.ptx" if b".version" in data[:300] and data[:2] == b"//" else "k.so", data)
+    with contextlib.suppress(KbuildError):
+        audit_fields.fields(audits.audit(audits.Question([path], [path], driver=570, with_kernels=True)))
+
+
+def _binaries() -> list[bytes]:
+    """It needs nvcc on PATH."""
+    (FOLDER / "k.cu").write_text(
+        "template <int> __global__ void k(int* p) { *p = 1; } template __global__ void k<1>(int*);"
+    )
+    found = []
+    for flags in ("-cubin", "-ptx", "-fatbin", "-fatbin --no-compress", "-fatbin --compress-mode=speed", "-c", "-lib"):
+        subprocess.run(["nvcc", "-arch=sm_90a", *flags.split(), "k.cu", "-o", "built"], cwd=FOLDER, check=True)
+        found.append((FOLDER / "built").read_bytes())
+        (FOLDER / "built").unlink()
+    with zipfile.ZipFile(FOLDER / "k.whl", "w") as wheel:
+        wheel.writestr("k.fatbin", found[2])
+    return [*found, (FOLDER / "k.whl").read_bytes()]
+
+
 def seeds() -> list[bytes]:
     import samples
 
+    if sys.argv[1] == "binary":
+        return _binaries()
     patterns = {
         "manifest": ("manifests/*.json", "docs/demo/*.toml"),
         "source": ("tests/**/*.cu", "kernels_src/*.cu"),
@@ -141,6 +168,7 @@ STORE.put(ITEM := items.Item(_RECORD, b"cubin", _SYSTEM))
 (FOLDER / "corpus").mkdir(parents=True, exist_ok=True)
 for index, seed in enumerate(seeds()):
     (FOLDER / "corpus" / f"seed-{index}").write_bytes(seed)
-options = [f"-max_total_time={sys.argv[2]}", "-timeout=20", "-max_len=3000", f"-artifact_prefix={FOLDER}/"]
+longest = 20_000 if sys.argv[1] == "binary" else 3000
+options = [f"-max_total_time={sys.argv[2]}", "-timeout=20", f"-max_len={longest}", f"-artifact_prefix={FOLDER}/"]
 atheris.Setup([sys.argv[0], str(FOLDER / "corpus"), *options], globals()[sys.argv[1]])
 atheris.Fuzz()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from binaries import gencodes, kernel, nvcc
 from conftest import REPOSITORY
 
 ACTION = yaml.safe_load((REPOSITORY / "action.yml").read_text())
@@ -27,16 +28,18 @@ def test_actionlint_accepts_the_workflow_and_the_steps(project, conda_package):
     project.run("--builtin-schema", "vendor.github-actions", "action.yml", command=["check-jsonschema"])
 
 
-def run_step(name, project, runner, base="", status=0):
+def run_step(name, project, runner, base="", status=0, inputs=()):
     values = {f"inputs.{name}": one["default"] for name, one in ACTION["inputs"].items()}
+    values |= {f"inputs.{name}": value for name, value in dict(inputs).items()}
     variables = {key: values.get(value.strip("${ }"), base) for key, value in STEPS[name].get("env", {}).items()}
     variables |= {"RUNNER_TEMP": runner, "GITHUB_ENV": runner / "env", "GITHUB_ACTION_PATH": REPOSITORY}
+    variables["GITHUB_STEP_SUMMARY"] = runner / "summary"
     return project.run("-eo", "pipefail", "-c", STEPS[name]["run"], command=["bash"], status=status, **variables)
 
 
 def test_it_installs_kbuild(project, tmp_path):
     run_step("Install kbuild", project, tmp_path)
-    assert "verify" in project.run("--help", command=[tmp_path / "kbuild/bin/kbuild"]).stdout
+    assert "no CUDA kernel" in project.run("audit", ".", command=[tmp_path / "kbuild/bin/kbuild"], status=2).stderr
     assert f"KBUILD_CACHE_DIR={tmp_path}/kbuild-cache" in (tmp_path / "env").read_text()
     shutil.rmtree(tmp_path / "kbuild")
 
@@ -78,3 +81,12 @@ def test_a_push_renews_the_lock_and_a_pull_request_leaves_it_alone(project, runn
 
     run_step("Renew the lock", checkout("broken"), runner, status=1)
     assert b"nope" in checkout("after").read("kbuild.lock")
+
+
+def test_an_audit_goes_to_the_summary_and_a_regression_fails(project, runner, toolkit):
+    nvcc(project, toolkit, "old/k.o", kernel("k"), *gencodes("sm_80", "sm_90"))
+    nvcc(project, toolkit, "new/k.o", kernel("k"), *gencodes("sm_90"))
+    run_step("Audit the binaries", project, runner, inputs={"audit": "new/*.o", "audit-options": "--gpu H100"})
+    assert "runs natively" in (runner / "summary").read_text()
+    run_step("Audit the binaries", project, runner, inputs={"audit": "new", "audit-against": "old/*.o"}, status=1)
+    assert "lost&#58; 8.0" in (runner / "summary").read_text()

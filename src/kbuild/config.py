@@ -34,6 +34,7 @@ class Config(NamedTuple):
     matrix: tuple[Cell, ...] = ()
     cache: Mapping[str, Any] = {}
     dependencies: Mapping[str, Mapped] = {}
+    audit: Mapping[str, Any] = {}
 
     @property
     def root(self) -> str:
@@ -85,6 +86,7 @@ def _read(document: Document) -> Config:
         ignore=table.get("ignore", {}),
         matrix=_matrix(document, table.get("matrix", {})),
         cache=table.get("cache", {}),
+        audit=table.get("audit", {}),
         dependencies={name: _mapped(config, value) for name, value in table.get("dependencies", {}).items()},
     )
 

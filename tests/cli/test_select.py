@@ -37,3 +37,36 @@ def test_tegra(gpu, cuda, expected, project):
     assert [
         one["arch"] for one in project.json("select", "--gpu", gpu, "--cuda", cuda)["entries"] if one["selected"]
     ] == [expected]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-arch=sm_80",
+        "-arch=sm_90a",
+        "-arch=all-major",
+        "-gencode=arch=compute_80,code=sm_80",
+        "-gencode=arch=compute_80,code=compute_80",
+        "-gencode=arch=compute_80,code=[sm_86,compute_80]",
+        "-gencode=arch=compute_80,code=sm_80 --compress-mode=size",
+    ],
+)
+def test_it_foretells_the_audit_of_the_real_build(flags, project, release):
+    project.write("k.cu", PLAIN)
+    command = [release("12.8", nvcc=True).nvcc, *flags.split(), "-c", "k.cu"]
+    project.run("init", "--", *command)
+    project.run(command=command)
+    for gpu, driver in (("8.0", 535), ("8.0", 570), ("9.0", 560), ("9.0", 570), ("12.0", 570)):
+        where = [f"--gpu={gpu}", f"--driver={driver}"]
+        (built,) = project.json("audit", "k.o", *where)["gpus"]
+        used = [one for one in project.json("select", "--cuda=12.8", *where)["entries"] if one["selected"]]
+        foretold = [("jit" if "compute" in one["image"] else "native", one["oldest_driver"]) for one in used]
+        assert foretold == [(built["status"], built["oldest_driver"])] * (built["status"] != "none"), where
+
+
+def test_a_target_that_asks_for_ptx(project):
+    project.write("k.cu", PLAIN)
+    project.manifest({"targets": ["7.5;8.0+PTX", "8.6"], "min_cuda": "12.1"})
+    assert "used k_sm_80, once the driver" in project.run("select", "--gpu=H100", "--cuda=12.9").stdout
+    assert "needs driver 575" in project.run("select", "--gpu=H100", "--cuda=12.9", "--driver=570").stdout
+    assert "    used k_sm_86\n" in project.run("select", "--gpu=L4", "--cuda=12.9").stdout

@@ -17,7 +17,20 @@ from kbuild.errors import KbuildError
 from kbuild.system import debug
 from kbuild.version import VERSION
 
-COMMANDS = ("check", "explain", "scan", "verify", "compile", "matrix", "select", "init", "doctor", "toolchain", "cache")
+COMMANDS = (
+    "check",
+    "explain",
+    "scan",
+    "verify",
+    "compile",
+    "audit",
+    "matrix",
+    "select",
+    "init",
+    "doctor",
+    "toolchain",
+    "cache",
+)
 
 
 class _Group(click.Group):
@@ -66,6 +79,7 @@ def main() -> None:
       kbuild explain build.json#walk       why one entry needs the release it does
       kbuild verify --install              ask the real compilers
       kbuild compile --arch sm_100a        build and cache the cubins
+      kbuild audit dist/*.whl              on which GPUs and drivers a build runs
 
     Exit status: 0 if there are no errors, 1 for error findings or failed compiles, 2 if kbuild could not do the job.
     """

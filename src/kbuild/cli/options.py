@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from kbuild.cuda import releases, targets
+from kbuild.cuda import drivers, releases, targets
 from kbuild.cuda.releases import Release
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,6 +59,12 @@ def arch(text: str = "Only the entries for this target. Repeatable.", *, require
 
 paths = click.argument("paths", nargs=-1, type=click.Path(), metavar="[PATH[#ENTRY]]...")
 verbose = click.option("-v", "--verbose", is_flag=True, help="Show everything that is otherwise summarised.")
+driver = click.option(
+    "--driver",
+    metavar="VERSION",
+    callback=lambda _context, _parameter, typed: None if typed is None else drivers.parse(typed),
+    help="The NVIDIA driver, such as 570.86, or the CUDA release that nvidia-smi shows.",
+)
 strict = click.option("--strict", is_flag=True, help="Fail on warnings too.")
 
 

@@ -27,6 +27,9 @@ _PRODUCTS = {
     121: "GB10",
 }
 NAMES = {name: number for number, names in _PRODUCTS.items() for name in names.split()}
+# How a table names a compute capability.
+EXAMPLES = {number: names.split()[0] for number, names in _PRODUCTS.items()}
+EXAMPLES |= {86: "A10, RTX 30", 89: "L4, RTX 40", 90: "H100, H200", 100: "B200", 120: "RTX 50"}
 # The lines of graphics cards. The first that fits holds, because Ada and Turing workstation cards share their numbers.
 _LINES = (
     (r"rtx ?pro ?\d{3,4}", 120),
@@ -58,6 +61,11 @@ def capability(gpu: str) -> int:
             return by_name[word]
     hint = did_you_mean(gpu.upper(), NAMES) or "; give its compute capability instead, as in 10.7"
     raise SelectionError(f"unknown GPU {gpu!r}{hint}")
+
+
+def of_target(number: int) -> int:
+    """The compute capability that a driver reports today."""
+    return _THOR[-1] if number in _THOR else number
 
 
 def spelled(number: int) -> str:

@@ -59,6 +59,12 @@ def expand(text: str) -> list[str]:
     return list(dict.fromkeys(found)) or [text]
 
 
+def with_ptx(text: str) -> set[str]:
+    """Those of such a list whose PTX is to be embedded."""
+    words = re.findall(r"[^\s,;]+", text.lower())
+    return {expand(word)[-1] for word in words if word.endswith(("+ptx", "-virtual"))}
+
+
 def known() -> list[str]:
     return list(table("releases")["targets"])
 

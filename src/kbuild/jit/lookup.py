@@ -17,7 +17,7 @@ from kbuild.cuda import gpus
 from kbuild.cuda.releases import Release
 from kbuild.errors import CompileError, DriverError, SelectionError, ToolchainError
 from kbuild.jit.variants import PLAIN, Variant
-from kbuild.manifest.dispatch import decide
+from kbuild.manifest.dispatch import among_cubins
 from kbuild.manifest.model import Entry
 from kbuild.system import notices
 from kbuild.toolchain.choose import Choice, NoCompilerError, choose
@@ -109,7 +109,7 @@ def binary(
     entries = _candidates(selector, pick([selector], (), settings).entries, gpu, target)
 
     def best(release: Release) -> Entry | None:
-        return next((entry for entry, reason in decide(entries, gpu, release) if not reason), None)
+        return next((entry for entry, _, reason in among_cubins(entries, gpu, release) if not reason), None)
 
     def suits(release: Release) -> bool:
         # A driver loads the cubins of any release of its own major version, and of older ones.
@@ -124,7 +124,7 @@ def binary(
     release = choice.toolkit.release
     entry = best(release)
     if entry is None:
-        refused, reason = decide(entries, gpu, release)[0]
+        refused, _, reason = among_cubins(entries, gpu, release)[0]
         raise ToolchainError(f"{refused.name} {reason}; run `kbuild toolchain install {refused.floor}`")
     if driver and not suits(release):
         raise DriverError(

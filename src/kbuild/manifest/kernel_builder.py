@@ -120,6 +120,7 @@ def _entries(document: Document, name: str) -> Iterator[Entry]:
             library=f"aot/{name}_{arch}.so",
             link_flags=("-lcudart",),
             depends=tuple(depends),
+            asks_for_ptx=arch in targets.with_ptx(" ".join(kernel.get("cuda-capabilities", ()))),
         )
 
 

@@ -95,6 +95,7 @@ class Entry(NamedTuple):
     dependencies: tuple[Dependency, ...] = ()  # those of them that are known, and the implicit one, as found here
     by_host: bool = False  # the project's build gives its sources to the host compiler, and not to nvcc
     command: tuple[str, ...] = ()  # the target flags of the command that builds it, with the other targets'
+    asks_for_ptx: bool = False  # its target is spelled like 8.0+PTX
     linked_into: tuple[str, ...] = ()
     generated: tuple[str, ...] = ()  # the files and folders that the build makes, relative to the manifest
 

@@ -84,11 +84,12 @@ def read(document: Document) -> Manifest:
             linked_into=tuple(kernel.get("linked_into", ())),
             generated=tuple(map(as_path, data.get("generated", ()))),
         )
-        arches = _arches(kernel)
+        arches, with_ptx = _arches(kernel), targets.with_ptx(" ".join(kernel["targets"]))
         for arch in arches:
             if arch not in floors:
                 raise document.error((*at, "min_cuda"), f"min_cuda has no value for {arch}; add one")
             name = f"{kernel['name']}_{arch}"
             entry = _with_command(shared._replace(name=name, arch=arch, library=f"aot/{name}.so"), document, arches)
-            entries.append(entry._replace(min_cuda=floors[arch], max_cuda=ceilings.get(arch)))
+            entry = entry._replace(min_cuda=floors[arch], max_cuda=ceilings.get(arch), asks_for_ptx=arch in with_ptx)
+            entries.append(entry)
     return Manifest(document, tuple(entries), searched=tuple(globber.searched), links=data.get("links", {}))

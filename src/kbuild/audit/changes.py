@@ -1,0 +1,172 @@
+"""What differs between two builds, and which of it is a regression."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from kbuild.audit import coverage
+from kbuild.audit.coverage import Verdict
+from kbuild.audit.model import Kernel, Module
+from kbuild.audit.names import demangled, template_of
+from kbuild.cuda import occupancy
+from kbuild.cuda.targets import Target
+
+RESOURCES = ("registers", "stack", "shared", "code")
+# For a kernel with no launch bound.
+_USUAL_BLOCK = 256
+
+
+class Blocks(NamedTuple):
+    """Resident on one multiprocessor."""
+
+    threads: int
+    old: int
+    new: int
+
+
+class KernelChange(NamedTuple):
+    name: str
+    target: Target
+    old: Kernel | None
+    new: Kernel | None
+    blocks: Blocks | None  # if the registers changed them
+    regressions: list[str]
+
+
+class GpuChange(NamedTuple):
+    old: Verdict
+    new: Verdict
+    lost: list[str]  # the kernels that ran on it, are still there, and no longer do
+    is_regression: bool
+
+
+class Comparison(NamedTuple):
+    gpus: list[GpuChange]
+    kernels: list[KernelChange]  # the worst first
+    old_size: int
+    new_size: int
+    size_regression: str
+
+    @property
+    def regressions(self) -> int:
+        of_kernels = sum(bool(one.regressions) for one in self.kernels)
+        return of_kernels + sum(one.is_regression for one in self.gpus) + bool(self.size_regression)
+
+
+def _growth(old: int | None, new: int | None) -> float:
+    """In percent."""
+    if old == new or old is None:
+        return 0.0
+    return float("inf") if new is None or not old else 100 * (new - old) / old
+
+
+def _past_its_limit(name: str, old: int | None, new: int | None, limits: Mapping[str, float]) -> str:
+    return f"{name} grew by more than {limits[name]:g}%" if name in limits and _growth(old, new) > limits[name] else ""
+
+
+def _spill(old: Kernel, new: Kernel) -> str:
+    has_more_stack = _growth(old.stack, new.stack) > 0
+    if new.spills is None or (new.spills and old.spills is None):
+        return "a spill, or a larger local array" if has_more_stack else ""
+    if new.spills and not old.spills:
+        return "a new spill"
+    return "more spills" if new.spills > (old.spills or 0) and has_more_stack else ""
+
+
+def _changed(name: str, target: Target, old: Kernel, new: Kernel, limits: Mapping[str, float]) -> KernelChange:
+    threads = new.threads or _USUAL_BLOCK
+    before, after = (occupancy.resident_blocks(target.number, one.registers, threads) for one in (old, new))
+    grown = (_past_its_limit(one, getattr(old, one), getattr(new, one), limits) for one in RESOURCES)
+    blocks = Blocks(threads, before, after) if before != after else None
+    return KernelChange(name, target, old, new, blocks, list(filter(None, (_spill(old, new), *grown))))
+
+
+def _resources(kernel: Kernel) -> tuple[int, ...]:
+    return (*(-1 if (one := getattr(kernel, name)) is None else one for name in RESOURCES), kernel.spills or 0)
+
+
+def _by_name(modules: Sequence[Module]) -> dict[tuple[str, Target], list[Kernel]]:
+    """Several modules can hold a kernel of one name."""
+    found = defaultdict(list)
+    for image in (image for module in modules for image in module.images):
+        for kernel in image.kernels:
+            found[demangled(kernel.symbol), image.code.target].append(kernel)
+    return found
+
+
+def _unlike(these: list[Kernel], those: list[Kernel]) -> list[Kernel]:
+    others = set(map(_resources, those))
+    return sorted({_resources(one): one for one in these if _resources(one) not in others}.values(), key=_resources)
+
+
+def _kernel_changes(
+    old: Sequence[Module], new: Sequence[Module], limits: Mapping[str, float]
+) -> Iterator[KernelChange]:
+    """Only for the targets that both have. The others show among the GPUs."""
+    before, after = _by_name(old), _by_name(new)
+    shared = {target for _, target in before} & {target for _, target in after}
+    spilled = {
+        (template_of(name), target) for (name, target), found in before.items() if any(one.spills for one in found)
+    }
+    for name, target in sorted(key for key in before.keys() | after.keys() if key[1] in shared):
+        olds, news = before.get((name, target), []), after.get((name, target), [])
+        if not news:
+            yield KernelChange(name, target, olds[0], None, None, [])
+        elif not olds:
+            is_new_spill = news[0].spills and (template_of(name), target) not in spilled
+            yield KernelChange(name, target, None, news[0], None, ["a new kernel that spills"] * bool(is_new_spill))
+        else:
+            partners = itertools.chain(gone := _unlike(olds, news), itertools.repeat((gone or olds)[-1]))
+            for one, partner in zip(_unlike(news, olds), partners, strict=False):
+                yield _changed(name, target, partner, one, limits)
+
+
+def _badness(change: KernelChange) -> tuple[object, ...]:
+    old, new = change.old, change.new
+    if not (old and new):
+        return (bool(change.regressions), new.stack or 0 if new and change.regressions else 0, 0, -1e9)
+    lost_blocks = 1 - change.blocks.new / change.blocks.old if change.blocks and change.blocks.old else 0
+    growth = max(_growth(getattr(old, name), getattr(new, name)) for name in RESOURCES)
+    return (bool(change.regressions), max((new.stack or 0) - (old.stack or 0), 0), lost_blocks, growth)
+
+
+def _names_lacking(verdict: Verdict) -> set[str]:
+    return {demangled(symbol) for one in (*verdict.lacking, *verdict.accepted) for symbol in one.module.symbols}
+
+
+def _gpu_changes(
+    old: Sequence[Module], new: Sequence[Module], gpus: Sequence[int], driver: int | None, accept: Sequence[str]
+) -> Iterator[GpuChange]:
+    """What ran is lost even if it is accepted now."""
+    had = {demangled(symbol) for module in old for symbol in module.symbols}
+    for gpu in gpus:
+        before, after = (coverage.judge(modules, gpu, driver, accept) for modules in (old, new))
+        lost = sorted((_names_lacking(after) & had) - _names_lacking(before))
+        order = list(coverage.Status)
+        is_worse = not after.status.runs and order.index(after.status) > order.index(before.status)
+        if lost or (before.status, before.driver) != (after.status, after.driver):
+            yield GpuChange(before, after, lost, bool(lost) or is_worse)
+
+
+def size_of(modules: Sequence[Module]) -> int:
+    return sum(image.size for module in modules for image in module.images)
+
+
+def compare(
+    old: Sequence[Module],
+    new: Sequence[Module],
+    gpus: Sequence[int],
+    driver: int | None,
+    accept: Sequence[str],
+    limits: Mapping[str, float],
+) -> Comparison:
+    return Comparison(
+        sorted(_gpu_changes(old, new, gpus, driver, accept), key=lambda one: not one.is_regression),
+        sorted(_kernel_changes(old, new, limits), key=_badness, reverse=True),
+        size_of(old),
+        size_of(new),
+        _past_its_limit("size", size_of(old), size_of(new), limits),
+    )

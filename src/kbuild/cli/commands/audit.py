@@ -1,0 +1,93 @@
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+import click
+
+from kbuild import config
+from kbuild.cli import options, output
+from kbuild.cuda import drivers, gpus
+from kbuild.errors import DriverError, KbuildError
+from kbuild.report import machine
+from kbuild.report.style import Style
+from kbuild.toolchain import driver as this_machine
+
+_HERE = "here"
+
+
+def _asked_for(names: Sequence[str], driver: int | None) -> tuple[list[int], int | None]:
+    numbers = [gpus.capability(name) for name in names if name != _HERE]
+    if _HERE in names:
+        if not (found := this_machine.probe()) or not found.gpus:
+            raise DriverError("this machine has no NVIDIA GPU or driver; name the GPU, as in --gpu H100")
+        numbers += (gpu.capability for gpu in found.gpus)
+        driver = driver or drivers.of_release(found.release)
+    return list(dict.fromkeys(numbers)), driver
+
+
+@click.command("audit")
+@click.argument("paths", nargs=-1, type=click.Path(), metavar="PATH...")
+@click.option(
+    "--gpu",
+    "names",
+    multiple=True,
+    is_flag=False,
+    flag_value=_HERE,
+    metavar="[NAME]",
+    help="Exit 1 unless it all runs on this GPU. With no name, this machine's GPUs and driver. Repeatable.",
+)
+@options.driver
+@click.option("--accept", multiple=True, metavar="GLOB", help="A file or a kernel whose module is for other GPUs.")
+@click.option("--against", multiple=True, type=click.Path(), metavar="OLD", help="An earlier build. Repeatable.")
+@click.option("--strict", is_flag=True, help="With --against, exit 1 on a regression.")
+@click.option(
+    "--kernels", "with_kernels", is_flag=True, help="Show the largest kernels; in JSON, each one's resources."
+)
+@options.output_format("text", "json", "markdown")
+@options.verbose
+def command(
+    paths: tuple[str, ...],
+    names: tuple[str, ...],
+    driver: int | None,
+    accept: tuple[str, ...],
+    against: tuple[str, ...],
+    strict: bool,
+    with_kernels: bool,
+    output_format: str,
+    verbose: bool,
+) -> None:
+    """Say on which GPUs and drivers built binaries run, or what got worse since an earlier build.
+
+    PATH is a wheel, a folder, a library, an object, a fatbin, a cubin or PTX. No toolkit and no GPU are needed.
+
+    \b
+    Examples:
+      kbuild audit dist/*.whl
+      kbuild audit dist/*.whl --gpu H100 --gpu B300 --driver 570
+      kbuild audit out --against old-out --strict
+    """
+    # In `--gpu dist/k.whl`, the value is the path.
+    if names and os.path.exists(names[-1]) and (not paths or os.path.isfile(names[-1])):
+        paths, names = (names[-1], *paths), (*names[:-1], _HERE)
+    if not paths or (strict and not against):
+        raise click.UsageError("--strict needs --against" if paths else "name a wheel, a folder or a binary")
+    try:
+        from kbuild.audit import result
+        from kbuild.report import audit_fields, audits
+    except ModuleNotFoundError as error:
+        raise KbuildError(
+            f"audit needs {error.name}; install kbuild with its extra: pip install 'kbuild[audit]'"
+        ) from None
+    settings = config.load().audit
+    numbers, driver = _asked_for(names, driver)
+    accepted, limits = (*accept, *settings.get("accept", ())), settings.get("max-growth", {})
+    found = result.audit(result.Question(paths, against, numbers, driver, accepted, limits, with_kernels))
+    if output_format == "json":
+        output.show(machine.dumps(audit_fields.fields(found)))
+    elif output_format == "markdown":
+        output.show(audits.markdown(found, verbose))
+    else:
+        output.show(audits.text(found, Style.of_stdout(), verbose))
+    sys.exit(1 if found.failures or (strict and found.comparison and found.comparison.regressions) else 0)

@@ -1,0 +1,65 @@
+"""Which NVIDIA driver a release, a version of PTX and a GPU need. A driver is known by its branch, such as 570."""
+
+from __future__ import annotations
+
+import re
+
+from kbuild.cuda import releases, targets
+from kbuild.cuda.releases import Release
+from kbuild.errors import SelectionError
+
+# From NVIDIA's release notes; 13.4 and 13.5 from the versions of its nvidia-ml-py.
+_SHIPPED_WITH = {
+    releases.named(name): int(branch)
+    for name, branch in re.findall(
+        r"(\S+):(\d+)",
+        """10.0:410 10.1:418 10.2:440 11.0:450 11.1:455 11.2:460 11.3:465 11.4:470 11.5:495 11.6:510 11.7:515 11.8:520
+        12.0:525 12.1:530 12.2:535 12.3:545 12.4:550 12.5:555 12.6:560 12.7:565 12.8:570 12.9:575
+        13.0:580 13.1:590 13.2:595 13.3:610 13.4:615 13.5:620""",
+    )
+}
+NEWEST = max(_SHIPPED_WITH.values())
+# The tables of targets start at 11.8, which is later than these GPUs.
+_FIRST_FOR = {80: 450, 86: 455, 87: 470}
+_LAST_BEFORE_TURING = 589
+
+
+def of_release(release: Release) -> int:
+    """The first that has all of it. For a release past the table, this is only a lower bound."""
+    return next((branch for one, branch in _SHIPPED_WITH.items() if one >= release), NEWEST + 1)
+
+
+def of_major(major: int) -> int:
+    """Machine code and the runtime run on any driver of their major release."""
+    return of_release(Release(major, 0))
+
+
+def release_of(driver: int) -> Release:
+    return max((one for one, branch in _SHIPPED_WITH.items() if branch <= driver), default=min(_SHIPPED_WITH))
+
+
+def release_for_ptx(version: Release) -> Release:
+    """The oldest that takes it. Outside the tables, PTX's major version is four below CUDA's."""
+    known = releases.known()
+    if releases.ptx_isa(known[0]) <= version <= releases.ptx_isa(known[-1]):
+        return next(release for release in known if releases.ptx_isa(release) >= version)
+    return Release(version.major + 4, version.minor)
+
+
+def first_for(gpu: int) -> int:
+    """0 for a GPU that is older than the table, or unknown."""
+    having = targets.available(f"sm_{gpu}")
+    return _FIRST_FOR.get(gpu) or (of_release(having.oldest) if having and gpu > 80 else 0)
+
+
+def has_dropped(driver: int, gpu: int) -> bool:
+    return gpu < 75 and driver > _LAST_BEFORE_TURING
+
+
+def parse(text: str) -> int:
+    """From a version such as 570.86.10, or from the CUDA release that nvidia-smi shows beside it."""
+    if match := re.fullmatch(r"[rR]?([0-9]{3})(?:\.[0-9]+)*", text.strip()):
+        return int(match[1])
+    if (release := releases.parse(text)) and release.major >= min(_SHIPPED_WITH).major:
+        return of_release(release)
+    raise SelectionError(f"{text!r} is no driver; write its version, as in 570.86, or its CUDA release, as in 12.8")

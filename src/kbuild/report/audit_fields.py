@@ -1,0 +1,82 @@
+"""An audit for programs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kbuild.audit.changes import Comparison, GpuChange, KernelChange
+from kbuild.audit.coverage import Fit, Verdict
+from kbuild.audit.model import Image, Module
+from kbuild.audit.names import demangled
+from kbuild.audit.result import Audit
+from kbuild.cuda import gpus
+
+
+def _image(image: Image, with_kernels: bool) -> dict[str, Any]:
+    code = image.code
+    fields = {
+        "target": str(code),
+        "kind": code.kind,
+        "version": code.version and str(code.version),
+        "bytes": image.size,
+    }
+    kernels = [{"name": demangled(kernel.symbol), **kernel._asdict()} for kernel in image.kernels if with_kernels]
+    return {**fields, "kernels": kernels} if with_kernels else fields
+
+
+def _module(module: Module, with_kernels: bool) -> dict[str, Any]:
+    return {"file": module.file, "images": [_image(image, with_kernels) for image in module.images]}
+
+
+def _lacking(fit: Fit, status: str) -> dict[str, Any]:
+    """Where nothing runs, naming every kernel would say nothing."""
+    named = {} if status == "none" else {"kernels": list(map(demangled, fit.module.symbols))}
+    return {"file": fit.module.file, "reason": fit.obstacle, **named}
+
+
+def _verdict(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "compute_capability": gpus.spelled(verdict.gpu),
+        "status": verdict.status,
+        "oldest_driver": verdict.driver,
+        "reason": verdict.reason,
+        "fix": verdict.fix or None,
+        "lacking": [_lacking(fit, verdict.status) for fit in verdict.lacking],
+        "accepted": [_lacking(fit, verdict.status) for fit in verdict.accepted],
+    }
+
+
+def _gpu_change(change: GpuChange) -> dict[str, Any]:
+    old, new = ({"status": one.status, "oldest_driver": one.driver} for one in (change.old, change.new))
+    fields = {"old": old, "new": new, "lost_kernels": change.lost, "regression": change.is_regression}
+    return {"compute_capability": gpus.spelled(change.new.gpu), **fields}
+
+
+def _kernel_change(change: KernelChange) -> dict[str, Any]:
+    return {
+        "name": change.name,
+        "target": str(change.target),
+        "old": change.old and change.old._asdict(),
+        "new": change.new and change.new._asdict(),
+        "resident_blocks": change.blocks and change.blocks._asdict(),
+        "regressions": change.regressions,
+    }
+
+
+def _comparison(found: Comparison) -> dict[str, Any]:
+    return {
+        "regressions": found.regressions,
+        "bytes_change": {"old": found.old_size, "new": found.new_size, "regression": bool(found.size_regression)},
+        "gpu_changes": list(map(_gpu_change, found.gpus)),
+        "kernel_changes": list(map(_kernel_change, found.kernels)),
+    }
+
+
+def fields(audit: Audit) -> dict[str, Any]:
+    return {
+        "driver": audit.question.driver,
+        "gpus": list(map(_verdict, audit.verdicts)),
+        "bytes": audit.bytes_by_target,
+        "modules": [_module(module, audit.question.with_kernels) for module in audit.modules],
+        **(_comparison(audit.comparison) if audit.comparison else {}),
+    }

@@ -1,0 +1,75 @@
+import random
+import re
+import struct
+
+import pytest
+from binaries import gencodes, kernel, nvcc, statuses
+
+from kbuild.audit import fatbin, reading
+from kbuild.errors import KbuildError
+
+TILED = "__global__ void k(int* p) { __shared__ int s[300]; int x[50]; x[*p] = s[*p] = 1; __syncthreads(); *p = s[7] + x[p[1]]; }"
+
+
+def read(path, content):
+    path.write_bytes(content)
+    return reading.modules_in([str(path)], with_resources=True)
+
+
+@pytest.mark.parametrize("name", ["12.1", "12.8", "13.0"])
+def test_resources_are_what_ptxas_reports(name, project, release):
+    toolkit = release(name, nvcc=True)
+    project.write("k.cu", TILED)
+    log = project.run("-cubin", "-arch=sm_80", "-Xptxas=-v", "k.cu", command=[toolkit.nvcc]).stderr
+    (found,) = project.json("audit", "k.cubin", "--kernels")["modules"][0]["images"][0]["kernels"]
+    said = [int(re.search(rf"(\d+) {words}", log)[1]) for words in ("registers", "bytes stack", "bytes smem")]
+    assert [found["registers"], found["stack"], found["shared"]] == said
+
+
+@pytest.mark.parametrize("out", ["k.o", "k.a", "k.so", "k.fatbin", "k.cubin", "k.ptx"])
+def test_what_is_cut_or_corrupt_gets_a_message(out, project, toolkit):
+    code = "compute_90" if out == "k.ptx" else "sm_90"
+    whole, path = nvcc(project, toolkit, out, kernel("k"), *gencodes(code), "--cudart=none"), project.root / out
+    assert "9.0" in statuses(project, out)
+    for tenths in range(10):
+        with pytest.raises(KbuildError, match=r"cannot be audited|no CUDA kernel"):
+            read(path, whole[: len(whole) * tenths // 10])
+    chance, refused = random.Random(0), 0
+    for _ in range(300):
+        damaged = bytearray(whole)
+        for _ in range(20):
+            damaged[chance.randrange(len(whole))] = chance.choice((0, 1, 0x7F, 0xFF))
+        try:
+            read(path, damaged)
+        except KbuildError:
+            refused += 1
+    assert refused
+
+
+def test_one_bad_file_fails_the_whole_audit(project, toolkit):
+    packed = nvcc(project, toolkit, "out/a.fatbin", kernel("k"), *gencodes("sm_90"), "--compress-mode=size")
+    for content, cause in (
+        (packed[:16] + b"\x63" + packed[17:], "unknown kind 99"),
+        (packed[:4] + b"\2" + packed[5:], "unknown version 2"),
+        (packed[:72] + struct.pack("<Q", 1 << 40) + packed[80:], "limit of 1 GiB"),
+        (packed.replace(b"\x28\xb5\x2f\xfd", b"\0\0\0\0"), "compressed image is corrupt"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "no wheel, library"),
+    ):
+        project.write("out/b.fatbin", content)
+        said = " ".join(project.run("audit", "out", status=2).stderr.split())
+        assert "out/b.fatbin cannot be audited" in said
+        assert cause in said
+
+
+def test_no_device_code_is_no_pass(project):
+    project.write("out/notes.txt", "")
+    assert "no CUDA kernel" in project.run("audit", "out", "--gpu=H100", status=2).stderr
+
+
+def test_a_windows_library(project, toolkit):
+    nvcc(project, toolkit, "k.o", kernel("k"), *gencodes("sm_90a"))
+    project.run("-O", "binary", "--only-section=.nv_fatbin", "k.o", "k.bin", command=["objcopy"])
+    assert project.read("k.bin").startswith(fatbin.MAGIC)
+    words = ["-I", "binary", "-O", "pei-x86-64", "--rename-section", ".data=.nv_fatb", "k.bin", "k.dll"]
+    project.run(*words, command=["objcopy"])
+    assert statuses(project, "k.dll") == {"9.0": "native"}
