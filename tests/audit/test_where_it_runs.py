@@ -4,6 +4,7 @@ import zipfile
 import pytest
 from binaries import gencodes, kernel, nvcc, statuses, verdicts
 from conftest import REPOSITORY, has_hopper
+from elftools.elf.elffile import ELFFile
 
 SEEN = json.loads((REPOSITORY / "tests/cases/binaries.json").read_text())
 
@@ -93,6 +94,14 @@ def test_a_folder_of_cubins(project, toolkit):
     found = project.json("audit", "out", "--kernels")
     assert found["bytes"] == {one: len(project.read(f"out/k_{one}.cubin")) for one in ("sm_90a", "sm_100a")}
     assert "k(int*)" in project.run("audit", "out", "--kernels").stdout
+
+
+def test_a_device_linked_library_keeps_its_parts_and_they_count(project, toolkit):
+    nvcc(project, toolkit, "k.so", kernel("k"), "-rdc=true", *gencodes("sm_90", "compute_90"))
+    sizes = project.json("audit", "k.so")["bytes"]
+    with open(project.root / "k.so", "rb") as stream:
+        stored = ELFFile(stream).get_section_by_name("__nv_relfatbin").data_size
+    assert stored - 32 <= sizes["relocatable"] <= stored
 
 
 def test_code_for_the_linker_alone_does_not_run(project, toolkit):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kbuild.audit import coverage
 from kbuild.audit.coverage import Verdict
-from kbuild.audit.model import Kernel, Module
+from kbuild.audit.model import Kernel, Module, bytes_by_target
 from kbuild.audit.names import demangled, template_of
 from kbuild.cuda import occupancy
 from kbuild.cuda.targets import Target
@@ -151,10 +151,6 @@ def _gpu_changes(
             yield GpuChange(before, after, lost, bool(lost) or is_worse)
 
 
-def size_of(modules: Sequence[Module]) -> int:
-    return sum(image.size for module in modules for image in module.images)
-
-
 def compare(
     old: Sequence[Module],
     new: Sequence[Module],
@@ -163,10 +159,11 @@ def compare(
     accept: Sequence[str],
     limits: Mapping[str, float],
 ) -> Comparison:
+    old_size, new_size = bytes_by_target(old).total(), bytes_by_target(new).total()
     return Comparison(
         sorted(_gpu_changes(old, new, gpus, driver, accept), key=lambda one: not one.is_regression),
         sorted(_kernel_changes(old, new, limits), key=_badness, reverse=True),
-        size_of(old),
-        size_of(new),
-        _past_its_limit("size", size_of(old), size_of(new), limits),
+        old_size,
+        new_size,
+        _past_its_limit("size", old_size, new_size, limits),
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kbuild.cuda.running import Code, Kind
@@ -44,3 +46,14 @@ class Module(NamedTuple):
     def has_kernels(self) -> bool:
         """Those of LTO's IR cannot be read, so it is taken to have some."""
         return bool(self.symbols) or any(code.kind is Kind.LTO for code in self.codes)
+
+
+def bytes_by_target(modules: Sequence[Module]) -> Counter[str]:
+    """As stored. A device-linked file keeps its parts too, once for all its modules."""
+    sizes: Counter[str] = Counter()
+    images = (image for module in modules for image in module.images)
+    for image in sorted(images, key=lambda image: (image.code.kind, image.code.target)):
+        sizes[str(image.code)] += image.size
+    for parts in {module.file: module.parts for module in modules if module.parts}.values():
+        sizes["relocatable"] += sum(image.size for part in parts for image in part.images)
+    return sizes

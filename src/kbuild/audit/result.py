@@ -38,14 +38,6 @@ class Audit(NamedTuple):
         served = (one for one in self.verdicts if drivers.first_for(one.gpu) <= (self.question.driver or -1))
         return [one for one in served if any(fit.code for fit in one.lacking)]
 
-    @property
-    def bytes_by_target(self) -> dict[str, int]:
-        sizes: Counter[str] = Counter()
-        images = (image for module in self.modules for image in module.images)
-        for image in sorted(images, key=lambda image: (image.code.kind, image.code.target)):
-            sizes[str(image.code)] += image.size
-        return sizes
-
     def largest_kernels(self, count: int) -> list[tuple[str, int]]:
         """By their bytes of machine code, unpacked, over all targets."""
         sizes: Counter[str] = Counter()

@@ -6,7 +6,7 @@ from typing import Any
 
 from kbuild.audit.changes import Comparison, GpuChange, KernelChange
 from kbuild.audit.coverage import Fit, Verdict
-from kbuild.audit.model import Image, Module
+from kbuild.audit.model import Image, Module, bytes_by_target
 from kbuild.audit.names import demangled
 from kbuild.audit.result import Audit
 from kbuild.cuda import gpus
@@ -76,7 +76,7 @@ def fields(audit: Audit) -> dict[str, Any]:
     return {
         "driver": audit.question.driver,
         "gpus": list(map(_verdict, audit.verdicts)),
-        "bytes": audit.bytes_by_target,
+        "bytes": bytes_by_target(audit.modules),
         "modules": [_module(module, audit.question.with_kernels) for module in audit.modules],
         **(_comparison(audit.comparison) if audit.comparison else {}),
     }

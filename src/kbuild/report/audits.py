@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kbuild.audit.changes import RESOURCES, Comparison, GpuChange, KernelChange
 from kbuild.audit.coverage import Status, Verdict
-from kbuild.audit.model import Kernel, Module
+from kbuild.audit.model import Kernel, Module, bytes_by_target
 from kbuild.audit.names import demangled
 from kbuild.audit.result import Audit
 from kbuild.cuda import drivers, gpus
@@ -94,7 +94,7 @@ class _Writer:
         yield f"{plural(kernels, 'kernel')} in {plural(len(modules), 'module')} of {plural(files, 'file')}.{judged}"
         yield _Table([["GPU", "verdict", "oldest driver", "why"], *map(self._row, audit.verdicts)])
         yield from self._lacking()
-        sizes = audit.bytes_by_target
+        sizes = bytes_by_target(audit.modules)
         listed = ", ".join(f"{target} {_size(size)}" for target, size in sizes.items())
         yield f"Device code: {_size(sum(sizes.values()))} ({listed})."
 
