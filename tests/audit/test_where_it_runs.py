@@ -104,6 +104,12 @@ def test_a_device_linked_library_keeps_its_parts_and_they_count(project, toolkit
     assert stored - 32 <= sizes["relocatable"] <= stored
 
 
+def test_a_device_link_of_ptx_alone_is_left_to_the_driver(project, toolkit):
+    nvcc(project, toolkit, "k.so", kernel("k"), "-rdc=true", *gencodes("compute_90"))
+    found = verdicts(project, "k.so")
+    assert (found["9.0"]["status"], found["8.0"]["reason"]) == ("jit", "the oldest target is compute_90")
+
+
 def test_code_for_the_linker_alone_does_not_run(project, toolkit):
     nvcc(project, toolkit, "k.o", kernel("k"), "-rdc=true", *gencodes("lto_90"))
     assert "yet to be linked" in verdicts(project, "k.o", "--gpu=H100", status=1)["9.0"]["reason"]

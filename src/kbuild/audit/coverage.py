@@ -63,7 +63,8 @@ def fit(module: Module, gpu: int, driver: int | None) -> Fit:
     if taken == [None] and module.parts:
         taken = [running.chosen(part.codes, gpu) for part in module.parts]
     if not all(taken):
-        return Fit(module, None, _most(()), _why_none_fits(module.codes, gpu))
+        codes = module.parts[taken.index(None)].codes if module.parts else module.codes
+        return Fit(module, None, _most(()), _why_none_fits(codes, gpu))
     codes = list(filter(None, taken))
     code, need = min(codes, key=running.preference), running.need_on(codes, gpu, module.runtime)
     obstacle = running.driver_obstacle(code, need, gpu, driver) if driver else ""

@@ -56,9 +56,11 @@ class _Reader:
 
     def _host(self, path: str, name: str, sections: hosts.Sections) -> Iterator[Module]:
         relocatable = tuple(self._fatbins(path, name, sections.relocatable))
-        symbols = {symbol for part in relocatable for symbol in part.symbols}
+        symbols = dict.fromkeys(symbol for part in relocatable for symbol in part.symbols)
         for module in self._fatbins(path, name, sections.linked) or relocatable:
-            is_linked = bool(sections.linked) and not symbols.isdisjoint(module.symbols)
+            # A link of PTX alone is empty, and leaves it all to the driver.
+            module = module if module.images else module._replace(symbols=tuple(symbols))
+            is_linked = bool(sections.linked) and not symbols.keys().isdisjoint(module.symbols)
             yield module._replace(runtime=sections.runtime, parts=relocatable if is_linked else ())
 
     def _member(self, stream: IO[bytes], size: int, name: str, depth: int) -> list[Module]:

@@ -76,14 +76,17 @@ class _Reaper:
     def __init__(self) -> None:
         self._shell: subprocess.Popen[bytes] | None = None
 
-    def tell(self, sign: str, group: int) -> None:
-        with contextlib.suppress(OSError, ValueError):
+    def open(self) -> None:
+        with contextlib.suppress(OSError):
             if self._shell is None:
                 quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": os.sep}
                 self._shell = subprocess.Popen(
                     ["/bin/sh", "-c", self._SCRIPT], bufsize=0, stdin=subprocess.PIPE, start_new_session=True, **quiet
                 )
-            if self._shell.stdin:
+
+    def tell(self, sign: str, group: int) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            if self._shell and self._shell.stdin:
                 self._shell.stdin.write(f"{sign} {group}\n".encode())
 
     def close(self) -> None:
@@ -106,6 +109,8 @@ class Processes:
         with self._guard:
             if self.cancelled:
                 raise CancelledError
+            # First, or a kill while the shell starts would leave the compiler running.
+            self._reaper.open()
             process = subprocess.Popen(command, start_new_session=True, **options)
             self._running.add(process)
             self._reaper.tell("+", process.pid)

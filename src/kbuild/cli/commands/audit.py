@@ -78,7 +78,7 @@ def command(
         from kbuild.report import audit_fields, audits
     except ModuleNotFoundError as error:
         raise KbuildError(
-            f"audit needs {error.name}; install kbuild with its extra: pip install 'kbuild[audit]'"
+            f"audit needs {error.name}; run `pip install cpp-demangle lz4 pyelftools zstandard`"
         ) from None
     settings = config.load().audit
     numbers, driver = _asked_for(names, driver)
