@@ -59,12 +59,10 @@ def _why_none_fits(codes: Sequence[Code], gpu: int) -> str:
 
 
 def fit(module: Module, gpu: int, driver: int | None) -> Fit:
-    taken = [running.chosen(module.codes, gpu)]
-    if taken == [None] and module.parts:
-        taken = [running.chosen(part.codes, gpu) for part in module.parts]
+    loaded = module.parts if module.parts and not running.chosen(module.codes, gpu) else (module,)
+    taken = [running.chosen(one.codes, gpu) for one in loaded]
     if not all(taken):
-        codes = module.parts[taken.index(None)].codes if module.parts else module.codes
-        return Fit(module, None, _most(()), _why_none_fits(codes, gpu))
+        return Fit(module, None, _most(()), _why_none_fits(loaded[taken.index(None)].codes, gpu))
     codes = list(filter(None, taken))
     code, need = min(codes, key=running.preference), running.need_on(codes, gpu, module.runtime)
     obstacle = running.driver_obstacle(code, need, gpu, driver) if driver else ""
