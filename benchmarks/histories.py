@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import re
 import shutil
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +26,7 @@ class History(NamedTuple):
     units: str  # a glob
     include_dirs: tuple[str, ...]
     flags: tuple[str, ...]
+    generate: Callable[[Path], object] = lambda _: None  # writes the sources that its build makes
 
     def git(self, *words: str) -> bytes:
         if not (clone := WORK / "histories" / self.name).exists():
@@ -33,6 +37,7 @@ class History(NamedTuple):
         shutil.rmtree(tree, ignore_errors=True)
         tree.mkdir(parents=True)
         subprocess.run(["tar", "x", "-C", tree], input=self.git("archive", commit, "--", *self.paths), check=True)
+        self.generate(tree)
 
     def manifest(self, units: list[str], targets: list[str], min_cuda: str) -> str:
         shared = {"targets": targets, "min_cuda": min_cuda, "flags": self.flags, "include_dirs": self.include_dirs}
@@ -58,6 +63,28 @@ class History(NamedTuple):
         return list(json.loads(kept.read_bytes()))
 
 
+def _instances_of_faiss(tree: Path) -> None:
+    """Its CMake fills in one template for each codec, metric and shape."""
+    template, script = (
+        tree / "faiss/gpu/impl/scan/IVFInterleavedScanKernelTemplate.cu",
+        tree / "faiss/gpu/CMakeLists.txt",
+    )
+    if not template.exists():
+        return
+    lists = re.findall(r"set\((?:SUB_CODEC_TYPE|SUB_METRIC_TYPE|THREADS_AND_WARPS)([^)]*)", script.read_text())
+    names = ("SUB_CODEC_TYPE", "SUB_METRIC_TYPE", "SUB_THREADS", "SUB_NUM_WARP_Q", "SUB_NUM_THREAD_Q")
+    (folder := tree / "faiss/gpu/impl/generated").mkdir(exist_ok=True)
+    for codec, metric, shape in itertools.product(*(re.findall('"(.*)"', listed) for listed in lists)):
+        text, path = (
+            template.read_text(),
+            folder / (re.sub(r"\W", "", f"{codec}_{metric}_{shape.replace('|', '_')}") + ".cu"),
+        )
+        for name, value in zip(names, (codec, metric, *shape.split("|")), strict=True):
+            text = text.replace(name, value)
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
+
+
 GGML = History(
     "ggml",
     "ggml-org/ggml",
@@ -68,4 +95,14 @@ GGML = History(
     ("-std=c++17", "-O3", "-use_fast_math", "-extended-lambda", "-DNDEBUG", "-DGGML_SCHED_MAX_COPIES=4"),
 )
 GPUMD = History("GPUMD", "brucefan1983/GPUMD", "d98135de", ("src",), "src/**/*.cu", ("src",), ("-std=c++17", "-O3"))
-HISTORIES = {one.name: one for one in (GGML, GPUMD)}
+FAISS = History(
+    "faiss",
+    "facebookresearch/faiss",
+    "02dbb4e4",
+    ("faiss",),
+    "faiss/gpu/**/*.cu",
+    (".",),
+    ("-std=c++20", "-O3", "-DNDEBUG", "--expt-extended-lambda", "--expt-relaxed-constexpr"),
+    _instances_of_faiss,
+)
+HISTORIES = {one.name: one for one in (GGML, GPUMD, FAISS)}

@@ -22,7 +22,7 @@ from kbuild.analysis.syntax import occurrences
 from kbuild.sources.text import CHARACTER, STRING, words
 
 _FEW_MACROS = 100
-_MOST_VARIANTS = 8
+_MOST_VARIANTS = 64
 _NAME = re.compile(r"[\w$]+")
 _NAME_OR_LITERAL = re.compile(rf"([A-Za-z_$][\w$]*)|[0-9][\w.']*|{STRING}|{CHARACTER}")
 _PRAGMA_OR_TOKEN = re.compile(rf"(#pragma[^\n]*)|{TOKEN.pattern}")
