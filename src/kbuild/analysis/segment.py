@@ -3,32 +3,33 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Sequence
 from typing import Any
 
 from kbuild.analysis import syntax
 from kbuild.analysis.braces import LocalBraces
+from kbuild.sources.text import words
 
 
 class Segment:
     """A stretch of expanded text, with what every unit that holds it needs to know of it."""
 
-    def __init__(self, text: str, words: Sequence[Container[str]] = ()) -> None:
-        """Between them, `words` hold every word of the text, and perhaps more."""
+    def __init__(self, text: str) -> None:
         self.text = text
-        self._words = words
         self.summaries: dict[object, Any] = {}  # what later stages learn about it
 
     @functools.cached_property
     def masked(self) -> str:
         return syntax.masked(self.text)
 
-    def may_hold(self, word: str) -> bool:
-        for known in self._words:
-            if word in known:
-                return True
-        return not self._words
+    @functools.cached_property
+    def words(self) -> set[str]:
+        return words(self.masked)
 
     @functools.cached_property
     def braces(self) -> LocalBraces:
         return LocalBraces(self.masked)
+
+    @functools.cached_property
+    def ends_a_statement(self) -> bool:
+        end = syntax.skip_space_back(self.masked, len(self.masked))
+        return not end or self.masked[end - 1] in ";}"

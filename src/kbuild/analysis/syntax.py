@@ -128,7 +128,8 @@ def closing_angle(text: str, opener: int) -> int | None:
     return None
 
 
-def split_arguments(text: str) -> list[str]:
+@functools.lru_cache(maxsize=1 << 12)
+def split_arguments(text: str) -> tuple[str, ...]:
     parts, start, position = [], 0, 0
     while mark := _SEPARATOR.search(text, position):
         position = mark.end()
@@ -143,9 +144,10 @@ def split_arguments(text: str) -> list[str]:
         else:
             position = closing(text, mark.start()) + 1
     last = text[start:].strip()
-    return [*parts, last] if last or parts else []
+    return (*parts, last) if last or parts else ()
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def flattened(text: str) -> str:
     """The text with the insides of brackets and of template arguments blanked."""
     parts, done, position = [], 0, 0
@@ -192,16 +194,18 @@ def postfix_before(text: str, position: int) -> int:
     return start
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def last_name(qualified: str) -> str:
     """The `c` of `a<b>::c<d>`."""
     names = NAME.findall(flattened(qualified))
     return names[-1] if names else ""
 
 
-def split_qualified(qualified: str) -> list[str]:
+@functools.lru_cache(maxsize=1 << 12)
+def split_qualified(qualified: str) -> tuple[str, ...]:
     """`a<b::c>::d` as `a<b::c>` and `d`; the first is empty if it starts with `::`."""
     if "::" not in qualified:
-        return [qualified.strip()]
+        return (qualified.strip(),)
     joints = [match.start() for match in re.finditer("::", flattened(qualified))]
     spans = zip([0, *(joint + 2 for joint in joints)], [*joints, len(qualified)], strict=True)
-    return [qualified[start:end].strip().removeprefix("template ").strip() for start, end in spans]
+    return tuple(qualified[start:end].strip().removeprefix("template ").strip() for start, end in spans)

@@ -135,7 +135,7 @@ class _Analysis:
         return alike
 
     def _closely(self, view: View, ruled_out: ReleaseSet | None) -> Iterator[Requirement]:
-        suspects = screen.suspects(view.run, view.expansion.made_words)
+        suspects = screen.suspects(view.run, view.expansion.blocks)
         # The cheapest come first: once every release is ruled out, the others are not even looked for.
         sites = itertools.chain(
             feature_sites.find(view),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from kbuild.analysis import syntax
@@ -11,6 +12,7 @@ from kbuild.analysis.detect.sites import Arrival, Claim, Site, View, When
 from kbuild.analysis.findings import Cause, Requirement
 from kbuild.analysis.reach.definitions import Kind
 from kbuild.analysis.reach.values import Constant
+from kbuild.analysis.segment import Segment
 from kbuild.cuda import targets
 from kbuild.sources.text import words
 
@@ -56,17 +58,41 @@ def _assert_claims(view: View, position: int, paren: int, arrival: Arrival) -> I
         yield Claim(position, len("static_assert"), requirement)
 
 
+class _Asserts:
+    """Those of one block that may be of interest: by themselves, or for a word of their condition."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.marked: list[int] = []
+        self.naming: dict[str, list[int]] = defaultdict(list)
+        for offset in syntax.occurrences(text, "static_assert"):
+            if ALWAYS_FAILS.match(text, offset) or VERSION_MACRO.search(condition := _condition(text, offset)):
+                self.marked.append(offset)
+            else:
+                for word in words(_NEVER_A_CONSTANT.sub("", condition)):
+                    self.naming[word].append(offset)
+
+    @functools.cached_property
+    def constants(self) -> set[str]:
+        return versioned_names(self._text)
+
+    def offsets(self, constants: set[str]) -> list[int]:
+        return sorted({*self.marked, *(at for word in constants for at in self.naming.get(word, ()))})
+
+
+def _asserts_of(part: Segment) -> _Asserts:
+    if _Asserts not in part.summaries:
+        part.summaries[_Asserts] = _Asserts(part.masked)
+    found: _Asserts = part.summaries[_Asserts]
+    return found
+
+
 def find(view: View) -> Iterator[Site]:
-    positions = view.outline.occurrences("static_assert")
-    constants: set[str] = set()
-    if have_names(view.text, positions):
-        for part in view.expansion.blocks:
-            if versioned_names not in part.summaries:
-                part.summaries[versioned_names] = versioned_names(part.masked)
-            constants |= part.summaries[versioned_names]
-    for position in positions:
-        is_guarded = ALWAYS_FAILS.match(view.text, position) and view.expansion.origin(position, 1)[1].versioned
-        if is_guarded or is_versioned(view.text, position, constants):
+    parts = [(_asserts_of(part), start) for part, start in view.expansion.placed_blocks()]
+    has_names = any(asserts.naming for asserts, _ in parts)
+    constants = {name for asserts, _ in parts for name in asserts.constants} if has_names else set()
+    for position in [start + offset for asserts, start in parts for offset in asserts.offsets(constants)]:
+        if not ALWAYS_FAILS.match(view.text, position) or view.expansion.origin(position, 1)[1].versioned:
             paren = syntax.skip_space(view.text, position + len("static_assert"))
             claims = functools.partial(_assert_claims, view, position, paren)
             scope = view.scope_at(position)

@@ -17,6 +17,8 @@ from kbuild.cuda.catalog import Overload
 from kbuild.cuda.names import Names
 from kbuild.cuda.releases import ReleaseSet, union
 
+Fits = tuple[Fit | None, ...]
+
 _KINDS = ("enum", "struct", "class")
 _UNKNOWN_ARGUMENT = "the type of an argument could not be worked out"
 
@@ -38,8 +40,8 @@ def parameter_types(form: Overload, names: Names) -> tuple[Type | None, ...]:
     return tuple(resolved(Type(spelled.rstrip("*"), "*" * spelled.count("*")), names) for spelled in form.types)
 
 
-def _fit(text: str, given: Type | None, wanted: Type | None, names: Names) -> Fit | None:
-    result = typeset.fit(given, wanted, is_null=text in calls.NULLS)
+def _fit(given: Type | None, is_null: bool, wanted: Type | None, names: Names) -> Fit | None:
+    result = typeset.fit(given, wanted, is_null=is_null)
     if result is not None or given is None or wanted is None or given.definition:
         return result
     if given == wanted:
@@ -52,13 +54,23 @@ def _fit(text: str, given: Type | None, wanted: Type | None, names: Names) -> Fi
     return Fit.CONVERTS if kinds[0] == "enum" and not given.is_pointer and wanted.is_arithmetic else Fit.NONE
 
 
-def _best(ranked: list[tuple[Overload, list[Fit | None]]]) -> list[tuple[Overload, list[Fit | None]]]:
-    def beats(ours: list[Fit | None], theirs: list[Fit | None]) -> bool:
-        known = [(a, b) for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None]
-        is_comparable = all((a is None) == (b is None) or a is Fit.EXACT for a, b in zip(ours, theirs, strict=True))
-        return is_comparable and all(a >= b for a, b in known) and any(a is Fit.EXACT and b < a for a, b in known)
+def _beats(ours: Fits, theirs: Fits) -> bool:
+    known = [(a, b) for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None]
+    is_comparable = all((a is None) == (b is None) or a is Fit.EXACT for a, b in zip(ours, theirs, strict=True))
+    return is_comparable and all(a >= b for a, b in known) and any(a is Fit.EXACT and b < a for a, b in known)
 
-    return [(form, fits) for form, fits in ranked if not any(beats(other, fits) for _, other in ranked)]
+
+@functools.lru_cache(maxsize=1 << 12)
+def _best(name: str, arguments: tuple[tuple[Type | None, bool], ...], names: Names) -> dict[Overload, Fits]:
+    """Each argument is its type, and whether it is a null pointer."""
+    ranked = {}
+    for form in (form for form in names.forms(name) if len(form.types) == len(arguments)):
+        pairs = zip(arguments, parameter_types(form, names), strict=True)
+        if Fit.NONE not in (fits := tuple(_fit(*argument, wanted, names) for argument, wanted in pairs)):
+            ranked[form] = fits
+    distinct = set(ranked.values())
+    beaten = {fits for fits in distinct if any(_beats(other, fits) for other in distinct)}
+    return {form: fits for form, fits in ranked.items() if fits not in beaten}
 
 
 def _deciding(
@@ -85,21 +97,15 @@ class ToolkitCall:
         forms = [form for form in names.forms(name) if len(form.types) == len(arguments)]
         is_plain = bool(forms) and not any("..." in text for text in arguments)
         given = [resolved(scope.type_of(text), names) for text in arguments] if is_plain else []
-        ranked = [
-            (
-                form,
-                [_fit(*triple, names) for triple in zip(arguments, given, parameter_types(form, names), strict=True)],
-            )
-            for form in (forms if is_plain else ())
-        ]
-        ranked = _best([(form, fits) for form, fits in ranked if Fit.NONE not in fits])
-        self._forms = [form for form, _ in ranked]
+        are_null = (text in calls.NULLS for text in arguments)
+        ranked = _best(name, tuple(zip(given, are_null, strict=True)), names) if is_plain else {}
+        self._forms = list(ranked)
         # Where one form serves on every release, the others are overloads; where none does, the function changed.
         has_overloads = any(not self._declared - form.resolves for form in self._forms)
         self._plausible = []
-        for form, fits in ranked:
-            deciding = _deciding(form, given, fits, self._forms)
-            matters = self._is_limited(form) and (deciding or form.differs_below)
+        for form in filter(self._is_limited, ranked):
+            deciding = _deciding(form, given, ranked[form], self._forms)
+            matters = deciding or form.differs_below
             if matters and (not has_overloads or all(_may_be(form.types[n], arguments[n], scope) for n in deciding)):
                 self._plausible.append(form)
         self._subject = f"{name}({', '.join(str(kind or '...') for kind in given)})"

@@ -38,7 +38,7 @@ def uses(text: str, target: str) -> Iterator[tuple[int, str]]:
                     yield position, name
 
 
-def _arguments(text: str, paren: int) -> list[str]:
+def _arguments(text: str, paren: int) -> tuple[str, ...]:
     return syntax.split_arguments(text[paren + 1 : syntax.closing(text, paren)])
 
 

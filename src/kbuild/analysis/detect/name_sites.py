@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Set
 
 from kbuild.analysis.detect import call_sites
@@ -13,7 +14,9 @@ from kbuild.analysis.findings import Cause, Requirement
 from kbuild.analysis.reach import calls, namespaces
 from kbuild.analysis.reach.calls import Use
 from kbuild.analysis.reach.definitions import CALLABLE, Definition, Kind
+from kbuild.analysis.reach.grounds import Answers
 from kbuild.analysis.reach.scope import Scope
+from kbuild.analysis.reach.sections import Section
 from kbuild.analysis.reach.statements import Construct
 from kbuild.analysis.settings import Deprecations
 from kbuild.cuda import wording
@@ -233,16 +236,16 @@ def _redefinition(definition: Definition, view: View) -> Iterator[Site]:
         yield fixed(definition.name_at, When.PARSED, claim)
 
 
-def _positions(view: View, suspects: Set[str]) -> Iterator[tuple[int, str]]:
+def _positions(view: View, section: Section, suspects: Set[str]) -> Iterator[tuple[int, str]]:
     """Words such as `size` are everywhere, so a qualified name is looked for behind the toolkit's namespaces."""
-    spaces = view.program.namespaces
     plain = {name for name in suspects if "::" not in name}
     qualified = {name.rpartition("::")[2] for name in suspects - plain}
-    for word in sorted(plain | qualified if qualified and spaces.opens_toolkit else plain):
-        yield from ((position, word) for position in view.outline.occurrences(word))
-    if qualified and not spaces.opens_toolkit:
-        for root in (*namespaces.EXTERNAL[1:], *spaces.aliases):
-            for position in view.outline.occurrences(root):
+    is_opened = bool(qualified) and view.program.namespaces.opens_toolkit
+    for word in plain | qualified if is_opened else plain:
+        yield from ((position, word) for position in view.outline.occurrences_in(section, word))
+    if qualified and not is_opened:
+        for root in section.words.intersection((*namespaces.EXTERNAL[1:], *view.program.namespaces.aliases)):
+            for position in view.outline.occurrences_in(section, root):
                 position += len(root)
                 while step := _QUALIFIED.match(view.text, position):
                     if step[1] in qualified:
@@ -250,15 +253,33 @@ def _positions(view: View, suspects: Set[str]) -> Iterator[tuple[int, str]]:
                     position = step.end()
 
 
+def _at(view: View, position: int, word: str, suspects: Set[str]) -> Iterator[Site]:
+    if view.text[position - 1] == ".":
+        return
+    use, scope = calls.use_at(view.text, position, word), view.scope_at(position + 1)
+    name = _meaning(use, scope, view)
+    if name is None or name not in suspects:
+        return
+    if scope.definition.name_at == position and scope.definition.kind is not Kind.USING:
+        yield from _redefinition(scope.definition, view)
+    elif not _is_own(use, scope):
+        yield from _Occurrence(view, name, use, scope, _doubt_about(name, use, view)).sites()
+
+
+def _with_sites(view: View, section: Section, suspects: Set[str]) -> list[tuple[str, int]]:
+    found = sorted((word, position) for position, word in _positions(view, section, suspects))
+    return [(word, position) for word, position in found if any(_at(view, position, word, suspects))]
+
+
 def find(view: View, suspects: Set[str]) -> Iterator[Site]:
-    for position, word in _positions(view, suspects):
-        if word in view.run.environment.own or view.text[position - 1] == ".":
-            continue
-        use, scope = calls.use_at(view.text, position, word), view.scope_at(position + 1)
-        name = _meaning(use, scope, view)
-        if name is None or name not in suspects:
-            continue
-        if scope.definition.name_at == position and scope.definition.kind is not Kind.USING:
-            yield from _redefinition(scope.definition, view)
-        elif not _is_own(use, scope):
-            yield from _Occurrence(view, name, use, scope, _doubt_about(name, use, view)).sites()
+    """Nearly every use of a suspect is harmless, and for a header that is found out once."""
+    by_word = defaultdict(list)
+    for name in suspects:
+        by_word[name.rpartition("::")[2]].append(name)
+    wanted, places = by_word.keys() - view.run.environment.own.keys(), []
+    for section in view.outline.sections:
+        if here := frozenset(name for word in wanted & section.words for name in by_word[word]):
+            answers = section.summaries.setdefault((find, view.names, view.releases, here), Answers())
+            places += view.once(answers, functools.partial(_with_sites, view, section, here), section)
+    for word, position in sorted(places):
+        yield from _at(view, position, word, suspects)

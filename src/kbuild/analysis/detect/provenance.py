@@ -44,7 +44,7 @@ def may_involve(expression: str, types: re.Pattern[str], scope: Scope) -> bool:
             return True
         spellings = _spellings(word, scope) if len(seen) < _MOST_WORDS else None
         if spellings is None:
-            return types.search(scope.program.text) is not None
+            return scope.program.holds(types)
         fresh = words(" ".join(spellings)) - seen
         seen |= fresh
         pending += sorted(fresh)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Set
+from collections.abc import Callable, Collection, Set
 from typing import NamedTuple
 
 from kbuild.analysis import syntax
@@ -16,10 +16,12 @@ from kbuild.analysis.detect.sites import names_of
 from kbuild.analysis.preprocess.directives import Pass
 from kbuild.analysis.preprocess.expansion import Expansion
 from kbuild.analysis.preprocess.macros import Macro
+from kbuild.analysis.segment import Segment
 from kbuild.analysis.settings import Settings
 from kbuild.cuda import names
 from kbuild.cuda.names import Names
-from kbuild.sources.text import STRING, words
+from kbuild.cuda.releases import ReleaseSet
+from kbuild.sources.text import STRING, SourceFile
 
 _FIRST_WORD = re.compile(r"[.:]")
 _ASM = re.compile(rf"asm(?:__)?\b(?:\s*(?:(?:__)?(?:volatile|inline)(?:__)?\s*)*\(\s*((?:{STRING}\s*)+)[:)])?")
@@ -37,30 +39,31 @@ def _among(toolkit: Names, vocabulary: Set[str]) -> list[str]:
     return [*found, *(name for word in toolkit.members.keys() & vocabulary for name in toolkit.members[word])]
 
 
-def suspects(run: Pass, made_words: Set[str] = frozenset()) -> Suspects:
-    """`made_words` are those of what the unit's macros expanded to."""
-    toolkit = names_of(run)
-    extra = made_words | _words_of_flags(run.settings)
-    found = set(_among(toolkit, extra))
-    for file in run.files.values():
-        if toolkit not in file.summaries:
-            file.summaries[toolkit] = _among(toolkit, file.words)
-        found.update(file.summaries[toolkit])
-    # A member needs its struct to be named somewhere, and a qualified name its namespace.
-    firsts = {name: _FIRST_WORD.split(name, maxsplit=1)[0] for name in found}
-    present = {
-        word for word in set(firsts.values()) if word in extra or any(word in file.words for file in run.files.values())
-    }
-    found = {name for name in found if firsts[name] in present}
-    return Suspects(
-        {name for name in found if "." not in name and toolkit.risk(name) & run.releases},
-        {name for name in found if "." in name and run.releases - toolkit.member(name)},
-    )
+def _at_risk(toolkit: Names, releases: ReleaseSet, vocabulary: Set[str]) -> list[tuple[str, str]]:
+    """Each comes with the struct or the namespace that the unit must name too, if there is one."""
+    return [
+        (name, "" if (first := _FIRST_WORD.split(name, maxsplit=1)[0]) in vocabulary else first)
+        for name in _among(toolkit, vocabulary)
+        if (releases - toolkit.member(name) if "." in name else releases & toolkit.risk(name))
+    ]
+
+
+def suspects(run: Pass, texts: Collection[SourceFile | Segment]) -> Suspects:
+    """Those that stand in these texts of the unit."""
+    toolkit, found = names_of(run), set()
+    for text in texts:
+        if (key := (toolkit, run.releases)) not in text.summaries:
+            text.summaries[key] = _at_risk(toolkit, run.releases, text.words)
+        found.update(text.summaries[key])
+    vocabularies = [text.words for text in (*texts, *run.files.values())]
+    absent = {first for _, first in found if first and not any(first in known for known in vocabularies)}
+    names = {name for name, first in found if first not in absent}
+    return Suspects({name for name in names if "." not in name}, {name for name in names if "." in name})
 
 
 @functools.lru_cache(maxsize=1024)
-def _words_of_flags(settings: Settings) -> set[str]:
-    return words(" ".join(definition or "" for _, definition in settings.macros))
+def _text_of_flags(settings: Settings) -> Segment:
+    return Segment(" ".join(definition or "" for _, definition in settings.macros))
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -106,12 +109,13 @@ def _has_loose_guard(run: Pass) -> bool:
 
 
 def needs_a_closer_look(run: Pass, expand: Callable[[], Expansion]) -> bool:
-    if any(suspects(run)):
+    if any(suspects(run, [*run.files.values(), _text_of_flags(run.settings)])):
         return True
     macros = [macro for _, _, macro in run.definitions if macro and not macro.is_number]
     if any(map(_hides_code, macros)):
         expansion = expand()
-        if expansion.made_words & {"asm", "__asm__", "__asm"} or any(suspects(run, expansion.made_words)):
+        made = [block.made for block in expansion.blocks]
+        if any(one.words & {"asm", "__asm__", "__asm"} for one in made) or any(suspects(run, made)):
             return True
     live = _Text(expand().text) if any(map(_hides_code, macros)) else _live_text(run)
     if _has_risky_asm(run, live) or _has_loose_guard(run) or live.has_versioned_assert:

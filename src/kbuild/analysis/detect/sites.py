@@ -6,7 +6,7 @@ import enum
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kbuild.analysis.findings import Cause, Requirement
 from kbuild.analysis.preprocess.directives import Pass
@@ -16,15 +16,19 @@ from kbuild.analysis.preprocess.predefined import Assumed, Opaque
 from kbuild.analysis.reach import evaluate
 from kbuild.analysis.reach.definitions import Definition, Kind
 from kbuild.analysis.reach.flow import CLOSED, Answer, Path
+from kbuild.analysis.reach.grounds import Answers
 from kbuild.analysis.reach.outline import Outline
 from kbuild.analysis.reach.program import Program
 from kbuild.analysis.reach.relevance import SMALL_UNIT, Visit
 from kbuild.analysis.reach.scope import Scope, scope_at
+from kbuild.analysis.reach.sections import Section
 from kbuild.analysis.reach.walk import Walk
 from kbuild.analysis.settings import Deprecations
 from kbuild.cuda import names
 from kbuild.cuda.releases import NONE, ReleaseSet, union
 from kbuild.sources.text import words
+
+T = TypeVar("T")
 
 
 class When(enum.Enum):
@@ -58,8 +62,8 @@ class Site(NamedTuple):
     key: object = None  # sites with one key say the same, so one certain witness is enough
 
 
-# The places that a walk has left in doubt, on some other class of releases, each with the doubt and the chain.
-Doubts = dict[tuple[str, int], tuple[str, tuple[str, ...]]]
+# What the walks of other classes of releases found at each place.
+Doubts = dict[tuple[str, int], dict[Requirement, None]]
 
 
 _ON_THE_DEVICE = (When.CALLED, When.EMITTED)
@@ -84,14 +88,21 @@ class View:
         self._consulted: set[Macro] = set()
         self.outline = Outline(expansion.blocks)
         self.text = self.outline.text
-        self.program = Program(
-            self.outline,
-            expansion.text,
-            evaluate,
-            functools.cache(self._macro),
-            has_unread_kernels=self.run.has_unread_kernels,
-        )
+        self._macros = functools.cache(self._macro)
+        self.program = self._new_program()
         self.names = names_of(self.run)
+
+    def _new_program(self) -> Program:
+        text, has_unread_kernels = self.expansion.text, self.run.has_unread_kernels
+        return Program(self.outline, text, evaluate, self._macros, has_unread_kernels=has_unread_kernels)
+
+    def once(self, answers: Answers[T], ask: Callable[[], T], own: Section | None = None) -> T:
+        """Asks a new program, unless another unit's answer holds here too."""
+        usual, self.program = self.program, self._new_program()
+        try:
+            return answers.get(self.program, ask, own)
+        finally:
+            self.program = usual
 
     def _macro(self, name: str) -> str | None:
         environment = self.run.environment
@@ -120,6 +131,10 @@ class View:
 
     def scope_at(self, position: int) -> Scope:
         return scope_at(self.program, position)
+
+    def walk(self, *, for_emission: bool) -> Walk:
+        doubt_at = self.expansion.doubt_at
+        return Walk(self.program, self.run.settings, doubt_at, self.hidden_words, for_emission=for_emission)
 
     def runs_on_device(self, definition: Definition) -> bool:
         return definition.kind is Kind.FUNCTION and bool(
@@ -196,27 +211,33 @@ class _Judgement:
         return self._found
 
     def _arrive(self, site: Site, arrival: Arrival, path: Path, visit: Visit) -> bool:
-        if site.when is When.CALLED and not visit.emitted:
+        return self._record(site, *_on_arrival(site, arrival, path, visit), visit.chain)
+
+    def _place_of(self, position: int) -> tuple[str, int]:
+        place = self._view.expansion.origin(position, 1)[0]
+        return place.file.path, place.start
+
+    def _is_left_in_doubt(self, site: Site) -> bool:
+        """A large unit is not walked again for each class of releases, only to come to the same doubts."""
+        earlier = self._doubts.get(self._place_of(site.position), ())
+        if not earlier or not all(one.doubt for one in earlier):
             return False
-        if site.when in (When.DEFINED, When.CALLED):
-            return self._record(site, site.claims(arrival), visit.path.doubt, visit.chain)
-        if path.answer is not Answer.NO:
-            return self._record(site, site.claims(arrival), path.doubt, visit.chain)
-        if site.when is When.INSTANTIATED:
-            unbound = site.claims(Arrival(arrival.scope._replace(bindings={})))
-            doubt = "its branch is discarded, but what depends on no template argument is checked all the same"
-            self._record(site, (claim for claim in unbound if not claim.requirement.doubt), doubt, visit.chain)
-        return False
+        if not site.risk or site.risk & self._view.releases - union(one.fails_on for one in earlier):
+            return False
+        self._found += [(one, site.position) for one in earlier]
+        self._at_risk |= union(one.fails_on for one in earlier)
+        return True
 
     def _follow(self, waiting: dict[int, list[Site]], *, emitted: bool) -> None:
         view = self._view
-        walk = Walk(view.program, view.run.settings, view.expansion.doubt_at, view.hidden_words, for_emission=emitted)
+        if len(view.text) > SMALL_UNIT:
+            kept = ([site for site in sites if not self._is_left_in_doubt(site)] for sites in waiting.values())
+            waiting = {sites[0].position: sites for sites in kept if sites}
+            if not emitted:
+                waiting = {position: sites for position, sites in waiting.items() if _may_count(view, sites)}
+        walk = view.walk(for_emission=emitted)
         doubted: set[int] = set()
         risks = Counter(site.risk for sites in waiting.values() for site in sites)
-
-        def place_of(position: int) -> tuple[str, int]:
-            place = view.expansion.origin(position, 1)[0]
-            return place.file.path, place.start
 
         def keep(position: int, sites: list[Site]) -> list[Site]:
             risks.subtract(site.risk for site in waiting[position])
@@ -232,28 +253,46 @@ class _Judgement:
             path = walk.path_to(scope, position, visit, emitted=emitted).settled() if has_branches else CLOSED
             if path.answer is not Answer.NO:
                 doubted.add(position)
-            if path.answer is Answer.UNKNOWN:
-                self._doubts.setdefault(place_of(position), (path.doubt, visit.chain))
-            elif path.answer is Answer.YES:
-                self._doubts.pop(place_of(position), None)
-            arrival = Arrival(scope, visit, walk)
-            return not keep(position, [site for site in sites if not self._arrive(site, arrival, path, visit)])
+            arrival, known = Arrival(scope, visit, walk), len(self._found)
+            left = keep(position, [site for site in sites if not self._arrive(site, arrival, path, visit)])
+            for requirement, _ in self._found[known:]:
+                found_here = self._doubts.setdefault(self._place_of(position), {})
+                found_here[requirement] = None
+            return not left
 
         def is_all_in_doubt() -> bool:
             return not any(count and risk & view.releases - self._at_risk for risk, count in risks.items())
 
-        # A large unit is not walked again for each class of releases, only to come to the same doubts.
-        if self._doubts and len(view.text) > SMALL_UNIT:
-            for position in list(waiting):
-                if earlier := self._doubts.get(place_of(position)):
-                    for site in waiting.pop(position):
-                        risks[site.risk] -= 1
-                        self._record(site, site.claims(Arrival(view.scope_at(position))), *earlier)
         if waiting and self._doubts and len(view.text) > SMALL_UNIT and is_all_in_doubt():
             risk = union(site.risk for sites in waiting.values() for site in sites)
             rest = Requirement(
                 Cause.ERROR, "other code", "may not build", risk, "it was not followed, as all is in doubt"
             )
             self._found += self._placed([Claim(min(waiting), 1, rest)] if risk else [], "", ())
-        else:
+        elif waiting:
             walk.explore(waiting, on_arrival, is_all_in_doubt)
+
+
+def _on_arrival(site: Site, arrival: Arrival, path: Path, visit: Visit) -> tuple[Iterable[Claim], str]:
+    """What the site claims when the compiler gets to it in this way, and with what doubt."""
+    if site.when is When.CALLED and not visit.emitted:
+        return (), ""
+    if site.when in (When.DEFINED, When.CALLED):
+        return site.claims(arrival), visit.path.doubt
+    if path.answer is not Answer.NO:
+        return site.claims(arrival), path.doubt
+    if site.when is When.INSTANTIATED:
+        unbound = site.claims(Arrival(arrival.scope._replace(bindings={})))
+        doubt = "its branch is discarded, but what depends on no template argument is checked all the same"
+        return (claim for claim in unbound if not claim.requirement.doubt), doubt
+    return (), ""
+
+
+def _may_count(view: View, sites: list[Site]) -> bool:
+    """Most templates get harmless arguments from each direct caller, however that is reached, and need no long walk."""
+    position, walk = sites[0].position, view.walk(for_emission=False)
+    for scope, visit in walk.last_steps_to(position):
+        path, arrival = walk.path_to(scope, position, visit, emitted=False).settled(), Arrival(scope, visit, walk)
+        if any(any(_on_arrival(site, arrival, path, visit)[0]) for site in sites):
+            return True
+    return False

@@ -19,7 +19,7 @@ from kbuild.analysis.preprocess.directives import Chunk, Context, Pass, Place
 from kbuild.analysis.preprocess.macros import Budget, Builtin, Expander, Macro, Token, spelled
 from kbuild.analysis.segment import Segment
 from kbuild.analysis.syntax import occurrences
-from kbuild.sources.text import CHARACTER, STRING, words
+from kbuild.sources.text import CHARACTER, STRING
 
 _FEW_MACROS = 100
 _MOST_VARIANTS = 64
@@ -64,15 +64,15 @@ class Block(Segment):
         """`changes` are the definitions made within the block, each with the number of the chunk that it precedes."""
         self._budget = budget
         self.consulted: dict[str, Meaning] = {}
-        self.made: list[str] = []  # what the macros expanded to
+        self._made: set[str] = set()
         self.starts = list(itertools.accumulate((chunk.end - chunk.start for chunk in chunks), initial=0))
         # For each piece of the text: its offset here and among the chunks, its macro's length, and any doubt.
         self.offsets: list[int] = []
         self.pieces: list[tuple[int, int, str]] = []
         text = "".join([chunk.file.code[chunk.start : chunk.end] for chunk in chunks])
         text = "".join(self._expanded(text, list(reversed(changes)), wanted, outside, builtins))
-        self.made_words = words(" ".join(set(self.made)))
-        super().__init__(text, [chunks[0].file.words, self.made_words] if self.made else [chunks[0].file.words])
+        self.made = Segment(" ".join(self._made))  # what the macros expanded to
+        super().__init__(text)
 
     def _expanded(
         self,
@@ -118,7 +118,7 @@ class Block(Segment):
                 made, doubt = plain.get(use[1]) or (f" {spelled(expander.expand([Token(use[1])], rest()))} ", doubt)
                 if done == use.end():
                     plain[use[1]] = (made, doubt)
-                self.made.append(made)
+                self._made.add(made)
                 yield piece(made, use.start(), len(use[1]), doubt)
         yield piece(text[done:], done, 0, "")
 
@@ -164,11 +164,6 @@ class Expansion:
     @functools.cached_property
     def text(self) -> str:
         return "".join([block.text for block in self.blocks])
-
-    @functools.cached_property
-    def made_words(self) -> set[str]:
-        """The words of what the macros expanded to."""
-        return set[str]().union(*(block.made_words for block in self.blocks))
 
     def placed_blocks(self) -> Iterator[tuple[Block, int]]:
         return zip(self.blocks, self._starts, strict=False)

@@ -6,7 +6,7 @@ import enum
 import functools
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kbuild.analysis import syntax
 from kbuild.sources.text import words
@@ -79,6 +79,11 @@ class Definition:
     tail: str = ""  # what follows a function's parameters; a variable's array bounds
     body: int = 0  # where the code or the members start
     of_type: Definition | None = None  # the class or the enum, if that is defined in the same declaration
+
+    @functools.cached_property
+    def summaries(self) -> dict[object, Any]:
+        """What later stages learn from its own text, which holds in every unit that shares it."""
+        return {}
 
     @functools.cached_property
     def specifiers(self) -> set[str]:

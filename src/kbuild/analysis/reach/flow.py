@@ -98,7 +98,8 @@ class Flow:
         function = scope.definition
         if function not in self._jumps:
             names = ("return", "goto", *_LOOP_JUMPS, *_TRAPS, *_ASSUMPTIONS, *self._stoppers)
-            present = (name for name in names if self._program.outline.may_hold(name))
+            section = self._program.outline.section_at(function.body)
+            present = (name for name in names if name in section.words)
             found = ((at, name) for name in present for at in self._program.variables.uses(function, name))
             self._jumps[function] = sorted(found)
         jumps = self._jumps[function]

@@ -36,15 +36,8 @@ class Mentions:
     @functools.cached_property
     def _instantiated_whole(self) -> set[str]:
         """The classes that stand in a `template struct X<1>;`."""
-        text, found = self._outline.text, set()
-        for part, start in self._outline.parts:
-            if "template" in part.masked:
-                if _EXPLICIT not in part.summaries:
-                    part.summaries[_EXPLICIT] = [match.end() for match in _EXPLICIT.finditer(part.masked)]
-                found |= {
-                    syntax.last_name(text[start + at : text.find(";", start + at)]) for at in part.summaries[_EXPLICIT]
-                }
-        return found
+        text, found = self._outline.text, self._outline.matches(_EXPLICIT)
+        return {syntax.last_name(text[end : text.find(";", end)]) for _, end in found}
 
     def holders(self, name: str) -> Iterator[tuple[Definition, int]]:
         """The definitions that mention a name, other than to declare it, each with a place.

@@ -15,6 +15,7 @@ Path = tuple[str, ...]
 EXTERNAL = ("std", "cuda", "cub", "thrust", "cooperative_groups", "nvcuda", "nv", "nvtx3")
 _DIRECTIVE = re.compile(r"namespace\s+([\w\s:$]+);")
 _ALIAS = re.compile(r"namespace\s+([\w$]+)\s*=\s*([\w\s:$]+);")
+_OPENING = re.compile(r"namespace(?<![\w$]namespace)\s+[\w\s:$=]+;")
 _MOST_STEPS = 8
 
 
@@ -38,7 +39,7 @@ class Namespaces:
         self.aliases: dict[str, list[Opening]] = {}
         self._free: dict[str, list[Definition]] = {}
         text = outline.text
-        for position in outline.occurrences("namespace"):
+        for position, _ in outline.matches(_OPENING):
             if directive := _DIRECTIVE.match(text, position):
                 self._directives.append(self._opening(position, directive[1]))
             elif alias := _ALIAS.match(text, position):

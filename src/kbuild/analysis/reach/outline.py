@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
-import functools
 import itertools
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from kbuild.analysis import syntax
 from kbuild.analysis.braces import Braces
-from kbuild.analysis.reach import declarators
+from kbuild.analysis.reach import declarators, sections
 from kbuild.analysis.reach.definitions import SCOPES, Definition, Kind
+from kbuild.analysis.reach.sections import Declarations, Section
 from kbuild.analysis.segment import Segment
 from kbuild.errors import SourceError
 
 MAX_SCOPE_DEPTH = 100
 
 _MOST_BRACES_IN_A_HEADER = 64
-# A search for one word is this much quicker than listing them all. Asking a part costs as much as this many bytes.
-_SEARCHES_WORTH_AN_INDEX, _COST_OF_A_PART = 400, 100
+# A search for one word is this much quicker than listing them all.
+_SEARCHES_WORTH_AN_INDEX = 400
 _WORD = re.compile(r"[\w$]+", re.ASCII)
 _AFTER_DECLARED = re.compile(r"\s*(?:[=;,(){}\[<]|:(?!:)|final\b)")
 _AFTER_QUALIFIER = re.compile(r"\s*(?:<|::)")
@@ -29,105 +29,134 @@ _STOP = re.compile(r"[;{}]")
 _LEAD = re.compile(r'(?:\s+|(?:public|private|protected)\s*:(?!:)|extern\s*"[^"]*"(?=\s*\w)|__extension__\b)*')
 
 
-class _Scope:
-    """What has been read of one pair of braces: whole runs of declarations, each from one `;` to the next."""
+class Asked(NamedTuple):
+    """What has been looked up."""
 
-    def __init__(self, start: int, end: int) -> None:
-        self.start, self.end = start, end
-        self.starts: list[int] = []
-        self.runs: list[tuple[int, list[int], list[Definition]]] = []  # each one's end, starts and definitions
+    declared: set[str]  # `X::` stands for the members of X that are defined outside it
+    mentioned: set[str]
+    matched: set[re.Pattern[str]]
 
 
 class Outline:
     def __init__(self, parts: Sequence[Segment]) -> None:
         self.text = text = "".join([part.masked for part in parts])
-        self.parts = list(zip(parts, itertools.accumulate((len(part.text) for part in parts), initial=0), strict=False))
-        self.braces = Braces([part.braces for part in parts], [start for _, start in self.parts], len(text))
-        self._scopes: dict[Definition | None, _Scope] = {}
+        starts = list(itertools.accumulate((len(part.text) for part in parts), initial=0))[:-1]
+        self.braces = Braces([part.braces for part in parts], starts, len(text))
+        self.sections = list(sections.of(parts or [Segment("")]))
+        self.forget_lookups()
+        self._section_starts = [section.start for section in self.sections]
         self._occurrences: dict[str, list[int]] = {}
-        self._searched = 0  # bytes
         self._named: dict[str, list[Definition]] = {}
         self._members: dict[Definition | None, list[Definition]] = {}
 
-    def may_hold(self, word: str) -> bool:
-        return any(part.may_hold(word) for part, _ in self.parts)
+    def forget_lookups(self) -> None:
+        self.asked = Asked(set(), set(), set())
+        self.is_read_whole = False
 
-    @functools.cached_property
-    def _index(self) -> dict[str, list[int]]:
-        found = defaultdict(list)
-        for word in _WORD.finditer(self.text):
-            found[word[0]].append(word.start())
-        return found
+    def section_at(self, position: int) -> Section:
+        return self.sections[max(bisect.bisect_right(self._section_starts, position) - 1, 0)]
 
     def occurrences(self, name: str) -> list[int]:
-        if self._searched > _SEARCHES_WORTH_AN_INDEX * len(self.text) and _WORD.fullmatch(name):
-            return self._index[name]
+        self.asked.mentioned.add(name)
         if name not in self._occurrences:
-            spans = [(start, start + len(part.text)) for part, start in self.parts if part.may_hold(name)]
-            self._occurrences[name] = [at for span in spans for at in syntax.occurrences(self.text, name, *span)]
-            self._searched += sum(end - start for start, end in spans) + _COST_OF_A_PART * len(self.parts)
+            holding = [section for section in self.sections if name in section.words]
+            self._occurrences[name] = [at for section in holding for at in self.occurrences_in(section, name)]
         return self._occurrences[name]
+
+    def occurrences_in(self, section: Section, name: str) -> list[int]:
+        known = section.occurrences
+        if name not in known and not section.is_indexed:
+            if len(known) < _SEARCHES_WORTH_AN_INDEX:
+                known[name] = list(syntax.occurrences(self.text, name, section.start, section.end))
+            else:
+                known.clear()
+                section.is_indexed = True
+                for word in _WORD.finditer(self.text, section.start, section.end):
+                    known.setdefault(word[0], []).append(word.start())
+        return known.get(name, [])
+
+    def matches(self, pattern: re.Pattern[str]) -> list[tuple[int, int]]:
+        self.asked.matched.add(pattern)
+        return [span for section in self.sections for span in self.matches_in(section, pattern)]
+
+    def matches_in(self, section: Section, pattern: re.Pattern[str]) -> list[tuple[int, int]]:
+        if pattern not in section.matches:
+            section.matches[pattern] = [one.span() for one in pattern.finditer(self.text, section.start, section.end)]
+        return section.matches[pattern]
 
     def declaration_at(self, position: int) -> list[Definition]:
         """All that the innermost declaration around this position declares."""
         found: list[Definition] = []
-        parent = None
+        parent, section = None, self.section_at(position)
         for _ in range(MAX_SCOPE_DEPTH):
-            _, starts, definitions = self._run_at(parent, position)
+            _, starts, definitions = self._run_at(section, parent, position)
             last = bisect.bisect_right(starts, position)
             if not last or position >= definitions[last - 1].end:
                 return found
             found = definitions[bisect.bisect_left(starts, starts[last - 1]) : last]
             parent = found[0]
-            if parent.kind not in SCOPES or not parent.body < position < self.braces.closer(parent.body):
+            if parent.kind not in SCOPES or not parent.body < position < self._scope(section, parent).end:
                 return found
             found = [parent]
         raise SourceError(f"namespaces and classes nest deeper than the limit of {MAX_SCOPE_DEPTH}")
 
     def at(self, position: int) -> Definition | None:
         found = self.declaration_at(position)
+        if len(found) == 1:
+            return found[0]
         before = [definition for definition in found if definition.name_at <= position]
         return before[-1] if before else found[0] if found else None
 
     def named(self, name: str) -> list[Definition]:
         """Every declaration of this name outside functions, bar namespaces. The caller must not change the list."""
+        self.asked.declared.add(name)
         if name not in self._named:
-            found, done = [], 0
-            for position in self.occurrences(name):
-                if (
-                    position >= done
-                    and self._may_declare(position, name)
-                    and (declared := self.declaration_at(position))
-                ):
-                    found += [one for one in declared if one.name_at == position and one.name == name]
-                    if declared[0].kind is Kind.FUNCTION and position >= declared[0].name_at:
-                        done = declared[0].end
-            self._named[name] = found
+            word = name.removesuffix("::")
+            holding = [section for section in self.sections if word in section.words]
+            self._named[name] = [one for section in holding for one in self.named_in(section, name)]
         return self._named[name]
+
+    def qualified(self, class_name: str) -> list[Definition]:
+        """What is defined as `class_name::member`."""
+        return self.named(f"{class_name}::")
+
+    def named_in(self, section: Section, name: str) -> list[Definition]:
+        if name not in section.named:
+            word = name.removesuffix("::")
+            read = self._declaring if word == name else self._qualified_by
+            section.named[name] = read(word, self.occurrences_in(section, word))
+        return section.named[name]
+
+    def _declaring(self, name: str, positions: list[int]) -> list[Definition]:
+        found, done = [], 0
+        for position in positions:
+            if position >= done and self._may_declare(position, name) and (declared := self.declaration_at(position)):
+                found += [one for one in declared if one.name_at == position and one.name == name]
+                if declared[0].kind is Kind.FUNCTION and position >= declared[0].name_at:
+                    done = declared[0].end
+        return found
 
     def _may_declare(self, position: int, name: str) -> bool:
         """A look at its neighbours spares reading the declarations around most uses of a common name."""
         before = self.text[syntax.skip_space_back(self.text, position) - 1]
         return before not in "(<=.+-/[!?|~" and _AFTER_DECLARED.match(self.text, position + len(name)) is not None
 
-    def qualified(self, class_name: str) -> list[Definition]:
-        """What is defined as `class_name::member`."""
-        if (key := f"{class_name}::") not in self._named:
-            heads = (
-                at for at in self.occurrences(class_name) if _AFTER_QUALIFIER.match(self.text, at + len(class_name))
-            )
-            found = (one for at in heads if (one := self.at(at)) and at < one.name_at and one.qualifier)
-            self._named[key] = [one for one in dict.fromkeys(found) if one.class_name == class_name]
-        return self._named[key]
+    def _qualified_by(self, class_name: str, positions: list[int]) -> list[Definition]:
+        heads = (at for at in positions if _AFTER_QUALIFIER.match(self.text, at + len(class_name)))
+        found = (one for at in heads if (one := self.at(at)) and at < one.name_at and one.qualifier)
+        return [one for one in dict.fromkeys(found) if one.class_name == class_name]
 
     def members(self, parent: Definition | None) -> list[Definition]:
         """What stands directly in a class, a namespace or the unit."""
+        self.is_read_whole |= parent is None
         if parent not in self._members:
-            scope, found = self._scope(parent), []
-            position = scope.start
-            while position < scope.end:
-                position, _, definitions = self._run_at(parent, position)
-                found += definitions
+            found = []
+            for section in [self.section_at(parent.body)] if parent else self.sections:
+                scope = self._scope(section, parent)
+                position = scope.start
+                while position < scope.end:
+                    position, _, definitions = self._run_at(section, parent, position)
+                    found += definitions
             self._members[parent] = found
         return self._members[parent]
 
@@ -137,14 +166,15 @@ class Outline:
             if definition.kind in SCOPES and depth < MAX_SCOPE_DEPTH:
                 yield from self.everything(definition, depth + 1)
 
-    def _scope(self, parent: Definition | None) -> _Scope:
-        if parent not in self._scopes:
-            brace = parent.body if parent else -1
-            self._scopes[parent] = _Scope(brace + 1, self.braces.closer(brace))
-        return self._scopes[parent]
+    def _scope(self, section: Section, parent: Definition | None) -> Declarations:
+        if parent and parent not in section.scopes:
+            section.scopes[parent] = Declarations(parent.body + 1, self.braces.closer(parent.body))
+        return section.scopes[parent]
 
-    def _run_at(self, parent: Definition | None, position: int) -> tuple[int, list[int], list[Definition]]:
-        scope = self._scope(parent)
+    def _run_at(
+        self, section: Section, parent: Definition | None, position: int
+    ) -> tuple[int, list[int], list[Definition]]:
+        scope = self._scope(section, parent)
         index = bisect.bisect_right(scope.starts, position)
         known_end = scope.runs[index - 1][0] if index else scope.start
         if position < known_end:

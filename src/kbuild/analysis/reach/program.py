@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -16,7 +17,7 @@ from kbuild.analysis.reach.values import Value
 from kbuild.analysis.reach.variables import Variables
 
 _SPACES = {"__host__", "__device__", "__global__"}
-_STEPS = 60_000
+STEPS = 60_000
 
 
 class Evaluator(Protocol):
@@ -41,11 +42,13 @@ class Program:
         self.text = outline.text
         self.unmasked = unmasked
         self.evaluator = evaluator
-        self.macro = macro
+        self._macro = macro
+        self.macros: dict[str, str | None] = {}  # those that were asked for
         self.has_unread_kernels = has_unread_kernels
         self.statements = Statements(outline)
         self.variables = Variables(outline, self.statements, unmasked)
-        self.steps_left = _STEPS
+        self.steps_left = STEPS
+        self.held: dict[re.Pattern[str], bool] = {}
         self.remembered: dict[object, Any] = {}
         self._parameters: dict[Definition, dict[str, Parameter]] = {}
         self._owners: dict[Definition, Definition | None] = {}
@@ -53,6 +56,20 @@ class Program:
     @functools.cached_property
     def namespaces(self) -> Namespaces:
         return Namespaces(self.outline)
+
+    def macro(self, name: str) -> str | None:
+        body = self.macros[name] = self._macro(name)
+        return body
+
+    def forget_lookups(self) -> None:
+        self.outline.forget_lookups()
+        self.macros, self.held = {}, {}
+
+    def holds(self, pattern: re.Pattern[str]) -> bool:
+        """Tells whether the pattern stands anywhere in the unit."""
+        if pattern not in self.held:
+            self.held[pattern] = any(self.outline.matches_in(section, pattern) for section in self.outline.sections)
+        return self.held[pattern]
 
     def owner(self, definition: Definition) -> Definition | None:
         """The class that it is a member of. None also where that is one of several."""

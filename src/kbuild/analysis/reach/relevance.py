@@ -120,6 +120,11 @@ class Relevance:
                 pending += self._leading_to(function)
         return not pending
 
+    def callers_of(self, holder: Definition) -> list[Definition]:
+        """Goes back by one step only."""
+        self.functions.add(holder)
+        return list(dict.fromkeys(self._leading_to(holder))) if self.mentions.may_be_used(holder) else []
+
     def _leading_to(self, function: Definition) -> Iterator[Definition]:
         if self._is_root(function):
             self._root(function)

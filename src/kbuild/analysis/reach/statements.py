@@ -48,6 +48,7 @@ class Statement:
     end: int
     header: tuple[int, int] = (0, 0)  # what is in its parentheses; all that precedes a lambda's brace
     branches: tuple[Statement, ...] = ()
+    children: list[Statement] | None = None  # once they have been read
 
 
 def holding(statements: Sequence[Statement], position: int) -> Statement | None:
@@ -59,7 +60,6 @@ class Statements:
     def __init__(self, outline: Outline) -> None:
         self._text = outline.text
         self._closer = outline.braces.closer
-        self._children: dict[tuple[Construct, int], list[Statement]] = {}
 
     def start_of(self, position: int) -> int:
         """Where the stretch with no `;` and no brace that holds this position starts."""
@@ -131,7 +131,7 @@ class Statements:
         """The control statements and the braces directly in it; for a control statement, its branches."""
         if statement.branches:
             return statement.branches
-        if (key := (statement.form, statement.start)) not in self._children:
+        if statement.children is None:
             found, position = [], statement.start + (statement.form is not Construct.PLAIN)
             while control := _CONTROL.search(self._text, position, statement.end):
                 child = self._statement(control.start(), is_branch=False)
@@ -139,12 +139,15 @@ class Statements:
                 if child.form is not Construct.PLAIN:
                     found.append(child)
                 position = max(child.end if child.form is not Construct.PLAIN else 0, control.end())
-            self._children[key] = found
-        return self._children[key]
+            statement.children = found
+        return statement.children
 
     def body(self, function: Definition) -> Statement:
-        form = Construct.BLOCK if self._text.startswith("{", function.body) else Construct.PLAIN
-        return Statement(form, function.body, function.end)
+        body: Statement | None = function.summaries.get(Statement)
+        if body is None:
+            form = Construct.BLOCK if self._text.startswith("{", function.body) else Construct.PLAIN
+            body = function.summaries[Statement] = Statement(form, function.body, function.end)
+        return body
 
     def around(self, function: Definition, position: int) -> list[Statement]:
         """The statements that hold this position, from the function's body inwards."""

@@ -60,17 +60,16 @@ class Variables:
         self._text = outline.text
         self._unmasked = unmasked
         self._statements = statements
-        self._uses: dict[tuple[Definition, str], list[int]] = {}
-        self._declared: dict[tuple[Definition, str], tuple[list[Local], int]] = {}
         self._changes: dict[tuple[Definition, str, int], list[Change]] = {}
 
     def uses(self, function: Definition, name: str) -> list[int]:
         """Where the name stands in the body, other than as a member or behind a qualifier."""
-        if (function, name) not in self._uses:
+        uses: list[int] | None = function.summaries.get(name)
+        if uses is None:
             text = self._text
             found = syntax.occurrences(text, name, function.body, function.end)
-            self._uses[function, name] = [at for at in found if not text.endswith((".", "->", "::"), 0, at)]
-        return self._uses[function, name]
+            uses = function.summaries[name] = [at for at in found if not text.endswith((".", "->", "::"), 0, at)]
+        return uses
 
     def brought_in(self, function: Definition) -> list[str]:
         """The names of the using-declarations in its body."""
@@ -79,14 +78,14 @@ class Variables:
 
     def local(self, function: Definition, name: str, position: int) -> Local | None:
         """The declaration of `name` that is in force at `position`."""
-        if function.kind is not Kind.FUNCTION:
+        if function.kind is not Kind.FUNCTION or not (uses := self.uses(function, name)):
             return None
-        uses = self.uses(function, name)
-        found, looked_at = self._declared.get((function, name)) or ([], 0)
+        known: tuple[list[Local], int] = function.summaries.get((Local, name), ([], 0))
+        found, looked_at = known
         wanted = bisect.bisect_left(uses, position)
         if wanted > looked_at:
             found += filter(None, (self._declaration(function, at, at + len(name)) for at in uses[looked_at:wanted]))
-            self._declared[function, name] = (found, wanted)
+            function.summaries[Local, name] = (found, wanted)
         for index in range(bisect.bisect_left(found, (position,)) - 1, -1, -1):
             if position < found[index].scope_end:
                 return found[index]

@@ -19,7 +19,7 @@ from kbuild.analysis.reach.definitions import Definition, Kind
 from kbuild.analysis.reach.flow import OPEN, Flow, Folding, Path
 from kbuild.analysis.reach.program import Program
 from kbuild.analysis.reach.relevance import SMALL_UNIT, Relevance, Visit
-from kbuild.analysis.reach.scope import Scope
+from kbuild.analysis.reach.scope import Scope, scope_at
 from kbuild.analysis.settings import Settings
 
 _MOST_VARIANTS = 32
@@ -105,6 +105,17 @@ class Walk:
                 if self._relevance.mentions.may_be_used(holder):
                     for place in left:
                         listener(place, Scope(self._program, holder, {}, place), visit)
+
+    def last_steps_to(self, place: int) -> Iterator[tuple[Scope, Visit]]:
+        """The visits of a place from the functions that name its own, whatever the arguments of those."""
+        holder = scope_at(self._program, place).definition
+        callers = self._relevance.callers_of(holder)
+        visits = [visit for visit in self._relevance.roots if visit.function is holder]
+        for caller in callers:
+            visit = Visit(caller, {}, False)
+            visits += self._following(visit, Scope(self._program, caller, {}, caller.body))
+        for visit in {tuple(visit.bindings.items()): visit for visit in visits}.values():
+            yield Scope(self._program, visit.function, visit.bindings, place), visit
 
     def _following(self, visit: Visit, scope: Scope) -> Iterator[Visit]:
         function, text = visit.function, self._program.text
