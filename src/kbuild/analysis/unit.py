@@ -20,8 +20,9 @@ from kbuild.analysis.detect import (
 )
 from kbuild.analysis.detect.sites import Doubts, View
 from kbuild.analysis.findings import Cause, Findings, Ignore, Lint, Requirement
-from kbuild.analysis.preprocess.directives import Pass, Place
+from kbuild.analysis.preprocess.directives import Pass
 from kbuild.analysis.preprocess.expansion import Expansion
+from kbuild.analysis.preprocess.trace import Place
 from kbuild.analysis.settings import Settings
 from kbuild.cuda import targets
 from kbuild.cuda.releases import NONE, ReleaseSet, union

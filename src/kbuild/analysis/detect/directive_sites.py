@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from kbuild.analysis.detect import asm, asm_sites, ptx_needs
 from kbuild.analysis.findings import Cause, Requirement
-from kbuild.analysis.preprocess.directives import Event, Pass, Place
+from kbuild.analysis.preprocess.directives import Pass
+from kbuild.analysis.preprocess.trace import Event, Place
 from kbuild.cuda import catalog, targets, wording
 from kbuild.external import known
 from kbuild.external.dependency import owner_of

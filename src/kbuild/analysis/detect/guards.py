@@ -11,7 +11,8 @@ from kbuild.analysis.detect.sites import View
 from kbuild.analysis.findings import Lint, Requirement
 from kbuild.analysis.preprocess import environment
 from kbuild.analysis.preprocess.conditions import Truth
-from kbuild.analysis.preprocess.directives import Pass, Place
+from kbuild.analysis.preprocess.directives import Pass
+from kbuild.analysis.preprocess.trace import Place
 from kbuild.analysis.reach.definitions import Definition, Kind
 from kbuild.cuda import releases, targets
 

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 
 from kbuild.analysis.findings import Cause, Requirement
-from kbuild.analysis.preprocess.directives import Pass, Place
+from kbuild.analysis.preprocess.directives import Pass
+from kbuild.analysis.preprocess.trace import Place
 from kbuild.cuda import headers, releases, targets
 from kbuild.cuda.releases import union
 from kbuild.sources.text import SourceFile

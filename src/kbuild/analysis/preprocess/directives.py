@@ -5,17 +5,18 @@ A pass runs for one release, the newest of its candidates, and stands for all on
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from kbuild.analysis.findings import Location
 from kbuild.analysis.preprocess import conditions, environment, macros
 from kbuild.analysis.preprocess.conditions import Truth
 from kbuild.analysis.preprocess.environment import Environment
 from kbuild.analysis.preprocess.macros import Budget, Expander, Macro
 from kbuild.analysis.preprocess.predefined import Opaque, agreeing_on, on_release
+from kbuild.analysis.preprocess.trace import Chunk, Context, Event, Place, Trace
 from kbuild.analysis.settings import Settings
 from kbuild.cuda import catalog, headers, releases
 from kbuild.cuda.releases import ReleaseSet
@@ -29,78 +30,62 @@ MAX_INCLUDE_DEPTH = 200
 MAX_DIRECTIVES = 2_000_000
 MAX_LIVE_BYTES = 128 << 20
 
+_MOST_INCLUSIONS = 128  # of one header
 _HEADER_NAME = re.compile(r'"([^"]*)"|<([^>]*)>')
 _WORD = re.compile(r"[\w$]*")
 _MACRO_STACK = re.compile(r'(push|pop)_macro\s*\(\s*"([\w$]+)"')
 FEATURE_MACRO = re.compile(r"__CUDA_ARCH_(?:FEAT|SPECIFIC|FAMILY)")
 
 
-class Place(NamedTuple):
-    file: SourceFile
-    start: int
-    end: int
+@dataclass
+class _Tally:
+    """The little that a pass keeps, beside its trace and its macros."""
 
-    @property
-    def location(self) -> Location:
-        return Location(self.file.path, *self.file.line_and_column(self.start), self.end - self.start)
-
-
-class Context(NamedTuple):
-    """What the conditionals around some text say about it."""
-
-    doubt: str = ""  # why it may be live, or not
-    open_guard: Place | None = None  # a test of __CUDA_ARCH__ that every future target passes
-    fenced: bool = False  # some other test may keep those targets out
-    versioned: bool = False  # whether it is live depends on the release or the target
+    agreeing: ReleaseSet  # the releases that would have made each choice that was made
+    directives_left: int = MAX_DIRECTIVES
+    bytes_left: int = MAX_LIVE_BYTES
+    has_unread_kernels: bool = False
+    tunes_diagnostics: bool = False
 
 
-class Chunk(NamedTuple):
-    file: SourceFile
-    start: int
-    end: int
-    context: Context
+@dataclass(eq=False)
+class _Inclusion:
+    """What a header did in a pass that had done nothing but include other headers."""
+
+    trace: Trace
+    texts: set[str]  # of the files that it opened
+    once: set[str]
+    environment: Environment  # with only the macros that it set
+    tally: _Tally
 
 
-class Event(NamedTuple):
-    """A directive that bears on the verdict."""
-
-    text: str
-    place: Place
-    doubt: str
-
-
-class Pass:
+class Pass(Trace):
     def __init__(
         self, reader: Reader, settings: Settings, target: str, candidates: ReleaseSet, path: str, root: str
     ) -> None:
+        super().__init__()
         self.settings = settings
         self.target = target
         self.release = candidates.newest
-        self.chunks: list[Chunk] = []
-        self.passed_over: list[Chunk] = []  # branches that a doubtful condition skipped
-        self.definitions: list[tuple[int, str, Macro | None]] = []  # with the chunk that each precedes
         self.environment = Environment(settings, target)
-        self.toolkit_headers: list[Event] = []
-        self.has_unread_kernels = False  # in the `.cuh` files of a host library
-        self.missing_headers: list[Event] = []
-        self.skipped_headers: list[Event] = []  # of the project, in branches that were passed over
-        self.errors: list[Event] = []
-        self.bad_calls: list[tuple[Event, ReleaseSet]] = []  # of toolkit macros in an `#if`, where they are none
-        self.tests: list[tuple[Place, Truth, str]] = []
-        self.dependencies: dict[str, None] = {}  # every path that was looked for, found or not
-        self.files: dict[str, SourceFile] = {}
-        self.tunes_diagnostics = False
         self._reader = reader
         self._budget = Budget()
+        self._tally = _Tally(releases.everything())
         self._once: set[str] = set()
-        self._directives_left, self._bytes_left = MAX_DIRECTIVES, MAX_LIVE_BYTES
-        self._agreements = {candidates}  # for each choice that was made, the releases that would have made it too
+        self._open_texts: list[str] = []
+        # All that has happened so far, for as long as that is only the inclusion of headers.
+        self._past: object = None
         self._run(path, root)
-        self.releases = releases.intersection(self._agreements)
+        self.releases = candidates & self._tally.agreeing
+        self.dependencies = dict(self.looked_for)  # every path that was looked for, found or not
+        self.files = {path: file for path, file in self.dependencies.items() if file}
+        self.has_unread_kernels = self._tally.has_unread_kernels  # in the `.cuh` files of a host library
+        self.tunes_diagnostics = self._tally.tunes_diagnostics
 
     def _run(self, path: str, root: str) -> None:
         for name, macro in environment.of_command_line(self.settings):
             self._set(name, macro)
+        self._past = (self.settings, self.target, self.release)
         if main := self._open(path):
             for name in self.settings.forced_includes:
                 self._include(name, root, Place(main, 0, 0), Context(), 0)
@@ -117,12 +102,13 @@ class Pass:
 
     def _meaning_in_a_directive(self, name: str) -> Macro | None:
         macro = self.environment.lookup(name)
-        self._agreements.add(self.agreeing_on([macro]))
+        self._past = None
+        self._tally.agreeing &= self.agreeing_on([macro])
         return self.meaning(macro)
 
     def _agree(self, where: ReleaseSet) -> bool:
         holds = self.release in where
-        self._agreements.add(where if holds else releases.everything() - where)
+        self._tally.agreeing &= where if holds else releases.everything() - where
         return holds
 
     def _set(self, name: str, macro: Macro | None) -> None:
@@ -130,9 +116,7 @@ class Pass:
         self.definitions.append((len(self.chunks), name, macro))
 
     def _open(self, path: str) -> SourceFile | None:
-        self.dependencies[path] = None
-        if source := self._reader.open(path):
-            self.files[path] = source
+        self.looked_for.append((path, source := self._reader.open(path)))
         return source
 
     def _find(self, name: str, beside: str | None, after: str = "") -> SourceFile | None:
@@ -157,8 +141,10 @@ class Pass:
             if depth >= MAX_INCLUDE_DEPTH:
                 raise SourceError(f"includes nest deeper than the limit of {MAX_INCLUDE_DEPTH}; is a guard missing?")
             if source.text not in self._once:
-                self._process(source, context, depth + 1)
-        elif headers.is_system(name):
+                self._include_file(source, context, depth + 1)
+            return
+        self._past = None
+        if headers.is_system(name):
             self.environment.include_system(name)
         elif catalog.shipped(name):
             self.toolkit_headers.append(Event(name, place, context.doubt))
@@ -168,9 +154,32 @@ class Pass:
         else:
             self._miss(Event(f'"{name}"' if beside else f"<{name}>", place, context.doubt))
 
+    def _include_file(self, source: SourceFile, context: Context, depth: int) -> None:
+        """Most units start with the same few headers, which are followed once for all of them."""
+        if (past := self._past) is None:
+            self._process(source, context, depth)
+            return
+        known: dict[object, _Inclusion] = source.summaries.setdefault(_Inclusion, {})
+        if (earlier := known.get(past)) and earlier.texts.isdisjoint(self._open_texts):
+            self.extend(earlier.trace)
+            self._once |= earlier.once
+            self.environment = earlier.environment.having(self.environment.own | earlier.environment.own)
+            self._tally, self._past = copy.copy(earlier.tally), earlier
+            return
+        lengths, once = self.lengths(), set(self._once)
+        self._process(source, context, depth)
+        trace, self._past = self.since(lengths), None
+        texts = {source.text, *(file.text for _, file in trace.looked_for if file)}
+        # A header that includes one of its includers may go another way in another unit.
+        if texts.isdisjoint(self._open_texts):
+            if len(known) >= _MOST_INCLUSIONS:
+                del known[next(iter(known))]
+            after = self.environment.having({name: macro for _, name, macro in trace.definitions})
+            self._past = known[past] = _Inclusion(trace, texts, self._once - once, after, copy.copy(self._tally))
+
     def _trust(self, dependency: Dependency, header: str) -> None:
         environment = self.environment
-        self.has_unread_kernels |= header.endswith(".cuh")
+        self._tally.has_unread_kernels |= header.endswith(".cuh")
         if dependency not in environment.dependencies:
             environment.dependencies.add(dependency)
             for macro in filter(None, map(macros.define, dependency.models)):
@@ -182,6 +191,7 @@ class Pass:
         environment.sight = environment.sight.blurred()
 
     def _miss(self, header: Event) -> None:
+        self._past = None
         self.missing_headers.append(header)
         self.environment.missing.append(header.text)
         self.environment.sight = self.environment.sight.blurred(is_lost=True)
@@ -283,25 +293,30 @@ class Pass:
             else:
                 self._set(stack[2], self.environment.pop(stack[2]))
         elif "diag" in text or "system_header" in text:
-            self.tunes_diagnostics = True
+            self._tally.tunes_diagnostics = True
 
     def _process(self, file: SourceFile, context: Context, depth: int) -> None:
         directives, code, next_branch = file.directives, file.code, file.next_branch
         outer: list[Context] = []
         index = position = 0
+        self._open_texts.append(file.text)
         while True:
             end = directives[index].start if index < len(directives) else len(code)
             if end - position > 1 and (end - position > 200 or not code[position:end].isspace()):
                 self.chunks.append(Chunk(file, position, end, context))
-                self._bytes_left -= end - position
-            self._directives_left -= 1
-            if self._directives_left < 0 or self._bytes_left < 0:
+                self._tally.bytes_left -= end - position
+                self._past = None
+            self._tally.directives_left -= 1
+            if self._tally.directives_left < 0 or self._tally.bytes_left < 0:
                 limits = f"{MAX_DIRECTIVES:,} directives or {MAX_LIVE_BYTES >> 20} MiB"
                 raise SourceError(f"with its includes it is past the limit of {limits}")
             if index == len(directives):
+                self._open_texts.pop()
                 return
             directive = directives[index]
             keyword = directive.keyword
+            if keyword != "include" and (keyword, directive.rest) != ("pragma", "once"):
+                self._past = None
             if keyword == "define" or keyword == "undef":
                 macro = macros.define(directive.rest) if keyword == "define" else None
                 name = macro.name if macro else _first_word(directive.rest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import re
 
@@ -38,6 +39,14 @@ class Environment:
         self._unsure = settings.unsure_macros
         self.system_headers: set[str] = set()
         self._pushed: dict[str, list[Macro | None]] = {}
+
+    def having(self, own: dict[str, Macro | None]) -> Environment:
+        """A copy, with these as the unit's own macros."""
+        other = copy.copy(self)
+        other.own, other.tainted, other.missing = own, dict(self.tainted), list(self.missing)
+        other.dependencies, other.system_headers = set(self.dependencies), set(self.system_headers)
+        other._pushed = {name: list(stack) for name, stack in self._pushed.items()}
+        return other
 
     def lookup(self, name: str) -> Macro | None:
         if name in self.own:

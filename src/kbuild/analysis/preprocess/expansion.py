@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from kbuild.analysis.integers import TOKEN
 from kbuild.analysis.preprocess import predefined
-from kbuild.analysis.preprocess.directives import Chunk, Context, Pass, Place
+from kbuild.analysis.preprocess.directives import Pass
 from kbuild.analysis.preprocess.macros import Budget, Builtin, Expander, Macro, Token, spelled
+from kbuild.analysis.preprocess.trace import Chunk, Context, Place
 from kbuild.analysis.segment import Segment
 from kbuild.analysis.syntax import occurrences
 from kbuild.sources.text import CHARACTER, STRING
