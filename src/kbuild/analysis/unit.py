@@ -12,13 +12,14 @@ from kbuild.analysis.detect import (
     directive_sites,
     feature_sites,
     guards,
+    judgement,
     member_sites,
     name_sites,
     ptx_needs,
     screen,
     standard_names,
 )
-from kbuild.analysis.detect.sites import Doubts, View
+from kbuild.analysis.detect.sites import View
 from kbuild.analysis.findings import Cause, Findings, Ignore, Lint, Requirement
 from kbuild.analysis.preprocess.directives import Pass
 from kbuild.analysis.preprocess.expansion import Expansion
@@ -103,7 +104,7 @@ class _Analysis:
         self._root = root
         self._target = target
         self._thorough = thorough
-        self._doubts: Doubts = {}
+        self._walks = judgement.Walks()
         self.requirements: list[Requirement] = []
         self.lints: list[Lint] = []
         self.ignores: dict[Ignore, None] = {}
@@ -146,7 +147,7 @@ class _Analysis:
             asm_sites.find(view, self._thorough),
         )
         try:
-            judged = view.judge(sites, ruled_out, self._doubts)
+            judged = judgement.judge(view, sites, ruled_out, self._walks)
         except RecursionError:
             doubt = "it nests too deeply to follow"
             judged = [(Requirement(Cause.ERROR, "this unit", "may not build", view.names.available, doubt), 0)]

@@ -9,6 +9,7 @@ from kbuild.analysis import syntax
 from kbuild.analysis.detect.sites import Claim, Site, View, When, fixed
 from kbuild.analysis.findings import Cause, Requirement
 from kbuild.analysis.reach.definitions import Definition, Kind
+from kbuild.analysis.reach.grounds import Answers
 from kbuild.cuda import names, types, wording
 
 _OPERATORS = "/operators"
@@ -63,20 +64,28 @@ def _of_attribute(view: View, name: str, position: int) -> Iterator[Site]:
         yield fixed(position, When.PARSED, claim)
 
 
-def _of_operators(view: View, name: str, function: Definition) -> Iterator[Site]:
-    kind, text = name.removesuffix(_OPERATORS), view.text
-    has_own = any(
-        kind.lstrip("_") in one.signature for at in view.outline.occurrences("operator") if (one := view.outline.at(at))
-    )
+def _operators_on(kind: str, function: Definition, view: View) -> list[int]:
+    text, found = view.text, []
     for operator in _OPERATOR.finditer(text, function.body, function.end):
-        left = view.scope_at(operator.start()).type_of(
-            text[syntax.postfix_before(text, operator.start()) : operator.start()]
-        )
+        end = operator.start()
+        left = view.scope_at(end).type_of(text[syntax.postfix_before(text, end) : end])
         if left and left.plain.name == kind and not left.is_pointer:
-            # A scalar may be converted to float, so only for a pair is the lack certain to matter.
-            doubt = "" if kind.endswith("2") and not has_own else "another operator may serve"
-            claim = _claim(view, name, f"arithmetic on {kind}", operator.start(1), 1, doubt)
-            yield fixed(operator.start(1), When.INSTANTIATED, claim, name)
+            found.append(operator.start(1))
+    return found
+
+
+def _of_operators(view: View, name: str, function: Definition) -> Iterator[Site]:
+    kind, outline = name.removesuffix(_OPERATORS), view.outline
+    if not _OPERATOR.search(view.text, function.body, function.end):
+        return
+    answers = function.summaries.setdefault((_operators_on, kind), Answers())
+    for position in view.once(answers, lambda: _operators_on(kind, function, view), outline.section_at(function.body)):
+        has_own = any(
+            kind.lstrip("_") in one.signature for at in outline.occurrences("operator") if (one := outline.at(at))
+        )
+        # A scalar may be converted to float, so only for a pair is the lack certain to matter.
+        doubt = "" if kind.endswith("2") and not has_own else "another operator may serve"
+        yield fixed(position, When.INSTANTIATED, _claim(view, name, f"arithmetic on {kind}", position, 1, doubt), name)
 
 
 def find(view: View) -> Iterator[Site]:

@@ -56,7 +56,9 @@ def suspects(run: Pass, texts: Collection[SourceFile | Segment]) -> Suspects:
             text.summaries[key] = _at_risk(toolkit, run.releases, text.words)
         found.update(text.summaries[key])
     vocabularies = [text.words for text in (*texts, *run.files.values())]
-    absent = {first for _, first in found if first and not any(first in known for known in vocabularies)}
+    absent = {first for _, first in found if first}
+    for known in vocabularies:
+        absent -= absent & known
     names = {name for name, first in found if first not in absent}
     return Suspects({name for name in names if "." not in name}, {name for name in names if "." in name})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -150,7 +151,9 @@ def _deduced(function: Definition, given: Sequence[Type | None]) -> dict[str, Ar
     own = {parameter.name for parameter in function.template_parameters}
     result: dict[str, Argument] = {}
     for parameter, kind in zip(function.parameters, given, strict=False):
-        pattern, named = types.without_qualifiers(parameter.type), words(parameter.type) & own
+        if not (named := own.intersection(syntax.NAME.findall(parameter.type))):
+            continue
+        pattern = types.without_qualifiers(parameter.type)
         found: dict[str, Argument] = dict.fromkeys(named)
         if kind and "&&" not in parameter.type and "..." not in parameter.type:
             is_const = "const" in words(parameter.type)
@@ -167,8 +170,9 @@ def _deduced(function: Definition, given: Sequence[Type | None]) -> dict[str, Ar
     return result
 
 
-def _is_enabled(function: Definition, inner: Scope) -> bool | None:
-    header = inner.program.text[function.start : function.body]
+@functools.lru_cache(maxsize=1 << 12)
+def _constraints(header: str) -> tuple[list[str], bool]:
+    """The conditions in a function's header, and whether it may have others."""
     conditions = [
         next(iter(syntax.split_arguments(header[match.end() : syntax.closing_angle(header, match.end() - 1)])), "")
         for match in _ENABLE_IF.finditer(header)
@@ -177,6 +181,11 @@ def _is_enabled(function: Definition, inner: Scope) -> bool | None:
         closer = syntax.closing(header, match.end() - 1)
         is_whole = not re.match(r"\s*(?:&&|\|\||and\b|or\b)", header[closer + 1 :])
         conditions.append(header[match.end() : closer] if is_whole else "")
+    return conditions, _CONSTRAINED.search(header) is not None
+
+
+def _is_enabled(function: Definition, inner: Scope) -> bool | None:
+    conditions, is_constrained = _constraints(inner.program.text[function.start : function.body])
     results = [values.converted(inner.value(condition), "bool") for condition in conditions]
     if values.FALSE in results:
         return False
@@ -184,7 +193,7 @@ def _is_enabled(function: Definition, inner: Scope) -> bool | None:
         return all(result == values.TRUE for result in results) or None
     kinds = (parameter.type for parameter in function.template_parameters if inner.type(parameter.type) is None)
     has_concept = any(kind not in ("typename", "class", "auto") for kind in kinds)
-    return None if function.template and (has_concept or _CONSTRAINED.search(header)) else True
+    return None if function.template and (has_concept or is_constrained) else True
 
 
 def _fit(text: str, given: Type | None, wanted: Type | None, scope: Scope) -> Fit | None:

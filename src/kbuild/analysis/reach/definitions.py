@@ -94,6 +94,10 @@ class Definition:
         return parameters_of(self.signature) if self.kind in CALLABLE else []
 
     @functools.cached_property
+    def parameters_by_name(self) -> dict[str, Parameter]:
+        return {parameter.name: parameter for parameter in reversed(self.parameters)}
+
+    @functools.cached_property
     def template_parameters(self) -> list[Parameter]:
         return parameters_of(self.template or "")
 

@@ -47,7 +47,7 @@ class _Lookups:
                 while parent:
                     yield sys.intern(parent.head)
                     parent = parent.parent
-                yield sys.intern(program.unmasked[found.start : max(done, position)])
+                yield sys.intern(program.unmasked[(found.of_type or found).start : done])
 
     def found_by(self, program: Program, own: Section | None) -> list[object] | None:
         """None if a macro or a search gives another result."""
@@ -68,7 +68,8 @@ class _Lookups:
 class Answers(Generic[T]):
     """To one question, as the units that were asked it gave them."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_kept: Callable[[T], bool] = lambda _: True) -> None:
+        self._is_kept = is_kept
         self._known: list[tuple[_Lookups, list[object] | None, T]] = []
 
     def get(self, program: Program, ask: Callable[[], T], own: Section | None = None) -> T:
@@ -78,7 +79,7 @@ class Answers(Generic[T]):
                 return answer
         program.forget_lookups()
         answer = ask()
-        if not program.outline.is_read_whole:
+        if self._is_kept(answer) and not program.outline.is_read_whole:
             lookups = _Lookups(program)
             self._known = [(lookups, lookups.found_by(program, own), answer), *self._known[:_MOST_GROUNDS]]
         return answer

@@ -60,8 +60,9 @@ class Namespaces:
 
     def of(self, definition: Definition) -> Path:
         """Its namespace. For `void a::f() {}` that is `a`; for a member, its class's."""
-        qualifier = syntax.split_qualified(definition.qualifier) if definition.qualifier else []
-        names = [syntax.last_name(part) for part in qualifier if part]
+        if not definition.qualifier:
+            return definition.namespace
+        names = [syntax.last_name(part) for part in syntax.split_qualified(definition.qualifier) if part]
         return (*definition.namespace, *(name for name in names if not self.is_class(name)))
 
     def is_class(self, name: str) -> bool:

@@ -101,11 +101,12 @@ class Outline:
         raise SourceError(f"namespaces and classes nest deeper than the limit of {MAX_SCOPE_DEPTH}")
 
     def at(self, position: int) -> Definition | None:
-        found = self.declaration_at(position)
-        if len(found) == 1:
-            return found[0]
-        before = [definition for definition in found if definition.name_at <= position]
-        return before[-1] if before else found[0] if found else None
+        known = self.section_at(position).holders
+        if position not in known:
+            found = self.declaration_at(position)
+            before = [definition for definition in found if definition.name_at <= position]
+            known[position] = before[-1] if before else found[0] if found else None
+        return known[position]
 
     def named(self, name: str) -> list[Definition]:
         """Every declaration of this name outside functions, bar namespaces. The caller must not change the list."""

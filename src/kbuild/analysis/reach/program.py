@@ -17,7 +17,7 @@ from kbuild.analysis.reach.values import Value
 from kbuild.analysis.reach.variables import Variables
 
 _SPACES = {"__host__", "__device__", "__global__"}
-STEPS = 60_000
+_STEPS = 60_000
 
 
 class Evaluator(Protocol):
@@ -47,7 +47,7 @@ class Program:
         self.has_unread_kernels = has_unread_kernels
         self.statements = Statements(outline)
         self.variables = Variables(outline, self.statements, unmasked)
-        self.steps_left = STEPS
+        self.steps_left = _STEPS
         self.held: dict[re.Pattern[str], bool] = {}
         self.remembered: dict[object, Any] = {}
         self._parameters: dict[Definition, dict[str, Parameter]] = {}

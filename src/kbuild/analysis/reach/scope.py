@@ -82,7 +82,7 @@ class Scope(NamedTuple):
         return self.program.variables.local(self.definition, name, self.position)
 
     def parameter(self, name: str) -> Parameter | None:
-        return next((parameter for parameter in self.definition.parameters if parameter.name == name), None)
+        return self.definition.parameters_by_name.get(name)
 
     def is_template_parameter(self, name: str) -> bool:
         return name in self.program.template_parameters(self.definition)

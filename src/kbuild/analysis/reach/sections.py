@@ -32,6 +32,7 @@ class Section:
         self.occurrences: dict[str, list[int]] = {}
         self.is_indexed = False  # then `occurrences` has all its words
         self.matches: dict[re.Pattern[str], list[tuple[int, int]]] = {}
+        self.holders: dict[int, Definition | None] = {}
         self.named: dict[str, list[Definition]] = {}
         self.summaries: dict[object, Any] = {}  # what later stages learn about it
 

@@ -41,9 +41,11 @@ class Type(NamedTuple):
     @property
     def plain(self) -> Type:
         """As a function takes it by value: without its own const, and an array as a pointer."""
+        if not self.suffix.endswith(("]", "c", "v")):
+            return self
         if self.suffix.endswith("]"):
             return self._replace(suffix=self.suffix[: self.suffix.rindex("[")] + "*")
-        return self._replace(suffix=self.suffix.rstrip("cv")) if self.suffix else self
+        return self._replace(suffix=self.suffix.rstrip("cv"))
 
     @property
     def is_pointer(self) -> bool:

@@ -93,6 +93,12 @@ class Variables:
 
     def open_parenthesis(self, position: int) -> int | None:
         """The bracket that is open at this position, within its statement."""
+        known: dict[int, int | None] = self._outline.section_at(position).summaries.setdefault(Variables, {})
+        if position not in known:
+            known[position] = self._open_parenthesis(position)
+        return known[position]
+
+    def _open_parenthesis(self, position: int) -> int | None:
         start, depth = self._statements.start_of(position), 0
         for mark in reversed(list(syntax.BRACKET.finditer(self._text, start, position))):
             depth += 1 if mark[1] else -1
