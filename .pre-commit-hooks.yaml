@@ -3,7 +3,7 @@
 - id: kbuild-check
   name: kbuild check
   description: Check that each kernel builds on the CUDA release that its manifest declares.
-  entry: kbuild check --changed
+  entry: kbuild check --changed --budget 5
   args: ["--"]
   language: python
   always_run: true
@@ -15,7 +15,7 @@
 - id: kbuild-fix
   name: kbuild check --fix
   description: Raise the min_cuda values that are too low.
-  entry: kbuild check --changed --fix
+  entry: kbuild check --changed --budget 5 --fix
   args: ["--"]
   language: python
   always_run: true

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.checker.assess import Assessment, assess_all
+from kbuild.checker.pace import Pace
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.external.known import Resolver
@@ -36,12 +37,15 @@ class Bounds(NamedTuple):
 
 
 class Floors:
-    def __init__(self, path: str, resolve: Resolver, lowest: Release | None, warn: Callable[[str], object]) -> None:
+    def __init__(
+        self, path: str, resolve: Resolver, lowest: Release | None, warn: Callable[[str], object], jobs: int | None
+    ) -> None:
         """`path` is the manifest's. No floor is set below `lowest`."""
         self._path = path
         self._resolve = resolve
         self._lowest = lowest or releases.known()[0]
         self._warn = warn
+        self._pace = Pace(jobs)
 
     def _reason(self, assessment: Assessment, beyond: ReleaseSet) -> str:
         """Why it fails on the release just beyond a bound; empty if that only lacks the target."""
@@ -79,7 +83,7 @@ class Floors:
         content = json.dumps({"schema": "kbuild/1", "flags_if": flags_if, "kernels": listed}).encode()
         manifest = load.parse(Document(f"{self._path}.json", content), self._resolve)
         by_kernel = defaultdict(list)
-        for assessment in (assessments := assess_all(manifest.entries, {})):
+        for assessment in (assessments := assess_all(manifest.entries, {}, pace=self._pace)):
             by_kernel[assessment.entry.at[1]].append(assessment)
         if doubtful := sum(not one.result.certain for one in assessments if one.result.builds_on):
             self._warn(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kbuild.analysis.findings import Cause, Findings, Ignore, Requirement
 from kbuild.checker import recorded, remembered, workers
+from kbuild.checker.pace import UNHURRIED, Pace
 from kbuild.checker.results import EntryResult
 from kbuild.checker.units import Units
 from kbuild.cuda import targets
@@ -69,12 +70,13 @@ class Assessor:
         found_so = recorded.requirements(entry, standing.fresh, by_reading) if standing.fresh else by_reading
         return [*support.of_targets(entry), *recorded.earlier_failures(entry, standing), *found_so]
 
-    def assess(self, entry: Entry, found: Sequence[Findings], standing: Standing) -> Assessment:
-        """`found` is empty if a proof made reading needless."""
+    def assess(self, entry: Entry, read: Sequence[Findings | None], standing: Standing) -> Assessment:
+        """`read` is empty if a proof made reading needless, and has None for each source that the budget left."""
+        found, is_left = [one for one in read if one], None in read
         requirements, proof = self._requirements(entry, found, standing), standing.fresh
         comments = Comments(ignore for findings in found for ignore in findings.ignores)
         is_read = bool(found) and all(not one.problem and self._reader.digest(one.dependencies[0]) for one in found)
-        is_whole = is_read or (proof is not None and not proof.unmentioned(entry.arch))
+        is_whole = (is_read and not is_left) or (proof is not None and not proof.unmentioned(entry.arch))
         diagnostics = []
         bounds = [bound for bound in (entry.min_cuda, entry.max_cuda) if bound]
         if targets.is_known(entry.arch) and all(map(structural.is_release, bounds)):
@@ -97,6 +99,7 @@ class Assessor:
             standing.freshness,
             proof.tried if proof else NONE,
             proof is not None and proof.proves_floor_of(entry),
+            is_left,
         )
         paths = self._units.named_files(entry).union(*(findings.dependencies for findings in found))
         return Assessment(entry, result, requirements, diagnostics, comments.used, found, paths, standing)
@@ -115,6 +118,7 @@ def assess_all(
     standing_of: Callable[[Entry], Standing] = lambda _: Standing(Freshness.NO_LOCK),
     *,
     thorough: bool = False,
+    pace: Pace = UNHURRIED,
 ) -> list[Assessment]:
     """`thorough` finds the requirements that are met too, and remembers nothing."""
     reader = reader or Reader()
@@ -124,13 +128,12 @@ def assess_all(
         units.of(entry) if thorough or recorded.needs_reading(entry, standing) else []
         for entry, standing in zip(entries, standings, strict=True)
     ]
-    wanted = [unit for listed in units_of for unit in listed]
     if thorough:
-        found = {unit: workers.analyse(unit, reader, thorough=True) for unit in wanted}
+        found = {unit: workers.analyse(unit, reader, thorough=True) for listed in units_of for unit in listed}
     else:
-        found = remembered.findings_of(wanted, reader)
+        found = remembered.findings_of(dict(zip(entries, units_of, strict=True)), reader, pace)
     assessors = {path: Assessor(reader, units, documents.get(path)) for path in {entry.manifest for entry in entries}}
     return [
-        assessors[entry.manifest].assess(entry, [found[unit] for unit in listed], standing)
+        assessors[entry.manifest].assess(entry, [found.get(unit) for unit in listed], standing)
         for entry, listed, standing in zip(entries, units_of, standings, strict=True)
     ]

@@ -22,12 +22,16 @@ def _lacking_a_file(summary: Summary, is_in_git: bool) -> Iterator[str]:
             yield from [diagnostic.entry] if diagnostic.entry else (entry.name for entry in summary.entries)
 
 
+def revisions() -> list[str]:
+    """The one before the change, and for a push the one after it."""
+    start, end = (os.environ.get(f"PRE_COMMIT_{side}_REF") for side in ("FROM", "TO"))
+    return [start, end] if start and end else ["HEAD"]
+
+
 def changed_paths(named: Sequence[str], folder: str) -> set[str] | None:
     """pre-commit names no deleted file, link or submodule, so git is asked what differs. None means anything may."""
     paths = set(map(os.path.abspath, named))
-    start, end = (os.environ.get(f"PRE_COMMIT_{side}_REF") for side in ("FROM", "TO"))
-    compared = f"{start}...{end}" if start and end else "HEAD"
-    differing = changes.differing(folder, compared)
+    differing = changes.differing(folder, "...".join(revisions()))
     return paths or None if differing is None else paths | differing
 
 
@@ -35,15 +39,18 @@ def _users(summary: Summary, changed: Changes) -> Iterator[int]:
     return (index for path, indexes in summary.users.items() if changed.touch(path) for index in indexes)
 
 
+def touches_all_of(manifest: str, changed: Changes, config: Config) -> bool:
+    of_all = [config.baseline, os.path.join(config.root, "pyproject.toml"), config.absolute(DEFAULT_BASELINE)]
+    return any(changed.touch(os.path.realpath(one)) for one in (manifest, path_for(manifest), *of_all) if one)
+
+
 def affected(
     paths: set[str] | None, arches: Sequence[str], summaries: Mapping[str, Summary], config: Config
 ) -> Selection:
     changed = Changes(paths or ())
-    of_all = [config.baseline, os.path.join(config.root, "pyproject.toml"), config.absolute(DEFAULT_BASELINE)]
     result = Selection({}, set(), set(), arches)
     for path, summary in summaries.items():
-        own = (os.path.realpath(one) for one in (path, path_for(path), *of_all) if one)
-        if paths is None or any(map(changed.touch, own)):
+        if paths is None or touches_all_of(path, changed, config):
             result.names[path] = {entry.name for entry in summary.entries}
             if not arches:
                 result.whole.add(path)

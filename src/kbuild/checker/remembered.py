@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from kbuild.analysis.findings import Findings
 from kbuild.checker import memory, workers
+from kbuild.checker.pace import Pace
 from kbuild.checker.units import Unit
+from kbuild.manifest.model import Entry
 from kbuild.sources.reader import Reader, Seen
 
 _MOST_UNITS_PER_FOLDER = 10_000
@@ -67,15 +69,17 @@ class _Store:
         memory.remember("units", self._folder, {"seen": seen, "findings": findings})
 
 
-def findings_of(wanted: Iterable[Unit], reader: Reader) -> dict[Unit, Findings]:
+def findings_of(units_of: Mapping[Entry, Sequence[Unit]], reader: Reader, pace: Pace) -> dict[Unit, Findings]:
     by_folder: dict[str, list[Unit]] = defaultdict(list)
-    for unit in dict.fromkeys(wanted):
+    for unit in dict.fromkeys(unit for listed in units_of.values() for unit in listed):
         by_folder[os.path.dirname(unit.path)].append(unit)
     stores = {folder: _Store(folder, reader) for folder in by_folder}
     known = {
         unit: found for folder, listed in by_folder.items() for unit in listed if (found := stores[folder].recall(unit))
     }
-    fresh = workers.analyse_all([unit for listed in by_folder.values() for unit in listed if unit not in known], reader)
+    stale = [entry for entry, listed in units_of.items() if not all(unit in known for unit in listed)]
+    wanted = [unit for entry in pace.choose(stale, reader) for unit in units_of[entry] if unit not in known]
+    fresh = workers.analyse_all(wanted, reader, pace)
     for folder, listed in by_folder.items():
         stores[folder].save({unit: fresh[unit] for unit in listed if unit in fresh})
     return known | fresh

@@ -22,6 +22,7 @@ class EntryResult(NamedTuple):
     freshness: Freshness = Freshness.NO_LOCK
     proved: ReleaseSet = NONE  # where the verdict is a compiler's
     is_floor_proved: bool = False
+    is_left: bool = False  # unread, as the budget ran out
 
     @property
     def floor(self) -> Release | None:
@@ -29,7 +30,7 @@ class EntryResult(NamedTuple):
 
     @classmethod
     def from_json(cls, manifest: str, value: Any) -> EntryResult:
-        name, arch, declared, builds_on, certain, in_range, freshness, proved, is_floor_proved = value
+        name, arch, declared, builds_on, certain, in_range, freshness, proved, is_floor_proved, _ = value
         builds_on, in_range, proved = map(releases.decode, (builds_on, in_range, proved))
         return cls(
             manifest, name, arch, declared, builds_on, certain, in_range, Freshness(freshness), proved, is_floor_proved
@@ -40,6 +41,10 @@ class Report(NamedTuple):
     entries: list[EntryResult]
     diagnostics: list[Diagnostic]
     baselined: int = 0
+
+    @property
+    def left(self) -> int:
+        return sum(entry.is_left for entry in self.entries)
 
     def count(self, severity: Severity) -> int:
         return sum(diagnostic.severity is severity for diagnostic in self.diagnostics)

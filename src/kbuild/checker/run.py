@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from kbuild.analysis.findings import Ignore, Location
 from kbuild.checker import commit, recorded, selecting, summary, unlisted
+from kbuild.checker.pace import UNHURRIED, Pace
 from kbuild.checker.results import Report
 from kbuild.checker.selecting import Selection, Shelf
 from kbuild.checker.summary import Summary
 from kbuild.config import Config
 from kbuild.manifest import selection
+from kbuild.manifest.model import Entry
 from kbuild.rules import suppress
 from kbuild.rules.diagnostic import Diagnostic
+from kbuild.sources.changes import Changes
 from kbuild.system import files
 from kbuild.system.privacy import Boundary
+
+if TYPE_CHECKING:
+    from kbuild.checker.priority import Priority
 
 
 def _passed_over(path: str) -> Diagnostic:
@@ -35,7 +42,7 @@ def _report(summaries: Mapping[str, Summary], chosen: Selection) -> Report:
         report.entries.extend(entries)
         report.diagnostics.extend(found for found in known.diagnostics if found.entry in names)
         for ignore, used in known.ignores.items():
-            if used or path not in chosen.whole:
+            if used or path not in chosen.whole or not known.is_whole:
                 needed.add(ignore)
             else:
                 idle[ignore] = path
@@ -55,17 +62,28 @@ def _configured(report: Report, config: Config, whole: Sequence[str], locked: bo
             for n, one in enumerate(report.diagnostics)
         }.values()
     )
+    whole = [] if report.left else whole
     found += recorded.unproved_floors(report.entries) if locked else recorded.staleness(report.entries)
     diagnostics = suppress.apply_config_ignores(config, found, whole)
     return Report(report.entries, suppress.with_severities(diagnostics, config.rules))
 
 
-def check(arguments: Sequence[str], arches: Sequence[str], config: Config, *, locked: bool = False) -> Report:
+def _priority(paths: Iterable[str], is_wanted: Callable[[Entry, bool], bool]) -> Priority:
+    from kbuild.checker.priority import Priority
+
+    return Priority(Changes(paths), commit.revisions()[0], is_wanted)
+
+
+def check(
+    arguments: Sequence[str], arches: Sequence[str], config: Config, *, locked: bool = False, pace: Pace = UNHURRIED
+) -> Report:
     suppress.check_codes(config)
-    shelf = Shelf(config)
+    if pace.deadline is not None:
+        pace = pace._replace(choose=_priority(commit.changed_paths((), config.root) or (), lambda *_: True).choose)
+    shelf = Shelf(config, pace)
     chosen = selecting.select(arguments, arches, config, shelf, recall=True)
     needed = (loaded for path, loaded in shelf.loaded.items() if chosen.names[path] or path in chosen.whole)
-    computed = summary.compute(needed, lambda entry: chosen.holds(entry.manifest, entry.name, entry.arch))
+    computed = summary.compute(needed, lambda entry: chosen.holds(entry.manifest, entry.name, entry.arch), pace)
     summaries = shelf.summaries | computed
     report = _report(summaries, chosen)
     if not arches and all(map(os.path.isdir, arguments)):
@@ -78,15 +96,29 @@ def check(arguments: Sequence[str], arches: Sequence[str], config: Config, *, lo
     return _configured(report, config, whole, locked)
 
 
-def check_commit(changed: Sequence[str], arches: Sequence[str], config: Config, *, locked: bool = False) -> Report:
+def check_commit(
+    changed: Sequence[str], arches: Sequence[str], config: Config, *, locked: bool = False, pace: Pace = UNHURRIED
+) -> Report:
     """`changed` are the files of a commit. Those that no entry uses are passed over."""
     suppress.check_codes(config)
     wanted, shelf = selection.valid_arches(arches), Shelf(config)
     for root in selecting.roots_of(config):
         shelf.open(selection.under(root, config.exclude), recall=True)
-    summaries = shelf.summaries | summary.compute(shelf.loaded.values(), lambda _: True)
     paths = commit.changed_paths(changed, config.root)
+    changes = Changes(paths or ())
+    entirely = {path for path in shelf.loaded if paths is None or commit.touches_all_of(path, changes, config)}
+
+    def may_be_affected(entry: Entry, uses_a_change: bool) -> bool:
+        return (uses_a_change or entry.manifest in entirely) and (not wanted or entry.arch in wanted)
+
+    priority = None if pace.deadline is None else _priority(paths or (), may_be_affected)
+    pace = pace._replace(choose=priority.choose) if priority else pace
+    summaries = shelf.summaries | summary.compute(shelf.loaded.values(), lambda _: True, pace)
     chosen = commit.affected(paths, wanted, summaries, config)
+    # Only reading would have shown that one which was left does not use the change.
+    left = {(path, one.name) for path, known in summaries.items() for one in known.entries if one.is_left}
+    for path, name in left.intersection((one.manifest, one.name) for one in (priority.chosen if priority else ())):
+        chosen.names[path].add(name)
     report = _report(summaries, chosen)
     if paths is None or any(path.lower().endswith(".cu") for path in paths):
         new = unlisted.findings(summaries, config)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kbuild.checker import summary, users
+from kbuild.checker.pace import UNHURRIED, Pace
 from kbuild.checker.summary import Summary
 from kbuild.config import Config
 from kbuild.external.known import Resolver
@@ -26,7 +27,8 @@ Targets = dict[str, str]  # for each entry's name, its target
 class Shelf:
     """The manifests of one run. One whose remembered summary holds is loaded only if it is asked for."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, pace: Pace = UNHURRIED) -> None:
+        self._pace = pace
         self.resolve = Resolver(config.dependencies)
         self.summaries: dict[str, Summary] = {}
         self.loaded: dict[str, tuple[Manifest, str | None]] = {}  # with the stamp from before it was read
@@ -60,7 +62,10 @@ class Shelf:
             results = [known.entries[index] for index in known.users.get(using, ())] if using else known.entries
             return {result.name: result.arch for result in results}
         entries = self.manifest(path).entries
-        return {entry.name: entry.arch for entry in (users.among(entries, using, self._scanner) if using else entries)}
+        return {
+            entry.name: entry.arch
+            for entry in (users.among(entries, using, self._scanner, self._pace) if using else entries)
+        }
 
 
 class Selection(NamedTuple):

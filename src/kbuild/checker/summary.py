@@ -10,6 +10,7 @@ from typing import NamedTuple
 from kbuild.analysis.findings import Ignore, Location
 from kbuild.checker import memory, recorded
 from kbuild.checker.assess import Assessment, assess_all
+from kbuild.checker.pace import Pace
 from kbuild.checker.results import EntryResult
 from kbuild.external.dependency import Dependency
 from kbuild.external.known import Resolver
@@ -33,6 +34,10 @@ class Summary(NamedTuple):
     users: dict[str, list[int]]  # for the real path of each file read or looked for, the entries' indexes
     ignores: dict[Ignore, bool]
     source_dirs: list[str]  # where its .cu files are, unless it is generated
+
+    @property
+    def is_whole(self) -> bool:
+        return not any(entry.is_left for entry in self.entries)
 
 
 def _state(path: str) -> str | None:
@@ -76,7 +81,8 @@ def _summarise(manifest: Manifest, assessments: Sequence[Assessment], reader: Re
             summary.ignores[ignore] = used or summary.ignores.get(ignore, False)
         for path in assessment.paths if assessment.findings else assessment.paths | assessment.standing.paths:
             summary.users[boundary.real_path(path)].append(index)
-    return summary._replace(diagnostics=apply_entry_ignores(manifest, entries, summary.diagnostics))
+    is_whole = summary.is_whole and len(entries) == len(manifest.entries)
+    return summary._replace(diagnostics=apply_entry_ignores(manifest, entries, summary.diagnostics, is_whole))
 
 
 def _remember(
@@ -96,21 +102,23 @@ def _remember(
     memory.remember("summary", manifest, record)
 
 
-def compute(manifests: Iterable[tuple[Manifest, str | None]], wanted: Callable[[Entry], bool]) -> dict[str, Summary]:
+def compute(
+    manifests: Iterable[tuple[Manifest, str | None]], wanted: Callable[[Entry], bool], pace: Pace
+) -> dict[str, Summary]:
     """Each manifest comes with its stamp from before it was read. Only the `wanted` entries are summarised."""
     manifests, reader = list(manifests), Reader()
     locks = Locks(Scanner(reader), (manifest for manifest, _ in manifests))
     documents = {manifest.path: manifest.document for manifest, _ in manifests}
     entries = [entry for manifest, _ in manifests for entry in manifest.entries if wanted(entry)]
     assessed = defaultdict(list)
-    for assessment in assess_all(entries, documents, reader, recorded.standings(locks, reader)):
+    for assessment in assess_all(entries, documents, reader, recorded.standings(locks, reader), pace=pace):
         assessed[assessment.entry.manifest].append(assessment)
     summaries = {}
     for manifest, stamp in manifests:
         assessments = assessed[manifest.path]
         summaries[manifest.path] = _summarise(manifest, assessments, reader)
         summaries[manifest.path].diagnostics.extend(recorded.damage(manifest.path, locks.beside(manifest.path)))
-        if len(assessments) == len(manifest.entries):
+        if len(assessments) == len(manifest.entries) and summaries[manifest.path].is_whole:
             found = {one.name: one for listed in {entry.dependencies for entry in manifest.entries} for one in listed}
             names = {*found, *(name for entry in manifest.entries for name, _ in entry.depends)}
             dependencies = {name: _as_found(found.get(name)) for name in names}

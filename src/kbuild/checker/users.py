@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 from kbuild.checker import remembered
+from kbuild.checker.pace import Pace
 from kbuild.checker.units import Unit, Units
 from kbuild.manifest.model import Entry
 from kbuild.sources.includes import Scanner
@@ -20,8 +21,8 @@ def _could_include(unit: Unit, file: str, scanner: Scanner, boundary: Boundary) 
     return not os.path.exists(file)
 
 
-def among(entries: Sequence[Entry], file: str, scanner: Scanner) -> list[Entry]:
-    """`file` is a real path. Only a unit that could include it is analysed, to see whether it does."""
+def among(entries: Sequence[Entry], file: str, scanner: Scanner, pace: Pace) -> list[Entry]:
+    """`file` is a real path. A unit that could include it is analysed to see whether it does, if there is time."""
     reader, boundary = scanner.reader, Boundary(())
     units = Units(reader)
     naming = [file in map(boundary.real_path, units.named_files(entry)) for entry in entries]
@@ -29,9 +30,10 @@ def among(entries: Sequence[Entry], file: str, scanner: Scanner) -> list[Entry]:
         [] if names_it else [unit for unit in units.of(entry) if _could_include(unit, file, scanner, boundary)]
         for entry, names_it in zip(entries, naming, strict=True)
     ]
-    found = remembered.findings_of((unit for listed in candidates for unit in listed), reader)
+    found = remembered.findings_of(dict(zip(entries, candidates, strict=True)), reader, pace)
     return [
         entry
         for entry, names_it, listed in zip(entries, naming, candidates, strict=True)
-        if names_it or any(file in map(boundary.real_path, found[unit].dependencies) for unit in listed)
+        if names_it
+        or any(unit not in found or file in map(boundary.real_path, found[unit].dependencies) for unit in listed)
     ]

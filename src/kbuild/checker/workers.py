@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import gc
-import itertools
 import os
 import signal
 import sys
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from kbuild.analysis.findings import Findings
 from kbuild.checker import progress, redact
+from kbuild.checker.pace import Pace
 from kbuild.checker.units import Unit
 from kbuild.errors import KbuildError
 from kbuild.sources.reader import Reader, Seen
@@ -21,7 +23,14 @@ from kbuild.system.limits import usable_cores
 from kbuild.system.privacy import Boundary
 
 _SOURCES_PER_BATCH = 48
-_SOURCES_PER_WORKER = 12
+_SECONDS_PER_BATCH = 0.1
+_UNITS_PER_WORKER = 12
+
+
+class _Batch(NamedTuple):
+    found: list[tuple[Unit, Findings]]
+    seen: dict[str, Seen]
+    seconds_per_source: float
 
 
 def analyse(unit: Unit, reader: Reader, *, thorough: bool = False) -> Findings:
@@ -32,18 +41,19 @@ def analyse(unit: Unit, reader: Reader, *, thorough: bool = False) -> Findings:
     return redact.findings(found, Boundary(unit.quotable), reader)
 
 
-def _analyse_source(units: Sequence[Unit], reader: Reader) -> list[Findings]:
+def _analyse_source(units: Sequence[Unit], reader: Reader) -> list[tuple[Unit, Findings]]:
     """The units of one source, which is then let go so that the headers stay in memory."""
-    found = [analyse(unit, reader) for unit in units]
+    found = [(unit, analyse(unit, reader)) for unit in units]
     reader.let_go(units[0].path)
     return found
 
 
-def _analyse_batch(by_source: Sequence[Sequence[Unit]]) -> tuple[list[Findings], dict[str, Seen]]:
-    reader = _worker_reader()
+def _analyse_batch(by_source: Sequence[Sequence[Unit]]) -> _Batch:
+    reader, started = _worker_reader(), time.perf_counter()
     gc.set_threshold(200_000, 20, 20)
-    found = [findings for units in by_source for findings in _analyse_source(units, reader)]
-    return found, {path: reader.seen[path] for findings in found for path in findings.dependencies}
+    found = [pair for units in by_source for pair in _analyse_source(units, reader)]
+    seen = {path: reader.seen[path] for _, findings in found for path in findings.dependencies}
+    return _Batch(found, seen, (time.perf_counter() - started) / len(by_source))
 
 
 @functools.cache
@@ -63,39 +73,58 @@ def _end_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _in_workers(by_source: list[list[Unit]], workers: int, reader: Reader) -> Iterator[list[Findings]]:
+def _in_workers(
+    by_source: list[list[Unit]], workers: int, reader: Reader, pace: Pace
+) -> Iterator[tuple[Unit, Findings]]:
+    """A batch is sized to take a moment, so that progress moves and little is lost at the deadline."""
     import multiprocessing
-    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+    from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
 
-    size = min(_SOURCES_PER_BATCH, len(by_source) // (4 * workers) + 1)
-    batches = [by_source[start : start + size] for start in range(0, len(by_source), size)]
-    others = set(multiprocessing.active_children())
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _end_with, (os.getpid(),)) as pool:
+    context = multiprocessing.get_context("fork" if _can_fork() else "spawn")
+    pending, size, others = deque(by_source), 1, set(multiprocessing.active_children())
+    running: set[Future[_Batch]] = set()
+    with ProcessPoolExecutor(workers, context, _end_with, (os.getpid(),)) as pool:
         try:
-            for found, seen in pool.map(_analyse_batch, batches):
-                reader.learn(seen)
-                yield found
+            while (pending or running) and pace.seconds_left != 0:
+                while pending and len(running) <= workers:
+                    running.add(
+                        pool.submit(_analyse_batch, [pending.popleft() for _ in range(min(size, len(pending)))])
+                    )
+                done, running = wait(running, pace.seconds_left, FIRST_COMPLETED)
+                for batch in (future.result() for future in done):
+                    size = min(int(_SECONDS_PER_BATCH / batch.seconds_per_source) + 1, 2 * size, _SOURCES_PER_BATCH)
+                    reader.learn(batch.seen)
+                    yield from batch.found
         except BrokenExecutor:
             raise KbuildError("an analysis worker was killed, perhaps for want of memory; run it again") from None
-        except BaseException:
-            for worker in set(multiprocessing.active_children()) - others:
+        finally:
+            for worker in set(multiprocessing.active_children()) - others if running else ():
                 worker.kill()
-            raise
 
 
-def analyse_all(units: Sequence[Unit], reader: Reader) -> dict[Unit, Findings]:
-    ordered = sorted(dict.fromkeys(units), key=lambda unit: (unit.path, unit.target))
-    by_source = [list(group) for _, group in itertools.groupby(ordered, lambda unit: unit.path)]
-    workers = min(usable_cores(), len(by_source) // _SOURCES_PER_WORKER)
-    # Forking is what makes workers cheap to start, and it is safe only while there is one thread.
-    if workers < 2 or sys.platform != "linux" or threading.active_count() > 1:
-        results: Iterator[list[Findings]] = (_analyse_source(group, reader) for group in by_source)
+def _can_fork() -> bool:
+    """Forking is what makes workers cheap to start, and it is safe only while there is one thread."""
+    return sys.platform == "linux" and threading.active_count() == 1
+
+
+def analyse_all(units: Sequence[Unit], reader: Reader, pace: Pace) -> dict[Unit, Findings]:
+    """In their order, source by source. Those that are not done by the deadline are left out."""
+    by_source: dict[str, list[Unit]] = defaultdict(list)
+    for unit in dict.fromkeys(units):
+        by_source[unit.path].append(unit)
+    groups, jobs = list(by_source.values()), pace.jobs or usable_cores()
+    state = progress.Progress(sum(map(len, groups)))
+    workers = min(jobs, len(groups), state.total // _UNITS_PER_WORKER)
+    if groups and pace.deadline is not None:
+        # Only another process can be stopped in the middle of a unit.
+        results = _in_workers(groups, min(jobs, len(groups)), reader, pace)
+    elif workers > 1 and _can_fork():
+        results = _in_workers(groups, workers, reader, pace)
     else:
-        results = _in_workers(by_source, workers, reader)
-    found: list[Findings] = []
-    state = progress.Progress(len(ordered))
+        results = (pair for group in groups for pair in _analyse_source(group, reader))
+    found = {}
     with progress.watcher.get()(state):
-        for some in results:
-            found += some
-            state.done = len(found)
-    return dict(zip(ordered, found, strict=True))
+        for unit, findings in results:
+            found[unit] = findings
+            state.done += 1
+    return found

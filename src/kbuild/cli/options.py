@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -44,6 +46,18 @@ def output_format(*choices: str) -> Callable[[F], F]:
     )
 
 
+def budget(text: str) -> Callable[[F], F]:
+    """The command gets the `deadline`, by `time.monotonic`."""
+
+    def to_deadline(_context: click.Context, _parameter: click.Parameter, seconds: float | None) -> float | None:
+        if seconds is not None and math.isnan(seconds):
+            raise click.BadParameter("it is no number of seconds")
+        return None if seconds is None else time.monotonic() + seconds
+
+    kind = click.FloatRange(0, 1e9)
+    return click.option("--budget", "deadline", type=kind, metavar="SECONDS", callback=to_deadline, help=text)
+
+
 def arch(text: str = "Only the entries for this target. Repeatable.", *, required: bool = False) -> Callable[[F], F]:
     return click.option(
         "--arch",
@@ -64,6 +78,9 @@ driver = click.option(
     metavar="VERSION",
     callback=lambda _context, _parameter, typed: None if typed is None else drivers.parse(typed),
     help="The NVIDIA driver, such as 570.86, or the CUDA release that nvidia-smi shows.",
+)
+reading_jobs = click.option(
+    "-j", "--jobs", type=click.IntRange(1), help="How many sources to read at once. By default, one for each core."
 )
 strict = click.option("--strict", is_flag=True, help="Fail on warnings too.")
 

@@ -63,6 +63,8 @@ def show_report(report: Report, output_format: str, verbose: bool) -> None:
         show(machine.dumps(machine.fields(report)))
     else:
         show(github.render(report) if output_format == "github" else machine.concise(report))
+    if report.left:
+        (show if output_format == "text" else log)(text.left_unread(report))
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
+from kbuild.checker.telling import Change
 from kbuild.config import Config
 from kbuild.errors import ManifestError
 from kbuild.external.known import Resolver
@@ -26,13 +26,6 @@ from kbuild.system.privacy import project_of
 
 _PROTOTYPE = re.compile(r"__global__[^;{]*;")
 _NAME = re.compile(r"(\w+)\s*(?:<[^;{()]*>)?\s*\(")
-
-
-class Change(NamedTuple):
-    """As one entry sees it."""
-
-    is_its_own: bool  # one of its sources changed, or what the manifest says of it
-    spans: Mapping[str, Sequence[range]]  # for each of its files that changed, where
 
 
 def _declared(entry: Entry) -> list[object]:

@@ -11,13 +11,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from kbuild.build.engines.local import default_jobs
 from kbuild.build.options import Options
 from kbuild.checker.assess import unread
+from kbuild.checker.telling import Change, Telling
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import Release, ReleaseSet
+from kbuild.lock.fingerprint import Fingerprinter
 from kbuild.manifest.linking import Links
 from kbuild.manifest.model import Entry, Manifest
-from kbuild.proof.affected import Change
 from kbuild.proof.case import Case
-from kbuild.proof.telling import Cell, Telling
+from kbuild.proof.cells import Cell, Cells
 from kbuild.proof.toolkits import Toolkits
 from kbuild.proof.trials import Verdict
 from kbuild.proof.verify import Search, cases_of, in_rounds, note_saved_files, wanted_of
@@ -38,7 +39,8 @@ class _Run:
         self._options = options
         self._scanner = Scanner()
         self._toolkits = search.toolkits(options, self._scanner, {path: Links(one) for path, one in manifests.items()})
-        self._telling = Telling(changes, self._scanner)
+        self._telling = Telling(changes, Fingerprinter(self._scanner))
+        self._cells = Cells(changes, self._scanner)
         self._reader = Reader()
         # Reading costs too, so an entry is read only if it is telling, or once it has failed.
         documents = {path: manifest.document for path, manifest in manifests.items()}
@@ -60,7 +62,7 @@ class _Run:
         later = []
         for entries in kernels.values():
             self._read(entries)
-            cells = self._telling.cells([self.cases[one] for one in entries], {one: self._pool(one) for one in entries})
+            cells = self._cells.of([self.cases[one] for one in entries], {one: self._pool(one) for one in entries})
             yield from cells[:_FIRST_OF_EACH]
             later.append(cells[_FIRST_OF_EACH:])
         yield from (cell for cells in itertools.zip_longest(*later) for cell in cells if cell)
@@ -93,7 +95,7 @@ class _Run:
 
     def _wanted(self, case: Case) -> set[Release]:
         pool = self._pool(case.entry)
-        distinct = (release for release in self._telling.distinct[case.entry.arch] if release in pool)
+        distinct = (release for release in self._cells.distinct[case.entry.arch] if release in pool)
         return {*wanted_of(case, self._search, self._toolkits), *[*pool][-1:], *distinct}
 
     def run(self) -> None:

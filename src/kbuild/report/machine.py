@@ -65,6 +65,7 @@ def fields(report: Report) -> dict[str, Any]:
             "floor": next(iter(release_names(entry.builds_on)), None),
             "builds_on": release_names(entry.builds_on),
             "certain": entry.certain,
+            "read": not entry.is_left,
             "proved": release_names(entry.proved),
         }
         for entry in report.entries
@@ -74,4 +75,4 @@ def fields(report: Report) -> dict[str, Any]:
 
 def concise(report: Report) -> str:
     template = "{path}:{line}:{column}: {severity}[{code}]: {message}"
-    return "\n".join(safe(template.format_map(diagnostic_fields(found))) for found in report.diagnostics)
+    return "\n".join(dict.fromkeys(safe(template.format_map(diagnostic_fields(one))) for one in report.diagnostics))

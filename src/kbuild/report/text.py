@@ -143,7 +143,7 @@ def closing_line(report: Report) -> str:
     manifests = len({entry.manifest for entry in report.entries if not entry.manifest.endswith(COMMAND_LINE)})
     counts = [plural(count, severity) for severity in _ORDER if (count := report.count(severity))]
     fixable = sum(bool(diagnostic.needs) for diagnostic in report.diagnostics)
-    line = f"Checked {plural(len(report.entries), 'entry', 'entries')}"
+    line = f"Checked {plural(len(report.entries) - report.left, 'entry', 'entries')}"
     line += f" in {plural(manifests, 'manifest')}: " if manifests else ": "
     line += ", ".join(counts) or "no findings"
     if fixable:
@@ -151,6 +151,10 @@ def closing_line(report: Report) -> str:
     if report.baselined:
         line += f"; {report.baselined:,} more in the baseline"
     return f"{line}."
+
+
+def left_unread(report: Report) -> str:
+    return f"The budget left {plural(report.left, 'entry', 'entries')} unread; `kbuild check` reads them."
 
 
 def render(report: Report, style: Style, everything: bool = False) -> str:

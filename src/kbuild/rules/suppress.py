@@ -71,13 +71,13 @@ def with_severities(diagnostics: Iterable[Diagnostic], severities: Mapping[str, 
 
 
 def apply_entry_ignores(
-    manifest: Manifest, entries: Sequence[Entry], diagnostics: list[Diagnostic]
+    manifest: Manifest, entries: Sequence[Entry], diagnostics: list[Diagnostic], is_whole: bool
 ) -> list[Diagnostic]:
     """The targets of one kernel share its list, so a code is in use if any of them needs it."""
     listed = {(entry.name, code): (*entry.at, "ignore", n) for entry in entries for n, code in enumerate(entry.ignore)}
     used = {listed.get((diagnostic.entry or "", diagnostic.code)) for diagnostic in diagnostics}
     kept = [diagnostic for diagnostic in diagnostics if (diagnostic.entry, diagnostic.code) not in listed]
-    idle = {at: code for (_, code), at in listed.items() if at not in used and len(entries) == len(manifest.entries)}
+    idle = {at: code for (_, code), at in listed.items() if at not in used and is_whole}
     return kept + [unused(code, manifest.path, location_of(manifest.document, at)) for at, code in idle.items()]
 
 

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
+from kbuild.analysis import syntax
 from kbuild.analysis.reach.definitions import Kind
 from kbuild.analysis.reach.outline import Outline
 from kbuild.analysis.reach.program import Program
@@ -47,7 +48,9 @@ class _Lookups:
                 while parent:
                     yield sys.intern(parent.head)
                     parent = parent.parent
-                yield sys.intern(program.unmasked[(found.of_type or found).start : done])
+                # The attributes before it are masked, and so look like white space.
+                start = syntax.skip_space_back(program.text, (found.of_type or found).start)
+                yield sys.intern(program.unmasked[start:done].lstrip())
 
     def found_by(self, program: Program, own: Section | None) -> list[object] | None:
         """None if a macro or a search gives another result."""

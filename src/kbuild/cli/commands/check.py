@@ -7,6 +7,7 @@ import click
 from kbuild import config
 from kbuild.checker import baseline as baselines
 from kbuild.checker import run
+from kbuild.checker.pace import Pace
 from kbuild.checker.results import Report
 from kbuild.cli import fixing, options, output
 from kbuild.report.style import plural
@@ -26,6 +27,8 @@ from kbuild.system import files
 @click.option("--baseline", type=click.Path(dir_okay=False), help="Pass over the findings listed in this file.")
 @click.option("--write-baseline", is_flag=True, help="List today's findings in the baseline file.")
 @click.option("--locked", is_flag=True, help="Fail unless each entry has a fresh proof on its floor in kbuild.lock.")
+@options.budget("Stop reading after this long. The most telling entries come first.")
+@options.reading_jobs
 @options.strict
 @options.output_format(*output.REPORT_FORMATS)
 @options.verbose
@@ -40,6 +43,8 @@ def command(
     baseline: str | None,
     write_baseline: bool,
     locked: bool,
+    deadline: float | None,
+    jobs: int | None,
     strict: bool,
     output_format: str,
     verbose: bool,
@@ -60,6 +65,8 @@ def command(
         raise click.UsageError("--update-digests goes with --fix or --diff")
     if diff and output_format != "text":
         raise click.UsageError("--diff prints a patch, so it takes no --format")
+    if write_baseline and deadline is not None:
+        raise click.UsageError("a baseline needs every entry read, so --write-baseline takes no --budget")
     settings = config.load()
     if high_floors:
         settings = settings._replace(rules={**settings.rules, "floor-too-high": "note"})
@@ -67,7 +74,9 @@ def command(
     listed = listed or (settings.absolute(config.DEFAULT_BASELINE) if write_baseline else None)
 
     def checked(*, final: bool) -> Report:
-        report = (run.check_commit if changed else run.check)(paths, arches, settings, locked=locked)
+        report = (run.check_commit if changed else run.check)(
+            paths, arches, settings, locked=locked, pace=Pace(jobs, deadline)
+        )
         # What is about to be fixed belongs in no baseline, not even in the old one.
         if listed is None or (write_baseline and not final):
             return report

@@ -124,6 +124,7 @@ def _report(planned: Update, name: str, *, only_check: bool) -> bool:
 @click.option("--check", "only_check", is_flag=True, help="Write nothing, and exit 1 if --update has changes to make.")
 @click.option("--real", is_flag=True, help="Run COMMAND in place, with the real compilers, and only listen.")
 @click.option("--unconfined", is_flag=True, help="Run COMMAND with stand-ins even where nothing can confine it.")
+@options.reading_jobs
 @click.pass_context
 def command(
     context: click.Context,
@@ -141,6 +142,7 @@ def command(
     only_check: bool,
     real: bool,
     unconfined: bool,
+    jobs: int | None,
 ) -> None:
     """Write a manifest, with computed floors, from a build, from a compile_commands.json, or from sources.
 
@@ -172,7 +174,8 @@ def command(
     else:
         usual, lowest = tuple(loose.known_targets(os.environ.get("TORCH_CUDA_ARCH_LIST", "").split())), min_cuda
     with Gatherer(request, project, settings.exclude, output.warn).gathered(usual) as found:
-        drafter = Drafter(path, resolve, found.generated, Floors(path, resolve, lowest, output.warn), output.warn)
+        floors = Floors(path, resolve, lowest, output.warn, jobs)
+        drafter = Drafter(path, resolve, found.generated, floors, output.warn)
         kernels = drafter.kernels(found.build.compilations, is_built=found.is_built, infer_depends=not build)
         of_project = drafter.of_project(found.build) if found.is_built else {}
         if existing is None:

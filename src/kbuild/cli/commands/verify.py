@@ -1,16 +1,14 @@
 from __future__ import annotations
 
-import time
-
 import click
 
 from kbuild import config
 from kbuild.checker.results import Report
 from kbuild.checker.selecting import pick
+from kbuild.checker.telling import Change
 from kbuild.cli import building, fixing, options, output, proving
 from kbuild.cuda.releases import Release
 from kbuild.proof import affected, change, conclude, lock_report
-from kbuild.proof.affected import Change
 from kbuild.proof.case import Case
 from kbuild.proof.locking import Locking
 from kbuild.proof.verify import Search, verify
@@ -39,12 +37,7 @@ from kbuild.system import files
     help="With --lock, take fresh proofs from this other lock, or tree of them.",
 )
 @click.option("--since", metavar="REF", help="Prove only what differs from this git revision.")
-@click.option(
-    "--budget",
-    type=click.FloatRange(0, 1e9),
-    metavar="SECONDS",
-    help="Start no compile after this long. The most telling come first.",
-)
+@options.budget("Start no compile after this long. The most telling come first.")
 @building.common
 @options.strict
 @options.output_format(*output.REPORT_FORMATS)
@@ -63,7 +56,7 @@ def command(
     locked: bool,
     merge: tuple[str, ...],
     since: str | None,
-    budget: float | None,
+    deadline: float | None,
     nvcc: str | None,
     jobs: int | None,
     timeout: float,
@@ -91,7 +84,6 @@ def command(
         raise click.UsageError("a lock holds whole proofs, so it does not go with --device-only")
     if merge and not lock:
         raise click.UsageError("--merge goes with --lock")
-    deadline = None if budget is None else time.monotonic() + budget
     settings = config.load()
     search = Search(all_releases, find or fix, install, device_only, nvcc, cuda)
 
@@ -107,7 +99,7 @@ def command(
         with building.running(settings, "verifying", jobs, timeout, cluster) as how:
             how = how._replace(deadline=deadline)
             if not lock and not locked:
-                if since is None and budget is None:
+                if since is None and deadline is None:
                     cases = verify(entries, picked.manifests, search, how)
                 else:
                     cases = change.verify(changes, picked.manifests, search, how)

@@ -1,9 +1,7 @@
-"""Puts the trials of a change in order, the most telling first."""
+"""Puts the releases and targets that a changed kernel can be tried on in order, the most telling first."""
 
 from __future__ import annotations
 
-import itertools
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -11,19 +9,13 @@ from typing import NamedTuple
 from kbuild.analysis import branches
 from kbuild.analysis.branches import View
 from kbuild.checker.classes import Classes
+from kbuild.checker.telling import Change
 from kbuild.checker.units import Units
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release, ReleaseSet
-from kbuild.lock.fingerprint import Fingerprinter
 from kbuild.manifest.model import Entry
-from kbuild.proof.affected import Change
 from kbuild.proof.case import Case
 from kbuild.sources.includes import Scanner
-from kbuild.sources.users import Users
-
-# A change of more declarations than this is not followed name by name.
-_MOST_NAMES = 32
-_MOST_WITNESSES = 3  # of one declaration on one target
 
 
 class Cell(NamedTuple):
@@ -31,57 +23,14 @@ class Cell(NamedTuple):
     release: Release
 
 
-class Telling:
+class Cells:
     def __init__(self, changes: Mapping[Entry, Change], scanner: Scanner) -> None:
         self._changes = changes
         self._reader = scanner.reader
-        self._fingerprinter = Fingerprinter(scanner)
-        self._users = Users(scanner.reader)
         self._units = Units(scanner.reader)
         self._classes = Classes(scanner.reader)
-        self._costs: dict[tuple[str, ...], int] = {}
         # For each target, the releases that see the changed text in a way of their own.
         self.distinct: dict[str, set[Release]] = defaultdict(set)
-
-    def cost(self, entry: Entry) -> int:
-        """The bytes of its own code. Those that few units share count for more, as they are likely to be used."""
-        paths = self._fingerprinter.scanned(entry).files
-        if paths not in self._costs:
-            own = {entry.locate(source.path) for source in entry.sources}
-            self._costs[paths] = sum(os.path.getsize(path) * (4 if path in own else 1) for path in paths)
-        return self._costs[paths]
-
-    def _uses(self, entry: Entry, name: str) -> bool:
-        sources = [entry.locate(source.path) for source in entry.sources]
-        return self._users.get_to(name, sources, self._fingerprinter.scanned(entry).files)
-
-    def _cheapest_users(self, name: str, among: Sequence[Entry]) -> list[Entry]:
-        """A name may lead to code that a unit never instantiates, so they are of different families of headers."""
-        found: dict[frozenset[str], Entry] = {}
-        for entry in among:
-            headers = frozenset(self._fingerprinter.scanned(entry).files[len(entry.sources) :])
-            if headers not in found and len(found) < _MOST_WITNESSES and self._uses(entry, name):
-                found[headers] = entry
-        return list(found.values())
-
-    def _witnesses(self) -> Iterator[Entry]:
-        """For each changed header and each target, cheap entries that between them use what changed."""
-        including: dict[tuple[str, str], list[Entry]] = defaultdict(list)
-        for entry in sorted(self._changes, key=self.cost):
-            for path in self._changes[entry].spans:
-                including[path, entry.arch].append(entry)
-        choices: list[list[Entry]] = []
-        for (path, _), entries in including.items():
-            names = sorted(self._users.names_at(path, self._changes[entries[0]].spans[path]))
-            users = [found for name in names[:_MOST_NAMES] if (found := self._cheapest_users(name, entries))]
-            choices += users or [entries[:1]]
-        for rank in itertools.zip_longest(*choices):
-            yield from sorted(filter(None, rank), key=self.cost)
-
-    def entries(self) -> list[Entry]:
-        """Those whose own source changed, and then the witnesses of the changed headers."""
-        own = sorted((entry for entry, change in self._changes.items() if change.is_its_own), key=self.cost)
-        return list(dict.fromkeys([*own, *self._witnesses()]))
 
     def _views(self, entry: Entry) -> dict[Release, View]:
         found: dict[Release, View] = defaultdict(frozenset)
@@ -93,7 +42,7 @@ class Telling:
                 found[release] |= view
         return found
 
-    def cells(self, cases: Sequence[Case], pools: Mapping[Entry, ReleaseSet]) -> list[Cell]:
+    def of(self, cases: Sequence[Case], pools: Mapping[Entry, ReleaseSet]) -> list[Cell]:
         """For the targets of one kernel. `pools` are the releases that each entry can be tried on.
 
         First come those that reading suspects, then those that see the changed lines in a new way, then those that

@@ -1,0 +1,59 @@
+"""`check --budget`: which of the entries that are not remembered to read, and which first."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Sequence
+
+from kbuild.checker.telling import Change, Telling
+from kbuild.checker.units import Units
+from kbuild.errors import SelectionError
+from kbuild.lock.fingerprint import Fingerprinter
+from kbuild.manifest.model import Entry
+from kbuild.sources.changes import Changes, Revision, changed_spans
+from kbuild.sources.includes import Scanner
+from kbuild.sources.reader import Reader
+from kbuild.system.privacy import project_of
+
+
+class Priority:
+    def __init__(self, changed: Changes, base: str, is_wanted: Callable[[Entry, bool], bool]) -> None:
+        """`base` is the revision before the change. `is_wanted` is told whether the entry may use a changed file."""
+        self._is_touched = functools.cache(lambda path: changed.touch(os.path.realpath(path)))
+        self._base = base
+        self._is_wanted = is_wanted
+        self._revisions: dict[str, Revision] = {}
+        self._spans: dict[str, Sequence[range]] = {}
+        self.chosen: list[Entry] = []
+
+    def _where(self, path: str, manifest: str, reader: Reader) -> Sequence[range]:
+        if path not in self._spans:
+            self._spans[path] = ()
+            with contextlib.suppress(SelectionError):
+                if (top := project_of(manifest)) not in self._revisions:
+                    self._revisions[top] = Revision(top, self._base)
+                if source := reader.text_of(path):
+                    self._spans[path] = changed_spans(self._revisions[top].text(os.path.realpath(path)) or "", source)
+        return self._spans[path]
+
+    def choose(self, entries: Sequence[Entry], reader: Reader) -> list[Entry]:
+        """Entries that differ only in their target are read together, so the first stands for all."""
+        kernels: dict[object, list[Entry]] = {}
+        for entry in entries:
+            kernels.setdefault(
+                (entry.manifest, entry.sources, entry.flags, entry.include_dirs, entry.depends), []
+            ).append(entry)
+        fingerprinter, units, changes, wanted = Fingerprinter(Scanner(reader)), Units(reader), {}, {}
+        for first, *others in kernels.values():
+            closure = fingerprinter.scanned(first)
+            touched = set(filter(self._is_touched, closure.tried | units.named_files(first)))
+            if listed := [one for one in (first, *others) if self._is_wanted(one, bool(touched) or closure.computed)]:
+                own = touched.intersection(first.locate(source.path) for source in first.sources)
+                spans = {path: self._where(path, first.manifest, reader) for path in sorted(touched - own)}
+                changes[first], wanted[first] = Change(bool(own), spans), listed
+        telling = Telling(changes, fingerprinter)
+        # The rest go by path, as neighbours share their headers.
+        self.chosen = [one for first in dict.fromkeys([*telling.entries(), *changes]) for one in wanted[first]]
+        return self.chosen
