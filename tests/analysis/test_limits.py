@@ -3,7 +3,6 @@ import os
 import pytest
 from samples import NEEDS_12_9, PLAIN, WIDE
 
-from kbuild.analysis.preprocess import macros
 from kbuild.sources.text import clean
 
 BOMB = "#define A0 asm\n" + "".join(f"#define A{n + 1} A{n} A{n}\n" for n in range(40)) + "A40"
@@ -47,10 +46,9 @@ def test_a_named_pipe_is_not_waited_on(tmp_path, assess):
     assert "not a regular file" in assess('#include "pipe.h"\n').diagnostics[0].message
 
 
-def test_one_budget_serves_all_of_a_units_conditions(assess, monkeypatch):
-    monkeypatch.setattr(macros, "MAX_EXPANDED_TOKENS", 50_000)
-    doubling = "#define M0 1\n" + "".join(f"#define M{n + 1} M{n}+M{n}\n" for n in range(9))
-    (diagnostic,) = assess(doubling + "".join(f"#if M9 > {n}\n#endif\n" for n in range(200))).diagnostics
+def test_one_budget_serves_all_of_a_units_conditions(assess):
+    doubling = "#define M0 1\n" + "".join(f"#define M{n + 1} M{n}+M{n}\n" for n in range(10))
+    (diagnostic,) = assess(doubling + "".join(f"#if M10 > {n}\n#endif\n" for n in range(200))).diagnostics
     assert "macros expand to more" in diagnostic.message
 
 

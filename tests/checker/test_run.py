@@ -10,7 +10,7 @@ def test_the_json_follows_the_contract(wrong):
     result = wrong.json("check", status=1)
     builds_on = ["12.9", "13.0", "13.1", "13.2", "13.3", "13.4", "13.5"]
     entry = {"manifest": "build.json", "name": "k_sm_100a", "arch": "sm_100a", "declared": "12.8", "floor": "12.9"}
-    assert result["entries"] == [{**entry, "builds_on": builds_on, "certain": True, "proved": []}]
+    assert result["entries"] == [{**entry, "builds_on": builds_on, "certain": True, "read": True, "proved": []}]
     expected = {
         "code": "floor-too-low",
         "severity": "error",

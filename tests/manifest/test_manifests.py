@@ -12,7 +12,7 @@ from kbuild.adopt import draft
 from kbuild.cuda import releases
 from kbuild.manifest import edit, validate
 from kbuild.manifest.document import Document
-from kbuild.manifest.load import parse
+from kbuild.manifest.load import load, parse
 
 LENIENT = '[tool.kbuild.rules]\nloader-rejects = "off"'
 TOML = 'schema = "kbuild/1"\n\n[[kernels]]\nname = "k"\nsources = ["k.cu"]\ntargets = ["sm_100a"]\nmin_cuda = "12.8"  # why\n'
@@ -205,3 +205,16 @@ def test_a_glob_follows_the_folder(project):
     assert project.codes(status=1) == ["floor-too-low"]
     project.manifest({"sources": ["none/*.cu"]})
     assert "matches no file" in project.run("check", status=1).stdout
+
+
+@pytest.mark.parametrize("word", ["all", "all-major"])
+def test_all_means_each_releases_own_targets(project, toolkit, word):
+    project.write("k.cu", "__global__ void k() {}")
+    project.manifest({"targets": [word], "min_cuda": "12.1"})
+    assert project.codes("--strict", status=0) == []
+    steps = project.run("--dryrun", "-c", f"-arch={word}", "k.cu", command=[str(toolkit.nvcc)]).stderr
+    entries = load(str(project.root / "build.json")).entries
+    assert {one.arch for one in entries if toolkit.release in one.declared_range} == set(
+        re.findall(r"ptxas.* -arch=(\w+)", steps)
+    )
+    assert str(next(one for one in entries if one.arch == "sm_60").declared_range) == "12.1 to 12.9"

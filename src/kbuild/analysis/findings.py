@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from kbuild.cuda import releases
@@ -82,10 +83,19 @@ class Findings(NamedTuple):
     ignores: tuple[Ignore, ...] = ()
     dependencies: tuple[str, ...] = ()  # every path that was read or looked for
     problem: str = ""  # why the unit could not be analysed
+    entered: Mapping[str, int] = {}  # for each header, a bit for each directive whose branch was read
+
+    def moved(self, place: Callable[[Location], Location]) -> Findings:
+        return self._replace(
+            requirements=tuple(
+                one._replace(location=one.location and place(one.location)) for one in self.requirements
+            ),
+            lints=tuple(one._replace(location=place(one.location)) for one in self.lints),
+        )
 
     @classmethod
     def from_json(cls, value: Any) -> Findings:
-        requirements, lints, ignores, dependencies, problem = value
+        requirements, lints, ignores, dependencies, problem, _ = value
         return cls(
             tuple(map(Requirement.from_json, requirements)),
             tuple(Lint(code, message, fix, Location(*place)) for code, message, fix, place in lints),

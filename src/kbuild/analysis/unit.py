@@ -183,10 +183,14 @@ def analyse(
         problem = str(error)
     except RecursionError:
         problem = "it nests too deeply to analyse"
+    entered: dict[str, int] = {}
+    for header, index in set[tuple[str, int]]().union(*(run.entered for run in analysis.passes)):
+        entered[header] = entered.get(header, 0) | 1 << index
     return Findings(
         _merged(analysis.requirements, bool(analysis.ignores)),
         tuple({(lint.code, lint.location): lint for lint in reversed(analysis.lints)}.values())[::-1],
         tuple(analysis.ignores),
         tuple({path: None, **{looked_for: None for run in analysis.passes for looked_for in run.dependencies}}),
         problem,
+        entered,
     )

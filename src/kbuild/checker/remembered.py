@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from kbuild.analysis.findings import Findings
 from kbuild.checker import memory, workers
+from kbuild.checker.headers import Headers
 from kbuild.checker.pace import Pace
 from kbuild.checker.units import Unit
 from kbuild.manifest.model import Entry
@@ -21,10 +23,11 @@ class _Store:
 
     def __init__(self, folder: str, reader: Reader) -> None:
         self._folder, self._reader = folder, reader
-        stored = memory.recall("units", folder) or {"seen": {}, "findings": {}}
+        stored = memory.recall("units", folder) or {"seen": {}, "findings": {}, "headers": {}}
         self._seen = {path: Seen(*state) for path, state in stored["seen"].items()}
         self._paths = list(self._seen)
         self._records = stored["findings"]
+        self._headers = Headers(stored["headers"], reader)
         self._is_same: dict[int, bool] = {}
         self._has_moved = False
         reader.earlier.update(self._seen)
@@ -33,32 +36,33 @@ class _Store:
         if index not in self._is_same:
             path = self._paths[index]
             now = self._reader.look(path)
-            self._is_same[index] = now.has_content_of(self._seen[path])
+            self._is_same[index] = now.has_content_of(self._seen[path]) or self._headers.reads_as_before(path)
             self._has_moved |= now != self._seen[path]
         return self._is_same[index]
+
+    def _as_of_now(self, stored: Any) -> Findings:
+        findings = Findings.from_json(stored)
+        return findings.moved(self._headers.place) if self._headers.have_moved else findings
 
     def recall(self, unit: Unit) -> Findings | None:
         record = self._records.get(unit.key) if self._records else None
         if record is None or not all(map(self._holds, record[1])):
             return None
-        return Findings.from_json(record[0])._replace(dependencies=tuple(self._paths[index] for index in record[1]))
+        return self._as_of_now(record[0])._replace(dependencies=tuple(self._paths[index] for index in record[1]))
 
     def save(self, fresh: Mapping[Unit, Findings]) -> None:
         if not fresh and not self._has_moved:
             return
         read = self._reader.seen
-        changed = {
-            index
-            for index, path in enumerate(self._paths)
-            if path in read and not read[path].has_content_of(self._seen[path])
-        }
+        changed = {index for index, path in enumerate(self._paths) if path in read and not self._holds(index)}
         records = {
-            key: (findings, [self._paths[index] for index in indexes])
-            for key, (findings, indexes) in list(self._records.items())[-_MOST_UNITS_PER_FOLDER:]
+            key: (self._as_of_now(found) if self._headers.have_moved else found, [self._paths[n] for n in indexes])
+            for key, (found, indexes) in list(self._records.items())[-_MOST_UNITS_PER_FOLDER:]
             if changed.isdisjoint(indexes)
         }
         records.update(
-            (unit.key, (found._replace(dependencies=()), list(found.dependencies))) for unit, found in fresh.items()
+            (unit.key, (found._replace(dependencies=(), entered={}), list(found.dependencies)))
+            for unit, found in fresh.items()
         )
         numbers: dict[str, int] = {}
         findings = {
@@ -66,7 +70,9 @@ class _Store:
             for key, (found, paths) in records.items()
         }
         seen = {path: read.get(path) or self._seen[path] for path in numbers}
-        memory.remember("units", self._folder, {"seen": seen, "findings": findings})
+        unchanged = {path for index, path in enumerate(self._paths) if index not in changed and path in numbers}
+        headers = self._headers.to_store(unchanged, fresh)
+        memory.remember("units", self._folder, {"seen": seen, "findings": findings, "headers": headers})
 
 
 def findings_of(units_of: Mapping[Entry, Sequence[Unit]], reader: Reader, pace: Pace) -> dict[Unit, Findings]:

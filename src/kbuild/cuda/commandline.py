@@ -237,8 +237,8 @@ class CommandLine:
         """A target for which only PTX is embedded counts too: the source has to build for it."""
         assembled = {name for name, _ in self.built_targets}
         real = [as_built(*pair) for pair in self.built_targets]
-        if (arch := self.last("--gpu-architecture")) in ("all", "all-major"):
-            real += targets.expand(arch or "")
+        if (arch := self.last("--gpu-architecture")) in targets.ALL:
+            real += targets.meant_by(arch)
         virtual = (_as_real(name) for name, _ in self.images)
         return list(dict.fromkeys([*real, *(name for name in virtual if name not in assembled)]))
 

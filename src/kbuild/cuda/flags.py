@@ -28,13 +28,17 @@ def is_rejected(option: Option) -> bool:
 
 
 def rejection(option: Option, tool: str = "nvcc") -> Rejection:
-    """A release whose nvcc cannot be had gets the verdict of the measured ones around it."""
+    """A release whose nvcc cannot be had gets the verdict of the measured ones around it, unless a source says more."""
     if option.name in UNLISTED:
         return Rejection(NONE, NONE)
     record = record_of(tool, option.name)
     measured = releases.decode(table("flags")[tool]["measured"])
     accepted = releases.decode(record.get("values", {}).get(option.value, record["releases"]))
-    return _around(measured, accepted)
+    rejected, inferred = _around(measured, accepted)
+    documented = table("flags")[tool].get("documented", {})
+    if fact := documented.get(f"{option.name}={option.value}") or documented.get(option.name):
+        rejected |= releases.everything().before(releases.named(fact["since"]))
+    return Rejection(rejected, inferred)
 
 
 @functools.cache

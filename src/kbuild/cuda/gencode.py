@@ -7,8 +7,6 @@ from collections.abc import Collection
 from kbuild.cuda import commandline, targets
 from kbuild.cuda.commandline import CommandLine
 
-_ALL = ("all", "all-major")
-
 
 def _flag(virtual: str, codes: Collection[str]) -> str:
     return f"-gencode=arch={virtual},code=" + (f"[{','.join(codes)}]" if len(codes) > 1 else "".join(codes))
@@ -22,7 +20,7 @@ def of_command(line: CommandLine, *, embeds: bool) -> tuple[str, ...]:
     words = []
     if arch and not line.has("--gpu-code"):
         # The short form means more than it says: sm_90a brings a pass for compute_90 too.
-        words += [f"-arch={arch}"] if arch in _ALL or targets.parse(arch.replace("lto_", "sm_")) else []
+        words += [f"-arch={arch}"] if arch in targets.ALL or targets.parse(arch.replace("lto_", "sm_")) else []
         images = line.without("--gpu-architecture").images
     by_virtual: dict[str, dict[str, None]] = {}
     for virtual, code in images:
@@ -41,9 +39,11 @@ def restricted(words: tuple[str, ...], arches: Collection[str]) -> tuple[str, ..
     kept: list[str] = []
     for option in commandline.parse(words):
         alone = commandline.parse(option.words)
-        if all(arch in arches for arch in alone.targets):
+        # `all` stays if it lacks nothing but targets that the newest release has retired.
+        needed = targets.expand(option.value) if option.value in targets.ALL else alone.targets
+        if all(arch in arches for arch in needed):
             kept += option.words
-        elif option.value in _ALL:
+        elif option.value in targets.ALL:
             kept += (targets.gencode(arch) for arch in alone.targets if arch in arches)
         elif any(arch in arches for arch in alone.targets):
             codes = [

@@ -13,6 +13,7 @@ from kbuild.cuda.tables import table
 
 # The instruction table starts at this compute capability.
 OLDEST_MEASURED = 70
+ALL = ("all", "all-major")
 # The names that PyTorch takes.
 _GENERATIONS = {
     "volta": "70",
@@ -47,16 +48,27 @@ def normalise(name: str) -> str:
     return "sm_" + "".join(filter(None, spelled.groups())) if spelled else name
 
 
-def expand(text: str) -> list[str]:
+@functools.cache
+def meant_by(word: str) -> dict[str, ReleaseSet]:
+    """The targets of `-arch=all` or `-arch=all-major`, each with the releases whose nvcc builds it then."""
+    found, seen = {}, releases.NONE
+    for name in (name for name in known() if name[-1].isdigit()):
+        # `all-major` has a release's oldest target too.
+        found[name] = available(name) if word == "all" or name.endswith("0") else available(name) - seen
+        seen |= available(name)
+    return {name: where for name, where in found.items() if where}
+
+
+@functools.lru_cache(maxsize=256)
+def expand(text: str) -> tuple[str, ...]:
     """A list as TORCH_CUDA_ARCH_LIST or CMake spells one. `all` and `all-major` mean what the newest release has."""
-    found = []
+    found: list[str] = []
     for word in re.findall(r"[^\s,;]+", text.lower()):
-        if word in ("all", "all-major"):
-            plain = [name for name in known() if name[-1].isdigit() and releases.known()[-1] in available(name)]
-            found += plain if word == "all" else [plain[0], *(name for name in plain[1:] if name.endswith("0"))]
+        if word in ALL:
+            found += (name for name, where in meant_by(word).items() if releases.known()[-1] in where)
         else:
             found += map(normalise, _GENERATIONS.get(word.removesuffix("+ptx"), word).split())
-    return list(dict.fromkeys(found)) or [text]
+    return tuple(dict.fromkeys(found)) or (text,)
 
 
 def with_ptx(text: str) -> set[str]:

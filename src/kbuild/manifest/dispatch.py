@@ -39,7 +39,7 @@ def _embedded_ptx(entry: Entry, release: Release) -> Iterator[str]:
     short = "" if line.has("--gpu-code") else line.last("--gpu-architecture") or ""
     if short.replace("compute_", "sm_") == entry.arch:
         yield entry.arch.rstrip("af")
-    majors = (one for one in targets.expand("all-major") if release in targets.available(one))
+    majors = (one for one, where in targets.meant_by("all-major").items() if release in where)
     if short.startswith("all") and entry.arch == list(majors)[-1]:
         yield entry.arch
 

@@ -6,7 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from kbuild.cuda import commandline, gencode, targets
+from kbuild.cuda import commandline, gencode, releases, targets
+from kbuild.cuda.releases import ReleaseSet
 from kbuild.errors import did_you_mean
 from kbuild.manifest.document import Document
 from kbuild.manifest.globs import Globber
@@ -16,7 +17,26 @@ from kbuild.manifest.validate import validate
 
 
 def _arches(kernel: Mapping[str, Any]) -> list[str]:
-    return [arch for spelled in kernel["targets"] for arch in targets.expand(spelled)]
+    listed = (targets.meant_by(one) if one in targets.ALL else targets.expand(one) for one in kernel["targets"])
+    return [arch for arches in listed for arch in arches]
+
+
+def _of_all(kernel: Mapping[str, Any]) -> dict[str, ReleaseSet]:
+    """The targets that `all` or `all-major` names, each with the releases on which it does."""
+    return {
+        arch: where for one in kernel["targets"] if one in targets.ALL for arch, where in targets.meant_by(one).items()
+    }
+
+
+def _within(entry: Entry, where: ReleaseSet) -> list[Entry]:
+    """The entry, with its range cut down to these releases."""
+    if entry.min_cuda is None or not (where := where & entry.declared_range):
+        return []
+    if entry.floor and entry.floor < where.oldest:
+        entry = entry._replace(min_cuda=Bound.of(str(where.oldest), entry.min_cuda.at))
+    if where.newest < entry.declared_range.newest and entry.min_cuda:
+        entry = entry._replace(max_cuda=Bound.of(str(where.newest), (entry.max_cuda or entry.min_cuda).at))
+    return [entry]
 
 
 def _depends(table: Mapping[str, Any], at: Pointer) -> list[tuple[str, Pointer]]:
@@ -85,11 +105,14 @@ def read(document: Document) -> Manifest:
             generated=tuple(map(as_path, data.get("generated", ()))),
         )
         arches, with_ptx = _arches(kernel), targets.with_ptx(" ".join(kernel["targets"]))
+        of_all = _of_all(kernel)
         for arch in arches:
+            if arch not in floors and arch in of_all and releases.known()[-1] not in of_all[arch]:
+                continue
             if arch not in floors:
                 raise document.error((*at, "min_cuda"), f"min_cuda has no value for {arch}; add one")
             name = f"{kernel['name']}_{arch}"
             entry = _with_command(shared._replace(name=name, arch=arch, library=f"aot/{name}.so"), document, arches)
             entry = entry._replace(min_cuda=floors[arch], max_cuda=ceilings.get(arch), asks_for_ptx=arch in with_ptx)
-            entries.append(entry)
+            entries += _within(entry, of_all[arch]) if arch in of_all else [entry]
     return Manifest(document, tuple(entries), searched=tuple(globber.searched), links=data.get("links", {}))

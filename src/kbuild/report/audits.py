@@ -62,7 +62,9 @@ class _Writer:
 
     def _module(self, module: Module) -> str:
         names = self._some(module.symbols, _KERNELS)
-        built = ", ".join(dict.fromkeys(map(str, module.codes)))
+        built = ", ".join(
+            dict.fromkeys(map(str, module.codes or [code for part in module.parts for code in part.codes]))
+        )
         return f"{module.file} ({built}): {'; '.join(self._name(demangled(name)) for name in names)}"
 
     def _row(self, verdict: Verdict) -> list[str]:

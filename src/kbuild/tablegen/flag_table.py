@@ -23,6 +23,12 @@ _MISTAKES = """@file -Wall -Wextra -Wpedantic -fPIC -fpic -fopenmp -pthread -ffa
 _DIALECTS = [f"{kind}++{year}" for kind in ("c", "gnu") for year in "98 03 0x 11 1y 14 1z 17 2a 20 2b 23 2c 26".split()]  # noqa: SIM905
 _UNKNOWN_WORD = re.compile(r"Unknown option|Don't know what to do|expected a number")
 _TOOLS = ("nvcc", "ptxas")
+_WITH_INPUT = {"nvcc": ("--dryrun", "-c", "k.cu"), "ptxas": ("-arch=sm_80", "k.ptx")}
+# For the releases before the oldest nvcc that can be had: the first that has an option or a value, and who says so.
+_DOCUMENTED = {
+    "--std=c++20": {"since": "12.0", "source": "kokkos/kokkos#5977, aws/aws-ofi-nccl#1380"},
+    "--split-compile": {"since": "12.1", "source": "tile-ai/tilelang#2809, NVIDIA/cuopt#1722"},
+}
 
 
 def _program(toolkit: Toolkit, tool: str) -> Path | None:
@@ -40,24 +46,25 @@ def _listed(toolkit: Toolkit, tool: str, options: dict[str, dict[str, Any]]) -> 
         record["value"] |= bool(argument.strip()) or "argument expected" in record.get("checked", "")
         if name not in (*commandline.TARGET_OPTIONS, "--gpu-name"):
             record["values"] |= set(re.findall(r"'([^'\s]+)'", description.partition("Allowed values")[2]))
-            if choices := re.fullmatch(r" *[\[{]([\w+|,-]+)[\]}] *", argument):
+            if choices := re.fullmatch(r" *(?:[\[{]|<(?=.*\|))([\w+|,-]+)[\]}>] *", argument):
                 record["values"] |= set(re.split(r"[|,]", choices[1]))
 
 
 def accepted_by(tool: str, probes: Sequence[tuple[str, bool]], toolkit: Toolkit) -> list[bool]:
     def ask() -> list[bool]:
-        # With no input file, the tool reads its options and then stops.
+        # With no input file, the tool reads its options and then stops. Some values are judged only after that.
         with tempfile.TemporaryDirectory() as scratch:
-            runs = (
-                subprocess.run([str(_program(toolkit, tool)), word], cwd=scratch, capture_output=True, text=True)
-                for word, _ in probes
-            )
+            Path(scratch, "k.ptx").write_text(".version 7.8 .target sm_80 .address_size 64 .entry k() { ret; }")
+            Path(scratch, "k.cu").touch()
+            program = str(_program(toolkit, tool))
+            commands = ([program, *(_WITH_INPUT[tool] if with_value else ()), word] for word, with_value in probes)
+            runs = (subprocess.run(command, cwd=scratch, capture_output=True, text=True) for command in commands)
             return [
                 not (_UNKNOWN_VALUE if with_value else _UNKNOWN_OPTION).search(run.stderr)
                 for run, (_, with_value) in zip(runs, probes, strict=True)
             ]
 
-    return common.saved(toolkit, [tool, probes], ask)
+    return common.saved(toolkit, [tool, probes, _WITH_INPUT], ask)
 
 
 def _measure(tool: str, toolkits: Sequence[Toolkit]) -> dict[str, Any]:
@@ -94,4 +101,5 @@ def generate(toolkits: Sequence[Toolkit]) -> None:
     record = {tool: _measure(tool, having[tool]) for tool in _TOOLS}
     mistakes = (word for word in _MISTAKES.split() if all(_rejects(word, toolkit) for toolkit in having["nvcc"]))
     record["nvcc"]["rejected"] = " ".join(mistakes)
+    record["nvcc"]["documented"] = _DOCUMENTED
     common.write_table("flags", record)

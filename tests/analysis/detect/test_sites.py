@@ -14,6 +14,7 @@ from samples import PLAIN, kernel, spelled
         (kernel("#ifdef A\nWIDE\n#endif"), ["-Xcompiler=-fPIC,-DA"], "12.9-"),
         (PLAIN, ["-include", "cuda/mdspan"], "13.0-"),
         (PLAIN, ["-std=c++23"], "13.3-"),
+        (PLAIN, ["-Xptxas", "-Ofc=mid"], "12.9-"),
         (PLAIN, ["-Xptxas", "--enable-func-clone-sc"], "13.2-"),
         (PLAIN, ["--no-such-flag"], "12.8-?"),
         ("static_assert(CUDART_VERSION >= 13010);" + PLAIN, [], "13.1-"),
@@ -52,3 +53,8 @@ def test_flags_names_and_doubts(source, flags, expected, assess):
 )
 def test_what_only_some_targets_have(body, arch, expected, assess):
     assert spelled(assess(kernel(body), arch)) == expected
+
+
+def test_a_release_with_no_nvcc_lacks_a_flag_if_a_source_says_so(assess):
+    result = assess(PLAIN, "sm_80", ["-std=c++20"]).result
+    assert (str(result.floor), result.certain) == ("12.0", True)

@@ -55,10 +55,9 @@ def suspects(run: Pass, texts: Collection[SourceFile | Segment]) -> Suspects:
         if (key := (toolkit, run.releases)) not in text.summaries:
             text.summaries[key] = _at_risk(toolkit, run.releases, text.words)
         found.update(text.summaries[key])
-    vocabularies = [text.words for text in (*texts, *run.files.values())]
     absent = {first for _, first in found if first}
-    for known in vocabularies:
-        absent -= absent & known
+    for text in texts:
+        absent -= absent & text.words
     names = {name for name, first in found if first not in absent}
     return Suspects({name for name in names if "." not in name}, {name for name in names if "." in name})
 
@@ -111,13 +110,14 @@ def _has_loose_guard(run: Pass) -> bool:
 
 
 def needs_a_closer_look(run: Pass, expand: Callable[[], Expansion]) -> bool:
-    if any(suspects(run, [*run.files.values(), _text_of_flags(run.settings)])):
+    written: list[SourceFile | Segment] = [*run.files.values(), _text_of_flags(run.settings)]
+    if any(suspects(run, written)):
         return True
     macros = [macro for _, _, macro in run.definitions if macro and not macro.is_number]
     if any(map(_hides_code, macros)):
         expansion = expand()
         made = [block.made for block in expansion.blocks]
-        if any(one.words & {"asm", "__asm__", "__asm"} for one in made) or any(suspects(run, made)):
+        if any(one.words & {"asm", "__asm__", "__asm"} for one in made) or any(suspects(run, [*written, *made])):
             return True
     live = _Text(expand().text) if any(map(_hides_code, macros)) else _live_text(run)
     if _has_risky_asm(run, live) or _has_loose_guard(run) or live.has_versioned_assert:

@@ -69,7 +69,7 @@ class Pass(Trace):
         self.release = candidates.newest
         self.environment = Environment(settings, target)
         self._reader = reader
-        self._budget = Budget()
+        self._budget = Budget(of_directives=True)
         self._tally = _Tally(releases.everything())
         self._once: set[str] = set()
         self._open_texts: list[str] = []
@@ -267,6 +267,7 @@ class Pass(Trace):
             self._pass_over(file, branch, doubt)
         if chosen is None:
             return index, None
+        self.entered.append((file.path, chosen))
         if chosen == first and doubt and directives[first + 1].keyword == "define":
             # `#ifndef X / #define X 1`: the default may not be the value.
             self.environment.tainted[_first_word(directives[first + 1].rest)] = doubt
@@ -276,11 +277,13 @@ class Pass(Trace):
     def _pass_over(self, file: SourceFile, index: int, doubt: str) -> None:
         end = file.next_branch[index]
         self.passed_over.append(Chunk(file, file.directives[index].end, file.directives[end].start, Context(doubt)))
+        self.entered += ((file.path, inner) for inner in range(index, end))
         for directive in file.directives[index + 1 : end]:
             if directive.keyword in ("define", "undef"):
                 self.environment.tainted[_first_word(directive.rest)] = doubt
             elif directive.keyword == "include" and (name := _HEADER_NAME.match(directive.rest)):
                 header = self._find(name[1] or name[2] or "", os.path.dirname(file.path) if name[1] else None)
+                self.entered += ((header.path, inner) for inner in range(len(header.directives))) if header else ()
                 if header and re.search(r"\basm\b|__asm__|__global__", header.code):
                     self.skipped_headers.append(Event(header.path, Place(file, directive.start, directive.end), doubt))
 

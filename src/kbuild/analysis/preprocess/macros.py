@@ -11,6 +11,7 @@ from kbuild.analysis.integers import TOKEN, is_name
 from kbuild.errors import SourceError
 
 MAX_EXPANDED_TOKENS = 2_000_000
+MAX_TOKENS_IN_DIRECTIVES = 250_000
 MAX_EXPANSION_DEPTH = 100
 _MAX_TOKEN_LENGTH = 1 << 16
 
@@ -86,13 +87,13 @@ Builtin = Callable[[list[list[Token]]], list[Token]]
 class Budget:
     """How much more may be expanded. One serves a whole unit, however many places expand something."""
 
-    def __init__(self) -> None:
-        self._tokens = MAX_EXPANDED_TOKENS
+    def __init__(self, *, of_directives: bool = False) -> None:
+        self._limit = self._tokens = MAX_TOKENS_IN_DIRECTIVES if of_directives else MAX_EXPANDED_TOKENS
 
     def spend(self, tokens: int) -> None:
         self._tokens -= tokens
         if self._tokens < 0:
-            raise SourceError(f"macros expand to more than the limit of {MAX_EXPANDED_TOKENS:,} tokens")
+            raise SourceError(f"macros expand to more than the limit of {self._limit:,} tokens")
 
 
 class Expander:

@@ -60,6 +60,7 @@ class Trace:
         self.bad_calls: list[tuple[Event, ReleaseSet]] = []  # of toolkit macros in an `#if`, where they are none
         self.tests: list[tuple[Place, Truth, str]] = []
         self.looked_for: list[tuple[str, SourceFile | None]] = []
+        self.entered: list[tuple[str, int]] = []  # each branch that is read: its file, and the index of its directive
         self._lists: list[list[Any]] = list(vars(self).values())
 
     def lengths(self) -> list[int]:
