@@ -27,6 +27,8 @@ from kbuild.cuda.releases import ReleaseSet
 from kbuild.sources.text import words
 
 T = TypeVar("T")
+# Checking the answer of each section against all the others takes quadratic time.
+_MOST_SECTIONS = 200
 
 
 class When(enum.Enum):
@@ -89,6 +91,8 @@ class View:
 
     def once(self, answers: Answers[T], ask: Callable[[], T], own: Section | None = None) -> T:
         """Asks a new program, unless another unit's answer holds here too."""
+        if own and len(self.outline.sections) > _MOST_SECTIONS:
+            return ask()
         usual, self.program = self.program, self._new_program()
         try:
             return answers.get(self.program, ask, own)
