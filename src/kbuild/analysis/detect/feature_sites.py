@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kbuild.analysis import syntax
 from kbuild.analysis.detect.sites import Claim, Site, View, When, fixed
@@ -18,21 +18,20 @@ _OPENS = re.compile(r"\s*\(")
 _CONSTRAINT_LEAD = re.compile(r'"[=+&]*$')
 
 
-def uses(text: str, target: str) -> Iterator[tuple[int, str]]:
+def uses(text: str, target: str, may_hold: Callable[[str], bool]) -> Iterator[tuple[int, str]]:
     """Where the text seems to use a feature that some release lacks on this target, and which."""
     for name in names.features(target):
         word, _, count = name.partition("/")
         if name.endswith(_OPERATORS):
-            yield from (
-                (position, name) for spelled in types.spellings(word) for position in syntax.occurrences(text, spelled)
-            )
+            spellings = filter(may_hold, types.spellings(word))
+            yield from ((position, name) for spelled in spellings for position in syntax.occurrences(text, spelled))
         elif name[0] == '"':
             position = 0
             while (position := text.find(name[1:], position + 1)) >= 0:
                 lead = _CONSTRAINT_LEAD.search(text, max(position - 3, 0), position)
                 if lead and _OPENS.match(text, position + 2):
                     yield (lead.start(), name)
-        else:
+        elif may_hold(word):
             for position in syntax.occurrences(text, word):
                 paren = _OPENS.match(text, position + len(word))
                 if not count or (paren and int(count) == len(_arguments(text, paren.end() - 1))):
@@ -92,7 +91,7 @@ def find(view: View) -> Iterator[Site]:
     searched = set()
     for part, start in view.expansion.placed_blocks():
         if (key := (uses, view.run.target)) not in part.summaries:
-            part.summaries[key] = sorted(uses(part.text, view.run.target))
+            part.summaries[key] = sorted(uses(part.text, view.run.target, lambda _: True))
         for offset, name in part.summaries[key]:
             position = start + offset
             if not view.releases - names.features(view.run.target)[name] or view.text[position] == " ":

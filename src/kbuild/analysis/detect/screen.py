@@ -114,16 +114,17 @@ def needs_a_closer_look(run: Pass, expand: Callable[[], Expansion]) -> bool:
     if any(suspects(run, written)):
         return True
     macros = [macro for _, _, macro in run.definitions if macro and not macro.is_number]
-    if any(map(_hides_code, macros)):
+    if is_expanded := any(map(_hides_code, macros)):
         expansion = expand()
         made = [block.made for block in expansion.blocks]
         if any(one.words & {"asm", "__asm__", "__asm"} for one in made) or any(suspects(run, [*written, *made])):
             return True
-    live = _Text(expand().text) if any(map(_hides_code, macros)) else _live_text(run)
+    live = _Text(expand().text) if is_expanded else _live_text(run)
     if _has_risky_asm(run, live) or _has_loose_guard(run) or live.has_versioned_assert:
         return True
     if live.has_failing_assert and any(chunk.context.versioned for chunk in run.chunks):
         return True
-    return any(
-        True for _, name in feature_sites.uses(live.text, run.target) if run.releases - names.features(run.target)[name]
+    features = feature_sites.uses(
+        live.text, run.target, lambda word: is_expanded or any(word in one.words for one in written)
     )
+    return any(run.releases - names.features(run.target)[name] for _, name in features)

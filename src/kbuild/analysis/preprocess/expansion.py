@@ -74,6 +74,9 @@ class Block(Segment):
         text = "".join(self._expanded(text, list(reversed(changes)), wanted, outside, builtins))
         self.made = Segment(" ".join(self._made))  # what the macros expanded to
         super().__init__(text)
+        # The file's words are known already, and for most of a large file they are nearly the same.
+        if 2 * self.starts[-1] > len(chunks[0].file.code):
+            self.words = chunks[0].file.words | self.made.words if self._made else chunks[0].file.words
 
     def _expanded(
         self,
