@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 
 from kbuild.analysis import syntax
 from kbuild.analysis.detect.sites import Claim, Site, View, When, fixed
 from kbuild.analysis.findings import Cause, Requirement
-from kbuild.analysis.reach.definitions import Definition, Kind
+from kbuild.analysis.reach.definitions import Kind
 from kbuild.analysis.reach.grounds import Answers
+from kbuild.analysis.reach.sections import Section
 from kbuild.cuda import names, types, wording
 
 _OPERATORS = "/operators"
@@ -63,35 +65,41 @@ def _of_attribute(view: View, name: str, position: int) -> Iterator[Site]:
         yield fixed(position, When.PARSED, claim)
 
 
-def _operators_on(kind: str, function: Definition, view: View) -> list[int]:
-    text, found = view.text, []
-    for operator in _OPERATOR.finditer(text, function.body, function.end):
-        end = operator.start()
-        left = view.scope_at(end).type_of(text[syntax.postfix_before(text, end) : end])
-        if left and left.plain.name == kind and not left.is_pointer:
-            found.append(operator.start(1))
+def _operators_on(kind: str, section: Section, view: View) -> list[int]:
+    text, outline, found = view.text, view.outline, []
+    named = sorted(at for spelled in types.spellings(kind) for at in outline.occurrences_in(section, spelled))
+    for function in filter(view.runs_on_device, filter(None, dict.fromkeys(map(outline.at, named)))):
+        for operator in _OPERATOR.finditer(text, function.body, function.end):
+            end = operator.start()
+            left = view.scope_at(end).type_of(text[syntax.postfix_before(text, end) : end])
+            if left and left.plain.name == kind and not left.is_pointer:
+                found.append(operator.start(1))
     return found
 
 
-def _of_operators(view: View, name: str, function: Definition) -> Iterator[Site]:
-    kind, outline = name.removesuffix(_OPERATORS), view.outline
-    if not _OPERATOR.search(view.text, function.body, function.end):
-        return
-    answers = function.summaries.setdefault((_operators_on, kind), Answers())
-    for position in view.once(answers, lambda: _operators_on(kind, function, view), outline.section_at(function.body)):
-        has_own = any(
-            kind.lstrip("_") in one.signature for at in outline.occurrences("operator") if (one := outline.at(at))
-        )
-        # A scalar may be converted to float, so only for a pair is the lack certain to matter.
-        doubt = "" if kind.endswith("2") and not has_own else "another operator may serve"
+def _of_operators(view: View, name: str) -> Iterator[Site]:
+    kind, outline, positions = name.removesuffix(_OPERATORS), view.outline, []
+    for section in (one for one in outline.sections if not one.words.isdisjoint(types.spellings(kind))):
+        answers = section.summaries.setdefault((_operators_on, kind), Answers())
+        positions += view.once(answers, functools.partial(_operators_on, kind, section, view), section)
+    overloads = filter(None, map(outline.at, outline.occurrences("operator") if positions else ()))
+    has_own = any(kind.lstrip("_") in one.signature for one in overloads)
+    # A scalar may be converted to float, so only for a pair is the lack certain to matter.
+    doubt = "" if kind.endswith("2") and not has_own else "another operator may serve"
+    for position in positions:
         yield fixed(position, When.INSTANTIATED, _claim(view, name, f"arithmetic on {kind}", position, 1, doubt), name)
 
 
 def find(view: View) -> Iterator[Site]:
+    for name, support in names.features(view.run.target).items():
+        if name.endswith(_OPERATORS) and view.releases - support:
+            yield from _of_operators(view, name)
     searched = set()
     for part, start in view.expansion.placed_blocks():
         if (key := (uses, view.run.target)) not in part.summaries:
-            part.summaries[key] = sorted(uses(part.text, view.run.target, lambda _: True))
+            part.summaries[key] = sorted(
+                one for one in uses(part.text, view.run.target, lambda _: True) if _OPERATORS not in one[1]
+            )
         for offset, name in part.summaries[key]:
             position = start + offset
             if not view.releases - names.features(view.run.target)[name] or view.text[position] == " ":
@@ -107,9 +115,7 @@ def find(view: View) -> Iterator[Site]:
                 (holder := view.outline.at(position)) and view.runs_on_device(holder) and (holder, name) not in searched
             ):
                 searched.add((holder, name))
-                if name.endswith(_OPERATORS):
-                    yield from _of_operators(view, name, holder)
-                elif not view.outline.named(name):
+                if not view.outline.named(name):
                     claim = _claim(
                         view, name, f"{name} in device code", position, len(name), "it may only be named there"
                     )

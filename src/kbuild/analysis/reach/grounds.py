@@ -6,6 +6,7 @@ word for word and in the same order, the answer is the same.
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
@@ -60,12 +61,9 @@ class _Lookups:
             return None
         if len(self._found) > _MOST_SECTIONS + len(program.outline.sections):
             self._found.clear()
-        found: list[object] = []
-        for section in program.outline.sections:
-            if (read := self._found.get(section)) is None:
-                read = self._found[section] = (None,) if section is own else tuple(self._read(program, section))
-            found += read
-        return found
+        for section in (one for one in program.outline.sections if one not in self._found):
+            self._found[section] = (None,) if section is own else tuple(self._read(program, section))
+        return list(itertools.chain.from_iterable(map(self._found.__getitem__, program.outline.sections)))
 
 
 class Answers(Generic[T]):
