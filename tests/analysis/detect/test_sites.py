@@ -58,3 +58,16 @@ def test_what_only_some_targets_have(body, arch, expected, assess):
 def test_a_release_with_no_nvcc_lacks_a_flag_if_a_source_says_so(assess):
     result = assess(PLAIN, "sm_80", ["-std=c++20"]).result
     assert (str(result.floor), result.certain) == ("12.0", True)
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [
+        ("cudaMemPrefetchAsync(p, 1, 0);", "it then takes (void*, size_t, cudaMemLocation, unsigned int)"),
+        ("cudaDeviceProp q; int x = q.clockRate;", "ask cudaDeviceGetAttribute for cudaDevAttrClockRate"),
+        ("cudaDeviceProp q; int x = q.deviceOverlap;", "was removed after CUDA 12.9"),
+    ],
+)
+def test_it_says_what_replaces_a_name(assess, code, advice):
+    (diagnostic,) = assess(f"void f(void* p) {{ {code} }}", "sm_80").diagnostics
+    assert diagnostic.message.endswith(advice)

@@ -115,6 +115,15 @@ class ToolkitCall:
     def _is_limited(self, form: Overload) -> bool:
         return bool(self._declared - (form.resolves & form.on_device & form.on_host)) or form.differs_below
 
+    def _successor(self, support: ReleaseSet) -> str:
+        """How the function is called once these releases are over, if it was changed and not removed."""
+        if not support or not (later := self._declared.after(support.newest)):
+            return ""
+        forms = [form for form in self._names.forms(self._name) if later.oldest in form.resolves]
+        forms = [form for form in forms if support.newest not in form.resolves] or forms
+        closest = min(forms, key=lambda form: ("?" in form.types, len(form.types)), default=None)
+        return f"; it then takes ({', '.join(closest.types).replace('?', 'T')})" if closest else ""
+
     def _requirements(
         self, where: str, supports: dict[Overload, ReleaseSet], within: ReleaseSet
     ) -> Iterator[Requirement]:
@@ -122,7 +131,8 @@ class ToolkitCall:
         subject, target = self._subject + where, self._names.target
         is_below = any(form.differs_below for form in self._forms)
         if supports and within - support and not is_below:
-            yield Requirement(Cause.NAME, subject, wording.of_name(support, target), within - support)
+            reason = wording.of_name(support, target) + self._successor(support)
+            yield Requirement(Cause.NAME, subject, reason, within - support)
         for form in self._plausible:
             spelled = f"{self._name}({', '.join(form.types)}){where}"
             if form.differs_below:
