@@ -102,7 +102,7 @@ FAISS = History(
     ("faiss",),
     "faiss/gpu/**/*.cu",
     (".",),
-    ("-std=c++20", "-O3", "-DNDEBUG", "--expt-extended-lambda", "--expt-relaxed-constexpr"),
+    ("-std=c++17", "-O3", "-DNDEBUG", "--expt-extended-lambda", "--expt-relaxed-constexpr"),
     _instances_of_faiss,
 )
 HISTORIES = {one.name: one for one in (GGML, GPUMD, FAISS)}
