@@ -63,7 +63,9 @@ def cold(name: str) -> bool:
         entries.append(json.loads((tree / "result.json").read_bytes())["entries"])
     report(f"cold, {len(entries[0])} entries", seconds[0], _PEER, seconds[1])
     lost = [now["name"] for now, before in zip(*entries, strict=True) if _is_lost(now, before)]
-    print("certain:", *(sum(one["certain"] for one in side) for side in entries), f"{len(lost)} verdicts lost", *lost[:5])
+    print(
+        "certain:", *(sum(one["certain"] for one in side) for side in entries), f"{len(lost)} verdicts lost", *lost[:5]
+    )
     return not lost
 
 

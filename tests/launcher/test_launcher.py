@@ -50,6 +50,12 @@ def same_as_nvcc(project, *flags, output="k.o"):
     return outcome(project)
 
 
+@pytest.mark.parametrize(("mode", "output"), [("-c", "k.o"), ("-cubin", "k.cubin")])
+def test_with_a_depfile_the_preprocessor_warns_as_it_does_under_nvcc(project, mode, output):
+    project.write("shared.h", "#ifdef __CUDA_ARCH__\n#warning device\n#else\n#warning host\n#endif\n#define VALUE 1\n")
+    assert same_as_nvcc(project, mode, "-MD", output=output) == "miss"
+
+
 @pytest.mark.parametrize("guard", ["#ifndef __CUDA_ARCH__", "#if __CUDA_ARCH__ == 900"])
 def test_an_edit_that_one_pass_sees_is_never_stale(project, guard):
     project.write("shared.h", f'{guard}\n#include "pass.h"\n#else\n#define VALUE 1\n#endif\n')

@@ -39,6 +39,7 @@ class Result(NamedTuple):
     saved: float = 0.0  # the seconds that the spared steps once took
     unstored: str = ""  # why a step could not be stored, or nvcc had to run the command
     host: str = ""  # the identity of the host compiler that it ran
+    other_messages: tuple[bytes, bytes] = (b"", b"")  # nvcc's own, and those of the steps after the preprocessor
 
 
 def _needs(step: Step, earlier: Sequence[Step]) -> list[Step]:
@@ -132,6 +133,7 @@ class _Climb:
         stdout = b"".join(one.finished.stdout for one in done)
         stderr = b"".join([self._bench.script.notices, *(one.finished.stderr for one in done)])
         seconds = sum(one.finished.seconds for one in done)
+        later = (one for one in self._bench.script.steps if one in self.done and one.kind is not Kind.PREPROCESS)
         lists = [self._read[step] for step in self._bench.script.steps if step in self._read]
         return Result(
             Finished(status, stdout, stderr, seconds, any(one.finished.is_late for one in done)),
@@ -140,6 +142,7 @@ class _Climb:
             sum(one.finished.seconds for one in done if one.rung),
             next((one.unstored for one in done if one.unstored), ""),
             self._bench.host,
+            (self._bench.script.notices, b"".join(self.done[one].finished.stderr for one in later)),
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -29,6 +30,7 @@ from kbuild.toolchain.toolkit import is_binary
 
 # A build's own nvcc has no time limit.
 _TIMEOUT = 1e6
+_OF_NVCC_ITSELF = re.compile(rb"\A(?:nvcc .*\n)*")
 _OF_MESSAGES = ("LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "LC_MESSAGES", "GCC_COLORS")
 
 
@@ -78,14 +80,13 @@ class _Compile:
         is_relocatable = self._request.flags.is_relocatable or self._request.mode in ("-dc", "--device-c")
         return self._request.output if is_relocatable else ""
 
-    def _depfile(self, scratch: str) -> list[bytes]:
-        """nvcc's own listing, since its format and its choice of passes are nvcc's."""
-        if not self._request.depfile:
-            return []
+    def _listed(self, scratch: str) -> tuple[bytes, bytes]:
+        """nvcc's own depfile, since its format and its choice of passes are nvcc's, and what those passes said."""
         command = self._nvcc(*self._request.listing, "-MF", path := os.path.join(scratch, "listed"))
-        if self._processes.run(command, self._call.cwd, {**self._call.environment, "TMPDIR": scratch}).status:
+        listed = self._processes.run(command, self._call.cwd, {**self._call.environment, "TMPDIR": scratch})
+        if listed.status:
             raise Bypass("it does not compile")
-        return [files.read_file(path, limit=None)]
+        return files.read_file(path, limit=None), _OF_NVCC_ITSELF.sub(b"", listed.stderr)
 
     def _climb(self, scratch: str) -> Outcome:
         asked, call, output = self._request, self._call, os.path.join(scratch, "output")
@@ -97,13 +98,17 @@ class _Compile:
         if result.finished.status:
             raise Bypass("it does not compile")
         parts = [result.finished.stdout, result.finished.stderr, files.read_file(output, limit=None)]
+        if asked.depfile:
+            # Asked for a depfile, nvcc preprocesses as it does for the listing: in another order, and for the host too.
+            (depfile, of_passes), (notices, later) = self._listed(scratch), result.other_messages
+            parts = [parts[0], notices + of_passes + later, parts[2], depfile]
         host = self._compilers.host_of(self._job)
         is_accounted_for = not result.unstored and host is not None and host.identity == result.host
         # A fatbin is compressed, so paths are looked for in what went into it.
         ptx = b"".join(path.read_bytes() for path in Path(scratch).glob("*.ptx"))
         is_opaque = self._salt or asked.flags.records_paths or asked.flags.has(*LTO_OPTIONS) or b".file" in ptx
         return Outcome(
-            Stored({}, [*parts, *self._depfile(scratch)]).packed(),
+            Stored({}, parts).packed(),
             "",
             result.read if is_accounted_for else None,
             rung=result.rung,
