@@ -1,6 +1,7 @@
 import random
 import re
 import struct
+import zipfile
 
 import pytest
 from binaries import gencodes, kernel, nvcc, statuses
@@ -59,6 +60,14 @@ def test_one_bad_file_fails_the_whole_audit(project, toolkit):
         said = " ".join(project.run("audit", "out", status=2).stderr.split())
         assert "out/b.fatbin cannot be audited" in said
         assert cause in said
+
+
+def test_a_wheel_that_lost_its_middle_is_named(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "k.whl", "w") as wheel:
+        wheel.writestr("k.so", bytes(500))
+    whole = path.read_bytes()
+    with pytest.raises(KbuildError, match=r"k\.whl cannot be audited"):
+        read(path, whole[:100] + whole[300:])
 
 
 def test_no_device_code_is_no_pass(project):

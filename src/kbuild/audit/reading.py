@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import lzma
 import os
@@ -92,7 +93,11 @@ class _Reader:
             RuntimeError,
             ValueError,
             OverflowError,
+            OSError,
         ) as error:
+            # A seek to a negative offset, or a bad stream of bzip2, is the file's fault; a full disk is not.
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise
             raise DamagedError(f"it is a zip file that cannot be read ({error})") from None
 
     def _archive(self, path: str, name: str, depth: int) -> Iterator[Module]:
