@@ -55,7 +55,7 @@ class _Lookups:
 
     def found_by(self, program: Program, own: Section | None) -> list[object] | None:
         """None if a macro or a search gives another result."""
-        if any(program.macro(name) != body for name, body in self._macros.items()):
+        if list(map(program.look_up_macro, self._macros)) != list(self._macros.values()):
             return None
         if any(program.holds(pattern) != is_held for pattern, is_held in self._held.items()):
             return None

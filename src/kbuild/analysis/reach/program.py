@@ -42,7 +42,7 @@ class Program:
         self.text = outline.text
         self.unmasked = unmasked
         self.evaluator = evaluator
-        self._macro = macro
+        self.look_up_macro = macro
         self.macros: dict[str, str | None] = {}  # those that were asked for
         self.has_unread_kernels = has_unread_kernels
         self.statements = Statements(outline)
@@ -58,7 +58,7 @@ class Program:
         return Namespaces(self.outline)
 
     def macro(self, name: str) -> str | None:
-        body = self.macros[name] = self._macro(name)
+        body = self.macros[name] = self.look_up_macro(name)
         return body
 
     def forget_lookups(self) -> None:
