@@ -70,6 +70,13 @@ def test_a_wheel_that_lost_its_middle_is_named(tmp_path):
         read(path, whole[:100] + whole[300:])
 
 
+def test_a_member_with_no_name_is_passed_over(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "k.whl", "w") as wheel:
+        wheel.writestr("nameless", "")
+    with pytest.raises(KbuildError, match="no CUDA kernel"):
+        read(path, path.read_bytes().replace(b"nameless", bytes(8)))
+
+
 def test_no_device_code_is_no_pass(project):
     project.write("out/notes.txt", "")
     assert "no CUDA kernel" in project.run("audit", "out", "--gpu=H100", status=2).stderr

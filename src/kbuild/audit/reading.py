@@ -82,7 +82,7 @@ class _Reader:
     def _wheel(self, path: str, name: str, depth: int) -> Iterator[Module]:
         try:
             with zipfile.ZipFile(path) as wheel:
-                for member in (one for one in wheel.infolist() if not one.is_dir()):
+                for member in (one for one in wheel.infolist() if not one.filename.endswith("/")):
                     with wheel.open(member) as stream:
                         yield from self._member(stream, member.file_size, f"{name}/{member.filename}", depth)
         except (
