@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from kbuild.cuda import targets
 from kbuild.errors import SelectionError, did_you_mean
+from kbuild.external import torch
 from kbuild.external.dependency import Dependency
 from kbuild.external.known import IMPLICIT, NAMES, Resolver
 from kbuild.manifest import selection
@@ -55,13 +56,14 @@ def entries(
     if not sources:
         raise SelectionError(f"no {' or '.join(_SUFFIXES)} file is in {', '.join(paths)}")
     manifest, bound = os.path.join(os.getcwd(), COMMAND_LINE), Bound.of(floor, ()) if floor else None
+    macros = torch.EXTENSION_MACROS if any(one.name == torch.TORCH.name for one in dependencies) else ()
     return [
         Entry(
             manifest,
             f"{files.shown(path)} for {arch}",
             arch,
             (Source(files.relative(path, os.getcwd())),),
-            Flags().plus(flags),
+            Flags().plus(macros).plus(flags),
             tuple(include_dirs),
             bound,
             depends=tuple((one.name, ()) for one in dependencies if one.name != IMPLICIT),

@@ -16,10 +16,11 @@ from kbuild.cuda import targets
 from kbuild.cuda.releases import Release
 from kbuild.errors import ManifestError
 from kbuild.external.known import Resolver
+from kbuild.manifest import native
 from kbuild.manifest.document import Document
 from kbuild.manifest.globs import is_glob
 from kbuild.manifest.load import parse
-from kbuild.manifest.model import Entry, Format, Manifest
+from kbuild.manifest.model import Entry, Manifest
 from kbuild.manifest.rewrite import Rewriter
 from kbuild.manifest.spans import Pointer
 from kbuild.sources.includes import Scanner
@@ -29,7 +30,7 @@ from kbuild.system.privacy import project_of
 
 def load(path: str, resolve: Resolver) -> Manifest:
     manifest = parse(Document.read(path), resolve)
-    if manifest.format is not Format.NATIVE:
+    if manifest.format is not native.FORMAT:
         raise ManifestError(f"{files.shown(path)}: only a kbuild/1 manifest can be updated")
     return manifest
 

@@ -16,7 +16,7 @@ from kbuild.external.dependency import Dependency
 from kbuild.external.known import Resolver
 from kbuild.lock.file import path_for
 from kbuild.lock.freshness import Locks
-from kbuild.manifest.model import Entry, Format, Manifest
+from kbuild.manifest.model import Entry, Manifest
 from kbuild.rules import structural
 from kbuild.rules.diagnostic import Diagnostic
 from kbuild.rules.suppress import apply_entry_ignores
@@ -72,7 +72,7 @@ def recall(manifest: str, resolve: Resolver) -> Summary | None:
 def _summarise(manifest: Manifest, assessments: Sequence[Assessment], reader: Reader) -> Summary:
     entries, boundary = [one.entry for one in assessments], Boundary.around(manifest.path)
     sources = (entry.locate(source.path) for entry in entries for source in entry.sources)
-    folders = set(map(os.path.dirname, sources)) if manifest.format is not Format.CAKE else set()
+    folders = set(map(os.path.dirname, sources)) if manifest.format.is_kept_by_hand else set()
     summary = Summary([], list(structural.findings(manifest, entries, reader)), defaultdict(list), {}, sorted(folders))
     for index, assessment in enumerate(assessments):
         summary.entries.append(assessment.result)

@@ -14,14 +14,23 @@ from kbuild.cuda.tables import table
 # The instruction table starts at this compute capability.
 OLDEST_MEASURED = 70
 ALL = ("all", "all-major")
-# The names that PyTorch takes.
+# The names that TORCH_CUDA_ARCH_LIST takes, and what PyTorch builds for each.
 _GENERATIONS = {
-    "volta": "70",
-    "turing": "75",
-    "ampere": "80 86",
-    "ada": "89",
-    "hopper": "90",
-    "blackwell": "100 103 120 121",
+    "kepler": "3.5+ptx",
+    "kepler+tesla": "3.7",
+    "maxwell": "5.0 5.2+ptx",
+    "maxwell+tegra": "5.3",
+    "pascal": "6.0 6.1+ptx",
+    "volta": "7.0+ptx",
+    "volta+tegra": "7.2",
+    "turing": "7.5+ptx",
+    "ampere": "8.0 8.6+ptx",
+    "ampere+tegra": "8.7",
+    "ada": "8.9+ptx",
+    "hopper": "9.0+ptx",
+    "blackwell": "10.0 10.3 12.0 12.1+ptx",
+    "blackwell+tegra": "11.0",
+    "rubin": "10.7+ptx",
 }
 
 
@@ -74,7 +83,7 @@ def expand(text: str) -> tuple[str, ...]:
 def with_ptx(text: str) -> set[str]:
     """Those of such a list whose PTX is to be embedded."""
     words = re.findall(r"[^\s,;]+", text.lower())
-    return {expand(word)[-1] for word in words if word.endswith(("+ptx", "-virtual"))}
+    return {expand(word)[-1] for word in words if _GENERATIONS.get(word, word).endswith(("+ptx", "-virtual"))}
 
 
 def known() -> list[str]:

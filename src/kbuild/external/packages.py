@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
+import re
 import sys
 from collections.abc import Iterator
 
@@ -19,7 +21,8 @@ def prefixes() -> list[str]:
     )
 
 
-def _sites() -> Iterator[str]:
+def sites() -> Iterator[str]:
+    """The folders of packages: kbuild's own, and then the active environment's."""
     # Not the working directory, where a pull request could put anything under a package's name.
     yield from (site for site in sys.path if os.path.isabs(site) and site != os.getcwd())
     for prefix in prefixes():
@@ -29,9 +32,18 @@ def _sites() -> Iterator[str]:
 
 def find(distribution: str, marker: str) -> tuple[str, str | None] | None:
     """The first folder of packages that holds the file `marker`, and the distribution's version there."""
-    site = next((site for site in _sites() if os.path.isfile(os.path.join(site, marker))), None)
+    site = next((site for site in sites() if os.path.isfile(os.path.join(site, marker))), None)
     if site is None:
         return None
     stem = distribution.replace("-", "_") + "-"
     names = (name for name, _ in files.listing(site) if name.lower().startswith(stem) and name.endswith(".dist-info"))
     return site, next((name[len(stem) : -len(".dist-info")].partition("+")[0] for name in names), None)
+
+
+def dialect_named_in(build_tool: str) -> str:
+    """The newest C++ standard that a package's tool for building extensions passes; empty if there is no such file."""
+    with contextlib.suppress(OSError):
+        return bytes(
+            max(re.findall(rb"""['"]-std=(c\+\+[12]\d)['"]""", files.read_file(build_tool)), default=b"")
+        ).decode()
+    return ""

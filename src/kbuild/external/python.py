@@ -15,7 +15,7 @@ PYBIND11 = Dependency(
     True,
     ("pybind11/", *PYTHON.headers),
     ("PYBIND11_", *PYTHON.macros),
-    "pybind11",
+    "pip install pybind11",
     models=("PYBIND11_MODULE(name, module, ...) void pybind11_init_##name(pybind11::module_& module)",),
 )
 

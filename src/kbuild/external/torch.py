@@ -13,6 +13,13 @@ from kbuild.external.python import PYBIND11, python
 from kbuild.system import files
 
 MARKER = "ATen/ATen.h"
+# torch.utils.cpp_extension passes these before a project's own flags, which may take them back with -U.
+EXTENSION_MACROS = (
+    "-D__CUDA_NO_HALF_OPERATORS__",
+    "-D__CUDA_NO_HALF_CONVERSIONS__",
+    "-D__CUDA_NO_BFLOAT16_CONVERSIONS__",
+    "-D__CUDA_NO_HALF2_OPERATORS__",
+)
 _FLOATS = ("double", "float")
 _INTEGERS = ("unsigned char", "signed char", "int", "long", "short")
 _FAMILIES = {
@@ -44,7 +51,7 @@ TORCH = Dependency(
     True,
     ("torch/", "ATen/", "c10/", "THC/", "caffe2/", *PYBIND11.headers),
     ("TORCH_", "AT_", "C10_", *PYBIND11.macros),
-    "torch",
+    "pip install torch",
     models=(
         *PYBIND11.models,
         *_dispatch_models(),
@@ -85,7 +92,8 @@ def at(folders: Sequence[str]) -> Dependency:
             parts = re.findall(rb"#define TORCH_VERSION_(?:MAJOR|MINOR|PATCH) (\d+)", files.read_file(header))
             version = version or b".".join(parts).decode() or None
     include_dirs = tuple(dict.fromkeys((*folders, api, *python().include_dirs)))
-    return TORCH._replace(include_dirs=include_dirs, version=version, dialect=dialect)
+    usual = packages.dialect_named_in(os.path.join(os.path.dirname(home), "utils", "cpp_extension.py"))
+    return TORCH._replace(include_dirs=include_dirs, version=version, dialect=dialect, usual_dialect=usual)
 
 
 def installed() -> Dependency:

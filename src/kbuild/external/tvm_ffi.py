@@ -20,16 +20,18 @@ __tvm_ffi__cubin_{name}_end:
 .section .note.GNU-stack,"",%progbits
 """
 
-
-TVM_FFI = Dependency("tvm-ffi", True, ("tvm/", "dlpack/"), ("TVM", "DLPACK"), "apache-tvm-ffi")
+_PACKAGE = "apache-tvm-ffi"
+TVM_FFI = Dependency("tvm-ffi", True, ("tvm/", "dlpack/"), ("TVM", "DLPACK"), f"pip install {_PACKAGE}")
 MARKER = "tvm/ffi/function.h"
 
 
 def installed() -> Dependency:
-    found = packages.find(TVM_FFI.package, f"tvm_ffi/include/{MARKER}")
+    found = packages.find(_PACKAGE, f"tvm_ffi/include/{MARKER}")
     if found is None:
         return TVM_FFI
-    return TVM_FFI._replace(include_dirs=(os.path.join(found[0], "tvm_ffi", "include"),), version=found[1])
+    home = os.path.join(found[0], "tvm_ffi")
+    usual = packages.dialect_named_in(os.path.join(home, "cpp", "extension.py"))
+    return TVM_FFI._replace(include_dirs=(os.path.join(home, "include"),), version=found[1], usual_dialect=usual)
 
 
 def embedding(program: str, cubin_path: str) -> str:

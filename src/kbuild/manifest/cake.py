@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kbuild.cuda import targets
 from kbuild.manifest.document import Document
-from kbuild.manifest.model import Bound, Entry, Flags, Format, Manifest, Source, as_path
-from kbuild.manifest.spans import Pointer
+from kbuild.manifest.model import Bound, Entry, Flags, Format, Manifest, Objection, Source, as_path
+from kbuild.manifest.spans import Pointer, Span
 from kbuild.manifest.validate import validate
 
 
@@ -23,6 +23,24 @@ def _sources(library: Mapping[str, Any], at: Pointer) -> tuple[Source, ...]:
         path = as_path(record["source"])
         sources.insert(0, Source(path, (*at, "source"), record.get("sha256"), (*at, "sha256"), options))
     return tuple(sources)
+
+
+def _objections(manifest: Manifest) -> Iterator[Objection]:
+    """kbuild reads more than a package's own loader does."""
+    document, code = manifest.document, "loader-rejects"
+    if irregularity := document.irregularity:
+        yield Objection(code, Span(0, 0), f"its loader cannot read {irregularity}", "save it as plain JSON in UTF-8")
+    for entry, library in zip(manifest.entries, document.data["libraries"], strict=True):
+        if library["arch"] != entry.arch:
+            message = f"its loader takes {library['arch']!r} for another target than {entry.arch}"
+            yield Objection(code, (*entry.at, "arch"), message, f'write "{entry.arch}"', entry.name)
+        for source in entry.sources:
+            if source.sha256 is None:
+                message = f"its loader compiles no source without a digest, and {source.path} has none"
+                yield Objection(code, source.at, message, "export the package again", entry.name)
+
+
+FORMAT = Format(links_each_entry_alone=True, is_kept_by_hand=False, objections=_objections)
 
 
 def read(document: Document) -> Manifest:
@@ -60,4 +78,4 @@ def read(document: Document) -> Manifest:
         entries.append(entry)
     lowest = requires.get("cuda_toolkit", {}).get("min")
     toolkit_min = None if lowest is None else Bound.of(lowest, ("common", "requires", "cuda_toolkit", "min"))
-    return Manifest(document, tuple(entries), "generator" in data, toolkit_min, Format.CAKE)
+    return Manifest(document, tuple(entries), FORMAT, "generator" in data, toolkit_min)

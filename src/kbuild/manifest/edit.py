@@ -14,7 +14,7 @@ from kbuild.errors import ManifestError
 from kbuild.external import cake_loader
 from kbuild.manifest.document import Document
 from kbuild.manifest.load import parse
-from kbuild.manifest.model import Entry, Format, Manifest
+from kbuild.manifest.model import Entry, Manifest
 from kbuild.manifest.spans import Pointer, Span
 from kbuild.system import files
 
@@ -112,7 +112,7 @@ def _floor_values(manifest: Manifest, floors: Mapping[str, Release]) -> dict[Poi
     values = {}
     for at in raised:
         by_target = sharing[at]
-        if manifest.format is Format.KERNEL_BUILDER:
+        if not manifest.format.has_a_floor_for_each_target:
             # It has one value for all of a kernel's capabilities, and perhaps for all its kernels.
             values[at] = _quoted(
                 document,

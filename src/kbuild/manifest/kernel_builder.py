@@ -5,25 +5,22 @@ The builder leaves out a capability that a release does not have, so each entry'
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kbuild.cuda import releases, targets
+from kbuild.cuda import gpus, releases
 from kbuild.cuda.releases import Release, ReleaseSet
+from kbuild.errors import near_misses
+from kbuild.manifest import builder_capabilities
 from kbuild.manifest.document import Document
-from kbuild.manifest.model import Bound, Entry, Flags, Format, Manifest, Source, as_path
+from kbuild.manifest.model import Bound, Entry, Flags, Format, Manifest, Objection, Source, as_path
 from kbuild.manifest.spans import Pointer
 from kbuild.manifest.validate import validate
 
-# The oldest release that it builds with, and from which release on it builds for which capabilities.
-_OLDEST = Release(12, 6)
-_OFFERED = (
-    (Release(0, 0), (70, 72, 75, 80, 86, 87, 89, 90)),
-    (Release(12, 8), (70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120)),
-    (Release(13, 0), (75, 80, 86, 87, 89, 90, 100, 110, 120, 121)),
-)
-_FLAGS = (
+_OLDEST = Release(12, 6)  # that it builds with
+_FLAGS_FOR_TORCH = (
     "-forward-unknown-to-host-compiler",
     "-DUSE_CUDA=1",
     "-DCUDA_KERNEL",
@@ -33,27 +30,13 @@ _FLAGS = (
     "--expt-relaxed-constexpr",
     "--expt-extended-lambda",
 )
+_FLAGS_FOR_TVM_FFI = ("-forward-unknown-to-host-compiler", "-DCUDA_KERNEL", "-DNDEBUG")
 _DROPPED_BEFORE_12_8 = "-static-global-template-stub"
-
-
-def _built_on(arch: str, listed: list[str]) -> ReleaseSet:
-    """A plain capability also serves the offered ones above it, up to the next that is listed in its generation."""
-    target = targets.parse(arch)
-    if target is None:
-        return releases.everything()
-    later = (
-        other.number
-        for other in map(targets.parse, listed)
-        if other and not other.suffix and other.number > target.number
-    )
-    end = target.number + 1 if target.suffix else min([target.number // 10 * 10 + 10, *later])
-    offered = {
-        release: next(numbers for first, numbers in reversed(_OFFERED) if release >= first)
-        for release in releases.known()
-    }
-    return releases.set_of(
-        r for r, numbers in offered.items() if any(target.number <= number < end for number in numbers)
-    )
+# Every source of a PyTorch extension has this folder on its include path.
+_COMMON_FOLDER = "csrc"
+_KEYS = ("backend", "cuda-capabilities", "cuda-flags", "cuda-minver", "cxx-flags", "depends", "include", "src")
+_DEPENDENCY = re.compile(r"torch|cutlass_\d+_\d+|sycl_tla|metal-cpp")
+_REJECTS = "builder-rejects"
 
 
 def _general(data: Mapping[str, Any], key: str) -> Bound | None:
@@ -63,68 +46,154 @@ def _general(data: Mapping[str, Any], key: str) -> Bound | None:
     return Bound.of(general["cuda"][key], ("general", "cuda", key)) if key in general.get("cuda", {}) else None
 
 
-def _flags(data: Mapping[str, Any], kernel: Mapping[str, Any]) -> Flags:
-    own = [word for flag in kernel.get("cuda-flags", ()) for word in flag.split(";")]
+def _builders_flags(data: Mapping[str, Any]) -> list[str]:
     name = re.sub(r"\W", "_", data["general"].get("name", "kernel"))
-    macros = [f"-DTORCH_EXTENSION_NAME=_{name}"]
+    if "tvm-ffi" in data:
+        return [*_FLAGS_FOR_TVM_FFI, f"-DTVM_FFI_EXTENSION_NAME=_{name}"]
+    flags = [*_FLAGS_FOR_TORCH, f"-DTORCH_EXTENSION_NAME=_{name}"]
     stable = data.get("torch", {}).get("stable-abi")
     if abi := releases.parse(str(stable.get("cuda") if isinstance(stable, dict) else stable)):
-        macros.append(f"-DTORCH_TARGET_VERSION=0x{abi.major:02x}{abi.minor:02x}000000000000")
-    newer = [word for word in own if _DROPPED_BEFORE_12_8 in word]
-    return Flags().plus(
-        [*_FLAGS, *macros, *(word for word in own if word not in newer)], [{"cuda": ">=12.8", "flags": newer}]
-    )
+        flags.append(f"-DTORCH_TARGET_VERSION=0x{abi.major:02x}{abi.minor:02x}000000000000")
+    return flags
 
 
-def _entries(document: Document, name: str) -> Iterator[Entry]:
-    data, at = document.data, ("kernel", name)
-    kernel = data["kernel"][name]
-    sources = tuple(
-        Source(as_path(path), (*at, "src", n)) for n, path in enumerate(kernel["src"]) if path.lower().endswith(".cu")
-    )
-    if kernel.get("backend", "cuda") != "cuda" or not sources:
-        return
-    floor, ceiling = _general(data, "minver"), _general(data, "maxver")
-    if "cuda-minver" in kernel:
-        own = Bound.of(kernel["cuda-minver"], (*at, "cuda-minver"))
+class _Kernel:
+    """One `[kernel.NAME]` table for CUDA. The builder makes a single CMake target of them all."""
+
+    def __init__(self, document: Document, name: str) -> None:
+        self._document = document
+        self._name = name
+        self._at: Pointer = ("kernel", name)
+        self._table = document.data["kernel"][name]
+        self._capabilities = self._table.get("cuda-capabilities", ())
+        self._built_on = builder_capabilities.built_on(self._capabilities)
+        self._floor, self._ceiling = self._lowest(), _general(document.data, "maxver")
+
+    def _lowest(self) -> Bound:
+        common = _general(self._document.data, "minver")
+        if "cuda-minver" not in self._table:
+            return common or Bound(str(_OLDEST), ("general", "cuda", "minver"))
+        own = Bound.of(self._table["cuda-minver"], (*self._at, "cuda-minver"))
         # The higher of the two holds. It is the kernel's own that `--fix` raises.
-        floor = (
-            own._replace(text=floor.text)
-            if floor and floor.release and own.release and floor.release > own.release
-            else own
+        is_overruled = common and common.release and own.release and common.release > own.release
+        return own._replace(text=common.text) if common and is_overruled else own
+
+    @property
+    def _range(self) -> ReleaseSet | None:
+        """None if a bound is no release, which is reported of its entries."""
+        floor, ceiling = self._floor.release, self._ceiling
+        if floor and releases.exists(floor) and (ceiling is None or ceiling.release):
+            return releases.between(floor, ceiling and ceiling.release)
+        return None
+
+    def _bounds(self, arch: str) -> tuple[Bound, Bound | None] | None:
+        """None if the builder builds it on no release of the kernel's range."""
+        floor, ceiling = self._floor, self._ceiling
+        if (declared := self._range) is None or floor.release is None:
+            return floor, ceiling
+        if not (built := self._built_on[arch] & declared):
+            return None
+        if built.oldest > floor.release:
+            floor = floor._replace(text=str(built.oldest))
+        if built.newest < (ceiling.release if ceiling and ceiling.release else releases.known()[-1]):
+            ceiling = Bound(str(built.newest), (*self._at, "cuda-capabilities"))
+        return floor, ceiling
+
+    def _flags(self) -> Flags:
+        own = [word for flag in self._table.get("cuda-flags", ()) for word in flag.split(";")]
+        newer = [word for word in own if _DROPPED_BEFORE_12_8 in word]
+        always = [*_builders_flags(self._document.data), *(word for word in own if word not in newer)]
+        return Flags().plus(always, [{"cuda": ">=12.8", "flags": newer}])
+
+    def _depends(self) -> tuple[tuple[str, Pointer], ...]:
+        """Its own, the framework, and the CUTLASS of any other kernel."""
+        data = self._document.data
+        found: dict[str, Pointer] = {}
+        for name in (self._name, *data["kernel"]):
+            has_cutlass = any(one.startswith("cutlass") for one in found)
+            for index, one in enumerate(data["kernel"][name].get("depends", ())):
+                if name == self._name or (one.startswith("cutlass") and not has_cutlass):
+                    found.setdefault(one, ("kernel", name, "depends", index))
+        for framework in data.keys() & {"torch", "tvm-ffi"}:
+            found.setdefault(framework, (framework,))
+        return tuple(found.items())
+
+    def entries(self, common_dirs: tuple[str, ...]) -> Iterator[Entry]:
+        listed = enumerate(self._table["src"])
+        sources = [Source(as_path(path), (*self._at, "src", n)) for n, path in listed if path.lower().endswith(".cu")]
+        flags, depends, with_ptx = (
+            self._flags(),
+            self._depends(),
+            builder_capabilities.embedding_ptx(self._capabilities),
         )
-    floor = floor or Bound(str(_OLDEST), ("general", "cuda", "minver"))
-    default = sorted({number for _, numbers in _OFFERED for number in numbers})
-    arches = list(dict.fromkeys(map(targets.normalise, kernel.get("cuda-capabilities") or map(str, default))))
-    depends: list[tuple[str, Pointer]] = [(one, (*at, "depends", n)) for n, one in enumerate(kernel.get("depends", ()))]
-    for arch in arches:
-        low, high = floor, ceiling
-        if floor.release and releases.exists(floor.release) and (ceiling is None or ceiling.release):
-            built = _built_on(arch, arches) & releases.between(floor.release, ceiling and ceiling.release)
-            if not built:
-                continue
-            if built.oldest > floor.release:
-                low = floor._replace(text=str(built.oldest))
-            if built.newest < (ceiling.release if ceiling and ceiling.release else releases.known()[-1]):
-                high = Bound(str(built.newest), (*at, "cuda-capabilities"))
-        yield Entry(
-            manifest=document.path,
-            name=f"{name}_{arch}",
-            arch=arch,
-            sources=sources,
-            flags=_flags(data, kernel),
-            include_dirs=tuple(map(as_path, kernel.get("include", ()))),
-            min_cuda=low,
-            max_cuda=high,
-            at=at,
-            library=f"aot/{name}_{arch}.so",
-            link_flags=("-lcudart",),
-            depends=tuple(depends),
-            asks_for_ptx=arch in targets.with_ptx(" ".join(kernel.get("cuda-capabilities", ()))),
-        )
+        for arch in self._built_on if sources else ():
+            if bounds := self._bounds(arch):
+                yield Entry(
+                    manifest=self._document.path,
+                    name=f"{self._name}_{arch}",
+                    arch=arch,
+                    sources=tuple(sources),
+                    flags=flags,
+                    include_dirs=tuple(dict.fromkeys((*map(as_path, self._table.get("include", ())), *common_dirs))),
+                    min_cuda=bounds[0],
+                    max_cuda=bounds[1],
+                    at=self._at,
+                    library=f"aot/{self._name}_{arch}.so",
+                    link_flags=("-lcudart",),
+                    depends=depends,
+                    asks_for_ptx=arch in with_ptx,
+                    has_its_builds_flags=True,
+                )
+
+    def _of_capabilities(self) -> Iterator[Objection]:
+        at = (*self._at, "cuda-capabilities")
+        for index, spelled in enumerate(self._capabilities):
+            if not builder_capabilities.SPELLING.fullmatch(spelled):
+                message = f"kernel-builder does not read {spelled!r} as a capability"
+                yield Objection(_REJECTS, (*at, index), message, 'write one such as "9.0", "9.0a" or "9.0+PTX"')
+        served = releases.union(self._built_on.values())
+        if self._range and (empty := self._range - served):
+            message = f"kernel-builder stops on CUDA {empty}, where it offers none of the capabilities of {self._name}"
+            fix = "list one of " + ", ".join(map(gpus.spelled, builder_capabilities.offered(empty.oldest)))
+            if (left := self._range & served) and left.oldest > empty.newest:
+                fix = f'give the kernel cuda-minver = "{left.oldest}"'
+            yield Objection(_REJECTS, at, message, fix)
+
+    def _of_keys(self) -> Iterator[Objection]:
+        """A project pins its builder, and a newer one may know more, so these are doubts."""
+        for key in self._table.keys() - _KEYS:
+            for meant in near_misses(key, _KEYS)[:1]:
+                message = f"kernel-builder refuses the key {key!r}"
+                yield Objection(_REJECTS, (*self._at, key), message, f"write {meant}", is_certain=False)
+        for key in ("backend", "depends") if "backends" in self._document.data["general"] else ():
+            if key not in self._table:
+                message = f"kernel-builder refuses a kernel without {key!r}"
+                yield Objection(_REJECTS, self._at, message, "add it", is_certain=False)
+        for index, name in enumerate(self._table.get("depends", ())):
+            if not _DEPENDENCY.fullmatch(name):
+                message, fix = f"kernel-builder has no dependency {name!r}", "write torch, or one such as cutlass_3_8"
+                yield Objection(_REJECTS, (*self._at, "depends", index), message, fix, is_certain=False)
+
+    def objections(self) -> Iterator[Objection]:
+        yield from self._of_keys()
+        yield from self._of_capabilities()
+
+
+def _kernels(document: Document) -> list[_Kernel]:
+    tables = document.data.get("kernel", {})
+    return [_Kernel(document, name) for name, table in tables.items() if table.get("backend", "cuda") == "cuda"]
+
+
+def _objections(manifest: Manifest) -> Iterator[Objection]:
+    return (objection for kernel in _kernels(manifest.document) for objection in kernel.objections())
+
+
+FORMAT = Format(has_a_floor_for_each_target=False, objections=_objections)
 
 
 def read(document: Document) -> Manifest:
     validate(document, "kernel-builder")
-    entries = tuple(entry for name in document.data.get("kernel", {}) for entry in _entries(document, name))
-    return Manifest(document, entries, format=Format.KERNEL_BUILDER)
+    common = os.path.join(os.path.dirname(document.path), _COMMON_FOLDER)
+    common_dirs = (_COMMON_FOLDER,) if "tvm-ffi" not in document.data and os.path.isdir(common) else ()
+    entries = tuple(entry for kernel in _kernels(document) for entry in kernel.entries(common_dirs))
+    return Manifest(document, entries, FORMAT, searched=(common,))

@@ -6,7 +6,7 @@ import functools
 from collections import defaultdict
 from typing import NamedTuple
 
-from kbuild.manifest.model import Entry, Format, Manifest
+from kbuild.manifest.model import Entry, Manifest
 
 _OF_THE_RUNTIME = ("-lcudart", "-lcudart_static", "-lcuda", "-lcudadevrt", "-shared")
 
@@ -53,7 +53,7 @@ class Links:
     def of(self, entry: Entry) -> list[Link]:
         """Those that the entry is part of."""
         own = frozenset([entry.program])
-        if self._manifest.format is Format.CAKE:
+        if self._manifest.format.links_each_entry_alone:
             return [Link("", own, frozenset())]
         if listed := [link for link in self._listed if entry.program in link.objects | link.archived]:
             return listed

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import enum
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.cuda import commandline, releases
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.external.dependency import Dependency
 from kbuild.manifest.document import Document, Number
-from kbuild.manifest.spans import Pointer
+from kbuild.manifest.spans import Pointer, Span
 from kbuild.system import files
 
 # Loose sources get a manifest of this name in the working directory, which need not exist.
@@ -98,6 +97,7 @@ class Entry(NamedTuple):
     asks_for_ptx: bool = False  # its target is spelled like 8.0+PTX
     linked_into: tuple[str, ...] = ()
     generated: tuple[str, ...] = ()  # the files and folders that the build makes, relative to the manifest
+    has_its_builds_flags: bool = False  # all of them, so its dependencies add none
 
     @property
     def root(self) -> str:
@@ -153,19 +153,33 @@ class Entry(NamedTuple):
         )
 
 
-class Format(enum.Enum):
-    NATIVE = enum.auto()
-    CAKE = enum.auto()
-    KERNEL_BUILDER = enum.auto()
+class Objection(NamedTuple):
+    """Something that kbuild can read, and the tool that owns the format cannot."""
+
+    code: str
+    at: Pointer | Span
+    message: str
+    fix: str
+    entry: str | None = None
+    is_certain: bool = True
+
+
+class Format(NamedTuple):
+    """What the rest of kbuild needs to know of a manifest's format."""
+
+    has_a_floor_for_each_target: bool = True
+    links_each_entry_alone: bool = False
+    is_kept_by_hand: bool = True  # so a source beside the listed ones may have been forgotten
+    objections: Callable[[Manifest], Iterable[Objection]] = lambda _: ()
 
 
 class Manifest(NamedTuple):
     document: Document
     entries: tuple[Entry, ...]
+    format: Format
     generated: bool = False
     toolkit_min: Bound | None = None
-    format: Format = Format.NATIVE
-    searched: tuple[str, ...] = ()  # the folders that its globs were matched in
+    searched: tuple[str, ...] = ()  # the folders whose contents its entries depend on, as through a glob
     links: Mapping[str, Sequence[str]] = {}  # for each program or shared library, the libraries that it takes
 
     @property

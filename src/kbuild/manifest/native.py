@@ -9,11 +9,14 @@ from typing import Any
 from kbuild.cuda import commandline, gencode, releases, targets
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.errors import did_you_mean
+from kbuild.external import torch
 from kbuild.manifest.document import Document
 from kbuild.manifest.globs import Globber
-from kbuild.manifest.model import Bound, Entry, Flags, Manifest, Source, as_path
+from kbuild.manifest.model import Bound, Entry, Flags, Format, Manifest, Source, as_path
 from kbuild.manifest.spans import Pointer
 from kbuild.manifest.validate import validate
+
+FORMAT = Format()
 
 
 def _arches(kernel: Mapping[str, Any]) -> list[str]:
@@ -41,6 +44,22 @@ def _within(entry: Entry, where: ReleaseSet) -> list[Entry]:
 
 def _depends(table: Mapping[str, Any], at: Pointer) -> list[tuple[str, Pointer]]:
     return [(name, (*at, "depends", n)) for n, name in enumerate(table.get("depends", ()))]
+
+
+def _is_recorded(top: Mapping[str, Any], kernel: Mapping[str, Any]) -> bool:
+    return bool(top.get("recorded") or kernel.get("recorded"))
+
+
+def _flags(top: Mapping[str, Any], kernel: Mapping[str, Any]) -> Flags:
+    if kernel.get("host"):
+        common = Flags().plus(top.get("host_flags", ()))
+    else:
+        is_extension = "torch" in (*top.get("depends", ()), *kernel.get("depends", ())) and not _is_recorded(
+            top, kernel
+        )
+        common = Flags().plus(torch.EXTENSION_MACROS if is_extension else ())
+        common = common.plus(top.get("flags", ()), top.get("flags_if", ()))
+    return common.plus(kernel.get("flags", ()), kernel.get("flags_if", ()))
 
 
 def _bounds(document: Document, kernel: Mapping[str, Any], at: Pointer, key: str) -> dict[str, Bound]:
@@ -75,8 +94,6 @@ def _with_command(entry: Entry, document: Document, arches: list[str]) -> Entry:
 def read(document: Document) -> Manifest:
     validate(document, "kbuild-1")
     data = document.data
-    flags = Flags().plus(data.get("flags", ()), data.get("flags_if", ()))
-    host_flags = Flags().plus(data.get("host_flags", ()))
     entries, globber = [], Globber(os.path.dirname(document.path))
     for index, kernel in enumerate(data["kernels"]):
         at: Pointer = ("kernels", index)
@@ -91,9 +108,7 @@ def read(document: Document) -> Manifest:
             name="",
             arch="",
             sources=tuple(sources.values()),
-            flags=(host_flags if kernel.get("host") else flags).plus(
-                kernel.get("flags", ()), kernel.get("flags_if", ())
-            ),
+            flags=_flags(data, kernel),
             include_dirs=tuple(map(as_path, include_dirs)),
             min_cuda=None,
             at=at,
@@ -103,6 +118,7 @@ def read(document: Document) -> Manifest:
             by_host=kernel.get("host", False),
             linked_into=tuple(kernel.get("linked_into", ())),
             generated=tuple(map(as_path, data.get("generated", ()))),
+            has_its_builds_flags=_is_recorded(data, kernel),
         )
         arches, with_ptx = _arches(kernel), targets.with_ptx(" ".join(kernel["targets"]))
         of_all = _of_all(kernel)
@@ -115,4 +131,4 @@ def read(document: Document) -> Manifest:
             entry = _with_command(shared._replace(name=name, arch=arch, library=f"aot/{name}.so"), document, arches)
             entry = entry._replace(min_cuda=floors[arch], max_cuda=ceilings.get(arch), asks_for_ptx=arch in with_ptx)
             entries += _within(entry, of_all[arch]) if arch in of_all else [entry]
-    return Manifest(document, tuple(entries), searched=tuple(globber.searched), links=data.get("links", {}))
+    return Manifest(document, tuple(entries), FORMAT, searched=tuple(globber.searched), links=data.get("links", {}))

@@ -174,6 +174,12 @@ RULES = {
         "kbuild can read this cake-build/1 manifest, and the package's own loader cannot.",
         "It takes only plain JSON without a byte-order mark, targets in lower case, and a digest for each source.",
     ),
+    "builder-rejects": Rule(
+        Severity.ERROR,
+        "kbuild can read this build.toml, and kernel-builder stops on it.",
+        "Usually a release in the kernel's range offers none of its capabilities. A key or a dependency that the "
+        "builder does not know is a warning, since a newer builder may.",
+    ),
     "unlisted-source": Rule(
         Severity.NOTE,
         "A .cu file lies among a manifest's sources, and no entry lists or includes it.",

@@ -8,7 +8,7 @@ from kbuild.cuda import commandline, releases, targets
 from kbuild.errors import near_misses
 from kbuild.external import known
 from kbuild.manifest.globs import is_glob
-from kbuild.manifest.model import Bound, Entry, Format, Manifest
+from kbuild.manifest.model import Bound, Entry, Manifest
 from kbuild.manifest.spans import Pointer, Span
 from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic, location_of
@@ -72,21 +72,12 @@ def _of_dependencies(manifest: Manifest, entries: Sequence[Entry]) -> Iterator[D
         yield _finding(manifest, "unknown-dependency", None, at, f"there is no dependency {name!r}", fix)
 
 
-def _for_the_loader(manifest: Manifest, entries: Sequence[Entry]) -> Iterator[Diagnostic]:
-    """kbuild reads more than a cake package's own loader does."""
-    document, code = manifest.document, "loader-rejects"
-    if irregularity := document.irregularity:
-        yield _finding(
-            manifest, code, None, Span(0, 0), f"its loader cannot read {irregularity}", "save it as plain JSON in UTF-8"
-        )
-    for entry in entries:
-        if (written := document.data["libraries"][entry.at[1]]["arch"]) != entry.arch:
-            message = f"its loader takes {written!r} for another target than {entry.arch}"
-            yield _finding(manifest, code, entry, (*entry.at, "arch"), message, f'write "{entry.arch}"')
-        for source in entry.sources:
-            if source.sha256 is None:
-                message = f"its loader compiles no source without a digest, and {source.path} has none"
-                yield _finding(manifest, code, entry, source.at, message, "export the package again")
+def _of_the_formats_owner(manifest: Manifest, entries: Sequence[Entry]) -> Iterator[Diagnostic]:
+    selected = {entry.name: entry for entry in entries}
+    for one in manifest.format.objections(manifest):
+        if one.entry is None or one.entry in selected:
+            found = _finding(manifest, one.code, selected.get(one.entry or ""), one.at, one.message, one.fix)
+            yield found if one.is_certain else found._replace(severity=Severity.WARNING)
 
 
 def _of_sources(manifest: Manifest, entry: Entry, reader: Reader) -> Iterator[Diagnostic]:
@@ -142,8 +133,7 @@ def findings(manifest: Manifest, entries: Sequence[Entry], reader: Reader) -> It
             yield _finding(manifest, "duplicate-name", entry, (*entry.at, "name"), message, "rename or remove one")
         names.add(entry.name)
     yield from _of_dependencies(manifest, entries)
-    if manifest.format is Format.CAKE:
-        yield from _for_the_loader(manifest, entries)
+    yield from _of_the_formats_owner(manifest, entries)
     if manifest.toolkit_min:
         yield from _of_toolkit_min(manifest, manifest.toolkit_min)
     yield from _of_generated_sources(manifest, entries)

@@ -7,12 +7,12 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from kbuild.cuda import releases
 from kbuild.errors import ToolchainError
+from kbuild.external import packages
 from kbuild.system import files
 from kbuild.system.folders import toolchain_dir
 from kbuild.toolchain.toolkit import Toolkit, assemble, is_binary
@@ -79,7 +79,7 @@ def _conda_environments() -> list[Path]:
 
 def candidates() -> Iterator[Toolkit | None]:
     """One toolkit may turn up several times, as when a wrapper on PATH starts its nvcc."""
-    for site in filter(None, sys.path):
+    for site in packages.sites():
         yield from (assemble(roots, "pip") for roots in _wheel_roots(Path(site)))
     for variable in ("CUDA_HOME", "CUDA_PATH"):
         if home := os.environ.get(variable):

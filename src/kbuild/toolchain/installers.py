@@ -26,10 +26,13 @@ def run(command: list[str]) -> str | None:
 
 
 def _pip_command() -> list[str]:
+    install = ["install", "--quiet", "--no-compile", "--no-user"]
     if importlib.util.find_spec("pip"):
-        return [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--no-user"]
+        return [sys.executable, "-m", "pip", *install]
     if uv := shutil.which("uv"):
         return [uv, "pip", "install", "--quiet", "--python", sys.executable]
+    if pip := shutil.which("pip") or shutil.which("pip3"):
+        return [pip, *install]  # NVIDIA's wheels are the same for every Python
     raise ToolchainError("installing a toolkit needs pip or uv; run `python -m ensurepip`")
 
 

@@ -54,8 +54,13 @@ def newer_dialect(line: CommandLine, entry: Entry) -> Dependency | None:
 def _for_dependencies(line: CommandLine, entry: Entry) -> CommandLine:
     if not entry.depends:
         return line
+    declared = [one for one in entry.dependencies if one.name in dict(entry.depends)]
+    if not line.has("--std") and (usual := max((one.usual_dialect for one in declared), default="")) > line.dialect:
+        line += commandline.parse((f"-std={usual}",))
     if demanding := newer_dialect(line, entry):
         line = line.without("--std") + commandline.parse((f"-std={demanding.dialect}",))
+    if entry.has_its_builds_flags:
+        return line
     needed = dict.fromkeys(flag for one in entry.dependencies for flag in one.flags if not line.has(flag))
     return line + commandline.parse(tuple(needed))
 
