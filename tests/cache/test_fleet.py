@@ -76,14 +76,30 @@ def test_with_a_secret_only_what_it_signed_is_a_hit(project, bucket):
     assert outcomes == ["compiled", "compiled", "cached"]
 
 
-def test_keys_come_from_the_aws_profile(project, bucket):
+KEYS = f"aws_access_key_id = {servers.KEY}\naws_secret_access_key = {servers.SECRET}\n"
+BY_A_PROCESS = json.dumps({"Version": 1, "AccessKeyId": servers.KEY, "SecretAccessKey": servers.SECRET})
+AWS_CONFIGS = {
+    "a named profile": ("[profile team]\nendpoint_url = URL\n" + KEYS, {"AWS_PROFILE": "team"}),
+    "the default profile, spelled out": ("[profile default]\nendpoint_url = URL\n" + KEYS, {}),
+    "the older variable": ("[profile team]\nendpoint_url = URL\n" + KEYS, {"AWS_DEFAULT_PROFILE": "team"}),
+    "a services section": (f"[default]\nservices = own\n{KEYS}[services own]\ns3 =\n  endpoint_url = URL\n", {}),
+    "a process": (f"[default]\nendpoint_url = URL\ncredential_process = echo '{BY_A_PROCESS}'\n", {}),
+}
+
+
+@pytest.mark.parametrize("how", AWS_CONFIGS)
+def test_the_endpoint_and_the_keys_come_from_the_aws_files(how, project, bucket):
     project.build()
-    other = second_machine(project)
+    other, (config, variables) = second_machine(project), AWS_CONFIGS[how]
     del other.environment["AWS_ACCESS_KEY_ID"], other.environment["AWS_SECRET_ACCESS_KEY"]
-    keys = other.write(
-        "credentials", f"[team]\naws_access_key_id = {servers.KEY}\naws_secret_access_key = {servers.SECRET}\n"
-    )
-    assert other.build(AWS_PROFILE="team", AWS_SHARED_CREDENTIALS_FILE=keys)[0] == "cached"
+    path = other.write("aws-config", config.replace("URL", other.environment.pop("AWS_ENDPOINT_URL")))
+    # Should the endpoint be dropped, the request ends on this machine.
+    nowhere = {"AWS_PROXY_URL": f"http://127.0.0.1:{servers.free_port()}", "AWS_PROXY_EXCLUDES": "127.0.0.1"}
+    assert other.build(AWS_CONFIG_FILE=path, **variables, **nowhere)[0] == "cached"
+
+
+def test_a_profile_that_does_not_exist_is_named(project, bucket):
+    assert "(nobody) could not be found" in project.run("compile", AWS_PROFILE="nobody").stderr
 
 
 @pytest.mark.parametrize("fault", ["stalled", "stopped", "refusing"])

@@ -6,20 +6,17 @@ against other system headers, does not block a good one.
 
 from __future__ import annotations
 
-import configparser
 import functools
-import os
 import queue
 import re
 import threading
 import time
-import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as WaitTimeoutError
-from datetime import timedelta
 from typing import Any, TypeVar
 
+from kbuild.cache import buckets
 from kbuild.cache import item as items
 from kbuild.cache.item import Item
 from kbuild.errors import KbuildError
@@ -37,61 +34,12 @@ _SCHEMES = ("s3", "gs", "az", "file")
 _WRONG_CREDENTIALS = re.compile(
     "SignatureDoesNotMatch|InvalidAccessKeyId|ExpiredToken|InvalidToken|AuthenticationFailed"
 )
-# The processes that have started obstore's threads. A forked child has its state without them, and would stall.
-_STARTED_IN: set[int] = set()
 
 
 def printable(url: str) -> str:
     """The URL without credentials."""
     scheme, _, rest = url.partition("://")
     return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}" if rest else "(not a URL)"
-
-
-def _profile_settings() -> dict[str, Any]:
-    """obstore ignores AWS_PROFILE and the AWS files, which is where most people's keys are."""
-    profile = os.environ.get("AWS_PROFILE", "default")
-    found: dict[str, str] = {}
-    sources = (
-        (os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"), profile if profile == "default" else f"profile {profile}"),
-        (os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"), profile),
-    )
-    for path, section in sources:
-        parser = configparser.RawConfigParser()
-        parser.read(os.path.expanduser(path))
-        found.update(parser.items(section) if parser.has_section(section) else ())
-    settings: dict[str, Any] = {}
-    if "region" in found and not os.environ.keys() & {"AWS_REGION", "AWS_DEFAULT_REGION"}:
-        settings["region"] = found["region"]
-    if "endpoint_url" in found and not os.environ.keys() & {"AWS_ENDPOINT", "AWS_ENDPOINT_URL"}:
-        settings["endpoint"] = found["endpoint_url"]
-    if "AWS_ACCESS_KEY_ID" not in os.environ:
-        keys = ("access_key_id", "secret_access_key", "session_token")
-        settings.update({key: found[f"aws_{key}"] for key in keys if f"aws_{key}" in found})
-        if "AWS_PROFILE" in os.environ and "access_key_id" not in settings:
-            raise LookupError(
-                "the AWS profile has no keys; run `eval $(aws configure export-credentials --format env)`"
-            )
-    return settings
-
-
-def _open(url: str) -> Any:
-    if _STARTED_IN - {os.getpid()}:
-        raise LookupError("this process was forked from one that used it; start workers with 'spawn'")
-    from obstore import store
-
-    _STARTED_IN.add(os.getpid())
-    if url.startswith("file://"):
-        return store.LocalStore(urllib.parse.unquote(url.removeprefix("file://")), mkdir=True)
-    settings = _profile_settings() if url.startswith("s3://") else {}
-    endpoints = [settings.get("endpoint", ""), *(value for name, value in os.environ.items() if "ENDPOINT" in name)]
-    client: Any = {
-        "timeout": "20s",
-        "connect_timeout": "2s",
-        "allow_http": any(e.startswith("http://") for e in endpoints),
-    }
-    backoff = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=0.3), "base": 2}
-    retry: Any = {"max_retries": 1, "retry_timeout": timedelta(seconds=2), "backoff": backoff}
-    return store.from_url(url, client_options=client, retry_config=retry, **settings)
 
 
 class _Workers:
@@ -136,11 +84,13 @@ class Remote:
         self._waiting, self._waiting_since, self._wasted = 0, 0.0, 0.0
         self._opened, self._spent_on_steps = time.monotonic(), 0.0
         try:
-            self._store = _open(url)
-        except ImportError:
-            self._give_up("needs obstore: pip install obstore")
+            self._store = buckets.at(url)
+        except ImportError as error:
+            self._give_up(f"needs {error.name}: pip install 'kbuild[remote]'")
+        except buckets.Unusable as error:
+            self._give_up(f"cannot be opened: {error}")
         except Exception as error:
-            self._give_up(f"cannot be opened: {error if type(error) is LookupError else type(error).__name__}")
+            self._give_up(f"cannot be opened: {type(error).__name__}")
 
     def _warn_once(self, problem: str) -> None:
         with self._guard:

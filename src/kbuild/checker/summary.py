@@ -120,7 +120,7 @@ def compute(
         summaries[manifest.path].diagnostics.extend(recorded.damage(manifest.path, locks.beside(manifest.path)))
         if len(assessments) == len(manifest.entries) and summaries[manifest.path].is_whole:
             found = {one.name: one for listed in {entry.dependencies for entry in manifest.entries} for one in listed}
-            names = {*found, *(name for entry in manifest.entries for name, _ in entry.depends)}
+            names = {*found, *(name for entry in manifest.entries for name in entry.dependency_names)}
             dependencies = {name: _as_found(found.get(name)) for name in names}
             paths = {path_for(manifest.path), *manifest.searched}.union(
                 *(one.paths | one.standing.paths for one in assessments)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from kbuild.jit import driver
 from kbuild.system import notices
 
+_DLPACK_HOST, _DLPACK_CUDA = 1, 2
+
 
 class Inline(NamedTuple):
     """A framework's functions as expressions, for `shortcut`. `{0}` is the array."""
@@ -99,6 +101,8 @@ def _of_interface(array: Any, device: int, _stream: int) -> int:
 
 
 def _of_dlpack(array: Any, device: int, stream: int) -> int:
+    if array.__dlpack_device__()[0] == _DLPACK_HOST:
+        _check_device(-1, device)
     try:
         from cuda.core.utils import StridedMemoryView
     except ImportError:
@@ -116,9 +120,26 @@ def _of_buffer(buffer: Any, device: int, _stream: int) -> int:
     return int(buffer.handle)
 
 
+@functools.cache
+def _tvm_ffi(tvm_ffi: Any) -> Framework:
+    """Its `__dlpack__` makes no stream wait."""
+    return Framework(_of_ffi_tensor, lambda tensor, _: tvm_ffi.get_raw_stream(tensor.device) or None)
+
+
+def _of_ffi_tensor(tensor: Any, device: int, _stream: int) -> int:
+    kind, index = tensor.__dlpack_device__()
+    _check_device({_DLPACK_HOST: -1, _DLPACK_CUDA: index}.get(kind), device)
+    check_layout(tensor.shape, tensor.strides, 1)
+    return int(tensor.data_ptr())
+
+
 def _of_pointer(value: Any, device: int, _stream: int) -> int:
-    _check_device(device if getattr(value, "is_cuda", True) else -1, device)
-    return int(value.data_ptr())
+    """Of something that speaks no protocol, the driver knows the device."""
+    if address := int(value.data_ptr()):
+        _check_device(driver.device_of(address) if getattr(value, "is_cuda", True) else -1, device)
+    if callable(getattr(value, "stride", None)) and hasattr(value, "shape"):
+        check_layout(value.shape, value.stride(), 1)
+    return address
 
 
 _INTERFACE = Framework(
@@ -132,13 +153,15 @@ def framework_of(value: Any) -> Framework | None:
         return _torch(torch)
     if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
         return _cupy(cupy)
-    if hasattr(value, "data_ptr"):
-        return Framework(_of_pointer)
+    if (tvm_ffi := sys.modules.get("tvm_ffi")) and isinstance(value, tvm_ffi.Tensor):
+        return _tvm_ffi(tvm_ffi)
     if hasattr(value, "__cuda_array_interface__"):
         return _INTERFACE
     if hasattr(value, "is_device_accessible") and hasattr(value, "handle"):  # a Buffer of cuda.core
         return Framework(_of_buffer)
-    return Framework(_of_dlpack) if hasattr(value, "__dlpack__") and not hasattr(value, "__array_interface__") else None
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array_interface__"):
+        return Framework(_of_dlpack)
+    return Framework(_of_pointer) if hasattr(value, "data_ptr") else None
 
 
 def ambient_stream(device: int) -> int:

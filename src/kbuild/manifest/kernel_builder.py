@@ -106,26 +106,19 @@ class _Kernel:
         return Flags().plus(always, [{"cuda": ">=12.8", "flags": newer}])
 
     def _depends(self) -> tuple[tuple[str, Pointer], ...]:
-        """Its own, the framework, and the CUTLASS of any other kernel."""
+        return tuple((name, (*self._at, "depends", index)) for index, name in enumerate(self._table.get("depends", ())))
+
+    def _shares(self) -> tuple[str, ...]:
+        """The framework, and another kernel's CUTLASS if it names none."""
         data = self._document.data
-        found: dict[str, Pointer] = {}
-        for name in (self._name, *data["kernel"]):
-            has_cutlass = any(one.startswith("cutlass") for one in found)
-            for index, one in enumerate(data["kernel"][name].get("depends", ())):
-                if name == self._name or (one.startswith("cutlass") and not has_cutlass):
-                    found.setdefault(one, ("kernel", name, "depends", index))
-        for framework in data.keys() & {"torch", "tvm-ffi"}:
-            found.setdefault(framework, (framework,))
-        return tuple(found.items())
+        named = (name for table in (self._table, *data["kernel"].values()) for name in table.get("depends", ()))
+        cutlass = [name for name in named if name.startswith("cutlass")][:1]
+        return (*sorted(data.keys() & {"torch", "tvm-ffi"}), *cutlass)
 
     def entries(self, common_dirs: tuple[str, ...]) -> Iterator[Entry]:
         listed = enumerate(self._table["src"])
         sources = [Source(as_path(path), (*self._at, "src", n)) for n, path in listed if path.lower().endswith(".cu")]
-        flags, depends, with_ptx = (
-            self._flags(),
-            self._depends(),
-            builder_capabilities.embedding_ptx(self._capabilities),
-        )
+        flags, with_ptx = self._flags(), builder_capabilities.embedding_ptx(self._capabilities)
         for arch in self._built_on if sources else ():
             if bounds := self._bounds(arch):
                 yield Entry(
@@ -140,7 +133,8 @@ class _Kernel:
                     at=self._at,
                     library=f"aot/{self._name}_{arch}.so",
                     link_flags=("-lcudart",),
-                    depends=depends,
+                    depends=self._depends(),
+                    shares=self._shares(),
                     asks_for_ptx=arch in with_ptx,
                     has_its_builds_flags=True,
                 )

@@ -6,7 +6,6 @@ import os
 import re
 
 from kbuild.errors import ManifestError
-from kbuild.external.dependency import Dependency
 from kbuild.external.known import IMPLICIT, Resolver
 from kbuild.manifest import cake, kernel_builder, native
 from kbuild.manifest.document import Document
@@ -42,12 +41,12 @@ def _read(document: Document) -> Manifest:
 
 def parse(document: Document, resolve: Resolver | None = None) -> Manifest:
     manifest, resolve = _read(document), resolve or Resolver()
-    found: dict[object, tuple[Dependency, ...]] = {}
-    for depends in {entry.depends for entry in manifest.entries}:
-        names = dict.fromkeys([*(name for name, _ in depends), IMPLICIT])
-        found[depends] = tuple(filter(None, map(resolve, names)))
+    found = {
+        names: tuple(filter(None, map(resolve, dict.fromkeys([*names, IMPLICIT]))))
+        for names in {entry.dependency_names for entry in manifest.entries}
+    }
     return manifest._replace(
-        entries=tuple(entry._replace(dependencies=found[entry.depends]) for entry in manifest.entries)
+        entries=tuple(entry._replace(dependencies=found[entry.dependency_names]) for entry in manifest.entries)
     )
 
 

@@ -91,7 +91,8 @@ class Entry(NamedTuple):
     include_functions: tuple[str, ...] = ()  # a cake loader calls them for include folders
     ignore: tuple[str, ...] = ()
     depends: tuple[tuple[str, Pointer], ...] = ()  # each name, and where it is declared
-    dependencies: tuple[Dependency, ...] = ()  # those of them that are known, and the implicit one, as found here
+    shares: tuple[str, ...] = ()  # what its build offers every source; it needs one only if it includes its headers
+    dependencies: tuple[Dependency, ...] = ()  # those of both that are known, and the implicit one, as found here
     by_host: bool = False  # the project's build gives its sources to the host compiler, and not to nvcc
     command: tuple[str, ...] = ()  # the target flags of the command that builds it, with the other targets'
     asks_for_ptx: bool = False  # its target is spelled like 8.0+PTX
@@ -112,6 +113,10 @@ class Entry(NamedTuple):
     def virtual_arch(self) -> str:
         """The target whose PTX it is assembled from, and which sets `__CUDA_ARCH__`."""
         return (self.gencodes and commandline.parse(self.gencodes[0][0]).virtual_target(self.arch)) or self.arch
+
+    @property
+    def dependency_names(self) -> tuple[str, ...]:
+        return (*(name for name, _ in self.depends), *self.shares)
 
     @property
     def command_targets(self) -> list[str]:

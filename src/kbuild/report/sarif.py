@@ -6,6 +6,7 @@ import json
 import os
 import urllib.parse
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,10 @@ from kbuild.rules.catalog import RULES, Severity
 from kbuild.rules.diagnostic import Diagnostic
 from kbuild.system import files
 from kbuild.version import VERSION
+
+_MOST_RESULTS = 25_000  # GitHub refuses a run that has more
+# Brackets would start a link, and braces a placeholder.
+_ESCAPES = str.maketrans({"\\": "\\\\", "[": "\\[", "]": "\\]", "{": "{{", "}": "}}"})
 
 
 def _location(location: Location) -> dict[str, Any]:
@@ -37,8 +42,7 @@ def _result(diagnostic: Diagnostic, repeats: Counter[str]) -> dict[str, Any]:
         "ruleId": diagnostic.code,
         "ruleIndex": list(RULES).index(diagnostic.code),
         "level": diagnostic.severity,
-        # Brackets would start a link, and braces a placeholder.
-        "message": {"text": text.replace("[", "\\[").replace("]", "\\]").replace("{", "{{").replace("}", "}}")},
+        "message": {"text": text.translate(_ESCAPES)},
         "locations": [_location(diagnostic.location or Location(diagnostic.manifest, 1, 1))],
         # Code scanning reads only the second.
         "partialFingerprints": {
@@ -53,6 +57,19 @@ def _result(diagnostic: Diagnostic, repeats: Counter[str]) -> dict[str, Any]:
     return result
 
 
+def _most_telling(diagnostics: Sequence[Diagnostic]) -> Sequence[Diagnostic]:
+    """As many as fit: the gravest first, and of those one for each cause before a second for any."""
+    if len(diagnostics) <= _MOST_RESULTS:
+        return diagnostics
+    seen: Counter[tuple[str, str]] = Counter()
+
+    def rank(one: Diagnostic) -> tuple[int, int]:
+        seen[one.code, one.cause] += 1
+        return list(Severity).index(one.severity), seen[one.code, one.cause]
+
+    return sorted(diagnostics, key=rank)[:_MOST_RESULTS]
+
+
 def render(report: Report) -> str:
     rules = [
         {
@@ -65,10 +82,13 @@ def render(report: Report) -> str:
         for code, rule in RULES.items()
     ]
     repeats: Counter[str] = Counter()
-    run = {
+    run: dict[str, Any] = {
         "tool": {"driver": {"name": "kbuild", "version": VERSION, "rules": rules}},
         "columnKind": "unicodeCodePoints",
-        "results": [_result(diagnostic, repeats) for diagnostic in report.diagnostics],
+        "results": [_result(diagnostic, repeats) for diagnostic in _most_telling(report.diagnostics)],
     }
+    if (left_out := len(report.diagnostics) - _MOST_RESULTS) > 0:
+        notice = {"level": "warning", "message": {"text": f"{left_out} more results are left out"}}
+        run["invocations"] = [{"executionSuccessful": True, "toolExecutionNotifications": [notice]}]
     log = {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
     return json.dumps(log, indent=1).replace("##[", "#\\u0023[")

@@ -52,9 +52,9 @@ def newer_dialect(line: CommandLine, entry: Entry) -> Dependency | None:
 
 
 def _for_dependencies(line: CommandLine, entry: Entry) -> CommandLine:
-    if not entry.depends:
+    if not (names := entry.dependency_names):
         return line
-    declared = [one for one in entry.dependencies if one.name in dict(entry.depends)]
+    declared = [one for one in entry.dependencies if one.name in names]
     if not line.has("--std") and (usual := max((one.usual_dialect for one in declared), default="")) > line.dialect:
         line += commandline.parse((f"-std={usual}",))
     if demanding := newer_dialect(line, entry):
