@@ -28,7 +28,7 @@ with atheris.instrument_imports(include=["kbuild"]):
     from kbuild.cache import archive as archives
     from kbuild.cache import item as items
     from kbuild.cache.store import Store
-    from kbuild.checker import recorded
+    from kbuild.checker import lock_verdicts
     from kbuild.cuda import commandline, releases, signatures, targets
     from kbuild.errors import KbuildError
     from kbuild.ladder.depfile import read as read_depfile
@@ -38,7 +38,7 @@ with atheris.instrument_imports(include=["kbuild"]):
     from kbuild.report import audit_fields
     from kbuild.rules import structural
     from kbuild.sources.reader import Reader
-    from kbuild.system import files, sealed
+    from kbuild.system import checksummed, files
 
 REPOSITORY = Path(__file__).parent.parent
 FOLDER = WORK / f"fuzz-{sys.argv[1]}"
@@ -92,7 +92,7 @@ def cached(data: bytes) -> None:
         system_names(rest.partition(b"\n")[0])
     STORE.write(ITEM.record.key, ".json", files.digest(record).encode() + b"\n" + record, sync=False)
     STORE.get(ITEM.record.key)
-    sealed.read(_written("note", data))
+    checksummed.read(_written("note", data))
 
 
 def archive(data: bytes) -> None:
@@ -109,7 +109,7 @@ def lock(data: bytes) -> None:
     records = lock_file.parse(data).records | dict(lock_file.salvage(_written("kbuild.lock", data)))
     assert lock_file.parse(lock_file.spelled(records)).damage is None
     for proof in records.values():
-        list(recorded.requirements(ENTRY, proof, []))
+        list(lock_verdicts.requirements(ENTRY, proof, []))
         proof.proves_floor_of(ENTRY)
 
 

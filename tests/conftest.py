@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -39,19 +40,44 @@ def pytest_runtest_makereport():
     return report
 
 
+MACHINES_SETTINGS = re.compile(
+    r"(AWS|CUTLASS|GIT|NVCC|PRE_COMMIT|TORCH|KBUILD(?!_TESTS))_.*|(C_|CPLUS_)INCLUDE_PATH|CUDA(_HOME|_PATH|CXX|HOSTCXX|ARCHS)"
+    r"|CONDA_PREFIX|VIRTUAL_ENV|COLUMNS|(FORCE|NO)_COLOR|CPATH|MAKEFLAGS"
+)
+
+
+def without_nvcc(folder, scratch):
+    """A folder of PATH, or links to all else in it."""
+    if not os.path.exists(os.path.join(folder, "nvcc")):
+        return folder
+    links = scratch.mktemp("bin")
+    for program in Path(folder).absolute().iterdir():
+        if program.name != "nvcc":
+            (links / program.name).symlink_to(program)
+    return str(links)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
+    """No test sees the machine's toolkits or settings. pip's and conda's stay, since they say where packages are."""
+    git_config = tmp_path_factory.mktemp("git") / "config"
+    git_config.write_text("[safe]\ndirectory = *\n")
+    path = [os.path.dirname(sys.executable), *(without_nvcc(one, tmp_path_factory) for one in os.get_exec_path())]
+    settings = {
+        "KBUILD_CACHE_DIR": tmp_path_factory.mktemp("cache"),
+        "KBUILD_TOOLCHAIN_DIR": TOOLS,
+        "KBUILD_NO_SYSTEM_TOOLKITS": 1,
+        "PATH": os.pathsep.join(path),
+        "GIT_CONFIG_GLOBAL": git_config,
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
     with pytest.MonkeyPatch.context() as patch:
-        for name in list(os.environ):
-            if name.startswith(("AWS_", "NVCC_", "KBUILD_REMOTE", "KBUILD_CACHE", "GIT_")) or name in (
-                "COLUMNS",
-                "FORCE_COLOR",
-                "CPATH",
-            ):
-                patch.delenv(name)
-        patch.setenv("KBUILD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("KBUILD_TOOLCHAIN_DIR", str(TOOLS))
-        patch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+        for name in filter(MACHINES_SETTINGS.fullmatch, list(os.environ)):
+            patch.delenv(name)
+        for name, value in settings.items():
+            patch.setenv(name, str(value))
         yield
 
 

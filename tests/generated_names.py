@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.analysis import settings, unit
-from kbuild.cuda import catalog, names, releases, sight, targets
+from kbuild.cuda import catalog, names, releases, seen_headers, targets
 from kbuild.sources.reader import Reader
 
 _SPACES = ("", "__device__")
@@ -31,22 +31,22 @@ def _statements(name, toolkit):
         return list(map(str.__add__, declared, calls))
     if name.startswith("cub::Device") and name.count("::") == 2:
         return [f"struct S : {name.rpartition('::')[0]} {{ using {name}; }};"]
-    if any(home.value for home in toolkit.sight.macro_homes(name)):
+    if any(home.value for home in toolkit.seen_headers.macro_homes(name)):
         return [f"(void)({name});"]
     # What a macro with no known value expands to may be anything, and may derail the lines after it.
-    is_macro = any(toolkit.sight.macro_homes(name)) and not re.fullmatch("PFN_.*|(?:cu|nv)[a-z]*[A-Z].*", name)
+    is_macro = any(toolkit.seen_headers.macro_homes(name)) and not re.fullmatch("PFN_.*|(?:cu|nv)[a-z]*[A-Z].*", name)
     return [] if is_macro else [f"using {name if '::' in name else '::' + name};"]
 
 
 def _is_left_out(name, toolkit, front):
     """A toolkit of wheels may lack a library that its other headers would bring in."""
     here = releases.only(front.release)
-    files = {home.file for home in toolkit.sight.homes(name) if home.releases & here}
+    files = {home.file for home in toolkit.seen_headers.homes(name) if home.releases & here}
     return bool(files) and files.isdisjoint(front.shipped) and all(map(catalog.shipped, files))
 
 
 def uses(headers, target, front):
-    seen = sight.initial()
+    seen = seen_headers.initial()
     for header in headers:
         seen = seen.plus(header)
     toolkit = names.of(seen, target, False)

@@ -53,7 +53,7 @@ def test_changed_sources_come_first_and_then_the_users_of_what_changed(project):
 
 
 def test_a_unit_that_never_ends_is_stopped(project):
-    endless = "import time, kbuild.cli, kbuild.checker.workers as w; w.analyse = lambda *_: time.sleep(1e6); kbuild.cli.main()"
+    endless = "import time, kbuild.cli, kbuild.reading.workers as w; w.analyse = lambda *_: time.sleep(1e6); kbuild.cli.main()"
     assert "left 8 entries" in project.run("check", "--budget=1", command=[sys.executable, "-c", endless]).stdout
 
 

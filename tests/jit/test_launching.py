@@ -4,6 +4,7 @@ import dataclasses
 import json
 import multiprocessing
 import struct
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +16,7 @@ from kbuild.jit import driver
 
 if not has_hopper():
     pytest.skip("no GPU", allow_module_level=True)
-torch, cupy = map(pytest.importorskip, ("torch", "cupy"))
+torch, cupy, tvm_ffi = map(pytest.importorskip, ("torch", "cupy", "tvm_ffi"))
 LONG = 200_000_000  # cycles
 
 
@@ -175,6 +176,26 @@ def test_the_owners_stream_is_waited_for(kind, is_named, module, y):
     with torch.cuda.stream(side) if kind == "dlpack" else cupy.cuda.Stream.from_external(side):
         module["scale"](1, 8, array, 2.0, 8, stream=other if is_named else None)
     assert values(y) == [20, 20]
+
+
+def test_a_tensor_of_tvm_ffi_is_checked_and_keeps_its_stream(module, y):
+    array = tvm_ffi.from_dlpack(y)
+    late_ten(y, side := torch.cuda.Stream())
+    with tvm_ffi.use_raw_stream(array.device, side.cuda_stream):
+        module["scale"](1, 8, array, 2.0, 8)
+    assert values(y) == [20, 20]
+    with pytest.raises(TypeError, match="not contiguous"):
+        module["scale"](1, 4, tvm_ffi.from_dlpack(y[::2]), 2.0, 4)
+
+
+def test_an_array_with_only_data_ptr_is_checked(module, y):
+    def plain(tensor):
+        return types.SimpleNamespace(data_ptr=tensor.data_ptr, shape=tensor.shape, stride=tensor.stride)
+
+    module["scale"](1, 8, plain(y), 2.0, 8)
+    assert values(y) == [2, 2]
+    with pytest.raises(TypeError, match="not contiguous"):
+        module["scale"](1, 4, plain(y[::2]), 2.0, 4)
 
 
 def test_two_frameworks_on_two_streams(module, y):

@@ -3,10 +3,16 @@ import re
 import shutil
 import subprocess
 import tarfile
+from collections import Counter
 
 import jsonschema
 import pytest
 from samples import kernel
+
+from kbuild.checker.results import Report
+from kbuild.report import sarif
+from kbuild.rules.catalog import Severity
+from kbuild.rules.diagnostic import Diagnostic
 
 
 def test_line_formats(wrong):
@@ -65,3 +71,14 @@ def test_paths_are_from_the_top_of_the_repository_and_a_cause_is_annotated_once(
     results = json.loads(wrong.run("check", "--format=sarif", status=1).stdout)["runs"][0]["results"]
     assert results[0]["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "project/k.cu"
     assert len({result["partialFingerprints"]["primaryLocationLineHash"] for result in results}) == 30
+
+
+def test_sarif_keeps_within_githubs_limit_and_keeps_each_cause(sarif_schema):
+    common = Diagnostic.of("floor-too-low", "", "/m.json", "k", None, "common")
+    note = common._replace(severity=Severity.NOTE, cause="a note")
+    log = json.loads(sarif.render(Report([], [note, *[common] * 25_000, common._replace(cause=r"in C:\[x]")])))
+    (run,) = log["runs"]
+    texts = Counter(result["message"]["text"] for result in run["results"])
+    assert texts == {"common": 24_999, r"in C:\\\[x\]": 1}
+    assert run["invocations"][0]["toolExecutionNotifications"][0]["message"]["text"] == "2 more results are left out"
+    jsonschema.validate({**log, "runs": [{**run, "results": run["results"][:1]}]}, sarif_schema)

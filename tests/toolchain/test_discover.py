@@ -3,6 +3,10 @@ import os
 from samples import PLAIN
 
 
+def listed(project, **environment):
+    return {(one["cuda"], one["origin"]) for one in project.json("toolchain", "list", **environment)["toolkits"]}
+
+
 def test_every_toolkit_on_the_path_and_in_condas_environments_is_found(project, release, tmp_path):
     first, second, third = (release(name, nvcc=True).root for name in ("12.4", "12.8", "12.9"))
     (tmp_path / "envs").mkdir()
@@ -12,8 +16,16 @@ def test_every_toolkit_on_the_path_and_in_condas_environments_is_found(project, 
         "MAMBA_ROOT_PREFIX": tmp_path,
         "KBUILD_TOOLCHAIN_DIR": tmp_path / "none",
     }
-    found = {(one["cuda"], one["origin"]) for one in project.json("toolchain", "list", **environment)["toolkits"]}
-    assert found >= {("12.4", "PATH"), ("12.8", "PATH"), ("12.9", "conda")}
+    named = listed(project, **environment)
+    assert named >= {("12.4", "PATH"), ("12.8", "PATH")}
+    assert ("12.9", "conda") in listed(project, KBUILD_NO_SYSTEM_TOOLKITS="", **environment) - named
+
+
+def test_the_wheels_of_the_active_environment_are_found_from_another(project, release, tmp_path):
+    site = tmp_path / "active/lib/python3.12/site-packages"
+    site.mkdir(parents=True)
+    (site / "nvidia").symlink_to(release("13.0").root.parent)
+    assert ("13.0", "pip") in listed(project, VIRTUAL_ENV=tmp_path / "active", KBUILD_TOOLCHAIN_DIR=tmp_path / "none")
 
 
 def test_an_nvcc_that_ignores_the_variable_is_given_the_host_compiler(project, release):

@@ -12,7 +12,7 @@ from kbuild.adopt.compilation import Compilation, Translator
 from kbuild.adopt.links import Links
 from kbuild.cuda import catalog, headers, releases, targets
 from kbuild.external import known
-from kbuild.manifest.selection import excluded
+from kbuild.manifest.search import excluded
 from kbuild.sources.includes import Scanner
 from kbuild.system import files
 

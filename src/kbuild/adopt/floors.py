@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.checker.assess import Assessment, assess_all
-from kbuild.checker.pace import Pace
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.external.known import Resolver
 from kbuild.manifest import load
 from kbuild.manifest.document import Document
+from kbuild.reading.pace import Pace
 from kbuild.rules.declaration import main_cause
 from kbuild.system import files
 

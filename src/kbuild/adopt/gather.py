@@ -12,7 +12,7 @@ from kbuild.adopt import build, compile_commands, loose
 from kbuild.adopt.build import Build, Generated
 from kbuild.adopt.compilation import Compilation
 from kbuild.errors import KbuildError, SelectionError
-from kbuild.manifest.selection import excluded
+from kbuild.manifest.search import excluded
 from kbuild.sources.includes import Scanner
 from kbuild.sources.tree import sources_under
 from kbuild.system import files, privacy

@@ -10,8 +10,8 @@ from kbuild.errors import SelectionError, did_you_mean
 from kbuild.external import torch
 from kbuild.external.dependency import Dependency
 from kbuild.external.known import IMPLICIT, NAMES, Resolver
-from kbuild.manifest import selection
 from kbuild.manifest.model import COMMAND_LINE, Bound, Entry, Flags, Source
+from kbuild.selection import arguments
 from kbuild.sources.tree import sources_under
 from kbuild.system import files
 
@@ -22,7 +22,7 @@ def sources_in(paths: Sequence[str]) -> Iterator[str]:
     """Absolute paths: the files named, and the CUDA sources under the folders named."""
     for path in paths:
         if not os.path.exists(path):
-            raise selection.no_such_file(path)
+            raise arguments.no_such_file(path)
         if os.path.isdir(path):
             yield from sources_under(os.path.abspath(path), _SUFFIXES)
         else:
@@ -30,7 +30,7 @@ def sources_in(paths: Sequence[str]) -> Iterator[str]:
 
 
 def known_targets(typed: Sequence[str]) -> list[str]:
-    arches = selection.valid_arches(typed)
+    arches = arguments.valid_arches(typed)
     for arch in arches:
         if not targets.is_known(arch):
             raise SelectionError(f"no known release has the target {arch}{did_you_mean(arch, targets.known())}")

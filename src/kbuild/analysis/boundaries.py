@@ -47,7 +47,7 @@ class _Text:
         found = self._run.environment.lookup(name)
         if found or not _TELLS_A_VERSION.search(name) or not (home := environment.home_of(name)):
             return found
-        return predefined.of_toolkit(name, self._run.target, self._run.environment.sight.plus(home))
+        return predefined.of_toolkit(name, self._run.target, self._run.environment.seen_headers.plus(home))
 
     def _is_the_toolkits(self, name: str) -> bool:
         """Is it a macro by which the toolkit tells a version?"""

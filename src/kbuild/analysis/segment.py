@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from kbuild.analysis import syntax
 from kbuild.analysis.braces import LocalBraces
+from kbuild.sources.memo import Memo
 from kbuild.sources.text import words
 
 
@@ -15,7 +15,7 @@ class Segment:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.summaries: dict[object, Any] = {}  # what later stages learn about it
+        self.memo = Memo()
 
     @functools.cached_property
     def masked(self) -> str:

@@ -20,7 +20,7 @@ from kbuild.analysis.detect import (
     standard_names,
 )
 from kbuild.analysis.detect.sites import View
-from kbuild.analysis.findings import Cause, Findings, Ignore, Lint, Requirement
+from kbuild.analysis.findings import Cause, Findings, Ignore, Lint, Location, Requirement
 from kbuild.analysis.preprocess.directives import Pass
 from kbuild.analysis.preprocess.expansion import Expansion
 from kbuild.analysis.preprocess.trace import Place
@@ -58,9 +58,13 @@ def _of_ptx_file(file: SourceFile, target: str, thorough: bool) -> Iterator[Requ
             yield asm_sites.requirement(need)._replace(location=location)
 
 
+def _distinct_ignores(file: SourceFile) -> dict[Ignore, None]:
+    return dict.fromkeys(_ignores(file))
+
+
 def _merged(requirements: Iterable[Requirement], every_place: bool) -> tuple[Requirement, ...]:
     """One requirement for each thing said, and no doubt about what is certain anyway."""
-    merged: dict[object, Requirement] = {}
+    merged: dict[tuple[str, str, bool, Location | bool | None], Requirement] = {}
     for requirement in requirements:
         key = (requirement.subject, requirement.reason, bool(requirement.doubt), every_place and requirement.location)
         first = merged.setdefault(key, requirement)
@@ -118,9 +122,7 @@ class _Analysis:
         """Analyse the newest of the candidates, and return all for which the result stands."""
         run = self._preprocessed(settings, self._target, candidates)
         for file in run.files.values():
-            if Ignore not in file.summaries:
-                file.summaries[Ignore] = dict.fromkeys(_ignores(file))
-            self.ignores.update(file.summaries[Ignore])
+            self.ignores.update(file.memo.once(_distinct_ignores, file))
 
         looks = _Looks(run, lambda target: self._preprocessed(settings, target, targets.available(target)))
         found = [*directive_sites.requirements(run), *standard_names.requirements(run)]

@@ -11,8 +11,8 @@ from kbuild.api.arguments import EngineName, Selector
 from kbuild.build.options import Options
 from kbuild.build.run import EMITS, Request, build
 from kbuild.checker import causes
-from kbuild.checker.selecting import pick
 from kbuild.report import builds
+from kbuild.selection.choose import pick
 from kbuild.system import notices
 from kbuild.toolchain import engines
 

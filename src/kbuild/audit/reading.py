@@ -169,7 +169,7 @@ def _with_targets_joined(modules: list[Module]) -> list[Module]:
     by_file: dict[str, list[Module]] = {}
     for module in modules:
         by_file.setdefault(module.file, []).append(module)
-    joined: dict[object, Module] = {}
+    joined: dict[str | tuple[str, int], Module] = {}
     for name, own in by_file.items():
         family, is_alone = (
             _TARGET_IN_A_NAME.sub("*", name).replace("**", "*"),

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from kbuild.build.builder import Builder
-from kbuild.build.history import History
 from kbuild.build.job import Refusal, Step
 from kbuild.build.results import Built, Made, Status
+from kbuild.build.why import LastBuilds
 from kbuild.manifest.dispatch import lacks_target, out_of_range
 from kbuild.manifest.model import Entry
 
@@ -20,7 +20,7 @@ class Batch:
         self.entries = entries
         self.builder = builder
         self.results: dict[int, Built] = {}
-        self.history = History(builder.caches.store.root)
+        self.last_builds = LastBuilds(builder.caches.store.root)
         self._by_name = by_name
         self._repeats = Counter((entry.manifest, entry.name) for entry in entries)
 
@@ -59,7 +59,9 @@ class Batch:
 
     def conclude(self, index: int, made: Made, paths: Sequence[str]) -> Built:
         entry, builder = self.entries[index], self.builder
-        why = "; ".join(dict.fromkeys(filter(None, (self.history.note(entry, product) for product in made.products))))
+        why = "; ".join(
+            dict.fromkeys(filter(None, (self.last_builds.note(entry, product) for product in made.products)))
+        )
         status = Status.CACHED if made.cached else Status.COMPILED
         built = Built(entry, status, made.engine(builder.engine), builder.release, tuple(paths), log=made.log, why=why)
         if failed := made.failure:

@@ -13,7 +13,7 @@ from kbuild.build.job import Refusal
 from kbuild.errors import KbuildError, ManifestError
 from kbuild.manifest.load import load
 from kbuild.manifest.model import Entry
-from kbuild.manifest.selection import MANIFEST_NAMES
+from kbuild.manifest.search import MANIFEST_NAMES
 from kbuild.system import files
 
 

@@ -129,7 +129,7 @@ def build(
             _into_a_folder(batch, request.emit, request.out)
         else:
             _into_the_cache(batch, request.emit)
-        batch.history.save()
+        batch.last_builds.save()
         if request.resources:
             _add_resources(batch)
     return [batch.results[index] for index in range(len(entries))]

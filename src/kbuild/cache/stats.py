@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from kbuild.system.checksummed import Notes
 from kbuild.system.folders import make_cache_folder
 from kbuild.system.locks import folder_locked
-from kbuild.system.sealed import Notes
 
 _FOLDER = "stats"
 

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from kbuild.cache import item as items
 from kbuild.cache.item import STEP, Item, Record
 from kbuild.errors import KbuildError
-from kbuild.system import files, sealed
+from kbuild.system import checksummed, files
 from kbuild.system.folders import make_cache_folder
 from kbuild.system.locks import locked
 
@@ -77,7 +77,7 @@ class Store:
     def get(self, key: str, *, touch: bool = True) -> Item | None:
         """None if it is absent or damaged."""
         try:
-            record = Record.from_json(sealed.read(self.path(key, ".json")))
+            record = Record.from_json(checksummed.read(self.path(key, ".json")))
             output = self._read(key, record.suffix)
         except (OSError, ValueError):
             return None
@@ -119,7 +119,7 @@ class Store:
         record = item.record
         self.write(record.system, ".deps", item.system, sync=sync)
         path = self.write(record.key, record.suffix, item.output, sync=sync)
-        self.write(record.key, ".json", sealed.seal(record.to_json()), sync=sync)
+        self.write(record.key, ".json", checksummed.dumps(record.to_json()), sync=sync)
         if record.ok:
             self.write(record.recipe, ".key", record.key.encode(), sync=False)
         return path
@@ -141,7 +141,7 @@ class Store:
         written, self._written = self._written, []
         if not written:
             return
-        notes, now = sealed.Notes(self.root, "tools"), time.time()
+        notes, now = checksummed.Notes(self.root, "tools"), time.time()
         with locked(self.lock_path(files.digest(b"tally")), lambda: time.time() < now + 2):
             size, taken = notes.recall("tally") or (0, 0)
             size += sum(written)

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.analysis.findings import Cause, Findings, Ignore, Requirement
-from kbuild.checker import recorded, remembered, workers
-from kbuild.checker.pace import UNHURRIED, Pace
+from kbuild.checker import lock_verdicts
 from kbuild.checker.results import EntryResult
-from kbuild.checker.units import Units
 from kbuild.cuda import targets
 from kbuild.cuda.releases import NONE
 from kbuild.lock.freshness import Freshness, Standing
 from kbuild.manifest.document import Document
 from kbuild.manifest.model import Entry
+from kbuild.reading import findings_cache, workers
+from kbuild.reading.pace import UNHURRIED, Pace
+from kbuild.reading.units import Units
 from kbuild.rules import structural, support
 from kbuild.rules.diagnostic import Diagnostic, location_of
 from kbuild.rules.support import Support
@@ -67,8 +68,8 @@ class Assessor:
         of_sources = [requirement for findings in found for requirement in findings.requirements]
         of_sources = support.with_absent_headers_in_doubt(entry, of_sources)
         by_reading = support.with_inferences_in_doubt(entry, [*self._of_flags(entry), *of_sources])
-        found_so = recorded.requirements(entry, standing.fresh, by_reading) if standing.fresh else by_reading
-        return [*support.of_targets(entry), *recorded.earlier_failures(entry, standing), *found_so]
+        found_so = lock_verdicts.requirements(entry, standing.fresh, by_reading) if standing.fresh else by_reading
+        return [*support.of_targets(entry), *lock_verdicts.earlier_failures(entry, standing), *found_so]
 
     def assess(self, entry: Entry, read: Sequence[Findings | None], standing: Standing) -> Assessment:
         """`read` is empty if a proof made reading needless, and has None for each source that the budget left."""
@@ -80,7 +81,7 @@ class Assessor:
         diagnostics = []
         bounds = [bound for bound in (entry.min_cuda, entry.max_cuda) if bound]
         if targets.is_known(entry.arch) and all(map(structural.is_release, bounds)):
-            judged = comments.judge(entry, recorded.worth_reporting(requirements, standing))
+            judged = comments.judge(entry, lock_verdicts.worth_reporting(requirements, standing))
             diagnostics += [self._placed(entry, one) for one in judged if is_whole or one.code != "floor-too-high"]
         for findings in found:
             diagnostics += self._of_source(entry, findings, comments)
@@ -125,13 +126,13 @@ def assess_all(
     units = Units(reader)
     standings = list(map(standing_of, entries))
     units_of = [
-        units.of(entry) if thorough or recorded.needs_reading(entry, standing) else []
+        units.of(entry) if thorough or lock_verdicts.needs_reading(entry, standing) else []
         for entry, standing in zip(entries, standings, strict=True)
     ]
     if thorough:
         found = {unit: workers.analyse(unit, reader, thorough=True) for listed in units_of for unit in listed}
     else:
-        found = remembered.findings_of(dict(zip(entries, units_of, strict=True)), reader, pace)
+        found = findings_cache.findings_of(dict(zip(entries, units_of, strict=True)), reader, pace)
     assessors = {path: Assessor(reader, units, documents.get(path)) for path in {entry.manifest for entry in entries}}
     return [
         assessors[entry.manifest].assess(entry, [found.get(unit) for unit in listed], standing)

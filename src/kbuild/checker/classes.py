@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from kbuild.checker.units import Units
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.manifest.model import Entry
+from kbuild.reading.units import Units
 from kbuild.sources.reader import Reader
 
 

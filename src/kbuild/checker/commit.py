@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from kbuild.analysis.findings import Cause
-from kbuild.checker.selecting import Selection
 from kbuild.checker.summary import Summary
 from kbuild.config import DEFAULT_BASELINE, Config
 from kbuild.lock.file import path_for
+from kbuild.selection.choose import Selection
 from kbuild.sources import changes
 from kbuild.sources.changes import Changes
 from kbuild.system.privacy import project_of

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from kbuild.checker.telling import Change, Telling
-from kbuild.checker.units import Units
 from kbuild.errors import SelectionError
 from kbuild.lock.fingerprint import Fingerprinter
 from kbuild.manifest.model import Entry
+from kbuild.reading.units import Units
 from kbuild.sources.changes import Changes, Revision, changed_spans
 from kbuild.sources.includes import Scanner
 from kbuild.sources.reader import Reader
@@ -40,7 +40,7 @@ class Priority:
 
     def choose(self, entries: Sequence[Entry], reader: Reader) -> list[Entry]:
         """Entries that differ only in their target are read together, so the first stands for all."""
-        kernels: dict[object, list[Entry]] = {}
+        kernels: dict[Hashable, list[Entry]] = {}
         for entry in entries:
             kernels.setdefault(
                 (entry.manifest, entry.sources, entry.flags, entry.include_dirs, entry.depends), []

@@ -7,22 +7,45 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kbuild.analysis.findings import Ignore, Location
-from kbuild.checker import commit, recorded, selecting, summary, unlisted
-from kbuild.checker.pace import UNHURRIED, Pace
+from kbuild.checker import commit, lock_verdicts, summary, unlisted
 from kbuild.checker.results import Report
-from kbuild.checker.selecting import Selection, Shelf
 from kbuild.checker.summary import Summary
 from kbuild.config import Config
-from kbuild.manifest import selection
+from kbuild.manifest import search
 from kbuild.manifest.model import Entry
+from kbuild.reading.pace import UNHURRIED, Pace
 from kbuild.rules import suppress
 from kbuild.rules.diagnostic import Diagnostic
+from kbuild.selection import choose
+from kbuild.selection.arguments import valid_arches
+from kbuild.selection.choose import Selection
+from kbuild.selection.manifests import Manifests, Targets
 from kbuild.sources.changes import Changes
 from kbuild.system import files
 from kbuild.system.privacy import Boundary
 
 if TYPE_CHECKING:
     from kbuild.checker.priority import Priority
+
+
+class _Summarised(Manifests):
+    """A manifest whose stored summary still holds is not loaded at all."""
+
+    def __init__(self, config: Config, pace: Pace = UNHURRIED) -> None:
+        super().__init__(config, pace)
+        self.summaries: dict[str, Summary] = {}
+
+    def is_ours(self, path: str) -> bool:
+        is_new = not any(path in known for known in (self.summaries, self.loaded, self.foreign))
+        if is_new and (stored := summary.recall(path, self.resolve)):
+            self.summaries[path] = stored
+        return path in self.summaries or super().is_ours(path)
+
+    def targets(self, path: str, using: str = "") -> Targets:
+        if not (known := self.summaries.get(path)):
+            return super().targets(path, using)
+        results = [known.entries[index] for index in known.users.get(using, ())] if using else known.entries
+        return {result.name: result.arch for result in results}
 
 
 def _passed_over(path: str) -> Diagnostic:
@@ -63,7 +86,7 @@ def _configured(report: Report, config: Config, whole: Sequence[str], locked: bo
         }.values()
     )
     whole = [] if report.left else whole
-    found += recorded.unproved_floors(report.entries) if locked else recorded.staleness(report.entries)
+    found += lock_verdicts.unproved_floors(report.entries) if locked else lock_verdicts.staleness(report.entries)
     diagnostics = suppress.apply_config_ignores(config, found, whole)
     return Report(report.entries, suppress.with_severities(diagnostics, config.rules))
 
@@ -80,15 +103,15 @@ def check(
     suppress.check_codes(config)
     if pace.deadline is not None:
         pace = pace._replace(choose=_priority(commit.changed_paths((), config.root) or (), lambda *_: True).choose)
-    shelf = Shelf(config, pace)
-    chosen = selecting.select(arguments, arches, config, shelf, recall=True)
-    needed = (loaded for path, loaded in shelf.loaded.items() if chosen.names[path] or path in chosen.whole)
+    opened = _Summarised(config, pace)
+    chosen = choose.select(arguments, arches, config, opened)
+    needed = (loaded for path, loaded in opened.loaded.items() if chosen.names[path] or path in chosen.whole)
     computed = summary.compute(needed, lambda entry: chosen.holds(entry.manifest, entry.name, entry.arch), pace)
-    summaries = shelf.summaries | computed
+    summaries = opened.summaries | computed
     report = _report(summaries, chosen)
     if not arches and all(map(os.path.isdir, arguments)):
         report.diagnostics.extend(unlisted.findings(summaries, config))
-    report.diagnostics[:0] = map(_passed_over, shelf.foreign)
+    report.diagnostics[:0] = map(_passed_over, opened.foreign)
     whole = list(chosen.whole)
     is_everything = not arches and [os.path.abspath(path) for path in arguments] in ([], [config.root])
     if is_everything and (config.paths or os.getcwd() == config.root):
@@ -101,19 +124,19 @@ def check_commit(
 ) -> Report:
     """`changed` are the files of a commit. Those that no entry uses are passed over."""
     suppress.check_codes(config)
-    wanted, shelf = selection.valid_arches(arches), Shelf(config)
-    for root in selecting.roots_of(config):
-        shelf.open(selection.under(root, config.exclude), recall=True)
+    wanted, opened = valid_arches(arches), _Summarised(config)
+    for root in choose.roots_of(config):
+        opened.open(search.under(root, config.exclude))
     paths = commit.changed_paths(changed, config.root)
     changes = Changes(paths or ())
-    entirely = {path for path in shelf.loaded if paths is None or commit.touches_all_of(path, changes, config)}
+    entirely = {path for path in opened.loaded if paths is None or commit.touches_all_of(path, changes, config)}
 
     def may_be_affected(entry: Entry, uses_a_change: bool) -> bool:
         return (uses_a_change or entry.manifest in entirely) and (not wanted or entry.arch in wanted)
 
     priority = None if pace.deadline is None else _priority(paths or (), may_be_affected)
     pace = pace._replace(choose=priority.choose) if priority else pace
-    summaries = shelf.summaries | summary.compute(shelf.loaded.values(), lambda _: True, pace)
+    summaries = opened.summaries | summary.compute(opened.loaded.values(), lambda _: True, pace)
     chosen = commit.affected(paths, wanted, summaries, config)
     # Only reading would have shown that one which was left does not use the change.
     left = {(path, one.name) for path, known in summaries.items() for one in known.entries if one.is_left}

@@ -8,18 +8,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.analysis.findings import Ignore, Location
-from kbuild.checker import memory, recorded
+from kbuild.checker import lock_verdicts
 from kbuild.checker.assess import Assessment, assess_all
-from kbuild.checker.pace import Pace
 from kbuild.checker.results import EntryResult
 from kbuild.external.dependency import Dependency
 from kbuild.external.known import Resolver
 from kbuild.lock.file import path_for
 from kbuild.lock.freshness import Locks
 from kbuild.manifest.model import Entry, Manifest
+from kbuild.reading import notes
+from kbuild.reading.pace import Pace
 from kbuild.rules import structural
 from kbuild.rules.diagnostic import Diagnostic
 from kbuild.rules.suppress import apply_entry_ignores
+from kbuild.selection.manifests import Loaded
 from kbuild.sources.includes import Scanner
 from kbuild.sources.reader import Reader, Seen
 from kbuild.system import files
@@ -53,7 +55,7 @@ def _as_found(dependency: Dependency | None) -> str:
 
 
 def recall(manifest: str, resolve: Resolver) -> Summary | None:
-    stored = memory.recall("summary", manifest)
+    stored = notes.recall("summary", manifest)
     if not stored or stored["seen_from"] != _surroundings(manifest):
         return None
     if any(state is None or _state(path) != state for path, state in stored["states"].items()):
@@ -99,25 +101,23 @@ def _remember(
         "users": summary.users,
         "ignores": list(summary.ignores.items()),
     }
-    memory.remember("summary", manifest, record)
+    notes.remember("summary", manifest, record)
 
 
-def compute(
-    manifests: Iterable[tuple[Manifest, str | None]], wanted: Callable[[Entry], bool], pace: Pace
-) -> dict[str, Summary]:
+def compute(manifests: Iterable[Loaded], wanted: Callable[[Entry], bool], pace: Pace) -> dict[str, Summary]:
     """Each manifest comes with its stamp from before it was read. Only the `wanted` entries are summarised."""
     manifests, reader = list(manifests), Reader()
     locks = Locks(Scanner(reader), (manifest for manifest, _ in manifests))
     documents = {manifest.path: manifest.document for manifest, _ in manifests}
     entries = [entry for manifest, _ in manifests for entry in manifest.entries if wanted(entry)]
     assessed = defaultdict(list)
-    for assessment in assess_all(entries, documents, reader, recorded.standings(locks, reader), pace=pace):
+    for assessment in assess_all(entries, documents, reader, lock_verdicts.standings(locks, reader), pace=pace):
         assessed[assessment.entry.manifest].append(assessment)
     summaries = {}
     for manifest, stamp in manifests:
         assessments = assessed[manifest.path]
         summaries[manifest.path] = _summarise(manifest, assessments, reader)
-        summaries[manifest.path].diagnostics.extend(recorded.damage(manifest.path, locks.beside(manifest.path)))
+        summaries[manifest.path].diagnostics.extend(lock_verdicts.damage(manifest.path, locks.beside(manifest.path)))
         if len(assessments) == len(manifest.entries) and summaries[manifest.path].is_whole:
             found = {one.name: one for listed in {entry.dependencies for entry in manifest.entries} for one in listed}
             names = {*found, *(name for entry in manifest.entries for name in entry.dependency_names)}

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from kbuild.analysis.findings import Location
 from kbuild.checker.summary import Summary
 from kbuild.config import Config
-from kbuild.manifest.selection import excluded
+from kbuild.manifest.search import excluded
 from kbuild.rules.diagnostic import Diagnostic
 from kbuild.sources.tree import sources_under
 from kbuild.system import files

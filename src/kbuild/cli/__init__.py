@@ -11,9 +11,9 @@ from typing import Any
 
 import click
 
-from kbuild.checker import progress
-from kbuild.cli import output
+from kbuild.cli import output, progress
 from kbuild.errors import KbuildError
+from kbuild.reading.progress import watcher
 from kbuild.system import debug
 from kbuild.version import VERSION
 
@@ -46,7 +46,7 @@ class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """The one place where errors become messages and exit codes."""
         debug.log(f"kbuild {VERSION} in {os.getcwd()}: {sys.argv[1:]}")
-        progress.watcher.set(output.analysis_progress)
+        watcher.set(progress.of_analysis)
         # Most of what a command makes lives until it ends, so collecting, and above all at exit, is wasted.
         gc.set_threshold(200_000, 20, 20)
         atexit.register(gc.freeze)

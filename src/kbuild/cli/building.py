@@ -13,9 +13,10 @@ import click
 from kbuild.build.options import DEFAULT_TIMEOUT, Options
 from kbuild.build.shard import take
 from kbuild.checker import causes
-from kbuild.cli import options, output
+from kbuild.cli import options, output, progress
 from kbuild.config import Config
 from kbuild.manifest.model import Entry
+from kbuild.reading.progress import Progress
 
 
 def _shard(_context: click.Context, _parameter: click.Parameter, value: str | None) -> tuple[int, int] | None:
@@ -65,7 +66,7 @@ def running(
         if signal.getsignal(number) == signal.SIG_DFL:
             with contextlib.suppress(ValueError):
                 signal.signal(number, interrupt)
-    with output.progress(title) as progress:
+    with progress.shown(title, "jobs", state := Progress(), in_logs=False):
         yield Options(
             config,
             jobs,
@@ -73,6 +74,6 @@ def running(
             cluster,
             log=output.log,
             warn=output.warn,
-            progress=progress,
+            progress=state.set,
             cause_of=causes.of_failure,
         )

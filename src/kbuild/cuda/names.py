@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kbuild.cuda import catalog, releases, targets
 from kbuild.cuda.catalog import Catalog, Overload, Part
 from kbuild.cuda.releases import NONE, ReleaseSet, union
-from kbuild.cuda.sight import Sight
+from kbuild.cuda.seen_headers import SeenHeaders
 
 
 class Presence(NamedTuple):
@@ -64,8 +64,8 @@ def _members_at_risk(one: Catalog, target: str) -> dict[str, list[str]]:
 
 
 class Names:
-    def __init__(self, sight: Sight, target: str, with_deprecated: bool) -> None:
-        self.sight = sight
+    def __init__(self, seen_headers: SeenHeaders, target: str, with_deprecated: bool) -> None:
+        self.seen_headers = seen_headers
         self.target = target
         self.available = targets.available(target)
         self._with_deprecated = with_deprecated
@@ -74,16 +74,16 @@ class Names:
     @functools.cached_property
     def suspects(self) -> dict[str, list[str]]:
         """For each word, the names that end in it and may fail somewhere."""
-        sight, risky, safe = self.sight, set(), set()
-        for one in sight.catalogs:
+        seen_headers, risky, safe = self.seen_headers, set(), set()
+        for one in seen_headers.catalogs:
             for home, names in one.groups:
-                seen = home.releases & (sight.files.get(home.file, NONE) | sight.unread)
+                seen = home.releases & (seen_headers.files.get(home.file, NONE) | seen_headers.unread)
                 if not self.available - seen:
                     safe.update(names)
-                elif seen or home.file in sight.files:
+                elif seen or home.file in seen_headers.files:
                     risky.update(names)
         in_sight, risky = risky | safe, risky - safe
-        for one in sight.catalogs:
+        for one in seen_headers.catalogs:
             risky |= in_sight & _risky_on(one, self.target)
             risky |= in_sight & one.deprecated.keys() if self._with_deprecated else set()
         found = defaultdict(list)
@@ -95,27 +95,29 @@ class Names:
     def members(self) -> dict[str, list[str]]:
         """For each word, the members of that name that come or go, such as "cudaDeviceProp.clockRate"."""
         found: dict[str, list[str]] = defaultdict(list)
-        for one in self.sight.catalogs:
+        for one in self.seen_headers.catalogs:
             for word, names in _members_at_risk(one, self.target).items():
                 found[word] += names
         return dict(found)
 
     def _holding(self, name: str) -> Iterator[Catalog]:
-        return (one for one in self.sight.catalogs if name in one.homes)
+        return (one for one in self.seen_headers.catalogs if name in one.homes)
 
     def has(self, name: str) -> bool:
         return any(self._holding(name))
 
     def presence(self, name: str) -> Presence:
-        homes = self.sight.homes(name)
+        homes = self.seen_headers.homes(name)
         where = union(home.releases for home in homes) & self.available
         for one in self._holding(name):
             if name in one.by_target:
                 where &= catalog.support(one.by_target[name], self.target)
-        surely, maybe = self.sight.of_homes(homes)
-        maybe |= self.sight.of_homes(home for one in self.sight.catalogs for home in one.forwards.get(name, ())).maybe
+        surely, maybe = self.seen_headers.of_homes(homes)
+        maybe |= self.seen_headers.of_homes(
+            home for one in self.seen_headers.catalogs for home in one.forwards.get(name, ())
+        ).maybe
         # What only a header that was not read can bring in is taken to be brought in.
-        return Presence(where, where & (surely if surely and not self.sight.unread else maybe), where & maybe)
+        return Presence(where, where & (surely if surely and not self.seen_headers.unread else maybe), where & maybe)
 
     def risk(self, name: str) -> ReleaseSet:
         """The releases on which some use of the name could fail."""
@@ -132,16 +134,18 @@ class Names:
 
     def home(self, name: str, where: ReleaseSet) -> str:
         """A file that declares the name on some of these releases."""
-        homes = (home.file for home in self.sight.homes(name) if home.releases & where)
+        homes = (home.file for home in self.seen_headers.homes(name) if home.releases & where)
         return min(homes, key=lambda file: ("__" in file or "detail" in file, len(file)), default="")
 
     def switches(self, name: str) -> set[str]:
         """The macros with which a user may make its headers declare more than was measured."""
-        files = {home.file for home in self.sight.homes(name)}
+        files = {home.file for home in self.seen_headers.homes(name)}
         return {switch for file in files for switch, _ in catalog.includes(file, "switches")}
 
     def differs_below(self, name: str) -> bool:
-        return targets.is_below_range(self.target) and any(name in one.differing_below for one in self.sight.catalogs)
+        return targets.is_below_range(self.target) and any(
+            name in one.differing_below for one in self.seen_headers.catalogs
+        )
 
     def deprecated(self, name: str) -> ReleaseSet:
         return union(one.deprecated.get(name, NONE) for one in self._holding(name))
@@ -159,17 +163,17 @@ class Names:
         return {arguments: catalog.support(record, self.target) for arguments, record in records}
 
     def member(self, name: str) -> ReleaseSet:
-        records = (one.members[name] for one in self.sight.catalogs if name in one.members)
+        records = (one.members[name] for one in self.seen_headers.catalogs if name in one.members)
         return next((catalog.support(record, self.target) for record in records), self.available)
 
     def meaning(self, type_name: str) -> str:
         """What a typedef stands for; else "enum", "struct" or "class"; "" if it is none of the toolkit's types."""
-        return next((one.types[type_name] for one in self.sight.catalogs if type_name in one.types), "")
+        return next((one.types[type_name] for one in self.seen_headers.catalogs if type_name in one.types), "")
 
 
 @functools.lru_cache(maxsize=512)
-def of(sight: Sight, target: str, with_deprecated: bool) -> Names:
-    return Names(sight, target, with_deprecated)
+def of(seen_headers: SeenHeaders, target: str, with_deprecated: bool) -> Names:
+    return Names(seen_headers, target, with_deprecated)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ _DLPACK_HOST, _DLPACK_CUDA = 1, 2
 
 
 class Inline(NamedTuple):
-    """A framework's functions as expressions, for `shortcut`. `{0}` is the array."""
+    """A framework's functions as expressions, for `fast_launch`. `{0}` is the array."""
 
     is_plain: str  # is it contiguous, and on `device`?
     address: str

@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kbuild.errors import DriverError
-from kbuild.jit import arrays, driver, packing, shortcut
+from kbuild.jit import arrays, driver, fast_launch, packing
+from kbuild.jit.fast_launch import Launch
 from kbuild.jit.packing import Attributes, Dimensions, Frame, Plan
 from kbuild.jit.parameters import Kind, Parameter
-from kbuild.jit.shortcut import Launch
 from kbuild.system import notices
 
 # Given its parameters' sizes, and whether a compile may be spent on finding out, it says what their types are.
@@ -41,8 +41,7 @@ class Kernel:
         self._shared_allowed = self._attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
         self._guard = threading.Lock()
         self._plans: dict[tuple[type, ...], tuple[Plan, Launch | None]] = {}
-        # A class of its own lets a shortcut be its `__call__`. A method in between would add a tenth to each launch.
-        self.__class__ = type(type(self).__name__, (type(self),), {"__module__": __name__})
+        fast_launch.make_room(self)
         # The driver has copied a frame by the time it returns, so each thread needs one only for that long.
         self._idle: list[Frame] = []
 
@@ -128,14 +127,16 @@ class Kernel:
         return status
 
     def _remembered_plan(self, args: Sequence[Any]) -> Plan:
-        """The next launch tries this plan's shortcut first."""
+        """The next launch tries this plan's fast launch first."""
         if (types := tuple(map(type, args))) not in self._plans:
             plan, general = self._plan(args), functools.partial(Kernel.__call__, self)
-            owner = shortcut.Owner(self.name, self._context.ordinal, self._idle, lambda: self._shared_allowed, general)
-            self._plans[types] = (plan, shortcut.of(plan, types, owner))
+            owner = fast_launch.Owner(
+                self.name, self._context.ordinal, self._idle, lambda: self._shared_allowed, general
+            )
+            self._plans[types] = (plan, fast_launch.of(plan, types, owner))
         plan, launch = self._plans[types]
-        if launch and type(self).__call__ is not launch:
-            type(self).__call__ = staticmethod(launch)  # type: ignore[method-assign]
+        if launch:
+            fast_launch.install(self, launch)
         return plan
 
     def _launch(

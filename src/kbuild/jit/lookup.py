@@ -12,13 +12,13 @@ from kbuild.build.job import Emit, MissingTool, Refusal
 from kbuild.build.options import Options
 from kbuild.build.prebuilt import Finder
 from kbuild.checker import causes
-from kbuild.checker.selecting import pick
 from kbuild.cuda import gpus
 from kbuild.cuda.releases import Release
 from kbuild.errors import CompileError, DriverError, SelectionError, ToolchainError
 from kbuild.jit.variants import PLAIN, Variant
 from kbuild.manifest.dispatch import among_cubins
 from kbuild.manifest.model import Entry
+from kbuild.selection.choose import pick
 from kbuild.system import notices
 from kbuild.toolchain.choose import Choice, NoCompilerError, choose
 from kbuild.toolchain.engines import Engine

@@ -9,7 +9,7 @@ import sys
 from typing import NoReturn
 
 from kbuild.cache import stats
-from kbuild.launcher import shortcut
+from kbuild.launcher import known_command
 from kbuild.launcher.call import Bypass, Call, of_process
 from kbuild.system import debug
 from kbuild.system.folders import cache_dir
@@ -38,7 +38,7 @@ def _leave_to_nvcc(call: Call) -> NoReturn:
 
 
 def _build(call: Call) -> None:
-    if not shortcut.deliver(call):
+    if not known_command.deliver(call):
         from kbuild.launcher import compiling
 
         compiling.deliver(call)

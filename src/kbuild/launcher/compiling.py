@@ -20,7 +20,7 @@ from kbuild.cuda.commandline import LTO_OPTIONS
 from kbuild.ladder import script
 from kbuild.ladder.runner import Command, Ladder
 from kbuild.ladder.script import Kind, NotUnderstood
-from kbuild.launcher import delivery, jobserver, request, shortcut
+from kbuild.launcher import delivery, jobserver, known_command, request
 from kbuild.launcher.call import Bypass, Call, programs
 from kbuild.system import debug, files
 from kbuild.system.processes import Processes
@@ -157,17 +157,18 @@ class _Compile:
         search = evidence.search(
             job, inputs.account(job), list(product.evidence.inputs), inputs.has_computed_includes(job)
         )
-        known = shortcut.Shortcut(
+        known = known_command.KnownCommand(
             product.key,
             files.digest(product.output),
             self._request.outputs,
             contents,
-            (name, host.program),
+            name,
+            host.program,
             search,
             self._compilers.system_dirs(job),
             evidence.system_names(product.evidence.system),
         )
-        shortcut.remember(self._call, known)
+        known_command.remember(self._call, known)
 
 
 def deliver(call: Call) -> None:

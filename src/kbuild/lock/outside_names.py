@@ -56,7 +56,7 @@ def to_record(names: Iterable[str], entry: Entry) -> set[str]:
 class OutsideNames:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._held: dict[object, tuple[list[str], list[str]]] = {}
+        self._held: dict[tuple[str, tuple[str, ...], tuple[str, ...]], tuple[list[str], list[str]]] = {}
 
     def _walk(self, folder: str, recorded: tuple[str, ...], owned: tuple[str, ...]) -> tuple[list[str], list[str]]:
         prefixes = (*owned, *(name for name in recorded if name.endswith("/")))

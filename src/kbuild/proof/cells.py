@@ -10,11 +10,11 @@ from kbuild.analysis import branches
 from kbuild.analysis.branches import View
 from kbuild.checker.classes import Classes
 from kbuild.checker.telling import Change
-from kbuild.checker.units import Units
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.manifest.model import Entry
 from kbuild.proof.case import Case
+from kbuild.reading.units import Units
 from kbuild.sources.includes import Scanner
 
 

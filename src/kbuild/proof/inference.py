@@ -167,7 +167,7 @@ class Inference:
         return location._replace(path=files.portable(files.relative(location.path, entry.root)))
 
     def _faults(self, inferred: ReleaseSet) -> Iterator[Fault]:
-        groups: dict[object, list[Release]] = defaultdict(list)
+        groups: dict[Requirement | str | None, list[Release]] = defaultdict(list)
         for release in self._failed | inferred:
             causes = [one for one in self._certain if release in one.fails_on]
             trial = self._case.trials.get(release)

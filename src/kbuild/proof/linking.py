@@ -23,8 +23,8 @@ from kbuild.lock.record import EVERY_KERNEL
 from kbuild.manifest.linking import Link, Links
 from kbuild.manifest.model import Entry
 from kbuild.system import files
+from kbuild.system.checksummed import Notes
 from kbuild.system.processes import Processes
-from kbuild.system.sealed import Notes
 
 # For each of some entries, its objects; None if they could not be compiled.
 Compile = Callable[[Sequence[Entry]], Mapping[Entry, list[Proved] | None]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from kbuild.checker import recorded
+from kbuild.checker import lock_verdicts
 from kbuild.checker.assess import assess_all
 from kbuild.checker.results import Report
 from kbuild.config import Config
@@ -89,6 +89,6 @@ def report(
     found += over_budget(cases)
     if audited:
         for manifest in {file.path_for(path): path for path in documents}.values():
-            found += recorded.damage(manifest, locking.locks.beside(manifest))
+            found += lock_verdicts.damage(manifest, locking.locks.beside(manifest))
     found = suppress.with_severities(suppress.apply_config_ignores(config, found, ()), config.rules)
     return cases, Report([case.static.result for case in cases], found)

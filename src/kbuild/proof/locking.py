@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from kbuild.build import environment, logs
 from kbuild.build.options import Options
 from kbuild.checker.classes import Classes
-from kbuild.checker.recorded import with_sound_inferences
+from kbuild.checker.lock_verdicts import with_sound_inferences
 from kbuild.cuda import flags, releases, targets
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.errors import ManifestError, SelectionError

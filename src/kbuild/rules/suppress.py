@@ -12,7 +12,7 @@ from kbuild.analysis.findings import Ignore, Location, Requirement
 from kbuild.config import AT, Config
 from kbuild.errors import did_you_mean
 from kbuild.manifest.model import Entry, Manifest
-from kbuild.manifest.selection import excluded
+from kbuild.manifest.search import excluded
 from kbuild.rules import declaration
 from kbuild.rules.catalog import RULES, Severity
 from kbuild.rules.diagnostic import Diagnostic, location_of

@@ -89,7 +89,7 @@ class Reader:
         with self._guard:
             if source := self._files.pop(path, None):
                 self._size -= len(source.text)
-                source.summaries.clear()
+                source.memo.clear()
 
     def text_of(self, path: str) -> SourceFile | None:
         """None if there is no such file, or it is no source text."""

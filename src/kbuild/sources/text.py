@@ -8,9 +8,10 @@ from __future__ import annotations
 import bisect
 import functools
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kbuild.errors import SourceError
+from kbuild.sources.memo import Memo
 from kbuild.system import files
 
 STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
@@ -106,7 +107,7 @@ class SourceFile:
             raise SourceError("it is a binary file, not source text")
         self.path = path
         self.text = content.decode("latin-1")
-        self.summaries: dict[object, Any] = {}  # what later stages learn about the whole file
+        self.memo = Memo()
 
     @functools.cached_property
     def code(self) -> str:

@@ -79,6 +79,7 @@ def _conda_environments() -> list[Path]:
 
 def candidates() -> Iterator[Toolkit | None]:
     """One toolkit may turn up several times, as when a wrapper on PATH starts its nvcc."""
+    looks_around = not os.environ.get("KBUILD_NO_SYSTEM_TOOLKITS")
     for site in packages.sites():
         yield from (assemble(roots, "pip") for roots in _wheel_roots(Path(site)))
     for variable in ("CUDA_HOME", "CUDA_PATH"):
@@ -88,12 +89,13 @@ def candidates() -> Iterator[Toolkit | None]:
     yield from (of_nvcc(nvcc, "PATH") for nvcc in on_path[:1])
     if prefix := os.environ.get("CONDA_PREFIX"):
         yield assemble([Path(prefix)], "conda")
-    for pattern in _SYSTEM_PATTERNS:
+    for pattern in _SYSTEM_PATTERNS if looks_around else ():
         yield from (assemble([root], "system") for root in sorted(Path("/").glob(pattern), reverse=True))
     yield from installed()
     # Nobody chose these, so they come last.
     yield from (of_nvcc(nvcc, "PATH") for nvcc in on_path[1:])
-    yield from (assemble([prefix], "conda") for prefix in _conda_environments() if (prefix / "bin/nvcc").exists())
+    environments = _conda_environments() if looks_around else ()
+    yield from (assemble([prefix], "conda") for prefix in environments if (prefix / "bin/nvcc").exists())
 
 
 def discover() -> Iterator[Toolkit]:

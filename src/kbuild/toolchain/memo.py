@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from kbuild.system import files
+from kbuild.system.checksummed import Notes
 from kbuild.system.folders import cache_dir
-from kbuild.system.sealed import Notes
 
 T = TypeVar("T")
 

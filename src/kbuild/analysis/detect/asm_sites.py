@@ -16,6 +16,7 @@ from kbuild.analysis.preprocess.directives import Pass
 from kbuild.analysis.reach import results
 from kbuild.analysis.reach.scope import Scope
 from kbuild.analysis.reach.values import Constant
+from kbuild.analysis.segment import Segment
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import NONE, ReleaseSet, union
 
@@ -108,11 +109,13 @@ def _loosely_guarded(block: InlineAsm, target: str) -> Site:
     return fixed(block.start, When.CALLED, Claim(block.start, 3, found), (Cause.CHIP_SPECIFIC, block.literals))
 
 
+def _blocks_in(part: Segment) -> list[InlineAsm]:
+    return [block for block in asm.find(part.text) if not part.masked[block.start].isspace()]
+
+
 def _blocks(view: View) -> Iterator[InlineAsm]:
     for part, start in view.expansion.placed_blocks():
-        if _blocks not in part.summaries:
-            part.summaries[_blocks] = [block for block in asm.find(part.text) if not part.masked[block.start].isspace()]
-        for block in part.summaries[_blocks]:
+        for block in part.memo.once(_blocks_in, part):
             yield InlineAsm(start + block.start, start + block.literals_at, *block[2:]) if start else block
 
 

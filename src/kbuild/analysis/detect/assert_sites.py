@@ -81,10 +81,7 @@ class _Asserts:
 
 
 def _asserts_of(part: Segment) -> _Asserts:
-    if _Asserts not in part.summaries:
-        part.summaries[_Asserts] = _Asserts(part.masked)
-    found: _Asserts = part.summaries[_Asserts]
-    return found
+    return part.memo.once(_Asserts, part.masked)
 
 
 def find(view: View) -> Iterator[Site]:

@@ -77,10 +77,14 @@ def _operators_on(kind: str, section: Section, view: View) -> list[int]:
     return found
 
 
+class _Operators(dict[str, Answers[list[int]]]):
+    """For each type, where a section has arithmetic on it."""
+
+
 def _of_operators(view: View, name: str) -> Iterator[Site]:
     kind, outline, positions = name.removesuffix(_OPERATORS), view.outline, []
     for section in (one for one in outline.sections if not one.words.isdisjoint(types.spellings(kind))):
-        answers = section.summaries.setdefault((_operators_on, kind), Answers())
+        answers = section.memo.part(_Operators).setdefault(kind, Answers())
         positions += view.once(answers, functools.partial(_operators_on, kind, section, view), section)
     overloads = filter(None, map(outline.at, outline.occurrences("operator") if positions else ()))
     has_own = any(kind.lstrip("_") in one.signature for one in overloads)
@@ -90,17 +94,17 @@ def _of_operators(view: View, name: str) -> Iterator[Site]:
         yield fixed(position, When.INSTANTIATED, _claim(view, name, f"arithmetic on {kind}", position, 1, doubt), name)
 
 
+def _other_uses(text: str, target: str) -> list[tuple[int, str]]:
+    return sorted(one for one in uses(text, target, lambda _: True) if _OPERATORS not in one[1])
+
+
 def find(view: View) -> Iterator[Site]:
     for name, support in names.features(view.run.target).items():
         if name.endswith(_OPERATORS) and view.releases - support:
             yield from _of_operators(view, name)
     searched = set()
     for part, start in view.expansion.placed_blocks():
-        if (key := (uses, view.run.target)) not in part.summaries:
-            part.summaries[key] = sorted(
-                one for one in uses(part.text, view.run.target, lambda _: True) if _OPERATORS not in one[1]
-            )
-        for offset, name in part.summaries[key]:
+        for offset, name in part.memo.once(_other_uses, part.text, view.run.target):
             position = start + offset
             if not view.releases - names.features(view.run.target)[name] or view.text[position] == " ":
                 continue

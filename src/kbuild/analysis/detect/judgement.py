@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from kbuild.analysis import syntax
 from kbuild.analysis.detect.sites import Arrival, Claim, Site, View, When
@@ -25,7 +25,7 @@ class Walks:
 
     def __init__(self) -> None:
         self.found: dict[Place, dict[Requirement, None]] = {}
-        self.fruitless: dict[object, Answers[bool]] = defaultdict(lambda: Answers(is_kept=operator.not_))
+        self.fruitless: dict[Hashable, Answers[bool]] = defaultdict(lambda: Answers(is_kept=operator.not_))
 
 
 def judge(

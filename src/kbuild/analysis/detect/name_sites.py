@@ -20,7 +20,8 @@ from kbuild.analysis.reach.sections import Section
 from kbuild.analysis.reach.statements import Construct
 from kbuild.analysis.settings import Deprecations
 from kbuild.cuda import wording
-from kbuild.cuda.releases import union
+from kbuild.cuda.names import Names
+from kbuild.cuda.releases import ReleaseSet, union
 from kbuild.sources.text import words
 
 _INLINE = {"inline", "__inline__", "__forceinline__", "static", "constexpr", "__host__"}
@@ -217,7 +218,10 @@ def _redefinition(definition: Definition, view: View) -> Iterator[Site]:
         or definition.template is not None
     ):
         return
-    clash, doubt = names.presence(name).surely & view.names.sight.of_homes(names.sight.homes(name)).surely, ""
+    clash, doubt = (
+        names.presence(name).surely & view.names.seen_headers.of_homes(names.seen_headers.homes(name)).surely,
+        "",
+    )
     if definition.kind is Kind.FUNCTION and "__device__" in definition.specifiers:
         scope = view.scope_at(definition.name_at)
         kinds = tuple(call_sites.resolved(scope.type(parameter.type), names) for parameter in definition.parameters)
@@ -271,6 +275,10 @@ def _with_sites(view: View, section: Section, suspects: Set[str]) -> list[tuple[
     return [(word, position) for word, position in found if any(_at(view, position, word, suspects))]
 
 
+class _UsesWithSites(dict[tuple[Names, ReleaseSet, frozenset[str]], Answers[list[tuple[str, int]]]]):
+    """Where the suspects that stand in a section give rise to a site."""
+
+
 def find(view: View, suspects: Set[str]) -> Iterator[Site]:
     """Nearly every use of a suspect is harmless, and for a header that is found out once."""
     by_word = defaultdict(list)
@@ -279,7 +287,7 @@ def find(view: View, suspects: Set[str]) -> Iterator[Site]:
     wanted, places = by_word.keys() - view.run.environment.own.keys(), []
     for section in view.outline.sections:
         if here := frozenset(name for word in wanted & section.words for name in by_word[word]):
-            answers = section.summaries.setdefault((find, view.names, view.releases, here), Answers())
+            answers = section.memo.part(_UsesWithSites).setdefault((view.names, view.releases, here), Answers())
             places += view.once(answers, functools.partial(_with_sites, view, section, here), section)
     for word, position in sorted(places):
         yield from _at(view, position, word, suspects)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection, Sequence, Set
 from typing import NamedTuple
 
 from kbuild.analysis import syntax
@@ -39,7 +39,7 @@ def _among(toolkit: Names, vocabulary: Set[str]) -> list[str]:
     return [*found, *(name for word in toolkit.members.keys() & vocabulary for name in toolkit.members[word])]
 
 
-def _at_risk(toolkit: Names, releases: ReleaseSet, vocabulary: Set[str]) -> list[tuple[str, str]]:
+def _at_risk(vocabulary: Set[str], toolkit: Names, releases: ReleaseSet) -> list[tuple[str, str]]:
     """Each comes with the struct or the namespace that the unit must name too, if there is one."""
     return [
         (name, "" if (first := _FIRST_WORD.split(name, maxsplit=1)[0]) in vocabulary else first)
@@ -50,11 +50,8 @@ def _at_risk(toolkit: Names, releases: ReleaseSet, vocabulary: Set[str]) -> list
 
 def suspects(run: Pass, texts: Collection[SourceFile | Segment]) -> Suspects:
     """Those that stand in these texts of the unit."""
-    toolkit, found = names_of(run), set()
-    for text in texts:
-        if (key := (toolkit, run.releases)) not in text.summaries:
-            text.summaries[key] = _at_risk(toolkit, run.releases, text.words)
-        found.update(text.summaries[key])
+    toolkit = names_of(run)
+    found = {one for text in texts for one in text.memo.once(_at_risk, text.words, toolkit, run.releases)}
     absent = {first for _, first in found if first}
     for text in texts:
         absent -= absent & text.words
@@ -88,12 +85,18 @@ class _Text:
         self.has_failing_assert = any(assert_sites.ALWAYS_FAILS.match(text, position) for position in asserts)
 
 
+class _LatestText:
+    """The live text of the last pass that ended in a file."""
+
+    spans: Sequence[tuple[SourceFile, int, int]] = ()
+    text = _Text("")
+
+
 def _live_text(run: Pass) -> _Text:
-    summaries = run.chunks[-1].file.summaries
-    spans = [chunk[:3] for chunk in run.chunks]
-    if _Text not in summaries or summaries[_Text][0] != spans:
-        summaries[_Text] = (spans, _Text("".join([file.code[start:end] for file, start, end in spans])))
-    return summaries[_Text][1]  # type: ignore[no-any-return]
+    latest, spans = run.chunks[-1].file.memo.part(_LatestText), [chunk[:3] for chunk in run.chunks]
+    if latest.spans != spans:
+        latest.spans, latest.text = spans, _Text("".join([file.code[start:end] for file, start, end in spans]))
+    return latest.text
 
 
 def _has_risky_asm(run: Pass, live: _Text) -> bool:

@@ -68,7 +68,7 @@ def fixed(position: int, when: When, claim: Claim, key: object = None) -> Site:
 
 
 def names_of(run: Pass) -> names.Names:
-    return names.of(run.environment.sight, run.target, run.settings.deprecations is not Deprecations.PASS)
+    return names.of(run.environment.seen_headers, run.target, run.settings.deprecations is not Deprecations.PASS)
 
 
 class View:

@@ -17,31 +17,28 @@ _OTHER_NAMESPACE = re.compile(r"\w(?:::)?\Z")
 
 
 def _uses(file: SourceFile) -> dict[str, list[int]]:
-    if _uses not in file.summaries:
-        found = file.summaries[_uses] = {}
-        if "std" in file.words:
-            for use in _USE.finditer(file.code):
-                if not _OTHER_NAMESPACE.search(file.code, max(use.start() - 3, 0), use.start()):
-                    found.setdefault(use[1], []).append(use.start())
-    uses: dict[str, list[int]] = file.summaries[_uses]
-    return uses
+    found: dict[str, list[int]] = {}
+    for use in _USE.finditer(file.code) if "std" in file.words else ():
+        if not _OTHER_NAMESPACE.search(file.code, max(use.start() - 3, 0), use.start()):
+            found.setdefault(use[1], []).append(use.start())
+    return found
 
 
 def requirements(run: Pass) -> Iterator[Requirement]:
     """Each is a doubt, since what one header of the library brings along is the host compiler's business."""
     environment, available = run.environment, targets.available(run.target)
     own = environment.system_headers
-    if environment.missing or environment.sight.unread == releases.everything() or "bits/stdc++.h" in own:
+    if environment.missing or environment.seen_headers.unread == releases.everything() or "bits/stdc++.h" in own:
         return
-    brought = environment.sight.standard_headers
+    brought = environment.seen_headers.standard_headers
     for file in run.files.values():
-        for word, positions in _uses(file).items():
+        for word, positions in file.memo.once(_uses, file).items():
             homes = headers.declaring(word)
             if not homes.isdisjoint(own):
                 continue
             visible = available & union(brought.get(home, releases.NONE) for home in homes)
             # A name that no release brings is no matter of releases.
-            if not visible or not (lacking := run.releases - visible - environment.sight.unread):
+            if not visible or not (lacking := run.releases - visible - environment.seen_headers.unread):
                 continue
             chunks = [chunk for chunk in run.chunks if chunk.file is file]
             live = (at for at in positions if any(chunk.start <= at < chunk.end for chunk in chunks))

@@ -140,12 +140,15 @@ class _Evaluation:
         return result
 
 
-_remembered: dict[tuple[str, ReleaseSet], list[Truth]] = {}
+@functools.lru_cache(maxsize=1 << 16)
+def _earlier_truths(_text: str, _available: ReleaseSet) -> list[Truth]:
+    """The caller fills the list: one condition has a truth for each set of macros that it has met."""
+    return []
 
 
 def evaluate(text: str, target: str, lookup: Lookup, has_include: HasInclude, budget: Budget) -> Truth:
     available = targets.available(target)
-    earlier = _remembered.setdefault((text, available), [])
+    earlier = _earlier_truths(text, available)
     for truth in earlier:
         if all(lookup(name) is macro for name, macro in truth.consulted):
             return truth

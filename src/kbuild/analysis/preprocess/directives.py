@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from kbuild.analysis.preprocess import conditions, environment, macros
@@ -57,6 +57,10 @@ class _Inclusion:
     once: set[str]
     environment: Environment  # with only the macros that it set
     tally: _Tally
+
+
+class _Inclusions(dict[Hashable, _Inclusion]):
+    """What including a header did, by what had come before it."""
 
 
 class Pass(Trace):
@@ -148,7 +152,7 @@ class Pass(Trace):
             self.environment.include_system(name)
         elif catalog.shipped(name):
             self.toolkit_headers.append(Event(name, place, context.doubt))
-            self.environment.sight = self.environment.sight.plus(name)
+            self.environment.seen_headers = self.environment.seen_headers.plus(name)
         elif (dependency := owner_of(name, self.settings.dependencies)) and dependency.is_host:
             self._trust(dependency, name)
         else:
@@ -159,7 +163,7 @@ class Pass(Trace):
         if (past := self._past) is None:
             self._process(source, context, depth)
             return
-        known: dict[object, _Inclusion] = source.summaries.setdefault(_Inclusion, {})
+        known = source.memo.part(_Inclusions)
         if (earlier := known.get(past)) and earlier.texts.isdisjoint(self._open_texts):
             self.extend(earlier.trace)
             self._once |= earlier.once
@@ -187,14 +191,14 @@ class Pass(Trace):
                     self._set(macro.name, macro)
         for own, brought in dependency.brings:
             if own == header:
-                environment.sight = environment.sight.plus(brought)
-        environment.sight = environment.sight.blurred()
+                environment.seen_headers = environment.seen_headers.plus(brought)
+        environment.seen_headers = environment.seen_headers.blurred()
 
     def _miss(self, header: Event) -> None:
         self._past = None
         self.missing_headers.append(header)
         self.environment.missing.append(header.text)
-        self.environment.sight = self.environment.sight.blurred(is_lost=True)
+        self.environment.seen_headers = self.environment.seen_headers.blurred(is_lost=True)
 
     def _include_directive(self, directive: Directive, place: Place, context: Context, depth: int) -> None:
         match = _HEADER_NAME.match(directive.rest)
@@ -234,7 +238,7 @@ class Pass(Trace):
         if doubts and conditions.depends_on(frozenset(doubts), text, truth, self.release):
             doubt = next(iter(doubts.values()))
         for name, where in truth.called:
-            if any(self.environment.sight.macro_homes(name)):
+            if any(self.environment.seen_headers.macro_homes(name)):
                 self.bad_calls.append((Event(name, place, outer_doubt or doubts.get(name, "")), where))
         self.tests.append((place, truth, doubt))
         return self._agree(truth.true_on), doubt, truth

@@ -9,7 +9,7 @@ import re
 from kbuild.analysis.preprocess import macros, predefined
 from kbuild.analysis.preprocess.macros import Macro
 from kbuild.analysis.settings import Settings
-from kbuild.cuda import catalog, headers, sight
+from kbuild.cuda import catalog, headers, seen_headers
 from kbuild.cuda.catalog import Part
 from kbuild.external.dependency import Dependency
 
@@ -31,7 +31,7 @@ class Environment:
     def __init__(self, settings: Settings, target: str) -> None:
         self.own: dict[str, Macro | None] = {}
         self.tainted: dict[str, str] = {}  # macros whose definition is in doubt, and why
-        self.sight = sight.initial(nvrtc=settings.nvrtc)
+        self.seen_headers = seen_headers.initial(nvrtc=settings.nvrtc)
         self.missing: list[str] = []  # headers that were not found, in their quotes or angles
         self.dependencies: set[Dependency] = set()
         self.predefined = _before_the_first_line(settings, target)
@@ -53,7 +53,7 @@ class Environment:
             return self.own[name]
         if name in self.predefined:
             return self.predefined[name]
-        if macro := predefined.of_toolkit(name, self._target, self.sight):
+        if macro := predefined.of_toolkit(name, self._target, self.seen_headers):
             return macro
         if self.system_headers and (found := headers.of_system_headers().get(name)):
             value, homes = found
@@ -75,8 +75,8 @@ class Environment:
             return self.tainted.get(name, "")
         if self._unsure and re.match(self._unsure, name):
             return f"{name} depends on the host compiler and its flags"
-        if homes := list(self.sight.macro_homes(name)):
-            visibility = self.sight.of_homes(homes)
+        if homes := list(self.seen_headers.macro_homes(name)):
+            visibility = self.seen_headers.of_homes(homes)
             if visibility.maybe != visibility.surely:
                 return f"a header that was not read may include <{homes[0].file}>, which defines {name}"
         return "" if macro or homes else self._unseen_definition(name)
@@ -84,7 +84,7 @@ class Environment:
     def _unseen_definition(self, name: str) -> str:
         if _OF_THE_HOST_LIBRARY.match(name):
             return f"{name} depends on the host compiler"
-        has_cccl = any(one.part is Part.CCCL for one in self.sight.catalogs)
+        has_cccl = any(one.part is Part.CCCL for one in self.seen_headers.catalogs)
         if has_cccl and _OF_CCCL.match(name):
             return f"a CCCL header may define {name}"
         if (has_cccl or self.system_headers) and name in headers.of_system_headers():

@@ -11,7 +11,7 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from kbuild.analysis.integers import TOKEN
 from kbuild.analysis.preprocess import predefined
@@ -137,6 +137,10 @@ def _runs(chunks: Sequence[Chunk]) -> Iterator[tuple[int, int]]:
         yield first, len(chunks)
 
 
+class _Blocks(dict[Hashable, list[Block]]):
+    """A file's expansions, by their spans and all else that is known of them beforehand."""
+
+
 class Expansion:
     def __init__(self, run: Pass) -> None:
         self.run = run
@@ -185,8 +189,8 @@ class Expansion:
         file = chunks[0].file
         wanted = file.words & self._wanted
         target = None if wanted.isdisjoint(self._builtins) else self.run.target
-        key = (Block, tuple([chunk[1:3] for chunk in chunks]), changes if wanted else (), frozenset(wanted), target)
-        variants: list[Block] = file.summaries.setdefault(key, [])
+        key = (tuple([chunk[1:3] for chunk in chunks]), changes if wanted else (), frozenset(wanted), target)
+        variants = file.memo.part(_Blocks).setdefault(key, [])
         for block in variants:
             if all(self._meaning(name) == meaning for name, meaning in block.consulted.items()):
                 return block

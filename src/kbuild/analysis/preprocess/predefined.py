@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from kbuild.analysis.preprocess.macros import Builtin, Macro, Token, define
 from kbuild.cuda import headers, releases, targets
 from kbuild.cuda.releases import NONE, Release, ReleaseSet
-from kbuild.cuda.sight import Sight
+from kbuild.cuda.seen_headers import SeenHeaders
 
 # The preprocessor has these built in, so no listing shows them.
 _BUILT_IN = (
@@ -86,9 +86,11 @@ def of_compilers(target: str) -> dict[str, Macro | None]:
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def of_toolkit(name: str, target: str, sight: Sight) -> Macro | None:
-    homes = list(sight.macro_homes(name))
-    definitions = [(f"{name} {home.value}".strip(), home.releases & sight.files.get(home.file, NONE)) for home in homes]
+def of_toolkit(name: str, target: str, seen_headers: SeenHeaders) -> Macro | None:
+    homes = list(seen_headers.macro_homes(name))
+    definitions = [
+        (f"{name} {home.value}".strip(), home.releases & seen_headers.files.get(home.file, NONE)) for home in homes
+    ]
     return _across_releases(name, tuple(definitions), target) if homes else None
 
 

@@ -6,9 +6,10 @@ import enum
 import functools
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kbuild.analysis import syntax
+from kbuild.sources.memo import Memo
 from kbuild.sources.text import words
 
 _TYPE_WORDS = words("int long short char float double bool unsigned signed void typename class const auto __int128")
@@ -81,9 +82,9 @@ class Definition:
     of_type: Definition | None = None  # the class or the enum, if that is defined in the same declaration
 
     @functools.cached_property
-    def summaries(self) -> dict[object, Any]:
+    def memo(self) -> Memo:
         """What later stages learn from its own text, which holds in every unit that shares it."""
-        return {}
+        return Memo()
 
     @functools.cached_property
     def specifiers(self) -> set[str]:

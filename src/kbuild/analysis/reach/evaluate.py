@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from kbuild.analysis import integers, syntax
-from kbuild.analysis.reach import calls, expressions, history, typeset, values
+from kbuild.analysis.reach import assignments, calls, expressions, typeset, values
 from kbuild.analysis.reach.definitions import Kind
 from kbuild.analysis.reach.expression_types import (
     GEOMETRY,
@@ -65,7 +65,7 @@ def _value_of_name(name: str, scope: Scope) -> Value:
         is_whole = not isinstance(node, Infix) or (body.startswith("(") and syntax.closing(body, 0) == len(body) - 1)
         return _value(node, scope.at(scope.position)) if is_whole else None
     if (local := scope.local(name)) or scope.parameter(name):
-        return history.value_of(name, local, scope)
+        return assignments.value_of(name, local, scope)
     if scope.is_template_parameter(name):
         bound = scope.bindings.get(name)
         return bound if isinstance(bound, Constant) else None
@@ -86,7 +86,7 @@ def _value_of_name(name: str, scope: Scope) -> Value:
         is_set_by_the_host = (
             variable.specifiers & {"__device__", "__constant__"} and "static" not in variable.specifiers
         )
-        is_read_only = not history.is_written_anywhere(variable, scope)
+        is_read_only = not assignments.is_written_anywhere(variable, scope)
         return (
             values.free(variable, kind.kind)
             if kind and is_set_by_the_host and is_read_only and not variable.is_anonymous
@@ -115,7 +115,7 @@ def _loaded(node: Element | Member, scope: Scope) -> Value:
     if isinstance(node, Element) and isinstance(node.holder, Name) and (local := scope.local(node.holder.text)):
         kind = type_of_node(node, scope) if "[" in local.type and "extern" not in local.type else None
         if kind:
-            return history.element_of(node.holder.text, local, f"[{node.subscript}]", kind.kind, scope)
+            return assignments.element_of(node.holder.text, local, f"[{node.subscript}]", kind.kind, scope)
     root: Node = node
     while isinstance(root, Element | Member | Cast | Infix):
         root = root.operand if isinstance(root, Cast) else root.left if isinstance(root, Infix) else root.holder
@@ -127,7 +127,7 @@ def _loaded(node: Element | Member, scope: Scope) -> Value:
     ):
         return None
     kind = type_of_node(node, scope)
-    if kind is None or not isinstance(root, Name) or history.is_stored_to(root.text, scope):
+    if kind is None or not isinstance(root, Name) or assignments.is_stored_to(root.text, scope):
         return None
     step = "".join(node.subscript.split()) if isinstance(node, Element) else node.name
     if isinstance(node, Element) and isinstance(index := scope.value(node.subscript), Constant):
@@ -168,7 +168,7 @@ def _value_of_call(node: Call, scope: Scope) -> Value:
     if not callee or not only:
         return None
     # Each call has asm outputs of its own.
-    bindings = {**calls.with_arguments(callee, node.arguments, scope), history.CALL: Constant(scope.position)}
+    bindings = {**calls.with_arguments(callee, node.arguments, scope), assignments.CALL: Constant(scope.position)}
     value = scope.inside(callee.definition, bindings).at(only[0]).value(only[1])
     kind = type_of_node(node, scope) if value else None
     value = values.converted(value, kind and kind.kind)

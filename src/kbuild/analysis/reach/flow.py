@@ -9,7 +9,7 @@ import re
 from typing import NamedTuple
 
 from kbuild.analysis import syntax
-from kbuild.analysis.reach import history, values
+from kbuild.analysis.reach import assignments, values
 from kbuild.analysis.reach.definitions import Definition, Kind
 from kbuild.analysis.reach.program import Program
 from kbuild.analysis.reach.scope import Scope
@@ -143,14 +143,16 @@ class Flow:
             return None
         first, second = [*(self._past(branch, scope, caught) for branch in statement.branches), TRUE][:2]
         if statement.form not in LOOPS:
-            return first if first == second else values.chosen(history.condition_of(statement, scope), first, second)
+            return (
+                first if first == second else values.chosen(assignments.condition_of(statement, scope), first, second)
+            )
         # Every trip must get through, and we know only what holds on all trips alike.
         is_steady = isinstance(first, Term) and first.inputs and not any(one.is_counter for one in first.inputs)
         return first if first == TRUE or is_steady else None
 
     def _in_switch(self, switch: Statement, position: int, scope: Scope) -> Value:
         body = switch.branches[0]
-        children, selector = self._statements.children(body), history.condition_of(switch, scope)
+        children, selector = self._statements.children(body), assignments.condition_of(switch, scope)
         labels = [
             label
             for label in _CASE.finditer(self._text, body.start, body.end)
@@ -262,7 +264,7 @@ class Flow:
             elif statement.form is Construct.CONSTEXPR or (
                 folding is Folding.FULL and statement.form is not Construct.DO
             ):
-                condition = history.condition_of(statement, scope)
+                condition = assignments.condition_of(statement, scope)
                 if statement.form is Construct.CONSTEXPR and not isinstance(condition, Constant):
                     condition = None
                 path = path.requiring(condition if inner is statement.branches[0] else values.negated(condition), what)

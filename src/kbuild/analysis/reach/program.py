@@ -15,6 +15,7 @@ from kbuild.analysis.reach.statements import Statements
 from kbuild.analysis.reach.typeset import Type
 from kbuild.analysis.reach.values import Value
 from kbuild.analysis.reach.variables import Variables
+from kbuild.sources.memo import Memo
 
 _SPACES = {"__host__", "__device__", "__global__"}
 _STEPS = 60_000
@@ -49,7 +50,7 @@ class Program:
         self.variables = Variables(outline, self.statements, unmasked)
         self.steps_left = _STEPS
         self.held: dict[re.Pattern[str], bool] = {}
-        self.remembered: dict[object, Any] = {}
+        self.memo = Memo()
         self._parameters: dict[Definition, dict[str, Parameter]] = {}
         self._owners: dict[Definition, Definition | None] = {}
 

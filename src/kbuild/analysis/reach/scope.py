@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
 from kbuild.analysis import syntax
@@ -44,6 +44,18 @@ class Instance(NamedTuple):
     bindings: Bindings
 
 
+class _Values(dict[Hashable, Value]):
+    """Of the expressions outside functions."""
+
+
+class _Types(dict[Hashable, "Type | None"]):
+    """Of the spellings outside functions."""
+
+
+class _Specialisations(dict[Hashable, "Instance | None"]):
+    """The one that each instance of a class template selects."""
+
+
 class Scope(NamedTuple):
     program: Program
     definition: Definition
@@ -61,19 +73,19 @@ class Scope(NamedTuple):
         self.program.steps_left -= 1
         return self.depth > MAX_DEPTH or self.program.steps_left < 0
 
-    def once(self, question: object, answer: Callable[[], T]) -> T:
+    def once(self, table: type[dict[Hashable, T]], question: Hashable, answer: Callable[[], T]) -> T:
         """Outside a function, an answer depends only on the definition and its bindings."""
         if self.definition.kind is Kind.FUNCTION:
             return answer()
-        key, known = (question, self.definition, *self.bindings.items()), self.program.remembered
+        key, known = (question, self.definition, *self.bindings.items()), self.program.memo.part(table)
         if key not in known:
             known[key] = answer()
-        return known[key]  # type: ignore[no-any-return]
+        return known[key]
 
     def value(self, expression: str) -> Value:
-        return (
-            None if self.is_spent() else self.once(expression, lambda: self.program.evaluator.value(self, expression))
-        )
+        if self.is_spent():
+            return None
+        return self.once(_Values, expression, lambda: self.program.evaluator.value(self, expression))
 
     def type_of(self, expression: str) -> Type | None:
         return None if self.is_spent() else self.program.evaluator.type_of(self, expression)
@@ -164,7 +176,7 @@ class Scope(NamedTuple):
 
     def type(self, spelled: str, *, in_base_list: bool = False) -> Type | None:
         """A reference is taken for what it refers to."""
-        return self.once((spelled, in_base_list), lambda: self._type(spelled, in_base_list))
+        return self.once(_Types, (spelled, in_base_list), lambda: self._type(spelled, in_base_list))
 
     def _type(self, spelled: str, in_base_list: bool) -> Type | None:
         parts = _split_type(spelled)
@@ -268,7 +280,7 @@ class Scope(NamedTuple):
         primary = kind.definition if kind and not kind.plain.suffix else None
         if kind is None or primary is None or primary.kind not in (Kind.RECORD, Kind.FORWARD):
             return None
-        return self.inside(primary, {}).once(kind.plain, lambda: self._selected(primary, kind))
+        return self.inside(primary, {}).once(_Specialisations, kind.plain, lambda: self._selected(primary, kind))
 
     def _selected(self, primary: Definition, kind: Type) -> Instance | None:
         outer: Bindings = dict(kind.outer)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from kbuild.analysis.reach.definitions import Definition
 from kbuild.analysis.segment import Segment
+from kbuild.sources.memo import Memo
 
 _MOST_OFFSETS = 16
 
@@ -34,7 +34,7 @@ class Section:
         self.matches: dict[re.Pattern[str], list[tuple[int, int]]] = {}
         self.holders: dict[int, Definition | None] = {}
         self.named: dict[str, list[Definition]] = {}
-        self.summaries: dict[object, Any] = {}  # what later stages learn about it
+        self.memo = Memo()
 
     @functools.cached_property
     def words(self) -> set[str]:
@@ -42,8 +42,12 @@ class Section:
         return first.words.union(*(part.words for part in others)) if others else first.words
 
 
+class _EndingHere(dict[tuple[tuple[Segment, ...], int], Section]):
+    """The sections that end with one segment, by their parts and their offset, the latest last."""
+
+
 def _shared(parts: tuple[Segment, ...], start: int) -> Section:
-    known: dict[object, Section] = parts[-1].summaries.setdefault(Section, {})
+    known = parts[-1].memo.part(_EndingHere)
     known[parts, start] = section = known.pop((parts, start), None) or Section(parts, start)
     if len(known) > _MOST_OFFSETS:
         del known[next(iter(known))]

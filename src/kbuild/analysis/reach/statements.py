@@ -56,6 +56,10 @@ def holding(statements: Sequence[Statement], position: int) -> Statement | None:
     return statements[index] if index >= 0 and position < statements[index].end else None
 
 
+def _body(text: str, start: int, end: int) -> Statement:
+    return Statement(Construct.BLOCK if text.startswith("{", start) else Construct.PLAIN, start, end)
+
+
 class Statements:
     def __init__(self, outline: Outline) -> None:
         self._text = outline.text
@@ -143,11 +147,7 @@ class Statements:
         return statement.children
 
     def body(self, function: Definition) -> Statement:
-        body: Statement | None = function.summaries.get(Statement)
-        if body is None:
-            form = Construct.BLOCK if self._text.startswith("{", function.body) else Construct.PLAIN
-            body = function.summaries[Statement] = Statement(form, function.body, function.end)
-        return body
+        return function.memo.once(_body, self._text, function.body, function.end)
 
     def around(self, function: Definition, position: int) -> list[Statement]:
         """The statements that hold this position, from the function's body inwards."""

@@ -50,7 +50,7 @@ Number = int | float | None
 class Witness(dict[Input, int]):
     def __init__(self, numbers: dict[Input, int]) -> None:
         super().__init__(numbers)
-        self.computed: dict[object, Number] = {}
+        self.computed: dict[Callable[[Witness], Number], Number] = {}
 
 
 class Term:

@@ -54,6 +54,14 @@ class Change(NamedTuple):
     part: str = ""  # the `[1]` or the `.x` that is stored to
 
 
+class _LocalsSoFar(dict[str, tuple[list[Local], int]]):
+    """For each name, its declarations among the first so many of its uses."""
+
+
+def _unqualified(text: str, name: str, start: int, end: int) -> list[int]:
+    return [at for at in syntax.occurrences(text, name, start, end) if not text.endswith((".", "->", "::"), 0, at)]
+
+
 class Variables:
     def __init__(self, outline: Outline, statements: Statements, unmasked: str) -> None:
         self._outline = outline
@@ -64,12 +72,7 @@ class Variables:
 
     def uses(self, function: Definition, name: str) -> list[int]:
         """Where the name stands in the body, other than as a member or behind a qualifier."""
-        uses: list[int] | None = function.summaries.get(name)
-        if uses is None:
-            text = self._text
-            found = syntax.occurrences(text, name, function.body, function.end)
-            uses = function.summaries[name] = [at for at in found if not text.endswith((".", "->", "::"), 0, at)]
-        return uses
+        return function.memo.once(_unqualified, self._text, name, function.body, function.end)
 
     def brought_in(self, function: Definition) -> list[str]:
         """The names of the using-declarations in its body."""
@@ -80,12 +83,12 @@ class Variables:
         """The declaration of `name` that is in force at `position`."""
         if function.kind is not Kind.FUNCTION or not (uses := self.uses(function, name)):
             return None
-        known: tuple[list[Local], int] = function.summaries.get((Local, name), ([], 0))
-        found, looked_at = known
+        known = function.memo.part(_LocalsSoFar)
+        found, looked_at = known.get(name, ([], 0))
         wanted = bisect.bisect_left(uses, position)
         if wanted > looked_at:
             found += filter(None, (self._declaration(function, at, at + len(name)) for at in uses[looked_at:wanted]))
-            function.summaries[Local, name] = (found, wanted)
+            known[name] = (found, wanted)
         for index in range(bisect.bisect_left(found, (position,)) - 1, -1, -1):
             if position < found[index].scope_end:
                 return found[index]
@@ -93,10 +96,7 @@ class Variables:
 
     def open_parenthesis(self, position: int) -> int | None:
         """The bracket that is open at this position, within its statement."""
-        known: dict[int, int | None] = self._outline.section_at(position).summaries.setdefault(Variables, {})
-        if position not in known:
-            known[position] = self._open_parenthesis(position)
-        return known[position]
+        return self._outline.section_at(position).memo.once(Variables._open_parenthesis, self, position)
 
     def _open_parenthesis(self, position: int) -> int | None:
         start, depth = self._statements.start_of(position), 0

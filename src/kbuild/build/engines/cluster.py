@@ -137,7 +137,7 @@ class Cluster:
         try:
             future = self._client.submit(
                 cluster_worker.run,
-                cluster_worker.sealed(order),
+                cluster_worker.pickled(order),
                 *blobs.values(),
                 key=f"kbuild-{job.engine}-{os.urandom(12).hex()}",
                 resources={cluster_worker.SLOT: 1, cluster_worker.tag(identity): 1},

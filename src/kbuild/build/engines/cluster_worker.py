@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import pickle
@@ -31,9 +32,7 @@ from kbuild.version import VERSION
 SLOT = "kbuild-slot"
 _UNLIMITED = 1 << 20
 
-_toolkits: dict[str, Toolkit] = {}
-_engines: dict[object, Engines] = {}
-_digests: dict[tuple[str, str], str | None] = {}
+_TOOLKITS = "kbuild-toolkits"  # among a worker's extensions: for each identity that it offers, the toolkit
 
 
 class Order(NamedTuple):
@@ -55,7 +54,7 @@ def tag(identity: str) -> str:
     return f"kbuild-{identity[:24]}"
 
 
-def sealed(order: Order) -> bytes:
+def pickled(order: Order) -> bytes:
     """Dask would otherwise search the order's tuples and strings for the keys of other tasks."""
     return pickle.dumps(order)
 
@@ -73,18 +72,18 @@ def _has(toolkit: Toolkit, environment: Mapping[str, str], job: Job, identity: s
         return False
 
 
-def _find(client_version: str, version: str, samples: Mapping[str, Job], environment: Mapping[str, str]) -> list[str]:
+def _find(
+    client_version: str, version: str, samples: Mapping[str, Job], environment: Mapping[str, str]
+) -> dict[str, Toolkit]:
     if client_version != VERSION:
-        return []
+        return {}
     toolkits = [toolkit for toolkit in discover.candidates() if toolkit and toolkit.version == version]
-    found = {
-        identity: t
+    return {
+        identity: toolkit
         for identity, job in samples.items()
-        for t in reversed(toolkits)
-        if _has(t, environment, job, identity)
+        for toolkit in reversed(toolkits)
+        if _has(toolkit, environment, job, identity)
     }
-    _toolkits.update(found)
-    return list(found)
 
 
 def slots(threads: int, memory_limit: int | None) -> int:
@@ -98,6 +97,7 @@ def plugin(client_version: str, version: str, samples: dict[str, Job], environme
     class Offer(distributed.WorkerPlugin):  # type: ignore[misc,unused-ignore]
         async def setup(self, worker: Any) -> None:
             found = await asyncio.to_thread(_find, client_version, version, samples, environment)
+            worker.extensions.setdefault(_TOOLKITS, {}).update(found)
             offer = dict.fromkeys(map(tag, found), _UNLIMITED) | {
                 SLOT: slots(worker.state.nthreads, worker.memory_manager.memory_limit)
             }
@@ -109,19 +109,29 @@ def plugin(client_version: str, version: str, samples: dict[str, Job], environme
     return Offer()
 
 
+@functools.lru_cache(maxsize=1 << 16)
+def _digest_as_of(path: str, _stamp: str) -> str | None:
+    return files.digest_of(path)
+
+
 def _digest(path: str) -> str | None:
     stamp = files.stamp(path)
-    if stamp is None:
-        return files.digest_of(path)
-    if (path, stamp) not in _digests:
-        _digests[path, stamp] = files.digest_of(path)
-    return _digests[path, stamp]
+    return _digest_as_of(path, stamp) if stamp else files.digest_of(path)
 
 
-@atexit.register
-def _stop() -> None:
-    for engines in _engines.values():
-        engines.processes.cancel()
+@functools.cache
+def _engines(identity: str, timeout: float, environment: frozenset[tuple[str, str]]) -> Engines:
+    """They last as long as the worker, since NVRTC's processes are slow to start."""
+    engines = Engines(_compilers(_toolkit(identity), dict(environment)), _UNLIMITED, Processes(timeout))
+    atexit.register(engines.processes.cancel)
+    return engines
+
+
+def _toolkit(identity: str) -> Toolkit:
+    import distributed
+
+    offered: dict[str, Toolkit] = distributed.get_worker().extensions[_TOOLKITS]
+    return offered[identity]
 
 
 @contextlib.contextmanager
@@ -139,12 +149,10 @@ def _step_cache() -> Iterator[StepCache]:
 def run(order_bytes: bytes, *contents: bytes) -> Reply | None:
     """None if this worker's toolchain has changed since it was offered."""
     order: Order = pickle.loads(order_bytes)
-    toolkit = _toolkits[order.identity]
-    compilers = _compilers(toolkit, order.environment)
+    compilers = _compilers(_toolkit(order.identity), order.environment)
     if compilers.identity(order.job) != order.identity:
         return None
-    key = (order.identity, order.timeout, *sorted(order.environment.items()))
-    engines = _engines.get(key) or _engines.setdefault(key, Engines(compilers, _UNLIMITED, Processes(order.timeout)))
+    engines = _engines(order.identity, order.timeout, frozenset(order.environment.items()))
     with tempfile.TemporaryDirectory(prefix="kbuild-") as scratch:
         # Deep enough that every "../" stays inside the scratch folder.
         depth = max(

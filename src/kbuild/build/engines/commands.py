@@ -10,6 +10,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from kbuild.build.compilers import Compilers
 from kbuild.build.job import Emit, Job, Outcome
@@ -79,10 +80,21 @@ def _files(job: Job, scratch: str) -> list[str]:
     return ["-include", argument(job.source), os.path.join(scratch, "instances.cu"), "-o", _output(job, scratch)]
 
 
-def _without_own_macros(job: Job) -> tuple[str, ...]:
-    return tuple(
-        flag for flag in job.flags if not flag.startswith(("-D", "-I")) or flag.startswith(("-DNDEBUG", "-D_"))
-    )
+class _Prelude(NamedTuple):
+    """What jobs must have in common to share a precompiled header."""
+
+    headers: tuple[str, ...]
+    flags: tuple[str, ...]  # without the job's own macros and folders
+
+    @classmethod
+    def of(cls, job: Job) -> _Prelude:
+        flags = (one for one in job.flags if not one.startswith(("-D", "-I")) or one.startswith(("-DNDEBUG", "-D_")))
+        return cls(job.prelude, tuple(flags))
+
+
+class _Precompiled(NamedTuple):
+    header: str
+    read: tuple[str, ...]
 
 
 class Commands:
@@ -91,15 +103,15 @@ class Commands:
         self._processes = processes
         self._cleanup = contextlib.ExitStack()
         self._guard = threading.Lock()
-        self._wanted: Counter[object] = Counter()
-        self._precompiled: dict[object, tuple[str, tuple[str, ...]] | None] = {}
+        self._wanted: Counter[_Prelude] = Counter()
+        self._precompiled: dict[_Prelude, _Precompiled | None] = {}
 
     def close(self) -> None:
         self._cleanup.close()
 
     def expect(self, jobs: Iterable[Job]) -> None:
         """A precompiled header pays only if several of these jobs share it."""
-        self._wanted.update((job.prelude, _without_own_macros(job)) for job in jobs if job.prelude)
+        self._wanted.update(_Prelude.of(job) for job in jobs if job.prelude)
 
     def _environment(self, job: Job, scratch: str) -> dict[str, str]:
         """What the compiler leaves in its temporary folder goes with ours."""
@@ -126,32 +138,25 @@ class Commands:
             rung=result.rung, seconds=result.finished.seconds, seconds_saved=result.saved
         )
 
-    def _precompiled_header(self, job: Job) -> tuple[str, tuple[str, ...]] | None:
-        shared = _without_own_macros(job)
+    def _precompile(self, prelude: _Prelude, job: Job) -> _Precompiled | None:
+        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kbuild-"))
+        header = os.path.join(folder, "prelude.h")
+        Path(header).write_text("".join(f"#include <{name}>\n" for name in prelude.headers), encoding="utf-8")
+        command = [self._compilers.host("g++").program, *prelude.flags, *self._includes(job)]
+        command += ["-x", "c++-header", header, "-MD", "-MF", f"{header}.d"]
+        if self._processes.run(command, folder, self._compilers.environment).status:
+            return None
+        return _Precompiled(header, tuple(path for path in depfile.read(f"{header}.d") or () if path != header))
+
+    def _precompiled_header(self, job: Job) -> _Precompiled | None:
+        prelude = _Prelude.of(job)
         # A precompiled header is made in a folder of its own, where a file that a flag names would not be found.
-        if self._wanted[job.prelude, shared] < 2 or any(flag.startswith(("@", "-i")) for flag in shared):
+        if self._wanted[prelude] < 2 or any(flag.startswith(("@", "-i")) for flag in prelude.flags):
             return None
         with self._guard:
-            if (job.prelude, shared) not in self._precompiled:
-                folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kbuild-"))
-                header = os.path.join(folder, "prelude.h")
-                files.write_atomically(
-                    header, "".join(f"#include <{name}>\n" for name in job.prelude).encode(), sync=False
-                )
-                command = [
-                    self._compilers.host("g++").program,
-                    *shared,
-                    *self._includes(job),
-                    "-x",
-                    "c++-header",
-                    header,
-                ]
-                status = self._processes.run(
-                    [*command, "-MD", "-MF", f"{header}.d"], folder, self._compilers.environment
-                ).status
-                read = tuple(path for path in depfile.read(f"{header}.d") or () if path != header)
-                self._precompiled[job.prelude, shared] = (header, read) if status == 0 else None
-            return self._precompiled[job.prelude, shared]
+            if prelude not in self._precompiled:
+                self._precompiled[prelude] = self._precompile(prelude, job)
+            return self._precompiled[prelude]
 
     def _host(self, job: Job, scratch: str) -> Outcome:
         header, read = self._precompiled_header(job) or ("", ())

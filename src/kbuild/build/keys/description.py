@@ -28,11 +28,19 @@ _STRICTER = 2
 class Description:
     """`--why` compares two of these."""
 
-    command: list[Any]
+    command: list[Any]  # in the order of `describe`, which the stored keys fix
     flags: list[str]
     environment: dict[str, str]
     files: dict[str, str | None]
     toolchain: str
+
+    @property
+    def engine(self) -> str:
+        return str(self.command[0])
+
+    @property
+    def release(self) -> str:
+        return str(self.command[2])
 
     def to_json(self) -> list[Any]:
         return [self.command, self.flags, self.environment, self.files, self.toolchain]

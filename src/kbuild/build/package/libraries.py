@@ -24,7 +24,7 @@ from kbuild.external.known import Resolver
 from kbuild.manifest.dispatch import out_of_range
 from kbuild.manifest.load import ForeignFileError, load
 from kbuild.manifest.model import Entry
-from kbuild.manifest.selection import MANIFEST_NAMES
+from kbuild.manifest.search import MANIFEST_NAMES
 from kbuild.system import files
 from kbuild.system.locks import locked
 from kbuild.system.processes import Processes

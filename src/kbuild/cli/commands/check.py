@@ -7,9 +7,9 @@ import click
 from kbuild import config
 from kbuild.checker import baseline as baselines
 from kbuild.checker import run
-from kbuild.checker.pace import Pace
 from kbuild.checker.results import Report
 from kbuild.cli import fixing, options, output
+from kbuild.reading.pace import Pace
 from kbuild.report.style import plural
 from kbuild.system import files
 

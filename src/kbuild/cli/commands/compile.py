@@ -7,11 +7,11 @@ import click
 from kbuild import config
 from kbuild.build.results import Status
 from kbuild.build.run import EMITS, Request, build
-from kbuild.checker.selecting import pick
 from kbuild.cli import building, options, output
 from kbuild.cuda.releases import Release
 from kbuild.report import builds, machine
 from kbuild.report.style import Style
+from kbuild.selection.choose import pick
 from kbuild.toolchain import engines
 
 

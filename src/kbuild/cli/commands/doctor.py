@@ -23,6 +23,7 @@ from kbuild.toolchain.toolkit import Toolkit
 _FEATURES = (
     ("tvm_ffi", "--emit so", "apache-tvm-ffi"),
     ("obstore", "a remote cache", "obstore"),
+    ("boto3", "a remote cache on S3", "boto3"),
     ("distributed", "--cluster", "'dask[distributed]'"),
 )
 

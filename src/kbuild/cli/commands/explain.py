@@ -7,17 +7,17 @@ from collections.abc import Iterator
 import click
 
 from kbuild import config
-from kbuild.checker import assess, recorded
-from kbuild.checker.selecting import pick
+from kbuild.checker import assess, lock_verdicts
 from kbuild.cli import options, output
 from kbuild.cuda import instructions
 from kbuild.errors import SelectionError, did_you_mean
 from kbuild.lock.freshness import Locks
-from kbuild.manifest.selection import is_manifest_name
 from kbuild.report import kernels, reference
 from kbuild.report.style import Style
 from kbuild.rules import structural
 from kbuild.rules.catalog import RULES
+from kbuild.selection.arguments import is_manifest_name
+from kbuild.selection.choose import pick
 from kbuild.sources.includes import Scanner
 from kbuild.sources.reader import Reader
 
@@ -26,7 +26,7 @@ _MOST_KERNELS = 12
 
 def _kernels(selector: str, arches: tuple[str, ...], style: Style, verbose: bool) -> Iterator[str]:
     picked, reader = pick([selector], arches, config.load()), Reader()
-    standings = recorded.standings(Locks(Scanner(reader), picked.manifests.values()), reader)
+    standings = lock_verdicts.standings(Locks(Scanner(reader), picked.manifests.values()), reader)
     by_kernel = defaultdict(list)
     for entry in picked.entries:
         by_kernel[entry.manifest, entry.program].append(entry)

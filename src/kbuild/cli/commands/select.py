@@ -7,7 +7,6 @@ import click
 
 from kbuild import config
 from kbuild.checker import run
-from kbuild.checker.selecting import pick
 from kbuild.cli import options, output
 from kbuild.cuda import gpus, releases, running
 from kbuild.cuda.releases import Release
@@ -16,6 +15,7 @@ from kbuild.manifest.dispatch import Decision, as_shipped
 from kbuild.manifest.model import Entry
 from kbuild.report import machine
 from kbuild.report.style import Style, plural
+from kbuild.selection.choose import pick
 from kbuild.system import files
 
 

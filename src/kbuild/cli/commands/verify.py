@@ -4,7 +4,6 @@ import click
 
 from kbuild import config
 from kbuild.checker.results import Report
-from kbuild.checker.selecting import pick
 from kbuild.checker.telling import Change
 from kbuild.cli import building, fixing, options, output, proving
 from kbuild.cuda.releases import Release
@@ -12,6 +11,7 @@ from kbuild.proof import affected, change, conclude, lock_report
 from kbuild.proof.case import Case
 from kbuild.proof.locking import Locking
 from kbuild.proof.verify import Search, verify
+from kbuild.selection.choose import pick
 from kbuild.sources.includes import Scanner
 from kbuild.system import files
 

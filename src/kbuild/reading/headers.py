@@ -8,8 +8,8 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from kbuild.analysis.findings import Findings, Location
-from kbuild.checker.units import Unit
 from kbuild.errors import SourceError
+from kbuild.reading.units import Unit
 from kbuild.sources import live_lines
 from kbuild.sources.live_lines import LiveLines
 from kbuild.sources.reader import Reader

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import fnmatch
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kbuild.cuda import targets
 from kbuild.errors import SelectionError, did_you_mean, near_misses
 from kbuild.manifest.globs import is_glob
+from kbuild.manifest.search import MANIFEST_NAMES, excluded, find_manifests, manifests_above, under
 from kbuild.system import files
-
-MANIFEST_NAMES = ("build.json", "build.test.json", "kbuild.toml", "build.toml")
-_NEVER_SEARCHED = {"node_modules", "__pycache__", "site-packages"}
 
 
 class Selector(NamedTuple):
@@ -22,40 +20,6 @@ class Selector(NamedTuple):
     searched: bool  # were the manifests found, rather than named?
     pattern: str = ""
     file: str = ""  # the real path of a source or header
-
-
-def excluded(path: str, patterns: Sequence[str]) -> bool:
-    """`patterns` are absolute globs; one that matches a folder covers all below it."""
-    return any(fnmatch.fnmatchcase(path, p) or fnmatch.fnmatchcase(path, f"{p}/*") for p in patterns)
-
-
-def find_manifests(folder: str, exclude: Sequence[str] = ()) -> Iterator[str]:
-    """Hidden folders, virtual environments and links to folders are not entered."""
-    pending = [folder]
-    while pending:
-        current = pending.pop()
-        try:
-            with os.scandir(current) as listing:
-                children = {child.name: child.is_dir(follow_symlinks=False) for child in listing}
-        except OSError:
-            continue
-        if current != folder and ("pyvenv.cfg" in children or "CACHEDIR.TAG" in children):
-            continue
-        for name in MANIFEST_NAMES:
-            if children.get(name) is False and not excluded(path := os.path.join(current, name), exclude):
-                yield path
-        for name in sorted((name for name, is_folder in children.items() if is_folder), reverse=True):
-            path = os.path.join(current, name)
-            if name[0] != "." and name not in _NEVER_SEARCHED and not excluded(path, exclude):
-                pending.append(path)
-
-
-def _manifests_above(path: str) -> Iterator[str]:
-    while path != (folder := os.path.dirname(path)):
-        yield from filter(os.path.isfile, (os.path.join(folder, name) for name in MANIFEST_NAMES))
-        if os.path.exists(os.path.join(folder, ".git")):
-            return
-        path = folder
 
 
 def _split(text: str) -> tuple[str, str]:
@@ -85,14 +49,10 @@ def resolve(arguments: Sequence[str], roots: Sequence[str], exclude: Sequence[st
         else:
             if everywhere is None:
                 everywhere = tuple(found for root in roots for found in under(root, exclude))
-            above = (found for found in _manifests_above(path) if not excluded(found, exclude))
+            above = (found for found in manifests_above(path) if not excluded(found, exclude))
             manifests = tuple(dict.fromkeys((*everywhere, *above)))
             selectors.append(Selector(text, manifests, True, pattern, os.path.realpath(path)))
     return selectors
-
-
-def under(root: str, exclude: Sequence[str]) -> Iterator[str]:
-    yield from [root] if os.path.isfile(root) else find_manifests(root, exclude)
 
 
 def no_such_file(typed: str) -> SelectionError:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from kbuild.checker import remembered
-from kbuild.checker.pace import Pace
-from kbuild.checker.units import Unit, Units
 from kbuild.manifest.model import Entry
+from kbuild.reading import findings_cache
+from kbuild.reading.pace import Pace
+from kbuild.reading.units import Unit, Units
 from kbuild.sources.includes import Scanner
 from kbuild.system.privacy import Boundary
 
@@ -30,7 +30,7 @@ def among(entries: Sequence[Entry], file: str, scanner: Scanner, pace: Pace) -> 
         [] if names_it else [unit for unit in units.of(entry) if _could_include(unit, file, scanner, boundary)]
         for entry, names_it in zip(entries, naming, strict=True)
     ]
-    found = remembered.findings_of(dict(zip(entries, candidates, strict=True)), reader, pace)
+    found = findings_cache.findings_of(dict(zip(entries, candidates, strict=True)), reader, pace)
     return [
         entry
         for entry, names_it, listed in zip(entries, naming, candidates, strict=True)

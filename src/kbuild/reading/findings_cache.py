@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kbuild.analysis.findings import Findings
-from kbuild.checker import memory, workers
-from kbuild.checker.headers import Headers
-from kbuild.checker.pace import Pace
-from kbuild.checker.units import Unit
 from kbuild.manifest.model import Entry
+from kbuild.reading import notes, workers
+from kbuild.reading.headers import Headers
+from kbuild.reading.pace import Pace
+from kbuild.reading.units import Unit
 from kbuild.sources.reader import Reader, Seen
 
 _MOST_UNITS_PER_FOLDER = 10_000
@@ -23,7 +23,7 @@ class _Store:
 
     def __init__(self, folder: str, reader: Reader) -> None:
         self._folder, self._reader = folder, reader
-        stored = memory.recall("units", folder) or {"seen": {}, "findings": {}, "headers": {}}
+        stored = notes.recall("units", folder) or {"seen": {}, "findings": {}, "headers": {}}
         self._seen = {path: Seen(*state) for path, state in stored["seen"].items()}
         self._paths = list(self._seen)
         self._records = stored["findings"]
@@ -45,10 +45,12 @@ class _Store:
         return findings.moved(self._headers.place) if self._headers.have_moved else findings
 
     def recall(self, unit: Unit) -> Findings | None:
-        record = self._records.get(unit.key) if self._records else None
-        if record is None or not all(map(self._holds, record[1])):
+        if not self._records or unit.key not in self._records:
             return None
-        return self._as_of_now(record[0])._replace(dependencies=tuple(self._paths[index] for index in record[1]))
+        stored, indexes = self._records[unit.key]
+        if not all(map(self._holds, indexes)):
+            return None
+        return self._as_of_now(stored)._replace(dependencies=tuple(self._paths[index] for index in indexes))
 
     def save(self, fresh: Mapping[Unit, Findings]) -> None:
         if not fresh and not self._has_moved:
@@ -72,7 +74,7 @@ class _Store:
         seen = {path: read.get(path) or self._seen[path] for path in numbers}
         unchanged = {path for index, path in enumerate(self._paths) if index not in changed and path in numbers}
         headers = self._headers.to_store(unchanged, fresh)
-        memory.remember("units", self._folder, {"seen": seen, "findings": findings, "headers": headers})
+        notes.remember("units", self._folder, {"seen": seen, "findings": findings, "headers": headers})
 
 
 def findings_of(units_of: Mapping[Entry, Sequence[Unit]], reader: Reader, pace: Pace) -> dict[Unit, Findings]:

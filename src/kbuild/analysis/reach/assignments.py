@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from kbuild.analysis import syntax
@@ -25,6 +26,10 @@ _BOUND = re.compile(r"[^<>=!&|?]*[<>]=?[^<>=!&|?]*")
 _BARRIER = re.compile(r"__sync(?:threads|warp)|asm\s+volatile")
 _NUMBERED = re.compile(r"\[\d+\]")
 _STEP = re.compile(r"\s*(?:(\+\+|--)\s*@|@\s*(\+\+|--)|@\s*([-+])=([^,]*))\s*")
+
+
+class _Values(dict[Hashable, Value]):
+    """Of each variable at a place, under some bindings."""
 
 
 class _Variable(NamedTuple):
@@ -229,19 +234,18 @@ def value_of(name: str, local: Local | None, scope: Scope) -> Value:
     if _ENTERING in scope.bindings and not is_entering:
         scope = scope._replace(bindings={key: bound for key, bound in scope.bindings.items() if key != _ENTERING})
     key = (
-        value_of,
         scope.definition,
         name,
         local and local.position,
         bool(changes) and scope.position,
         *scope.bindings.items(),
     )
-    known = scope.program.remembered
+    known = scope.program.memo.part(_Values)
     if key not in known:
         kind = scope.type_of(name)
         variable = _Variable(name, local, kind.kind if kind else None)
         known[key] = values.shared(_of_variable(variable, changes, scope) if changes else _initial(*variable, scope))
-    return known[key]  # type: ignore[no-any-return]
+    return known[key]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-from kbuild.system.sealed import Notes
+from kbuild.system.checksummed import Notes
 
 
 def test_a_note_is_a_miss_in_another_context_or_after_any_damage(tmp_path):

@@ -13,20 +13,21 @@ from kbuild.launcher import delivery
 from kbuild.launcher.call import Call, programs
 from kbuild.sources.shadowing import Search, Shadowing
 from kbuild.system import debug, files
+from kbuild.system.checksummed import Notes
 from kbuild.system.folders import cache_dir
-from kbuild.system.sealed import Notes
 from kbuild.version import VERSION
 
 # They differ from one run of a build to the next, and no compiler reads them.
 _PASSING = ("_", "OLDPWD", "SHLVL", "MAKEFLAGS", "MFLAGS", "MAKELEVEL", "KBUILD_LOG")
 
 
-class Shortcut(NamedTuple):
+class KnownCommand(NamedTuple):
     key: str
     output: str  # the digest of the result
     outputs: Sequence[str]  # the paths to write
     contents: Mapping[str, Sequence[str | None]]  # of every input and tool: its stamp, and its digest
-    host: Sequence[str]  # the host compiler's name, and the program that this led to
+    host_name: str  # of the host compiler
+    host_program: str  # that this name led to
     search: Search
     system_dirs: Sequence[str]
     system_names: Sequence[str]
@@ -45,8 +46,8 @@ def _context(call: Call) -> str:
     return json.dumps([VERSION, sorted(pair for pair in call.environment.items() if pair[0] not in _PASSING)])
 
 
-def remember(call: Call, shortcut: Shortcut) -> None:
-    _notes().remember(_subject(call), shortcut, _context(call))
+def remember(call: Call, known: KnownCommand) -> None:
+    _notes().remember(_subject(call), known, _context(call))
 
 
 def _is_unchanged(path: str, stamp: str | None, digest: str | None) -> bool:
@@ -58,8 +59,8 @@ def _is_unchanged(path: str, stamp: str | None, digest: str | None) -> bool:
 def deliver(call: Call) -> bool:
     if (recalled := _notes().recall(_subject(call), _context(call))) is None:
         return False
-    known, store = Shortcut(*recalled), Store(cache_dir())
-    if next(programs(known.host[0], call.environment), None) != known.host[1]:
+    known, store = KnownCommand(*recalled), Store(cache_dir())
+    if next(programs(known.host_name, call.environment), None) != known.host_program:
         return False
     if not all(_is_unchanged(os.path.join(call.cwd, path), *seen) for path, seen in known.contents.items()):
         return False

@@ -29,16 +29,16 @@ def _spread(reached: Mapping[str, ReleaseSet], start: Iterable[str], keys: tuple
     return result
 
 
-class Sight:
+class SeenHeaders:
     """Instances are shared and never change, so whatever is worked out from one can be kept on it."""
 
     def __init__(self, files: dict[str, ReleaseSet], unread: ReleaseSet = NONE, is_lost: bool = False) -> None:
         self.files = files
         self.unread = unread  # where some header was included whose own includes are not known
         self._is_lost = is_lost
-        self._following: dict[str | bool, Sight] = {}
+        self._following: dict[str | bool, SeenHeaders] = {}
 
-    def plus(self, header: str) -> Sight:
+    def plus(self, header: str) -> SeenHeaders:
         if header not in self._following:
             name = header.removeprefix("cccl/")
             where = catalog.shipped(header)
@@ -47,14 +47,14 @@ class Sight:
             holder = catalog.holding(name)
             unread = releases.decode(holder.files[name].get("unread", "")) if holder else NONE
             files = _spread({**self.files, name: self.files.get(name, NONE) | where}, [name], ("includes",))
-            self._following[header] = Sight(files, self.unread | unread, self._is_lost)
+            self._following[header] = SeenHeaders(files, self.unread | unread, self._is_lost)
         return self._following[header]
 
-    def blurred(self, *, is_lost: bool = False) -> Sight:
+    def blurred(self, *, is_lost: bool = False) -> SeenHeaders:
         """After a header that was not read, which may include anything. One that is lost may bring in any part."""
         if self.unread == releases.everything() and self._is_lost >= is_lost:
             return self
-        return self._following.setdefault(is_lost, Sight(self.files, releases.everything(), is_lost))
+        return self._following.setdefault(is_lost, SeenHeaders(self.files, releases.everything(), is_lost))
 
     @functools.cached_property
     def catalogs(self) -> list[Catalog]:
@@ -95,7 +95,7 @@ class Sight:
 
 
 @functools.cache
-def initial(*, nvrtc: bool = False) -> Sight:
+def initial(*, nvrtc: bool = False) -> SeenHeaders:
     """nvcc includes the runtime's header in every unit. NVRTC does not, though it has the device functions."""
-    nothing = Sight({ANYWHERE: releases.everything()})
+    nothing = SeenHeaders({ANYWHERE: releases.everything()})
     return nothing.blurred() if nvrtc else nothing.plus(catalog.IMPLICIT)

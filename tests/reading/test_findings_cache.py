@@ -6,8 +6,9 @@ import pytest
 from click.testing import CliRunner
 from samples import PLAIN, WIDE, kernel
 
-from kbuild.checker import progress, workers
-from kbuild.cli import main, output
+from kbuild.cli import main, progress
+from kbuild.reading import workers
+from kbuild.reading.progress import Progress
 
 
 @pytest.fixture
@@ -53,9 +54,9 @@ def test_an_edit_seen_through_one_unit_is_not_lost_to_the_others(analysed, proje
 
 
 def test_a_slow_analysis_says_how_far_it_is(capfd, monkeypatch):
-    monkeypatch.setattr(output, "_PATIENCE", 0.01)
+    monkeypatch.setattr(progress, "_PATIENCE", 0.01)
     said = ""
-    with output.analysis_progress(progress.Progress(total=5, done=2)):
+    with progress.of_analysis(Progress(total=5, done=2)):
         while not (said := capfd.readouterr().err):
             time.sleep(0.01)
     assert said.startswith("analysing: 2 of 5 units done")

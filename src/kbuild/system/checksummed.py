@@ -17,7 +17,7 @@ def _checksum(body: bytes, context: str) -> bytes:
     return files.digest(context.encode() + body).encode()
 
 
-def seal(value: Any, context: str = "", spell: Callable[[Any], Any] | None = None) -> bytes:
+def dumps(value: Any, context: str = "", spell: Callable[[Any], Any] | None = None) -> bytes:
     """It opens only in the same `context`. `spell` gives the JSON form of what has none."""
     body = json.dumps(value, separators=(",", ":"), default=spell).encode()
     return _checksum(body, context) + b"\n" + body
@@ -49,4 +49,4 @@ class Notes:
     def remember(self, subject: str, value: Any, context: str = "") -> None:
         with contextlib.suppress(OSError):
             make_cache_folder(self._cache, self._folder)
-            files.write_atomically(self._path(subject), seal(value, context, self._spell), sync=False)
+            files.write_atomically(self._path(subject), dumps(value, context, self._spell), sync=False)

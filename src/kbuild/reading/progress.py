@@ -11,8 +11,11 @@ from dataclasses import dataclass
 
 @dataclass
 class Progress:
-    total: int
+    total: int = 0
     done: int = 0
+
+    def set(self, done: int, total: int) -> None:
+        self.done, self.total = done, total
 
 
 # Given the progress, it returns a context that lasts as long as the analysis.

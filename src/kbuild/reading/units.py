@@ -55,7 +55,7 @@ class Units:
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._boundaries: dict[object, Boundary] = {}
+        self._boundaries: dict[tuple[str, tuple[str, ...]], Boundary] = {}
 
     def boundary(self, entry: Entry) -> Boundary:
         if (key := (entry.manifest, entry.quotable_dirs)) not in self._boundaries:

@@ -14,10 +14,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kbuild.analysis.findings import Findings
-from kbuild.checker import progress, redact
-from kbuild.checker.pace import Pace
-from kbuild.checker.units import Unit
 from kbuild.errors import KbuildError
+from kbuild.reading import progress, redact
+from kbuild.reading.pace import Pace
+from kbuild.reading.units import Unit
 from kbuild.sources.reader import Reader, Seen
 from kbuild.system.limits import usable_cores
 from kbuild.system.privacy import Boundary

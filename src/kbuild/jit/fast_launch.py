@@ -2,6 +2,9 @@
 
 A loop over the arguments costs as much as the driver's own work. Whatever this code is unsure of, it leaves to the
 general way in `kernel`, which also words the errors.
+
+kbuild's only generated code and only change of an object's class are here. `benchmarks/bench_launch.py` measures what
+they gain, and `Kernel` is right without them.
 """
 
 from __future__ import annotations
@@ -38,13 +41,24 @@ def launch(grid, block, *args, shared=0, stream=None, **options):
 
 
 class Owner(NamedTuple):
-    """What a shortcut uses of its kernel."""
+    """What a fast launch uses of its kernel."""
 
     name: str
     device: int
     idle: list[Frame]
     shared_allowed: Callable[[], int]
     general: Launch
+
+
+def make_room(kernel: object) -> None:
+    """Gives the kernel a class of its own, whose `__call__` can be replaced. A method in between would add a tenth."""
+    kind = type(kernel)
+    kernel.__class__ = type(kind.__name__, (kind,), {"__module__": kind.__module__})
+
+
+def install(kernel: object, launch: Launch) -> None:
+    if type(kernel).__call__ is not launch:
+        type(kernel).__call__ = staticmethod(launch)  # type: ignore[method-assign]
 
 
 def of(plan: Plan, types: Sequence[type], owner: Owner) -> Launch | None:

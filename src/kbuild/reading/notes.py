@@ -8,10 +8,10 @@ from typing import Any
 
 from kbuild.cuda import releases
 from kbuild.system import files
+from kbuild.system.checksummed import Notes
 from kbuild.system.folders import cache_dir
-from kbuild.system.sealed import Notes
 
-_DECIDING_PACKAGES = ("analysis", "checker", "cuda", "external", "lock", "manifest", "rules", "sources")
+_DECIDING_PACKAGES = ("analysis", "checker", "cuda", "external", "lock", "manifest", "reading", "rules", "sources")
 
 
 @functools.cache

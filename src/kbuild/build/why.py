@@ -7,7 +7,7 @@ from pathlib import Path
 from kbuild.build.keys.description import Description
 from kbuild.build.results import Product
 from kbuild.manifest.model import Entry
-from kbuild.system.sealed import Notes
+from kbuild.system.checksummed import Notes
 
 
 def _differences(old: Description, new: Description) -> list[str]:
@@ -20,14 +20,14 @@ def _differences(old: Description, new: Description) -> list[str]:
         found.append("the flags were reordered")
     names = sorted({*old.environment, *new.environment})
     found += [f"{name} changed" for name in names if old.environment.get(name) != new.environment.get(name)]
-    if old.command[0] != new.command[0]:
-        return [f"the engine changed from {old.command[0]} to {new.command[0]}"]
-    if old.command[2] != new.command[2]:
-        return [f"the toolkit changed from CUDA {old.command[2]} to {new.command[2]}", *found]
+    if old.engine != new.engine:
+        return [f"the engine changed from {old.engine} to {new.engine}"]
+    if old.release != new.release:
+        return [f"the toolkit changed from CUDA {old.release} to {new.release}", *found]
     return found if old.toolchain == new.toolchain else [*found, "the toolkit or the host compiler changed"]
 
 
-class History:
+class LastBuilds:
     def __init__(self, cache: Path) -> None:
         self._notes = Notes(cache, "history", Description.to_json)
         self._books: dict[str, dict[str, Description]] = {}

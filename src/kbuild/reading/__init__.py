@@ -1,0 +1,1 @@
+"""Runs the analysis over units, on all cores, and keeps its findings."""
