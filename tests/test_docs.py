@@ -1,6 +1,7 @@
 """Runs what the docs show."""
 
 import json
+import os
 import re
 import shutil
 import sys
@@ -48,6 +49,28 @@ def test_the_first_command_of_the_readme_needs_only_python(examples):
         "107a",
     }
     shutil.rmtree(examples.root / ".venv")
+
+
+def test_the_four_commands_of_the_readmes_first_screen(project, toolkit, release):
+    if not shutil.which("make"):
+        pytest.skip("it needs make")
+    release("12.8", nvcc=True)
+    shutil.copytree(REPOSITORY / "docs/project", project.root, dirs_exist_ok=True)
+    project.run("init", "--", "make")
+    path = f"{toolkit.nvcc.parent}:{os.environ['PATH']}"
+    commands = re.findall(r"^\| \[[\w ]+\]\(\S+\) \| `([^`]+)` \| ", PAGES["README.md"].partition("\n## ")[0], re.M)
+    checked, proved, built, audited = (project.run("-c", one, command=["bash"], PATH=path).stdout for one in commands)
+    assert "no findings" in checked
+    assert "8 built" in proved
+    assert "kbuild-nvcc nvcc" in built
+    assert "B200" in audited
+
+
+def test_the_table_of_variables_has_each_of_our_own():
+    sources = "".join(path.read_text() for path in REPOSITORY.glob("src/kbuild/**/*.py"))
+    assert set(re.findall(r'"(KBUILD_\w+)"', sources)) == set(
+        re.findall(r"^\| `(KBUILD_\w+)`", PAGES["environment.md"], re.M)
+    )
 
 
 @pytest.mark.parametrize("index", [0, 1, 2])
