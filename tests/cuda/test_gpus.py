@@ -1,6 +1,6 @@
 import pytest
 
-from kbuild.cuda import gpus
+from kbuild.cuda import gpus, targets
 from kbuild.cuda.releases import Release
 
 NAMES = {
@@ -14,6 +14,8 @@ NAMES = {
     "NVIDIA B300 SXM6 AC": 103,
     "NVIDIA GeForce RTX 4090 D": 89,
     "NVIDIA GeForce RTX 3060 Laptop GPU": 86,
+    "NVIDIA GeForce RTX 2050": 86,
+    "NVIDIA GeForce RTX 2060": 75,
     "NVIDIA RTX A2000 12GB": 86,
     "Quadro RTX 4000": 75,
     "NVIDIA RTX 4000 Ada Generation": 89,
@@ -28,6 +30,12 @@ NAMES = {
 
 def test_names_as_nvidia_smi_prints_them():
     assert {name: gpus.capability(name) for name in NAMES} == NAMES
+
+
+def test_pytorchs_names_of_generations():
+    listed = "Pascal;Ampere+Tegra Rubin"
+    assert targets.expand(listed) == ("sm_60", "sm_61", "sm_87", "sm_107")
+    assert targets.with_ptx(listed) == {"sm_61", "sm_107"}
 
 
 @pytest.mark.parametrize(

@@ -86,3 +86,17 @@ def test_the_extra_resolves_beside_torchs_pins():
 
 def test_no_hint_names_a_package_that_is_not_on_pypi():
     assert not [path for path in (REPOSITORY / "src").rglob("*.py") if "kbuild[" in path.read_text()]
+
+
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [([], 1), (["-U__CUDA_NO_HALF_OPERATORS__"], 0), (["-U__CUDA_NO_HALF_OPERATORS__", "-std=c++17"], 1)],
+    ids=["its macros", "its dialect", "the manifest's dialect"],
+)
+def test_torch_brings_what_cpp_extension_passes(flags, status, project, toolkit, tmp_path):
+    project.write("../site/torch/include/ATen/ATen.h", "")
+    project.write("../site/torch/utils/cpp_extension.py", "cflags.append('-std=c++20')")
+    body = "__global__ void k(__half* p) { static_assert(__cplusplus > 201703L); p[0] = p[1] + p[2]; }"
+    project.write("k.cu", f"#include <ATen/ATen.h>\n#include <cuda_fp16.h>\n{body}")
+    project.manifest(depends=["torch"], flags=flags)
+    project.run("compile", "--engine=nvcc", status=status, PYTHONPATH=tmp_path / "site")

@@ -1,5 +1,11 @@
+import importlib.util
+import os
+import sys
+
 import pytest
 from samples import NEEDS_12_9
+
+from kbuild.toolchain import installers
 
 
 @pytest.fixture
@@ -29,3 +35,11 @@ def test_installs_are_atomic_shared_and_removable(project, tmp_path):
     project.run("toolchain", "remove", "11.8", **home)
     assert list((tmp_path / "toolchains").iterdir()) == []
     assert "there is no CUDA 12.7" in project.run("toolchain", "install", "12.7", status=2).stderr
+
+
+def test_a_python_without_pip_uses_the_one_on_the_path(project, tmp_path, monkeypatch):
+    pip = project.script("bin/pip", f'PATH="{os.environ["PATH"]}" exec {sys.executable} -m pip "$@"')
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setenv("PATH", str(pip.parent))
+    assert installers.pip_install(tmp_path / "site", ["tomli"]) is None
+    assert (tmp_path / "site/tomli").is_dir()
