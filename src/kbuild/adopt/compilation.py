@@ -136,9 +136,8 @@ class Translator:
                 raise ManifestError(f"{name}: this file of options cannot be read; configure the build again")
             if option.name == "--pre-include":
                 for item in option.items:
-                    paths[
-                        "-include", path if os.path.exists(path := self.place(call, item)) or "/" in item else item
-                    ] = None
+                    is_a_path = os.path.exists(path := self.place(call, item)) or "/" in item
+                    paths["-include", path if is_a_path else item] = None
             elif option.name in _PATH_OPTIONS:
                 for path in (self.place(call, item) for item in option.items):
                     if dependency := _dependency_at(path, self._project):

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import subprocess
 from collections.abc import Iterable
+
+from kbuild.system import git
 
 
 def _ask(project: str, *arguments: str, given: str = "") -> str:
-    with contextlib.suppress(OSError):
-        command = ["git", "--no-optional-locks", "-C", project, *arguments]
-        return os.fsdecode(subprocess.run(command, input=os.fsencode(given), capture_output=True).stdout)
-    return ""
+    return os.fsdecode(git.run(project, *arguments, given=os.fsencode(given))[1])
 
 
 def tracked(project: str) -> set[str]:

@@ -171,10 +171,8 @@ def _with_targets_joined(modules: list[Module]) -> list[Module]:
         by_file.setdefault(module.file, []).append(module)
     joined: dict[str | tuple[str, int], Module] = {}
     for name, own in by_file.items():
-        family, is_alone = (
-            _TARGET_IN_A_NAME.sub("*", name).replace("**", "*"),
-            sum(bool(one.symbols) for one in own) == 1,
-        )
+        family = _TARGET_IN_A_NAME.sub("*", name).replace("**", "*")
+        is_alone = sum(bool(one.symbols) for one in own) == 1
         for index, module in enumerate(own):
             key = family if is_alone and module.symbols else (name, index)
             if other := joined.get(key):

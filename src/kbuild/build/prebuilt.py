@@ -92,11 +92,7 @@ class Finder:
                 planner = Planner(release, name, self._scanner, os.environ, explicit=engine is not None)
                 with contextlib.suppress(Refusal):
                     jobs = [step.job for step in planner.device_steps(emit, entry)]
-                    yield (
-                        release,
-                        name,
-                        {job: self._recipe(job, release) for job in jobs},
-                    )
+                    yield release, name, {job: self._recipe(job, release) for job in jobs}
 
     def find(
         self, entry: Entry, emit: Emit, engine: Engine | None, cuda: Release | None, newest: Release | None = None

@@ -38,11 +38,8 @@ class LastBuilds:
         if entry.manifest not in self._books:
             stored = self._notes.recall(entry.manifest) or {}
             self._books[entry.manifest] = {name: Description(*fields) for name, fields in stored.items()}
-        book, name, new = (
-            self._books[entry.manifest],
-            f"{entry.name} {product.job.source} {product.job.emit}",
-            product.description,
-        )
+        book, new = self._books[entry.manifest], product.description
+        name = f"{entry.name} {product.job.source} {product.job.emit}"
         old = book.get(name)
         if product.ok and (old is None or old.key != new.key):
             book[name] = new

@@ -86,7 +86,7 @@ class Remote:
         try:
             self._store = buckets.at(url)
         except ImportError as error:
-            self._give_up(f"needs {error.name}: pip install 'kbuild[remote]'")
+            self._give_up(f"needs {error.name}: pip install obstore boto3")
         except buckets.Unusable as error:
             self._give_up(f"cannot be opened: {error}")
         except Exception as error:

@@ -70,21 +70,16 @@ def _report(summaries: Mapping[str, Summary], chosen: Selection) -> Report:
             else:
                 idle[ignore] = path
     for ignore, path in idle.items():
-        if ignore not in needed and Boundary.around(path).holds(
-            ignore.location.path
-        ):  # a dependency's is not ours to remove
+        # A dependency's suppression is not ours to remove.
+        if ignore not in needed and Boundary.around(path).holds(ignore.location.path):
             report.diagnostics.append(suppress.unused(ignore.code, path, ignore.location))
     return report
 
 
 def _configured(report: Report, config: Config, whole: Sequence[str], locked: bool) -> Report:
     # Two manifests of one folder share a lock, and what is wrong with it is said once.
-    found = list(
-        {
-            (one.code, one.location) if one.code == "damaged-lock" else n: one
-            for n, one in enumerate(report.diagnostics)
-        }.values()
-    )
+    numbered = enumerate(report.diagnostics)
+    found = list({one.location if one.code == "damaged-lock" else n: one for n, one in numbered}.values())
     whole = [] if report.left else whole
     found += lock_verdicts.unproved_floors(report.entries) if locked else lock_verdicts.staleness(report.entries)
     diagnostics = suppress.apply_config_ignores(config, found, whole)

@@ -55,10 +55,8 @@ class Kernel:
     def _allow_shared(self, shared: int) -> None:
         """The kernel's static share counts against both the default limit and the GPU's."""
         limit = driver.bindings().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-        static, most = (
-            self._attribute("SHARED_SIZE_BYTES"),
-            driver.call("cuDeviceGetAttribute", limit, self._context.ordinal),
-        )
+        static = self._attribute("SHARED_SIZE_BYTES")
+        most = driver.call("cuDeviceGetAttribute", limit, self._context.ordinal)
         if static + shared > most:
             raise DriverError(
                 f"{self.name} has {static} bytes of static shared memory and wants {shared} more; the GPU has {most}"

@@ -78,9 +78,7 @@ class Locks:
         return Standing(Freshness.FRESH if is_fresh else Freshness.STALE, recorded, frozenset(fingerprint.paths))
 
     def standing(self, entry: Entry) -> Standing:
-        if (lock := self.beside(entry.manifest)) is None:
-            return Standing(Freshness.NO_LOCK)
-        if lock.damage:
+        if (lock := self.beside(entry.manifest)) is None or lock.damage:
             return Standing(Freshness.NO_LOCK)
         recorded = lock.records.get(Key.of(entry))
         return self.judge(entry, recorded) if recorded else Standing(Freshness.ABSENT)

@@ -114,13 +114,8 @@ def _floor_values(manifest: Manifest, floors: Mapping[str, Release]) -> dict[Poi
         by_target = sharing[at]
         if not manifest.format.has_a_floor_for_each_target:
             # It has one value for all of a kernel's capabilities, and perhaps for all its kernels.
-            values[at] = _quoted(
-                document,
-                at,
-                max(
-                    floors[e.name] for e in manifest.entries if e.name in floors and e.min_cuda and e.min_cuda.at == at
-                ),
-            )
+            names = (entry.name for entry in manifest.entries if entry.min_cuda and entry.min_cuda.at == at)
+            values[at] = _quoted(document, at, max(floors[name] for name in names if name in floors))
         elif len(distinct := set(by_target.values())) == 1:
             values[at] = _quoted(document, at, distinct.pop())
         elif document.is_toml:

@@ -54,10 +54,8 @@ def _flags(top: Mapping[str, Any], kernel: Mapping[str, Any]) -> Flags:
     if kernel.get("host"):
         common = Flags().plus(top.get("host_flags", ()))
     else:
-        is_extension = "torch" in (*top.get("depends", ()), *kernel.get("depends", ())) and not _is_recorded(
-            top, kernel
-        )
-        common = Flags().plus(torch.EXTENSION_MACROS if is_extension else ())
+        uses_torch = "torch" in (*top.get("depends", ()), *kernel.get("depends", ()))
+        common = Flags().plus(torch.EXTENSION_MACROS if uses_torch and not _is_recorded(top, kernel) else ())
         common = common.plus(top.get("flags", ()), top.get("flags_if", ()))
     return common.plus(kernel.get("flags", ()), kernel.get("flags_if", ()))
 

@@ -194,10 +194,8 @@ class Inference:
         trials, inferred, unsure = self._case.trials, [], []
         for release in self._available - decided - self._partly - self._explained:
             around = _around(release, decided)
-            low, high = (
-                [*around.before(release), self._available.oldest][0],
-                [*around.after(release), self._available.newest][0],
-            )
+            low = next(iter(around.before(release)), self._available.oldest)
+            high = next(iter(around.after(release)), self._available.newest)
             is_other_text = bool(self._built) and release not in self._seen_to_build
             is_blocked = release in self._with_nvcc and release in trials and not trials[release].lacks_toolkit
             is_doubted = release not in self._with_nvcc and self._is_in_doubt(release)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 
-def output(folder: str, *arguments: str) -> bytes | None:
-    """None if it fails, or is not installed."""
+def run(folder: str, *arguments: str, given: bytes = b"") -> tuple[bool, bytes]:
+    """Returns whether git is installed and succeeded, and what it printed."""
     import subprocess
 
+    command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=", *arguments]
     try:
-        done = subprocess.run(
-            ["git", "-c", "core.fsmonitor=", *arguments], cwd=folder, capture_output=True, stdin=subprocess.DEVNULL
-        )
+        done = subprocess.run(command, cwd=folder, input=given, capture_output=True)
     except OSError:
-        return None
-    return None if done.returncode else done.stdout
+        return False, b""
+    return not done.returncode, done.stdout
+
+
+def output(folder: str, *arguments: str) -> bytes | None:
+    """Returns None if git fails, or is not installed."""
+    has_succeeded, printed = run(folder, *arguments)
+    return printed if has_succeeded else None

@@ -17,14 +17,14 @@ from kbuild.analysis.reach.scope import Scope
 from kbuild.cuda.releases import NONE, ReleaseSet, union
 
 _ON_THE_DEVICE = (When.CALLED, When.EMITTED)
-Place = tuple[str, int]
+_InAFile = tuple[str, int]  # its path, and an offset
 
 
 class Walks:
     """What the walks of one unit found, on the classes of releases that were looked at before."""
 
     def __init__(self) -> None:
-        self.found: dict[Place, dict[Requirement, None]] = {}
+        self.found: dict[_InAFile, dict[Requirement, None]] = {}
         self.fruitless: dict[Hashable, Answers[bool]] = defaultdict(lambda: Answers(is_kept=operator.not_))
 
 
@@ -100,7 +100,7 @@ class _Judgement:
     def _arrive(self, site: Site, arrival: Arrival, path: Path, visit: Visit) -> bool:
         return self._record(site, *_on_arrival(site, arrival, path, visit), visit.chain)
 
-    def _place_of(self, position: int) -> Place:
+    def _place_of(self, position: int) -> _InAFile:
         place = self._view.expansion.origin(position, 1)[0]
         return place.file.path, place.start
 

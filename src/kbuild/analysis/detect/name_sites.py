@@ -113,7 +113,9 @@ class _Occurrence:
             yield Site(self._position, when, risk, claims)
 
     def _call_sites(self) -> Iterator[Site]:
-        judged = functools.partial(functools.partial, self._of_call)
+        def judged(judge: Callable[[ToolkitCall], Iterable[Requirement]]) -> Callable[[Arrival], Iterator[Claim]]:
+            return functools.partial(self._of_call, judge)
+
         yield from self._depending_on_types(self._when_called(), judged(ToolkitCall.to_resolve))
         if not self._is_code:
             return

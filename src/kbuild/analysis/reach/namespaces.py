@@ -38,6 +38,7 @@ class Namespaces:
         self._directives: list[Opening] = []
         self.aliases: dict[str, list[Opening]] = {}
         self._free: dict[str, list[Definition]] = {}
+        self._nominated = functools.cache(self._follow)
         text = outline.text
         for position, _ in outline.matches(_OPENING):
             if directive := _DIRECTIVE.match(text, position):
@@ -102,8 +103,7 @@ class Namespaces:
         in_force = self._in_force(self._directives, here, position)
         return self._nominated(tuple(in_force))
 
-    @functools.cache  # noqa: B019
-    def _nominated(self, directives: tuple[Opening, ...]) -> list[Path]:
+    def _follow(self, directives: tuple[Opening, ...]) -> list[Path]:
         found: dict[Path, None] = {}
         pending = list(directives)
         for directive in pending:

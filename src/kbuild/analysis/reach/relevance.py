@@ -56,9 +56,8 @@ class Relevance:
         self._for_emission = for_emission
         self.mentions = Mentions(program, self._is_root, hidden)
         self.functions: set[Definition] = set()
-        self.uses: dict[Definition, dict[int, str]] = defaultdict(
-            dict
-        )  # in each function, where it may name one of them
+        # In each function, the places where it may name one of those.
+        self.uses: dict[Definition, dict[int, str]] = defaultdict(dict)
         self.roots: list[Visit] = []
         self.follows_objects = False
         self._meanings: dict[str, dict[Definition, list[Scope]]] = {}
