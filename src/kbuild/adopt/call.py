@@ -153,7 +153,10 @@ class Call:
 
 
 def of(folder: str, words: Sequence[str], environment: Mapping[str, str]) -> Call | None:
-    """None for another program. Files of options are read now, since a build may delete them."""
+    """Parses a command, or returns None for another program.
+
+    Files of options are read now, since a build may delete them.
+    """
     if (tool := tool_of(words)) is None:
         return None
 

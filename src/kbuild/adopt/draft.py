@@ -118,7 +118,7 @@ class Drafter:
         }
 
     def kernels(self, compilations: Sequence[Compilation], *, is_built: bool, infer_depends: bool) -> list[Kernel]:
-        """Without bounds. `is_built` says that their settings are a build's, and not the user's."""
+        """Drafts the kernels, without bounds. `is_built` says that their settings are a build's, and not the user's."""
         found: list[Kernel] = []
         names: set[str] = set()
         for one in _merged(compilations):
@@ -146,7 +146,7 @@ class Drafter:
         return {"generated": list(map(self.near, made)), "links": dict(build.links)}
 
     def with_bounds(self, kernels: Sequence[Kernel], flags_if: Sequence[Any] = ()) -> list[Kernel]:
-        """Less the targets for which they build nowhere, and less those that have no other."""
+        """Adds the bounds, and drops each target that builds nowhere and each kernel that is then left with none."""
         all_bounds = self.floors.of([{**kernel.table, **kernel.readable} for kernel in kernels], flags_if)
         return [
             kernel._replace(

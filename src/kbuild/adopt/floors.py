@@ -27,7 +27,7 @@ class Bounds(NamedTuple):
     reasons: list[str]  # where the target's own first release is not the reason
 
     def keys(self) -> dict[str, Any]:
-        """As a manifest has them: one release if that serves every target."""
+        """Spells the bounds as a manifest has them: one release if that serves every target."""
 
         def spelled(values: dict[str, str]) -> Any:
             is_one = len(set(values.values())) == 1 and len(values) == len(self.floors)

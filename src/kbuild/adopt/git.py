@@ -13,12 +13,12 @@ def _ask(project: str, *arguments: str, given: str = "") -> str:
 
 
 def tracked(project: str) -> set[str]:
-    """Relative to the project, as all paths here are."""
+    """Lists the files that git tracks, relative to the project as all paths here are."""
     return set(_ask(project, "ls-files", "-z", "--recurse-submodules").split("\0")[:-1])
 
 
 def ignored(project: str, paths: Iterable[str]) -> set[str]:
-    """Those of the paths that git ignores. A folder's ends in a slash."""
+    """Returns the paths that git ignores. A folder's ends in a slash."""
     # With the slash, a folder's own .gitignore would count; only for one that is absent does git need it.
     asked = {path.rstrip("/") if os.path.isdir(os.path.join(project, path)) else path: path for path in paths}
     # git stops at the first path that lies in a submodule, unless it leaves the index out of it.

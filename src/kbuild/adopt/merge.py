@@ -52,7 +52,7 @@ def shared_key(kernel: Mapping[str, Any]) -> str:
 def divided(
     of_project: Sequence[str], kernels: Sequence[tuple[str, Sequence[str]]]
 ) -> tuple[dict[str, str], list[str]]:
-    """From each kernel's `shared_key` and marks, the top level's keys and each kernel's `recorded`.
+    """Divides the marks between the top level's keys and each kernel's `recorded`, given each one's `shared_key`.
 
     A kernel keeps its first mark, which is its source's.
     """

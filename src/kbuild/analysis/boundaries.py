@@ -152,7 +152,7 @@ def _passes(reader: Reader, settings: Settings, target: str, left: ReleaseSet, p
 def passes_of(
     reader: Reader, path: str, root: str, target: str, variants: Sequence[tuple[Settings, ReleaseSet]]
 ) -> Iterator[Pass]:
-    """For the device, and for the host if that could see another text."""
+    """Preprocesses the unit for the device, and for the host if that could see another text."""
     for settings, where in variants:
         yield from (on_the_device := list(_passes(reader, settings, target, where, path, root)))
         if any(_asks_for_the_target(truth) for run in on_the_device for _, truth, _ in run.tests):

@@ -35,7 +35,7 @@ def views(
     variants: Sequence[tuple[Settings, ReleaseSet]],
     changed: Mapping[str, Sequence[range]],
 ) -> dict[Release, View]:
-    """Of the device pass and the host pass together."""
+    """Returns the conditions that hold on each release, on the device pass and the host pass together."""
     found: dict[Release, set[tuple[str, int]]] = defaultdict(set)
     try:
         guards = {name: list(_guarding(one, spans)) for name, spans in changed.items() if (one := reader.text_of(name))}

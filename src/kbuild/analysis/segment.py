@@ -23,7 +23,7 @@ class Segment:
 
     @functools.cached_property
     def words(self) -> set[str]:
-        """Perhaps with some more."""
+        """Every word of the text, and perhaps some more."""
         return words(self.masked)
 
     @functools.cached_property

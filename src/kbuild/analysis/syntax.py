@@ -113,7 +113,7 @@ def opening(text: str, closer: int) -> int:
 
 
 def closing_angle(text: str, opener: int) -> int | None:
-    """None if the `<` at `opener` is a comparison."""
+    """Finds the `>` that closes the `<` at `opener`; None if that is a comparison."""
     depth, position = 0, opener
     while mark := _ANGLE.search(text, position, opener + _LONGEST_TEMPLATE_ID):
         position = mark.end()

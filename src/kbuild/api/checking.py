@@ -47,7 +47,7 @@ class CheckResult:
 
 
 def check(*selectors: Selector, arch: str | Sequence[str] = ()) -> CheckResult:
-    """As `kbuild check`. Findings are results; `KbuildError` means that the job could not be done."""
+    """Does what `kbuild check` does. Findings are results; `KbuildError` means that the job could not be done."""
     settings = config.load()
     report = run.check([os.fspath(selector) for selector in selectors], arguments.listed(arch), settings)
     found = machine.fields(baseline.apply(report, settings.baseline) if settings.baseline else report)

@@ -38,7 +38,7 @@ def compile(
     cuda: str | None = None,
     jobs: int | None = None,
 ) -> list[CompiledEntry]:
-    """As `kbuild compile`. A failed compile is a result with the status "failed"."""
+    """Does what `kbuild compile` does. A failed compile is a result with the status "failed"."""
     settings = config.load()
     picked = pick([os.fspath(selector) for selector in selectors], arguments.listed(arch), settings)
     folder = None if out is None else os.path.abspath(out)

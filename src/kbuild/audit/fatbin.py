@@ -46,7 +46,7 @@ def _read(stream: BinaryIO, start: int, size: int, end: int) -> bytes:
 
 
 def bodies(stream: BinaryIO, within: Span) -> Iterator[Span]:
-    """Of the fatbins that lie one after another, with zeros between them."""
+    """Finds the bodies of the fatbins that lie one after another, with zeros between them."""
     position, end = within
     while position < end:
         if not (start := _read(stream, position, min(_GAP, end - position), end)).startswith(MAGIC):

@@ -44,12 +44,12 @@ class Module(NamedTuple):
 
     @property
     def has_kernels(self) -> bool:
-        """Those of LTO's IR cannot be read, so it is taken to have some."""
+        """LTO's IR cannot be read, so a module that holds some is taken to have kernels."""
         return bool(self.symbols) or any(code.kind is Kind.LTO for code in self.codes)
 
 
 def bytes_by_target(modules: Sequence[Module]) -> Counter[str]:
-    """As stored. A device-linked file keeps its parts too, once for all its modules."""
+    """Sums the images' sizes as stored. A device-linked file keeps its parts too, once for all its modules."""
     sizes: Counter[str] = Counter()
     images = (image for module in modules for image in module.images)
     for image in sorted(images, key=lambda image: (image.code.kind, image.code.target)):

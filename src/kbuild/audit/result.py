@@ -39,7 +39,7 @@ class Audit(NamedTuple):
         return [one for one in served if any(fit.code for fit in one.lacking)]
 
     def largest_kernels(self, count: int) -> list[tuple[str, int]]:
-        """By their bytes of machine code, unpacked, over all targets."""
+        """Ranks the kernels by their bytes of machine code, unpacked, over all targets."""
         sizes: Counter[str] = Counter()
         for kernel in (kernel for module in self.modules for image in module.images for kernel in image.kernels):
             sizes[kernel.symbol] += kernel.code

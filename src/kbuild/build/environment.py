@@ -37,7 +37,7 @@ def seen_by(engine: Engine, environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def without_flags(environment: Mapping[str, str]) -> dict[str, str]:
-    """Less the variables that would make a verdict this machine's alone. The choice of host compiler stays."""
+    """Drops the variables that would make a verdict this machine's alone. The choice of host compiler stays."""
     kept = {name: value for name, value in environment.items() if name not in (*_NVCC_VARIABLES, *_SEARCH_VARIABLES)}
     chosen = as_nvcc_sees((), environment).host_compiler or environment.get("NVCC_CCBIN")
     return {**kept, "NVCC_CCBIN": chosen} if chosen else kept

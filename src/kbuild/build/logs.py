@@ -107,7 +107,7 @@ def hint(log: str) -> str:
 
 
 def used_the_clock(log: str) -> bool:
-    """Under -Wdate-time, the preprocessor says so however the macro was spelled."""
+    """Tells whether the source used the time of day, which -Wdate-time reports however the macro was spelled."""
     return "[-Wdate-time]" in log
 
 
@@ -141,7 +141,7 @@ class Resources(NamedTuple):
 
 
 def kernels_in(log: str) -> list[Resources]:
-    """From what `ptxas -v` says."""
+    """Parses what `ptxas -v` says."""
     found = []
     for name, report in re.findall(r"Compiling entry function '([^']+)'(.*?Used \d+ registers[^\n]*)", log, re.S):
         own = report.partition(f"Function properties for {name}")[2] or report

@@ -40,7 +40,7 @@ def _stem(path: str) -> str:
 
 
 def package_folders(entries: Sequence[Entry], out: str) -> dict[str, str]:
-    """For each manifest's folder, its mirror under `out`."""
+    """Maps each manifest's folder to its mirror under `out`."""
     roots = {entry.root for entry in entries}
     common = os.path.commonpath(list(roots))
     return {root: os.path.normpath(os.path.join(out, os.path.relpath(root, common))) for root in roots}

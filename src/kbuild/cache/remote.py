@@ -164,7 +164,7 @@ class Remote:
         return found
 
     def step(self, keys: Sequence[str]) -> Item | None:
-        """Under any of the keys, unless the misses so far have taken too long."""
+        """Looks a step up under any of the keys, unless the misses so far have taken too long."""
         started = time.monotonic()
         left = LOOKUP_PATIENCE + _SHARE_FOR_STEPS * (started - self._opened) - self._spent_on_steps
         if self._down or left <= 0:

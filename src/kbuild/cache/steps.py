@@ -28,7 +28,7 @@ class StepCache:
             self._store.put_step(item)
 
     def get(self, *keys: str) -> Stored | None:
-        """Under any of the keys."""
+        """Looks a step up under any of the keys."""
         item = next(filter(None, map(self._store.get_step, keys)), None)
         if item is None and (remote := self._remote()) and (item := remote.step(keys)):
             self._keep(item)

@@ -75,7 +75,7 @@ class Store:
         return files.read_file(self.path(name, suffix), limit=None)
 
     def get(self, key: str, *, touch: bool = True) -> Item | None:
-        """None if it is absent or damaged."""
+        """Returns the entry, or None if it is absent or damaged."""
         try:
             record = Record.from_json(checksummed.read(self.path(key, ".json")))
             output = self._read(key, record.suffix)

@@ -9,7 +9,7 @@ from kbuild.system import files
 
 
 def of_failure(entry: Entry, release: Release) -> str:
-    """Empty if it does not."""
+    """Returns the cause as reading knows it; empty if it does not."""
     (assessment,) = assess_all([entry], {})
     failing = [one for one in assessment.requirements if release in one.fails_on and not one.doubt]
     if not failing:

@@ -102,7 +102,7 @@ def staleness(results: Sequence[EntryResult]) -> Iterator[Diagnostic]:
 
 
 def unproved_floors(results: Sequence[EntryResult]) -> Iterator[Diagnostic]:
-    """For `--locked`."""
+    """Reports, for `--locked`, each entry that has no fresh proof on its floor."""
     for one in results:
         if not one.is_floor_proved:
             cause = {Freshness.FRESH: "its floor was not tried", Freshness.STALE: "its inputs have changed"}

@@ -67,6 +67,6 @@ class Telling:
             yield from sorted(filter(None, rank), key=self.cost)
 
     def entries(self) -> list[Entry]:
-        """Those whose own source changed, and then the witnesses of the changed headers."""
+        """Lists the entries whose own source changed, and then the witnesses of the changed headers."""
         own = sorted((entry for entry, change in self._changes.items() if change.is_its_own), key=self.cost)
         return list(dict.fromkeys([*own, *self._witnesses()]))

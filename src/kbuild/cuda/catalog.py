@@ -135,7 +135,7 @@ class Catalog:
 
     @property
     def wrappers(self) -> Mapping[str, Mapping[str, Mapping[str, str]]]:
-        """For a function that wraps PTX, by its number of arguments, where some overload assembles."""
+        """The functions that wrap PTX: for each number of arguments, where some overload assembles."""
         return self._table["wrappers"]  # type: ignore[no-any-return]
 
     @property

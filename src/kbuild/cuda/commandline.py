@@ -154,7 +154,7 @@ class CommandLine:
 
     @property
     def macros(self) -> list[MacroOption]:
-        """In the preprocessor's order: the host's first, and then every -D of nvcc's own before every -U."""
+        """The macros in the preprocessor's order: the host's first, and then every -D of nvcc's own before every -U."""
         return [*self.of_host._own_macros(), *sorted(self._own_macros(), key=lambda macro: macro.definition is None)]
 
     @property
@@ -167,7 +167,7 @@ class CommandLine:
 
     @property
     def searched_dirs(self) -> list[str]:
-        """Those of both kinds, once each, in no order that a compiler keeps."""
+        """The include folders of both kinds, once each, in no order that a compiler keeps."""
         names = ("--include-path", "--system-include")
         return list(dict.fromkeys((*self.items(*names), *self.of_host.items(*names))))
 
@@ -263,7 +263,7 @@ def parse(words: tuple[str, ...], tool: str = "nvcc") -> CommandLine:
 
 
 def split(text: str) -> tuple[str, ...] | None:
-    """As a shell would; None if a quote is left open."""
+    """Splits the text as a shell would; None if a quote is left open."""
     if not any(mark in text for mark in "\"'\\"):
         return tuple(text.split())
     try:

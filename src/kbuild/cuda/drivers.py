@@ -47,7 +47,7 @@ def release_for_ptx(version: Release) -> Release:
 
 
 def first_for(gpu: int) -> int:
-    """0 for a GPU that is older than the table, or unknown."""
+    """Returns the first driver that supports the GPU; 0 if that is older than the table, or unknown."""
     having = targets.available(f"sm_{gpu}")
     return _FIRST_FOR.get(gpu) or (of_release(having.oldest) if having and gpu > 80 else 0)
 
@@ -57,7 +57,7 @@ def has_dropped(driver: int, gpu: int) -> bool:
 
 
 def parse(text: str) -> int:
-    """From a version such as 570.86.10, or from the CUDA release that nvidia-smi shows beside it."""
+    """Reads a version such as 570.86.10, or the CUDA release that nvidia-smi shows beside it."""
     if match := re.fullmatch(r"[rR]?([0-9]{3})(?:\.[0-9]+)*", text.strip()):
         return int(match[1])
     if (release := releases.parse(text)) and release.major >= min(_SHIPPED_WITH).major:

@@ -13,7 +13,7 @@ def _flag(virtual: str, codes: Collection[str]) -> str:
 
 
 def of_command(line: CommandLine, *, embeds: bool) -> tuple[str, ...]:
-    """In one spelling. `embeds` is false for a command such as `-cubin`, which has nowhere to keep PTX."""
+    """Spells a command's target flags one way. `embeds` is false for one such as `-cubin`, which cannot keep PTX."""
     arch, images = line.last("--gpu-architecture"), line.images
     if not embeds:
         return tuple(_flag((line.virtual_target(one) or one).replace("sm_", "compute_"), [one]) for one in line.targets)

@@ -49,7 +49,7 @@ _UNIFIED_FROM = Release(13, 2)
 
 
 def capability(gpu: str) -> int:
-    """From a name as nvidia-smi prints it, a part of that such as H100, a target, or a number such as 10.3."""
+    """Reads a name as nvidia-smi prints it, a part of that such as H100, a target, or a number such as 10.3."""
     if target := targets.parse(targets.normalise(gpu)):
         return target.number
     words = re.findall(r"[a-z0-9]+", gpu.lower())

@@ -72,7 +72,7 @@ def of_host() -> dict[str, str]:
 
 @functools.cache
 def of_system_headers() -> dict[str, tuple[str, list[str]]]:
-    """For each of the other macros of the system's headers, its value and the headers that define it."""
+    """Maps each of the other macros of the system's headers to its value and the headers that define it."""
     homes: dict[str, list[str]] = defaultdict(list)
     for header, listed in table("macros")["system"].items():
         for item in listed.split():
@@ -94,7 +94,7 @@ def declaring(word: str) -> frozenset[str]:
 
 @functools.cache
 def change_by(flag: str, *, of_host_compiler: bool = False) -> MacroEffect | None:
-    """None for a flag that was not measured."""
+    """Returns what a flag does to the predefined macros; None if it was not measured."""
     record = table("macros")["host_flags" if of_host_compiler else "nvcc_flags"].get(flag)
     if record is None:
         return None

@@ -73,7 +73,7 @@ class Names:
 
     @functools.cached_property
     def suspects(self) -> dict[str, list[str]]:
-        """For each word, the names that end in it and may fail somewhere."""
+        """The names that may fail somewhere, by their last word."""
         seen_headers, risky, safe = self.seen_headers, set(), set()
         for one in seen_headers.catalogs:
             for home, names in one.groups:
@@ -93,7 +93,7 @@ class Names:
 
     @functools.cached_property
     def members(self) -> dict[str, list[str]]:
-        """For each word, the members of that name that come or go, such as "cudaDeviceProp.clockRate"."""
+        """The members that come or go, such as "cudaDeviceProp.clockRate", by their last word."""
         found: dict[str, list[str]] = defaultdict(list)
         for one in self.seen_headers.catalogs:
             for word, names in _members_at_risk(one, self.target).items():
@@ -154,7 +154,7 @@ class Names:
         return [form for one in self._holding(name) for form in one.forms(name, self.target)]
 
     def assembles(self, name: str, count: int) -> ReleaseSet:
-        """For a function that wraps PTX, where some overload with this many arguments does."""
+        """Returns where some overload of a PTX wrapper with this many arguments assembles."""
         records = (one.wrappers.get(name, {}).get(str(count)) for one in self._holding(name))
         return next((catalog.support(one, self.target) for one in records if one is not None), releases.everything())
 

@@ -40,7 +40,7 @@ def known() -> tuple[Release, ...]:
 
 
 def exists(release: Release) -> bool:
-    """False for a gap in the numbering, such as 12.7. Outside the tables, anything may exist."""
+    """Tells a release from a gap in the numbering, such as 12.7. Outside the tables, anything may exist."""
     return release in known() or not known()[0] < release < known()[-1]
 
 
@@ -103,12 +103,12 @@ class ReleaseSet:
 
     @property
     def oldest(self) -> Release:
-        """Of a set that is not empty."""
+        """The set must not be empty."""
         return members(self)[0]
 
     @property
     def newest(self) -> Release:
-        """Of a set that is not empty."""
+        """The set must not be empty."""
         return members(self)[-1]
 
     @property
@@ -157,7 +157,7 @@ def only(release: Release) -> ReleaseSet:
 
 @functools.cache
 def between(low: Release, high: Release | None = None) -> ReleaseSet:
-    """With both ends."""
+    """Returns the releases from one to the other, with both ends."""
     first, last = nearest_known(low), nearest_known(high or known()[-1])
     return set_of(release for release in known() if first <= release <= last)
 

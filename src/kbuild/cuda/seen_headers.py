@@ -51,7 +51,7 @@ class SeenHeaders:
         return self._following[header]
 
     def blurred(self, *, is_lost: bool = False) -> SeenHeaders:
-        """After a header that was not read, which may include anything. One that is lost may bring in any part."""
+        """Allows for a header that was not read, which may include anything. One that is lost may bring in any part."""
         if self.unread == releases.everything() and self._is_lost >= is_lost:
             return self
         return self._following.setdefault(is_lost, SeenHeaders(self.files, releases.everything(), is_lost))

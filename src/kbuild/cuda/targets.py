@@ -81,7 +81,7 @@ def expand(text: str) -> tuple[str, ...]:
 
 
 def with_ptx(text: str) -> set[str]:
-    """Those of such a list whose PTX is to be embedded."""
+    """Returns the targets of such a list whose PTX is to be embedded."""
     words = re.findall(r"[^\s,;]+", text.lower())
     return {expand(word)[-1] for word in words if _GENERATIONS.get(word, word).endswith(("+ptx", "-virtual"))}
 

@@ -23,7 +23,7 @@ class Dependency(NamedTuple):
     is_recognised: bool = True  # false if its folders could be any at all, and so are not to be quoted
 
     def wherever(self) -> Dependency:
-        """Without what is of this machine."""
+        """Drops whatever is of this machine."""
         return self._replace(
             include_dirs=(), version=None, dialect="", usual_dialect="", is_mapped=False, is_recognised=True
         )

@@ -81,7 +81,7 @@ TORCH = Dependency(
 
 
 def at(folders: Sequence[str]) -> Dependency:
-    """With what the headers in the first folder say of themselves."""
+    """Describes the PyTorch in these folders, by what the headers in the first one say of themselves."""
     home, dialect, version = folders[0], "", None
     with contextlib.suppress(OSError):
         if demand := re.search(rb"#error C\+\+(\d\d)", files.read_file(os.path.join(home, MARKER))):

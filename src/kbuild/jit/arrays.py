@@ -148,7 +148,10 @@ _INTERFACE = Framework(
 
 
 def framework_of(value: Any) -> Framework | None:
-    """None if it is no device array. It imports no framework: the caller has, if the value is one's."""
+    """Tells whose device array the value is, if it is one.
+
+    It imports no framework: the caller has, if the value is one's.
+    """
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return _torch(torch)
     if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
@@ -165,7 +168,7 @@ def framework_of(value: Any) -> Framework | None:
 
 
 def ambient_stream(device: int) -> int:
-    """For a launch whose arguments name none, such as one that is given addresses."""
+    """Picks the stream for a launch whose arguments name none, such as one that is given addresses."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     found = _torch(torch).stream(None, device) if torch and torch.cuda.is_initialized() else None
     return found or (cupy and _cupy(cupy).stream(None, device)) or 0

@@ -74,7 +74,7 @@ class Readable(NamedTuple):
 
     @property
     def shorter(self) -> set[str]:
-        """Without its leading namespaces, or its last template arguments, which may be defaults."""
+        """Drops the name's leading namespaces, or its last template arguments, which may be defaults."""
         scopes, _, rest = _plain(self.name).partition("<")
         parts, arguments = scopes.split("::"), _split(rest[:-1])
         tails = ["", *(f"<{','.join(arguments[: count + 1])}>" for count in range(len(arguments)))]

@@ -62,7 +62,7 @@ class Parameter(NamedTuple):
 
     @classmethod
     def of(cls, size: int, ptx: str | None = None, cpp: str | None = None) -> Parameter:
-        """From its type in PTX and in C++, as far as these are known."""
+        """Describes a parameter by its type in PTX and in C++, as far as these are known."""
         return cls(_kind(ptx, cpp, size), size)
 
     @property

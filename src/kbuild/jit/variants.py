@@ -21,7 +21,7 @@ class Variant(NamedTuple):
 
     @classmethod
     def of(cls, defines: Mapping[str, object], instances: Sequence[str]) -> Variant:
-        """In one order, so that equal variants share their place in the cache."""
+        """Puts the settings in one order, so that equal variants share their place in the cache."""
         spelled = {}
         for name, value in defines.items():
             spelled[name] = str(int(value)) if isinstance(value, bool) else "1" if value is None else str(value)

@@ -72,7 +72,7 @@ def probe(bench: Workbench, step: Step, text: bytes, given_id: bytes | None, cwd
 
 
 def probe_anywhere(bench: Workbench, step: Step, text: bytes) -> Probe:
-    """With nothing that tells one checkout from another. The IR holds the working directory too."""
+    """Probes with nothing that tells one checkout from another. The IR holds the working directory too."""
     for option in ("--orig_src_file_name", "--orig_src_path_name"):
         step = step.replaced(option, os.path.basename(step.value(option) or ""))
     return probe(bench, step, text, module_id.PLACEHOLDER, os.sep)

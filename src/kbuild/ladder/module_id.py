@@ -27,7 +27,7 @@ def fixed_part(module_id: bytes) -> bytes:
 
 
 def drawn(module_id: bytes, seed: bytes) -> bytes:
-    """For a random id, the one that this seed stands for."""
+    """Replaces a random id with the one that this seed stands for."""
     fixed = fixed_part(module_id)
     return module_id if fixed == module_id else b"%s_%08x_%d" % (fixed, zlib.crc32(seed), zlib.adler32(seed) % 99991)
 
@@ -37,5 +37,5 @@ def is_in(output: bytes, module_id: bytes) -> bool:
 
 
 def read(path: str) -> bytes:
-    """Empty if there is none: for PTX alone, cicc makes one only if it needs it."""
+    """Returns the id, or nothing: for PTX alone, cicc makes one only if it needs it."""
     return files.read_file(path) if os.path.exists(path) else b""

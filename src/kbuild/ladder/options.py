@@ -65,7 +65,7 @@ def unknown(step: Step) -> str:
 
 
 def is_debug(step: Step) -> bool:
-    """Under -G no two runs of cicc are alike."""
+    """Tells whether the step runs under -G, where no two runs of cicc are alike."""
     return "-g" in step.words
 
 

@@ -26,6 +26,6 @@ class Rung(Word):
 
 
 def costliest(rungs: Iterable[Rung | None]) -> Rung | None:
-    """None stands for a part that was compiled."""
+    """Picks the costliest rung. None stands for a part that was compiled."""
     found = set(rungs)
     return None if None in found else next((rung for rung in reversed(Rung) if rung in found), None)

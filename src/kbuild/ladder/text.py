@@ -63,6 +63,6 @@ class Text:
         return files.digest(b"".join(b"\n".join([run.opening, *run.lines]) for run in self._runs))
 
     def on_line_one(self) -> bytes:
-        """With each line marked as the first of its file, and starting in the first column."""
+        """Marks each line as the first of its file, and starts it in the first column."""
         text = b"".join(b"%s\n%s" % (run.opening, (run.marker + b"\n").join(run.lines)) for run in self._runs)
         return text.replace(_IN_A_STRING, b"\n").lstrip(b"\n") + b"\n"

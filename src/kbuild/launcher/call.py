@@ -23,7 +23,7 @@ class Call(NamedTuple):
 
 
 def programs(name: str, environment: Mapping[str, str]) -> Iterator[str]:
-    """Those that the name could start, in the shell's order."""
+    """Finds the programs that the name could start, in the shell's order."""
     folders = [""] if os.sep in name else [one or os.curdir for one in os.get_exec_path(environment)]
     paths = (os.path.join(folder, name) for folder in folders)
     return (path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path))
@@ -40,7 +40,7 @@ def _environment() -> dict[str, str]:
 
 
 def of_process() -> Call | None:
-    """None if there is no nvcc. The launcher may itself be on PATH under that name."""
+    """Reads this process's call; None if there is no nvcc. The launcher may itself be on PATH under that name."""
     arguments, environment = sys.argv[1:], _environment()
     name = environment.get("KBUILD_NVCC") or "nvcc"
     first = "" if not arguments or _AN_INPUT.search(arguments[0]) else arguments[0]

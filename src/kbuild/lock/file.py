@@ -85,7 +85,7 @@ def parse(content: bytes) -> Lock:
 
 
 def read(path: str) -> Lock | None:
-    """None if there is no such file."""
+    """Reads a lock; None if there is no such file."""
     try:
         return parse(privacy.read_own(path))
     except OSError as error:

@@ -73,7 +73,7 @@ class OutsideNames:
         return names, [files.joined(folder, inner) for inner in pending]
 
     def held_in(self, folders: Collection[str], entry: Entry, recorded: tuple[str, ...]) -> tuple[list[str], list[str]]:
-        """Those of the names that these folders have, and every folder that was looked in."""
+        """Returns the outside names that these folders have, and every folder that was looked in."""
         theirs = [folder for one in entry.dependencies for folder in one.include_dirs]
         names, watched = set(), []
         for folder in folders:

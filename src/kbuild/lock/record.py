@@ -128,7 +128,7 @@ class Recorded(NamedTuple):
         return targets.available(arch) - self.building - self.failing - self.unsure
 
     def proves_floor_of(self, entry: Entry) -> bool:
-        """For a floor that has no nvcc, the next release that has one stands in."""
+        """Tells whether the floor was tried. For a floor that has no nvcc, the next release that has one stands in."""
         declared = entry.declared_range & targets.available(entry.arch)
         if not declared or declared.oldest in self.tried:
             return True

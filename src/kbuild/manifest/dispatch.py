@@ -84,14 +84,14 @@ def _decision(entry: Entry, codes: Sequence[Code], gpu: int, release: Release | 
 
 
 def among_cubins(entries: Sequence[Entry], gpu: int, release: Release | None) -> list[Decision]:
-    """For whoever loads what kbuild compiles."""
+    """Decides among the cubins that kbuild itself compiles."""
     return _only_the_best([_decision(entry, _cubin(entry, release), gpu, release) for entry in entries])
 
 
 def as_shipped(
     entries: Sequence[Entry], gpu: int, release: Release, driver: int | None, objection: Callable[[Entry], str]
 ) -> list[Decision]:
-    """With the PTX that the project's build embeds."""
+    """Decides among the images of the project's own build, with the PTX that it embeds."""
 
     def decided(entry: Entry) -> Decision:
         _, code, reason = _decision(entry, _as_shipped(entry, release), gpu, release)

@@ -50,7 +50,10 @@ class Edit(NamedTuple):
         return len(self.places)
 
     def diff(self) -> str:
-        """From the known places. Comparing the two texts would take quadratic time, since their lines are so alike."""
+        """Builds the patch from the known places.
+
+        Comparing the two texts would take quadratic time, since their lines are so alike.
+        """
         document, name = self.manifest.document, files.portable(files.shown(self.manifest.path))
         old = _lines(document.text)
         starts = [0, *itertools.accumulate(len(line) + 1 for line in document.text.split("\n"))]

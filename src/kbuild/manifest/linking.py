@@ -51,7 +51,7 @@ class Links:
         return found
 
     def of(self, entry: Entry) -> list[Link]:
-        """Those that the entry is part of."""
+        """Lists the links that the entry is part of."""
         own = frozenset([entry.program])
         if self._manifest.format.links_each_entry_alone:
             return [Link("", own, frozenset())]

@@ -136,7 +136,7 @@ class Entry(NamedTuple):
 
     @property
     def quotable_dirs(self) -> tuple[str, ...]:
-        """Those of its dependencies, whose text is no secret."""
+        """The folders of its dependencies, whose text is no secret."""
         return tuple(
             folder for one in self.dependencies if one.is_recognised and not one.is_host for folder in one.include_dirs
         )

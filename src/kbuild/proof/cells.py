@@ -43,7 +43,7 @@ class Cells:
         return found
 
     def of(self, cases: Sequence[Case], pools: Mapping[Entry, ReleaseSet]) -> list[Cell]:
-        """For the targets of one kernel. `pools` are the releases that each entry can be tried on.
+        """Orders the cells of one kernel's targets. `pools` are the releases that each entry can be tried on.
 
         First come those that reading suspects, then those that see the changed lines in a new way, then those that
         bring a new release or target, and last the other ends of each range and the other texts of the unit.

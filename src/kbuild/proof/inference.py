@@ -188,7 +188,7 @@ class Inference:
             yield Fault(where & self._failed, where - self._failed, error, _FOLDERS.sub("", why), self._relative(place))
 
     def record(self) -> Recorded:
-        """Without its fingerprint."""
+        """Returns the line for the lock, without its fingerprint."""
         decided = self._built | self._failed
         still_open = (self._boundaries(self._with_nvcc) | self._finer(self._with_nvcc)) - decided
         trials, inferred, unsure = self._case.trials, [], []

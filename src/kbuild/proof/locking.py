@@ -230,7 +230,7 @@ class Locking:
         return [os.path.join(folder, file.NAME) for folder, records in renewed.items() if self._write(folder, records)]
 
     def written(self, entry: Entry) -> Standing:
-        """By the file as it was."""
+        """Returns the entry's standing by the file as it was."""
         found = self.locks.standing(entry)
         return found._replace(recorded=self._holding(entry, [found.fresh])[0]) if found.fresh else found
 
@@ -240,7 +240,10 @@ class Locking:
         self._prove({entry: {} for entry in self._entries if targets.is_known(entry.arch)}, claimed)
 
     def standing(self, entry: Entry) -> Standing:
-        """By what this run has found. Where it proved nothing, the failures that were recorded stay in view."""
+        """Returns the entry's standing by what this run has found.
+
+        Where it proved nothing, the recorded failures stay in view.
+        """
         if proof := self.proofs.get(entry):
             return Standing(Freshness.FRESH, proof)
         earlier = _uncleared(self._lines.get(entry, ()), releases.NONE)

@@ -18,7 +18,7 @@ _REGISTER = re.compile(r"(%(?:p|rs|r|f|rd|fd|rq))\d+")
 
 @functools.lru_cache(maxsize=64)
 def needs(emitted: str, target: str) -> list[Need]:
-    """Those that rule out some release."""
+    """Lists the needs of the emitted PTX that rule out some release."""
     blocks = set(_INLINE.findall(_REGISTER.sub(r"\g<1>0", emitted)))
     return [need for block in sorted(blocks) for need in ptx_needs.of_asm(block, _WIDTHS, target) if need.fails_on]
 

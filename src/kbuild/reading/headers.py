@@ -43,7 +43,7 @@ class Headers:
         return None
 
     def reads_as_before(self, path: str) -> bool:
-        """Of a file that has changed."""
+        """Tells whether a file that has changed still has the same live lines."""
         if (before := self._lines.get(path)) and (file := self._reader.text_of(path)):
             with contextlib.suppress(SourceError):
                 now = self._lines_of(path, entered := live_lines.entered_by(file, before.choices))

@@ -108,7 +108,7 @@ def _can_fork() -> bool:
 
 
 def analyse_all(units: Sequence[Unit], reader: Reader, pace: Pace) -> dict[Unit, Findings]:
-    """In their order, source by source. Those that are not done by the deadline are left out."""
+    """Analyses the units in their order, source by source. Those that are not done by the deadline are left out."""
     by_source: dict[str, list[Unit]] = defaultdict(list)
     for unit in dict.fromkeys(units):
         by_source[unit.path].append(unit)

@@ -16,7 +16,7 @@ _NAMED = 10
 
 
 def from_the_top(path: str) -> str:
-    """As GitHub knows a file: from the repository's root, with forward slashes."""
+    """Names a file as GitHub knows it: from the repository's root, with forward slashes."""
     top, real = (
         project_of(os.path.join(os.getcwd(), "file")),
         os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)),

@@ -167,7 +167,7 @@ def page(
 
 
 def scanned(assessment: Assessment, style: Style, everything: bool) -> Iterator[str]:
-    """For `scan`: the verdict, and a line for each of the main things that rule out releases."""
+    """Gives, for `scan`, the verdict and a line for each of the main things that rule out releases."""
     yield from style.wrap("", f"{assessment.entry.name} {verdict(Support.of(assessment.requirements))}")
     binding = [one for one in assessment.requirements if one.fails_on]
     binding.sort(key=lambda one: (bool(one.doubt), -one.fails_on.lateness))

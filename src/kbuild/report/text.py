@@ -123,7 +123,7 @@ def _others(group: Sequence[Diagnostic], style: Style, everything: bool) -> Iter
 
 
 def grouped(found: Sequence[Diagnostic]) -> list[list[Diagnostic]]:
-    """By cause: the gravest first, and then the commonest."""
+    """Groups the findings by cause: the gravest first, and then the commonest."""
     groups = defaultdict(list)
     for diagnostic in found:
         groups[_ORDER.index(diagnostic.severity), diagnostic.code, diagnostic.cause or diagnostic.fix].append(

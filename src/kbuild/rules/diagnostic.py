@@ -41,7 +41,7 @@ class Diagnostic(NamedTuple):
         cause: str = "",
         fix: str = "",
     ) -> Diagnostic:
-        """With its rule's own severity."""
+        """Makes a diagnostic with its rule's own severity."""
         return cls(code, RULES[code].severity, headline, manifest, entry, location, cause, fix)
 
     @classmethod

@@ -39,7 +39,7 @@ def of_target(arch: str) -> Requirement:
 
 
 def of_targets(entry: Entry) -> list[Requirement]:
-    """Of its own, and of the one whose PTX it is assembled from."""
+    """Returns the requirements of its own target, and of the one whose PTX it is assembled from."""
     has_another = entry.virtual_arch != entry.arch and targets.is_known(entry.virtual_arch)
     return [of_target(entry.arch), *([of_target(entry.virtual_arch)] if has_another else [])]
 

@@ -73,7 +73,7 @@ def unused_file(selector: Selector) -> SelectionError:
 
 
 def valid_arches(typed: Iterable[str]) -> list[str]:
-    """From `--arch` values, each of which may list several."""
+    """Reads `--arch` values, each of which may list several targets."""
     arches = [name for value in typed for name in targets.expand(value)]
     for arch in arches:
         if not (parsed := targets.parse(arch)) or str(parsed) != arch:

@@ -52,7 +52,7 @@ class Revision:
         self._contents: dict[str, bytes | None] = {}
 
     def content(self, real_path: str) -> bytes | None:
-        """As it was then; None if it was not there."""
+        """Returns the file as it was then; None if it was not there."""
         if real_path not in self._contents:
             name = os.path.relpath(real_path, self._top).replace(os.sep, "/")
             self._contents[real_path] = git.output(self._top, "cat-file", "blob", f"{self._commit}:{name}")

@@ -57,7 +57,7 @@ def _bare(content: bytes) -> bytes:
 
 
 def bare(text: str) -> bytes | None:
-    """None if it cannot be told from its layout."""
+    """Strips the text of its layout; None if the two cannot be told apart."""
     try:
         return _bare(text.encode("latin-1").removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n"))
     except _Odd:

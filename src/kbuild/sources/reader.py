@@ -92,7 +92,7 @@ class Reader:
                 source.memo.clear()
 
     def text_of(self, path: str) -> SourceFile | None:
-        """None if there is no such file, or it is no source text."""
+        """Reads a source; None if there is no such file, or it is no source text."""
         seen = self.look(path)
         if not seen.digest or seen.problem:
             return None
@@ -103,7 +103,7 @@ class Reader:
         return self._read(path)
 
     def open(self, path: str) -> SourceFile | None:
-        """As `text_of`, but a file that is there and cannot be used raises SourceError."""
+        """Reads a source as `text_of` does, but raises SourceError for a file that is there and cannot be used."""
         source = self.text_of(path)
         if problem := self.seen[path].problem:
             raise SourceError(f"{files.shown(path)}: {problem}")
@@ -115,7 +115,7 @@ class Reader:
         return os.fsdecode(source.text.encode("latin-1")) if source else None
 
     def saved_since_read(self, paths: Iterable[str]) -> list[str]:
-        """Those that are no longer what they were when they were looked at, or that were changed and changed back."""
+        """Lists the files that are no longer what they were when they were looked at, or that were changed and changed back."""
         again = Reader()
         again.earlier = self.seen
 

@@ -129,7 +129,7 @@ class SourceFile:
 
     @functools.cached_property
     def next_branch(self) -> dict[int, int]:
-        """For each `#if`, `#elif` and `#else`, the index of the directive that ends its branch."""
+        """The index of the directive that ends each branch, by that of its `#if`, `#elif` or `#else`."""
         result: dict[int, int] = {}
         opened: list[int] = []
         for index, directive in enumerate(self.directives):

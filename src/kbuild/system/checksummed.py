@@ -24,7 +24,7 @@ def dumps(value: Any, context: str = "", spell: Callable[[Any], Any] | None = No
 
 
 def read(path: str | Path, context: str = "") -> Any:
-    """None if it is absent, damaged or of another context."""
+    """Returns the value; None if it is absent, damaged or of another context."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
         checksum, _, body = files.read_file(path, limit=None).partition(b"\n")
         if checksum == _checksum(body, context):

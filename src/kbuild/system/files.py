@@ -146,7 +146,7 @@ def from_utf8(text: str) -> str:
 
 
 def portable(path: str) -> str:
-    """With forward slashes, as files that are shared between machines have it."""
+    """Spells the path with forward slashes, as files that are shared between machines have it."""
     return path.replace(os.sep, "/")
 
 
@@ -179,7 +179,7 @@ def digest(content: bytes) -> str:
 
 
 def digest_of(path: str | Path) -> str | None:
-    """None if it cannot be read. Unlike `read_file`, it takes a file of any size."""
+    """Digests a file of any size; None if it cannot be read."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             return None

@@ -39,7 +39,7 @@ def toolchain_dir() -> Path:
 
 
 def make_cache_folder(cache: Path, below: str) -> Path:
-    """Only a cache that kbuild itself created is tagged: the tag makes backup tools skip the whole folder."""
+    """Makes a folder in the cache. A cache that kbuild itself created is tagged, so that backup tools skip it."""
     folder = cache / below
     if not folder.is_dir():
         is_ours = not cache.is_dir() or not any(cache.iterdir())

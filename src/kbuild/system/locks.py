@@ -36,7 +36,10 @@ def locked(path: Path, keep_waiting: Callable[[], bool] = lambda: True) -> Itera
 
 @contextlib.contextmanager
 def folder_locked(folder: str) -> Iterator[None]:
-    """For rewriting a user's file there. It leaves nothing behind, and does without where there are no such locks."""
+    """Locks a folder while a user's file in it is rewritten.
+
+    It leaves nothing behind, and does without where there are no such locks.
+    """
     with contextlib.ExitStack() as stack:
         if sys.platform != "win32":
             with contextlib.suppress(OSError):

@@ -20,7 +20,10 @@ _own_folders: ContextVar[tuple[str, ...]] = ContextVar("own_folders", default=()
 
 
 def trusted_dirs() -> tuple[str, ...]:
-    """Only the environment can widen the boundary, since a pull request can change any file."""
+    """Lists the folders to trust beside the project.
+
+    Only the environment can add one, since a pull request can change any file.
+    """
     return (*filter(os.path.isabs, os.environ.get("KBUILD_TRUSTED_DIRS", "").split(os.pathsep)), *_own_folders.get())
 
 
@@ -57,7 +60,7 @@ class Boundary:
         return cls((project_of(path), *trusted_dirs(), *also))
 
     def real_path(self, path: str) -> str:
-        """As `os.path.realpath`, and quicker for many files in few folders."""
+        """Does what `os.path.realpath` does, and is quicker for many files in few folders."""
         if path not in self._real_paths:
             folder, name = os.path.split(path)
             is_plain = name not in ("", ".", "..") and path.count(os.sep) < _DEEPEST and not os.path.islink(path)
@@ -79,7 +82,7 @@ class Boundary:
 
 
 def read_own(path: str, boundary: Boundary | None = None) -> bytes:
-    """As `files.read_file`, within the boundary: by default, that of the folder in which the path lies."""
+    """Reads a file within the boundary: by default, that of the folder in which the path lies."""
     if os.path.lexists(path) and not (boundary or Boundary.around(path)).holds(path):
         raise OSError(errno.EACCES, _OUTSIDE, path)
     return files.read_file(path)

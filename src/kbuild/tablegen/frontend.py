@@ -50,7 +50,7 @@ class FrontEnd:
         return sorted({os.path.realpath(folder) + os.sep for folder in folders}, key=len, reverse=True)
 
     def name_of(self, path: str) -> str | None:
-        """None for a file that is not the toolkit's."""
+        """Returns the name by which a file is included; None if it is not the toolkit's."""
         real = os.path.realpath(path)
         return next((real.removeprefix(root) for root in self._roots if real.startswith(root)), None)
 

@@ -67,7 +67,7 @@ def _of_targets(measured: Measured, toolkits: Sequence[Toolkit], names: Sequence
 
 
 def find(measured: Measured, toolkits: Sequence[Toolkit]) -> dict[str, int]:
-    """For each statement that some cell fails to lower, the mask of those cells."""
+    """Maps each statement that some cell fails to lower to the mask of those cells."""
     names = targets.measured()[::-1]
 
     def ask() -> list[list[tuple[str, int]]]:

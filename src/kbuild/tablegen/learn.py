@@ -125,7 +125,7 @@ def structure(features: Features) -> Features:
 
 
 def pairs(accepted: Iterable[Features]) -> dict[str, int]:
-    """For each feature, a bit for each feature (in this order) that an accepted form pairs it with."""
+    """Gives each feature a bit for each feature (in this order) that an accepted form pairs it with."""
     shapes = set(map(structure, accepted))
     bit = {feature: 1 << index for index, feature in enumerate(sorted(frozenset().union(*shapes)))}
     partners = dict.fromkeys(bit, 0)

@@ -114,7 +114,7 @@ class Ptxas:
         return self._ask(batch[: len(batch) // 2], target, isa)
 
     def errors(self, statements: Sequence[str], target: str, isa: releases.Release | None = None) -> list[list[str]]:
-        """For each statement, what the front end of ptxas has against it."""
+        """Returns what the front end of ptxas has against each statement."""
         result: list[list[str]] = [["syntax error"]] * len(statements)
         position, size = 0, _BATCH
         while position < len(statements):

@@ -97,7 +97,10 @@ def unassembled(front: FrontEnd, target: str, calls: Sequence[tuple[str, str]]) 
 
 
 def accepted(front: FrontEnd, part: Part, target: str, probes: Iterable[str], *, calls: bool = False) -> set[str]:
-    """With `calls`, each probe is known to be well-formed, and the question is whether its call is allowed."""
+    """Returns the probes that compile.
+
+    With `calls`, each is known to be well-formed, and the question is whether its call is allowed.
+    """
     includes, asked = umbrella.source(umbrella.headers_of(front, part, target)), sorted(set(probes))
 
     def ask() -> list[int]:

@@ -42,7 +42,7 @@ DIRECTIVES = {
 
 
 def special_registers() -> dict[str, list[str]]:
-    """For each special register, the statements that might read it."""
+    """Lists, for each special register, the statements that might read it."""
     reads = [(name, f"mov.u32 r0, %{name}.x;") for name in _VECTORS.split()]
     words = [*_WORDS.split(), *(f"pm{n}" for n in range(8)), *(f"envreg{n}" for n in range(32))]
     reads += [(name, f"mov.u32 r0, %{name};") for name in words]

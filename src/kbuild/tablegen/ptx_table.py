@@ -76,7 +76,7 @@ def _masks_on(job: tuple[Toolkit, Sequence[str]]) -> list[int]:
 
 
 def measure(statements: Sequence[str], toolkits: Sequence[Toolkit]) -> dict[str, int]:
-    """For each statement, the mask of the cells that accept it."""
+    """Maps each statement to the mask of the cells that accept it."""
     by_release = common.in_parallel(_masks_on, [(toolkit, statements) for toolkit in reversed(toolkits)])
     return dict(zip(statements, map(sum, zip(*by_release, strict=True)), strict=True))
 

@@ -127,7 +127,7 @@ class _Declarations:
         return sorted(name for name, definitions in self.named.items() if is_deprecated(definitions))
 
     def calls(self) -> dict[str, dict[str, dict[str, Any]]]:
-        """For each global function, each way to call it: the arguments' types as written, and who may."""
+        """Lists each way to call each global function: the arguments' types as written, and who may."""
         found: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
         for name, definitions in self.named.items():
             for function in (one for one in definitions if one.kind in CALLABLE and "::" not in name):

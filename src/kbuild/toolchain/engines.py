@@ -20,7 +20,7 @@ CHOICES = ("auto", "nvcc", "nvrtc")
 
 
 def wanted(name: str) -> Engine | None:
-    """From one of `CHOICES`; None for "auto"."""
+    """Reads one of `CHOICES`; None stands for "auto"."""
     return None if name == "auto" else Engine(name)
 
 

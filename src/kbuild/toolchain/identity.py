@@ -35,7 +35,7 @@ def parts_of_nvcc(toolkit: Toolkit) -> list[Path]:
 
 
 def of_engine(toolkit: Toolkit, engine: Engine) -> str:
-    """Of the toolkit's part in it; `host` identifies the rest."""
+    """Identifies the toolkit's part in an engine; `host` identifies the rest."""
     if engine is Engine.NVCC:
         return of_files(parts_of_nvcc(toolkit))
     if engine is Engine.NVRTC:
@@ -44,7 +44,7 @@ def of_engine(toolkit: Toolkit, engine: Engine) -> str:
 
 
 def nvrtc_libraries(toolkit: Toolkit) -> list[Path]:
-    """In the order to load them."""
+    """Lists NVRTC's libraries in the order to load them."""
     if toolkit.nvrtc is None:
         return []
     return [*sorted(toolkit.nvrtc.parent.glob(f"libnvrtc-builtins.so.{toolkit.release}*"))[:1], toolkit.nvrtc]

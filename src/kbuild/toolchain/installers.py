@@ -45,7 +45,10 @@ def conda_platform() -> str:
 
 
 def conda_create(conda: str, folder: Path, packages: Sequence[str]) -> str | None:
-    """From conda-forge alone: the user's other channels may have packages of the same names, or need a licence."""
+    """Creates an environment from conda-forge alone.
+
+    Other channels may have packages of the same names, or need a licence.
+    """
     problem = run(
         [conda, "create", "--yes", "--prefix", str(folder), "--override-channels", "-c", "conda-forge", *packages]
     )

@@ -42,7 +42,7 @@ class Toolkit:
 
     @functools.cached_property
     def cudart_version(self) -> int:
-        """As its headers define it."""
+        """Returns the runtime's version as the toolkit's headers define it."""
         for folder in self.include_dirs:
             with contextlib.suppress(OSError):
                 if found := re.search(rb"#define CUDART_VERSION\s+(\d+)", (folder / "cuda_runtime_api.h").read_bytes()):

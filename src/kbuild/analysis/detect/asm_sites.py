@@ -31,7 +31,7 @@ def risk(literals: str, target: str) -> tuple[ReleaseSet, bool]:
 
 
 def may_fail(text: str, block: InlineAsm, run: Pass) -> bool:
-    """As `risk`, given the widths of the block's operands."""
+    """Tells whether the block could fail on the pass's releases, given the widths of its operands."""
     needs = ptx_needs.of_asm(asm.template(block.literals), asm.widths(asm.operands(text, block)), run.target)
     return any(need.fails_on & run.releases for need in needs)
 

@@ -49,7 +49,7 @@ def _at_risk(vocabulary: Set[str], toolkit: Names, releases: ReleaseSet) -> list
 
 
 def suspects(run: Pass, texts: Collection[SourceFile | Segment]) -> Suspects:
-    """Those that stand in these texts of the unit."""
+    """Finds the suspects that stand in these texts of the unit."""
     toolkit = names_of(run)
     found = {one for text in texts for one in text.memo.once(_at_risk, text.words, toolkit, run.releases)}
     absent = {first for _, first in found if first}

@@ -56,7 +56,7 @@ class Macro:
 
 @functools.lru_cache(maxsize=1 << 14)
 def define(definition: str) -> Macro | None:
-    """From what follows `#define`."""
+    """Parses what follows `#define`."""
     match = _DEFINITION.match(definition)
     return Macro(*match.groups()) if match else None
 

@@ -221,7 +221,7 @@ def _of_variable(variable: _Variable, changes: list[Change], scope: Scope) -> Va
 
 
 def value_of(name: str, local: Local | None, scope: Scope) -> Value:
-    """Of this local or, without one, of the parameter."""
+    """Evaluates this local or, without one, the parameter."""
     parameter = None if local else scope.parameter(name)
     spelled = local.type if local else parameter.type if parameter else ""
     if not spelled or _is_out_of_sight(spelled) or (local and "&" in spelled) or scope.is_spent():

@@ -61,7 +61,7 @@ class Path(NamedTuple):
         return self._replace(doubt=self.doubt or why)
 
     def settled(self) -> Path:
-        """With a doubt, unless there is a witness."""
+        """Adds a doubt, unless there is a witness."""
         if self.is_closed or self.doubt or not self.conditions or values.has_witness(self.conditions):
             return self
         return self.doubting("no input was found that leads to it")

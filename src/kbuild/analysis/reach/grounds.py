@@ -54,7 +54,7 @@ class _Lookups:
                 yield sys.intern(program.unmasked[start:done].lstrip())
 
     def found_by(self, program: Program, own: Section | None) -> list[object] | None:
-        """None if a macro or a search gives another result."""
+        """Repeats the lookups in another unit. Returns None if a macro or a search gives another result."""
         if list(map(program.look_up_macro, self._macros)) != list(self._macros.values()):
             return None
         if any(program.holds(pattern) != is_held for pattern, is_held in self._held.items()):

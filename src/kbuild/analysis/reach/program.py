@@ -101,7 +101,10 @@ class Program:
         return self._parameters[definition]
 
     def specifiers(self, function: Definition, *, thoroughly: bool = False) -> set[str]:
-        """With those of its prototypes. Those are slow to find, and by default skipped if it names its space."""
+        """Returns its specifiers and its prototypes'.
+
+        Those are slow to find, and by default skipped if it names its space.
+        """
         is_plain = not function.qualifier and not _SPACES.isdisjoint(function.specifiers)
         if function.record or (is_plain and not thoroughly):
             return function.specifiers

@@ -111,7 +111,7 @@ class Relevance:
         return self._meanings[name][function]
 
     def collect(self, holders: Iterable[Definition]) -> bool:
-        """False if there are too many functions."""
+        """Gathers the functions that could lead to the holders. Returns False if there are too many."""
         pending = [holder for holder in holders if self.mentions.may_be_used(holder)]
         while pending and len(self.functions) < _MOST_RELEVANT:
             if (function := pending.pop()) not in self.functions:

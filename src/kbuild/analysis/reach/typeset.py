@@ -40,7 +40,7 @@ class Type(NamedTuple):
 
     @property
     def plain(self) -> Type:
-        """As a function takes it by value: without its own const, and an array as a pointer."""
+        """The type as a function takes it by value: without its own const, and an array as a pointer."""
         if not self.suffix.endswith(("]", "c", "v")):
             return self
         if self.suffix.endswith("]"):
@@ -115,7 +115,10 @@ def _pointer_fit(given: Type, wanted: Type) -> Fit | None:
 
 
 def fit(given: Type | None, wanted: Type | None, *, is_null: bool = False) -> Fit | None:
-    """None if that cannot be told. Conversions that the unit's own classes define are for the caller to rule out."""
+    """Ranks an argument against a parameter; None if that cannot be told.
+
+    The caller must rule out conversions that the unit's own classes define.
+    """
     if is_null and wanted and wanted.is_pointer:
         return Fit.CONVERTS
     if given is None or wanted is None:

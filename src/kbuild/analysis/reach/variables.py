@@ -177,7 +177,7 @@ class Variables:
         return Local(start, head + bounds, None, self._outline.braces.closer(brace))
 
     def changes(self, function: Definition, name: str, local: Local | None) -> list[Change]:
-        """Of this local or, without one, of the parameter."""
+        """Lists what may change this local or, without one, the parameter."""
         start, end = (local.position, local.scope_end) if local else (function.body, function.end)
         if (function, name, start) not in self._changes:
             uses = self.uses(function, name)

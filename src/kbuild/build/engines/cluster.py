@@ -120,7 +120,10 @@ class Cluster:
         return reply
 
     def run(self, job: Job, inputs: Inputs) -> Outcome | None:
-        """None if the job has to run here: its inputs cannot all be named in advance, or the worker's differ."""
+        """Runs the job on a worker.
+
+        Returns None if it has to run here: its inputs cannot all be named in advance, or the worker's differ.
+        """
         is_of_this_machine = os.path.isabs(job.source) or any(one.is_mapped for one in job.dependencies)
         if is_of_this_machine or inputs.account(job).gap or inputs.has_computed_includes(job):
             return None

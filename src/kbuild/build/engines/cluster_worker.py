@@ -147,7 +147,7 @@ def _step_cache() -> Iterator[StepCache]:
 
 
 def run(order_bytes: bytes, *contents: bytes) -> Reply | None:
-    """None if this worker's toolchain has changed since it was offered."""
+    """Compiles one order. Returns None if this worker's toolchain has changed since it was offered."""
     order: Order = pickle.loads(order_bytes)
     compilers = _compilers(_toolkit(order.identity), order.environment)
     if compilers.identity(order.job) != order.identity:

@@ -42,7 +42,7 @@ class Account(NamedTuple):
 
 
 def by_parsing(job: Job, environment: Mapping[str, str]) -> Account:
-    """Of the folders and the forced includes alone, and complete only if the command line is plain."""
+    """Reads the folders and the forced includes off the command line. That is complete only if the line is plain."""
     dirs = (files.joined(job.root, folder) for folder in variables.include_dirs(job, environment))
     return Account(tuple(dirs), tuple(variables.whole_line(job, environment).forced_includes))
 
@@ -124,7 +124,7 @@ def _by_asking(job: Job, compilers: Compilers) -> Account | None:
 
 
 def of(job: Job, environment: Mapping[str, str], reader: Reader, compilers: Compilers | None) -> Account:
-    """Without `compilers`, there is nobody to ask."""
+    """Accounts for a job's inputs. Without `compilers`, only a plain command line can be accounted for."""
     environment = variables.seen_by(job.engine, environment)
     line = variables.whole_line(job, environment)
     of_profile = [

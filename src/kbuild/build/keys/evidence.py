@@ -141,7 +141,7 @@ class Inputs:
         return ""
 
     def evidence(self, job: Job, read: Sequence[str]) -> Evidence | str:
-        """Or else why the result must not be stored."""
+        """Gathers the evidence for a result, or else says why the result must not be stored."""
         if gap := self.account(job).gap:
             return gap
         inputs, system, names = {}, {}, set[str]()
@@ -165,7 +165,7 @@ class Inputs:
         return Evidence(inputs, listing, self._visible(job, inputs, tuple(sorted(names))))
 
     def rivals(self, job: Job, evidence: Evidence) -> list[str]:
-        """For a result from a machine that had only the files in the key: the others, that could have shadowed them."""
+        """Lists the files here that could have shadowed those of a machine which had only the files in the key."""
         searched = search(job, self.account(job), evidence.inputs, False)
         return self._shadowing.rivals(searched, system_names(evidence.system), self.describe(job).files)
 

@@ -54,7 +54,7 @@ class Package:
         return list(self._made)
 
     def record_of(self, library: str) -> dict[str, Any] | None:
-        """None unless the file is still the one that kbuild wrote."""
+        """Returns the library's record, if the file is still the one that kbuild wrote."""
         record = self._made.get(library)
         return record if record and files.digest_of(self.path(library)) == record["digest"] else None
 

@@ -58,7 +58,7 @@ def link_flags(entry: Entry, compilers: Compilers) -> list[str]:
 
 
 def linked_files(entry: Entry, words: Sequence[str]) -> dict[str, str | None]:
-    """Those that the flags plainly name, for a library's recipe. `Linked.read` has them all."""
+    """Digests the files that the flags plainly name, for a library's recipe. `Linked.read` has them all."""
     folders = [word[2:] for word in words if word.startswith("-L")]
     names = [word for word in words if word.endswith((".a", ".o"))]
     names += [os.path.join(folder, f"lib{word[2:]}.a") for word in words if word.startswith("-l") for folder in folders]

@@ -36,7 +36,10 @@ class Provenance:
     def record(
         self, package: Package, entry: Entry, steps: Sequence[Step], made: Made, linked: Linked
     ) -> dict[str, Any]:
-        """With no recipe, if something cannot be accounted for: then it is never current."""
+        """Records how a library was made.
+
+        If something cannot be accounted for, it gets no recipe and is never current.
+        """
         found = [product.evidence for product in made.products if product.evidence]
         is_whole = all(
             one.evidence and one.description == self._builder.inputs.describe(one.job) for one in made.products

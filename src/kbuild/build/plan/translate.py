@@ -92,7 +92,7 @@ def for_ptxas(line: CommandLine) -> list[str]:
 
 
 def for_host(line: CommandLine) -> list[str] | None:
-    """None if only nvcc understands them."""
+    """Translates the flags for the host compiler; None if only nvcc understands them."""
     words = list(_HOST_DEFAULTS)
     for option in line:
         if option.name in _PREPROCESSOR:
@@ -111,7 +111,7 @@ def for_host(line: CommandLine) -> list[str] | None:
 
 
 def for_host_alone(line: CommandLine, *, is_c: bool) -> list[str]:
-    """For a source that the project's own build gives to the host compiler."""
+    """Translates the flags of a source that the project's own build gives to the host compiler."""
     words = ["-fPIC"]
     for option in line:
         if option.name in ("--system-include", "--pre-include"):
