@@ -114,7 +114,7 @@ def order(earlier: int, later: int) -> None:
 
 
 def device_of(address: int) -> int | None:
-    """Returns the GPU that an address is on; None for memory that every GPU can reach, or that the driver does not know."""
+    """Returns the GPU that an address is on; None if every GPU can reach it, or the driver does not know it."""
     attribute = bindings().CUpointer_attribute
     wanted = [attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED]
     kind, is_managed, ordinal = call(

@@ -115,7 +115,7 @@ class Reader:
         return os.fsdecode(source.text.encode("latin-1")) if source else None
 
     def saved_since_read(self, paths: Iterable[str]) -> list[str]:
-        """Lists the files that are no longer what they were when they were looked at, or that were changed and changed back."""
+        """Lists the files that have changed since they were looked at, even if they were changed back."""
         again = Reader()
         again.earlier = self.seen
 
