@@ -97,7 +97,10 @@ def test_a_windows_command_line(project):
 
 def test_a_ceiling_has_its_reason_too(project):
     project.write("k.cu", "#include <cub/cub.cuh>\n__global__ void k(int* p) { *p = cub::Max()(1, 2); }")
-    assert "cub::Max was removed after CUDA 12.9" in project.run("init", TORCH_CUDA_ARCH_LIST="8.9;9.0a").stdout
+    assert (
+        "cub::Max was removed after CUDA 12.9; use cuda::maximum"
+        in project.run("init", TORCH_CUDA_ARCH_LIST="8.9;9.0a").stdout
+    )
 
 
 def test_a_long_list_gets_a_line_for_each_item(project):

@@ -11,6 +11,7 @@ from kbuild.cuda import catalog, releases, targets
 from kbuild.cuda.catalog import Catalog, Overload, Part
 from kbuild.cuda.releases import NONE, ReleaseSet, union
 from kbuild.cuda.seen_headers import SeenHeaders
+from kbuild.cuda.tables import table
 
 
 class Presence(NamedTuple):
@@ -33,6 +34,12 @@ def declared(name: str, target: str) -> ReleaseSet | None:
         if homes := one.homes.get(name):
             return union(home.releases for home in homes) & targets.available(target)
     return None
+
+
+def successor(name: str) -> str | None:
+    """Returns what the toolkit's own headers advise in the place of a name that was removed."""
+    found: str | None = table("successors").get(name)
+    return found
 
 
 @functools.cache

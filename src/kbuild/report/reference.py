@@ -75,5 +75,6 @@ def other(typed: str, style: Style) -> list[str] | None:
         return style.wrap("", f"nvcc accepts {option} in CUDA {accepted}")
     if names.declared(typed, targets.measured()[0]) is not None:
         support = {target: names.declared(typed, target) or releases.NONE for target in targets.measured()}
-        return [*style.wrap("", typed), *_by_target(support, style)]
+        title = f"{typed}, which {other} replaces" if (other := names.successor(typed)) else typed
+        return [*style.wrap("", title), *_by_target(support, style)]
     return None

@@ -5,7 +5,16 @@ import click
 from kbuild.cli.options import RELEASE
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
-from kbuild.tablegen import common, flag_table, macro_table, name_table, ptx_table, release_table, standard_table
+from kbuild.tablegen import (
+    common,
+    flag_table,
+    macro_table,
+    name_table,
+    ptx_table,
+    release_table,
+    standard_table,
+    successor_table,
+)
 from kbuild.toolchain import install
 
 # Each may read the tables before it.
@@ -16,6 +25,7 @@ _GENERATORS = {
     "standard": standard_table,
     "ptx": ptx_table,
     "names": name_table,
+    "successors": successor_table,
 }
 
 

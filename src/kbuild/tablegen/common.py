@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from kbuild.cuda import instructions, releases, tables, targets
+from kbuild.cuda import catalog, instructions, releases, tables, targets
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.system import files
 from kbuild.system.folders import cache_dir
@@ -73,7 +73,7 @@ def write_table(name: str, value: Any) -> None:
     path = Path(tables.DATA_DIR, f"{name}.json")
     files.write_atomically(path, (_pretty(value, "") + "\n").encode())
     # Later generators read this table, through functions that remember the old one.
-    for module in (tables, releases, targets, instructions):
+    for module in (tables, releases, targets, instructions, catalog):
         for function in vars(module).values():
             getattr(function, "cache_clear", lambda: None)()
     log(f"wrote {path.name}")

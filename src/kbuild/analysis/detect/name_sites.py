@@ -20,7 +20,7 @@ from kbuild.analysis.reach.sections import Section
 from kbuild.analysis.reach.statements import Construct
 from kbuild.analysis.settings import Deprecations
 from kbuild.cuda import wording
-from kbuild.cuda.names import Names
+from kbuild.cuda.names import Names, successor
 from kbuild.cuda.releases import ReleaseSet, union
 from kbuild.sources.text import words
 
@@ -68,7 +68,9 @@ class _Occurrence:
             doubt = f"{names.target} is below the tables' range"
             yield Requirement(Cause.NAME, name, "may not exist", names.available, doubt)
             return
-        yield Requirement(Cause.NAME, name, wording.of_name(declared, names.target), names.available - declared)
+        advice = f"; use {other}" if declared and (other := successor(name)) else ""
+        reason = wording.of_name(declared, names.target) + advice
+        yield Requirement(Cause.NAME, name, reason, names.available - declared)
         if unseen := declared - surely:
             reason = f"is not declared by these includes in CUDA {unseen}"
             home = names.home(name, unseen)
