@@ -36,5 +36,5 @@ def test_a_family_target_keeps_its_suffix():
 
 def test_targets_as_people_spell_them():
     assert targets.expand("8.9;9.0a 10.0+PTX,90-real 120a-virtual") == ("sm_89", "sm_90a", "sm_100", "sm_90", "sm_120a")
-    assert targets.expand("Hopper") == ["sm_90"]
+    assert targets.expand("Hopper") == ("sm_90",)
     assert {"sm_80", "sm_90", "sm_100"} < set(targets.expand("all-major")) < set(targets.expand("all"))

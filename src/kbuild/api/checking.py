@@ -21,6 +21,7 @@ class CheckedEntry:
     builds_on: tuple[str, ...]
     certain: bool
     proved: tuple[str, ...] = ()
+    read: bool = True
 
 
 @dataclass(frozen=True)
