@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from common import KBUILD, WORK, Timing, corpus, fresh, manifests, median, report, sample, timed
+from common import KBUILD, WORK, Timing, corpus, cpu_seconds, fresh, manifests, median, report, sample, timed
 
 
 def baseline(root: Path) -> None:
@@ -30,8 +30,22 @@ def check(root: Path, cache: Path, *paths: object) -> Timing:
     return timed([*KBUILD, "check", *paths], root, {"KBUILD_CACHE_DIR": cache}, ok=(0, 1))
 
 
+def validation(root: Path) -> None:
+    """Times what `manifest/validate` spares by its own quick pass, jsonschema's import included."""
+    start = "import json, sys; from kbuild.manifest import validate; "
+    loop = "; assert all(is_valid(json.load(open(path, 'rb'))) for path in sys.argv[1:])"
+    ours = "is_valid = validate.quick_test('cake-build-1')"
+    theirs = "import jsonschema; is_valid = jsonschema.Draft202012Validator(validate.schema('cake-build-1')).is_valid"
+    quick, general = (
+        cpu_seconds([sys.executable, "-c", start + way + loop, *manifests(root)], root, fresh("check-cache"))
+        for way in (ours, theirs)
+    )
+    report("validating the manifests", quick, "jsonschema", general)
+
+
 def main() -> None:
     root = corpus()
+    validation(root)
     scan = median(3, lambda: timed([sys.executable, __file__, root], root))
     cold = check(root, cache := fresh("check-cache"))
     report("cold", cold.seconds, "baseline", scan)
