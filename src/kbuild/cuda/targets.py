@@ -11,8 +11,9 @@ from kbuild.cuda import releases
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.cuda.tables import table
 
-# The instruction table starts at this compute capability.
+# The compute capabilities at which the instruction table, and the tables of names, start.
 OLDEST_MEASURED = 70
+OLDEST_NAMED = 50
 ALL = ("all", "all-major")
 # The names that TORCH_CUDA_ARCH_LIST takes, and what PyTorch builds for each.
 _GENERATIONS = {
@@ -90,9 +91,9 @@ def known() -> list[str]:
     return list(table("releases")["targets"])
 
 
-def measured() -> list[str]:
-    """The targets that the instruction table covers."""
-    return [name for name in known() if (target := parse(name)) and target.number >= OLDEST_MEASURED]
+def measured(oldest: int = OLDEST_MEASURED) -> list[str]:
+    """The targets that a table covers."""
+    return [name for name in known() if (target := parse(name)) and target.number >= oldest]
 
 
 @functools.cache

@@ -27,9 +27,9 @@ def log(message: str) -> None:
     print(time.strftime("%H:%M:%S"), message, file=sys.stderr, flush=True)
 
 
-def cells() -> list[tuple[str, Release]]:
+def cells(oldest: int = targets.OLDEST_MEASURED) -> list[tuple[str, Release]]:
     """Every (target, release) that exists; a cell's index is its bit in a mask."""
-    return [(name, release) for name in targets.measured() for release in targets.available(name)]
+    return [(name, release) for name in targets.measured(oldest) for release in targets.available(name)]
 
 
 def encode_support(by_target: Mapping[str, ReleaseSet]) -> dict[str, str]:
@@ -50,9 +50,9 @@ def encode_support(by_target: Mapping[str, ReleaseSet]) -> dict[str, str]:
     return {text: " ".join(names) if index else "*" for index, (text, names) in enumerate(groups.items())}
 
 
-def support_of_mask(mask: int) -> dict[str, str]:
+def support_of_mask(mask: int, oldest: int = targets.OLDEST_MEASURED) -> dict[str, str]:
     by_target: dict[str, ReleaseSet] = defaultdict(lambda: releases.NONE)
-    for bit, (name, release) in enumerate(cells()):
+    for bit, (name, release) in enumerate(cells(oldest)):
         by_target[name] |= releases.only(release) if mask >> bit & 1 else releases.NONE
     return encode_support(by_target)
 

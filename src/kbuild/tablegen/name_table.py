@@ -17,11 +17,14 @@ from kbuild.tablegen.frontend import FrontEnd
 from kbuild.toolchain.toolkit import Toolkit
 
 # The declarations change at these values of __CUDA_ARCH__. Each stands for the targets up to the next.
-_TIERS = {Part.CORE: ("sm_70", "sm_72", "sm_75", "sm_80", "sm_90", "sm_100"), Part.CCCL: ("sm_90",)}
-_TIERS[Part.LIBRARIES] = ("sm_90",)
-# What differs on this target is in doubt on all those below the tables' range.
-_BELOW = "sm_50"
+_TIERS = {
+    Part.CORE: ("sm_50", "sm_53", "sm_60", "sm_61", "sm_70", "sm_72", "sm_75", "sm_80", "sm_90", "sm_100"),
+    Part.CCCL: ("sm_90",),
+    Part.LIBRARIES: ("sm_90",),
+}
+_OLDEST = f"sm_{targets.OLDEST_NAMED}"
 _OLD_DIALECTS = ("03", "11", "14")
+_support = functools.partial(common.support_of_mask, oldest=targets.OLDEST_NAMED)
 
 
 class _Job(NamedTuple):
@@ -43,7 +46,7 @@ def _cells(part: Part, tier: str, where: ReleaseSet) -> dict[int, tuple[str, Rel
     def tier_of(target: str) -> str:
         return f"sm_{max((n for n in numbers if n <= int(target[3:].rstrip('af'))), default=numbers[0])}"
 
-    cells = enumerate(common.cells())
+    cells = enumerate(common.cells(targets.OLDEST_NAMED))
     return {1 << bit: cell for bit, cell in cells if cell[1] in where and tier_of(cell[0]) == tier}
 
 
@@ -54,7 +57,7 @@ def _jobs(fronts: Sequence[FrontEnd], part: Part) -> list[_Job]:
         if part is Part.CCCL and not front.has_whole_cccl:
             stands_for[before] |= stands_for[front]
             stands_for[after] |= stands_for.pop(front)
-    tiers = (*_TIERS[part], _BELOW) if part is Part.CORE else _TIERS[part]
+    tiers = _TIERS[part]
     return [_Job(front, part, t, where) for front, where in stands_for.items() for t in tiers if front.has_target(t)]
 
 
@@ -75,7 +78,7 @@ def _survey(job: _Job) -> dict[str, Any]:
     if job.tier == "sm_90":
         ask = functools.partial(survey.refusing, job.front, job.part)
         found["refusing"] = {f"c++{dialect}": ask("sm_90", dialect) for dialect in _OLD_DIALECTS}
-        found["refusing"][_BELOW] = ask(_BELOW, "17") if job.front.has_target(_BELOW) else []
+        found["refusing"][_OLDEST] = ask(_OLDEST, "17") if job.front.has_target(_OLDEST) else []
     return found
 
 
@@ -109,7 +112,7 @@ def _by_support(masks: Mapping[str, int]) -> list[dict[str, Any]]:
     groups = defaultdict(list)
     for name, mask in sorted(masks.items()):
         groups[mask].append(name)
-    return [{"names": " ".join(names), "on": common.support_of_mask(mask)} for mask, names in groups.items()]
+    return [{"names": " ".join(names), "on": _support(mask)} for mask, names in groups.items()]
 
 
 class _Measurement:
@@ -172,7 +175,7 @@ class _Measurement:
         return [job for index, job in enumerate(self.jobs) if jobs >> index & 1]
 
     def _mask(self, jobs: int) -> int:
-        return sum({bit for job in self._chosen(jobs) if job.tier != _BELOW for bit in job.cells})
+        return sum({bit for job in self._chosen(jobs) for bit in job.cells})
 
     def _releases(self, jobs: int) -> ReleaseSet:
         return releases.union(job.stands_for for job in self._chosen(jobs))
@@ -250,15 +253,14 @@ class _Measurement:
         for key, (name, signature) in self.calls.items():
             # No probe can call a form whose template arguments are not deduced.
             resolves = self.accepted[key] if "?" not in signature and self.accepted[key] else declared[key]
-            record = result[name][signature] = {"on": common.support_of_mask(self.mask(resolves))}
+            record = result[name][signature] = {"on": _support(self.mask(resolves))}
             narrower = {"device": resolves & self.accepted[f"device {key}"] if "?" not in signature else resolves}
             narrower["host"] = resolves & (for_host.get(key, 0) | ~declared[key]) if key in for_host else resolves
             for space, jobs in narrower.items():
                 if jobs and self.mask(jobs) != self.mask(resolves):
-                    record[space] = common.support_of_mask(self.mask(jobs))
-        steady = {name: {"on": common.support_of_mask(self.mask(self.accepted[name]))} for name in result}
-        below = {self.calls[key][0] for key in self.differing_below() if key in self.calls}
-        return {n: forms for n, forms in result.items() if n in below or any(f != steady[n] for f in forms.values())}
+                    record[space] = _support(self.mask(jobs))
+        steady = {name: {"on": _support(self.mask(self.accepted[name]))} for name in result}
+        return {n: forms for n, forms in result.items() if any(f != steady[n] for f in forms.values())}
 
     def type_names(self) -> dict[str, str]:
         """A type that is not the same thing on every release is left out."""
@@ -268,43 +270,38 @@ class _Measurement:
                 meanings[name].add(types.built_in(meaning) or meaning)
         return {name: found.pop() for name, found in sorted(meanings.items()) if len(found) == 1}
 
+    def _is_rejected(self, blocks: Iterable[tuple[str, dict[str, str]]], target: str, release: Release) -> bool:
+        # Older targets have no instruction table. `cuda::ptx` wraps nothing that only they have.
+        if targets.is_below_range(target) and self.part is Part.CCCL:
+            target = f"sm_{targets.OLDEST_MEASURED}"
+        needs = (need for text, widths in blocks for need in ptx_needs.of_asm(text, widths, target))
+        return any(release in need.fails_on and not need.doubt for need in needs)
+
     def wrappers(self) -> dict[str, dict[str, Any]]:
         """Where every overload with some number of arguments holds PTX that ptxas rejects."""
         defined: dict[tuple[str, int], int] = defaultdict(int)
         sound: dict[tuple[str, int], int] = defaultdict(int)
         for job, found in zip(self.jobs, self.surveys, strict=True):
-            if job.tier != _BELOW:
-                for name, count, blocks in found["wrappers"]:
-                    for bit, (target, release) in job.cells.items():
-                        needs = (need for text, widths in blocks for need in ptx_needs.of_asm(text, widths, target))
-                        defined[name, count] |= bit
-                        if sound[name, count] & bit or not any(
-                            release in need.fails_on and not need.doubt for need in needs
-                        ):
-                            sound[name, count] |= bit
+            for name, count, blocks in found["wrappers"]:
+                for bit, (target, release) in job.cells.items():
+                    defined[name, count] |= bit
+                    if not sound[name, count] & bit and not self._is_rejected(blocks, target, release):
+                        sound[name, count] |= bit
         dropped = set().union(*self.unassembled)
         for job, failing in zip(self.jobs, self.unassembled, strict=True):
-            if job.tier != _BELOW:
-                for key in failing:
-                    defined[key] |= sum(job.cells)
-                    sound[key] &= ~sum(job.cells)
+            for key in failing:
+                defined[key] |= sum(job.cells)
+                sound[key] &= ~sum(job.cells)
         result: dict[str, dict[str, Any]] = defaultdict(dict)
-        everywhere = (1 << len(common.cells())) - 1
+        cells = common.cells(targets.OLDEST_NAMED)
+        everywhere = (1 << len(cells)) - 1
+        judged = sum(1 << bit for bit, (target, _) in enumerate(cells) if not targets.is_below_range(target))
         for (name, count), mask in sorted(defined.items()):
             # PTX that fails everywhere is more likely misread, unless ptxas itself said so.
-            if name in self.seen and sound[name, count] != mask and (sound[name, count] or (name, count) in dropped):
-                result[name][str(count)] = common.support_of_mask(everywhere & ~mask | sound[name, count])
+            is_credible = sound[name, count] & judged or (name, count) in dropped
+            if name in self.seen and sound[name, count] != mask and is_credible:
+                result[name][str(count)] = _support(everywhere & ~mask | sound[name, count])
         return result
-
-    def differing_below(self) -> list[str]:
-        pairs = [
-            (index, other)
-            for index, job in enumerate(self.jobs)
-            for other, twin in enumerate(self.jobs)
-            if job.tier == _BELOW and twin.front is job.front and twin.tier == f"sm_{targets.OLDEST_MEASURED}"
-        ]
-        differing = (key for key, jobs in self.accepted.items() if any((jobs >> a ^ jobs >> b) & 1 for a, b in pairs))
-        return sorted({key.removeprefix("device ") for key in differing})
 
     def table(self) -> dict[str, Any]:
         refusing = self._of_files(
@@ -318,11 +315,10 @@ class _Measurement:
             "files": self.files(),
             "refusing": refusing,
             "by_target": _by_support(self.by_target()),
-            "differing_below": self.differing_below(),
             "deprecated": _grouped({name: self.where(jobs) for name, jobs in deprecated.items()}),
             "members": _by_support(self.parts(".")),
-            "specialisations": {name: common.support_of_mask(mask) for name, mask in sorted(self.parts("<").items())},
-            "features": {name: common.support_of_mask(mask) for name, mask in features.items()},
+            "specialisations": {name: _support(mask) for name, mask in sorted(self.parts("<").items())},
+            "features": {name: _support(mask) for name, mask in features.items()},
             "calls": self.forms(),
             "types": self.type_names(),
             "wrappers": self.wrappers(),
