@@ -39,7 +39,6 @@ class Overload(NamedTuple):
     resolves: ReleaseSet
     on_device: ReleaseSet
     on_host: ReleaseSet
-    differs_below: bool
 
 
 def part_of(header: str, libraries: Container[str]) -> Part:
@@ -56,9 +55,9 @@ def _ungrouped(groups: Mapping[str, str]) -> Iterator[tuple[str, ReleaseSet]]:
 
 def support(record: Mapping[str, str], target: str) -> ReleaseSet:
     """A target below the tables' range gets the verdict of the oldest in it."""
-    if not targets.is_below_range(target):
+    if not targets.is_below_range(target, targets.OLDEST_NAMED):
         return targets.decode_support(record, target)
-    return targets.decode_support(record, f"sm_{targets.OLDEST_MEASURED}") & targets.available(target)
+    return targets.decode_support(record, f"sm_{targets.OLDEST_NAMED}") & targets.available(target)
 
 
 class Catalog:
@@ -67,7 +66,6 @@ class Catalog:
         self._table = table(part.value)
         self.files: dict[str, Any] = self._table["files"]
         self.types: dict[str, str] = self._table["types"]
-        self.differing_below = frozenset(self._table["differing_below"])
         self.forms = functools.cache(self._forms)
 
     @functools.cached_property
@@ -147,8 +145,7 @@ class Catalog:
         found = []
         for signature, record in self.functions.get(name, {}).items():
             where = [support(record.get(key, record["on"]), target) for key in ("on", "device", "host")]
-            below = targets.is_below_range(target) and f"{name}({signature})" in self.differing_below
-            found.append(Overload(tuple(filter(None, signature.split(","))), where[0], where[1], where[2], below))
+            found.append(Overload(tuple(filter(None, signature.split(","))), *where))
         return tuple(found)
 
     def refusing(self, header: str, why: str) -> ReleaseSet:

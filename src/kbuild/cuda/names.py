@@ -56,8 +56,6 @@ def _risky_on(one: Catalog, target: str) -> frozenset[str]:
         (name, record) for name, by_arguments in one.specialisations.items() for record in by_arguments.values()
     ]
     found.update(name for name, record in records if catalog.support(record, target) != available)
-    if targets.is_below_range(target):
-        found.update(name.partition("(")[0].partition("<")[0] for name in one.differing_below)
     return frozenset(found)
 
 
@@ -135,8 +133,7 @@ class Names:
             supports += [self.assembles(name, int(count)) for count in counts]
             if self._with_deprecated:
                 supports.append(self.available - self.deprecated(name))
-            is_in_doubt = self.differs_below(name) or any(form.differs_below for form in self.forms(name))
-            self._risks[name] = self.available if is_in_doubt else self.available - releases.intersection(supports)
+            self._risks[name] = self.available - releases.intersection(supports)
         return self._risks[name]
 
     def home(self, name: str, where: ReleaseSet) -> str:
@@ -148,11 +145,6 @@ class Names:
         """The macros with which a user may make its headers declare more than was measured."""
         files = {home.file for home in self.seen_headers.homes(name)}
         return {switch for file in files for switch, _ in catalog.includes(file, "switches")}
-
-    def differs_below(self, name: str) -> bool:
-        return targets.is_below_range(self.target) and any(
-            name in one.differing_below for one in self.seen_headers.catalogs
-        )
 
     def deprecated(self, name: str) -> ReleaseSet:
         return union(one.deprecated.get(name, NONE) for one in self._holding(name))

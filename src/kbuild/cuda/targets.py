@@ -97,9 +97,9 @@ def measured(oldest: int = OLDEST_MEASURED) -> list[str]:
 
 
 @functools.cache
-def is_below_range(name: str) -> bool:
+def is_below_range(name: str, oldest: int = OLDEST_MEASURED) -> bool:
     target = parse(name)
-    return target is None or target.number < OLDEST_MEASURED
+    return target is None or target.number < oldest
 
 
 def is_known(name: str) -> bool:

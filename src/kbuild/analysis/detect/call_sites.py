@@ -105,15 +105,14 @@ class ToolkitCall:
         self._plausible = []
         for form in filter(self._is_limited, ranked):
             deciding = _deciding(form, given, ranked[form], self._forms)
-            matters = deciding or form.differs_below
-            if matters and (not has_overloads or all(_may_be(form.types[n], arguments[n], scope) for n in deciding)):
+            if deciding and (not has_overloads or all(_may_be(form.types[n], arguments[n], scope) for n in deciding)):
                 self._plausible.append(form)
         self._subject = f"{name}({', '.join(str(kind or '...') for kind in given)})"
         if len(arguments) > 3 and len(self._forms) == len(forms):
             self._subject = f"{name} with {len(arguments)} arguments"
 
     def _is_limited(self, form: Overload) -> bool:
-        return bool(self._declared - (form.resolves & form.on_device & form.on_host)) or form.differs_below
+        return bool(self._declared - (form.resolves & form.on_device & form.on_host))
 
     def _successor(self, support: ReleaseSet) -> str:
         """How the function is called once these releases are over, if it was changed and not removed."""
@@ -129,17 +128,12 @@ class ToolkitCall:
     ) -> Iterator[Requirement]:
         support = union(supports.values())
         subject, target = self._subject + where, self._names.target
-        is_below = any(form.differs_below for form in self._forms)
-        if supports and within - support and not is_below:
+        if supports and within - support:
             reason = wording.of_name(support, target) + self._successor(support)
             yield Requirement(Cause.NAME, subject, reason, within - support)
         for form in self._plausible:
             spelled = f"{self._name}({', '.join(form.types)}){where}"
-            if form.differs_below:
-                yield Requirement(
-                    Cause.NAME, spelled, "may not exist", self._names.available, f"{target} is below the tables' range"
-                )
-            elif failing := within & support - supports[form]:
+            if failing := within & support - supports[form]:
                 yield Requirement(
                     Cause.NAME, spelled, wording.of_name(supports[form], target), failing, _UNKNOWN_ARGUMENT
                 )

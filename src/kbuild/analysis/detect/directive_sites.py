@@ -12,7 +12,7 @@ from kbuild.cuda import catalog, targets, wording
 from kbuild.external import known
 from kbuild.external.dependency import owner_of
 
-_BELOW = "sm_50"
+_BELOW = f"sm_{targets.OLDEST_NAMED}"
 
 
 def _of_header(header: Event, run: Pass) -> Iterator[Requirement]:

@@ -64,10 +64,6 @@ class _Occurrence:
     def _absence(self) -> Iterator[Requirement]:
         names, name = self._names, self._name
         declared, surely, maybe = names.presence(name)
-        if names.differs_below(name):
-            doubt = f"{names.target} is below the tables' range"
-            yield Requirement(Cause.NAME, name, "may not exist", names.available, doubt)
-            return
         advice = f"; use {other}" if declared and (other := successor(name)) else ""
         reason = wording.of_name(declared, names.target) + advice
         yield Requirement(Cause.NAME, name, reason, names.available - declared)
@@ -150,10 +146,7 @@ class _Occurrence:
         if use.arguments is None:
             return
         forms = [form for form in names.forms(name) if len(form.types) == len(use.arguments)]
-        limits = (
-            self._view.releases - (form.resolves & form.on_device & form.on_host) or form.differs_below
-            for form in forms
-        )
+        limits = (self._view.releases - (form.resolves & form.on_device & form.on_host) for form in forms)
         if use.template_arguments is None and any(limits):
             yield from self._call_sites()
         support = names.assembles(name, len(use.arguments))
@@ -234,7 +227,7 @@ def _redefinition(definition: Definition, view: View) -> Iterator[Site]:
         ]
         if names.forms(name):
             clash &= union(form.resolves for form in forms)
-        if not names.forms(name) or any(form.differs_below for form in forms):
+        if not names.forms(name):
             doubt = "it may be another overload"
     elif definition.kind is not Kind.RECORD or names.meaning(name) not in ("struct", "class"):
         return
