@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from kbuild.cuda import catalog, releases, targets
+from kbuild.cuda import catalog, releases, targets, wording
 from kbuild.cuda.catalog import Catalog, Overload, Part
 from kbuild.cuda.releases import NONE, ReleaseSet, union
 from kbuild.cuda.seen_headers import SeenHeaders
@@ -36,10 +36,29 @@ def declared(name: str, target: str) -> ReleaseSet | None:
     return None
 
 
+def declared_anywhere(name: str) -> ReleaseSet:
+    """Returns the releases that have a name in some header, for some target."""
+    return union(home.releases for part in Part for home in catalog.of(part).homes.get(name, ()))
+
+
 def successor(name: str) -> str | None:
-    """Returns what the toolkit's own headers advise in the place of a name that was removed."""
-    found: str | None = table("successors").get(name)
-    return found
+    """Returns what to use in the place of a name or a member that was removed, if that is known."""
+    record, _, member = name.partition(".")
+    if record == "cudaDeviceProp":
+        # A property that a device has lost lives on as the attribute of the same name.
+        attribute, newest = f"cudaDevAttr{member[:1].upper()}{member[1:]}", releases.everything().newest
+        is_replaced = newest in declared_anywhere(attribute) and newest not in (declared(name, "sm_90") or NONE)
+        return f"cudaDeviceGetAttribute with {attribute}" if is_replaced else None
+    advised: str | None = table("successors").get(name)
+    return advised
+
+
+def absence(name: str, support: ReleaseSet, target: str) -> str:
+    """Says where a name or a member exists, and what replaces it. The words read on from the name."""
+    reason, available = wording.of_name(support, target), targets.available(target)
+    if not (support and available.after(support.newest) and (other := successor(name))):
+        return reason
+    return f"{reason}; {'after that, ' if available.before(support.oldest) else ''}use {other}"
 
 
 @functools.cache

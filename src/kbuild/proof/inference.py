@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from kbuild.analysis.findings import Cause, Location, Requirement
 from kbuild.build import logs
-from kbuild.cuda import names, releases, targets, wording
+from kbuild.cuda import names, releases, targets
 from kbuild.cuda.releases import NONE, Release, ReleaseSet, union
 from kbuild.lock.record import Fault, Recorded, tag
 from kbuild.proof import settle
@@ -108,7 +108,8 @@ class Inference:
                 places[name] = around[1].blamed
         for name, between in gaps.items():
             if (declared := names.declared(name, target)) and (where := releases.set_of(between) - declared):
-                yield Requirement(Cause.NAME, name, wording.of_name(declared, target), where, location=places[name])
+                reason = names.absence(name, declared, target)
+                yield Requirement(Cause.NAME, name, reason, where, location=places[name])
 
     def _boundaries(self, pool: ReleaseSet) -> ReleaseSet:
         """Both sides of each step between the releases that are certain to fail and the others."""

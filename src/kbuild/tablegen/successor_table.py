@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kbuild.cuda import catalog, releases
 from kbuild.cuda.catalog import Part
-from kbuild.cuda.releases import ReleaseSet
+from kbuild.cuda.names import declared_anywhere
 from kbuild.sources import text as source_text
 from kbuild.tablegen import common
 from kbuild.tablegen.frontend import FrontEnd
@@ -22,13 +22,12 @@ _ADVICE = re.compile(
 _DEPRECATION = re.compile(r"deprecated.{0,400}", re.I | re.S)
 
 
-def _declared(name: str) -> ReleaseSet:
-    return releases.union(home.releases for part in Part for home in catalog.of(part).homes.get(name, ()))
-
-
 @functools.cache
 def _statements(path: Path) -> list[tuple[str, str]]:
-    """Cuts a header into the heads of its declarations: each one's code, and its text with the comments before it."""
+    """Cuts a header into the heads of its declarations: each one's code, and its text with the comments before it.
+
+    The survey cannot serve here: it reads preprocessed text, which has lost the comments that hold most advice.
+    """
     text = path.read_bytes().decode("latin-1")
     code = re.sub(source_text.STRING, lambda found: " " * len(found[0]), source_text.clean(text))
     return [(found[0], text[slice(*found.span())]) for found in re.finditer(r"[^;{}]+", code)]
@@ -54,13 +53,13 @@ def generate(toolkits: Sequence[Toolkit]) -> None:
     fronts = {toolkit.release: FrontEnd(toolkit, toolkits) for toolkit in toolkits}
     table = {}
     for name, homes in sorted(pair for part in Part for pair in catalog.of(part).homes.items()):
-        last = _declared(name).newest
+        last = declared_anywhere(name).newest
         if not (later := releases.everything().after(last)):
             continue
         space, _, word = name.rpartition("::")
         paths = filter(None, (fronts[last].shipped.get(home.file) for home in homes if last in home.releases))
         advised = (one for path in paths for one in _advised(path, word))
-        meant = (whole for one in advised for whole in (one, f"{space}::{one}") if not later - _declared(whole))
+        meant = (whole for one in advised for whole in (one, f"{space}::{one}") if not later - declared_anywhere(whole))
         if len(found := set(meant)) == 1:
             (table[name],) = found
     common.write_table("successors", table)

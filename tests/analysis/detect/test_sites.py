@@ -64,10 +64,12 @@ def test_a_release_with_no_nvcc_lacks_a_flag_if_a_source_says_so(assess):
     ("code", "advice"),
     [
         ("cudaMemPrefetchAsync(p, 1, 0);", "it then takes (void*, size_t, cudaMemLocation, unsigned int)"),
-        ("cudaDeviceProp q; int x = q.clockRate;", "ask cudaDeviceGetAttribute for cudaDevAttrClockRate"),
+        ("cudaDeviceProp q; int x = q.clockRate;", "use cudaDeviceGetAttribute with cudaDevAttrClockRate"),
         ("cudaDeviceProp q; int x = q.deviceOverlap;", "was removed after CUDA 12.9"),
+        ("cub::Max most;", "was removed after CUDA 12.9; use cuda::maximum"),
+        ("cub::Division by;", "is only in CUDA 12.0 to 12.9; after that, use cuda::std::divides"),
     ],
 )
 def test_it_says_what_replaces_a_name(assess, code, advice):
-    (diagnostic,) = assess(f"void f(void* p) {{ {code} }}", "sm_80").diagnostics
+    (diagnostic,) = assess(f"#include <cub/cub.cuh>\nvoid f(void* p) {{ {code} }}", "sm_80").diagnostics
     assert diagnostic.message.endswith(advice)

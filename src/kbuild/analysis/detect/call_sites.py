@@ -114,7 +114,7 @@ class ToolkitCall:
     def _is_limited(self, form: Overload) -> bool:
         return bool(self._declared - (form.resolves & form.on_device & form.on_host))
 
-    def _successor(self, support: ReleaseSet) -> str:
+    def _later_form(self, support: ReleaseSet) -> str:
         """How the function is called once these releases are over, if it was changed and not removed."""
         if not support or not (later := self._declared.after(support.newest)):
             return ""
@@ -129,7 +129,7 @@ class ToolkitCall:
         support = union(supports.values())
         subject, target = self._subject + where, self._names.target
         if supports and within - support:
-            reason = wording.of_name(support, target) + self._successor(support)
+            reason = wording.of_name(support, target) + self._later_form(support)
             yield Requirement(Cause.NAME, subject, reason, within - support)
         for form in self._plausible:
             spelled = f"{self._name}({', '.join(form.types)}){where}"

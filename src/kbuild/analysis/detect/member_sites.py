@@ -14,9 +14,8 @@ from kbuild.analysis.reach import calls
 from kbuild.analysis.reach.calls import Use
 from kbuild.analysis.reach.scope import Scope
 from kbuild.analysis.reach.typeset import Type
-from kbuild.cuda import wording
-from kbuild.cuda.names import Names
-from kbuild.cuda.releases import ReleaseSet, union
+from kbuild.cuda.names import absence
+from kbuild.cuda.releases import union
 
 _LAST_MEMBER = re.compile(r"(.*?)\s*(\.|->)\s*([\w$]+)", re.S)
 
@@ -46,15 +45,6 @@ def _entry(use: Use, scope: Scope, view: View) -> tuple[bool, str]:
         use, path = Use(outer[3], outer[2], outer[1]), f".{outer[3]}{path}"
 
 
-def _replacement(entry: str, support: ReleaseSet, names: Names) -> str:
-    """A property that a device has lost lives on as the attribute of the same name."""
-    record, _, member = entry.partition(".")
-    attribute = f"cudaDevAttr{member[:1].upper()}{member[1:]}"
-    if record == "cudaDeviceProp" and support and names.presence(attribute).declared.after(support.newest) - support:
-        return f"; ask cudaDeviceGetAttribute for {attribute}"
-    return ""
-
-
 def _claims(view: View, use: Use, position: int, arrival: Arrival) -> Iterator[Claim]:
     names, scope = view.names, arrival.scope
     is_known, path = _entry(use, scope, view)
@@ -70,7 +60,7 @@ def _claims(view: View, use: Use, position: int, arrival: Arrival) -> Iterator[C
     for entry in entries[:1]:
         support = names.member(entry)
         doubt = "" if is_known else "the type of the object could not be worked out"
-        reason = wording.of_name(support, names.target) + _replacement(entry, support, names)
+        reason = absence(entry, support, names.target)
         requirement = Requirement(Cause.NAME, entry, reason, names.available - support, doubt)
         yield Claim(position, len(use.name), requirement)
 

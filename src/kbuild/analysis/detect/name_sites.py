@@ -20,7 +20,7 @@ from kbuild.analysis.reach.sections import Section
 from kbuild.analysis.reach.statements import Construct
 from kbuild.analysis.settings import Deprecations
 from kbuild.cuda import wording
-from kbuild.cuda.names import Names, successor
+from kbuild.cuda.names import Names, absence
 from kbuild.cuda.releases import ReleaseSet, union
 from kbuild.sources.text import words
 
@@ -64,9 +64,7 @@ class _Occurrence:
     def _absence(self) -> Iterator[Requirement]:
         names, name = self._names, self._name
         declared, surely, maybe = names.presence(name)
-        advice = f"; use {other}" if declared and (other := successor(name)) else ""
-        reason = wording.of_name(declared, names.target) + advice
-        yield Requirement(Cause.NAME, name, reason, names.available - declared)
+        yield Requirement(Cause.NAME, name, absence(name, declared, names.target), names.available - declared)
         if unseen := declared - surely:
             reason = f"is not declared by these includes in CUDA {unseen}"
             home = names.home(name, unseen)
