@@ -199,12 +199,27 @@ class Project:
         )
         shutil.copytree(self.root, other.root, dirs_exist_ok=True)
         other.environment = {**self.environment, **other.environment}
+        if own_cache and (self.cache / "tools").is_symlink():
+            other.share_digests((self.cache / "tools").readlink())
         return other
+
+    def share_digests(self, folder):
+        """Digesting a toolkit's programs takes longer than most tests' compiles."""
+        self.cache.mkdir(parents=True, exist_ok=True)
+        (self.cache / "tools").symlink_to(folder)
+
+
+@pytest.fixture(scope="session")
+def digests(tmp_path_factory):
+    return tmp_path_factory.mktemp("digests")
 
 
 @pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path / "project", tmp_path / "cache")
+def project(tmp_path, digests, request):
+    made = Project(tmp_path / "project", tmp_path / "cache")
+    if {"toolkit", "release"} & set(request.fixturenames):
+        made.share_digests(digests)
+    return made
 
 
 @pytest.fixture

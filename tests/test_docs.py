@@ -51,11 +51,16 @@ def test_the_first_command_of_the_readme_needs_only_python(examples):
     shutil.rmtree(examples.root / ".venv")
 
 
-def test_the_four_commands_of_the_readmes_first_screen(project, toolkit, release):
+@pytest.fixture
+def made_with_make(project, toolkit, release):
     if not shutil.which("make"):
         pytest.skip("it needs make")
     release("12.8", nvcc=True)
     shutil.copytree(REPOSITORY / "docs/project", project.root, dirs_exist_ok=True)
+
+
+@pytest.mark.usefixtures("made_with_make")
+def test_the_four_commands_of_the_readmes_first_screen(project, toolkit):
     project.run("init", "--", "make")
     path = f"{toolkit.nvcc.parent}:{os.environ['PATH']}"
     commands = re.findall(r"^\| \[[\w ]+\]\(\S+\) \| `([^`]+)` \| ", PAGES["README.md"].partition("\n## ")[0], re.M)
@@ -104,11 +109,8 @@ def failing_job(project):
     return None
 
 
-def test_the_walkthrough_ends_in_a_green_workflow(project, toolkit, release):
-    if not shutil.which("make"):
-        pytest.skip("it needs make")
-    release("12.8", nvcc=True)
-    shutil.copytree(REPOSITORY / "docs/project", project.root, dirs_exist_ok=True)
+@pytest.mark.usefixtures("made_with_make")
+def test_the_walkthrough_ends_in_a_green_workflow(project):
     project.git("init", "-q")
     run_commands("walkthrough.md", project)
     # With no gap left to propose cells for, the matrix must still not be empty.

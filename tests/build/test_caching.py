@@ -257,6 +257,7 @@ def test_clearing_during_a_build_breaks_nothing(project, wrapper):
 
 
 def test_clear_deletes_only_what_kbuild_made(project):
+    shutil.rmtree(project.cache)
     project.build()
     assert (project.cache / "CACHEDIR.TAG").read_text().startswith("Signature: 8a477f597d28d172789f06886806bc55")
     foreign = [project.cache / "notes.txt", next(project.cache.glob("objects/*")) / "mine.cubin"]
