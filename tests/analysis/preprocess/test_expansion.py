@@ -36,35 +36,33 @@ def expression(dice, depth=3):
 
 
 def text(dice, words, depth=2):
-    parts = []
-    for _ in range(dice.randrange(4)):
+    def call():
         name = dice.choice(list(CALLS))
-        call = f"{name}({', '.join(text(dice, words, depth - 1) for _ in range(CALLS[name]))})" if depth else "y"
-        parts.append(dice.choice([*words, *PLAIN_MACROS, "word", "+", '"A \\" // s"', "/* A */", "\\\n", call, call]))
-    return " ".join(parts)
+        return f"{name}({', '.join(text(dice, words, depth - 1) for _ in range(CALLS[name]))})" if depth else "y"
+
+    choices = [*words, *PLAIN_MACROS, "word", "+", '"A \\" // s"', "/* A */", "\\\n", None, None]
+    return " ".join(dice.choice(choices) or call() for _ in range(dice.randrange(4)))
+
+
+def conditional(dice, depth):
+    first, second, third = (program(dice, depth - 1) for _ in range(3))
+    return f"# if {expression(dice)}\n{first}\n#elif {expression(dice)}\n{second}\n#else\n{third}\n#endif"
 
 
 def program(dice, depth=2):
-    lines = []
-    for _ in range(dice.randrange(2, 7)):
-        name = dice.choice(PLAIN_MACROS)
-        choices = [
-            f"#undef {name}\n#define {name} [ {text(dice, [])} ]",
-            f"#undef F\n#define F(a) {text(dice, ['a', '#a'])}",
-            f"#undef G\n#define G(a, b) {text(dice, ['a', 'b', 'x##y', '#b'])}",
-            f"#undef V\n#define V(a, ...) {text(dice, ['a', '__VA_ARGS__', '#__VA_ARGS__', '__VA_OPT__(a)'])}",
-            f"#undef N\n#define N ({dice.randrange(9)} + M)",
-            f"#undef {name}",
-            f"begin {text(dice, [])} ; // {name}",
-            f"begin {text(dice, [])} ;",
-        ]
-        if depth:
-            branches = [program(dice, depth - 1) for _ in range(3)]
-            choices += [
-                f"# if {expression(dice)}\n{branches[0]}\n#elif {expression(dice)}\n{branches[1]}\n#else\n{branches[2]}\n#endif"
-            ] * 3
-        lines.append(dice.choice(choices))
-    return "\n".join(lines)
+    name = dice.choice(PLAIN_MACROS)
+    choices = [
+        lambda: "#undef {0}\n#define {0} [ {1} ]".format(dice.choice(PLAIN_MACROS), text(dice, [])),
+        lambda: f"#undef F\n#define F(a) {text(dice, ['a', '#a'])}",
+        lambda: f"#undef G\n#define G(a, b) {text(dice, ['a', 'b', 'x##y', '#b'])}",
+        lambda: f"#undef V\n#define V(a, ...) {text(dice, ['a', '__VA_ARGS__', '#__VA_ARGS__', '__VA_OPT__(a)'])}",
+        lambda: f"#undef N\n#define N ({dice.randrange(9)} + M)",
+        lambda: f"#undef {name}",
+        lambda: f"begin {text(dice, [])} ; // {name}",
+        lambda: f"begin {text(dice, [])} ;",
+        *[lambda: conditional(dice, depth)] * (3 if depth else 0),
+    ]
+    return "\n".join(dice.choice(choices)() for _ in range(dice.randrange(2, 7)))
 
 
 def tokens(preprocessed):
