@@ -16,6 +16,7 @@ from kbuild.cuda import releases
 from kbuild.external.known import IMPLICIT, Resolver
 from kbuild.manifest.model import Entry, Flags, Source
 from kbuild.manifest.validate import schema
+from kbuild.system.limits import usable_cores
 from kbuild.system.locks import locked
 from kbuild.toolchain import discover, driver, install, installers
 from kbuild.toolchain.choose import choose
@@ -40,9 +41,14 @@ def pytest_runtest_makereport():
     return report
 
 
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests wait for a download or a timeout."""
+    return usable_cores() + 1
+
+
 MACHINES_SETTINGS = re.compile(
     r"(AWS|CUTLASS|GIT|NVCC|PRE_COMMIT|TORCH|KBUILD(?!_TESTS))_.*|(C_|CPLUS_)INCLUDE_PATH|CUDA(_HOME|_PATH|CXX|HOSTCXX|ARCHS)"
-    r"|CONDA_PREFIX|VIRTUAL_ENV|COLUMNS|(FORCE|NO)_COLOR|CPATH|MAKEFLAGS"
+    r"|CONDA_PREFIX|VIRTUAL_ENV|COLUMNS|(FORCE|NO)_COLOR|CPATH|COMPILER_PATH|MAKEFLAGS"
 )
 
 
@@ -72,6 +78,7 @@ def _isolated(tmp_path_factory):
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "AWS_EC2_METADATA_DISABLED": "true",
+        "PIP_COMPILE": "false",
     }
     with pytest.MonkeyPatch.context() as patch:
         for name in filter(MACHINES_SETTINGS.fullmatch, list(os.environ)):
@@ -79,6 +86,16 @@ def _isolated(tmp_path_factory):
         for name, value in settings.items():
             patch.setenv(name, str(value))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _short_prelude(request, monkeypatch):
+    """Every nvcc run includes <cmath>, and spends two fifths of its time on the Bessel functions and their kin.
+
+    g++ looks in the `include` of COMPILER_PATH first, and finds that header empty. A test marked `whole_prelude` does not.
+    """
+    if not request.node.get_closest_marker("whole_prelude"):
+        monkeypatch.setenv("COMPILER_PATH", str(REPOSITORY / "tests/cases/short-prelude"))
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from conftest import REPOSITORY, has_hopper
 
 from kbuild.rules.catalog import RULES
 
+pytestmark = pytest.mark.whole_prelude
 PAGES = {path.name: path.read_text() for path in (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")))}
 
 

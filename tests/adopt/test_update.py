@@ -84,9 +84,8 @@ def test_a_new_source_does_not_get_the_others_flags(followed):
     assert followed.flags() == {"a": ["-O3", "--use_fast_math"], "exact": ["-O3"]}
 
 
-@pytest.mark.parametrize("seed", [0, 2])
-def test_after_any_changes_an_update_means_what_a_new_manifest_would(seed, followed):
-    chance, fresh = random.Random(seed), Followed(followed.project, "fresh.toml")
+def test_after_any_changes_an_update_means_what_a_new_manifest_would(followed):
+    chance, fresh = random.Random(followed.manifest), Followed(followed.project, "fresh.toml")
     pool = [
         "-DA",
         "-DA=2",

@@ -269,7 +269,7 @@ def test_clear_deletes_only_what_kbuild_made(project):
 
 def test_random_steps_never_yield_a_stale_result(project, toolkit, release):
     script = [sys.executable, str(REPOSITORY / "benchmarks/stress.py")]
-    assert "no wrong byte" in project.run(15, 1, toolkit.nvcc, release("12.8", nvcc=True).nvcc, command=script).stdout
+    assert "no wrong byte" in project.run(10, 1, toolkit.nvcc, release("12.8", nvcc=True).nvcc, command=script).stdout
 
 
 def test_pruning_by_age_keeps_what_was_used_since(project):

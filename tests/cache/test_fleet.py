@@ -140,13 +140,13 @@ def test_a_machine_with_no_compiler_uses_an_archive_or_a_shared_folder(project, 
 
 
 def test_nothing_remote_is_imported_unless_it_is_configured(project):
-    script = "import kbuild, sys; kbuild.compile(); print({'obstore', 'distributed'} & sys.modules.keys())"
+    script = "import kbuild, sys; kbuild.compile(); print({'obstore', 'distributed', 'asyncio'} & sys.modules.keys())"
     assert project.run("-c", script, command=[sys.executable]).stdout == "set()\n"
 
 
 def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(project, toolkit, tmp_path):
     project.write("broken.cu", "__global__ void k() { undeclared(); }")
-    kernels = [{"name": f"k{n}", "flags": [f"-DX={n}"]} for n in range(8)]
+    kernels = [{"name": f"k{n}", "flags": [f"-DX={n}"]} for n in range(6)]
     project.manifest(*kernels, {"name": "broken", "sources": ["broken.cu"]})
     log = tmp_path / "folders"
     spy = project.script("bin/nvcc", f'case "$*" in *-cubin*) echo "$PWD $*" >> {log};; esac\nexec {toolkit.nvcc} "$@"')

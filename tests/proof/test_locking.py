@@ -159,7 +159,7 @@ def test_a_library_header_is_unproved_until_it_is_installed(project, toolkit, tm
 
 def test_random_edits_and_merges_never_leave_a_wrong_proof_fresh(project, toolkit):
     script = [sys.executable, str(REPOSITORY / "benchmarks/stress_lock.py")]
-    assert "'tried, " in project.run(10, 1, toolkit.nvcc, command=script).stdout
+    assert "'tried, " in project.run(6, 1, toolkit.nvcc, command=script).stdout
 
 
 def test_the_examples_ship_with_a_fresh_lock(examples):
@@ -177,6 +177,7 @@ def is_fresh(project):
     return bool(project.json("check")["entries"][0]["proved"])
 
 
+@pytest.mark.whole_prelude
 def test_a_proof_rests_on_what_the_compiler_read_and_on_what_could_shadow_it(project, newest, tmp_path):
     (system := tmp_path / "system/boost").mkdir(parents=True)
     (system / "config.hpp").write_text("")

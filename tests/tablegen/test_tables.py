@@ -11,6 +11,8 @@ from kbuild.cuda.tables import table
 from kbuild.tablegen import flag_table, learn
 from kbuild.tablegen.frontend import FrontEnd
 
+pytestmark = pytest.mark.whole_prelude
+
 
 @pytest.fixture(params=["12.8", "the newest"])
 def real(request, release, toolkit):

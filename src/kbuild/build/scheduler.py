@@ -9,10 +9,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from typing import TYPE_CHECKING
 
 from kbuild.build.caches import Caches
 from kbuild.build.compilers import Compilers
-from kbuild.build.engines.cluster import Cluster
 from kbuild.build.engines.local import Engines, default_jobs
 from kbuild.build.job import Job
 from kbuild.build.keys.evidence import Inputs
@@ -23,6 +23,9 @@ from kbuild.system.files import joined
 from kbuild.system.locks import locked
 from kbuild.system.processes import Processes
 from kbuild.toolchain.engines import Engine
+
+if TYPE_CHECKING:
+    from kbuild.build.engines.cluster import Cluster
 
 _ATTEMPTS = 3
 # A binding is small, and its headers take as long as this many bytes of kernel.
@@ -98,6 +101,8 @@ class Scheduler:
             stack.callback(self._engines.close)
             self._engines.expect(jobs)
             if options.cluster:
+                from kbuild.build.engines.cluster import Cluster
+
                 self._cluster = Cluster(options.cluster, self._compilers, options.timeout, jobs)
                 stack.callback(self._cluster.close)
             lookups = {}

@@ -1,0 +1,1 @@
+// Empty on purpose: see `_short_prelude` in conftest.py.
