@@ -92,7 +92,7 @@ def replay(history: History, count: int) -> None:
         git("reset", "-q", "--soft", f"{commit}^")
         named += git("diff", "--cached", "--name-only", "--diff-filter=d")
         run = timed([*KBUILD, *hook, "--format=json", "--", *named], tree, cache, ok=(0, 1))
-        entries = json.loads(run.output[run.output.index("{\n") :])["entries"]
+        entries = json.JSONDecoder().raw_decode(run.output, run.output.index("{\n"))[0]["entries"]  # amid stderr
         left = sum(not entry["read"] for entry in entries)
         print(f"{commit[:8]}: {run.seconds:.1f} s, {len(entries)} entries, {left} left", flush=True)
         times.append(run.seconds)
