@@ -52,6 +52,23 @@ def test_changed_sources_come_first_and_then_the_users_of_what_changed(project):
     assert [entry.program for entry in order] == ["k7", "k5", "k0", "k1", "k2", "k3", "k4", "k6"]
 
 
+@pytest.mark.parametrize("edit", [{"min_cuda": "12.9"}, {"flags": ["-DX"]}, {"name": "new"}])
+def test_a_kernel_that_was_edited_in_the_manifest_comes_first(project, edit):
+    project.manifest(*({"name": f"k{n}", "sources": [f"k{n}.cu"], **(edit if n == 6 else {})} for n in range(8)))
+    path = str(project.root / "build.json")
+    order = Priority(Changes([path]), "HEAD", lambda *_: True).choose(load(path).entries, Reader())
+    assert [entry.sources[0].path for entry in order[:2]] == ["k6.cu", "k0.cu"]
+
+
+def test_a_slow_target_does_not_hold_up_the_others_of_its_source(project):
+    project.manifest({"sources": ["k0.cu"], "targets": ["sm_80", "sm_90", "sm_100a"]})
+    stall = "lambda unit, reader: time.sleep(1e6) if unit.target == 'sm_80' else analyse(unit, reader)"
+    program = f"import time, kbuild.cli, kbuild.reading.workers as w; analyse = w.analyse; w.analyse = {stall}; kbuild.cli.main()"
+    assert (
+        "left 1 entry" in project.run("check", "--budget=8", "--jobs=2", command=[sys.executable, "-c", program]).stdout
+    )
+
+
 def test_a_unit_that_never_ends_is_stopped(project):
     endless = "import time, kbuild.cli, kbuild.reading.workers as w; w.analyse = lambda *_: time.sleep(1e6); kbuild.cli.main()"
     assert "left 8 entries" in project.run("check", "--budget=1", command=[sys.executable, "-c", endless]).stdout

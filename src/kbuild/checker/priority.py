@@ -7,8 +7,10 @@ import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
 
+from kbuild.checker import earlier
 from kbuild.checker.telling import Change, Telling
 from kbuild.errors import SelectionError
+from kbuild.external.known import Resolver
 from kbuild.lock.fingerprint import Fingerprinter
 from kbuild.manifest.model import Entry
 from kbuild.reading.units import Units
@@ -19,24 +21,39 @@ from kbuild.system.privacy import project_of
 
 
 class Priority:
-    def __init__(self, changed: Changes, base: str, is_wanted: Callable[[Entry, bool], bool]) -> None:
+    def __init__(
+        self, changed: Changes, base: str, is_wanted: Callable[[Entry, bool], bool], resolve: Resolver | None = None
+    ) -> None:
         """`base` is the revision before the change. `is_wanted` is told whether the entry may use a changed file."""
         self._is_touched = functools.cache(lambda path: changed.touch(os.path.realpath(path)))
         self._base = base
         self._is_wanted = is_wanted
-        self._revisions: dict[str, Revision] = {}
+        self._resolve = resolve
+        self._revisions: dict[str, Revision | None] = {}
+        self._declarations: dict[str, dict[str, list[object]]] = {}
         self._spans: dict[str, Sequence[range]] = {}
         self.chosen: list[Entry] = []
+
+    def _revision(self, manifest: str) -> Revision | None:
+        if (top := project_of(manifest)) not in self._revisions:
+            self._revisions[top] = None
+            with contextlib.suppress(SelectionError):
+                self._revisions[top] = Revision(top, self._base)
+        return self._revisions[top]
 
     def _where(self, path: str, manifest: str, reader: Reader) -> Sequence[range]:
         if path not in self._spans:
             self._spans[path] = ()
-            with contextlib.suppress(SelectionError):
-                if (top := project_of(manifest)) not in self._revisions:
-                    self._revisions[top] = Revision(top, self._base)
-                if source := reader.text_of(path):
-                    self._spans[path] = changed_spans(self._revisions[top].text(os.path.realpath(path)) or "", source)
+            if (revision := self._revision(manifest)) and (source := reader.text_of(path)):
+                self._spans[path] = changed_spans(revision.text(os.path.realpath(path)) or "", source)
         return self._spans[path]
+
+    def _is_declared_anew(self, entry: Entry) -> bool:
+        if not (self._is_touched(path := entry.manifest) and (revision := self._revision(path))):
+            return False
+        if path not in self._declarations:
+            self._declarations[path] = earlier.declarations(earlier.manifest_at(revision, path, self._resolve))
+        return self._declarations[path].get(entry.name) != earlier.declared(entry)
 
     def choose(self, entries: Sequence[Entry], reader: Reader) -> list[Entry]:
         """Entries that differ only in their target are read together, so the first stands for all."""
@@ -52,7 +69,8 @@ class Priority:
             if listed := [one for one in (first, *others) if self._is_wanted(one, bool(touched) or closure.computed)]:
                 own = touched.intersection(first.locate(source.path) for source in first.sources)
                 spans = {path: self._where(path, first.manifest, reader) for path in sorted(touched - own)}
-                changes[first], wanted[first] = Change(bool(own), spans), listed
+                is_its_own = bool(own) or any(map(self._is_declared_anew, listed))
+                changes[first], wanted[first] = Change(is_its_own, spans), listed
         telling = Telling(changes, fingerprinter)
         # The rest go by path, as neighbours share their headers.
         self.chosen = [one for first in dict.fromkeys([*telling.entries(), *changes]) for one in wanted[first]]

@@ -11,6 +11,7 @@ from kbuild.checker import commit, lock_verdicts, summary, unlisted
 from kbuild.checker.results import Report
 from kbuild.checker.summary import Summary
 from kbuild.config import Config
+from kbuild.external.known import Resolver
 from kbuild.manifest import search
 from kbuild.manifest.model import Entry
 from kbuild.reading.pace import UNHURRIED, Pace
@@ -86,10 +87,10 @@ def _configured(report: Report, config: Config, whole: Sequence[str], locked: bo
     return Report(report.entries, suppress.with_severities(diagnostics, config.rules))
 
 
-def _priority(paths: Iterable[str], is_wanted: Callable[[Entry, bool], bool]) -> Priority:
+def _priority(paths: Iterable[str], is_wanted: Callable[[Entry, bool], bool], config: Config) -> Priority:
     from kbuild.checker.priority import Priority
 
-    return Priority(Changes(paths), commit.revisions()[0], is_wanted)
+    return Priority(Changes(paths), commit.revisions()[0], is_wanted, Resolver(config.dependencies))
 
 
 def check(
@@ -97,7 +98,9 @@ def check(
 ) -> Report:
     suppress.check_codes(config)
     if pace.deadline is not None:
-        pace = pace._replace(choose=_priority(commit.changed_paths((), config.root) or (), lambda *_: True).choose)
+        pace = pace._replace(
+            choose=_priority(commit.changed_paths((), config.root) or (), lambda *_: True, config).choose
+        )
     opened = _Summarised(config, pace)
     chosen = choose.select(arguments, arches, config, opened)
     needed = (loaded for path, loaded in opened.loaded.items() if chosen.names[path] or path in chosen.whole)
@@ -129,7 +132,7 @@ def check_commit(
     def may_be_affected(entry: Entry, uses_a_change: bool) -> bool:
         return (uses_a_change or entry.manifest in entirely) and (not wanted or entry.arch in wanted)
 
-    priority = None if pace.deadline is None else _priority(paths or (), may_be_affected)
+    priority = None if pace.deadline is None else _priority(paths or (), may_be_affected, config)
     pace = pace._replace(choose=priority.choose) if priority else pace
     summaries = opened.summaries | summary.compute(opened.loaded.values(), lambda _: True, pace)
     chosen = commit.affected(paths, wanted, summaries, config)

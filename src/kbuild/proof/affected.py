@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from kbuild.checker import earlier
 from kbuild.checker.telling import Change
 from kbuild.config import Config
-from kbuild.errors import ManifestError
 from kbuild.external.known import Resolver
-from kbuild.lock import file, fingerprint, outside_names
+from kbuild.lock import file, outside_names
 from kbuild.lock.fingerprint import Fingerprinter
 from kbuild.lock.record import Basis
-from kbuild.manifest.document import Document
 from kbuild.manifest.linking import Links
-from kbuild.manifest.load import parse
 from kbuild.manifest.model import Entry, Manifest
 from kbuild.sources import layout, text
 from kbuild.sources.changes import Revision, changed_spans
@@ -28,13 +25,6 @@ _PROTOTYPE = re.compile(r"__global__[^;{]*;")
 _NAME = re.compile(r"(\w+)\s*(?:<[^;{()]*>)?\s*\(")
 
 
-def _declared(entry: Entry) -> list[object]:
-    """All that the manifest says of it which a trial depends on."""
-    depends = sorted(name for name, _ in entry.depends)
-    own = [entry.by_host, entry.command, entry.linked_into, entry.link_flags, entry.floor, entry.ceiling, depends]
-    return [*fingerprint.command_of(entry), *own]
-
-
 class _Comparison:
     """Of one manifest and its files."""
 
@@ -43,10 +33,12 @@ class _Comparison:
         self._fingerprinter = fingerprinter
         self._reader = fingerprinter.scanner.reader
         self._links = Links(manifest)
-        self._before = self._as_it_was(manifest, config)
-        self._entries_before = {one.name: _declared(one) for one in self._before.entries} if self._before else {}
-        self._is_linked_alike = self._before is not None and self._before.links == manifest.links
-        self._has_lost_a_kernel = self._entries_before != {one.name: _declared(one) for one in manifest.entries}
+        before: Manifest | None = manifest
+        if self._touches(manifest.path):
+            before = earlier.manifest_at(revision, manifest.path, Resolver(config.dependencies))
+        self._entries_before = earlier.declarations(before)
+        self._is_linked_alike = before is not None and before.links == manifest.links
+        self._has_lost_a_kernel = self._entries_before != earlier.declarations(manifest)
         self._is_configured_anew = self._touches(os.path.join(config.root, "pyproject.toml"))
         self._not_sources = {os.path.realpath(one) for one in (manifest.path, file.path_for(manifest.path))}
         self._touched: dict[str, bool] = {}
@@ -56,14 +48,6 @@ class _Comparison:
 
     def _touches(self, path: str) -> bool:
         return self._revision.changes.touch(os.path.realpath(path))
-
-    def _as_it_was(self, manifest: Manifest, config: Config) -> Manifest | None:
-        if not self._touches(manifest.path):
-            return manifest
-        with contextlib.suppress(ManifestError):
-            if content := self._revision.content(os.path.realpath(manifest.path)):
-                return parse(Document(manifest.path, content), Resolver(config.dependencies))
-        return None
 
     def _where(self, path: str) -> Sequence[range] | None:
         """None if only its layout changed."""
@@ -95,7 +79,7 @@ class _Comparison:
         spans = {
             path: found or () for path in sorted(touched) if (found := self._where(path)) is not None or path in strict
         }
-        is_declared_anew = self._entries_before.get(entry.name) != _declared(entry)
+        is_declared_anew = self._entries_before.get(entry.name) != earlier.declared(entry)
         is_its_own = is_declared_anew or any(entry.locate(source.path) in spans for source in entry.sources)
         may_depend_anew = self._is_configured_anew and any(one.is_mapped for one in entry.dependencies)
         return Change(is_its_own, spans) if spans or is_its_own or may_depend_anew else None

@@ -22,15 +22,22 @@ from kbuild.sources.reader import Reader, Seen
 from kbuild.system.limits import usable_cores
 from kbuild.system.privacy import Boundary
 
-_SOURCES_PER_BATCH = 48
+_UNITS_PER_BATCH = 48
 _SECONDS_PER_BATCH = 0.1
 _UNITS_PER_WORKER = 12
+# Sharing a source out repeats some of its work, so it is done only for those that a budget puts first.
+_SOURCES_SHARED_OUT = 4
+
+
+class _Task(NamedTuple):
+    units: Sequence[Unit]  # of one source
+    is_whole: bool = True
 
 
 class _Batch(NamedTuple):
     found: list[tuple[Unit, Findings]]
     seen: dict[str, Seen]
-    seconds_per_source: float
+    seconds_per_unit: float
 
 
 def analyse(unit: Unit, reader: Reader, *, thorough: bool = False) -> Findings:
@@ -41,19 +48,20 @@ def analyse(unit: Unit, reader: Reader, *, thorough: bool = False) -> Findings:
     return redact.findings(found, Boundary(unit.quotable), reader)
 
 
-def _analyse_source(units: Sequence[Unit], reader: Reader) -> list[tuple[Unit, Findings]]:
-    """The units of one source, which is then let go so that the headers stay in memory."""
-    found = [(unit, analyse(unit, reader)) for unit in units]
-    reader.let_go(units[0].path)
+def _analyse_task(task: _Task, reader: Reader) -> list[tuple[Unit, Findings]]:
+    """A source that is done is let go, so that the headers stay in memory."""
+    found = [(unit, analyse(unit, reader)) for unit in task.units]
+    if task.is_whole:
+        reader.let_go(task.units[0].path)
     return found
 
 
-def _analyse_batch(by_source: Sequence[Sequence[Unit]]) -> _Batch:
+def _analyse_batch(tasks: Sequence[_Task]) -> _Batch:
     reader, started = _worker_reader(), time.perf_counter()
     gc.set_threshold(200_000, 20, 20)
-    found = [pair for units in by_source for pair in _analyse_source(units, reader)]
+    found = [pair for task in tasks for pair in _analyse_task(task, reader)]
     seen = {path: reader.seen[path] for _, findings in found for path in findings.dependencies}
-    return _Batch(found, seen, (time.perf_counter() - started) / len(by_source))
+    return _Batch(found, seen, (time.perf_counter() - started) / len(found))
 
 
 @functools.cache
@@ -73,26 +81,28 @@ def _end_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _in_workers(
-    by_source: list[list[Unit]], workers: int, reader: Reader, pace: Pace
-) -> Iterator[tuple[Unit, Findings]]:
+def _take(pending: deque[_Task], units: int) -> Iterator[_Task]:
+    while pending and units > 0:
+        units -= len(pending[0].units)
+        yield pending.popleft()
+
+
+def _in_workers(tasks: Sequence[_Task], workers: int, reader: Reader, pace: Pace) -> Iterator[tuple[Unit, Findings]]:
     """A batch is sized to take a moment, so that progress moves and little is lost at the deadline."""
     import multiprocessing
     from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
 
     context = multiprocessing.get_context("fork" if _can_fork() else "spawn")
-    pending, size, others = deque(by_source), 1, set(multiprocessing.active_children())
+    pending, size, others = deque(tasks), 1, set(multiprocessing.active_children())
     running: set[Future[_Batch]] = set()
     with ProcessPoolExecutor(workers, context, _end_with, (os.getpid(),)) as pool:
         try:
             while (pending or running) and pace.seconds_left != 0:
                 while pending and len(running) <= workers:
-                    running.add(
-                        pool.submit(_analyse_batch, [pending.popleft() for _ in range(min(size, len(pending)))])
-                    )
+                    running.add(pool.submit(_analyse_batch, list(_take(pending, size))))
                 done, running = wait(running, pace.seconds_left, FIRST_COMPLETED)
                 for batch in (future.result() for future in done):
-                    size = min(int(_SECONDS_PER_BATCH / batch.seconds_per_source) + 1, 2 * size, _SOURCES_PER_BATCH)
+                    size = min(int(_SECONDS_PER_BATCH / batch.seconds_per_unit) + 1, 2 * size, _UNITS_PER_BATCH)
                     reader.learn(batch.seen)
                     yield from batch.found
         except BrokenExecutor:
@@ -112,16 +122,19 @@ def analyse_all(units: Sequence[Unit], reader: Reader, pace: Pace) -> dict[Unit,
     by_source: dict[str, list[Unit]] = defaultdict(list)
     for unit in dict.fromkeys(units):
         by_source[unit.path].append(unit)
-    groups, jobs = list(by_source.values()), pace.jobs or usable_cores()
-    state = progress.Progress(sum(map(len, groups)))
-    workers = min(jobs, len(groups), state.total // _UNITS_PER_WORKER)
-    if groups and pace.deadline is not None:
+    tasks, jobs = [_Task(listed) for listed in by_source.values()], pace.jobs or usable_cores()
+    state = progress.Progress(sum(len(task.units) for task in tasks))
+    workers = min(jobs, len(tasks), state.total // _UNITS_PER_WORKER)
+    if tasks and pace.deadline is not None:
+        # Target by target, a slow source uses every core, and what was read of it by the deadline is kept.
+        first = tasks[:_SOURCES_SHARED_OUT]
+        tasks[: len(first)] = [_Task([unit], is_whole=False) for task in first for unit in task.units]
         # Only another process can be stopped in the middle of a unit.
-        results = _in_workers(groups, min(jobs, len(groups)), reader, pace)
+        results = _in_workers(tasks, min(jobs, len(tasks)), reader, pace)
     elif workers > 1 and _can_fork():
-        results = _in_workers(groups, workers, reader, pace)
+        results = _in_workers(tasks, workers, reader, pace)
     else:
-        results = (pair for group in groups for pair in _analyse_source(group, reader))
+        results = (pair for task in tasks for pair in _analyse_task(task, reader))
     found = {}
     with progress.watcher.get()(state):
         for unit, findings in results:
