@@ -12,8 +12,10 @@ from kbuild.sources.reader import Reader
 
 _MARK = re.compile(rf"^[ \t]*#.*|{text.STRING}|{text.CHARACTER}|[{{}};]", re.M)
 _MACRO = re.compile(r"\s*#\s*define\s+(\w+)")
+_CONDITIONAL = re.compile(r"\s*#\s*(if|el|endif)")
 _OPENS_A_SCOPE = re.compile(r'\bnamespace\b|extern\s*"C\+*"\s*$')
-_DECORATION = re.compile(r"\btemplate\s*<[^(){};]*>|\b(?:__\w+__|alignas|decltype)\s*\((?:[^()]|\([^()]*\))*\)")
+_TEMPLATE_HEAD = r"\btemplate\s*<(?:[^<>]|<(?:[^<>]|<[^<>]*>)*>)*>"
+_DECORATION = re.compile(rf"{_TEMPLATE_HEAD}|\b(?:__\w+__|alignas|decltype)\s*\((?:[^()]|\([^()]*\))*\)")
 _DECLARED = re.compile(r"\b(?:struct|class|union|enum(?: class)?)\s+(\w+)|(\w+)\s*(?:<[^(){};]*>\s*)?[(=\[]")
 
 
@@ -23,13 +25,25 @@ class _Declaration(NamedTuple):
     words: set[str]
 
 
+def _depth_after(directive: str, depth: int, at_open_ifs: list[int]) -> int:
+    """Each branch of an `#if` may open the same brace, so each starts from the depth at the `#if`."""
+    kind = found[1] if (found := _CONDITIONAL.match(directive)) else ""
+    if kind == "if":
+        at_open_ifs.append(depth)
+    elif kind == "endif":
+        del at_open_ifs[-1:]
+    return at_open_ifs[-1] if kind == "el" and at_open_ifs else depth
+
+
 def _declarations(code: str) -> Iterator[_Declaration]:
     """The macros, and what stands outside of every function and class."""
     depth, start, head = 0, 0, ""
+    at_open_ifs: list[int] = []
     for mark in _MARK.finditer(code):
         if macro := _MACRO.match(mark[0]):
             yield _Declaration(range(*mark.span()), macro[1], text.words(mark[0]))
         if mark[0].lstrip().startswith("#"):
+            depth = _depth_after(mark[0], depth, at_open_ifs)
             start = start if depth or code[start : mark.start()].strip() else mark.end()
             continue
         head = head if depth else code[start : mark.start()]
