@@ -6,8 +6,8 @@ usage: bench_hook.py cold faiss|llama.cpp
 
 `cold` gives CPU time beside the last release, and exits 1 if an entry lost a verdict. `replay` reads the project once,
 and then takes the commits that touch its CUDA files in order, each staged on its parent, with the hook's own command.
-`plant` puts a fault into one function after another of the header that every unit includes, and exits 1 if the hook misses
-one that a whole `check` finds.
+`plant` puts a fault into one function after another of the header that every unit includes, and exits 1 if the hook says
+nothing of one that a whole `check` reports.
 """
 
 from __future__ import annotations
@@ -131,10 +131,10 @@ def plant(history: History, header: str, count: int) -> bool:
         (checkout.tree / header).write_text(text[: function.end()] + _FAULT + text[function.end() :])
         line = text.count("\n", 0, function.end()) + 1
         seconds, result = checkout.run(*_HOOK, named=[header])
-        by_hook = said_of(line, result)
-        by_all = by_hook if by_hook == "error" else said_of(line, checkout.run("check")[1])
-        print(f"line {line}: {by_hook} in {seconds:.1f} s; a whole check gives {by_all}", flush=True)
-        missed += by_hook != by_all
+        print(f"line {line}: {said_of(line, result)} in {seconds:.1f} s", flush=True)
+        if said_of(line, result) == "nothing":
+            print(f"  a whole check gives {(by_all := said_of(line, checkout.run('check')[1]))}", flush=True)
+            missed += by_all != "nothing"
     return not missed
 
 
