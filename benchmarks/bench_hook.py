@@ -6,8 +6,8 @@ usage: bench_hook.py cold faiss|llama.cpp
 
 `cold` gives CPU time beside the last release, and exits 1 if an entry lost a verdict. `replay` reads the project once,
 and then takes the commits that touch its CUDA files in order, each staged on its parent, with the hook's own command.
-`plant` puts a fault into one function after another of the header that every unit includes, and exits 1 if the hook says
-nothing of one that a whole `check` reports.
+`plant` puts a fault into one function after another of the header that every unit includes, and exits 1 if the hook
+says nothing of one that a whole `check` reports.
 """
 
 from __future__ import annotations

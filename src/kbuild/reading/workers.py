@@ -45,6 +45,8 @@ def analyse(unit: Unit, reader: Reader, *, thorough: bool = False) -> Findings:
     from kbuild.analysis.unit import analyse
 
     found = analyse(reader, unit.path, unit.root, unit.target, unit.settings(), thorough=thorough)
+    # Its cycles hold megabytes of text in few objects, so the collector, which counts objects, would come too late.
+    gc.collect(0)
     return redact.findings(found, Boundary(unit.quotable), reader)
 
 
@@ -53,6 +55,7 @@ def _analyse_task(task: _Task, reader: Reader) -> list[tuple[Unit, Findings]]:
     found = [(unit, analyse(unit, reader)) for unit in task.units]
     if task.is_whole:
         reader.let_go(task.units[0].path)
+        gc.collect(1)
     return found
 
 
