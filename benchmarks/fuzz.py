@@ -20,11 +20,12 @@ import atheris
 from common import WORK
 
 with atheris.instrument_imports(include=["kbuild"]):
+    from kbuild.build.keys.evidence import system_names
+
     from kbuild.adopt import compile_commands
     from kbuild.analysis import settings, unit
     from kbuild.analysis.detect import ptx_needs
     from kbuild.audit import result as audits
-    from kbuild.build.keys.evidence import system_names
     from kbuild.cache import archive as archives
     from kbuild.cache import item as items
     from kbuild.cache.store import Store

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kbuild import config
 from kbuild.api import arguments
 from kbuild.api.arguments import Selector
+from kbuild.cache.store import keep_to_the_limit
 from kbuild.checker import baseline, run
 from kbuild.report import machine
 
@@ -51,6 +52,7 @@ def check(*selectors: Selector, arch: str | Sequence[str] = ()) -> CheckResult:
     """Does what `kbuild check` does. Findings are results; `KbuildError` means that the job could not be done."""
     settings = config.load()
     report = run.check([os.fspath(selector) for selector in selectors], arguments.listed(arch), settings)
+    keep_to_the_limit(settings.cache.get("max-size"))
     found = machine.fields(baseline.apply(report, settings.baseline) if settings.baseline else report)
     entries = (
         CheckedEntry(**{**entry, "builds_on": tuple(entry["builds_on"]), "proved": tuple(entry["proved"])})

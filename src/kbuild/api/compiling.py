@@ -37,6 +37,7 @@ def compile(
     out: Selector | None = None,
     cuda: str | None = None,
     jobs: int | None = None,
+    overwrite: bool = False,
 ) -> list[CompiledEntry]:
     """Does what `kbuild compile` does. A failed compile is a result with the status "failed"."""
     settings = config.load()
@@ -47,6 +48,7 @@ def compile(
         engines.wanted(arguments.one_of(engine, *engines.CHOICES)),
         folder,
         cuda=arguments.release(cuda),
+        overwrite=overwrite,
     )
     options = Options(settings, jobs, warn=notices.warn, cause_of=causes.of_failure)
     listed = builds.fields(build(picked.entries, picked.by_name, request, options), why=False)["entries"]

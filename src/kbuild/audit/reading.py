@@ -7,7 +7,6 @@ import functools
 import lzma
 import os
 import re
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,7 @@ from kbuild.audit import cubin, fatbin, hosts, images
 from kbuild.audit.fatbin import Span
 from kbuild.audit.model import DamagedError, Module
 from kbuild.errors import KbuildError
-from kbuild.system import files
+from kbuild.system import files, scratch
 from kbuild.system.limits import usable_cores
 
 _ELF, _PE, _ZIP, _ARCHIVE = b"\x7fELF", b"MZ", b"PK\3\4", b"!<arch>\n"
@@ -70,7 +69,7 @@ class _Reader:
             return []
         if size > _LARGEST_MEMBER or depth > 1:
             raise DamagedError("a member is larger than the limit of 16 GiB, or nested too deeply")
-        with tempfile.TemporaryDirectory(prefix="kbuild-audit-") as folder:
+        with scratch.folder() as folder:
             with open(copy := os.path.join(folder, "member"), "wb") as written:
                 written.write(start)
                 while (left := size - written.tell()) and (block := stream.read(min(left, 1 << 20))):

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from kbuild.build import logs
+from kbuild.build import logs, scheduler
 from kbuild.build.caches import Caches
 from kbuild.build.compilers import Compilers
 from kbuild.build.job import Job, MissingTool, Step
-from kbuild.build.keys.evidence import Inputs
+from kbuild.build.keys.inputs import Inputs
 from kbuild.build.options import Options
 from kbuild.build.plan.planner import Planner, newer_dialect
 from kbuild.build.results import Made, Product
-from kbuild.build.scheduler import Scheduler
 from kbuild.cuda import commandline
 from kbuild.manifest.model import Entry
 from kbuild.sources.includes import Scanner
@@ -76,14 +75,7 @@ class Builder:
             self.options.warn(f"{one.name} {one.version} needs {one.dialect.upper()}, so that replaces -std={asked}")
 
     def _run(self, jobs: Iterable[Job], deliver: Callable[[Product], None]) -> None:
-        misses = []
-        for job in dict.fromkeys(jobs):
-            if isinstance(found := self.caches.look_up(job), Product):
-                deliver(found)
-            else:
-                misses.append(job)
-        if misses:
-            Scheduler(self.compilers, self.inputs, self.caches, self.options).run(misses, deliver)
+        scheduler.make(jobs, self.compilers, self.inputs, self.caches, self.options, deliver)
 
     def make(
         self, plans: Mapping[K, Sequence[Step]], take: Callable[[Product], Product] = lambda product: product

@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable
 
 from kbuild.build import logs
-from kbuild.build.job import Job, Outcome
-from kbuild.build.keys.evidence import Evidence, Inputs
+from kbuild.build.job import Emit, Job, Outcome
+from kbuild.build.keys.inputs import Gathered, Inputs
 from kbuild.build.options import Options
 from kbuild.build.results import Product
 from kbuild.cache import settings, stats
@@ -16,12 +16,9 @@ from kbuild.cache.item import Item, Record
 from kbuild.cache.remote import Remote
 from kbuild.cache.stats import Counts
 from kbuild.cache.steps import StepCache
+from kbuild.ladder import whole
 from kbuild.ladder.rungs import Rung
 from kbuild.system import debug, files
-
-
-def _evidence(item: Item) -> Evidence:
-    return Evidence(item.record.inputs, item.system, item.record.visible)
 
 
 class Caches:
@@ -52,7 +49,7 @@ class Caches:
             True,
             self._inputs.describe(job),
             path,
-            _evidence(item),
+            item.evidence,
             read=tuple(record.inputs),
             signatures=record.signatures,
             key=record.key,
@@ -60,26 +57,39 @@ class Caches:
         )
 
     def _keys(self, job: Job) -> tuple[str, str]:
-        key = self._inputs.describe(job).key
-        return key, self._inputs.bound_key(key, job)
+        return self._inputs.describe(job).key, self._inputs.bound_key(job)
+
+    def _is_wanted(self, item: Item) -> bool:
+        return item.record.ok or self._keep_failures
+
+    def _migrated(self, job: Job) -> Product | None:
+        """Takes over a result that an earlier release stored, under today's key and with today's evidence."""
+        for item in filter(None, map(self.store.get, self._inputs.first_keys(job))):
+            record = item.record
+            is_whole = not record.ok or job.emit is Emit.PROOF or whole.is_whole(record.suffix, item.output)
+            found = self._is_wanted(item) and is_whole and self._inputs.migrated(job, item.evidence, item.output)
+            if found:
+                outcome = Outcome(item.output or None, record.log, tuple(found[0]), False, record.signatures)
+                product = self.keep(job, self._inputs, outcome._replace(seconds=record.seconds), found[1])
+                path = product.path or self.store.path(record.key, record.suffix)
+                return product._replace(cached=True, path=path, seconds_saved=record.seconds)
+        return None
 
     def look_up(self, job: Job) -> Product | str:
-        """The stored result, or else why there is none that holds."""
-        objection = ""
-        for key in self._keys(job):
-            item = self.store.get(key)
-            if (
-                item
-                and (item.record.ok or self._keep_failures)
-                and not (objection := self._inputs.objection(job, _evidence(item)))
-            ):
-                return self._hit(job, item, self.store.path(key, item.record.suffix))
-        return objection
+        """Returns the stored result, or else why there is none that holds."""
+        if reason := self._inputs.gap(job):
+            return reason
+        for item in filter(None, map(self.store.get, self._keys(job))):
+            if self._is_wanted(item) and not (reason := self._inputs.stale_reason(job, item.evidence)):
+                return self._hit(job, item, self.store.path(item.record.key, item.record.suffix))
+        return self._migrated(job) or reason
 
     def look_up_remotely(self, remote: Remote, job: Job) -> Product | None:
+        if self._inputs.gap(job):
+            return None
         for key in self._keys(job):
             for item in remote.candidates(key):
-                if (item.record.ok or self._keep_failures) and not self._inputs.objection(job, _evidence(item)):
+                if self._is_wanted(item) and not self._inputs.stale_reason(job, item.evidence):
                     # It can be fetched again, so it need not survive a power cut.
                     return self._hit(job, item, self._stored(functools.partial(self.store.put, item, sync=False)))
         return None
@@ -93,41 +103,53 @@ class Caches:
                 self._options.warn(f"the cache {self.store.root} cannot be written: {error.strerror}")
             return None
 
-    def keep(self, job: Job, inputs: Inputs, outcome: Outcome) -> Product:
+    def _without_a_record(self, product: Product, outcome: Outcome) -> Product:
+        """It is never a hit, but `compile` may need a path."""
+        job, output, path = product.job, product.output, None
+        if output and job.emit is not Emit.COMMAND:
+            self._used.add(name := files.digest(output))
+            path = self._stored(lambda: self.store.write(name, job.emit.suffix, output))
+        outside = tuple(os.path.normpath(name) for name in outcome.read or () if os.path.isabs(name))
+        return product._replace(path=path, read_outside=outside)
+
+    def keep(self, job: Job, inputs: Inputs, outcome: Outcome, gathered: Gathered) -> Product:
         """`inputs` are those that the compiler saw."""
         description, output = inputs.describe(job), outcome.output or b""
-        product = Product(job, bool(output), output, outcome.log, False, description, transient=outcome.transient)
-        product = product._replace(seconds_saved=outcome.seconds_saved)
-        own = tuple(name for name in outcome.read or () if not os.path.isabs(name))
-        product = product._replace(
-            read=own, signatures=outcome.signatures, control_error=outcome.control_error, rung=outcome.rung
+        gap = "it uses the time of day" if logs.used_the_clock(outcome.log) else gathered.gap
+        product = Product(
+            job,
+            bool(output),
+            output,
+            outcome.log,
+            False,
+            description,
+            uncacheable=gap or inputs.gap(job),
+            transient=outcome.transient,
+            read=tuple(name for name in outcome.read or () if not os.path.isabs(name)),
+            signatures=outcome.signatures,
+            control_error=outcome.control_error,
+            rung=outcome.rung,
+            seconds_saved=outcome.seconds_saved,
         )
-        is_storable = outcome.read and not outcome.transient and (output or self._keep_failures)
-        evidence = inputs.evidence(job, outcome.read or ()) if is_storable else ""
-        if logs.used_the_clock(outcome.log):
-            evidence = "it uses the time of day"
-        if isinstance(evidence, str):
-            # No record will name it, so it is never a hit; but the caller may need a path.
-            name = files.digest(output)
-            self._used.add(name)
-            path = self._stored(lambda: self.store.write(name, job.emit.suffix, output)) if output else None
-            outside = tuple(os.path.normpath(name) for name in outcome.read or () if os.path.isabs(name))
-            return product._replace(path=path, uncacheable=evidence, read_outside=outside)
-        holds_paths = outcome.holds_paths or inputs.depends_on_paths(job, output)
+        # A wrapper's result is no hit here. It is still of use to a machine that has no compiler, and to a package.
+        is_of_use = (output or self._keep_failures) and not (job.call and product.uncacheable)
+        if gap or gathered.evidence is None or not is_of_use:
+            return self._without_a_record(product, outcome)
+        evidence = inputs.to_store(job, outcome.read or (), gathered.evidence)
         record = Record(
-            key=inputs.bound_key(description.key, job) if holds_paths else description.key,
+            key=inputs.bound_key(job) if gathered.holds_paths else description.key,
             recipe=description.recipe,
             suffix=job.emit.suffix,
             output=files.digest(output),
             ok=product.ok,
             log=outcome.log,
-            inputs=evidence.inputs,
-            system=files.digest(evidence.system),
-            visible=evidence.visible,
+            inputs=dict(evidence.inputs),
+            system=files.digest(evidence.listing),
+            visible="",
             signatures=outcome.signatures,
             seconds=round(outcome.seconds, 2),
         )
-        item = Item(record, output, evidence.system)
+        item = Item(record, output, evidence.listing)
         if self.remote:
             self.remote.upload(item)
         self._used |= {record.key, record.system, record.recipe}

@@ -9,6 +9,7 @@ from kbuild.build.job import Job
 from kbuild.cuda import commandline
 from kbuild.cuda.commandline import CommandLine
 from kbuild.toolchain.engines import Engine
+from kbuild.toolchain.variables import SHAPING, accountable
 
 _SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
 _HOST_VARIABLES = (*_SEARCH_VARIABLES, "GCC_EXEC_PREFIX", "COMPILER_PATH", "SOURCE_DATE_EPOCH", "CCC_OVERRIDE_OPTIONS")
@@ -28,17 +29,19 @@ _NVCC_VARIABLES = (
     "NVCC_CCBIN",
     *PROFILE_VARIABLES,
 )
-VARIABLES = (*_NVCC_VARIABLES, *_HOST_VARIABLES)
+VARIABLES = (*_NVCC_VARIABLES, *_HOST_VARIABLES, *SHAPING)
 
 
 def seen_by(engine: Engine, environment: Mapping[str, str]) -> dict[str, str]:
-    names = {Engine.NVCC: VARIABLES, Engine.HOST: _HOST_VARIABLES}.get(engine, ())
+    """Returns the variables that go into the key of a job for this engine."""
+    names = {Engine.NVCC: VARIABLES, Engine.HOST: (*_HOST_VARIABLES, *SHAPING)}.get(engine, SHAPING)
     return {name: environment[name] for name in names if environment.get(name)}
 
 
 def without_flags(environment: Mapping[str, str]) -> dict[str, str]:
     """Drops the variables that would make a verdict this machine's alone. The choice of host compiler stays."""
-    kept = {name: value for name, value in environment.items() if name not in (*_NVCC_VARIABLES, *_SEARCH_VARIABLES)}
+    dropped = (*_NVCC_VARIABLES, *_SEARCH_VARIABLES, *SHAPING)
+    kept = {name: value for name, value in accountable(environment).items() if name not in dropped}
     chosen = as_nvcc_sees((), environment).host_compiler or environment.get("NVCC_CCBIN")
     return {**kept, "NVCC_CCBIN": chosen} if chosen else kept
 

@@ -28,6 +28,25 @@ class Emit(Word):
         return self in (Emit.OBJECT, Emit.PROOF)
 
 
+class NvccCall(NamedTuple):
+    """The parts of a launcher's command that a manifest's job does not have."""
+
+    nvcc: str  # as the build spelled it
+    mode: str  # such as -c
+    words: tuple[str, ...]  # as written, less the source, the mode and what is taken over
+    taken_over: tuple[str, ...]  # the options that kbuild serves itself, and that this nvcc must accept all the same
+    option_files: tuple[tuple[str, str | None], ...]  # with their digests
+    output: str
+    suffix: str  # of that kind of output
+    listing: tuple[str, ...]  # the options with which nvcc lists the dependencies alone; none if there is no depfile
+    threads: int
+    uses_jobserver: bool
+
+    @property
+    def writes_an_object(self) -> bool:
+        return self.suffix == ".o"
+
+
 class Job(NamedTuple):
     engine: Engine
     emit: Emit
@@ -38,7 +57,7 @@ class Job(NamedTuple):
     prelude: tuple[str, ...] = ()  # headers worth precompiling
     uses_libraries: bool = False  # could it include a header of cuBLAS or the like?
     instances: tuple[str, ...] = ()  # kernel templates to instantiate, as in "tile<7>"
-    asked: tuple[str, ...] = ()  # whatever else the result of a launcher's command depends on
+    call: NvccCall | None = None  # if it comes from the launcher
 
     @property
     def line(self) -> CommandLine:
@@ -56,6 +75,9 @@ class Outcome(NamedTuple):
     seconds: float = 0.0  # that its steps take, spared or not
     seconds_saved: float = 0.0
     holds_paths: bool = False  # in a form that searching the output would not find
+    device_code: bytes = b""  # as PTX, where the output holds it compressed
+    gap: str = ""  # what it used that no evidence can cover
+    dated: tuple[str, ...] = ()  # the sources whose time the output records
 
 
 class Step(NamedTuple):

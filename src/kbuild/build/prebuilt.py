@@ -14,21 +14,22 @@ from typing import NamedTuple
 
 from kbuild.build import outputs
 from kbuild.build.job import Emit, Job, Refusal
-from kbuild.build.keys import account
+from kbuild.build.keys import account, migration
 from kbuild.build.keys.description import closure_of, describe
-from kbuild.build.keys.evidence import search, system_names
 from kbuild.build.options import Options
 from kbuild.build.plan.planner import Planner
 from kbuild.build.results import Built, Status
-from kbuild.cache import settings
+from kbuild.cache import evidence, settings
+from kbuild.cache.evidence import Observer, Site
 from kbuild.cache.item import Item
 from kbuild.cache.remote import Remote
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
+from kbuild.ladder import whole
 from kbuild.manifest.dispatch import lacks_target, out_of_range
 from kbuild.manifest.model import Entry
 from kbuild.sources.includes import Scanner
-from kbuild.sources.shadowing import Shadowing
+from kbuild.system import files
 from kbuild.toolchain.engines import Engine
 
 
@@ -38,37 +39,47 @@ class Prebuilt(NamedTuple):
     items: dict[Job, Item]
 
 
+@functools.lru_cache(maxsize=256)
+def _of_the_project(listing: bytes, dirs: tuple[str, ...]) -> bytes:
+    """Keeps the evidence about the project's files, and about the folders that its flags name."""
+
+    def is_here(path: str) -> bool:
+        return not path.startswith(("<", "/")) or any(
+            files.is_within(os.path.normpath(path), folder) for folder in dirs
+        )
+
+    return evidence.unpacked(listing).only(is_here).packed()
+
+
 class Finder:
     def __init__(self, options: Options) -> None:
         self.store = settings.local(options.config)
         self._remote = settings.remote(options.config, options.warn)
         self._scanner = Scanner()
-        self._shadowing = Shadowing()
+        self._observer = Observer(os.environ, self._scanner.reader.digest)
 
     def close(self) -> None:
         if self._remote:
             self._remote.close()
 
     def _holds(self, item: Item, job: Job, recipe: str) -> bool:
-        record, reader = item.record, self._scanner.reader
-        if not record.ok or record.recipe != recipe:
+        if not item.record.ok or item.record.recipe != recipe or not whole.is_whole(item.record.suffix, item.output):
             return False
-        try:
-            if any(reader.digest(os.path.join(job.root, name)) != digest for name, digest in record.inputs.items()):
-                return False
-            names = system_names(item.system)
-        except (ValueError, TypeError, RecursionError):
-            return False
+        stored, reader = item.evidence, self._scanner.reader
         found = account.of(job, os.environ, reader, None)
-        closure = closure_of(job, self._scanner, found)
-        known = (*record.inputs, *closure.files)
-        return not self._shadowing.rivals(search(job, found, record.inputs, closure.computed), names, known)
+        if stored.visible:
+            return migration.holds_for_the_project(job, stored, found, closure_of(job, self._scanner, found), reader)
+        try:
+            own = _of_the_project(stored.listing, found.dirs)
+        except (ValueError, TypeError, AttributeError, RecursionError):
+            return False
+        return not self._observer.stored_stale_reason(stored._replace(listing=own), Site(job.root))
 
     def _recipe(self, job: Job, release: Release) -> str:
         found = account.of(job, os.environ, self._scanner.reader, None)
         if found.gap:
             raise Refusal(found.gap)
-        return describe(job, release, self._scanner, os.environ, found, "").recipe
+        return describe(job, release, self._scanner, os.environ, found).recipe
 
     def _locally(self, job: Job, recipe: str) -> Item | None:
         item = self.store.get(key) if (key := self.store.key_of(recipe)) else None

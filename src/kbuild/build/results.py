@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from kbuild.build.job import Job
 from kbuild.build.keys.description import Description
-from kbuild.build.keys.evidence import Evidence
 from kbuild.build.logs import Resources
+from kbuild.cache.evidence import StoredEvidence
 from kbuild.cuda.releases import Release
 from kbuild.ladder.rungs import Rung, costliest
 from kbuild.manifest.model import Entry
@@ -23,8 +23,8 @@ class Product(NamedTuple):
     cached: bool
     description: Description
     path: str | None = None  # in the cache, unless that cannot be written
-    evidence: Evidence | None = None
-    uncacheable: str = ""  # why it has none
+    evidence: StoredEvidence | None = None
+    uncacheable: str = ""  # why it will never be a hit
     miss: str = ""  # why a stored result did not hold
     transient: bool = False
     read: tuple[str, ...] = ()  # the project's files, as the compiler named them

@@ -32,6 +32,7 @@ class Request(NamedTuple):
     nvcc: str | None = None
     cuda: Release | None = None
     resources: bool = False
+    overwrite: bool = False  # libraries that kbuild did not make
 
 
 def _into_the_cache(batch: Batch, emit: Emit) -> None:
@@ -124,7 +125,7 @@ def build(
     with Builder(choice, options, explicit=request.engine is not None and not links) as builder:
         batch = Batch(entries, by_name, builder)
         if links:
-            libraries.build(batch, request.out)
+            libraries.build(batch, request.out, overwrite=request.overwrite)
         elif request.out:
             _into_a_folder(batch, request.emit, request.out)
         else:

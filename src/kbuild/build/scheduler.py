@@ -1,4 +1,4 @@
-"""Gets the results that the local cache lacks: from the shared one, or by compiling each once."""
+"""The one path from jobs to their results, for `compile`, `verify`, the JIT and the launcher."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import TYPE_CHECKING
 
@@ -15,12 +15,11 @@ from kbuild.build.caches import Caches
 from kbuild.build.compilers import Compilers
 from kbuild.build.engines.local import Engines, default_jobs
 from kbuild.build.job import Job
-from kbuild.build.keys.evidence import Inputs
+from kbuild.build.keys.inputs import Gathered, Inputs
 from kbuild.build.options import Options
 from kbuild.build.results import Product
 from kbuild.ladder.rungs import costliest
-from kbuild.system.files import joined
-from kbuild.system.locks import locked
+from kbuild.system.locks import work_locked
 from kbuild.system.processes import Processes
 from kbuild.toolchain.engines import Engine
 
@@ -50,8 +49,27 @@ def _in_order(jobs: Sequence[Job], inputs: Inputs) -> list[Job]:
     return [twins[0] for twins in copies.values()] + [job for twins in copies.values() for job in twins[1:]]
 
 
-class Scheduler:
-    """For one batch of jobs."""
+def make(
+    jobs: Iterable[Job],
+    compilers: Compilers,
+    inputs: Inputs,
+    caches: Caches,
+    options: Options,
+    deliver: Callable[[Product], None],
+) -> None:
+    """Gets each job's result: from the local cache, from the shared one, or by compiling it."""
+    misses = []
+    for job in dict.fromkeys(jobs):
+        if isinstance(found := caches.look_up(job), Product):
+            deliver(found)
+        else:
+            misses.append(job)
+    if misses:
+        _Scheduler(compilers, inputs, caches, options).run(misses, deliver)
+
+
+class _Scheduler:
+    """Gets the results that the local cache lacks, for one batch of jobs."""
 
     def __init__(self, compilers: Compilers, inputs: Inputs, caches: Caches, options: Options) -> None:
         self._compilers = compilers
@@ -63,21 +81,20 @@ class Scheduler:
         self._cluster: Cluster | None = None
 
     def _compile(self, job: Job) -> Product:
-        inputs, rungs = self._inputs, []
+        inputs, rungs, looked_at = self._inputs, [], list[str]()
         for attempt in range(1, _ATTEMPTS + 1):
-            named, started = inputs.describe(job).files, time.time_ns()
+            before = inputs.snapshot(job, looked_at)
             outcome = (self._cluster and self._cluster.run(job, inputs)) or self._engines.run(job, self._caches.steps)
             rungs.append(outcome.rung)
             outcome = outcome._replace(rung=costliest(rungs))
-            read = (*named, *(outcome.read or ()))
-            if outcome.transient or not inputs.has_moved(job, read, started):
-                return self._caches.keep(job, inputs, outcome)
+            gathered = inputs.gather(job, outcome)
+            present, absent = inputs.looked_at(job, outcome, gathered.evidence)
+            if outcome.transient or not inputs.has_moved(job, before, present, absent):
+                return self._caches.keep(job, inputs, outcome, gathered)
             if attempt < _ATTEMPTS:
-                # Someone edited a file meanwhile. Digest everything afresh, and before the compiler starts.
-                inputs = Inputs(self._compilers)
-                for path in read:
-                    inputs.reader.digest(joined(job.root, path))
-        return self._caches.keep(job, inputs, outcome._replace(read=None))
+                # Someone changed a file meanwhile. Look at everything afresh, and before the compiler starts.
+                inputs, looked_at = Inputs(self._compilers), [*present, *absent]
+        return self._caches.keep(job, inputs, outcome, Gathered(None, "its inputs kept changing while it compiled"))
 
     def _make(self, job: Job, lookup: Future[Product | None] | None) -> Product:
         if self._caches.remote and lookup and (found := self._caches.remote.wait_for(lookup)):
@@ -86,7 +103,7 @@ class Scheduler:
             return Product(job, False, b"", "", False, self._inputs.describe(job), transient=True, is_left=True)
         deadline = time.monotonic() + self._options.timeout
         lock = self._caches.store.lock_path(self._inputs.describe(job).key)
-        with locked(lock, lambda: not self._engines.processes.cancelled and time.monotonic() < deadline):
+        with work_locked(lock, lambda: not self._engines.processes.cancelled and time.monotonic() < deadline):
             stored = self._caches.look_up(job)
             return stored if isinstance(stored, Product) else self._compile(job)._replace(miss=stored)
 

@@ -24,7 +24,11 @@ def _differences(old: Description, new: Description) -> list[str]:
         return [f"the engine changed from {old.engine} to {new.engine}"]
     if old.release != new.release:
         return [f"the toolkit changed from CUDA {old.release} to {new.release}", *found]
-    return found if old.toolchain == new.toolchain else [*found, "the toolkit or the host compiler changed"]
+    # The setup holds the flags too, so it tells something only if they are the same.
+    is_set_up_anew = old.setup != new.setup and (old.flags, old.environment) == (new.flags, new.environment)
+    if old.toolchain != new.toolchain or (old.setup and is_set_up_anew):
+        found.append("the toolkit or the host compiler changed")
+    return found
 
 
 class LastBuilds:

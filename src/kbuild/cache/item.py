@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kbuild.cache.evidence import StoredEvidence
 from kbuild.system.files import digest
 
 # Part of every key, so an entry of another layout is never even looked for.
@@ -31,8 +32,8 @@ class Record(NamedTuple):
     ok: bool
     log: str
     inputs: dict[str, str]  # the project's files that the compiler read, with their digests
-    system: str  # the digest of the like list of toolkit and system headers, which many results share
-    visible: str  # which folders hold a file of each included name
+    system: str  # the digest of the rest of its evidence, which many results share
+    visible: str  # as `StoredEvidence` has it
     signatures: str = ""  # of a cubin's kernels; a record need not have them
     seconds: float = 0.0  # that it took to make
 
@@ -57,6 +58,10 @@ class Item(NamedTuple):
     record: Record
     output: bytes
     system: bytes
+
+    @property
+    def evidence(self) -> StoredEvidence:
+        return StoredEvidence(self.record.inputs, self.system, self.record.visible)
 
 
 class Stored(NamedTuple):

@@ -1,4 +1,4 @@
-"""The shared cache, through obstore. Whatever goes wrong with it costs a few seconds and one warning.
+"""The shared cache. Whatever goes wrong with it costs a few seconds and one warning.
 
 Objects are only ever created. Each key has a few numbered slots, so that a damaged object, or one built
 against other system headers, does not block a good one.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import queue
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -31,15 +30,17 @@ UPLOAD_PATIENCE = 4.0
 _SHARE_FOR_STEPS = 0.1
 _THREADS = 16
 _SCHEMES = ("s3", "gs", "az", "file")
-_WRONG_CREDENTIALS = re.compile(
-    "SignatureDoesNotMatch|InvalidAccessKeyId|ExpiredToken|InvalidToken|AuthenticationFailed"
-)
 
 
 def printable(url: str) -> str:
     """The URL without credentials."""
     scheme, _, rest = url.partition("://")
     return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}" if rest else "(not a URL)"
+
+
+def _kind_of(error: Exception) -> str:
+    """Names an error without its text, which may hold a signed URL."""
+    return str(error) if isinstance(error, buckets.Unusable) else type(error).__name__
 
 
 class _Workers:
@@ -106,15 +107,9 @@ class Remote:
         if self._down:
             return None
         try:
-            return bytes(self._store.get(f"v1/{name[:2]}/{name}").bytes())
-        except FileNotFoundError:
-            return None
+            return self._store.get(f"v1/{name[:2]}/{name}")
         except Exception as error:
-            # Without the permission to list a bucket, S3 answers a miss with 403 too.
-            if type(error).__name__ == "PermissionDeniedError" and not _WRONG_CREDENTIALS.search(str(error)):
-                return None
-            # Only the kind of error is shown: its text may hold a signed URL.
-            self._give_up(f"cannot be read ({type(error).__name__})")
+            self._give_up(f"cannot be read ({_kind_of(error)})")
             return None
 
     def candidates(self, key: str) -> Iterator[Item]:
@@ -184,15 +179,9 @@ class Remote:
         return found
 
     def _create(self, names: list[str], content: bytes, is_as_good: Callable[[bytes], bool]) -> None:
-        from obstore.exceptions import AlreadyExistsError, PreconditionError
-
         for name in names:
-            try:
-                self._store.put(f"v1/{name[:2]}/{name}", content, mode="create", use_multipart=False)
+            if self._store.create(f"v1/{name[:2]}/{name}", content) or is_as_good(self._get(name) or b""):
                 return
-            except (AlreadyExistsError, PreconditionError):
-                if is_as_good(self._get(name) or b""):
-                    return
 
     def _upload(self, item: Item) -> None:
         record = item.record
@@ -219,7 +208,7 @@ class Remote:
         except Exception as error:
             self._read_only = True
             self._warn_once(
-                f"cannot be written ({type(error).__name__}); if that is meant, set KBUILD_REMOTE_CACHE_READ_ONLY=1"
+                f"cannot be written ({_kind_of(error)}); if that is meant, set KBUILD_REMOTE_CACHE_READ_ONLY=1"
             )
 
     def upload(self, item: Item) -> None:

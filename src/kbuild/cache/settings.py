@@ -6,14 +6,13 @@ import os
 from collections.abc import Callable
 
 from kbuild.cache.remote import Remote
-from kbuild.cache.store import DEFAULT_MAX_BYTES, Store, parse_size
+from kbuild.cache.store import Store, limit
 from kbuild.config import Config
 from kbuild.system.folders import cache_dir
 
 
 def local(config: Config) -> Store:
-    size = os.environ.get("KBUILD_CACHE_MAX_SIZE") or config.cache.get("max-size")
-    return Store(cache_dir(), parse_size(size) if size else DEFAULT_MAX_BYTES)
+    return Store(cache_dir(), limit(config.cache.get("max-size")))
 
 
 def secret() -> bytes | None:

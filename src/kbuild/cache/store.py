@@ -2,7 +2,7 @@
 
 objects/ab/<key>.json     the record, after a line with its checksum
 objects/ab/<key>.cubin    the output, which `compile` points to
-objects/ab/<digest>.deps  a list of system headers, shared by many records
+objects/ab/<digest>.deps  the larger part of some evidence, shared by many records
 objects/ab/<recipe>.key   the key last built from a recipe
 objects/ab/<key>.step     the result of one step, packed as for the shared cache
 """
@@ -21,8 +21,8 @@ from typing import NamedTuple
 from kbuild.cache import item as items
 from kbuild.cache.item import STEP, Item, Record
 from kbuild.errors import KbuildError
-from kbuild.system import checksummed, files
-from kbuild.system.folders import make_cache_folder
+from kbuild.system import checksummed, files, tally
+from kbuild.system.folders import cache_dir, make_cache_folder
 from kbuild.system.locks import locked
 
 DEFAULT_MAX_BYTES = 10 << 30
@@ -34,10 +34,11 @@ _OURS = {
         re.compile(r"\.?[0-9a-f]{32}(?:\.summary|\.units)?(?:\.[0-9a-f]{12}\.tmp)?"),
     ),
 }
+_TALLY = ".kbuild-tally"
 _ABANDONED_AFTER = 3600
 # A list of headers must outlive the records that use it, though they may be touched later in a run.
 _SHARED_LEAD = 86400
-# The tally of the cache's size misses what the checker and other releases write, so it is taken anew this often.
+# The tally of the cache's size misses what killed runs and other releases write, so it is taken anew this often.
 _TALLY_LASTS = 86400
 # A full cache is cut to this share of its limit, so that the next result does not fill it again.
 _AFTER_TRIMMING = 0.9
@@ -56,6 +57,12 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * 1024 ** " KMGT".index(match[2].upper() or " "))
 
 
+def limit(configured: str | None = None) -> int:
+    """Returns the cache's limit in bytes. The environment wins over the configuration."""
+    size = os.environ.get("KBUILD_CACHE_MAX_SIZE") or configured
+    return parse_size(size) if size else DEFAULT_MAX_BYTES
+
+
 def _touch(path: str) -> None:
     with contextlib.suppress(OSError):
         os.utime(path)
@@ -66,7 +73,6 @@ class Store:
         self.root = root
         self.max_bytes = max_bytes
         self._systems: dict[str, bytes] = {}
-        self._written: list[int] = []  # sizes that are not in the tally yet
 
     def path(self, name: str, suffix: str) -> str:
         return f"{self.root}/objects/{name[:2]}/{name}{suffix}"
@@ -109,9 +115,7 @@ class Store:
         if files.digest_of(path) == files.digest(content):
             _touch(path)
         else:
-            make_cache_folder(self.root, f"objects/{name[:2]}")
-            files.write_atomically(path, content, sync=sync)
-            self._written.append(len(content))
+            tally.write(self.root, path, content, sync=sync)
         return path
 
     def put(self, item: Item, *, sync: bool = True) -> str:
@@ -138,18 +142,19 @@ class Store:
 
     def trim(self, spare: Collection[str] = ()) -> None:
         """Keeps to the limit. A tally of what has been written spares looking at every file until it is reached."""
-        written, self._written = self._written, []
-        if not written:
+        if not (written := tally.take(self.root)):
             return
-        notes, now = checksummed.Notes(self.root, "tools"), time.time()
+        path, now = self.root / _TALLY, time.time()
         with locked(self.lock_path(files.digest(b"tally")), lambda: time.time() < now + 2):
-            size, taken = notes.recall("tally") or (0, 0)
-            size += sum(written)
+            size, taken = checksummed.read(path) or (0, 0)
+            size += written
             if size > self.max_bytes or abs(now - taken) > _TALLY_LASTS:
                 with contextlib.suppress(OSError):
                     self.prune(int(self.max_bytes * _AFTER_TRIMMING), spare=spare)
                 size, taken = self.usage().size, now
-            notes.remember("tally", [size, taken])
+            # Written past the tally, or each trim would leave something for the next.
+            with contextlib.suppress(OSError):
+                files.write_atomically(path, checksummed.dumps([size, taken]), sync=False)
 
     def lock_path(self, key: str) -> Path:
         with contextlib.suppress(OSError):
@@ -210,6 +215,8 @@ class Store:
 
     def clear(self) -> Usage:
         removed = self._remove(list(self._files()))
+        if checksummed.read(self.root / _TALLY):
+            (self.root / _TALLY).unlink(missing_ok=True)
         for folder in (*self.root.glob("objects/[0-9a-f][0-9a-f]"), *(self.root / name for name in _OURS)):
             with contextlib.suppress(OSError):
                 folder.rmdir()
@@ -219,3 +226,9 @@ class Store:
         damaged = {key for key in self.keys() if self.get(key, touch=False) is None}
         self._remove([item for item in self._files() if Path(item[0]).stem in damaged])
         return sorted(damaged)
+
+
+def keep_to_the_limit(configured: str | None = None) -> None:
+    """Trims the cache after a command that wrote only notes to it. Those are small, but a run of them adds up."""
+    if tally.has_grown():
+        Store(cache_dir(), limit(configured)).trim()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import gc
 import importlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -14,7 +16,7 @@ import click
 from kbuild.cli import output, progress
 from kbuild.errors import KbuildError
 from kbuild.reading.progress import watcher
-from kbuild.system import debug
+from kbuild.system import debug, tally
 from kbuild.version import VERSION
 
 COMMANDS = (
@@ -31,6 +33,21 @@ COMMANDS = (
     "toolchain",
     "cache",
 )
+
+
+@contextlib.contextmanager
+def _trimming(ctx: click.Context) -> Iterator[None]:
+    """Keeps the cache to its limit after a command that wrote to it."""
+    try:
+        yield
+    finally:
+        # `compile` has done so, and spared the results that it points to.
+        if tally.has_grown() and ctx.invoked_subcommand != "compile":
+            from kbuild import config
+            from kbuild.cache.store import keep_to_the_limit
+
+            with contextlib.suppress(KbuildError, OSError):
+                keep_to_the_limit(config.load().cache.get("max-size"))
 
 
 class _Group(click.Group):
@@ -51,7 +68,8 @@ class _Group(click.Group):
         gc.set_threshold(200_000, 20, 20)
         atexit.register(gc.freeze)
         try:
-            return super().invoke(ctx)
+            with _trimming(ctx):
+                return super().invoke(ctx)
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(141)

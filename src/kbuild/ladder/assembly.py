@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 
-from kbuild.ladder import options
 from kbuild.ladder.rungs import Rung
 from kbuild.ladder.script import Kind, Step
 from kbuild.ladder.workbench import Done, Workbench
@@ -26,20 +26,29 @@ def _as_in_dwarf(number: int) -> bytes:
     return bytes(number >> shift & 0x7F | 0x80 * (shift != shifts[-1]) for shift in shifts)
 
 
+def _dated(bench: Workbench, ptx: bytes, outputs: Sequence[str]) -> tuple[str, ...]:
+    """Lists the sources if the cubin holds their times."""
+    stamps = _stamps(bench, ptx)
+    cubin = b"".join(map(bench.read, outputs)) if stamps else b""
+    is_dated = any(stamp is None or _as_in_dwarf(stamp[0]) in cubin for stamp in stamps)
+    return tuple(map(os.fsdecode, _SOURCE.findall(ptx))) if is_dated else ()
+
+
 def assemble(bench: Workbench, step: Step) -> Done:
-    if reason := options.unknown(step):
-        return Done(bench.run(step), unstored=reason)
     # For some targets, nvcc has ptxas check PTX that it does not assemble.
     outputs = [step.output] if step.output else []
     made = (one.output for one in bench.script.of_kind(Kind.DEVICE) if one.output in step.words)
-    ptx = bench.read(next(made, None) or step.input(".ptx"))
+    ptx = bench.read(source := next(made, None) or step.input(".ptx"))
     digest, stamps = files.digest(ptx), _stamps(bench, ptx)
     plain, stamped = bench.key(step, digest), bench.key(step, digest, stamps)
-    if restored := bench.restore([stamped, plain] if stamps else [plain], step, outputs):
-        return Done(restored, Rung.PTX)
+    reason = bench.why_not_stored(step)
+    if not reason and (restored := bench.restore([stamped, plain] if stamps else [plain], step, outputs)):
+        return Done(restored, Rung.PTX, dated=_dated(bench, ptx, outputs))
     finished = bench.run(step)
-    if finished.status == 0 and _stamps(bench, ptx) == stamps:
-        cubin = b"".join(map(bench.read, outputs))
-        is_stamped = any(stamp is None or _as_in_dwarf(stamp[0]) in cubin for stamp in stamps)
-        bench.store(stamped if is_stamped else plain, step, finished, outputs)
-    return Done(finished)
+    if finished.status:
+        return Done(finished, unstored=reason)
+    dated = _dated(bench, ptx, outputs)
+    # The PTX may be a source of the user's, and so be edited meanwhile.
+    if not reason and _stamps(bench, ptx) == stamps and bench.read(source) == ptx:
+        bench.store(stamped if dated else plain, step, finished, outputs)
+    return Done(finished, unstored=reason, dated=dated)

@@ -45,7 +45,7 @@ class Cicc:
         self._can_move = self._text.can_move and not options.records_lines(step)
         self._id_file = step.value(module_id.FILE) or ""
         self._makes_id = module_id.GENERATE in step.words
-        self._is_lto = "-lto" in step.words or "-olto" in step.words
+        self._is_lto = options.is_lto(step)
         self._stub = step.value(stub.OPTION) if bench.script.of_kind(Kind.HOST) else None
         shared_id = self._id_file if self._makes_id and len(bench.script.of_kind(Kind.DEVICE)) > 1 else None
         self._outputs = [path for path in (step.output, step.value("-olto"), self._stub, shared_id) if path]
@@ -55,6 +55,11 @@ class Cicc:
     @functools.cached_property
     def _given_id(self) -> bytes | None:
         return None if self._makes_id else self._bench.read(self._id_file)
+
+    @functools.cached_property
+    def _own_seed(self) -> str:
+        """Keeps an id that cicc draws from being used for another unit that may be linked with this one."""
+        return self._bench.id_seed(self._step) if self._makes_id and options.is_relocatable(self._step) else ""
 
     def _key(self, *inputs: object) -> str:
         return self._bench.key(self._step, len(self._outputs), *inputs)
@@ -67,7 +72,7 @@ class Cicc:
     @functools.cached_property
     def _text_keys(self) -> list[str]:
         """For a result that is of these very lines, of this place, and of any."""
-        place = [self._bench.place(self._step), os.fsdecode(self._given_id or b"")]
+        place = [self._bench.place(self._step), os.fsdecode(self._given_id or b""), self._own_seed]
         exact = self._key("text", files.digest(self._text.content), place)
         if not self._can_move:
             return [exact]
@@ -90,9 +95,10 @@ class Cicc:
         """An id that cicc draws at random is as good as any other that it could have drawn."""
         probe = self._probe()
         held = None if held_id is None else os.fsdecode(module_id.fixed_part(held_id) if self._makes_id else held_id)
+        seed = self._own_seed if held_id and module_id.is_random(held_id) else ""
         place = None if self._can_move else self._bench.place(self._step)
         stubs = self._stub and files.digest(stub.without_lines(probe.stub))
-        return self._key("device code", probe.code, stubs, held, place)
+        return self._key("device code", probe.code, stubs, held, seed, place)
 
     @functools.cached_property
     def _timing(self) -> _Timing | None:
@@ -132,7 +138,7 @@ class Cicc:
 
     def climb(self) -> Done:
         bench, step = self._bench, self._step
-        if (reason := options.unknown(step)) or not self._id_file or options.is_debug(step):
+        if (reason := bench.why_not_stored(step)) or not self._id_file or options.is_debug(step):
             return Done(bench.run(step), unstored=reason)
         if (restored := bench.restore(self._text_keys, step, self._outputs)) and self._renew_the_stub():
             return Done(restored, Rung.TOKENS)

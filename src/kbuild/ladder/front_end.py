@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kbuild.ladder import module_id, stub
 from kbuild.ladder.script import Step
 from kbuild.ladder.workbench import Workbench
-from kbuild.system import files
+from kbuild.system import files, scratch
 from kbuild.system.processes import Finished
 
 # LTO's IR will not do: it has been tidied, and code that is lost there can still change what the optimiser makes.
@@ -65,7 +65,7 @@ def probe(bench: Workbench, step: Step, text: bytes, given_id: bytes | None, cwd
         finished = bench.run(step.adding(*_STOP_AT_THE_IR, *no_pass), cwd)
         finished = finished._replace(stderr=_SKIPPED_A_PASS.sub(b"", finished.stderr))
         code = finished.status == 0 and files.digest_of(step.output)
-        if not code:
+        if not code or not scratch.has_room(folder):
             return Probe(finished)
         written = bench.read(stub_file).replace(os.fsencode(folder), os.fsencode(bench.scratch)) if stub_file else b""
         return Probe(finished, code, written, module_id.read(id_file))

@@ -26,10 +26,13 @@ def fixed_part(module_id: bytes) -> bytes:
     return module_id[:end] if start and _RANDOM_END.fullmatch(module_id, end) else module_id
 
 
+def is_random(module_id: bytes) -> bool:
+    return fixed_part(module_id) != module_id
+
+
 def drawn(module_id: bytes, seed: bytes) -> bytes:
     """Replaces a random id with the one that this seed stands for."""
-    fixed = fixed_part(module_id)
-    return module_id if fixed == module_id else b"%s_%08x_%d" % (fixed, zlib.crc32(seed), zlib.adler32(seed) % 99991)
+    return b"%s_%08x_%d" % (fixed_part(module_id), zlib.crc32(seed), zlib.adler32(seed) % 99991)
 
 
 def is_in(output: bytes, module_id: bytes) -> bool:

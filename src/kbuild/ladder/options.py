@@ -69,7 +69,16 @@ def is_debug(step: Step) -> bool:
     return "-g" in step.words
 
 
+def is_lto(step: Step) -> bool:
+    """Tells whether cicc writes IR for the linker, which holds lines and folders whatever the flags."""
+    return "-lto" in step.words or "-olto" in step.words
+
+
+def is_relocatable(step: Step) -> bool:
+    return "--device-c" in step.words
+
+
 def records_lines(step: Step) -> bool:
     if step.kind is Kind.HOST:
         return any(_others(step, _HOST))
-    return "-generate-line-info" in step.words
+    return "-generate-line-info" in step.words or is_lto(step)

@@ -2,56 +2,69 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.cache.steps import StepCache
-from kbuild.ladder import assembly, depfile, host, module_id, options, script
+from kbuild.ladder import assembly, depfile, host, host_reads, module_id, options, script, stub
 from kbuild.ladder.device import Cicc, Thrift
+from kbuild.ladder.host_reads import Reads
 from kbuild.ladder.rungs import Rung, costliest
 from kbuild.ladder.script import Kind, NotUnderstood, Step
-from kbuild.ladder.workbench import Done, Workbench
-from kbuild.system import debug, files
+from kbuild.ladder.workbench import Command, Done, Workbench
+from kbuild.system import debug
 from kbuild.system.processes import Finished, Processes
-from kbuild.toolchain.toolkit import is_binary
+from kbuild.toolchain import programs, variables
 
+_PACKED = ("--create=", "--embedded-fatbin=")
 _ENTERED = re.compile(rb'\n# 1 "([^<\n][^\n]*)" 1\b')
-
-
-class Command(NamedTuple):
-    words: Sequence[str]  # nvcc and its arguments, with one source and an output in the scratch folder
-    cwd: str
-    environment: Mapping[str, str]
-    scratch: str  # an empty folder, in which the files of every step are left
-    threads: int = 1
-    salt: str = ""  # tells it from an equal command whose object may be linked with its own
-    is_strict: bool = False  # an unknown option, which may write a file of its own, leaves it to nvcc
 
 
 class Result(NamedTuple):
     finished: Finished
-    read: tuple[str, ...] | None  # by the preprocessor, on every pass; None if it did not say
+    reads: Reads  # of every step, outside the scratch folder
     rung: Rung | None = None  # the one that spared compiling the device code, for every target
     saved: float = 0.0  # the seconds that the spared steps once took
     unstored: str = ""  # why a step could not be stored, or nvcc had to run the command
-    host: str = ""  # the identity of the host compiler that it ran
     other_messages: tuple[bytes, bytes] = (b"", b"")  # nvcc's own, and those of the steps after the preprocessor
+    dated: tuple[str, ...] = ()  # the sources whose time the output records
+    holds_its_place: bool = False  # the output may hold a path or a module id in a form that no search would find
+
+
+def _outside(reads: Reads, scratch: str) -> Reads:
+    if reads.paths is None:
+        return reads
+    return reads._replace(paths=tuple(path for path in reads.paths if not path.startswith(scratch + os.sep)))
+
+
+def _in_running_order(steps: Sequence[Step]) -> list[Step]:
+    """Puts the preprocessors first where a module id may be drawn from the text of every pass."""
+    if not any(map(options.is_relocatable, steps)):
+        return list(steps)
+    return sorted(steps, key=lambda step: step.kind is not Kind.PREPROCESS)
 
 
 def _needs(step: Step, earlier: Sequence[Step]) -> list[Step]:
     """The steps that write a file which this one names. The host compiler includes what the others wrote."""
     if step.kind is Kind.HOST:
         return list(earlier)
+    needs_every_pass = step.kind in (Kind.SPLIT, Kind.DEVICE) and options.is_relocatable(step)
 
     def written(other: Step) -> list[str | None]:
         made_id = other.value(module_id.FILE) if module_id.GENERATE in other.words else None
         return [other.output, other.value("-olto"), made_id]
 
-    return [one for one in earlier if any(path and word.endswith(path) for path in written(one) for word in step.words)]
+    def is_needed(other: Step) -> bool:
+        if needs_every_pass and other.kind is Kind.PREPROCESS:
+            return True
+        return any(path and word.endswith(path) for path in written(other) for word in step.words)
+
+    return list(filter(is_needed, earlier))
 
 
 class _Climb:
@@ -60,20 +73,15 @@ class _Climb:
         self._bench = bench
         self._thrift = thrift
         self._ciccs: dict[Step, Cicc] = {}
-        self._read: dict[Step, tuple[str, ...] | None] = {}
         self.done: dict[Step, Done] = {}
 
-    def _reading_sources(self, step: Step) -> Done:
-        listed = f"{step.output}.deps"
-        finished = self._bench.run(step.adding("-MD", "-MF", listed))
-        self._read[step] = depfile.read(listed)
-        return Done(finished)
-
     def _do(self, step: Step) -> Done:
-        bench, command = self._bench, self._command
+        bench = self._bench
+        if step.kind is Kind.PREPROCESS:
+            finished, reads = host_reads.preprocess(bench.run, step)
+            return Done(finished, reads=reads)
         if step.kind is Kind.SPLIT:
-            seed = " ".join([*command.words[1:], command.salt]).replace(command.scratch, "")
-            return host.split(bench, step, files.digest(os.fsencode(seed)))
+            return host.split(bench, step)
         if step.kind is Kind.DEVICE:
             self._ciccs[step] = Cicc(bench, step, self._thrift)
             return self._ciccs[step].climb()
@@ -81,9 +89,11 @@ class _Climb:
             return assembly.assemble(bench, step)
         if step.kind is Kind.PACK:
             return Done(bench.run(step))
-        if step.kind is Kind.HOST and bench.script.of_kind(Kind.SPLIT):
+        if bench.script.of_kind(Kind.SPLIT):
             return host.compile_generated(bench, step)
-        return self._reading_sources(step)
+        is_gnu = bench.has_gnu_assembler(step)
+        finished, reads = host_reads.compile_source(bench.run, step, bench.cwd, has_gnu_assembler=is_gnu)
+        return Done(finished, reads=reads)
 
     def _after(self, step: Step, needed: Sequence[Future[None]]) -> None:
         for future in needed:
@@ -94,7 +104,7 @@ class _Climb:
 
     def run(self) -> None:
         """Each step comes after those that it needs, so a pool that takes them in order cannot stall."""
-        steps = self._bench.script.steps
+        steps = _in_running_order(self._bench.script.steps)
         futures: dict[Step, Future[None]] = {}
         with ThreadPoolExecutor(self._command.threads) as pool:
             try:
@@ -104,10 +114,19 @@ class _Climb:
                 for future in futures.values():
                     future.result()
                 if not any(done.finished.status for done in self.done.values()):
+                    self._refuse_if_any_is_cut()
                     list(pool.map(self._prepare_for_next_time, self._ciccs))
             except KeyboardInterrupt:
                 self._bench.processes.cancel()
                 raise
+
+    def _refuse_if_any_is_cut(self) -> None:
+        """A step that is stored was looked at then. The others' outputs go into the result too."""
+        has_host_pass = bool(self._bench.script.of_kind(Kind.SPLIT))
+        for step in self._bench.script.of_kind(Kind.SPLIT, Kind.DEVICE, Kind.ASSEMBLE, Kind.PACK, Kind.HOST):
+            packed = [word.partition("=")[2] for word in step.words if word.startswith(_PACKED)]
+            launch_stub = step.value(stub.OPTION) if step.kind is Kind.DEVICE and has_host_pass else None
+            self._bench.refuse_if_cut(step, [path for path in (step.output, launch_stub, *packed) if path])
 
     def _prepare_for_next_time(self, step: Step) -> None:
         def seconds(kind: Kind, path: str) -> float:
@@ -134,16 +153,25 @@ class _Climb:
         stderr = b"".join([self._bench.script.notices, *(one.finished.stderr for one in done)])
         seconds = sum(one.finished.seconds for one in done)
         later = (one for one in self._bench.script.steps if one in self.done and one.kind is not Kind.PREPROCESS)
-        lists = [self._read[step] for step in self._bench.script.steps if step in self._read]
+        reads = functools.reduce(host_reads.joined, (one.reads for one in done), Reads(()))
         return Result(
             Finished(status, stdout, stderr, seconds, any(one.finished.is_late for one in done)),
-            None if None in lists else tuple(dict.fromkeys(path for listed in lists for path in listed or ())),
+            _outside(reads, self._bench.scratch),
             None if status else self._rung(),
             sum(one.finished.seconds for one in done if one.rung),
             next((one.unstored for one in done if one.unstored), ""),
-            self._bench.host,
             (self._bench.script.notices, b"".join(self.done[one].finished.stderr for one in later)),
+            tuple(dict.fromkeys(path for one in done for path in one.dated)),
+            any(map(_holds_its_place, self._bench.script.steps)),
         )
+
+
+def _holds_its_place(step: Step) -> bool:
+    if step.kind is Kind.HOST:
+        return options.records_lines(step)
+    return step.kind is Kind.DEVICE and (
+        options.records_lines(step) or options.is_debug(step) or options.is_relocatable(step)
+    )
 
 
 def _entered(scratch: str) -> list[str]:
@@ -165,14 +193,16 @@ class Ladder:
 
     def climb(self, command: Command) -> Result:
         """Raises NotUnderstood if only nvcc's own run can give the result."""
-        if not is_binary(Path(os.path.realpath(command.words[0]))):
-            raise NotUnderstood("nvcc is a script")
+        if reason := variables.unaccountable(command.environment):
+            raise NotUnderstood(reason)
+        if programs.identify(command.words[0], command.cwd, command.environment).is_wrapper:
+            raise NotUnderstood("nvcc is a wrapper")
         if (dry_run := self._nvcc(command, "--dryrun")).status or dry_run.stdout:
             raise NotUnderstood("nvcc lists no steps for it")
         steps = script.parse(dry_run.stderr)
         if command.is_strict and (reason := next(filter(None, map(options.unknown, steps.steps)), "")):
             raise NotUnderstood(reason)
-        bench = Workbench(steps, command.cwd, command.environment, command.scratch, self._cache, self._processes)
+        bench = Workbench(steps, command, self._cache, self._processes)
         climb = _Climb(command, bench, self._thrift)
         try:
             climb.run()
@@ -189,7 +219,8 @@ class Ladder:
         except NotUnderstood as reason:
             listed = os.path.join(command.scratch, "nvcc.deps")
             finished = self._nvcc(command, "-MD", "-MF", listed)
-            read = depfile.read(listed)
-            return Result(
-                finished, read and tuple(dict.fromkeys([*read, *_entered(command.scratch)])), None, 0, str(reason)
-            )
+            paths = depfile.read(listed)
+            reads = Reads(paths and tuple(dict.fromkeys([*paths, *_entered(command.scratch)])))
+            if {"-c", "-dc"} & set(command.words):
+                reads = reads._replace(gap=f"{reason}, and nvcc does not list what the host compiler reads")
+            return Result(finished, _outside(reads, command.scratch), unstored=str(reason))

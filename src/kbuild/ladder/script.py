@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _VARIABLE = re.compile(r"#\$ (\w+)=(.*)")
+_PRINTED_IN_QUOTES = ("NV_NVVM_VERSION",)
 _CICC = '"$CICC_PATH/cicc"'
 # Under --threads, nvcc collects what each step prints in files of its own.
 _REDIRECTED = re.compile(r" > \S+_stdout 2>\S+_stderr\s*$")
@@ -29,6 +30,7 @@ class Kind(enum.Enum):
     ASSEMBLE = "ptxas"
     PACK = "fatbinary"
     HOST = "the host compiler"
+    OTHER = "a step that is not known"
 
 
 _BY_PROGRAM = {"cudafe++": Kind.SPLIT, "cicc": Kind.DEVICE, "ptxas": Kind.ASSEMBLE, "fatbinary": Kind.PACK}
@@ -46,6 +48,11 @@ class Step(NamedTuple):
     @property
     def output(self) -> str:
         return self.value("-o") or self.value("--gen_c_file_name") or ""
+
+    @property
+    def source(self) -> str:
+        """Returns the file that the host compiler is given, which nvcc and kbuild put just before the output."""
+        return self.words[len(self.words) - self.words[::-1].index("-o") - 2]
 
     def input(self, suffix: str) -> str:
         """Raises NotUnderstood unless it reads one file of that kind."""
@@ -74,37 +81,44 @@ class Script(NamedTuple):
         return [step for step in self.steps if step.kind in kinds]
 
 
-def _words(line: str, variables: dict[str, str]) -> list[str]:
+def _words(line: str, variables: dict[str, str], is_strict: bool) -> list[str]:
     """nvcc hands each step to a shell. One that needs no more of it than quotes can be run directly."""
     program = []
     if line.startswith(_CICC):
         program, line = [f"{variables.get('CICC_PATH', '')}/cicc"], line.removeprefix(_CICC)
-    if _FOR_THE_SHELL.search(_QUOTED.sub("", line)) or re.search(r"\\[$`]|\\$", line):
+    if is_strict and (_FOR_THE_SHELL.search(_QUOTED.sub("", line)) or re.search(r"\\[$`]|\\$", line)):
         raise NotUnderstood("a step needs the shell")
-    return [*program, *shlex.split(line)]
+    try:
+        return [*program, *shlex.split(line)]
+    except ValueError:
+        raise NotUnderstood("a step leaves a quote open") from None
 
 
-def _kind(words: Sequence[str]) -> Kind:
+def _kind(words: Sequence[str], is_strict: bool) -> Kind:
     if kind := _BY_PROGRAM.get(os.path.basename(words[0])):
         return kind
     if "-o" in words and "-x" in words and ("-E" in words) != ("-c" in words):
         return Kind.PREPROCESS if "-E" in words else Kind.HOST
-    raise NotUnderstood(f"the step {os.path.basename(words[0])} is not known")
+    if is_strict:
+        raise NotUnderstood(f"the step {os.path.basename(words[0])} is not known")
+    return Kind.OTHER
 
 
-def parse(printed: bytes) -> Script:
-    """Raises NotUnderstood."""
+def parse(printed: bytes, *, is_strict: bool = True) -> Script:
+    """Raises NotUnderstood. Unless it `is_strict`, the steps are fit to be looked at, and not to be run."""
     variables, notices, steps = {}, [], []
     for line in os.fsdecode(printed).removesuffix("\n").split("\n"):
         if variable := _VARIABLE.fullmatch(line):
-            variables[variable[1]] = variable[2]
+            name, value = variable.groups()
+            variables[name] = value[1:-1] if name in _PRINTED_IN_QUOTES else value
         elif line.startswith("nvcc "):
             notices.append(f"{line}\n")
         elif not line.startswith("#$ "):
-            raise NotUnderstood("nvcc printed something other than steps")
+            if is_strict:
+                raise NotUnderstood("nvcc printed something other than steps")
         elif not line.startswith(f"#$ {_DEPFILE_STEP}"):
-            words = _words(_REDIRECTED.sub("", line[3:]), variables)
-            steps.append(Step(_kind(words), tuple(words)))
+            words = _words(_REDIRECTED.sub("", line[3:]), variables, is_strict)
+            steps.append(Step(_kind(words, is_strict), tuple(words)))
     if not steps:
         raise NotUnderstood("nvcc printed no steps")
     return Script(variables, os.fsencode("".join(notices)), steps)

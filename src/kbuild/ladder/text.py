@@ -9,7 +9,8 @@ from typing import NamedTuple
 from kbuild.system import files
 
 _MARKER = re.compile(rb'\n# \d+ "([^\n]*)"((?: \d)*)(?=\n)')
-_RAW_STRING = re.compile(rb'R"([^\s()\\]{0,16})\(')
+# The matches may overlap, since a string that ends in R can stand just before a raw one: "VECTOR",R"(
+_RAW_STRING = re.compile(rb'R"(?=([^\s()\\]{0,16})\()')
 # The front end evaluates these, so the text does not show their values.
 _ASKS_FOR_ITS_PLACE = re.compile(rb"__builtin_(?:LINE|COLUMN|FILE|source_location)")
 _IN_A_STRING = b"\0"
@@ -25,7 +26,7 @@ class _Run(NamedTuple):
 
 def _with_raw_strings_on_one_line(text: bytes) -> bytes:
     """Whatever looks like one counts, since a line that is kept as it is does no harm."""
-    spans = [(start.end(), text.find(b')%s"' % start[1], start.end())) for start in _RAW_STRING.finditer(text)]
+    spans = [(start.end(1), text.find(b')%s"' % start[1], start.end(1))) for start in _RAW_STRING.finditer(text)]
     joined = bytearray(text)
     for start, end in spans:
         if end > start:

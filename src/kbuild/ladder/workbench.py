@@ -2,29 +2,41 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import os
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from kbuild.cache.evidence import Observer, Site
 from kbuild.cache.item import FORMAT, Stored
 from kbuild.cache.steps import StepCache
-from kbuild.errors import ToolchainError
-from kbuild.ladder import stub
+from kbuild.ladder import options, stub, toolset, whole
+from kbuild.ladder.host_reads import Reads
 from kbuild.ladder.rungs import Rung
 from kbuild.ladder.script import Kind, NotUnderstood, Script, Step
-from kbuild.system import files
+from kbuild.ladder.text import Text
+from kbuild.system import files, scratch
 from kbuild.system.processes import Finished, Processes
-from kbuild.toolchain import identity
+from kbuild.toolchain import variables
 
 # Part of every step's key. Raise it when a key or an entry changes its meaning.
-_LAYOUT = 1
+_LAYOUT = 2
 _SOURCE_NAMES = ("--orig_src_file_name", "--orig_src_path_name")
 # The host compiler's step is keyed by its preprocessed text, in which these have done their work.
 _FOR_THE_PREPROCESSOR = ("-D", "-U", "-I", "-isystem")
+
+
+class Command(NamedTuple):
+    words: Sequence[str]  # nvcc and its arguments, with one source and an output in the scratch folder
+    cwd: str
+    environment: Mapping[str, str]
+    scratch: str  # a folder of its own, in which the files of every step are left
+    threads: int = 1
+    destination: str = ""  # where the output will go, which tells it from an equal command's
+    is_strict: bool = False  # an unknown option, which may write a file of its own, leaves it to nvcc
 
 
 class Done(NamedTuple):
@@ -33,6 +45,8 @@ class Done(NamedTuple):
     finished: Finished  # for one that was spared, what it printed and took when it ran
     rung: Rung | None = None  # None if it ran
     unstored: str = ""  # why its result could not be stored
+    reads: Reads = Reads(())  # outside the scratch folder or in it
+    dated: tuple[str, ...] = ()  # the sources whose time its output records
 
 
 def _texts(outputs: Sequence[str]) -> list[int]:
@@ -41,31 +55,22 @@ def _texts(outputs: Sequence[str]) -> list[int]:
 
 
 class Workbench:
-    def __init__(
-        self, script: Script, cwd: str, environment: Mapping[str, str], scratch: str, cache: StepCache, run: Processes
-    ) -> None:
+    def __init__(self, script: Script, command: Command, cache: StepCache, processes: Processes) -> None:
         self.script = script
-        self.cwd = cwd
-        self.scratch = scratch
+        self.cwd = command.cwd
+        self.scratch = command.scratch
         self.cache = cache
-        self._environment = {**environment, **script.variables}
-        self.processes = run
-        programs = {step.words[0]: step for step in script.steps if step.kind is not Kind.PACK}
-        self._tools = {name: self._identify(step) for name, step in programs.items()}
-        self.host = next((self._tools[step.words[0]] for step in script.of_kind(Kind.PREPROCESS, Kind.HOST)), "")
+        self.processes = processes
+        self._destination = command.destination
+        self._environment = {**command.environment, **script.variables}
+        self._tools = toolset.identify(script, self.cwd, self._environment)
 
-    def _identify(self, step: Step) -> str:
-        name = step.words[0]
-        program = shutil.which(os.path.join(self.cwd, name) if os.sep in name else name, path=self._environment["PATH"])
-        if program is None:
-            raise NotUnderstood(f"{step.kind.value} was not found")
-        if step.kind not in (Kind.PREPROCESS, Kind.HOST):
-            folder = self._environment.get("NVVMIR_LIBRARY_DIR") if step.kind is Kind.DEVICE else None
-            return identity.of_files([Path(program), *sorted(Path(folder).glob("*.bc") if folder else ())])
-        try:
-            return identity.host(program, "gcc").identity
-        except ToolchainError:
-            raise NotUnderstood("the host compiler does not say what it is") from None
+    def why_not_stored(self, step: Step) -> str:
+        """Says why the step's key would not cover all that its result rests on, or nothing if it would."""
+        return f"{step.kind.value} is a wrapper" if self._tools[step].program.is_wrapper else options.unknown(step)
+
+    def has_gnu_assembler(self, step: Step) -> bool:
+        return self._tools[step].has_gnu_assembler
 
     def run(self, step: Step, cwd: str = "") -> Finished:
         return self.processes.run(step.words, cwd or self.cwd, self._environment)
@@ -84,19 +89,53 @@ class Workbench:
 
     def key(self, step: Step, *inputs: object) -> str:
         """It is the same in every checkout, unless the inputs say where this one is."""
-        material = [FORMAT, _LAYOUT, self._tools[step.words[0]], list(self._portable_words(step)), inputs]
-        return files.digest(json.dumps(material).encode())
+        tool, settings = self._tools[step].program.identity, variables.among(variables.SHAPING, self._environment)
+        return files.digest(
+            json.dumps([FORMAT, _LAYOUT, tool, settings, list(self._portable_words(step)), inputs]).encode()
+        )
 
     def place(self, step: Step) -> list[str | None]:
         """Where the source is, for the key of a result that shows it."""
-        return [self.cwd, os.path.realpath(self.cwd), *map(step.value, _SOURCE_NAMES)]
+        folders = [self.cwd, os.path.realpath(self.cwd), self._environment.get("PWD")]
+        return [*folders, *map(step.value, _SOURCE_NAMES)]
+
+    @functools.cached_property
+    def _all_code(self) -> list[str]:
+        return [Text(self.read(step.output)).tokens for step in self.script.of_kind(Kind.PREPROCESS)]
+
+    def id_seed(self, step: Step) -> str:
+        """Returns what a random module id is drawn from.
+
+        Relocatable objects that are linked together need ids of their own, so theirs is drawn from all that could tell
+        two of them apart. Any other unit keeps its id through edits.
+        """
+        seed: list[object] = [self.place(step)]
+        if options.is_relocatable(step):
+            commands = [[word for word in other.words if self.scratch not in word] for other in self.script.steps]
+            seed += [self._destination, commands, self._all_code]
+        return files.digest(json.dumps(seed).encode())
+
+    def seeded(self, key: str, step: Step) -> str:
+        """Returns the key for a result that holds a random module id."""
+        return files.digest(f"{key} {self.id_seed(step)}".encode())
 
     def _temporary_names(self, step: Step) -> list[tuple[bytes, bytes]]:
         """They are called something else next time."""
         named = {word: index for index, word in enumerate(filter(self._is_temporary, step.words))}
         return [(os.fsencode(word), b"\0%d\0" % named[word]) for word in sorted(named, key=len, reverse=True)]
 
+    def refuse_if_cut(self, step: Step, outputs: Sequence[str]) -> None:
+        """Raises NotUnderstood if a step that succeeded may not have written all of its outputs."""
+        if not scratch.has_room(self.scratch):
+            raise NotUnderstood("the temporary folder is full")
+        if not all(whole.is_whole(path, self.read(path)) for path in outputs):
+            raise NotUnderstood(f"{step.kind.value} wrote a file that is cut short")
+
     def store(self, key: str, step: Step, finished: Finished, outputs: Sequence[str]) -> None:
+        self.refuse_if_cut(step, outputs)
+        lookups = self._tools[step].program.evidence._replace(questions=())
+        if Observer(self._environment).stale_reason(lookups, Site(self.cwd)):
+            return  # the program changed while the command ran
         parts = [finished.stdout, finished.stderr, *map(self.read, outputs)]
         for index, (name, mark) in itertools.product(_texts(outputs), self._temporary_names(step)):
             parts[index] = parts[index].replace(name, mark)

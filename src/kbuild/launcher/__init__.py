@@ -9,6 +9,7 @@ import sys
 from typing import NoReturn
 
 from kbuild.cache import stats
+from kbuild.cache.store import keep_to_the_limit
 from kbuild.launcher import known_command
 from kbuild.launcher.call import Bypass, Call, of_process
 from kbuild.system import debug
@@ -38,6 +39,8 @@ def _leave_to_nvcc(call: Call) -> NoReturn:
 
 
 def _build(call: Call) -> None:
+    if not os.access(call.environment.get("TMPDIR") or "/tmp", os.W_OK | os.X_OK):
+        raise Bypass("the temporary folder cannot be written")
     if not known_command.deliver(call):
         from kbuild.launcher import compiling
 
@@ -46,7 +49,10 @@ def _build(call: Call) -> None:
 
 def main() -> None:
     if (call := of_process()) is None:
-        print("kbuild-nvcc: no nvcc was found; name it first, set KBUILD_NVCC, or put it on PATH", file=sys.stderr)
+        print(
+            "kbuild-nvcc: no nvcc was found; name it first, set CUDA_HOME, or run `kbuild toolchain install X.Y`",
+            file=sys.stderr,
+        )
         sys.exit(127)
     debug.log(f"kbuild-nvcc in {call.cwd}: {[call.nvcc, *call.arguments]}")
     for number in _ENDING:
@@ -54,6 +60,7 @@ def main() -> None:
             signal.signal(number, _interrupt)
     try:
         _build(call)
+        keep_to_the_limit()
     except _Signalled as signalled:
         signal.signal(number := signalled.args[0], signal.SIG_DFL)
         os.kill(os.getpid(), number)
@@ -63,4 +70,5 @@ def main() -> None:
         with contextlib.suppress(Exception):
             reason = str(error) if isinstance(error, Bypass) else f"kbuild met a {type(error).__name__}"
             stats.add(cache_dir(), stats.Counts(not_cached={reason: 1}))
+            keep_to_the_limit()
         _leave_to_nvcc(call)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 _AN_INPUT = re.compile(r"^[-@]|\.(?:cu|c|cc|cpp|cxx|ptx|cubin|fatbin|o|a|so)(?:\.\d+)*$")
@@ -39,16 +40,40 @@ def _environment() -> dict[str, str]:
     return {name: value for name, equals, value in pairs if name and equals}
 
 
+def _usual_nvccs(environment: Mapping[str, str]) -> Iterator[str]:
+    """Yields the nvcc that the build would have used, and then those that it would fall back on."""
+    homes = (home for name in ("CUDA_HOME", "CUDA_PATH") if (home := environment.get(name)))
+    in_homes = [path for home in homes for path in programs(os.path.join(home, "bin", "nvcc"), environment)]
+    on_path = programs("nvcc", environment)
+    # As a link named nvcc, the launcher was itself found on PATH, in the place of the next one there.
+    is_a_stand_in = os.path.basename(sys.argv[0]) == "nvcc"
+    yield from itertools.chain(on_path, in_homes) if is_a_stand_in else itertools.chain(in_homes, on_path)
+    from kbuild.launcher import own_nvcc
+
+    yield from own_nvcc.find()
+
+
+def _nvccs(named: str, environment: Mapping[str, str], is_itself: Callable[[str], bool]) -> Iterator[str]:
+    """Yields the programs that a name leads to. A bare nvcc that is not on PATH stands for the usual one."""
+    found = list(programs(named, environment)) if named else []
+    yield from found
+    if named in ("", "nvcc") or (found and all(map(is_itself, found))):
+        chosen = environment.get("KBUILD_NVCC", "")
+        if chosen and chosen != named:
+            yield from _nvccs(chosen, environment, is_itself)
+        else:
+            yield from _usual_nvccs(environment)
+
+
 def of_process() -> Call | None:
-    """Reads this process's call; None if there is no nvcc. The launcher may itself be on PATH under that name."""
-    arguments, environment = sys.argv[1:], _environment()
-    name = environment.get("KBUILD_NVCC") or "nvcc"
+    """Reads this process's call; None if there is no nvcc."""
+    arguments, environment, named = sys.argv[1:], _environment(), ""
     first = "" if not arguments or _AN_INPUT.search(arguments[0]) else arguments[0]
     if first and ("nvcc" in os.path.basename(first) or any(programs(first, environment))):
-        name, arguments = first, arguments[1:]
-    itself = os.path.realpath(sys.argv[0])
-    found = list(programs(name, environment))
-    if found and all(os.path.realpath(path) == itself for path in found):
-        found = list(programs("nvcc", environment))
-    nvcc = next((path for path in found if os.path.realpath(path) != itself), None)
+        named, arguments = first, arguments[1:]
+
+    def is_itself(path: str) -> bool:
+        return os.path.realpath(path) == os.path.realpath(sys.argv[0])
+
+    nvcc = next(itertools.filterfalse(is_itself, _nvccs(named, environment, is_itself)), None)
     return Call(nvcc, tuple(arguments), os.getcwd(), environment) if nvcc else None

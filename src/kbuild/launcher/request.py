@@ -6,11 +6,15 @@ import os
 from typing import NamedTuple
 
 from kbuild.build import environment
+from kbuild.build.engines.launched import is_a_stream
+from kbuild.build.job import Emit, Job, NvccCall
 from kbuild.cuda import commandline
 from kbuild.cuda.commandline import CommandLine, Option
 from kbuild.launcher.call import Bypass, Call
 from kbuild.system import files
 from kbuild.system.limits import usable_cores
+from kbuild.toolchain import variables
+from kbuild.toolchain.engines import Engine
 
 _SUFFIXES = {"--compile": ".o", "--device-c": ".o", "--device-w": ".o"}
 _SUFFIXES |= {"--cubin": ".cubin", "--ptx": ".ptx", "--fatbin": ".fatbin"}
@@ -18,6 +22,7 @@ _LISTING = {"--generate-dependencies-with-compile": "-M", "--generate-nonsystem-
 _OF_THE_DEPFILE = (*_LISTING, "--dependency-output", "--dependency-target-name", "--generate-dependency-targets")
 # What these ask for is done here, and not by the steps.
 _TAKEN_OVER = (*_OF_THE_DEPFILE, "--output-file", "--threads", "--jobserver")
+_WITHOUT_A_PATH = (*_LISTING, "--generate-dependency-targets", "--threads", "--jobserver")
 # These only shape the steps' commands, or do nothing in a compile.
 _PLAIN = """
     Ofast-compile Wconversion Wdefault-stream-launch Werror Wext-lambda-captures-this Wmissing-launch-bounds
@@ -38,20 +43,9 @@ _COMPRESSION = ("-compress", "--compress")
 
 
 class Request(NamedTuple):
-    source: str
-    mode: str
-    words: tuple[str, ...]  # as written, less the source, the mode and what is taken over
-    flags: CommandLine  # the same, with what its files of options hold
-    option_files: dict[str, str | None]  # their digests
-    output: str
-    depfile: str | None
-    listing: tuple[str, ...]  # the options with which nvcc lists the dependencies alone
-    threads: int
-    uses_jobserver: bool
-
-    @property
-    def outputs(self) -> list[str]:
-        return [self.output, self.depfile] if self.depfile else [self.output]
+    job: Job
+    outputs: list[str]  # the output, and the depfile if there is one
+    option_files: dict[str, str]  # with their digests
 
 
 def _is_an_input(option: Option) -> bool:
@@ -78,21 +72,32 @@ def _threads(line: CommandLine) -> int:
     return int(given) or usable_cores()
 
 
+def _refuse_odd_files(source: str, named: list[str], outputs: list[str]) -> None:
+    if is_a_stream(source) or any(is_a_stream(path) for path in named if not os.path.isdir(path)):
+        raise Bypass("it reads a pipe or its standard input")
+    if len({os.path.realpath(path) for path in (source, *outputs)}) <= len(outputs):
+        raise Bypass("an output has the name of the source or of another output")
+
+
 def of(call: Call) -> Request:
     """Raises Bypass."""
-    line, digests = commandline.parse(call.arguments), {}
+    line, digests = commandline.parse(call.arguments), dict[str, str]()
     if not line.has(*_SUFFIXES):
         raise Bypass("it is a link, or no compile")
     mode = _only(list({one.name: one for one in line if one.name in _SUFFIXES}.values()), "kind of output")
     source = _only([option for option in line if _is_an_input(option)], "source")
+    if reason := variables.unaccountable(call.environment):
+        raise Bypass(reason)
     # nvcc warns of a repeated option, and would not see these.
     if len(names := [option.name for option in line if option.name in _TAKEN_OVER]) > len(set(names)):
         raise Bypass("an option is repeated")
     words = CommandLine(one for one in line if one != source and one.name not in (mode.name, *_TAKEN_OVER)).words
 
     def read(name: str) -> str | None:
-        digests[name] = files.digest_of(name)
-        return digests[name] and os.fsdecode(files.read_file(name))
+        if not os.path.isfile(name):
+            return None
+        digests[name] = files.digest(content := files.read_file(name))
+        return os.fsdecode(content)
 
     flags = commandline.parse(commandline.expanded(words, read, as_nvcc=True))
     _refuse_if_unknown(environment.as_nvcc_sees(flags.words, call.environment))
@@ -110,6 +115,19 @@ def of(call: Call) -> Request:
         listing += ("-MP",) * line.has("--generate-dependency-targets")
     elif line.has(*_OF_THE_DEPFILE):
         raise Bypass("the options of the depfile do not go together")
-    return Request(
-        str(source), str(mode), words, flags, digests, output, depfile, listing, _threads(line), line.has("--jobserver")
+    outputs = [output, depfile] if depfile else [output]
+    _refuse_odd_files(str(source), [*digests, *flags.named_files], outputs)
+    taken_over = tuple(word for option in line if option.name in _WITHOUT_A_PATH for word in option.words)
+    asked = NvccCall(
+        nvcc=call.nvcc,
+        mode=str(mode),
+        words=words,
+        taken_over=taken_over,
+        option_files=tuple(digests.items()),
+        output=output,
+        suffix=_SUFFIXES[mode.name],
+        listing=listing,
+        threads=_threads(line),
+        uses_jobserver=line.has("--jobserver"),
     )
+    return Request(Job(Engine.NVCC, Emit.COMMAND, call.cwd, str(source), flags.words, call=asked), outputs, digests)

@@ -10,7 +10,6 @@ import itertools
 import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +22,7 @@ from kbuild.lock.record import EVERY_KERNEL
 from kbuild.manifest.linking import Link, Links
 from kbuild.manifest.model import Entry
 from kbuild.system import files
+from kbuild.system import scratch as scratches
 from kbuild.system.checksummed import Notes
 from kbuild.system.processes import Processes
 
@@ -111,7 +111,7 @@ class Linker:
         command = [str(builder.toolkit.nvcc), "-dlink", "-cubin", "-allow-unsupported-compiler"]
         command += [targets.gencode(entry.arch), *(f"-L{folder}" for folder in builder.toolkit.library_dirs)]
         command += ["-ccbin", host] if host else []
-        with tempfile.TemporaryDirectory(prefix="kbuild-") as scratch:
+        with scratches.folder() as scratch:
             for index, content in enumerate(objects):
                 command.append(path := os.path.join(scratch, f"{index}.o"))
                 Path(path).write_bytes(content)

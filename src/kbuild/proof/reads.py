@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kbuild.build.builder import Builder
-from kbuild.build.keys.evidence import system_names
 from kbuild.build.results import Product
 from kbuild.external.dependency import Dependency
 from kbuild.lock import fingerprint, outside_names
@@ -45,9 +44,14 @@ class ReadsOf:
                     searched.add(name)
         return {name for name in names if name in searched or not any(one.endswith(f"/{name}") for one in beside)}
 
+    def _probed_by(self, product: Product, outside: Iterable[str]) -> set[str]:
+        """Returns the names that the project's files and these others test for."""
+        paths = (*(files.joined(product.job.root, name) for name in product.read), *outside) if product.evidence else ()
+        return {name for path in paths for name in self._builder.inputs.lookups_of(path).probed}
+
     def _outside(self, entry: Entry, product: Product) -> Reads:
         job, compilers, inputs = product.job, self._builder.compilers, self._builder.inputs
-        paths = inputs.read_outside(job, product.evidence.system) if product.evidence else list(product.read_outside)
+        paths = inputs.read_outside(job, product.evidence) if product.evidence else list(product.read_outside)
         by_contents = [one.include_dirs for one in entry.dependencies if fingerprint.is_known_by_contents(one)]
         system_dirs = set(compilers.system_dirs(job)).difference(*by_contents)
         of_the_system = tuple(spell(one) + os.sep for one in system_dirs for spell in (str, os.path.realpath))
@@ -55,7 +59,7 @@ class ReadsOf:
         names = {path[len(folder) + 1 :] for path in paths for folder in folders if path.startswith(folder + os.sep)}
         # A folder within another is searched by itself, and no `#include` spells the way to it.
         inner = tuple(files.relative(a, b) + "/" for a in folders for b in folders if a != b and files.is_within(a, b))
-        names = {*names, *(system_names(product.evidence.system) if product.evidence else ())}
+        names |= self._probed_by(product, paths)
         unknown = [name for name in names if not name.startswith(inner) and outside_names.to_record([name], entry)]
         return Reads(
             frozenset(path for path in paths if not path.startswith(of_the_system)),
@@ -63,8 +67,12 @@ class ReadsOf:
         )
 
     def __call__(self, entry: Entry, product: Product) -> Reads:
-        listing = product.evidence.system if product.evidence else product.read_outside
-        key = (listing, entry.dependencies, self._builder.inputs.account(product.job).dirs)
+        listing = product.evidence.listing if product.evidence else product.read_outside
+        key = (
+            (listing, *sorted(self._probed_by(product, ()))),
+            entry.dependencies,
+            self._builder.inputs.account(product.job).dirs,
+        )
         if key not in self._known:
             self._known[key] = self._outside(entry, product)
         return together(

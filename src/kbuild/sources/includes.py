@@ -18,7 +18,7 @@ _INCLUDE = re.compile(
 )
 
 
-class _Scan(NamedTuple):
+class Scan(NamedTuple):
     includes: list[tuple[str, bool]]  # each name, and whether it is in quotes
     computed: bool
 
@@ -30,7 +30,8 @@ class Closure(NamedTuple):
     tried: frozenset[str] = frozenset()  # every path that was looked at
 
 
-def _scanned(text: str) -> _Scan:
+def scan_text(text: str) -> Scan:
+    """Finds the names that the text could include."""
     includes, computed = [], False
     for match in _INCLUDE.finditer(text):
         if not text[max(match.start() - 40, 0) : match.start()].rstrip(" \t").endswith(("#", "__has_")):
@@ -39,26 +40,26 @@ def _scanned(text: str) -> _Scan:
             includes.append((os.fsdecode(match[match.lastindex].encode("latin-1")), match.lastindex == 1))
         else:
             computed = True
-    return _Scan(includes, computed)
+    return Scan(includes, computed)
 
 
 class Scanner:
     def __init__(self, reader: Reader | None = None) -> None:
         self.reader = reader or Reader()
-        self._scans: dict[str, _Scan | None] = {}
-        self._searches: dict[tuple[str, tuple[str, ...]], tuple[list[str], dict[str, _Scan]]] = {}
+        self._scans: dict[str, Scan | None] = {}
+        self._searches: dict[tuple[str, tuple[str, ...]], tuple[list[str], dict[str, Scan]]] = {}
         self._closures: dict[tuple[tuple[str, ...], tuple[str, ...]], Closure] = {}
 
-    def _scan(self, path: str) -> _Scan | None:
+    def _scan(self, path: str) -> Scan | None:
         if path not in self._scans:
             if self.reader.digest(path):
                 source = self.reader.text_of(path)
-                self._scans[path] = _scanned(source.text if source else "")
+                self._scans[path] = scan_text(source.text if source else "")
             else:
                 self._scans[path] = None
         return self._scans[path]
 
-    def _search(self, name: str, folders: tuple[str, ...]) -> tuple[list[str], dict[str, _Scan]]:
+    def _search(self, name: str, folders: tuple[str, ...]) -> tuple[list[str], dict[str, Scan]]:
         """The paths to look at, and the files among them."""
         if (name, folders) not in self._searches:
             places = [joined(folder, name) for folder in folders]

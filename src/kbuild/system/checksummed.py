@@ -9,8 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kbuild.system import files
-from kbuild.system.folders import make_cache_folder
+from kbuild.system import files, tally
 
 
 def _checksum(body: bytes, context: str) -> bytes:
@@ -48,5 +47,4 @@ class Notes:
 
     def remember(self, subject: str, value: Any, context: str = "") -> None:
         with contextlib.suppress(OSError):
-            make_cache_folder(self._cache, self._folder)
-            files.write_atomically(self._path(subject), dumps(value, context, self._spell), sync=False)
+            tally.write(self._cache, self._path(subject), dumps(value, context, self._spell), sync=False)

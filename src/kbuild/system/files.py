@@ -83,6 +83,11 @@ def rewrite(path: str, data: bytes) -> None:
         os.fsync(stream.fileno())
 
 
+def is_young(timestamp: int, moment: int) -> bool:
+    """Tells whether what bears the timestamp may have happened after the moment. Both are in nanoseconds."""
+    return moment - timestamp < _RACY_NS
+
+
 class State(NamedTuple):
     """What the file system says of a file. It changes whenever the file does, unless the file is young."""
 
@@ -93,7 +98,7 @@ class State(NamedTuple):
 
     def is_young(self, moment: int) -> bool:
         """`moment` is in nanoseconds."""
-        return moment - max(self.modified, self.changed) < _RACY_NS
+        return is_young(max(self.modified, self.changed), moment)
 
     def stamp(self, moment: int) -> str | None:
         return None if self.is_young(moment) else f"{self.size}:{self.modified}:{self.changed}:{self.inode}"
@@ -158,6 +163,11 @@ def relative(path: str, folder: str) -> str:
         return os.path.relpath(path, folder)
     except ValueError:
         return path
+
+
+def relative_inside(path: str, folder: str) -> str:
+    """Names a path from the folder if it lies there, and otherwise in full."""
+    return os.path.normpath(path).removeprefix(folder + os.sep)
 
 
 def listing(folder: str) -> list[tuple[str, bool]]:

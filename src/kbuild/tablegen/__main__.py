@@ -14,6 +14,7 @@ from kbuild.tablegen import (
     release_table,
     standard_table,
     successor_table,
+    variable_table,
 )
 from kbuild.toolchain import install
 
@@ -26,6 +27,7 @@ _GENERATORS = {
     "ptx": ptx_table,
     "names": name_table,
     "successors": successor_table,
+    "variables": variable_table,
 }
 
 

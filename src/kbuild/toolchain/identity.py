@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.errors import ToolchainError
-from kbuild.system import files
+from kbuild.system import files, memo
+from kbuild.toolchain import variables
 from kbuild.toolchain.engines import Engine
-from kbuild.toolchain.memo import remembered
 from kbuild.toolchain.toolkit import Toolkit, is_binary
 
 _NVCC_PARTS = ("bin/nvcc", "bin/nvcc.profile", "bin/cudafe++", "bin/fatbinary", "nvvm/bin/cicc", "nvvm/libdevice/*.bc")
@@ -21,8 +21,7 @@ _LAUNCHERS = ("ccache", "sccache", "distcc")
 
 
 def _content(path: Path) -> str:
-    real = Path(os.path.realpath(path))
-    return remembered("digest", real, lambda: files.digest_of(real)) or "absent"
+    return memo.digest_of(path) or "absent"
 
 
 def of_files(paths: Iterable[Path | None]) -> str:
@@ -54,16 +53,20 @@ class HostCompiler(NamedTuple):
     program: str
     identity: str
     include_dirs: tuple[str, ...]
-    parts: tuple[str, ...]  # the programs behind it; none if it is a script, which has to be asked each time
 
 
 def _ask(program: str) -> tuple[str, list[str], list[str]]:
     """Its version, the programs behind the driver, and where it looks for headers."""
-    environment = {name: value for name, value in os.environ.items() if not name.endswith(("CPATH", "INCLUDE_PATH"))}
+    quiet = variables.accountable(os.environ)
+    environment = {name: value for name, value in quiet.items() if not name.endswith(("CPATH", "INCLUDE_PATH"))}
 
     def said(*arguments: str) -> str:
         done = subprocess.run(
-            [program, *arguments], capture_output=True, timeout=60, env={**environment, "LC_ALL": "C"}
+            [program, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=60,
+            env={**environment, "LC_ALL": "C"},
         )
         return os.fsdecode(done.stdout + done.stderr)
 
@@ -83,16 +86,13 @@ def host(chosen: str | None, default: str) -> HostCompiler:
     real = Path(os.path.realpath(program))
     try:
         # A script or a launcher stays the same while the compiler behind it changes.
-        if is_itself := is_binary(real) and real.name not in _LAUNCHERS:
+        if is_binary(real) and real.name not in _LAUNCHERS:
             context = [os.environ.get(variable, "") for variable in ("PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH")]
-            version, parts, folders = remembered("host", real, lambda: _ask(program), *context)
+            version, parts, folders = memo.remembered("host", real, lambda: _ask(program), *context)
         else:
             version, parts, folders = _ask(program)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ToolchainError(f"the host compiler {program} does not run: {error}") from None
     return HostCompiler(
-        program,
-        files.digest(f"{version} {of_files([real, *map(Path, parts)])}".encode()),
-        tuple(folders),
-        tuple(parts) * is_itself,
+        program, files.digest(f"{version} {of_files([real, *map(Path, parts)])}".encode()), tuple(folders)
     )

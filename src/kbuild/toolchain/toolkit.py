@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
-from kbuild.toolchain.memo import remembered
+from kbuild.system.memo import remembered
 
 
 @dataclass(frozen=True)

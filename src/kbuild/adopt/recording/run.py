@@ -18,6 +18,7 @@ from kbuild.adopt.recording.guard import Guard
 from kbuild.adopt.recording.stand_in import Listener, StandIn
 from kbuild.errors import KbuildError
 from kbuild.system import files
+from kbuild.system import scratch as scratches
 
 _LOG_LINES = 15
 _SIGNAL_WHEN_PARENT_ENDS = 1
@@ -166,7 +167,8 @@ def record(
     if real:
         yield _in_a_child(lambda: _for_real(command, project, variables))
         return
-    with workspace.scratch_folder() as scratch:
+    with scratches.folder() as folder:
+        scratch = os.path.realpath(folder)
         rehearsal = _Rehearsal(command, project, variables, scratch)
         recording = rehearsal.confined(or_else_unconfined=unconfined)
         said = os.fsdecode(files.read_file(rehearsal.log, limit=None)) if os.path.isfile(rehearsal.log) else ""

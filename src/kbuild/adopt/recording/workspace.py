@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
-import stat
-import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from kbuild.adopt.call import SOURCE_SUFFIXES
 from kbuild.system import files
@@ -16,21 +13,6 @@ _OBJECTS = (".o", ".obj", ".cubin", ".fatbin")
 _LIBRARIES = (".so", ".a")
 _MARKS_OF_TOOLS = {"pyvenv.cfg", "conda-meta"}
 _LARGEST_COPIED = 16 << 20
-
-
-@contextlib.contextmanager
-def scratch_folder() -> Iterator[str]:
-    top = os.path.realpath(tempfile.mkdtemp(prefix="kbuild-"))
-    try:
-        yield top
-    finally:
-        # A build may leave folders that cannot be written. `tempfile` would follow links to put that right.
-        pending = [top]
-        for folder in pending:
-            with contextlib.suppress(OSError):
-                os.chmod(folder, stat.S_IRWXU)
-            pending += (os.path.join(folder, name) for name, is_folder in files.listing(folder) if is_folder)
-        shutil.rmtree(top, ignore_errors=True)
 
 
 def _names_in(folder: str) -> set[str]:

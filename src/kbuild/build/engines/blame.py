@@ -15,6 +15,7 @@ from kbuild.build.job import Job, Outcome
 from kbuild.cuda import flags, headers
 from kbuild.cuda.commandline import Option
 from kbuild.sources.includes import Scanner
+from kbuild.system import scratch as scratches
 from kbuild.system.processes import Processes
 from kbuild.toolchain.engines import Engine
 
@@ -62,7 +63,7 @@ class Blame:
         included = _standard_headers(job, read, host.include_dirs if host else ())
         text = "".join(f"#include <{name}>\n" for name in included)
         text += "__global__ void control() {}\n" if job.engine is Engine.NVCC else ""
-        with tempfile.TemporaryDirectory(prefix="kbuild-", ignore_cleanup_errors=True) as scratch:
+        with scratches.folder() as scratch:
             Path(scratch, "control.cu").write_text(text)
             command = [*self._control_command(job), "-c", "control.cu", "-o", "control.o"]
             done = self._processes.run(command, scratch, {**self._compilers.environment, "TMPDIR": scratch})

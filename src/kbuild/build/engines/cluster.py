@@ -13,7 +13,8 @@ from kbuild.build.compilers import Compilers
 from kbuild.build.engines import cluster_worker
 from kbuild.build.environment import VARIABLES
 from kbuild.build.job import Job, Outcome
-from kbuild.build.keys.evidence import Inputs
+from kbuild.build.keys.inputs import Inputs
+from kbuild.cache import evidence
 from kbuild.errors import ToolchainError
 from kbuild.system import files
 from kbuild.system.processes import CancelledError
@@ -125,7 +126,7 @@ class Cluster:
         Returns None if it has to run here: its inputs cannot all be named in advance, or the worker's differ.
         """
         is_of_this_machine = os.path.isabs(job.source) or any(one.is_mapped for one in job.dependencies)
-        if is_of_this_machine or inputs.account(job).gap or inputs.has_computed_includes(job):
+        if is_of_this_machine or inputs.gap(job) or inputs.closure(job).computed:
             return None
         digests = inputs.describe(job).files
         blobs = {
@@ -151,18 +152,16 @@ class Cluster:
             raise
         except Exception as error:
             raise ToolchainError(f"the cluster at {self._address} failed: {type(error).__name__}: {error}") from None
-        if reply is None or reply.outcome.read is None:
+        if reply is None or reply.evidence is None:
             # Without a list of what was read, a failure may be for want of a file that did not travel.
-            return None if reply is None or not reply.outcome.transient else reply.outcome
-        read = {self._compilers.places(job).local(name): digest for name, digest in reply.digests.items()}
-        if any(inputs.reader.digest(os.path.join(job.root, path)) != digest for path, digest in read.items()):
-            return None
+            return reply.outcome if reply and reply.outcome.transient else None
         # The worker had only the files that were sent. Here, another might have been found first.
-        evidence = inputs.evidence(job, tuple(read))
-        if isinstance(evidence, str) or inputs.rivals(job, evidence):
+        if inputs.stale_reason(job, reply.evidence):
             return None
+        site, listed = inputs.site(job), evidence.unpacked(reply.evidence.listing).files
+        read = (*reply.evidence.inputs, *(site.locate(path) for path in listed if path.startswith(("<", "/"))))
         # A result with the worker's paths in it is good to use, and is not what a compile here would give.
-        return reply.outcome._replace(read=None if reply.has_paths else tuple(read))
+        return reply.outcome._replace(read=None if reply.has_paths else read)
 
     def abandon(self) -> None:
         self._abandoned = True

@@ -9,7 +9,6 @@ import functools
 import logging
 import os
 import pickle
-import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,13 +16,15 @@ from kbuild.build.compilers import Compilers
 from kbuild.build.engines.local import MEMORY_PER_JOB, Engines, default_jobs
 from kbuild.build.environment import VARIABLES, include_dirs
 from kbuild.build.job import Job, Outcome
-from kbuild.build.keys.evidence import Inputs
+from kbuild.build.keys.inputs import Inputs
 from kbuild.cache import settings
+from kbuild.cache.evidence import StoredEvidence
 from kbuild.cache.steps import StepCache
 from kbuild.config import Config
 from kbuild.errors import ToolchainError
 from kbuild.external.known import Resolver
 from kbuild.system import files
+from kbuild.system import scratch as scratches
 from kbuild.system.processes import Processes
 from kbuild.toolchain import discover
 from kbuild.toolchain.toolkit import Toolkit
@@ -45,7 +46,7 @@ class Order(NamedTuple):
 
 class Reply(NamedTuple):
     outcome: Outcome
-    digests: dict[str, str | None]  # of all that the compiler read
+    evidence: StoredEvidence | None
     has_paths: bool
 
 
@@ -109,16 +110,6 @@ def plugin(client_version: str, version: str, samples: dict[str, Job], environme
     return Offer()
 
 
-@functools.lru_cache(maxsize=1 << 16)
-def _digest_as_of(path: str, _stamp: str) -> str | None:
-    return files.digest_of(path)
-
-
-def _digest(path: str) -> str | None:
-    stamp = files.stamp(path)
-    return _digest_as_of(path, stamp) if stamp else files.digest_of(path)
-
-
 @functools.cache
 def _engines(identity: str, timeout: float, environment: frozenset[tuple[str, str]]) -> Engines:
     """They last as long as the worker, since NVRTC's processes are slow to start."""
@@ -153,7 +144,7 @@ def run(order_bytes: bytes, *contents: bytes) -> Reply | None:
     if compilers.identity(order.job) != order.identity:
         return None
     engines = _engines(order.identity, order.timeout, frozenset(order.environment.items()))
-    with tempfile.TemporaryDirectory(prefix="kbuild-") as scratch:
+    with scratches.folder() as scratch:
         # Deep enough that every "../" stays inside the scratch folder.
         depth = max(
             os.path.normpath(name).split(os.sep).count("..")
@@ -170,12 +161,9 @@ def run(order_bytes: bytes, *contents: bytes) -> Reply | None:
         )
         with _step_cache() as steps:
             outcome = engines.run(job, steps)
-        digests = {
-            compilers.places(job).portable(path) if os.path.isabs(path) else path: _digest(os.path.join(root, path))
-            for path in outcome.read or ()
-        }
-        return Reply(
-            outcome._replace(read=outcome.read and ()),
-            digests,
-            Inputs(compilers).depends_on_paths(job, outcome.output or b""),
-        )
+        inputs = Inputs(compilers)
+        found, _, has_paths = inputs.gather(job, outcome)
+        if found is None or inputs.gap(job):
+            return Reply(outcome, None, has_paths)
+        stored = inputs.to_store(job, outcome.read or (), found._replace(links={}, times={}))
+        return Reply(outcome._replace(read=()), stored, has_paths or bool(outcome.dated))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -17,10 +16,14 @@ from kbuild.build.job import Emit, Job, Outcome
 from kbuild.build.proved import Proved
 from kbuild.cache.steps import StepCache
 from kbuild.cuda import instances, signatures, symbols
-from kbuild.ladder import depfile
-from kbuild.ladder.runner import Command, Ladder
+from kbuild.ladder import depfile, host_reads, script, whole
+from kbuild.ladder.host_reads import Reads
+from kbuild.ladder.runner import Ladder
+from kbuild.ladder.workbench import Command
 from kbuild.system import files
+from kbuild.system import scratch as scratches
 from kbuild.system.processes import Finished, Processes
+from kbuild.toolchain import host_driver
 from kbuild.toolchain.engines import Engine
 
 _NVCC_MODES = {Emit.CUBIN: "-cubin", Emit.PTX: "-ptx", Emit.OBJECT: "-c", Emit.PROOF: "-c"}
@@ -61,15 +64,20 @@ def _output(job: Job, scratch: str) -> str:
     return os.path.join(scratch, "output.o" if job.emit.has_host_pass else f"output{job.emit.suffix}")
 
 
-def _outcome(job: Job, finished: Finished, read: Sequence[str] | None, scratch: str) -> Outcome:
-    listed = tuple(path for path in read or () if not path.startswith(scratch + os.sep)) or None
+def _outcome(job: Job, finished: Finished, reads: Reads, scratch: str) -> Outcome:
+    listed = tuple(path for path in reads.paths or () if not path.startswith(scratch + os.sep)) or None
     status, log, output = finished.status, finished.log.replace(scratch + os.sep, ""), _output(job, scratch)
     if status == 0 and os.path.exists(output) and os.path.getsize(output):
+        if not scratches.has_room(scratch) or not whole.is_whole(output, files.read_file(output, limit=None)):
+            problem = f"error: the output may be cut short; make room in {os.path.dirname(scratch)}, or set TMPDIR"
+            return Outcome(None, problem, listed, transient=True)
         made, kernels = _made(job, output, scratch)
-        return Outcome(made, log, listed, signatures=kernels)
+        return Outcome(made, log, listed, signatures=kernels, gap=reads.gap)
     log = log if status else f"{log}error: the compiler wrote no output"
     is_transient = not 0 < status < 128 and status != 255
-    return Outcome(None, log.strip() or f"error: the compiler ended with status {status}", listed, is_transient)
+    return Outcome(
+        None, log.strip() or f"error: the compiler ended with status {status}", listed, is_transient, gap=reads.gap
+    )
 
 
 def _files(job: Job, scratch: str) -> list[str]:
@@ -133,13 +141,13 @@ class Commands:
             *_files(job, scratch),
         ]
         result = Ladder(steps, self._processes).run(Command(words, job.root, self._environment(job, scratch), scratch))
-        read = (job.source,) if job.source.endswith(".ptx") else result.read
-        return _outcome(job, result.finished, read, scratch)._replace(
-            rung=result.rung, seconds=result.finished.seconds, seconds_saved=result.saved
+        reads = result.reads._replace(paths=(job.source,)) if job.source.endswith(".ptx") else result.reads
+        return _outcome(job, result.finished, reads, scratch)._replace(
+            rung=result.rung, seconds=result.finished.seconds, seconds_saved=result.saved, dated=result.dated
         )
 
     def _precompile(self, prelude: _Prelude, job: Job) -> _Precompiled | None:
-        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kbuild-"))
+        folder = self._cleanup.enter_context(scratches.folder())
         header = os.path.join(folder, "prelude.h")
         Path(header).write_text("".join(f"#include <{name}>\n" for name in prelude.headers), encoding="utf-8")
         command = [self._compilers.host("g++").program, *prelude.flags, *self._includes(job)]
@@ -163,28 +171,28 @@ class Commands:
         # nvcc includes its runtime header in every .cu file.
         implicit = ["cuda_runtime.h"] if job.source.endswith(".cu") else []
         first = [header] if header else job.prelude or implicit
-        command = [self._compilers.host("g++").program, "-c", *(word for name in first for word in ("-include", name))]
-        command += [
-            *job.flags,
-            *self._includes(job),
-            *_TELL_OF_THE_CLOCK,
-            "-MD",
-            "-MF",
-            os.path.join(scratch, "deps"),
-            "-x",
-            "c" if job.source.endswith(".c") else "c++",
-        ]
-        outcome = _outcome(job, self._run(command, job, scratch), depfile.read(os.path.join(scratch, "deps")), scratch)
+        compiler, language = self._compilers.host("g++").program, "c" if job.source.endswith(".c") else "c++"
+        command = [compiler, "-c", *(word for name in first for word in ("-include", name))]
+        command += [*job.flags, *self._includes(job), *_TELL_OF_THE_CLOCK, "-x", language, *_files(job, scratch)]
+        environment = self._environment(job, scratch)
+        choosing = [compiler, *host_driver.choosing_options(job.flags, job.source)]
+        finished, reads = host_reads.compile_source(
+            lambda step: self._processes.run(step.words, job.root, environment),
+            script.Step(script.Kind.HOST, tuple(command)),
+            job.root,
+            has_gnu_assembler=host_driver.identify(choosing, language, job.root, environment).has_gnu_assembler,
+        )
+        outcome = _outcome(job, finished, reads, scratch)
         if outcome.read is None:
             return outcome
         own = (path for path in outcome.read if not header or not path.startswith(header))
         return outcome._replace(read=(*own, *read))
 
     def run(self, job: Job, steps: StepCache) -> Outcome:
-        with tempfile.TemporaryDirectory(prefix="kbuild-", ignore_cleanup_errors=True) as scratch:
+        with scratches.folder() as scratch:
             if job.engine is not Engine.PTXAS:
                 return self._nvcc(job, scratch, steps) if job.engine is Engine.NVCC else self._host(job, scratch)
             if job.emit is Emit.PTX:
                 return Outcome(files.read_file(os.path.join(job.root, job.source)), "", (job.source,))
             finished = self._run([str(self._compilers.toolkit.ptxas), *job.flags], job, scratch)
-            return _outcome(job, finished, (job.source,), scratch)
+            return _outcome(job, finished, Reads((job.source,)), scratch)

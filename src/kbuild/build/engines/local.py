@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable
 
 from kbuild.build.compilers import Compilers
-from kbuild.build.engines import nvrtc
+from kbuild.build.engines import launched, nvrtc
 from kbuild.build.engines.blame import Blame
 from kbuild.build.engines.commands import Commands
 from kbuild.build.job import Job, Outcome
@@ -26,6 +26,7 @@ def default_jobs(root: str = "/") -> int:
 class Engines:
     def __init__(self, compilers: Compilers, slots: int, processes: Processes) -> None:
         self.processes = processes
+        self._compilers = compilers
         self._commands = Commands(compilers, self.processes)
         self._blame = Blame(compilers, self.processes)
         self._nvrtc = nvrtc.Workers(compilers, self.processes)
@@ -39,6 +40,8 @@ class Engines:
             try:
                 if job.engine is Engine.NVRTC:
                     return self._nvrtc.run(job)
+                if job.call:
+                    return launched.run(job, job.call, self._compilers.environment, steps, self.processes)
                 return self._blame.settled(job, lambda: self._commands.run(job, steps))
             except OSError as error:
                 return Outcome(None, f"error: {error}", None, transient=True)

@@ -1,6 +1,6 @@
 """Accounts for a job's inputs before it runs: where it looks for headers, and which files its flags name.
 
-A plain command line is understood by parsing it. For any other, the compiler is asked. A job that cannot be
+A plain command line is understood by parsing it. For any other, the compiler's own list is used. A job that cannot be
 accounted for either way is never cached, and never leaves this machine.
 """
 
@@ -8,20 +8,18 @@ from __future__ import annotations
 
 import os
 import re
-import subprocess
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.build import environment as variables
-from kbuild.build.compilers import Compilers
 from kbuild.build.job import Job
+from kbuild.build.keys.lookups import CLOCK
 from kbuild.cuda import commandline
 from kbuild.cuda.commandline import CommandLine
 from kbuild.sources.reader import Reader
 from kbuild.system import files
 from kbuild.toolchain.engines import Engine
 
-CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
 # Host flags that neither add a folder to the search nor read a file.
 _PLAIN_ON_THE_HOST = re.compile(r"-(?:[DUI]|W(?![ap],)|[Ogmw]|f|std=|pthread$|pipe$|pedantic|l)")
 # And those that bring in programs or data which no list of ours would show.
@@ -29,7 +27,6 @@ _UNACCOUNTABLE = re.compile(
     r"(?:^|[\s,=])(-B|--?specs|-wrapper|-fplugin|-fpass-plugin|-fprofile-use|-fauto-profile|-fmodules|--config)"
 )
 _NAMES_OPTIONS = re.compile(r"@|-optf|--options-file")
-_FORCED = re.compile(r" -(?:include|imacros) (\S+)")
 _MOST_NAMED_FILES = 256
 
 
@@ -82,61 +79,37 @@ def named_files(words: Iterable[str], root: str, reader: Reader) -> dict[str, st
     return found
 
 
-def _said(command: list[str], job: Job, compilers: Compilers) -> str:
-    environment = {**compilers.environment, "LC_ALL": "C"}
-    try:
-        done = subprocess.run(
-            command, cwd=job.root, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=60
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return os.fsdecode(done.stderr)
+def _of_the_profile(environment: Mapping[str, str]) -> list[str]:
+    values = (environment.get(name, "") for name in variables.PROFILE_VARIABLES)
+    return [word for value in values for word in commandline.split(value) or ()]
 
 
-def _by_asking(job: Job, compilers: Compilers) -> Account | None:
-    if job.engine is Engine.HOST:
-        command = [compilers.host("g++").program, "-E", "-x", "c++", *job.flags]
-    else:
-        nvcc = [
-            str(compilers.toolkit.nvcc),
-            "--dryrun",
-            "-fatbin",
-            *job.line.without("--x").words,
-            *compilers.host_option(job),
-        ]
-        steps = _said([*nvcc, "-x", "cu", os.devnull, "-o", os.devnull], job, compilers).splitlines()
-        words = next((commandline.split(step[2:]) for step in steps if step.startswith("#$ ") and " -E " in step), None)
-        if not words or os.devnull not in words:
-            return None
-        command = list(words[: words.index(os.devnull)])
-    said = _said([*command, "-v", os.devnull, "-o", os.devnull], job, compilers)
-    before, _, rest = said.partition("search starts here")
-    if "End of search list" not in rest:
-        return None
-    listed = re.findall(r"^ (.+)$", rest.partition("End of search list")[0], re.M)
-    listed += re.findall(r'^ignoring nonexistent directory "(.+)"$', before, re.M)
-    system = set(map(os.path.realpath, compilers.system_dirs(job)))
-    dirs = (files.joined(job.root, folder) for folder in listed)
-    own = [folder for folder in dict.fromkeys(dirs) if os.path.realpath(folder) not in system]
-    return Account(
-        tuple(own), tuple(name for name in dict.fromkeys(_FORCED.findall(before)) if name != "cuda_runtime.h")
-    )
-
-
-def of(job: Job, environment: Mapping[str, str], reader: Reader, compilers: Compilers | None) -> Account:
-    """Accounts for a job's inputs. Without `compilers`, only a plain command line can be accounted for."""
+def named_by(job: Job, environment: Mapping[str, str], reader: Reader) -> dict[str, str]:
+    """Finds the files that a job's flags and variables name, as `named_files` does."""
     environment = variables.seen_by(job.engine, environment)
-    line = variables.whole_line(job, environment)
-    of_profile = [
-        word for name in variables.PROFILE_VARIABLES for word in commandline.split(environment.get(name, "")) or ()
-    ]
-    words = (*line.without("--define-macro", "--undefine-macro", "--include-path").words, *of_profile)
-    named = named_files(words, job.root, reader)
+    line = variables.whole_line(job, environment).without("--define-macro", "--undefine-macro", "--include-path")
+    return named_files((*line.words, *_of_the_profile(environment)), job.root, reader)
+
+
+def asked(job: Job, folders: Sequence[str] | None, forced: Sequence[str], system_dirs: Sequence[str]) -> Account | None:
+    """Makes an account of what the compiler said of its search, if it said anything."""
+    if folders is None:
+        return None
+    system = set(map(os.path.realpath, system_dirs))
+    dirs = dict.fromkeys(files.joined(job.root, folder) for folder in folders)
+    return Account(tuple(folder for folder in dirs if os.path.realpath(folder) not in system), tuple(forced))
+
+
+def of(job: Job, environment: Mapping[str, str], reader: Reader, by_asking: Account | None) -> Account:
+    """Accounts for a job's inputs. Without the compiler's answer, only a plain command line can be accounted for."""
+    environment = variables.seen_by(job.engine, environment)
+    line, of_profile = variables.whole_line(job, environment), _of_the_profile(environment)
+    named = named_by(job, environment, reader)
     spelled = [name for name in line.named_files if os.path.isfile(os.path.join(job.root, name))]
     is_plain = _is_plain(job, line, environment)
     found: Account | None = by_parsing(job, environment)
     if not is_plain and job.engine in (Engine.NVCC, Engine.HOST) and not job.source.endswith(".ptx"):
-        found = _by_asking(job, compilers) if compilers else None
+        found = by_asking
     everything = " ".join((*line.words, *of_profile, *named.values()))
     gap = ""
     if found is None:

@@ -19,6 +19,7 @@ from kbuild.external.known import IMPLICIT
 from kbuild.sources.includes import Closure, Scanner
 from kbuild.system.files import digest, digest_of, is_within, joined, relative
 from kbuild.system.privacy import project_of
+from kbuild.toolchain.variables import FOR_MESSAGES, among
 
 # It keeps out the results that were stored for such jobs with weaker evidence.
 _STRICTER = 2
@@ -32,7 +33,8 @@ class Description:
     flags: list[str]
     environment: dict[str, str]
     files: dict[str, str | None]
-    toolchain: str
+    toolchain: str  # the toolkit's and the host compiler's main programs
+    setup: str = ""  # all else that the tools' work depends on: which parts they find, their libraries and settings
 
     @property
     def engine(self) -> str:
@@ -43,7 +45,7 @@ class Description:
         return str(self.command[2])
 
     def to_json(self) -> list[Any]:
-        return [self.command, self.flags, self.environment, self.files, self.toolchain]
+        return [self.command, self.flags, self.environment, self.files, self.toolchain, self.setup]
 
     @functools.cached_property
     def recipe(self) -> str:
@@ -52,6 +54,11 @@ class Description:
 
     @functools.cached_property
     def key(self) -> str:
+        return digest(f"{self.recipe} {self.toolchain} {self.setup}".encode())
+
+    @property
+    def first_key(self) -> str:
+        """The key under which earlier releases stored the result."""
         return digest(f"{self.recipe} {self.toolchain}".encode())
 
 
@@ -66,7 +73,13 @@ def closure_of(job: Job, scanner: Scanner, account: Account) -> Closure:
 
 
 def describe(
-    job: Job, release: Release, scanner: Scanner, environment: Mapping[str, str], account: Account, toolchain: str
+    job: Job,
+    release: Release,
+    scanner: Scanner,
+    environment: Mapping[str, str],
+    account: Account,
+    toolchain: str = "",
+    setup: str = "",
 ) -> Description:
     reader, closure = scanner.reader, closure_of(job, scanner, account)
     digests = {relative(path, job.root): reader.digest(path) for path in closure.files}
@@ -81,8 +94,8 @@ def describe(
         command.append(proved.LAYOUT)
     if job.instances:
         command.append(list(job.instances))
-    if job.asked:
-        command.append(list(job.asked))
+    if job.call:
+        command.append([job.call.mode, job.call.listing, job.call.option_files, among(FOR_MESSAGES, environment)])
     if closure.computed or not account.is_plain:
         command.append(_STRICTER)
-    return Description(command, list(job.flags), variables.seen_by(job.engine, environment), digests, toolchain)
+    return Description(command, list(job.flags), variables.seen_by(job.engine, environment), digests, toolchain, setup)

@@ -6,9 +6,11 @@ import contextlib
 import json
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from kbuild.build import outputs
+from kbuild.build.job import Refusal
 from kbuild.external import cake_loader
 from kbuild.system import files
 from kbuild.toolchain.toolkit import Toolkit
@@ -26,6 +28,7 @@ class Package:
         self._made: dict[str, dict[str, Any]] = {}
         # Long lists that many of them share, by their digests.
         self._shared: dict[str, str] = {}
+        self._unwritten: dict[str, bytes] = {}
         self.is_of_this_toolkit = False
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
             stored = json.loads(files.read_file(os.path.join(folder, _STATE)))
@@ -58,6 +61,18 @@ class Package:
         record = self._made.get(library)
         return record if record and files.digest_of(self.path(library)) == record["digest"] else None
 
+    def foreign(self, libraries: Iterable[str]) -> list[str]:
+        """Lists the files that a build would replace or remove, and that kbuild did not write."""
+        found = []
+        for library in sorted({*libraries, *self._made}):
+            with contextlib.suppress(Refusal):
+                if library.endswith(".so") and os.path.lexists(self.path(library)) and not self.record_of(library):
+                    found.append(self.path(library))
+        info = os.path.join(self.folder, cake_loader.BUILD_INFO)
+        if os.path.lexists(info) and not os.path.lexists(os.path.join(self.folder, _STATE)):
+            found.append(info)
+        return found
+
     def remove(self, library: str) -> bool:
         self._made.pop(library, None)
         present = os.path.lexists(path := self.path(library))
@@ -66,21 +81,27 @@ class Package:
         return present
 
     def add(self, library: str, content: bytes, record: dict[str, Any]) -> None:
-        os.makedirs(os.path.dirname(path := self.path(library)), exist_ok=True)
-        files.write_atomically(path, content)
+        """Takes a library, which `save` then writes."""
+        self._unwritten[library] = content
         self._made[library] = {**record, "digest": files.digest(content)}
 
     def save(self, coming: Iterable[str] = ()) -> None:
-        """`coming` are the targets about to be added: the loader raises on a library whose target is not listed."""
+        """Writes the records, and then the new libraries, so that a kill leaves none that seems to be another's.
+
+        `coming` are the targets about to be added: the loader raises on a library whose target is not listed.
+        """
         arches = sorted({*coming, *(record["arch"] for record in self._made.values())})
         info = cake_loader.build_info(arches, self._toolkit.version, self._toolkit.cudart_version)
         in_use = json.dumps(self._made)
         shared = {name: text for name, text in self._shared.items() if name in in_use}
-        for name, value in (
-            (cake_loader.BUILD_INFO, info),
-            (_STATE, {"schema": _STATE_SCHEMA, "libraries": self._made, "shared": shared}),
-        ):
-            if arches:
+        if arches:
+            state = {"schema": _STATE_SCHEMA, "libraries": self._made, "shared": shared}
+            for name, value in ((_STATE, state), (cake_loader.BUILD_INFO, info)):
                 outputs.write(self.path(name), (json.dumps(value, indent=2, sort_keys=True) + "\n").encode())
-            elif os.path.lexists(self.path(name)):
-                os.unlink(self.path(name))
+        else:
+            for name in (cake_loader.BUILD_INFO, _STATE):
+                Path(self.path(name)).unlink(missing_ok=True)
+        while self._unwritten:
+            library, content = self._unwritten.popitem()
+            os.makedirs(os.path.dirname(path := self.path(library)), exist_ok=True)
+            files.write_atomically(path, content)

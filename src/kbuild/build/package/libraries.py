@@ -18,7 +18,7 @@ from kbuild.build.package.folder import Package
 from kbuild.build.package.link import Linked
 from kbuild.build.package.provenance import Provenance
 from kbuild.build.results import Made, Status
-from kbuild.errors import ManifestError, ToolchainError
+from kbuild.errors import KbuildError, ManifestError, ToolchainError
 from kbuild.external import cake_loader
 from kbuild.external.known import Resolver
 from kbuild.manifest.dispatch import out_of_range
@@ -32,6 +32,7 @@ from kbuild.toolchain.engines import Engine
 
 # Objects stay in memory until they are linked, so a large selection goes in rounds.
 _ENTRIES_PER_ROUND = 400
+_MOST_NAMED = 5
 
 
 class _Libraries:
@@ -88,12 +89,27 @@ class _Libraries:
                 return self._provenance.holds(package, entry, planned, record, is_selected=steps is not None)
         return False
 
+    def _known(self, root: str) -> dict[str, Entry]:
+        """Returns the entries of all the manifests in a folder, by their libraries."""
+        manifests = {entry.manifest for entry in self._batch.entries if entry.root == root}
+        manifests.update(os.path.join(root, name) for name in MANIFEST_NAMES)
+        return {library: entry for path in sorted(manifests) for library, entry in self._entries_of(path).items()}
+
+    def _refuse_to_touch_foreign_files(self) -> None:
+        """The loader trusts every library in the folder by one record, so an unselected one is in the way too."""
+        foreign = [path for root, package in self._packages.items() for path in package.foreign(self._known(root))]
+        if foreign:
+            named = ", ".join(map(files.shown, foreign[:_MOST_NAMED]))
+            more = f" and {len(foreign) - _MOST_NAMED} more" if len(foreign) > _MOST_NAMED else ""
+            raise KbuildError(
+                f"this build would replace or remove what kbuild did not make: {named}{more}. Nothing was changed. "
+                "Build into another folder with --out, or allow it with --overwrite"
+            )
+
     def _sweep(self, root: str, chosen: dict[str, tuple[Entry, list[Step]]]) -> None:
         """Remove every library that is not current, before the folder's record changes."""
-        package = self._packages[root] = Package(self.folders[root], self._builder.compilers.toolkit)
+        package, known = self._packages[root], self._known(root)
         selected = [entry for entry in self._batch.entries if entry.root == root]
-        manifests = {*(entry.manifest for entry in selected), *(os.path.join(root, name) for name in MANIFEST_NAMES)}
-        known = {library: entry for path in sorted(manifests) for library, entry in self._entries_of(path).items()}
         refused = {
             entry.library for entry in selected if not out_of_range(entry, self._builder.release)
         } - chosen.keys()
@@ -145,7 +161,10 @@ class _Libraries:
             return
         package.add(entry.library, linked.output, self._provenance.record(package, entry, steps, made, linked))
 
-    def build(self) -> None:
+    def build(self, overwrite: bool) -> None:
+        self._packages = {root: Package(folder, self._builder.toolkit) for root, folder in self.folders.items()}
+        if not overwrite:
+            self._refuse_to_touch_foreign_files()
         entries, planned = self._batch.entries, self._batch.plan(self._steps)
         for root in self.folders:
             self._sweep(
@@ -162,20 +181,20 @@ class _Libraries:
                 )
             else:
                 pending.append(index)
-        try:
-            for start in range(0, len(pending), _ENTRIES_PER_ROUND):
+        for start in range(0, len(pending), _ENTRIES_PER_ROUND):
+            try:
                 self._link({index: planned[index] for index in pending[start : start + _ENTRIES_PER_ROUND]})
-        finally:
-            for package in self._packages.values():
-                package.save()
+            finally:
+                for package in self._packages.values():
+                    package.save()
 
 
-def build(batch: Batch, out: str | None) -> None:
+def build(batch: Batch, out: str | None, *, overwrite: bool) -> None:
     libraries = _Libraries(batch, out)
     with contextlib.ExitStack() as stack:
         for folder in libraries.folders.values():
             stack.enter_context(locked(Path(folder, ".kbuild.lock")))
         try:
-            libraries.build()
+            libraries.build(overwrite)
         except Refusal as refusal:
             raise ToolchainError(str(refusal)) from None

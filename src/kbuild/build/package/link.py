@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.build.compilers import Compilers
 from kbuild.build.keys import account
+from kbuild.cache import evidence
+from kbuild.cache.evidence import Evidence, Site
 from kbuild.cuda import commandline, targets
 from kbuild.external import tvm_ffi
 from kbuild.manifest.model import Entry
 from kbuild.sources.reader import Reader
 from kbuild.system import files
+from kbuild.system import scratch as scratches
 from kbuild.system.processes import Processes
-from kbuild.toolchain.memo import remembered
 
 _DRIVER_FUNCTION = re.compile(rb"(?<=\0)cu[A-Z]\w+(?=\0)")
 _OPENED = re.compile(r"[Aa]ttempt to open (.+) (?:succeeded|failed)$|^opened script file (.+)$", re.M)
 # They change what the linker finds, or what it writes.
 VARIABLES = ("LIBRARY_PATH", "LD_RUN_PATH", "LDEMULATION", "GNUTARGET")
+# Nanoseconds by which a file's time may lag behind the clock.
+_CLOCK_TICK = 20_000_000
 
 
 def _library(compilers: Compilers, *patterns: str) -> Path | None:
@@ -38,7 +42,7 @@ def _library(compilers: Compilers, *patterns: str) -> Path | None:
 class Linked(NamedTuple):
     output: bytes | None  # None if it failed
     log: str
-    read: dict[str, str | None] | None = None  # each file that the linker opened or missed; None if it did not say
+    evidence: Evidence | None = None  # None if the linker did not say what it read, or that changed meanwhile
 
 
 def link_flags(entry: Entry, compilers: Compilers) -> list[str]:
@@ -58,32 +62,33 @@ def link_flags(entry: Entry, compilers: Compilers) -> list[str]:
 
 
 def linked_files(entry: Entry, words: Sequence[str]) -> dict[str, str | None]:
-    """Digests the files that the flags plainly name, for a library's recipe. `Linked.read` has them all."""
+    """Digests the files that the flags plainly name, for a library's recipe. `Linked.evidence` has them all."""
     folders = [word[2:] for word in words if word.startswith("-L")]
     names = [word for word in words if word.endswith((".a", ".o"))]
     names += [os.path.join(folder, f"lib{word[2:]}.a") for word in words if word.startswith("-l") for folder in folders]
     return {name: files.digest_of(entry.locate(name)) for name in names}
 
 
-def digest_of(path: str) -> str | None:
-    return remembered("digest", Path(path), lambda: files.digest_of(path))
-
-
-def _read(said: str, entry: Entry, scratch: str) -> dict[str, str | None] | None:
+def _evidence(said: str, entry: Entry, scratch: str, environment: Mapping[str, str], started: int) -> Evidence | None:
     """A file that was missed counts too: if it appears, the linker takes it in the place of a later one."""
     names = {opened or script for opened, script in _OPENED.findall(said)}
     if not names:
         return None
     words = (*entry.link_flags, *(one for word in entry.link_flags for one in word.split(",")))
     names.update(account.named_files(words, entry.root, Reader()))
-    return {name: digest_of(os.path.join(entry.root, name)) for name in sorted(names) if not name.startswith(scratch)}
+    site = Site(entry.root)
+    found = evidence.observe((name for name in sorted(names) if not name.startswith(scratch)), site)
+    states = (files.state(site.locate(path)) for path in found.files)
+    if any(state is None or state.changed >= started - _CLOCK_TICK for state in states):
+        return None
+    return found._replace(variables={name: environment.get(name) for name in VARIABLES})
 
 
 def link(
     entry: Entry, objects: Sequence[bytes], embedded: bytes | None, compilers: Compilers, processes: Processes
 ) -> Linked:
     compiler = compilers.host("g++", entry.flags.on(compilers.toolkit.release)).program
-    with tempfile.TemporaryDirectory(prefix="kbuild-") as scratch:
+    with scratches.folder() as scratch:
         environment: Mapping[str, str] = {**compilers.environment, "TMPDIR": scratch, "LC_ALL": "C"}
 
         def written(name: str, content: bytes) -> str:
@@ -123,7 +128,8 @@ def link(
         for command in commands:
             if (done := processes.run(command, entry.root, environment)).status:
                 return Linked(None, done.log.replace(scratch + os.sep, ""))
+        started = time.time_ns()
         verbose = processes.run([*last, "-Wl,--verbose"], entry.root, environment)
         if verbose.status and (done := processes.run(last, entry.root, environment)).status:
             return Linked(None, done.log.replace(scratch + os.sep, ""))
-        return Linked(Path(output).read_bytes(), "", _read(verbose.log, entry, scratch))
+        return Linked(Path(output).read_bytes(), "", _evidence(verbose.log, entry, scratch, environment, started))

@@ -11,6 +11,7 @@ from kbuild.ladder.rungs import Rung
 from kbuild.report import machine
 from kbuild.report.style import plural
 from kbuild.report.usage import size, spelled
+from kbuild.system import scratch
 
 
 @click.group("cache")
@@ -84,7 +85,8 @@ def stats_command(zero: bool, output_format: str) -> None:
     "--older-than", type=click.FloatRange(0), metavar="DAYS", help="Also remove what has not been used for this long."
 )
 def prune(max_size: str | None, older_than: float | None) -> None:
-    """Remove the least recently used entries."""
+    """Remove the least recently used entries, and the temporary folders of killed runs."""
+    scratch.clear_abandoned()
     store = settings.local(config.load())
     limit = store.max_bytes if max_size is None else parse_size(max_size)
     output.show(f"Removed {spelled(store.prune(limit, max_age=None if older_than is None else older_than * 86400))}.")

@@ -26,6 +26,7 @@ from kbuild.toolchain import engines
 )
 @click.option("--emit", type=click.Choice(list(EMITS)), default="cubin", help="What to build.")
 @click.option("--out", type=click.Path(file_okay=False), help="Write the results here, and not only to the cache.")
+@click.option("--overwrite", is_flag=True, help="With --emit so, replace or remove libraries that kbuild did not make.")
 @click.option("--cuda", type=options.RELEASE, help="Use this release, among those found or installed.")
 @building.common
 @click.option("--why", is_flag=True, help="Say what changed since each entry was last built.")
@@ -38,6 +39,7 @@ def command(
     engine: str,
     emit: str,
     out: str | None,
+    overwrite: bool,
     cuda: Release | None,
     nvcc: str | None,
     jobs: int | None,
@@ -62,7 +64,8 @@ def command(
     settings = config.load()
     picked = pick(paths, arches, settings)
     entries = building.sharded(picked.entries, shard)
-    request = Request(EMITS[emit], engines.wanted(engine), os.path.abspath(out) if out else None, nvcc, cuda, resources)
+    folder = os.path.abspath(out) if out else None
+    request = Request(EMITS[emit], engines.wanted(engine), folder, nvcc, cuda, resources, overwrite)
     with building.running(settings, "compiling", jobs, timeout, cluster) as how:
         results = build(entries, picked.by_name, request, how)
     if output_format == "json":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar, cast
@@ -11,6 +12,8 @@ from kbuild.system.checksummed import Notes
 from kbuild.system.folders import cache_dir
 
 T = TypeVar("T")
+# Below this size, digesting a file costs about as much as reading a note of it.
+_LARGE = 256 << 10
 
 
 def remembered(topic: str, path: Path, compute: Callable[[], T], *context: str) -> T:
@@ -25,3 +28,12 @@ def remembered(topic: str, path: Path, compute: Callable[[], T], *context: str) 
     if value is not None and files.stamp(path) == stamp:
         notes.remember(subject, value, stamp)
     return value
+
+
+def digest_of(path: str | Path) -> str | None:
+    """Digests a file, or recalls the digest of a large one that has not changed. None if it cannot be read."""
+    state = files.state(path)
+    if state is None or state.size < _LARGE:
+        return files.digest_of(path)
+    real = Path(os.path.realpath(path))
+    return remembered("digest", real, lambda: files.digest_of(real))
