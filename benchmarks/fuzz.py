@@ -20,14 +20,13 @@ import atheris
 from common import WORK
 
 with atheris.instrument_imports(include=["kbuild"]):
-    from kbuild.build.keys.evidence import system_names
-
     from kbuild.adopt import compile_commands
     from kbuild.analysis import settings, unit
     from kbuild.analysis.detect import ptx_needs
     from kbuild.audit import result as audits
     from kbuild.cache import archive as archives
     from kbuild.cache import item as items
+    from kbuild.cache.evidence import Observer, Site, StoredEvidence
     from kbuild.cache.store import Store
     from kbuild.checker import lock_verdicts
     from kbuild.cuda import commandline, releases, signatures, targets
@@ -89,8 +88,7 @@ def cached(data: bytes) -> None:
         with contextlib.suppress(ValueError):
             signatures.parse(items.unpack(packed, None).record.signatures)
     record, _, rest = data.partition(b"\n")
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        system_names(rest.partition(b"\n")[0])
+    Observer({}).stored_stale_reason(StoredEvidence({}, rest.partition(b"\n")[0]), Site(str(FOLDER)))
     STORE.write(ITEM.record.key, ".json", files.digest(record).encode() + b"\n" + record, sync=False)
     STORE.get(ITEM.record.key)
     checksummed.read(_written("note", data))

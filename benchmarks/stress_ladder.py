@@ -1,22 +1,25 @@
 """Generated edits, each built down the ladder and by nvcc. Status, diagnostics, PTX and output must be the same.
 
-usage: stress_ladder.py [--launcher] EDITS SEED NVCC...
+usage: stress_ladder.py [--launcher | --installed] EDITS SEED NVCC...
 
 The edits are shared among the compilers. Where two runs of nvcc give different outputs, the rest is compared.
 With --launcher they go through `kbuild-nvcc`, with depfiles, files of options, kills and damage to the cache.
+That takes every rung however light the unit. --installed runs the installed program instead, with its own policy.
 """
 
 import collections
+import functools
 import random
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import common  # noqa: F401  (it puts the tests' generators on the path)
 from generated_edits import LaunchedUnit, Unit
 
 
-def main(kind: type[Unit], edits: int, seed: int, nvccs: list[str]) -> None:
+def main(kind: Callable[..., Unit], edits: int, seed: int, nvccs: list[str]) -> None:
     total: collections.Counter[str] = collections.Counter()
     for index, nvcc in enumerate(nvccs):
         with tempfile.TemporaryDirectory() as folder:
@@ -30,5 +33,6 @@ def main(kind: type[Unit], edits: int, seed: int, nvccs: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    arguments = [word for word in sys.argv[1:] if word != "--launcher"]
-    main(LaunchedUnit if "--launcher" in sys.argv else Unit, int(arguments[0]), int(arguments[1]), arguments[2:])
+    kinds = {"--launcher": LaunchedUnit, "--installed": functools.partial(LaunchedUnit, is_eager=False)}
+    edits, seed, *nvccs = (word for word in sys.argv[1:] if word not in kinds)
+    main(kinds.get(sys.argv[1], Unit), int(edits), int(seed), nvccs)

@@ -92,9 +92,16 @@ def _isolated(tmp_path_factory):
 def _short_prelude(request, monkeypatch):
     """Every nvcc run includes <cmath>, and spends two fifths of its time on the Bessel functions and their kin.
 
-    g++ looks in the `include` of COMPILER_PATH first, and finds that header empty. A test marked `whole_prelude` does not.
+    g++ looks in the `include` of COMPILER_PATH first, and finds that header empty. A test marked `whole_prelude` does not,
+    and neither do those of the cache, which has to be right about all that a user's compile reads.
     """
-    if not request.node.get_closest_marker("whole_prelude"):
+    is_of_the_cache = request.path.relative_to(REPOSITORY / "tests").parts[0] in (
+        "build",
+        "cache",
+        "ladder",
+        "launcher",
+    )
+    if not is_of_the_cache and not request.node.get_closest_marker("whole_prelude"):
         monkeypatch.setenv("COMPILER_PATH", str(REPOSITORY / "tests/cases/short-prelude"))
 
 

@@ -18,7 +18,8 @@ from typing import NamedTuple
 from kbuild.cache.steps import StepCache
 from kbuild.cache.store import Store
 from kbuild.ladder.device import Thrift
-from kbuild.ladder.runner import Command, Ladder
+from kbuild.ladder.runner import Ladder
+from kbuild.ladder.workbench import Command
 from kbuild.system.processes import Processes
 
 EAGER = Thrift(heavy=0, share=float("inf"))
@@ -130,7 +131,15 @@ OF_THE_TEXT = {
         "float spilled[9]; for (int i = 0; i < 9; i++) spilled[i] = in[i]; out[2] = spilled[n];",
         "atomicAdd((int*)&n, 1);",
     ],
-    "text": ["", "", 'printf(R"(a\n  b)");', 'printf(R"(a\n\n  b)");', 'printf(R"(a\nb)");', 'printf("a  b");'],
+    "text": [
+        "",
+        "",
+        'printf(R"(a\n  b)");',
+        'printf(R"(a\n\n  b)");',
+        'printf(R"(a\nb)");',
+        'printf("a  b");',
+        *(f'printf("%s%s","ERROR",R"(a\n{indent}b)");' for indent in ("", "  ")),
+    ],
     "plain": ["", *(f"__global__ void plain({one}) {{}}" for one in ("int", "unsigned", "Pair", "int* __restrict__"))],
     "block": ["32", "64"],
     "host_first": [
@@ -263,14 +272,17 @@ OF_THE_BUILD = {
     "spelling": ["directly", "in a file", "absolute"],
     "shadow": [None, None, "#include_next <cstdio>\n__device__ int shadowed;"],
 }
-_TEMPORARY = re.compile(rb"/\S*?(?:tmpxft_\w+-\d+_|kbuild-\w+/)|tmpxft_\w+-\d+_")
+_TEMPORARY = re.compile(rb"/\S*?(?:tmpxft_\w+-\d+_|kbuild-[\w-]+/)|tmpxft_\w+-\d+_")
 
 
 class LaunchedUnit(Unit):
     """Through `kbuild-nvcc`, beside plain nvcc, with kills and damage between the edits."""
 
-    def __init__(self, root, nvcc, dice):
+    def __init__(self, root, nvcc, dice, is_eager=True):
+        """Unless it `is_eager`, it runs the installed program, which takes a rung only where that pays."""
         super().__init__(root, nvcc, dice)
+        installed = [os.path.join(os.path.dirname(sys.executable), "kbuild-nvcc")]
+        self.launcher = [sys.executable, "-c", _EAGER_LAUNCHER] if is_eager else installed
         self.state |= {name: values[0] for name, values in OF_THE_BUILD.items()}
         self.log = root / "log"
 
@@ -317,7 +329,7 @@ class LaunchedUnit(Unit):
 
     def compare(self):
         self.log.write_text("")
-        ours, theirs = self._result(self._start(sys.executable, "-c", _EAGER_LAUNCHER)), self._result(self._start())
+        ours, theirs = self._result(self._start(*self.launcher)), self._result(self._start())
         again = theirs if ours[2] == theirs[2] else self._result(self._start())
         steady = [name for name in theirs[2] if theirs[2][name] == again[2][name]]
         context = (self.words(), self.state, self.log.read_text())
@@ -328,7 +340,7 @@ class LaunchedUnit(Unit):
         return "fails" if ours[0] else "".join(outcome[-1:] or ["compiled"]) + ", nvcc varies" * (again[2] != theirs[2])
 
     def _kill(self):
-        with self._start(sys.executable, "-c", _EAGER_LAUNCHER) as process:
+        with self._start(*self.launcher) as process:
             time.sleep(self.dice.uniform(0.05, 2))
             process.send_signal(self.dice.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
             process.communicate()

@@ -238,7 +238,7 @@ def test_eviction_is_by_least_recent_use_and_spares_the_running_build(project):
         return project.build(**environment)[0]
 
     assert [build(1), build(2), build(1)] == ["compiled", "compiled", "cached"]
-    assert len(list(project.cache.glob("objects/*/*"))) <= 2 * (3 + 2) + 1  # one each for cicc and ptxas
+    assert len(list(project.cache.glob("objects/*/*"))) <= 2 * (4 + 2)  # one each for cicc and ptxas
     while project.json("cache", "info")["entries"] == 2:
         project.run("cache", "prune", "--max-size", project.json("cache", "info")["bytes"] - 1)
     assert [build(1), build(3, KBUILD_CACHE_MAX_SIZE="1K"), build(3), build(1)] == [

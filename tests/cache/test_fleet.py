@@ -4,6 +4,7 @@ import http.server
 import json
 import os
 import shutil
+import ssl
 import sys
 import threading
 from typing import ClassVar
@@ -94,7 +95,7 @@ def test_the_endpoint_and_the_keys_come_from_the_aws_files(how, project, bucket)
     del other.environment["AWS_ACCESS_KEY_ID"], other.environment["AWS_SECRET_ACCESS_KEY"]
     path = other.write("aws-config", config.replace("URL", other.environment.pop("AWS_ENDPOINT_URL")))
     # Should the endpoint be dropped, the request ends on this machine.
-    nowhere = {"AWS_PROXY_URL": f"http://127.0.0.1:{servers.free_port()}", "AWS_PROXY_EXCLUDES": "127.0.0.1"}
+    nowhere = {"https_proxy": f"http://127.0.0.1:{servers.free_port()}", "no_proxy": "127.0.0.1"}
     assert other.build(AWS_CONFIG_FILE=path, **variables, **nowhere)[0] == "cached"
 
 
@@ -211,7 +212,8 @@ def test_a_forbidden_miss_is_a_miss(project):
         server.shutdown()
 
 
-def test_a_forked_child_builds_without_the_shared_cache(project, bucket):
+def test_a_forked_child_builds_without_the_shared_cache(project, tmp_path):
+    project.environment["KBUILD_REMOTE_CACHE"] = (tmp_path / "folder").as_uri()
     script = """import os, kbuild
 kbuild.compile()
 if not os.fork():
@@ -221,3 +223,53 @@ if not os.fork():
 os.wait()"""
     done = project.run("-c", script, command=[sys.executable])
     assert (done.stdout, "forked" in done.stderr) == ("compiled\n", True)
+
+
+class _Elsewhere(_Forbidding):
+    """A bucket in another region than the configured one, on a server that has no conditional writes."""
+
+    protocol_version = "HTTP/1.1"
+    objects: ClassVar = {}
+
+    def answer(self, status, body=b""):
+        if "/eu-west-1/s3/" in self.headers["Authorization"]:
+            return super().answer(status, body)
+        self.send_response(301)
+        self.send_header("x-amz-bucket-region", "eu-west-1")
+        self.send_header("Content-Length", "0")
+        return self.end_headers()
+
+    def do_PUT(self):
+        content = self.rfile.read(int(self.headers["Content-Length"]))
+        if "If-None-Match" in self.headers:
+            return self.answer(501, b"<Error><Code>NotImplemented</Code></Error>")
+        self.objects[self.path] = content
+        return self.answer(200)
+
+
+def test_a_bucket_in_another_region_behind_a_private_authority(project, tmp_path):
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    request = [
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-subj",
+        "/CN=store",
+        "-keyout",
+        key,
+        "-out",
+        certificate,
+    ]
+    project.run(*request, "-addext", "subjectAltName=IP:127.0.0.1", command=["openssl"])
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Elsewhere) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        project.environment |= servers.s3_environment(f"https://127.0.0.1:{server.server_port}")
+        project.environment |= {"KBUILD_REMOTE_CACHE": "s3://cache", "AWS_CA_BUNDLE": str(certificate)}
+        project.environment["AWS_REQUEST_CHECKSUM_CALCULATION"] = "when_required"
+        assert "warning" not in project.run("compile").stderr
+        assert second_machine(project).build()[0] == "cached"
+        server.shutdown()

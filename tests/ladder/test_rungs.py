@@ -10,7 +10,8 @@ from generated_edits import Unit
 from kbuild.cache.steps import StepCache
 from kbuild.cache.store import Store
 from kbuild.ladder import script
-from kbuild.ladder.runner import Command, Ladder
+from kbuild.ladder.runner import Ladder
+from kbuild.ladder.workbench import Command
 from kbuild.system.processes import Processes
 
 TWO_TARGETS = "-gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90"
@@ -79,9 +80,10 @@ def test_a_cubin_that_holds_its_sources_time_is_assembled_again(tmp_path, releas
     assert (after(unit, host_last="// longer"), unit.compare()) == ("compiled", "tokens")
 
 
-def test_the_layout_of_a_raw_string_counts(unit):
-    after(unit, text='printf(R"(a\n  b)");')
-    assert after(unit, text='printf(R"(a\n\nb)");') == "compiled"
+@pytest.mark.parametrize("lead", ["", '"%s%s","ERROR",'])
+def test_the_layout_of_a_raw_string_counts(unit, lead):
+    after(unit, text=f'printf({lead}R"(a\n  b)");')
+    assert after(unit, text=f'printf({lead}R"(a\n\nb)");') == "compiled"
 
 
 def test_a_host_edit_or_a_new_target_compiles_no_other_device_code(unit):
@@ -147,10 +149,10 @@ def test_every_pass_says_what_it_read(project, toolkit):
     )
     project.write("a.h", "")
     project.write("b.h", "")
-    wrapper = project.script("nvcc", f'exec {toolkit.nvcc} "$@"')
-    for nvcc, reason in ((toolkit.nvcc, ""), (wrapper, "nvcc is a script")):
+    wrapper = project.script("nvcc", f'exec {toolkit.nvcc} $MORE "$@"')
+    for nvcc, reason in ((toolkit.nvcc, ""), (wrapper, "nvcc is a wrapper")):
         result, _ = climb(project, nvcc, "-c", *TWO_TARGETS.split())
-        assert ({"k.cu", "a.h", "b.h"} - set(result.read), result.unstored) == (set(), reason)
+        assert ({"k.cu", "a.h", "b.h"} - set(result.reads.paths), result.unstored) == (set(), reason)
 
 
 def test_a_step_with_an_unknown_option_runs_every_time(project, toolkit):

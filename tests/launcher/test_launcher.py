@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from generated_edits import LaunchedUnit
 
-from kbuild.launcher import jobserver
+from kbuild.system import jobserver
 
 KERNEL = '#include "shared.h"\n__global__ void k(int* p) { *p = VALUE; }\nvoid go(int* p) { k<<<1, 1>>>(p); }\n'
 SLOW = "__global__ void k(float* p) { float x = *p;\n#pragma unroll\nfor (int i = 0; i < 3000; i++) x = sinf(x + i); *p = x; }"
@@ -97,8 +97,8 @@ def test_module_ids_agree_between_spared_and_compiled_steps(project, toolkit):
     """The unit has no external definition, so nvcc draws its id at random."""
     unit = "namespace {{ __device__ int x; __global__ void k() {{ x++; }} }}\nstatic int go = (k<<<1, {}>>>(), 0);"
     project.write("main.cu", "int main() {}")
-    for threads in (1, 2):
-        project.write("k.cu", unit.format(threads))
+    for lead in ("", "// a comment\n"):
+        project.write("k.cu", lead + unit.format(1))
         for name in ("one.o", "two.o"):
             launch(project, "-dc", "k.cu", "-o", name)
         libraries = [f"-L{folder}" for folder in toolkit.library_dirs]
@@ -245,6 +245,7 @@ def test_the_log_and_init_hear_a_hit(project):
     assert b"'init', '--real'" in project.read("log")
 
 
-def test_generated_changes(tmp_path, toolkit):
-    unit = LaunchedUnit(tmp_path, toolkit.nvcc, random.Random(0))
-    assert len({unit.step()[1] for _ in range(8)}) > 1
+@pytest.mark.parametrize("is_eager", [True, False])
+def test_generated_changes(tmp_path, toolkit, is_eager):
+    unit = LaunchedUnit(tmp_path, toolkit.nvcc, random.Random(int(is_eager)), is_eager)
+    assert len({unit.step()[1] for _ in range(5)}) > 1

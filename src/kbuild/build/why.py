@@ -9,6 +9,9 @@ from kbuild.build.results import Product
 from kbuild.manifest.model import Entry
 from kbuild.system.checksummed import Notes
 
+# Another release may share the cache. Raise this when a description changes its fields.
+_LAYOUT = "2"
+
 
 def _differences(old: Description, new: Description) -> list[str]:
     found = [f"{name} changed" for name in new.files if old.files.get(name, new.files[name]) != new.files[name]]
@@ -26,7 +29,7 @@ def _differences(old: Description, new: Description) -> list[str]:
         return [f"the toolkit changed from CUDA {old.release} to {new.release}", *found]
     # The setup holds the flags too, so it tells something only if they are the same.
     is_set_up_anew = old.setup != new.setup and (old.flags, old.environment) == (new.flags, new.environment)
-    if old.toolchain != new.toolchain or (old.setup and is_set_up_anew):
+    if old.toolchain != new.toolchain or is_set_up_anew:
         found.append("the toolkit or the host compiler changed")
     return found
 
@@ -40,7 +43,7 @@ class LastBuilds:
     def note(self, entry: Entry, product: Product) -> str:
         """Record this build, and return why it was needed."""
         if entry.manifest not in self._books:
-            stored = self._notes.recall(entry.manifest) or {}
+            stored = self._notes.recall(entry.manifest, _LAYOUT) or {}
             self._books[entry.manifest] = {name: Description(*fields) for name, fields in stored.items()}
         book, new = self._books[entry.manifest], product.description
         name = f"{entry.name} {product.job.source} {product.job.emit}"
@@ -62,4 +65,4 @@ class LastBuilds:
 
     def save(self) -> None:
         for manifest in self._changed:
-            self._notes.remember(manifest, self._books[manifest])
+            self._notes.remember(manifest, self._books[manifest], _LAYOUT)

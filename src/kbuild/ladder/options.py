@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from kbuild.ladder.script import Kind, Step
 
 _FRONT_END = r"""
-    --c\+\+\d\d | --(gnu|clang)_version=\d+ | --clang | --display_error_number | --allow_managed | --?m64 | -w
+    --c\+\+\d\d | --(gnu|clang)_version=\d+ | --clang | --unicode_source_kind=[\w-]+
+    | --display_error_number | --allow_managed | --?m64 | -w
     | --parse_templates | --(orig_src_(file|path)|(gen_c|stub|module_id|include|gen_device)_file)_name
     | --gen_module_id_file | --debug_mode | --promote_warnings | --extended-lambda | --relaxed_constexpr
     | --diag_(suppress|warn|warning|error)(=[\w,]+)? | --(context_limit|pending_instantiations)=\d+ | --device-c
@@ -75,7 +76,8 @@ def is_lto(step: Step) -> bool:
 
 
 def is_relocatable(step: Step) -> bool:
-    return "--device-c" in step.words
+    """Tells whether the step's code goes through a device link, where its module id must differ from the others'."""
+    return "--device-c" in step.words or "--partial-link" in step.words or is_lto(step)
 
 
 def records_lines(step: Step) -> bool:

@@ -95,10 +95,15 @@ class _Climb:
         finished, reads = host_reads.compile_source(bench.run, step, bench.cwd, has_gnu_assembler=is_gnu)
         return Done(finished, reads=reads)
 
+    def _follows_a_failure(self, step: Step) -> bool:
+        """Tells whether nvcc, which goes in order, would have stopped before the step."""
+        steps = self._bench.script.steps
+        return any(self.done[one].finished.status for one in steps[: steps.index(step)] if one in self.done)
+
     def _after(self, step: Step, needed: Sequence[Future[None]]) -> None:
         for future in needed:
             future.result()
-        if not any(done.finished.status for done in list(self.done.values())):
+        if not self._follows_a_failure(step):
             self.done[step] = done = self._do(step)
             debug.log(f"{step.kind.value}: {f'spared by {done.rung}' if done.rung else done.unstored or 'ran'}")
 
@@ -147,12 +152,13 @@ class _Climb:
         return costliest(found)
 
     def result(self) -> Result:
-        done = [self.done[step] for step in self._bench.script.steps if step in self.done]
+        reached = [step for step in self._bench.script.steps if step in self.done and not self._follows_a_failure(step)]
+        done = [self.done[step] for step in reached]
         status = next((one.finished.status for one in done if one.finished.status), 0)
         stdout = b"".join(one.finished.stdout for one in done)
         stderr = b"".join([self._bench.script.notices, *(one.finished.stderr for one in done)])
         seconds = sum(one.finished.seconds for one in done)
-        later = (one for one in self._bench.script.steps if one in self.done and one.kind is not Kind.PREPROCESS)
+        later = (step for step in reached if step.kind is not Kind.PREPROCESS)
         reads = functools.reduce(host_reads.joined, (one.reads for one in done), Reads(()))
         return Result(
             Finished(status, stdout, stderr, seconds, any(one.finished.is_late for one in done)),

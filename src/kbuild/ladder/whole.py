@@ -13,7 +13,7 @@ _LANDMARKS = {
     ".ptx": b".address_size",
     ".stub.c": b"(__nv_cudaEntityRegisterCallback);",
     ".cudafe1.cpp": b"#undef _NV_ANON_NAMESPACE",
-    ".fatbin.c": b"__fatDeviceText",
+    ".fatbin.c": b"0x466243b1",
 }
 
 

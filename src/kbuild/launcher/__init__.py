@@ -72,3 +72,5 @@ def main() -> None:
             stats.add(cache_dir(), stats.Counts(not_cached={reason: 1}))
             keep_to_the_limit()
         _leave_to_nvcc(call)
+    # All is written and flushed, and tidying up the interpreter would add a tenth to a hit.
+    os._exit(0)

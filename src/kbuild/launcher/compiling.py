@@ -41,8 +41,8 @@ def deliver(call: Call) -> None:
         raise Bypass("the compiler is a wrapper, or no nvcc")
     compilers = Compilers(toolkit, call.environment, picks_host=False)
     inputs, options = Inputs(compilers), Options(jobs=1, timeout=_TIMEOUT, warn=debug.log, environment=call.environment)
-    if not inputs.tools(asked.job).home:
-        raise Bypass(inputs.gap(asked.job))
+    if inputs.tools(asked.job).folders is None:
+        raise Bypass(inputs.gap(asked.job) or "the host compiler does not say where it looks for headers")
     caches, products = Caches(inputs, options, keep_failures=False), list[Product]()
     try:
         scheduler.make([asked.job], compilers, inputs, caches, options, products.append)

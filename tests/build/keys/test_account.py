@@ -143,3 +143,35 @@ class TestLinkInputs:
             project.write("exports", script)
             project.run("compile", "--emit=so")
             assert (" get\n" in project.run("-D", "aot/k_sm_100a.so", command=["nm"]).stdout) == is_exported
+
+
+def test_a_wrapper_around_nvcc_is_asked_on_each_run(project, toolkit):
+    project.write("k.cu", "#include <h.cuh>\n" + KERNEL)
+    project.manifest()
+    nvcc = project.script("nvcc", f'. {project.root}/settings\nexec {toolkit.nvcc} $SITE_FLAGS "$@"')
+    for folder, value in (("first", "1"), ("second", "2 + W")):
+        project.write(f"{folder}/h.cuh", f"#define V {value}")
+    cubins = set()
+    for folder, flags in (("first", ""), ("second", "-DW=1"), ("second", "-DW=2")):
+        project.write("settings", f"export CPATH={folder}")
+        built = [project.build("--nvcc", nvcc, SITE_FLAGS=flags) for _ in "12"]
+        assert [status for status, _ in built] == ["compiled", "cached"]
+        cubins.add(built[1][1])
+    assert len(cubins) == 3
+
+
+def test_with_a_wrapper_as_the_host_compiler_a_package_keeps_its_other_libraries(project):
+    project.write("k.cu", KERNEL.replace("V", "1"))
+    project.manifest({"targets": ["sm_90a", "sm_100a"]})
+    wrapper = project.script("c++", 'exec g++ $SITE_FLAGS "$@"')
+    for arch in ("sm_90a", "sm_100a", "sm_100a"):
+        assert project.build("--emit=so", f"--arch={arch}", NVCC_CCBIN=wrapper)[0] == "compiled"
+    assert len(list(project.root.glob("aot/*.so"))) == 2
+
+
+def test_a_variable_with_flags_for_nvrtc(project):
+    project.write("k.cu", KERNEL)
+    project.manifest(flags=["-DV=p[1]/(float)p[2]"])
+    project.build("--engine=nvrtc")
+    assert project.build("--engine=nvrtc", NVRTC_APPEND_FLAGS="--use_fast_math")[0] == "compiled"
+    assert project.build("--engine=nvrtc")[0] == "cached"

@@ -96,3 +96,18 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(build_cuda_version, version);
         status, cubin = package.build()
         assert (status, self.call(package, "k0_sm_100a")) == ("cached", len(cubin))
         assert cubin in package.read("aot/k0_sm_100a.so")
+
+
+def test_a_library_that_kbuild_did_not_make_stops_the_build(project):
+    project.write("k.cu", PLAIN)
+    project.manifest({"targets": ["sm_90a", "sm_100a"]})
+    theirs = {"aot/k_sm_100a.so": b"built by the package itself", "aot/build_info.json": b"{}"}
+    for name, content in theirs.items():
+        project.write(name, content)
+    said = project.run("compile", "--emit=so", "--arch=sm_90a", status=2).stderr
+    assert all(word in said for word in (*theirs, "--overwrite"))
+    assert {f"aot/{path.name}": path.read_bytes() for path in project.root.glob("aot/*")} == theirs
+    project.run("compile", "--emit=so", "--arch=sm_90a", "--overwrite")
+    assert [path.name for path in project.root.glob("aot/*.so")] == ["k_sm_90a.so"]
+    project.write("aot/k_sm_90a.so", project.read("aot/k_sm_90a.so") + b"signed since")
+    assert "k_sm_90a.so" in project.run("compile", "--emit=so", status=2).stderr

@@ -34,7 +34,7 @@ class Description:
     environment: dict[str, str]
     files: dict[str, str | None]
     toolchain: str  # the toolkit's and the host compiler's main programs
-    setup: str = ""  # all else that the tools' work depends on: which parts they find, their libraries and settings
+    setup: str  # all else that the tools' work depends on: which parts they find, their libraries and settings
 
     @property
     def engine(self) -> str:

@@ -172,28 +172,28 @@ class Gatherer:
         if not any(os.fsencode(path) in text for text in texts):
             raise Unaccounted(f"{path} is included by a name that cannot be told")
 
-    def _look_for_precompiled(self) -> None:
-        """A precompiled header stands in for files that no list then has."""
+    def _look_for_precompiled(self) -> list[str]:
+        """Adds the names of precompiled headers, and returns them. One stands in for files that no list then has."""
         headers = list(self._search.forced)
         if self._search.uses_precompiled:
             own = (path for path in self._read if not self._is_of_the_system(path))
             headers += (name for path in own for name, _ in self._lookups(path).included)
-        for header in dict.fromkeys(headers):
-            for suffix in _PRECOMPILED:
-                self._names[header + suffix] = {path + suffix for path in self._names[header]}
-                self._probed.add(header + suffix)
+        added = {name + end: {path + end for path in self._names[name]} for name in headers for end in _PRECOMPILED}
+        self._names |= added
+        self._probed.update(added)
+        return list(added)
 
     def gather(self, words: Sequence[str]) -> Evidence:
         """`words` are the compile's flags. Raises Unaccounted."""
         unexplained = self._look_everywhere()
         for path in unexplained:
             self._refuse_if_hidden(path, words)
-        self._look_for_precompiled()
+        precompiled = self._look_for_precompiled()
         read = {path: self._read[path] for path in unexplained}
         unread, names, absent = dict[str, str](), list[str](), set[str]()
         contents = set(self._read.values())
         for name, paths in self._found().items():
-            if paths and name.endswith(_PRECOMPILED):
+            if paths and name in precompiled:
                 raise Unaccounted(f"{self._locate(paths[0])} is a precompiled header")
             digests = {path: self._digest(path) for path in paths}
             # Under `#pragma once`, gcc skips a copy of a header that it has read, and does not list it.

@@ -147,8 +147,8 @@ class Inputs:
         compilers, site = self._compilers, self.site(job)
         given = [folder or "." for folder in variables.include_dirs(job, compilers.environment)]
         listed = [
-            *(self.tools(job).folders or ()),
             *given,
+            *(self.tools(job).folders or ()),
             *compilers.own_include_dirs(job),
             *compilers.library_dirs(job),
         ]

@@ -15,7 +15,7 @@ from kbuild.build.environment import whole_line
 from kbuild.build.job import Job
 from kbuild.cache import evidence
 from kbuild.cache.evidence import Evidence, Site
-from kbuild.ladder import script, toolset
+from kbuild.ladder import options, script, toolset
 from kbuild.ladder.script import Kind, NotUnderstood, Script
 from kbuild.system import files, scratch
 from kbuild.toolchain import host_driver, programs, variables
@@ -32,7 +32,7 @@ class Tools(NamedTuple):
     """What a job would run."""
 
     identity: str = ""  # a digest of the programs, their libraries and their settings, wherever the toolkit lies
-    home: str = ""  # the toolkit's folder, as nvcc spells it
+    home: str = ""  # the toolkit's folder, as nvcc spells it, unless that is a relative path
     folders: Sequence[str] | None = ()  # as `SearchPath` has them; None if the compiler did not say
     forced: Sequence[str] = ()
     is_relocatable: bool = False
@@ -115,14 +115,15 @@ def _of_nvcc(probe: _Probe) -> Tools:
         command = [word for word in words[: words.index(os.devnull)] if word not in ("-E", "-c")]
         search = host_driver.search_path(command, step.value("-x") or "c++", probe.root, environment)
     home = steps.variables.get("_HERE_", "") + "/.."
-    listed = [sorted(search.folders if search else ()), [step.words for step in steps.steps]]
-    portable = json.dumps(listed).replace(json.dumps(home)[1:-1], NVCC_PLACE)
+    # The order of the folders follows from the commands, and in the compiler's list also from which of them exist.
+    portable = sorted(folder.replace(home, NVCC_PLACE) for folder in (search.folders if search else ()))
+    portable += (word.replace(home, NVCC_PLACE) for step in steps.steps for word in step.words)
     return Tools(
         _digest(nvcc.identity, [tool.program.identity for tool in tools.values()], portable, settings),
-        home,
+        home if os.path.isabs(home) else "",
         search and search.folders,
         search.forced if search else (),
-        any("--device-c" in step.words for step in steps.steps),
+        any(map(options.is_relocatable, steps.steps)),
         nvcc.is_wrapper,
         gap,
         evidence.merged([nvcc.evidence, _profile(steps, probe), *(tool.program.evidence for tool in tools.values())]),
@@ -130,8 +131,8 @@ def _of_nvcc(probe: _Probe) -> Tools:
 
 
 def _of_the_host(probe: _Probe) -> Tools:
-    name, *options = probe.command
-    choosing = [name, *host_driver.choosing_options(options, "")]
+    name, *arguments = probe.command
+    choosing = [name, *host_driver.choosing_options(arguments, "")]
     program = host_driver.identify(choosing, probe.language, probe.root, probe.environment).program
     search = host_driver.search_path(probe.command, probe.language, probe.root, probe.environment)
     return Tools(
