@@ -1,6 +1,6 @@
 """Which folders hold a file of each name that a compiler looked for. A new one may shadow the one that it read.
 
-The compile cache and the lock both go by this rule.
+The lock goes by this rule, since it has no compiler to ask. So do the cache records of earlier releases.
 """
 
 from __future__ import annotations
