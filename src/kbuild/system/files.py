@@ -9,6 +9,7 @@ import hashlib
 import os
 import stat
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -143,6 +144,17 @@ def joined(folder: str, name: str) -> str:
         if "\0" not in path and os.path.realpath(climb) != os.path.realpath(os.path.normpath(climb)):
             return path
     return _folded(folder, name)
+
+
+def joiner(folder: str) -> Callable[[str], str]:
+    """Returns `joined` for many names in few folders. It looks at the links of each folder only once."""
+    join = functools.cache(functools.partial(joined, folder))
+
+    def in_the_folder(name: str) -> str:
+        above, last = os.path.split(name)
+        return join(name) if last in ("", ".", "..") else os.path.join(join(above), last)
+
+    return in_the_folder
 
 
 def from_utf8(text: str) -> str:

@@ -60,6 +60,7 @@ class Gatherer:
     ) -> None:
         self._search = search
         self._locate = search.site.locate
+        self._joined = files.joiner(search.site.root)
         self._reader = reader
         self._lookups_of = lookups_of
         self._observer = Observer({})
@@ -73,12 +74,12 @@ class Gatherer:
         self._probed: set[str] = set()
 
     def _digest(self, path: str) -> str:
-        if (digest := self._reader.digest(files.joined(self._search.site.root, self._locate(path)))) is None:
+        if (digest := self._reader.digest(self._joined(self._locate(path)))) is None:
             raise Unaccounted(f"{self._locate(path)} cannot be read")
         return digest
 
     def _lookups(self, path: str) -> Lookups:
-        return self._lookups_of(files.joined(self._search.site.root, self._locate(path)))
+        return self._lookups_of(self._joined(self._locate(path)))
 
     def _is_of_the_system(self, path: str) -> bool:
         return self._real_folder(os.path.dirname(path)).startswith(self._search.system_dirs)

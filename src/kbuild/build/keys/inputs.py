@@ -239,8 +239,8 @@ class Inputs:
         """Notes how things stand before a compile. `also` are more paths that it is known to look at."""
         site = self.site(job)
         paths = [*(files.joined(job.root, name) for name in self.describe(job).files), *also]
-        for path in also:
-            self.reader.digest(files.joined(job.root, path))
+        for path in map(files.joiner(job.root), also):
+            self.reader.digest(path)
         folders = {job.root, *map(site.locate, self._folders(job)), *map(os.path.dirname, self.closure(job).files)}
         return Snapshot(folders, [*paths, site.locate(job.source)])
 
@@ -249,7 +249,7 @@ class Inputs:
         site, found = self.site(job), found or Evidence()
         present = [*map(site.locate, (*self.describe(job).files, *(outcome.read or ()), *found.files, *found.unread))]
         # Had any other name led to a file for a while, the compiler would have listed that file.
-        read = (self._lookups.get(files.joined(job.root, path)) for path in present)
+        read = map(self._lookups.get, map(files.joiner(job.root), present))
         probed = {name for listed in read if listed for name in listed.probed}
         absent = [evidence.spelled(folder, name) for folder in found.folders for name in probed]
         absent += (path for path in found.absent if path.endswith(tuple(probed)))
@@ -258,7 +258,8 @@ class Inputs:
     def has_moved(self, job: Job, before: Snapshot, present: Sequence[str], absent: Sequence[str]) -> bool:
         """Tells whether the compiler might have seen anything other than what the key and the evidence say."""
         lookups = self.tools(job).evidence._replace(questions=())
-        rewritten = (path for path in present if self.reader.has_moved(files.joined(job.root, path), before.started))
+        paths = dict.fromkeys(map(files.joiner(job.root), present))
+        rewritten = (path for path in paths if self.reader.has_moved(path, before.started))
         moved = next(rewritten, None) or before.changed((*present, *absent))
         if moved := moved or Observer(self._compilers.environment).stale_reason(lookups, Site(job.root)):
             debug.log(f"{job.source}: may have moved during the compile: {moved}")
