@@ -146,7 +146,7 @@ class Machine:
 
     def cubin_by_kbuild(self):
         self.before = set((real := self.entered.resolve()).iterdir())
-        done = self._run(BIN / "kbuild", "compile", "--format=json", "--nvcc", self.nvcc, folder=real)
+        done = self._run(BIN / "kbuild", "compile", "--format=json", "--engine=nvcc", "--nvcc", self.nvcc, folder=real)
         assert b"Traceback" not in done.stderr, done.stderr.decode()
         self._take_what_was_written()
         return None if done.returncode else (real / json.loads(done.stdout)["entries"][0]["outputs"][0]).read_bytes()
@@ -279,6 +279,8 @@ class Machine:
         values = {"NV_NVVM_VERSION": "nvvm-latest", "CCC_OVERRIDE_OPTIONS": f"+-DMARK={self.mark}"}
         if name.endswith(("FLAGS", "INCLUDES")):
             values[name] = f"-DMARK={self.mark}"
+        elif name == "PATH":
+            values[name] = f"{folder}:{before[name]}"
         elif name.endswith(("PATH", "DIR", "ROOT", "PREFIX")):
             values[name] = f"{folder}/"
         self.environment[name] = values.get(name, "1")
