@@ -149,7 +149,7 @@ def test_the_workflow_finds_what_a_forged_lock_hides(text, job, project, toolkit
     project.run("verify", "--lock", "--cuda=12.1", "--cuda=13.5", status=int(bool(job)))
     if job:
         assert failing_job(project) == "check"
-    claim = rb'\1, built = "12.1,13.5", inferred = "11.8-12.0,12.2-13.4"'
+    claim = rb'\1, built = "12.1,13.5"'
     lines = re.sub(rb'(inputs = "\w+").*?(?=, needs| }$)', claim, project.read("kbuild.lock"), flags=re.M)
     project.write("kbuild.lock", lines)
     assert failing_job(project) == job

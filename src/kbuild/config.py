@@ -35,6 +35,7 @@ class Config(NamedTuple):
     cache: Mapping[str, Any] = {}
     dependencies: Mapping[str, Mapped] = {}
     audit: Mapping[str, Any] = {}
+    releases: tuple[Release, ...] = ()  # for the lock; none means all
 
     @property
     def root(self) -> str:
@@ -44,12 +45,17 @@ class Config(NamedTuple):
         return files.joined(self.root, os.path.expanduser(files.from_utf8(path)))
 
 
+def _release(document: Document, text: str, *at: str | int) -> Release:
+    release = releases.parse(text)
+    if release is None or not releases.exists(release):
+        raise document.error((*AT, *at), f'{text!r} is not a CUDA release; write one such as "12.9"')
+    return release
+
+
 def _matrix(document: Document, table: Mapping[str, list[str]]) -> tuple[Cell, ...]:
     cells = []
     for text, names in table.items():
-        release = releases.parse(text)
-        if release is None or not releases.exists(release):
-            raise document.error((*AT, "matrix", text), f'{text!r} is not a CUDA release; write one such as "12.9"')
+        release = _release(document, text, "matrix", text)
         for name in (one for spelled in names for one in targets.expand(spelled)):
             if not targets.is_known(name):
                 raise document.error(
@@ -85,6 +91,7 @@ def _read(document: Document) -> Config:
         rules=table.get("rules", {}),
         ignore=table.get("ignore", {}),
         matrix=_matrix(document, table.get("matrix", {})),
+        releases=tuple(_release(document, text, "releases", n) for n, text in enumerate(table.get("releases", ()))),
         cache=table.get("cache", {}),
         audit=table.get("audit", {}),
         dependencies={name: _mapped(config, value) for name, value in table.get("dependencies", {}).items()},

@@ -1,8 +1,8 @@
 import pytest
 
-from kbuild.checker.classes import Classes
 from kbuild.cuda import releases
 from kbuild.manifest.model import Entry, Flags, Source
+from kbuild.proof.classes import classes_of
 from kbuild.sources.reader import Reader
 
 EACH = "13.0 13.1 13.2 13.3 13.4 13.5"
@@ -31,5 +31,5 @@ EACH = "13.0 13.1 13.2 13.3 13.4 13.5"
 def test_the_first_release_of_each_class(text, firsts, tmp_path):
     (tmp_path / "k.cu").write_text(text + "\n")
     entry = Entry(str(tmp_path / "m.json"), "k", "sm_110a", (Source("k.cu"),), Flags(), (), None)
-    found = [where.oldest for where in Classes(Reader()).of(entry) if where.oldest <= releases.named("13.5")]
+    found = [where.oldest for where in classes_of(entry, Reader()) if where.oldest <= releases.named("13.5")]
     assert " ".join(map(str, found)) == firsts

@@ -115,9 +115,35 @@ def test_the_first_trial_is_the_most_telling_and_the_rest_is_named(three, releas
 
 
 def test_a_lock_goes_on_where_the_budget_ended(three):
-    assert "over-budget" in three.run("verify", "--lock", "--cuda=13.5", "--budget=0", status=2).stdout
-    three.run("verify", "--lock", "--cuda=13.5", "--budget=600")
+    for count in (1, 2):
+        three.run("verify", "--lock", "--cuda=13.5", "--budget=0", "--strict", status=1)
+        assert three.read("kbuild.lock").count(b"inputs") == count
+    three.run("verify", "--lock", "--cuda=13.5", "--budget=0", "--strict")
     three.run("check", "--locked")
+
+
+@pytest.mark.parametrize("options", [["--since=HEAD"], ["--lock"], []])
+def test_each_edited_file_is_compiled_whatever_the_budget(three, options):
+    three.write("idle.cu", '#include "shared.h"\nint fine;\n')
+    three.write("apart.cu", "__global__ void apart() { /* a comment makes this the costliest source */ nope(); }\n" * 9)
+    entries = three.json("verify", *options, "--budget=0", "--jobs=1", status=1)["entries"]
+    statuses = {one["name"]: trial["status"] for one in entries for trial in one["trials"]}
+    assert (statuses["idle_sm_90"], statuses["apart_sm_90"]) == ("builds", "fails")
+
+
+@pytest.mark.parametrize("folder", ["gen", "../outside"])
+def test_what_git_cannot_see_is_not_taken_to_be_unchanged(three, folder):
+    three.write(".gitignore", "gen\n")
+    three.write("apart.cu", '#include "tile.h"\n')
+    listed = (
+        {"name": name, "sources": [f"{name}.cu"], "targets": ["sm_90"], "min_cuda": "13.5"}
+        for name in ("apart", "user")
+    )
+    three.manifest(*listed, include_dirs=[folder], generated=[folder])
+    three.commit()
+    assert since(three, status=2)["apart"] == {"13.5": "unproved"}
+    three.write(f"{folder}/tile.h", "int broken = nope;\n")
+    assert since(three, status=1) == {"apart": {"13.5": "fails"}}
 
 
 def test_an_unknown_revision_is_an_error(three):

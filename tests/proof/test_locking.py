@@ -1,5 +1,6 @@
 """`verify --lock` with real compilers, and what `check` makes of the file without any."""
 
+import re
 import shutil
 import sys
 
@@ -25,6 +26,11 @@ def project(project, toolkit, release):
     return project
 
 
+@pytest.fixture
+def few_releases(project):
+    project.write("pyproject.toml", f'[tool.kbuild]\nreleases = ["{NEWEST}"]')
+
+
 def compiles(result):
     return sum(not trial["cached"] for entry in result["entries"] for trial in entry["trials"])
 
@@ -38,11 +44,11 @@ def bare(project, *arguments, **options):
 def test_a_settled_doubt_stays_settled_and_a_stale_proof_is_one_note(project):
     project.write("k.cu", DOUBTFUL)
     assert project.codes("--strict", status=1) == ["possibly-fails"]
-    assert compiles(project.json("verify", "--lock", status=0)) <= 3
+    project.run("verify", "--lock")
     result = bare(project, "--strict", "--locked", status=0)
     (entry,) = result["entries"]
     assert (entry["floor"], entry["certain"], result["diagnostics"]) == ("12.8", True, [])
-    assert {"12.8", NEWEST} <= set(entry["proved"]) < set(entry["builds_on"])
+    assert entry["proved"] == entry["builds_on"]
     assert "OK" in project.run("explain", "build.json#k").stdout
 
     project.write("k.cu", "int an_edit();\n" + DOUBTFUL)
@@ -75,23 +81,78 @@ def test_what_only_a_compiler_can_see_is_tried_everywhere_and_becomes_an_error(p
     assert "too much shared data" in result["diagnostics"][0]["message"]
 
 
-@pytest.mark.parametrize(
-    ("name", "is_in_the_tables"), [("cudaLaunchAttributePreferredClusterDimension", True), ("no_such_name", False)]
-)
-def test_a_name_that_the_host_pass_misses_on_both_sides_is_inferred_from_the_tables(
-    project, release, name, is_in_the_tables
-):
+def test_a_failure_that_reading_cannot_explain_puts_the_untried_releases_beside_it_in_doubt(project, release):
     for around in ("12.4", "12.6"):
         release(around, nvcc=True)
-    project.write("k.cu", f"{PLAIN}\n#ifndef __CUDA_ARCH__\nint attribute() {{ return {name}; }}\n#endif\n")
+    project.write("k.cu", f"{PLAIN}\n#if !defined(__CUDA_ARCH__) && CUDART_VERSION < 12080\nint a = nope;\n#endif\n")
     project.manifest({"targets": ["sm_90a"], "min_cuda": "12.4"})
     project.run("verify", "--lock", "--cuda=12.4", "--cuda=12.6", "--cuda=12.8", status=1)
-    assert ("12.5" in bare(project, status=1)["entries"][0]["builds_on"]) != is_in_the_tables
-    if is_in_the_tables:
-        project.run("check", "--fix")
-        assert bare(project, status=0)["entries"][0]["declared"] == "12.8"
+    (entry,) = bare(project, status=1)["entries"]
+    assert ("12.5" in entry["builds_on"], entry["certain"], entry["proved"]) == (True, False, ["12.4", "12.6", "12.8"])
+    project.run("check", "--fix")
+    assert bare(project, "--strict", status=0)["entries"][0]["declared"] == "12.8"
 
 
+@pytest.mark.whole_prelude
+def test_every_declared_release_is_tried_and_none_below_the_floor(project, release):
+    """Of these releases, only 12.9 has a <cooperative_groups.h> that does not bring in <errno.h>."""
+    for name in ("12.6", "13.0"):
+        release(name, nvcc=True)
+    project.write("k.cu", f"#include <cooperative_groups.h>\n{PLAIN}\nint refused() {{ return EINVAL; }}\n")
+    project.manifest({"targets": ["sm_90"], "min_cuda": "12.8", "max_cuda": "13.0"})
+    said = project.run("verify", "--lock", status=1).stderr
+    assert said.startswith("up to 3 compiles")
+    assert re.findall(r"trying 1 on CUDA (\d+\.\d+)", said) == ["12.8", "13.0", "12.9"]
+    result = bare(project, status=1)
+    assert result["entries"][0]["proved"] == ["12.8", "12.9", "13.0"]
+    assert [found["code"] for found in result["diagnostics"]] == ["hole-in-range"]
+
+
+def test_releases_that_are_not_installed_are_named_unless_fewer_were_asked_for(project, tmp_path):
+    (home := tmp_path / "toolchains").mkdir()
+    for name in ("12.8", "12.9"):
+        (home / name).symlink_to(TOOLS / name)
+    said = project.run("verify", "--lock", "--strict", KBUILD_TOOLCHAIN_DIR=home, status=1).stdout
+    assert "is untried on CUDA 13.0" in said
+    project.write("pyproject.toml", '[tool.kbuild]\nreleases = ["12.9"]')
+    (project.root / "kbuild.lock").unlink()
+    project.run("verify", "--lock", "--strict")
+    assert bare(project, "--locked", status=0)["entries"][0]["proved"] == ["12.8", "12.9"]
+
+
+def test_a_doubt_that_every_nvcc_has_settled_is_no_warning_and_still_not_certain(project, release):
+    for name in ("12.4", "12.6"):
+        release(name, nvcc=True)
+    project.write("k.cu", DOUBTFUL)
+    project.manifest({"targets": ["sm_90"], "min_cuda": "12.4", "max_cuda": "12.6"})
+    project.run("verify", "--lock", "--cuda=12.4", status=0)
+    assert "may fail on CUDA 12.6:" in bare(project, "--strict", status=1)["diagnostics"][0]["message"]
+    project.run("verify", "--lock", "--strict", status=0)
+    assert not bare(project, "--strict", status=0)["entries"][0]["certain"]
+
+
+def test_what_a_stored_lock_inferred_is_untried(project):
+    project.run("verify", "--lock", "--cuda=12.8")
+    stored = project.read("kbuild.lock").replace(b'"12.8"', b'"12.8", inferred = "12.9", partly = "13.0"')
+    project.write("kbuild.lock", stored)
+    assert bare(project, "--locked", status=0)["entries"][0]["proved"] == ["12.8"]
+    assert compiles(project.json("verify", "--lock", "--cuda=12.9", status=0)) == 1
+    assert b"inferred" not in project.read("kbuild.lock")
+
+
+def test_a_header_that_the_build_has_yet_to_generate_is_unproved(project):
+    project.write("k.cu", f'#include "config.h"\n{PLAIN}')
+    project.manifest({"min_cuda": NEWEST}, include_dirs=["build"], generated=["build"])
+    for _ in range(2):
+        assert "configure the build" in project.json("check")["diagnostics"][0]["fix"]
+        assert "configure the build" in project.json("verify", "--lock", status=2)["diagnostics"][-1]["message"]
+        assert b"inputs" not in project.read("kbuild.lock")
+        project.write("build/another.h", "")
+    project.write("build/config.h", "")
+    project.run("verify", "--lock")
+
+
+@pytest.mark.usefixtures("few_releases")
 def test_line_endings_do_not_make_a_proof_stale(project):
     project.run("verify", "--lock")
     for name in ("k.cu", "build.json", "kbuild.lock"):
@@ -99,6 +160,7 @@ def test_line_endings_do_not_make_a_proof_stale(project):
     assert bare(project, "--locked", status=0)["diagnostics"] == []
 
 
+@pytest.mark.usefixtures("few_releases")
 def test_branches_merge_and_a_conflict_is_mended(project):
     project.write("other.cu", PLAIN)
     project.manifest({}, {"name": "other", "sources": ["other.cu"]})
@@ -121,6 +183,7 @@ def test_branches_merge_and_a_conflict_is_mended(project):
         assert project.read("kbuild.lock") == whole
 
 
+@pytest.mark.usefixtures("few_releases")
 def test_shards_merge_and_entries_that_are_gone_are_dropped(project):
     project.manifest({}, {"name": "twin"})
     other = project.elsewhere()
@@ -136,6 +199,7 @@ def test_shards_merge_and_entries_that_are_gone_are_dropped(project):
     assert project.read("kbuild.lock").count(b"inputs") == 1
 
 
+@pytest.mark.usefixtures("few_releases")
 def test_a_forged_lock_passes_check_and_fails_the_audit(project):
     project.write("k.cu", NEEDS_12_9)
     project.run("verify", "--lock", status=1)
@@ -220,6 +284,7 @@ def test_an_absolute_folder_is_like_a_dependency(project, newest, tmp_path):
     assert is_fresh(project)
 
 
+@pytest.mark.usefixtures("few_releases")
 def test_a_recorded_failure_stays_in_view_until_a_compiler_clears_it(project, newest):
     project.write("k.cu", DOUBTFUL.replace("is_union_v", "is_class_v"))
     project.manifest()
@@ -236,14 +301,15 @@ def test_a_recorded_failure_stays_in_view_until_a_compiler_clears_it(project, ne
     assert project.codes("--strict", "--locked", status=0) == []
 
 
-def test_code_that_only_a_release_without_nvcc_sees_is_unsure(project, release):
-    release("12.1", nvcc=True)
-    project.manifest({"targets": ["sm_80"], "min_cuda": "11.8"})
-    assert "the floor of k_sm_80 is inferred" in project.run("verify", "--lock", status=None).stdout
-    assert project.codes("--locked", "--strict", status=0) == []
-    project.write("k.cu", f"#if !defined(__CUDA_ARCH__) && CUDART_VERSION < 12000\nint a = renamed;\n#endif\n{PLAIN}")
-    project.run("verify", "--lock", status=None)
-    assert project.codes("--locked", status=1) == ["possibly-fails", "not-locked"]
+def test_a_floor_without_nvcc_is_untried_and_the_oldest_nvcc_stands_for_it(project, release):
+    for name in ("12.1", "12.2"):
+        release(name, nvcc=True)
+    project.manifest({"targets": ["sm_80"], "min_cuda": "11.8", "max_cuda": "12.2"})
+    project.run("verify", "--lock", "--cuda=12.2")
+    assert "CUDA 12.1, the oldest release" in project.json("check", "--locked", status=1)["diagnostics"][0]["message"]
+    assert "the floor of k_sm_80 is untried" in project.run("verify", "--lock").stdout
+    result = project.json("check", "--locked", "--strict", status=0)
+    assert (result["entries"][0]["proved"], result["diagnostics"]) == (["12.1", "12.2"], [])
 
 
 def test_what_a_newer_kbuild_wrote_is_left_as_it_is(project, newest):
@@ -277,6 +343,7 @@ def test_a_source_that_is_saved_during_the_run_is_reported(options, project):
 
 
 @pytest.mark.parametrize("options", [["--cuda=12.0"], ["--locked", "--cuda=12.0"]])
+@pytest.mark.usefixtures("few_releases")
 def test_a_run_that_compiles_nothing_does_not_pass(options, project):
     project.run("verify", "--lock")
     project.run("verify", *options, status=2)
@@ -293,18 +360,9 @@ def test_conda_is_asked_for_every_release(project, release, tmp_path):
     assert "cuda-version=12.3" in (tmp_path / "asked").read_text()
 
 
-@pytest.mark.parametrize(
-    ("name", "stays_fresh", "is_certain"),
-    [
-        ("plain", True, True),
-        ("two_sources", True, True),
-        ("computed", True, True),
-        ("guarded_on_the_host", True, False),
-        ("behind_a_dependency", False, None),
-        ("never_linked", False, None),
-    ],
-)
-def test_a_lock_of_the_first_method_stays_fresh_unless_it_rested_on_a_fault(name, stays_fresh, is_certain, project):
-    shutil.copytree(REPOSITORY / "tests/cases/first-lock", project.root, dirs_exist_ok=True)
-    (entry,) = project.json("check", f"kbuild.toml#{name}")["entries"]
-    assert (bool(entry["proved"]), entry["certain"] if stays_fresh else None) == (stays_fresh, is_certain)
+def test_a_line_with_a_short_digest_opens_and_is_renewed(project, newest):
+    line = f'k_sm_100a = {{ inputs = "cb0aa071e7122fa63b44", built = "12.8,{NEWEST}", inferred = "12.9-13.4" }}'
+    project.write("kbuild.lock", f'schema = "kbuild-lock/1"\n\n["build.json#k"]\n{line}\n\n# end\n')
+    assert project.codes(status=0) == ["stale-proof"]
+    newest()
+    assert project.codes("--locked", status=0) == []

@@ -1,6 +1,6 @@
 """Finds the releases that see another text of a unit than their neighbours do, on the device pass or the host's.
 
-A proof infers nothing across such a boundary, so one too many costs a compile, and one too few a wrong verdict.
+`verify --since` tries a changed entry once on each side of such a boundary.
 """
 
 from __future__ import annotations
@@ -124,10 +124,9 @@ class _Text:
                 if any(name in piece for name in users for piece in pieces):
                     yield macro.body
 
-    def boundaries(self, unread: Iterable[str]) -> Iterator[ReleaseSet]:
-        """`unread` is code that a compiler may see, and that this pass did not follow."""
+    def boundaries(self) -> Iterator[ReleaseSet]:
         places = [*(place for place, _, doubt in self._run.tests if doubt), *(one[:3] for one in self._run.passed_over)]
-        skipped = "\n".join([*unread, *(file.code[start:end] for file, start, end in places)])
+        skipped = "\n".join(file.code[start:end] for file, start, end in places)
         for is_about_definition, condition in _CONDITION.findall(skipped):
             if any(map(self._is_version, source_text.words(condition))):
                 yield from self._of_condition(f"defined {condition}" if is_about_definition else condition)
@@ -160,24 +159,17 @@ def passes_of(
 
 
 def of_unit(
-    reader: Reader,
-    path: str,
-    root: str,
-    target: str,
-    variants: Sequence[tuple[Settings, ReleaseSet]],
-    read: Iterable[str],
+    reader: Reader, path: str, root: str, target: str, variants: Sequence[tuple[Settings, ReleaseSet]]
 ) -> set[ReleaseSet]:
-    """Two releases see the same text if each set holds both or neither. `read` are files that a compiler read."""
+    """Two releases see the same text if each set holds both or neither."""
     found: set[ReleaseSet] = set()
     if path.lower().endswith(".ptx"):
         return found
     try:
         runs = list(passes_of(reader, path, root, target, variants))
         found.update(run.releases for run in runs)
-        unread = (reader.text_of(one) for one in set(read).difference(*(run.files for run in runs)))
-        code = [file.code for file in unread if file]
         for run in runs:
-            found.update(where & run.releases for where in _Text(run).boundaries(code))
+            found.update(where & run.releases for where in _Text(run).boundaries())
     except (SourceError, RecursionError):
         return set(map(releases.only, targets.available(target)))
     return found

@@ -28,6 +28,7 @@ class Cause(Word):
     NAME = "name"
     ERROR = "error"  # `#error`, `static_assert`, or code that was not followed
     PROOF = "proof"  # a verdict in the lock
+    UNTRIED = "untried"  # the nearest verdict in the lock is a failure that reading does not explain
     CHIP_SPECIFIC = "chip-specific"  # it rules nothing out, and only the guard lints care
 
 

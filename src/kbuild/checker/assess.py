@@ -46,10 +46,15 @@ class Assessor:
         for words, where in self._units.command_lines(entry):
             yield from support.of_flags(words, where, entry.arch)
 
-    def _placed(self, entry: Entry, diagnostic: Diagnostic) -> Diagnostic:
-        if diagnostic.code == "possibly-fails" and diagnostic.kind is not Cause.PROOF:
-            command = f"verify '{files.shown(entry.manifest)}#{entry.name}'" if self._document else "scan --verify"
-            diagnostic = diagnostic._replace(fix=f"settle it with `kbuild {command}`")
+    def _how_to_settle(self, entry: Entry, requirements: Sequence[Requirement]) -> str:
+        if support.may_await_a_header(entry, requirements):
+            return "configure the build, so that it generates its headers, and check again"
+        command = f"verify '{files.shown(entry.manifest)}#{entry.name}'" if self._document else "scan --verify"
+        return f"settle it with `kbuild {command}`"
+
+    def _placed(self, entry: Entry, diagnostic: Diagnostic, requirements: Sequence[Requirement]) -> Diagnostic:
+        if diagnostic.code == "possibly-fails" and diagnostic.kind not in (Cause.PROOF, Cause.UNTRIED):
+            diagnostic = diagnostic._replace(fix=self._how_to_settle(entry, requirements))
         if self._document is None or entry.min_cuda is None:
             return diagnostic
         declared = location_of(self._document, entry.min_cuda.at)
@@ -77,12 +82,13 @@ class Assessor:
         requirements, proof = self._requirements(entry, found, standing), standing.fresh
         comments = Comments(ignore for findings in found for ignore in findings.ignores)
         is_read = bool(found) and all(not one.problem and self._reader.digest(one.dependencies[0]) for one in found)
-        is_whole = (is_read and not is_left) or (proof is not None and not proof.unmentioned(entry.arch))
+        is_whole = (is_read and not is_left) or (proof is not None and not proof.untried(entry.arch))
         diagnostics = []
         bounds = [bound for bound in (entry.min_cuda, entry.max_cuda) if bound]
         if targets.is_known(entry.arch) and all(map(structural.is_release, bounds)):
             judged = comments.judge(entry, lock_verdicts.worth_reporting(requirements, standing))
-            diagnostics += [self._placed(entry, one) for one in judged if is_whole or one.code != "floor-too-high"]
+            judged = [one for one in judged if is_whole or one.code != "floor-too-high"]
+            diagnostics += [self._placed(entry, one, requirements) for one in judged]
         for findings in found:
             diagnostics += self._of_source(entry, findings, comments)
         if proof:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from kbuild.analysis.findings import Cause, Location, Requirement
-from kbuild.checker.classes import Classes
 from kbuild.checker.results import EntryResult
 from kbuild.cuda import flags, releases, targets
+from kbuild.cuda.releases import ReleaseSet
 from kbuild.lock import file
 from kbuild.lock.file import Lock
-from kbuild.lock.freshness import Freshness, Locks, Standing
+from kbuild.lock.freshness import Freshness, Standing
 from kbuild.lock.record import Fault, Recorded, tag
 from kbuild.manifest.model import Entry
 from kbuild.rules.diagnostic import Diagnostic
-from kbuild.sources.reader import Reader
 from kbuild.system import files
 
 _RENEW = "run `kbuild verify --lock`"
@@ -22,66 +21,62 @@ _RENEW = "run `kbuild verify --lock`"
 
 def needs_reading(entry: Entry, standing: Standing) -> bool:
     proof = standing.fresh
-    return proof is None or proof.read or bool(proof.unmentioned(entry.arch))
-
-
-def standings(locks: Locks, reader: Reader) -> Callable[[Entry], Standing]:
-    """Returns the function that gives an entry's standing."""
-    classes = Classes(reader)
-
-    def standing(entry: Entry) -> Standing:
-        found = locks.standing(entry)
-        return (
-            found._replace(recorded=with_sound_inferences(entry, found.fresh, locks, classes)) if found.fresh else found
-        )
-
-    return standing
-
-
-def with_sound_inferences(entry: Entry, proof: Recorded, locks: Locks, classes: Classes) -> Recorded:
-    """The first method inferred across version tests that it did not see."""
-    guessed = proof.inferred | proof.partly
-    if not (proof.is_of_the_first_method and guessed and locks.first_method.may_test_the_version(entry, proof)):
-        return proof
-    if not (unseen := guessed - releases.union(where for where in classes.of(entry) if where & proof.built)):
-        return proof
-    return proof._replace(
-        inferred=proof.inferred - unseen, partly=proof.partly - unseen, unsure=proof.unsure | unseen, written={}
-    )
+    return proof is None or proof.read or bool(proof.faults) or bool(proof.untried(entry.arch))
 
 
 def _of_fault(entry: Entry, fault: Fault) -> Requirement:
-    said = f"the compiler says: {fault.error}" if fault.on else ""
-    subject = f"{fault.why} ({said})" if fault.why and said else fault.why or said
+    said = f"the compiler says: {fault.error}"
     place = fault.at and fault.at._replace(path=entry.locate(fault.at.path))
-    return Requirement(Cause.PROOF, subject, "", fault.on | fault.inferred, location=place)
+    return Requirement(Cause.PROOF, f"{fault.why} ({said})" if fault.why else said, "", fault.on, location=place)
 
 
 def earlier_failures(entry: Entry, standing: Standing) -> Iterator[Requirement]:
-    """A failure stays in view, as a doubt, until a compiler has built that release."""
+    """Keeps a failure in view, as a doubt, until a compiler has built that release."""
     if recorded := standing.recorded:
         doubt = f"that was before the last change, and no compiler has cleared it; {_RENEW}"
         for fault in (*recorded.earlier, *(() if standing.fresh else recorded.faults)):
-            if fault.on:
-                yield _of_fault(entry, fault)._replace(fails_on=fault.on, doubt=doubt)
+            yield _of_fault(entry, fault)._replace(doubt=doubt)
+
+
+def _untried_beside(failed: ReleaseSet, proof: Recorded, arch: str) -> ReleaseSet:
+    """Returns the untried releases whose nearest tried one, on either side, is among `failed`."""
+    found = []
+    for release in proof.untried(arch):
+        nearest = [*proof.tried.before(release)][-1:] + [*proof.tried.after(release)][:1]
+        if any(other in failed for other in nearest):
+            found.append(release)
+    return releases.set_of(found)
+
+
+def _overruled(requirement: Requirement, proof: Recorded) -> Requirement:
+    """Takes out the releases that were built. Reading was wrong about those, so it may be about the others."""
+    if not (built := requirement.fails_on & proof.built):
+        return requirement
+    doubt = requirement.doubt or f"CUDA {built.oldest} builds it all the same"
+    return requirement._replace(fails_on=requirement.fails_on - built, doubt=doubt)
 
 
 def requirements(entry: Entry, proof: Recorded, by_reading: Sequence[Requirement]) -> Iterator[Requirement]:
-    """A compiler's verdict overrides reading in both directions."""
-    yield from (_of_fault(entry, fault) for fault in proof.faults)
-    if proof.unsure:
-        doubt = "no nvcc could try it, and the releases around see other code or do not tell"
-        yield Requirement(Cause.PROOF, "the lock", "leaves this open", proof.unsure, doubt)
-    left = proof.unmentioned(entry.arch)
-    for requirement in by_reading:
-        if requirement.fails_on & left or not requirement.fails_on:
-            yield requirement._replace(fails_on=requirement.fails_on & left)
+    """Combines a fresh proof with reading. A compiler's verdict overrides reading in both directions."""
+    left = [_overruled(one, proof) for one in by_reading]
+    explained = releases.union(one.fails_on for one in left if not one.doubt)
+    for fault in proof.faults:
+        yield (failure := _of_fault(entry, fault))
+        if beside := _untried_beside(fault.on - explained, proof, entry.arch):
+            doubt = f"that was on CUDA {fault.on}, and no compiler has tried the releases next to that"
+            yield failure._replace(kind=Cause.UNTRIED, fails_on=beside, doubt=doubt)
+    yield from left
 
 
 def worth_reporting(found: Sequence[Requirement], standing: Standing) -> list[Requirement]:
-    """A stale proof does not bring back the doubts that it had settled."""
-    settled = standing.recorded.settled if standing.recorded and standing.freshness is Freshness.STALE else ()
-    return [one for one in found if not (settled and one.doubt and one.kind is not Cause.PROOF and tag(one) in settled)]
+    """Keeps a doubt that the compilers have settled only for the untried releases whose nvcc could still settle it."""
+    if not (recorded := standing.recorded):
+        return list(found)
+    open_releases = flags.with_nvcc() - recorded.tried
+    return [
+        one._replace(fails_on=one.fails_on & open_releases) if one.doubt and tag(one) in recorded.settled else one
+        for one in found
+    ]
 
 
 def damage(manifest: str, lock: Lock | None) -> Iterator[Diagnostic]:
@@ -101,16 +96,23 @@ def staleness(results: Sequence[EntryResult]) -> Iterator[Diagnostic]:
         )
 
 
+def _why_not_locked(result: EntryResult) -> tuple[str, str]:
+    """Returns the cause and the fix."""
+    if result.freshness is Freshness.STALE:
+        return "its inputs have changed", _RENEW
+    if result.freshness is not Freshness.FRESH:
+        return f"it is not in {file.NAME}", _RENEW
+    declared = result.declared_range & targets.available(result.arch)
+    if declared.oldest in flags.with_nvcc():
+        return "its floor was not tried", _RENEW
+    if with_nvcc := declared & flags.with_nvcc():
+        return f"CUDA {with_nvcc.oldest}, the oldest release in its range that has an nvcc, was not tried", _RENEW
+    return "no release in its range has an nvcc that kbuild can install", f"{_RENEW} with an nvcc of your own"
+
+
 def unproved_floors(results: Sequence[EntryResult]) -> Iterator[Diagnostic]:
     """Reports, for `--locked`, each entry that has no fresh proof on its floor."""
     for one in results:
         if not one.is_floor_proved:
-            cause = {Freshness.FRESH: "its floor was not tried", Freshness.STALE: "its inputs have changed"}
-            why = cause.get(one.freshness, f"it is not in {file.NAME}")
-            fix, floor = _RENEW, one.declared_range & targets.available(one.arch)
-            if one.freshness is Freshness.FRESH and floor and floor.oldest not in flags.with_nvcc():
-                why = f"no nvcc has built the code that CUDA {floor.oldest} sees"
-                fix = f"{_RENEW} with --install or with your own nvcc {floor.oldest}, or raise min_cuda"
-            yield Diagnostic.of(
-                "not-locked", f"{one.name} has no fresh proof on its floor", one.manifest, one.name, None, why, fix
-            )
+            headline = f"{one.name} has no fresh proof on its floor"
+            yield Diagnostic.of("not-locked", headline, one.manifest, one.name, None, *_why_not_locked(one))

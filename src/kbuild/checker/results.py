@@ -50,4 +50,4 @@ class Report(NamedTuple):
         return sum(diagnostic.severity is severity for diagnostic in self.diagnostics)
 
     def fails(self, strict: bool = False) -> bool:
-        return bool(self.count(Severity.ERROR) or (strict and self.count(Severity.WARNING)))
+        return bool(self.count(Severity.ERROR) or (strict and (self.count(Severity.WARNING) or self.left)))

@@ -81,7 +81,8 @@ def _summarise(manifest: Manifest, assessments: Sequence[Assessment], reader: Re
         summary.diagnostics.extend(assessment.diagnostics)
         for ignore, used in assessment.ignores.items():
             summary.ignores[ignore] = used or summary.ignores.get(ignore, False)
-        for path in assessment.paths if assessment.findings else assessment.paths | assessment.standing.paths:
+        is_spared_by_its_proof = not assessment.findings and not assessment.result.is_left
+        for path in assessment.paths | assessment.standing.paths if is_spared_by_its_proof else assessment.paths:
             summary.users[boundary.real_path(path)].append(index)
     is_whole = summary.is_whole and len(entries) == len(manifest.entries)
     return summary._replace(diagnostics=apply_entry_ignores(manifest, entries, summary.diagnostics, is_whole))
@@ -111,7 +112,7 @@ def compute(manifests: Iterable[Loaded], wanted: Callable[[Entry], bool], pace: 
     documents = {manifest.path: manifest.document for manifest, _ in manifests}
     entries = [entry for manifest, _ in manifests for entry in manifest.entries if wanted(entry)]
     assessed = defaultdict(list)
-    for assessment in assess_all(entries, documents, reader, lock_verdicts.standings(locks, reader), pace=pace):
+    for assessment in assess_all(entries, documents, reader, locks.standing, pace=pace):
         assessed[assessment.entry.manifest].append(assessment)
     summaries = {}
     for manifest, stamp in manifests:

@@ -28,7 +28,7 @@ def show(cases: Sequence[Case], report: Report, output_format: str, verbose: boo
 def exit_for(
     cases: Sequence[Case], report: Report, strict: bool, allow_unproved: bool = False
 ) -> click.exceptions.Exit:
-    if report.fails(strict):
+    if report.fails(strict) or (strict and any(case.left for case in cases)):
         return click.exceptions.Exit(1)
     unproved = any(found.code == "unproved" and found.severity is Severity.WARNING for found in report.diagnostics)
     verdicts = {trial.verdict for case in cases for trial in case.trials.values()}

@@ -219,20 +219,6 @@ class Fingerprinter:
         """All that scanning alone finds, in the project and on through its dependencies."""
         return self._closures(entry, Basis())[1]
 
-    def scanned_in_dependencies(self, entry: Entry) -> list[str]:
-        """The files of the host libraries that the project maps to folders. Reading trusts those, and skips them."""
-        folders = [
-            folder
-            for one in entry.dependencies
-            if one.is_host and is_known_by_contents(one)
-            for folder in one.include_dirs
-        ]
-        return (
-            [path for path in self.scanned(entry).files if any(files.is_within(path, one) for one in folders)]
-            if folders
-            else []
-        )
-
     def unscanned(self, entries: Sequence[Entry], read: Iterable[str]) -> set[str]:
         """The `also` for entries that are linked together: what was read or missed, and scanning would not find."""
         closures = [self._closures(entry, Basis()) for entry in entries]

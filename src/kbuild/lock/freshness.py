@@ -8,7 +8,6 @@ from typing import NamedTuple
 from kbuild.lock import file
 from kbuild.lock.file import Key, Lock
 from kbuild.lock.fingerprint import Fingerprinter
-from kbuild.lock.first_method import FirstMethod
 from kbuild.lock.record import Fault, Recorded
 from kbuild.manifest.linking import Links
 from kbuild.manifest.model import Entry, Manifest
@@ -39,7 +38,6 @@ class Locks:
 
     def __init__(self, scanner: Scanner, manifests: Iterable[Manifest]) -> None:
         self.fingerprinter = Fingerprinter(scanner)
-        self.first_method = FirstMethod(self.fingerprinter)
         self.links = {manifest.path: Links(manifest) for manifest in manifests}
         self._reader = scanner.reader
         self._files: dict[str, Lock | None] = {}
@@ -66,10 +64,7 @@ class Locks:
 
     def judge(self, entry: Entry, recorded: Recorded) -> Standing:
         """A dependency that is not installed, as in a hook's bare environment, is taken to be the recorded one."""
-        if recorded.is_of_the_first_method:
-            fingerprint = self.first_method.fingerprint(entry, recorded)
-        else:
-            fingerprint = self.fingerprinter.of(entry, recorded.basis, self.links[entry.manifest])
+        fingerprint = self.fingerprinter.of(entry, recorded.basis, self.links[entry.manifest])
         here = fingerprint.versions
         has_moved = any(here.get(name, version) != version for name, version in recorded.versions.items())
         is_fresh = fingerprint.digest == recorded.inputs and not has_moved

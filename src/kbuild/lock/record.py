@@ -14,7 +14,6 @@ from kbuild.system.files import digest
 
 DIGITS = 24  # of a fingerprint
 EVERY_KERNEL = "*"
-_SETS = ("built", "partly", "inferred", "unsure")
 
 
 def tag(doubt: Requirement) -> str:
@@ -42,8 +41,7 @@ def _releases(table: Mapping[str, Any], key: str) -> ReleaseSet:
 class Fault(NamedTuple):
     """Releases that fail for one reason."""
 
-    on: ReleaseSet  # a compiler said so
-    inferred: ReleaseSet  # reading says so, and no compiler disagreed
+    on: ReleaseSet
     error: str  # the compiler's first
     why: str  # as reading explains it, if it can
     at: Location | None  # relative to the manifest
@@ -53,7 +51,6 @@ class Fault(NamedTuple):
         place = self.at and f"{self.at.path}:{self.at.line}:{self.at.column}+{self.at.length}"
         table = {
             "on": _spelled(self.on),
-            "inferred": _spelled(self.inferred),
             "error": self.error,
             "why": self.why,
             "at": place,
@@ -68,8 +65,7 @@ class Fault(NamedTuple):
         place = re.fullmatch(r"([^\0]+):([1-9]\d{0,8}):([1-9]\d{0,8})\+(\d{1,9})", _text(table, "at"))
         at = Location(place[1], *map(int, place.groups()[1:])) if place else None
         anchor = table["anchor"] if type(table.get("anchor")) is int else 0
-        on, inferred = _releases(table, "on"), _releases(table, "inferred")
-        return cls(on, inferred, _text(table, "error"), _text(table, "why"), at, anchor)
+        return cls(_releases(table, "on"), _text(table, "error"), _text(table, "why"), at, anchor)
 
 
 class Basis(NamedTuple):
@@ -90,15 +86,12 @@ def _texts(table: Mapping[str, Any], key: str) -> tuple[str, ...]:
 def _faults(table: Mapping[str, Any], key: str) -> tuple[Fault, ...]:
     if not isinstance(listed := table.get(key, []), list):
         raise ValueError(f"{key} is not a list")
-    return tuple(map(Fault.of_table, listed))
+    return tuple(fault for fault in map(Fault.of_table, listed) if fault.on)
 
 
 class Recorded(NamedTuple):
     inputs: str  # the fingerprint
     built: ReleaseSet = NONE
-    partly: ReleaseSet = NONE  # no nvcc is to be had for these, and NVRTC built it
-    inferred: ReleaseSet = NONE  # untried, and nvcc built the text that they would see
-    unsure: ReleaseSet = NONE  # untried, and not to be inferred
     faults: tuple[Fault, ...] = ()
     basis: Basis = Basis()
     versions: Mapping[str, str] = {}  # of its dependencies
@@ -108,37 +101,29 @@ class Recorded(NamedTuple):
     written: Mapping[str, Any] = {}  # its line as it was read, with whatever only a newer kbuild understands
 
     @property
-    def is_of_the_first_method(self) -> bool:
-        return len(self.inputs) != DIGITS
+    def failing(self) -> ReleaseSet:
+        return releases.union(fault.on for fault in self.faults)
 
     @property
     def tried(self) -> ReleaseSet:
-        return self.built | self.partly | releases.union(fault.on for fault in self.faults)
+        return self.built | self.failing
 
-    @property
-    def failing(self) -> ReleaseSet:
-        return releases.union(fault.on | fault.inferred for fault in self.faults)
-
-    @property
-    def building(self) -> ReleaseSet:
-        return self.built | self.partly | self.inferred
-
-    def unmentioned(self, arch: str) -> ReleaseSet:
-        """Reading has to decide these: their toolkits were missing, or they are newer than the record."""
-        return targets.available(arch) - self.building - self.failing - self.unsure
+    def untried(self, arch: str) -> ReleaseSet:
+        """Returns the releases that have no proof, and that reading has to judge."""
+        return targets.available(arch) - self.tried
 
     def proves_floor_of(self, entry: Entry) -> bool:
-        """Tells whether the floor was tried. For a floor that has no nvcc, the next release that has one stands in."""
-        declared = entry.declared_range & targets.available(entry.arch)
+        """Tells whether the floor was tried. If it has no nvcc, the oldest declared release that has one will do."""
+        declared = entry.declared_releases
         if not declared or declared.oldest in self.tried:
             return True
-        following = flags.with_nvcc().since(declared.oldest)
-        return declared.oldest in self.building | self.failing and bool(following) and following.oldest in self.tried
+        with_nvcc = declared & flags.with_nvcc()
+        return bool(with_nvcc) and with_nvcc.oldest in self.tried
 
     def to_table(self) -> Mapping[str, Any]:
         table = {
             "inputs": self.inputs,
-            **{key: _spelled(getattr(self, key)) for key in _SETS},
+            "built": _spelled(self.built),
             "fails": [fault.to_table() for fault in self.faults],
             "failed": [fault.to_table() for fault in self.earlier],
             **{key: list(listed) for key, listed in self.basis._asdict().items()},
@@ -156,13 +141,9 @@ class Recorded(NamedTuple):
         versions = table.get("with", {})
         if not isinstance(versions, dict) or not all(isinstance(text, str) for text in versions.values()):
             raise ValueError("with is not a table of strings")
-        built, partly, inferred, unsure = (_releases(table, key) for key in _SETS)
         return cls(
             table["inputs"],
-            built,
-            partly,
-            inferred,
-            unsure,
+            _releases(table, "built"),
             faults=_faults(table, "fails"),
             basis=Basis(*(_texts(table, key) for key in Basis._fields)),
             versions=versions,

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kbuild.cuda import commandline, releases
+from kbuild.cuda import commandline, releases, targets
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.external.dependency import Dependency
 from kbuild.manifest.document import Document, Number
@@ -133,6 +133,11 @@ class Entry(NamedTuple):
     @property
     def declared_range(self) -> ReleaseSet:
         return releases.between(self.floor or releases.known()[0], self.ceiling)
+
+    @property
+    def declared_releases(self) -> ReleaseSet:
+        """The releases of its declared range that have its target."""
+        return self.declared_range & targets.available(self.arch)
 
     @property
     def quotable_dirs(self) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,8 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from kbuild.checker import earlier
 from kbuild.checker.telling import Change
 from kbuild.config import Config
+from kbuild.errors import SelectionError
 from kbuild.external.known import Resolver
 from kbuild.lock import file, outside_names
+from kbuild.lock.file import Key, Lock
 from kbuild.lock.fingerprint import Fingerprinter
 from kbuild.lock.record import Basis
 from kbuild.manifest.linking import Links
@@ -40,11 +43,13 @@ class _Comparison:
         self._is_linked_alike = before is not None and before.links == manifest.links
         self._has_lost_a_kernel = self._entries_before != earlier.declarations(manifest)
         self._is_configured_anew = self._touches(os.path.join(config.root, "pyproject.toml"))
-        self._not_sources = {os.path.realpath(one) for one in (manifest.path, file.path_for(manifest.path))}
+        self._lock_path = file.path_for(manifest.path)
+        self._not_sources = {os.path.realpath(one) for one in (manifest.path, self._lock_path)}
         self._touched: dict[str, bool] = {}
         self._spans: dict[str, Sequence[range] | None] = {}
         self._prototypes: dict[str, set[str]] = {}
         self._old_words: set[str] = set()
+        self._real_path = functools.cache(os.path.realpath)
 
     def _touches(self, path: str) -> bool:
         return self._revision.changes.touch(os.path.realpath(path))
@@ -70,6 +75,14 @@ class _Comparison:
             if is_computed or any(not outside_names.to_record([name], entry) for name in names):
                 yield path
 
+    def _is_unknown_to_git(self, path: str, entry: Entry) -> bool:
+        """Tells whether this is a file that a script may have changed, or may yet write, without git seeing it."""
+        is_generated = any(files.is_within(path, entry.locate(place)) for place in entry.generated)
+        if not self._reader.digest(path):
+            return is_generated and any(map(entry.is_yet_to_be_generated, entry.generated))
+        real_path = self._real_path(path)
+        return self._revision.ignored.touch(real_path) or (is_generated and self._revision.is_outside(real_path))
+
     def of(self, entry: Entry) -> Change | None:
         paths = self._fingerprinter.of(entry, Basis(), self._links).paths
         self._touched |= {path: self._touches(path) for path in paths - self._touched.keys()}
@@ -82,7 +95,16 @@ class _Comparison:
         is_declared_anew = self._entries_before.get(entry.name) != earlier.declared(entry)
         is_its_own = is_declared_anew or any(entry.locate(source.path) in spans for source in entry.sources)
         may_depend_anew = self._is_configured_anew and any(one.is_mapped for one in entry.dependencies)
-        return Change(is_its_own, spans) if spans or is_its_own or may_depend_anew else None
+        if spans or is_its_own or may_depend_anew or any(self._is_unknown_to_git(path, entry) for path in paths):
+            return Change(is_its_own, spans)
+        return None
+
+    @functools.cached_property
+    def rewritten_proofs(self) -> set[Key]:
+        """The lines of the lock that are new or have changed."""
+        now = file.read(self._lock_path) or Lock({})
+        before = file.parse(self._revision.content(os.path.realpath(self._lock_path)) or b"")
+        return {key for key, line in now.records.items() if before.records.get(key) != line}
 
     def _kernels_declared_in(self, path: str) -> set[str]:
         if path not in self._prototypes:
@@ -101,17 +123,29 @@ class _Comparison:
 
 
 def since(
-    name: str, entries: Sequence[Entry], manifests: Mapping[str, Manifest], config: Config, scanner: Scanner
+    name: str, entries: Sequence[Entry], manifests: Mapping[str, Manifest], config: Config, *, with_proofs: bool = False
 ) -> dict[Entry, Change]:
+    """Returns the entries that can be affected. `with_proofs` adds those whose line in the lock has changed."""
     revisions = {top: Revision(top, name) for top in set(map(project_of, manifests))}
-    fingerprinter = Fingerprinter(scanner)
+    fingerprinter = Fingerprinter(Scanner())
     comparisons = {
         path: _Comparison(manifest, revisions[project_of(path)], fingerprinter, config)
         for path, manifest in manifests.items()
     }
     found = {entry: comparisons[entry.manifest].of(entry) for entry in entries}
-    return {
-        entry: change or Change(False, {})
-        for entry, change in found.items()
-        if change or comparisons[entry.manifest].may_not_link(entry)
-    }
+    affected = {}
+    for entry, change in found.items():
+        comparison = comparisons[entry.manifest]
+        has_new_proof = with_proofs and Key.of(entry) in comparison.rewritten_proofs
+        if change or has_new_proof or comparison.may_not_link(entry):
+            affected[entry] = change or Change(False, {})
+    return affected
+
+
+def uncommitted(entries: Sequence[Entry], manifests: Mapping[str, Manifest], config: Config) -> dict[Entry, Change]:
+    """Takes every entry as changed, with the edits that git sees since the last commit, if there is one."""
+    try:
+        found = since("HEAD", entries, manifests, config)
+    except SelectionError:
+        found = {}
+    return {entry: Change(True, found[entry].spans if entry in found else {}) for entry in entries}

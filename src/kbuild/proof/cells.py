@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from kbuild.analysis import branches
 from kbuild.analysis.branches import View
-from kbuild.checker.classes import Classes
 from kbuild.checker.telling import Change
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.manifest.model import Entry
 from kbuild.proof.case import Case
+from kbuild.proof.classes import classes_of
 from kbuild.reading.units import Units
 from kbuild.sources.includes import Scanner
 
@@ -28,7 +28,6 @@ class Cells:
         self._changes = changes
         self._reader = scanner.reader
         self._units = Units(scanner.reader)
-        self._classes = Classes(scanner.reader)
         # For each target, the releases that see the changed text in a way of their own.
         self.distinct: dict[str, set[Release]] = defaultdict(set)
 
@@ -60,9 +59,8 @@ class Cells:
             own_view = [listed[0] for listed in alike.values() if not set(listed) & set(ends)]
             self.distinct[entry.arch].update(own_view)
             tried = releases.set_of([*ends, *own_view])
-            own_text = [
-                (where & pool).oldest for where in self._classes.of(entry) if where & pool and not where & tried
-            ]
+            classes = [where & pool for where in classes_of(entry, self._reader)]
+            own_text = [where.oldest for where in classes if where and not where & tried]
             candidates += [(Cell(entry, release), views[release]) for release in (*own_view, *ends, *own_text)]
         return list(dict.fromkeys([*suspected, *_by_novelty(candidates)]))
 

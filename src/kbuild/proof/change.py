@@ -12,11 +12,12 @@ from kbuild.build.engines.local import default_jobs
 from kbuild.build.options import Options
 from kbuild.checker.assess import unread
 from kbuild.checker.telling import Change, Telling
-from kbuild.cuda import releases, targets
+from kbuild.cuda import releases
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.lock.fingerprint import Fingerprinter
 from kbuild.manifest.linking import Links
 from kbuild.manifest.model import Entry, Manifest
+from kbuild.proof.budget import compile_the_minimum
 from kbuild.proof.case import Case
 from kbuild.proof.cells import Cell, Cells
 from kbuild.proof.toolkits import Toolkits
@@ -34,11 +35,13 @@ class _Run:
     def __init__(
         self, changes: Mapping[Entry, Change], manifests: Mapping[str, Manifest], search: Search, options: Options
     ) -> None:
+        self._changes = changes
         self._manifests = manifests
         self._search = search
         self._options = options
         self._scanner = Scanner()
         self._toolkits = search.toolkits(options, self._scanner, {path: Links(one) for path, one in manifests.items()})
+        self._toolkits.require_any()
         self._telling = Telling(changes, Fingerprinter(self._scanner))
         self._cells = Cells(changes, self._scanner)
         self._reader = Reader()
@@ -49,7 +52,7 @@ class _Run:
     def _pool(self, entry: Entry) -> ReleaseSet:
         toolkits, only = self._toolkits, [one for one in self._search.only if one in releases.known()]
         at_hand = releases.set_of(only) if self._search.only else toolkits.with_nvcc & toolkits.within_reach
-        return at_hand & entry.declared_range & targets.available(entry.arch)
+        return at_hand & entry.declared_releases
 
     def _read(self, entries: Sequence[Entry]) -> None:
         for read in cases_of(entries, self._manifests, self._reader):
@@ -69,7 +72,8 @@ class _Run:
 
     def _try_alone(self, cell: Cell, toolkits: Toolkits, slots: threading.Semaphore) -> None:
         try:
-            trial = self.cases[cell.entry].trials[cell.release] = toolkits.try_all(cell.release, {0: cell.entry})[0]
+            trial = toolkits.try_all(cell.release, {0: cell.entry})[0]
+            self.cases[cell.entry].trials[cell.release] = trial
             self._options.log(f"{cell.entry.name} on CUDA {cell.release}: {trial.verdict}")
         finally:
             slots.release()
@@ -100,7 +104,10 @@ class _Run:
 
     def run(self) -> None:
         self._try_the_telling()
-        in_rounds([self.cases[one] for one in sorted(self.cases, key=self._telling.cost)], self._wanted, self._toolkits)
+        by_cost = [self.cases[one] for one in sorted(self.cases, key=self._telling.cost)]
+        in_rounds(by_cost, self._wanted, self._toolkits)
+        has_started = any(case.trials for case in by_cost)
+        compile_the_minimum(by_cost, self._changes, self._toolkits, has_started=has_started)
         failed = [entry for entry, case in self.cases.items() if case.where(Verdict.FAILS) and not case.static.findings]
         self._read(failed[:1] if self._options.is_out_of_time else failed)
         for case in self.cases.values():

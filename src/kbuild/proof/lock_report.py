@@ -8,7 +8,7 @@ from kbuild.checker import lock_verdicts
 from kbuild.checker.assess import assess_all
 from kbuild.checker.results import Report
 from kbuild.config import Config
-from kbuild.cuda import flags, targets
+from kbuild.cuda import flags
 from kbuild.cuda.releases import Release
 from kbuild.lock import file
 from kbuild.lock.record import Recorded
@@ -24,19 +24,19 @@ from kbuild.rules.diagnostic import Diagnostic
 
 
 def _contradictions(written: Recorded, found: Recorded) -> Iterator[str]:
-    if wrong := written.building & found.failing:
+    if wrong := written.built & found.failing:
         yield f"it fails on CUDA {wrong}, and {file.NAME} says that it builds"
-    if wrong := written.failing & found.building:
+    if wrong := written.failing & found.built:
         yield f"it builds on CUDA {wrong}, and {file.NAME} says that it fails"
     had, has = written.basis, found.basis
-    lacks_a_header = not written.is_of_the_first_method and set(has.also) - set(had.also)
-    lacks_a_kernel = not written.is_of_the_first_method and has.needs and not had.needs
+    lacks_a_header = set(has.also) - set(had.also)
+    lacks_a_kernel = has.needs and not had.needs
     if lacks_a_header or lacks_a_kernel or (found.read and not written.read):
         yield f"{file.NAME} leaves out a header or a kernel that it rests on, or a finding"
 
 
 def _audited(entry: Entry, locking: Locking) -> Iterator[Diagnostic]:
-    written, found = locking.written(entry).fresh, locking.proofs.get(entry)
+    written, found = locking.locks.standing(entry).fresh, locking.proofs.get(entry)
     if written is None:
         headline = f"{entry.name} has no fresh proof in {file.NAME}"
         yield Diagnostic.of("not-locked", headline, entry.manifest, entry.name, None, fix="run `kbuild verify --lock`")
@@ -47,24 +47,29 @@ def _audited(entry: Entry, locking: Locking) -> Iterator[Diagnostic]:
         )
 
 
-def _floor_without_nvcc(entry: Entry, proof: Recorded | None) -> Iterator[Diagnostic]:
-    declared = entry.declared_range & targets.available(entry.arch)
-    if proof and declared and declared.oldest in (proof.inferred | proof.partly) - flags.with_nvcc():
-        cause = f"no nvcc {declared.oldest} is at hand, and a later one built the same code"
-        found = Diagnostic.of(
-            "unproved", f"the floor of {entry.name} is inferred", entry.manifest, entry.name, None, cause
-        )
+def _untried(case: Case, locking: Locking) -> Iterator[Diagnostic]:
+    entry, declared = case.entry, case.entry.declared_releases
+    if (proof := locking.proofs.get(entry)) is None:
+        return
+    if missing := locking.scope.not_installed(entry) - proof.tried:
+        headline, cause = f"{entry.name} is untried on CUDA {missing}", "those toolkits are not installed"
+        fix = "pass --install, or list the releases that you want as `releases` in [tool.kbuild]"
+        yield Diagnostic.of("untried", headline, entry.manifest, entry.name, None, cause, fix)
+    if declared and declared.oldest not in proof.tried | flags.with_nvcc():
+        cause = f"CUDA {declared.oldest} has no nvcc that kbuild can install, so reading judges it"
+        headline = f"the floor of {entry.name} is untried"
+        found = Diagnostic.of("untried", headline, entry.manifest, entry.name, None, cause)
         yield found._replace(severity=Severity.NOTE)
 
 
 def _gaps(case: Case, locking: Locking, document: Document | None, missing: Sequence[Release]) -> Iterator[Diagnostic]:
-    """A release that has no nvcc is no gap in the run, unless it was asked for and nothing of it was compiled."""
+    """Reports the trials that gave no verdict. NVRTC can do no more than stand in, so that is no gap by itself."""
     counted = Case(case.static)
-    counted.trials = {
-        release: trial
-        for release, trial in case.trials.items()
-        if release in flags.with_nvcc() or (release in locking.search.only and trial.verdict is Verdict.UNPROVED)
-    }
+    counted.trials = dict(case.trials)
+    for release, trial in case.trials.items():
+        is_asked_for = release in locking.scope.named and trial.verdict is Verdict.UNPROVED
+        if case.entry in locking.proofs and release not in flags.with_nvcc() and not is_asked_for:
+            del counted.trials[release]
     return Conclusions(counted, document).gaps(missing, partial_is_enough=False)
 
 
@@ -79,10 +84,7 @@ def report(
     for case in cases:
         document = documents.get(case.entry.manifest)
         own = [*case.static.diagnostics, *_gaps(case, locking, document, missing)]
-        own += [
-            *Conclusions(case, document).of_the_run(),
-            *_floor_without_nvcc(case.entry, locking.proofs.get(case.entry)),
-        ]
+        own += [*Conclusions(case, document).of_the_run(), *_untried(case, locking)]
         found += [one for one in own if one.code not in case.entry.ignore]
         if audited:
             found += _audited(case.entry, locking)

@@ -59,6 +59,13 @@ class Toolkits:
         other._options = options
         return other
 
+    def without_deadline(self) -> Toolkits:
+        return self.running(self._options._replace(deadline=None))
+
+    def require_any(self) -> None:
+        if not self.found and not self._may_install:
+            raise ToolchainError("no toolkit was found; `kbuild verify --install` fetches the ones that it needs")
+
     @property
     def within_reach(self) -> ReleaseSet:
         """The known releases that can be tried: with nvcc, if they have one at all."""

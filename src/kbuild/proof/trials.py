@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from kbuild.build.proved import Proved
 from kbuild.build.results import Made, Product
 from kbuild.cuda import catalog, headers
 from kbuild.lock.record import EVERY_KERNEL
+from kbuild.manifest import generated
 from kbuild.manifest.dispatch import lacks_target
 from kbuild.manifest.linking import Links
 from kbuild.manifest.model import Entry, Source
@@ -67,9 +69,7 @@ class Trial(NamedTuple):
     reads: Reads = Reads()
     needs: frozenset[str] = frozenset()  # the other kernels that its link rests on
     warning: Warned | None = None
-    by_nvcc: bool = False
     is_of_ptxas: bool = False
-    stand_in_error: str = ""  # what NVRTC's front end said, in the place of an nvcc
 
     @property
     def is_whole(self) -> bool:
@@ -146,13 +146,18 @@ class Prover:
         try:
             entry, flags, error = self._commands.of(entry) if self._has_nvcc else InCommand(entry)
             if error:
-                return Trial(Verdict.FAILS, f"its command's targets are refused together: {error}", by_nvcc=True)
+                return Trial(Verdict.FAILS, f"its command's targets are refused together: {error}")
             steps = [step for one in entry.sources if (step := self._step(entry, one, flags + self._extra, left_out))]
             if not steps:
                 return Trial(Verdict.UNPROVED, "; ".join(dict.fromkeys(left_out)))
             return _Attempt(self._builder.runnable(steps), left_out)
         except Refusal as refusal:
             return Trial(Verdict.UNPROVED, str(refusal))
+
+    def _generated_place(self, entry: Entry, header: str, failure: logs.Failure) -> str:
+        """Returns the one of the build's own files or folders that the compiler looked in for the header, if any."""
+        beside = [os.path.dirname(name) for name, _, _ in failure.places]
+        return generated.place_of(entry, header, self._builder.release, beside)
 
     def _unproved(self, entry: Entry, failed: Product) -> Trial | None:
         """None if the failure is the entry's own."""
@@ -173,16 +178,19 @@ class Prover:
             return unproved._replace(reason=reason, lack=Lack.LIBRARY, library=library)
         if is_shipped or headers.is_system(header):
             return unproved._replace(reason=f"this machine's CUDA {release} cannot find <{header}>")
+        if header and not catalog.shipped(header) and (place := self._generated_place(entry, header, failure)):
+            reason = f"{header} was not found, and the build may generate it in {place}; configure the build first"
+            return unproved._replace(reason=reason)
         # What NVRTC's front end rejects, nvcc's may well accept. Their assembler is the same.
         is_its_own = any(one.path == failed.job.source and one.nvrtc_options is not None for one in entry.sources)
         if failed.job.engine is Engine.NVRTC and not is_its_own and not failure.is_of_ptxas:
             reason = f"CUDA {release} has no working nvcc here, and NVRTC says: {failure.line}"
-            return unproved._replace(reason=reason, stand_in_error=failure.message)
+            return unproved._replace(reason=reason)
         return None
 
     def _judged(self, entry: Entry, attempt: _Attempt, made: Made) -> Trial:
         reads = together(self._reads(entry, product) for product in made.products)
-        trial = Trial(Verdict.BUILDS, cached=made.cached, reads=reads, by_nvcc=self._has_nvcc)
+        trial = Trial(Verdict.BUILDS, cached=made.cached, reads=reads)
         if warning := logs.foretelling(made.log):
             trial = trial._replace(warning=Warned(warning.message, _blamed(warning, entry, self._builder)))
         if (failed := made.failure) is None:

@@ -10,7 +10,6 @@ from kbuild.build.options import Options
 from kbuild.checker.assess import assess_all
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import Release
-from kbuild.errors import ToolchainError
 from kbuild.manifest.dispatch import out_of_range
 from kbuild.manifest.linking import Links
 from kbuild.manifest.model import Entry, Manifest
@@ -30,10 +29,7 @@ class Search(NamedTuple):
     only: tuple[Release, ...] = ()
 
     def toolkits(self, options: Options, scanner: Scanner, links: Mapping[str, Links]) -> Toolkits:
-        found = Toolkits(options, scanner, links, self.nvcc, may_install=self.install, device_only=self.device_only)
-        if not found.found and not self.install:
-            raise ToolchainError("no toolkit was found; `kbuild verify --install` fetches the ones that it needs")
-        return found
+        return Toolkits(options, scanner, links, self.nvcc, may_install=self.install, device_only=self.device_only)
 
 
 def in_rounds(cases: Sequence[Case], wanted: Callable[[Case], Iterable[Release]], toolkits: Toolkits) -> None:
@@ -103,6 +99,7 @@ def note_saved_files(case: Case, reader: Reader, also: Iterable[str] = ()) -> No
 def verify(entries: Sequence[Entry], manifests: Mapping[str, Manifest], search: Search, options: Options) -> list[Case]:
     scanner = Scanner()
     toolkits = search.toolkits(options, scanner, {path: Links(manifest) for path, manifest in manifests.items()})
+    toolkits.require_any()
     cases = cases_of(entries, manifests, Reader())
     in_rounds(cases, lambda case: wanted_of(case, search, toolkits), toolkits)
     for case in cases:

@@ -83,7 +83,18 @@ RULES = {
     "over-budget": Rule(
         Severity.NOTE,
         "`--budget` ran out before some of the work was started.",
-        "What was left is not proved, and is no failure.",
+        "What was left is not proved. It fails the run only under `--strict`.",
+    ),
+    "untried": Rule(
+        Severity.WARNING,
+        "`verify --lock` left out declared releases, because their toolkits are not installed.",
+        "They have no proof, so reading judges them. Pass `--install`, or list the ones that you want as `releases` "
+        "in `[tool.kbuild]`. It is a note for a floor that has no nvcc.",
+    ),
+    "outdated-baseline": Rule(
+        Severity.NOTE,
+        "The baseline lists codes without causes, so it also hides a new finding that has an old one's code.",
+        "`kbuild check --write-baseline` adds the causes.",
     ),
     "stale-proof": Rule(
         Severity.NOTE,

@@ -25,6 +25,7 @@ class Diagnostic(NamedTuple):
     needs: Release | None = None  # the min_cuda that fixes it
     kind: Cause | None = None
     quotable: tuple[str, ...] = ()  # folders outside the project whose lines may be shown
+    marks: tuple[str, ...] = ()  # each of its causes, as a baseline lists it
 
     @property
     def message(self) -> str:
@@ -46,10 +47,13 @@ class Diagnostic(NamedTuple):
 
     @classmethod
     def from_json(cls, value: Any) -> Diagnostic:
-        code, severity, headline, manifest, entry, place, cause, fix, declared, chain, needs, kind, quotable = value
+        code, severity, headline, manifest, entry, place, cause, fix, *details = value
+        declared, chain, needs, kind, quotable, marks = details
         place, declared = place and Location(*place), declared and Location(*declared)
-        details = (declared, tuple(chain), needs and Release(*needs), kind and Cause(kind), tuple(quotable))
-        return cls(code, Severity(severity), headline, manifest, entry, place, cause, fix, *details)
+        found = cls(code, Severity(severity), headline, manifest, entry, place, cause, fix, declared, tuple(chain))
+        return found._replace(
+            needs=needs and Release(*needs), kind=kind and Cause(kind), quotable=tuple(quotable), marks=tuple(marks)
+        )
 
 
 def location_of(document: Document, where: Pointer | Span) -> Location:

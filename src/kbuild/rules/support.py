@@ -13,6 +13,7 @@ from kbuild.analysis.findings import Cause, Requirement
 from kbuild.cuda import commandline, flags, releases, targets, wording
 from kbuild.cuda.commandline import Option
 from kbuild.cuda.releases import ReleaseSet, union
+from kbuild.manifest import generated
 from kbuild.manifest.model import Entry
 from kbuild.system import files
 from kbuild.system.privacy import project_of
@@ -89,6 +90,16 @@ def _is_in_an_empty_submodule(folder: str) -> bool:
     with contextlib.suppress(OSError):
         paths = re.findall(r"^\s*path\s*=\s*(.*\S)", os.fsdecode(files.read_file(f"{project}/.gitmodules")), re.M)
         return files.portable(files.relative(os.path.realpath(folder), project)) in paths
+    return False
+
+
+def may_await_a_header(entry: Entry, requirements: Sequence[Requirement]) -> bool:
+    """Tells whether a header that was not found may be one that the build has yet to generate."""
+    for one in requirements:
+        if one.kind is Cause.MISSING_HEADER and entry.generated:
+            beside = [os.path.dirname(one.location.path)] if one.location else []
+            if generated.place_of(entry, one.subject.strip('<>"'), releases.known()[-1], beside):
+                return True
     return False
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable
 
 from kbuild.errors import SelectionError
 from kbuild.sources.text import SourceFile, clean
-from kbuild.system import git
+from kbuild.system import files, git
 from kbuild.system.privacy import project_of
 
 _DIFF = ("diff", "--name-only", "-z", "--no-renames", "--no-ext-diff", "--no-relative", "--ignore-submodules=untracked")
@@ -50,6 +51,15 @@ class Revision:
         untracked = git.output(top, "ls-files", "-z", "--others", "--exclude-standard") or b""
         self.changes = Changes(tracked | _paths(untracked, top))
         self._contents: dict[str, bytes | None] = {}
+
+    @functools.cached_property
+    def ignored(self) -> Changes:
+        """The files that git ignores. Nothing says what they held at that revision."""
+        listed = git.output(self._top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+        return Changes(_paths(listed or b"", self._top))
+
+    def is_outside(self, real_path: str) -> bool:
+        return not files.is_within(real_path, self._top)
 
     def content(self, real_path: str) -> bytes | None:
         """Returns the file as it was then; None if it was not there."""

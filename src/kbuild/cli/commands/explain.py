@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import click
 
 from kbuild import config
-from kbuild.checker import assess, lock_verdicts
+from kbuild.checker import assess
 from kbuild.cli import options, output
 from kbuild.cuda import instructions
 from kbuild.errors import SelectionError, did_you_mean
@@ -26,7 +26,7 @@ _MOST_KERNELS = 12
 
 def _kernels(selector: str, arches: tuple[str, ...], style: Style, verbose: bool) -> Iterator[str]:
     picked, reader = pick([selector], arches, config.load()), Reader()
-    standings = lock_verdicts.standings(Locks(Scanner(reader), picked.manifests.values()), reader)
+    standings = Locks(Scanner(reader), picked.manifests.values()).standing
     by_kernel = defaultdict(list)
     for entry in picked.entries:
         by_kernel[entry.manifest, entry.program].append(entry)

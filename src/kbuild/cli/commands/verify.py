@@ -4,7 +4,6 @@ import click
 
 from kbuild import config
 from kbuild.checker.results import Report
-from kbuild.checker.telling import Change
 from kbuild.cli import building, fixing, options, output, proving
 from kbuild.cuda.releases import Release
 from kbuild.proof import affected, change, conclude, lock_report
@@ -12,7 +11,6 @@ from kbuild.proof.case import Case
 from kbuild.proof.locking import Locking
 from kbuild.proof.verify import Search, verify
 from kbuild.selection.choose import pick
-from kbuild.sources.includes import Scanner
 from kbuild.system import files
 
 
@@ -27,7 +25,7 @@ from kbuild.system import files
 @click.option("--device-only", is_flag=True, help="Leave out host-only units, which take most of the time.")
 @click.option("--allow-unproved", is_flag=True, help="Do not exit with 2 for releases that could not be tried.")
 @click.option(
-    "--lock", is_flag=True, help="Find every release that each entry builds on, and record that in kbuild.lock."
+    "--lock", is_flag=True, help="Try every declared release that has an nvcc, and record that in kbuild.lock."
 )
 @click.option("--locked", is_flag=True, help="Write nothing, and fail where the compilers disagree with kbuild.lock.")
 @click.option(
@@ -37,7 +35,7 @@ from kbuild.system import files
     help="With --lock, take fresh proofs from this other lock, or tree of them.",
 )
 @click.option("--since", metavar="REF", help="Prove only what differs from this git revision.")
-@options.budget("Start no compile after this long. The most telling come first.")
+@options.budget("Start no compile after this long, but for one of each edited file.")
 @building.common
 @options.strict
 @options.output_format(*output.REPORT_FORMATS)
@@ -91,11 +89,13 @@ def command(
         picked = pick(paths, arches, settings)
         entries, documents = building.sharded(picked.entries, shard), picked.documents
         if since is not None:
-            changes = affected.since(since, entries, picked.manifests, settings, Scanner())
+            changes = affected.since(since, entries, picked.manifests, settings, with_proofs=locked)
             output.log(f"{len(changes):,} of {len(entries):,} entries can be affected by the changes since {since}")
             entries = list(changes)
+        elif deadline is not None:
+            changes = affected.uncommitted(entries, picked.manifests, settings)
         else:
-            changes = dict.fromkeys(entries, Change(is_its_own=True, spans={}))
+            changes = {}
         with building.running(settings, "verifying", jobs, timeout, cluster) as how:
             how = how._replace(deadline=deadline)
             if not lock and not locked:
@@ -104,7 +104,7 @@ def command(
                 else:
                     cases = change.verify(changes, picked.manifests, search, how)
                 return cases, conclude.report(cases, documents, settings)
-            locking = Locking(entries, picked.manifests, search, how)
+            locking = Locking(entries, picked.manifests, search, how, changes)
             if locked:
                 locking.audit()
             else:

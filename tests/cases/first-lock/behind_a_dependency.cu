@@ -1,2 +1,0 @@
-#include <lib/lib.h>
-__global__ void k(int* p) { *p = 1; }
