@@ -20,7 +20,6 @@ ODD_GUARD = "#if CUDART_VERSION >= 128\n#endif\n"
     ("old", "added", "code"),
     [
         (MAX, "#if CUDART_VERSION >= 12090\n#error not ported\n#endif\n", "ceiling-in-range"),
-        (MAX, "__global__ void l(int* p) { *p = cub::Min()(p[1], p[2]); }\n", "ceiling-in-range"),
         (NEEDS_12_9, "#if CUDART_VERSION < 12090\n#error too old\n#endif\n", "floor-too-low"),
         (ODD_GUARD, ODD_GUARD, "guard-impossible-version"),
     ],
@@ -32,6 +31,15 @@ def test_a_new_cause_with_an_old_code_is_a_new_finding(wrong, old, added, code):
     assert wrong.codes(status=0) == []
     wrong.write("k.cu", old + added)
     assert wrong.codes("--strict", status=1) == [code]
+
+
+def test_a_cause_that_another_stood_in_front_of_is_listed_too(wrong):
+    wrong.write("k.cu", MAX + MAX.replace("Max", "Min").replace("k(", "l("))
+    wrong.run("check", "--write-baseline")
+    wrong.write("k.cu", MAX.replace("Max", "Min"))
+    assert wrong.codes(status=0) == []
+    wrong.write("k.cu", MAX.replace("Max", "Sum"))
+    assert wrong.codes(status=1) == ["ceiling-in-range"]
 
 
 def test_a_stored_baseline_of_codes_alone_still_holds(wrong):

@@ -1,5 +1,6 @@
 """What a PyTorch or CuPy user would try, on a GPU."""
 
+import ctypes
 import dataclasses
 import json
 import multiprocessing
@@ -77,6 +78,15 @@ def test_what_is_refused(module, y):
         ((cupy.ones(8, "f4")[::2], 2.0, 4), "not contiguous"),
         ((y, 2.0, 2.5), "argument 3 of scale: 2.5 cannot be converted"),
         ((y, y, 8), "no pointer"),
+        ((y.double(), 2.0, 8), r"holds float64, and the parameter is float\*"),
+        ((y.bfloat16(), 2.0, 8), "holds bfloat16"),
+        ((cupy.ones(8), 2.0, 8), "holds float64"),
+        ((Exporting(y.int(), None), 2.0, 8), "holds int32"),
+        ((OnlyDlpack(y.half()), 2.0, 8), "holds float16"),
+        ((OnlyDlpack(y.bfloat16()), 2.0, 8), "holds bfloat16"),
+        ((tvm_ffi.from_dlpack(y.double()), 2.0, 8), "holds float64"),
+        ((y.reshape(2, 4).T, 2.0, 8), "transposed"),
+        ((y, 2.0, 3_000_000_000), "does not fit in int"),
         ((y, 2.0), "takes 3 arguments"),
     ]:
         with pytest.raises(TypeError, match=message):
@@ -105,8 +115,10 @@ def test_names_and_variants(load, module, y):
 def test_a_cubin_that_was_cached_without_types(load, module, y):
     old = dataclasses.replace(module.binary, _about=())
     kbuild.Module(old, driver.device(None), lambda name: load(instantiate=name).binary)["scale"](1, 8, y, 2, 8)
-    with pytest.warns(RuntimeWarning, match="types of scale are unknown"):
-        kbuild.Module(old, driver.device(None))["scale"](1, 8, y, 2.0, 8)
+    untyped = kbuild.Module(old, driver.device(None))["scale"]
+    with pytest.raises(TypeError, match="type is not known"):
+        untyped(1, 8, y, 2.0, 8)
+    untyped(1, 8, y, ctypes.c_float(2), ctypes.c_int(8))
     assert values(y) == [4, 4]
 
 
@@ -221,7 +233,7 @@ def test_a_repeated_launch_is_checked_as_the_first_was(wrap, module, y):
         (1, 2.0, 8.0),
     ):
         scale(grid, (8, 1, 1), array, factor, count)
-    for args in ((array[::2], 2.0, 8), (array, 2.0, 2**32), (array, 2.0)):
+    for args in ((array[::2], 2.0, 8), (array, 2.0, 2**31), (array, 2.0), (wrap(y.double()), 2.0, 8)):
         scale(1, 8, array, 1.0, 8)
         with pytest.raises(TypeError):
             scale(1, 8, *args)

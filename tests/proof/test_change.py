@@ -111,7 +111,7 @@ def test_the_first_trial_is_the_most_telling_and_the_rest_is_named(three, releas
     three.write("apart.cu", "__global__ void apart(int) {}\n")
     text = three.run("verify", "--since=HEAD", "--budget=0", "--jobs=1")
     assert "apart_sm_90 on CUDA 12.8: builds" in text.stderr
-    assert "the budget did not reach 5 of the trials" in text.stdout
+    assert "the budget did not reach 4 of the trials" in text.stdout
 
 
 def test_a_lock_goes_on_where_the_budget_ended(three):

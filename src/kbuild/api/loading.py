@@ -51,4 +51,4 @@ def load(
     """
     gpu, variant = driver.device(device), Variant.of(defines or {}, arguments.listed(instantiate))
     find = _finder(selector, gpu.capability, None, engine, cuda, gpu.driver)
-    return Module(find(variant), gpu, lambda name: find(Variant.of(dict(variant.defines), [*variant.instances, name])))
+    return Module(find(variant), gpu, lambda more: find(Variant.of(dict(variant.defines), [*variant.instances, *more])))

@@ -6,11 +6,14 @@ import json
 import os
 from collections import Counter
 
+from kbuild.checker.assess import assess_all
 from kbuild.checker.results import Report
+from kbuild.config import Config
 from kbuild.errors import ManifestError
 from kbuild.manifest.document import Document
 from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic
+from kbuild.selection.choose import pick
 from kbuild.sources.reader import Reader
 from kbuild.system import files
 from kbuild.system.locks import folder_locked
@@ -35,11 +38,11 @@ def _place(diagnostic: Diagnostic, folder: str, reader: Reader) -> str:
     return f"{_name(path, folder)} {files.digest(' '.join(words).encode())[:8]}"
 
 
-def _keys(diagnostic: Diagnostic, folder: str, reader: Reader) -> Counter[Key]:
+def _keys(diagnostic: Diagnostic, folder: str, reader: Reader) -> set[Key]:
     """Returns a key for each cause of the finding. Line numbers play no part."""
     manifest, entry = _name(diagnostic.manifest, folder), diagnostic.entry or ""
     marks = diagnostic.marks or [_place(diagnostic, folder, reader)]
-    return Counter((manifest, entry, f"{diagnostic.code}: {mark}") for mark in marks)
+    return {(manifest, entry, f"{diagnostic.code}: {mark}") for mark in marks}
 
 
 def _key_without_cause(diagnostic: Diagnostic, folder: str) -> Key:
@@ -96,6 +99,25 @@ def _salvaged(path: str) -> Counter[Key]:
         if "kbuild-baseline" in text or "baseline" in os.path.basename(path) or not text.strip("{}\0 \t\r\n"):
             return Counter()
         raise ManifestError(f"{files.shown(path)}: not a baseline; remove it, or name another file") from None
+
+
+def with_every_cause(report: Report, config: Config) -> Report:
+    """Adds the causes that reading skips, because another rules out the same releases. One fix can bring them up."""
+    marked = {(one.manifest, one.entry) for one in report.diagnostics if one.marks}
+    if not marked:
+        return report
+    picked = pick(sorted({manifest for manifest, _ in marked}), (), config)
+    entries = [entry for entry in picked.entries if (entry.manifest, entry.name) in marked]
+    marks = {
+        (one.manifest, one.entry, one.code): one.marks
+        for assessment in assess_all(entries, picked.documents, thorough=True)
+        for one in assessment.diagnostics
+    }
+    diagnostics = [
+        one._replace(marks=(*one.marks, *marks.get((one.manifest, one.entry, one.code), ())))
+        for one in report.diagnostics
+    ]
+    return report._replace(diagnostics=diagnostics)
 
 
 def write(report: Report, path: str) -> int:

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.jit import driver
-from kbuild.system import notices
 
 _DLPACK_HOST, _DLPACK_CUDA = 1, 2
+_ELEMENT = re.compile(r"(?:u?int|b?float|complex)\d\w*|bool")
+_TYPESTR_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+
+
+def _element_by_dtype(array: Any) -> str | None:
+    name = str(getattr(array, "dtype", "")).rpartition(".")[2]
+    return name if _ELEMENT.fullmatch(name) else None
 
 
 class Inline(NamedTuple):
@@ -30,6 +37,7 @@ class Framework(NamedTuple):
     has_one_stream: bool = True  # for all its arrays
     exports_its_stream: bool = True  # if not, a caller who names a stream orders the work too
     inline: Inline | None = None
+    element: Callable[[Any], str | None] = _element_by_dtype  # as NumPy names it; None if the array does not say
 
 
 def _check_device(found: int | None, device: int) -> None:
@@ -49,9 +57,7 @@ def check_layout(shape: Sequence[int], strides: Sequence[int] | None, item: int)
             raise TypeError("it is a view that is not contiguous; pass a contiguous copy, or else its address")
         item *= extent
     if axes != sorted(axes, reverse=True):
-        notices.warn(
-            "a kernel was given a transposed array, and sees it in memory order; pass its address if that is meant"
-        )
+        raise TypeError("it is a transposed view; pass a contiguous copy, or else its address")
 
 
 def _of_tensor(tensor: Any, device: int, _stream: int) -> int:
@@ -100,6 +106,26 @@ def _of_interface(array: Any, device: int, _stream: int) -> int:
     return address
 
 
+def _element_of_interface(array: Any) -> str | None:
+    """Prefers the array's own `dtype`, since the interface has no word for bfloat16."""
+    if named := _element_by_dtype(array):
+        return named
+    typestr = array.__cuda_array_interface__["typestr"]
+    if typestr[1] == "b":
+        return "bool"
+    return f"{_TYPESTR_KINDS[typestr[1]]}{8 * int(typestr[2:])}" if typestr[1] in _TYPESTR_KINDS else None
+
+
+def _element_of_dlpack(array: Any) -> str | None:
+    from cuda.core.utils import StridedMemoryView
+
+    try:
+        return _element_by_dtype(array) or _element_by_dtype(StridedMemoryView.from_dlpack(array, -1))
+    except NotImplementedError:
+        # cuda.core has no name for it without ml_dtypes.
+        return "bfloat16"
+
+
 def _of_dlpack(array: Any, device: int, stream: int) -> int:
     if array.__dlpack_device__()[0] == _DLPACK_HOST:
         _check_device(-1, device)
@@ -143,7 +169,10 @@ def _of_pointer(value: Any, device: int, _stream: int) -> int:
 
 
 _INTERFACE = Framework(
-    _of_interface, lambda array, _: array.__cuda_array_interface__.get("stream"), has_one_stream=False
+    _of_interface,
+    lambda array, _: array.__cuda_array_interface__.get("stream"),
+    has_one_stream=False,
+    element=_element_of_interface,
 )
 
 
@@ -163,7 +192,7 @@ def framework_of(value: Any) -> Framework | None:
     if hasattr(value, "is_device_accessible") and hasattr(value, "handle"):  # a Buffer of cuda.core
         return Framework(_of_buffer)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array_interface__"):
-        return Framework(_of_dlpack)
+        return Framework(_of_dlpack, element=_element_of_dlpack)
     return Framework(_of_pointer) if hasattr(value, "data_ptr") else None
 
 

@@ -61,19 +61,22 @@ def install(kernel: object, launch: Launch) -> None:
         type(kernel).__call__ = staticmethod(launch)  # type: ignore[method-assign]
 
 
-def of(plan: Plan, types: Sequence[type], owner: Owner) -> Launch | None:
-    """There is one only for plain numbers and the arrays of one framework."""
+def of(plan: Plan, args: Sequence[Any], owner: Owner) -> Launch | None:
+    """Makes a launch for checked arguments like these, if they are numbers and the arrays of one framework."""
     framework = plan.owners[0][1] if len(plan.owners) == 1 else None
-    if not framework or not framework.inline or any(one is not framework.address for _, one in plan.converters):
+    if not framework or not framework.inline or len(plan.converters) != len(plan.arrays):
         return None
-    names, is_array = [f"a{index}" for index in range(len(types))], dict(plan.converters)
+    names = [f"a{index}" for index in range(len(args))]
+    dtypes = {names[index]: args[index].dtype for index, parameter in plan.arrays.items() if parameter.elements}
     tests = [f"type({name}) is type_of_{name}" for name in names]
-    tests += (framework.inline.is_plain.format(names[index]) for index in is_array)
+    tests += (framework.inline.is_plain.format(names[index]) for index in plan.arrays)
+    tests += (f"{name}.dtype is dtype_of_{name}" for name in dtypes)
     if framework.exports_its_stream:
         tests.append("stream is None")
-    values = (framework.inline.address.format(name) if n in is_array else name for n, name in enumerate(names))
+    values = (framework.inline.address.format(name) if n in plan.arrays else name for n, name in enumerate(names))
     scope: dict[str, Any] = {
-        **{f"type_of_{name}": kind for name, kind in zip(names, types, strict=True)},
+        **{f"type_of_{name}": type(value) for name, value in zip(names, args, strict=True)},
+        **{f"dtype_of_{name}": dtype for name, dtype in dtypes.items()},
         **owner._asdict(),
         "__name__": __name__,
         "current": framework.inline.current,

@@ -14,16 +14,15 @@ from kbuild.errors import DriverError
 from kbuild.jit import arrays, driver, fast_launch, packing
 from kbuild.jit.fast_launch import Launch
 from kbuild.jit.packing import Attributes, Dimensions, Frame, Plan
-from kbuild.jit.parameters import Kind, Parameter
-from kbuild.system import notices
+from kbuild.jit.parameters import Parameter
 
-# Given its parameters' sizes, and whether a compile may be spent on finding out, it says what their types are.
-Describe = Callable[[Sequence[int], bool], list[Parameter]]
+# Given its parameters' sizes, it says what their types are. That may take a compile, so it waits for the first launch.
+Describe = Callable[[Sequence[int]], list[Parameter]]
 _LARGEST_PORTABLE_CLUSTER = 8
 _NO_ATTRIBUTES = Attributes()
 
 
-def _by_size(sizes: Sequence[int], _thoroughly: bool) -> list[Parameter]:
+def _by_size(sizes: Sequence[int]) -> list[Parameter]:
     return list(map(Parameter.of, sizes))
 
 
@@ -34,13 +33,14 @@ class Kernel:
         self.name = name
         self._function = function
         self._context = context
-        self._describe: Describe | None = describe
+        self._describe = describe
         answers = (driver.bindings().cuFuncGetParamInfo(function, index) for index in itertools.count())
         self._sizes = [size for _, _, size in itertools.takewhile(lambda answer: not answer[0], answers)]
-        self._parameters = describe(self._sizes, False)
+        self._parameters: list[Parameter] = []
         self._shared_allowed = self._attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
         self._guard = threading.Lock()
-        self._plans: dict[tuple[type, ...], tuple[Plan, Launch | None]] = {}
+        self._plans: dict[tuple[type, ...], Plan] = {}
+        self._fast_launches: dict[Plan, Launch | None] = {}
         fast_launch.make_room(self)
         # The driver has copied a frame by the time it returns, so each thread needs one only for that long.
         self._idle: list[Frame] = []
@@ -70,20 +70,12 @@ class Kernel:
             self._attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
         return packing.attributes(size, bool(cooperative), bool(programmatic))
 
-    def _guesses(self, args: Sequence[Any]) -> bool:
-        pairs = zip(self._parameters, args, strict=True)
-        return any(parameter.kind is Kind.UNKNOWN and type(value) in (int, float) for parameter, value in pairs)
-
     def _plan(self, args: Sequence[Any], *, quick: bool = True) -> Plan:
         if len(args) != len(self._sizes):
             raise TypeError(f"{self.name} takes {len(self._sizes)} arguments, not {len(args)}")
         with self._guard:
-            if self._describe and self._guesses(args):
-                self._parameters, self._describe = self._describe(self._sizes, True), None
-        if self._guesses(args):
-            notices.warn(
-                f"the parameter types of {self.name} are unknown, so an int is passed as an int and a float as a float"
-            )
+            if args and not self._parameters:
+                self._parameters = self._describe(self._sizes)
         try:
             return Plan(self._parameters, args, quick=quick)
         except TypeError as error:
@@ -125,17 +117,20 @@ class Kernel:
         return status
 
     def _remembered_plan(self, args: Sequence[Any]) -> Plan:
-        """The next launch tries this plan's fast launch first."""
         if (types := tuple(map(type, args))) not in self._plans:
-            plan, general = self._plan(args), functools.partial(Kernel.__call__, self)
+            self._plans[types] = self._plan(args)
+        return self._plans[types]
+
+    def _speed_up(self, plan: Plan, args: Sequence[Any]) -> None:
+        """Makes the next launch try the fast way for arguments like these first. They have passed every check."""
+        if plan not in self._fast_launches:
+            general = functools.partial(Kernel.__call__, self)
             owner = fast_launch.Owner(
                 self.name, self._context.ordinal, self._idle, lambda: self._shared_allowed, general
             )
-            self._plans[types] = (plan, fast_launch.of(plan, types, owner))
-        plan, launch = self._plans[types]
-        if launch:
+            self._fast_launches[plan] = fast_launch.of(plan, args, owner)
+        if launch := self._fast_launches[plan]:
             fast_launch.install(self, launch)
-        return plan
 
     def _launch(
         self, grid: Dimensions, block: Dimensions, shared: int, stream: Any, args: Sequence[Any], attributes: Attributes
@@ -155,6 +150,7 @@ class Kernel:
             if not all(0 <= number < 1 << 32 for number in sizes):
                 raise TypeError(f"{self.name} cannot be launched with {grid}, {block} and shared={shared}") from None
             self._pack(self._plan(args, quick=False), frame, config, args, handle)
+        self._speed_up(plan, args)
         status = 0 if others else frame.launch()
         if others or status in driver.OUT_OF_CONTEXT:
             status = self._launch_in_order(frame, handle, others, they_wait=stream is None)

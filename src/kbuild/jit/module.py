@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,14 +36,18 @@ def parameters_of(binary: Binary, index: Index, symbol: str, sizes: Sequence[int
 class Module:
     """An entry's kernels, loaded on one GPU for the life of the process."""
 
-    def __init__(self, binary: Binary, on: driver.Device, again: Callable[[str], Binary] | None = None) -> None:
-        """`again` compiles the entry with one more instance, which is how a compiler tells a kernel's C++ types."""
+    def __init__(
+        self, binary: Binary, on: driver.Device, again: Callable[[Sequence[str]], Binary] | None = None
+    ) -> None:
+        """`again` compiles the entry with more instances, which is how a compiler tells the C++ types of a C kernel."""
         self.binary = binary
         self._again = again
         self._context = driver.InContext(on.context, on.ordinal)
         self._homes: dict[str, Any] = {}
         self._symbols: list[list[str]] = []
         self._kernels: dict[str, Kernel] = {}
+        self._with_types: dict[tuple[str, ...], Binary | None] = {}
+        self._guard = threading.Lock()
         with self._context:
             for cubin in binary.cubins:
                 module = driver.call("cuModuleLoadData", cubin)
@@ -60,12 +65,22 @@ class Module:
     def _index(self) -> Index:
         return index_of(self.binary, self._symbols)
 
-    def _describe(self, symbol: str, sizes: Sequence[int], thoroughly: bool) -> list[Parameter]:
-        if thoroughly and self._again:
+    def _compiled_again(self, symbols: tuple[str, ...]) -> Binary | None:
+        if symbols not in self._with_types:
+            self._with_types[symbols] = None
             with contextlib.suppress(KbuildError):
-                other = self._again(self._index.readable[symbol].name)
-                if symbol in (index := index_of(other)).readable:
-                    return parameters_of(other, index, symbol, sizes)
+                self._with_types[symbols] = self._again(symbols) if self._again else None
+        return self._with_types[symbols]
+
+    def _describe(self, symbol: str, sizes: Sequence[int]) -> list[Parameter]:
+        """Finds a kernel's types. One compile serves all the C kernels of its cubin, unless one is out of scope."""
+        if self._index.readable[symbol].parameters is None:
+            neighbours = next(listed for listed in self._symbols if symbol in listed)
+            untyped = sorted(one for one in neighbours if one in self._index.readable and not one.startswith("_Z"))
+            with self._guard:
+                other = self._compiled_again(tuple(untyped)) or self._compiled_again((symbol,))
+            if other and symbol in (index := index_of(other)).readable:
+                return parameters_of(other, index, symbol, sizes)
         return parameters_of(self.binary, self._index, symbol, sizes)
 
     def __getitem__(self, name: str) -> Kernel:

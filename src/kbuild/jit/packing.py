@@ -66,6 +66,20 @@ def _in_general(parameter: Parameter) -> Converter:
     return lambda value, _device, _stream: parameter.packed(value)
 
 
+def _of_array(parameter: Parameter, framework: Framework) -> Converter:
+    elements = parameter.elements
+
+    def checked(array: Any, device: int, stream: int) -> int:
+        address = framework.address(array, device, stream)
+        if (element := framework.element(array)) not in (None, *elements):
+            raise TypeError(
+                f"it holds {element}, and the parameter is {parameter.cpp}; convert it, or pass its address"
+            )
+        return address
+
+    return checked if elements else framework.address
+
+
 class Plan:
     """For arguments of the types of these."""
 
@@ -73,13 +87,15 @@ class Plan:
         """A `quick` plan leaves plain numbers to `struct`, which refuses some that could be converted."""
         codes = []
         self.converters: list[tuple[int, Converter]] = []
+        self.arrays: dict[int, Parameter] = {}  # by the index of the argument
         self.owners: list[tuple[int, Framework]] = []  # an argument for each stream that may be involved
         for index, (parameter, value) in enumerate(zip(parameters, args, strict=True)):
             if framework := arrays.framework_of(value):
                 if not parameter.takes_an_address:
                     raise TypeError(f"argument {index + 1} is an array, and its parameter is no pointer")
                 codes.append("Q")
-                self.converters.append((index, framework.address))
+                self.converters.append((index, _of_array(parameter, framework)))
+                self.arrays[index] = parameter
                 if not framework.has_one_stream or framework not in map(operator.itemgetter(1), self.owners):
                     self.owners.append((index, framework))
             elif quick and (code := parameter.quick_code(type(value))):

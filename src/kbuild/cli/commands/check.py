@@ -81,7 +81,8 @@ def command(
         if listed is None or (write_baseline and not final):
             return report
         if write_baseline:
-            output.log(f"wrote {plural(baselines.write(report, listed), 'finding')} to {files.shown(listed)}")
+            count = baselines.write(baselines.with_every_cause(report, settings), listed)
+            output.log(f"wrote {plural(count, 'finding')} to {files.shown(listed)}")
         return baselines.apply(report, listed)
 
     report = checked(final=not (fix or diff))
