@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import functools
 import os
 import struct
 import sys
@@ -10,16 +11,21 @@ from pathlib import Path
 from kbuild.adopt.recording import linux
 
 
-def forbid(name):
+def forbid(name, action=0x50000 | errno.EPERM, flags=0):
     steps = [
         (0x20, 0, 0, 0),
         (0x15, 0, 1, linux.numbers()[name]),
-        (6, 0, 0, 0x50000 | errno.EPERM),
+        (6, 0, 0, action),
         (6, 0, 0, 0x7FFF0000),
     ]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     linux.renounce_privileges()
-    linux.call("seccomp", 1, 0, struct.pack("HP", len(steps), ctypes.addressof(code)))
+    return linux.call("seccomp", 1, flags, struct.pack("HP", len(steps), ctypes.addressof(code)))
+
+
+def take_the_listener():
+    """A process tree can have one seccomp listener, and under WSL it is taken."""
+    os.set_inheritable(forbid("mount_setattr", 0x7FFF0000, flags=8), True)
 
 
 def give_up_root():
@@ -32,5 +38,5 @@ def give_up_root():
 
 if __name__ == "__main__":
     for what in sys.argv[1].split(","):
-        give_up_root() if what == "root" else forbid(what)
+        {"root": give_up_root, "listener": take_the_listener}.get(what, functools.partial(forbid, what))()
     os.execv(sys.argv[2], sys.argv[2:])

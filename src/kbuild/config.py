@@ -79,7 +79,7 @@ def _read(document: Document) -> Config:
     config, boundary = Config(document), Boundary.around(document.path)
 
     def inside(path: str, *at: str | int) -> str:
-        if not boundary.holds(absolute := config.absolute(path)):
+        if not boundary.contains(absolute := config.absolute(path)):
             raise document.error((*AT, *at), "this leads outside the project; name it on the command line instead")
         return absolute
 

@@ -4,7 +4,9 @@ import os
 import random
 import socket
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 from conftest import KBUILD, REPOSITORY
@@ -17,7 +19,11 @@ def lacking(what):
     return [sys.executable, str(REPOSITORY / "tests/restricted.py"), what, *KBUILD]
 
 
-MACHINES = {"overlay": KBUILD, "overlay without root": lacking("root"), "landlock": lacking("unshare")}
+MACHINES = {
+    "overlay": KBUILD,
+    "overlay without root": lacking("root,listener"),
+    "landlock": lacking("unshare,listener"),
+}
 UNCONFINABLE = lacking("unshare,landlock_create_ruleset")
 
 
@@ -120,6 +126,19 @@ def test_an_install_is_recorded_and_leaves_the_library(machine, project, tmp_pat
     project.write("Makefile", f"install:\n\t{COMPILE}\n\tinstall libk.so {installed}\n")
     project.run("init", "--", "env", "MAX_JOBS=4", "make", "install", command=machine)
     assert (installed.read_text(), project.codes(status=0)) == ("REAL", [])
+
+
+def test_multiprocessing_works_and_shared_memory_keeps_its_files(machine, project):
+    project.write("k.cu", PLAIN)
+    pool = "from multiprocessing import get_context; get_context('forkserver').Pool(1).map(abs, [1])"
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, tempfile.NamedTemporaryFile(dir="/dev/shm") as top:
+        Path(folder, "real").write_text("REAL")
+        before = state_of(folder), os.stat(top.name)
+        damage = f"echo x > {top.name}; mv {top.name} {top.name}.new; echo x > {folder}/new; rm {folder}/real"
+        script = f'{damage}; echo x > {top.name}.left; {sys.executable} -c "{pool}" && {COMPILE}'
+        project.run("init", "--", "sh", "-c", script, command=machine, TMPDIR="/tmp")
+        assert (state_of(folder), os.stat(top.name)) == before
+        assert not os.path.exists(f"{top.name}.left")
 
 
 def test_no_server_gets_what_a_stand_in_made(machine, project, tmp_path):

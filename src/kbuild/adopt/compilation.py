@@ -23,6 +23,8 @@ _OF_THE_BUILD = {
     *("--dependency-output", "--dependency-target-name", "--generate-dependency-targets", *commandline.TARGET_OPTIONS),
     *("--library", "--library-path", "--linker-options", "--shared", "--cudart", "--use-local-env", "--lib"),
     *("--device-link", "--output-directory", "-MP", "-Xlinker", "-S"),
+    *("--optix-ir", "--ltoir", "--cuda", "--link", "--run", "--run-args", "--tilebc", "--tilecubin", "--tilefatbin"),
+    *("--preprocess", "--generate-dependencies", "--generate-nonsystem-dependencies", "--dryrun", "--clean-targets"),
 }
 # Those of one installation of PyTorch.
 _OF_ONE_ABI = re.compile(r"-D(?:PYBIND11_(?:COMPILER_TYPE|STDLIB|BUILD_ABI)|_GLIBCXX_USE_CXX11_ABI)=")
@@ -182,6 +184,8 @@ class Translator:
                 self._warn(f"left out {files.shown(one.source)}, whose device code another compiler than nvcc builds")
             elif call.tool is Tool.HOST and is_cuda[name]:
                 self._warn(f"left out {files.shown(one.source)} as the host compiler builds it")
+            elif call.line.has("--optix-ir"):
+                self._warn(f"left out {files.shown(one.source)} as it is built for OptiX, which gives no cubin")
             elif is_cuda[name] and not name.lower().endswith(CUDA_SUFFIXES):
                 yield name, one._replace(flags=(*one.flags, "-x=cu"))
             else:

@@ -136,6 +136,8 @@ class Update:
         self.added += self._drafter.with_bounds(named, self._top.get("flags_if", ()))
         for kernel in self.added:
             self._say(f"added {kernel.table['sources'][0]}, for {', '.join(kernel.table['targets'])}")
+        if self.added:
+            self._say("to keep a source out, list it under `exclude` in [tool.kbuild]", is_change=False)
 
     def add_loose(self, found: Sequence[Kernel], *, only_beside_others: bool) -> None:
         """Adds the sources that no kernel lists or includes, with the top level's settings."""

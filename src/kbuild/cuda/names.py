@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from kbuild.cuda import catalog, releases, targets, wording
+from kbuild.cuda import catalog, releases, tables, targets, wording
 from kbuild.cuda.catalog import Catalog, Overload, Part
 from kbuild.cuda.releases import NONE, ReleaseSet, union
 from kbuild.cuda.seen_headers import SeenHeaders
@@ -196,7 +196,15 @@ def of(seen_headers: SeenHeaders, target: str, with_deprecated: bool) -> Names:
 
 @functools.cache
 def features(target: str) -> dict[str, ReleaseSet]:
-    """The attributes, `asm` constraints, built-in types and operators that some release lacks on this target."""
+    """The attributes, `asm` constraints, built-in types, calls and operators that some release lacks on this target."""
     supports = {name: catalog.support(record, target) for name, record in catalog.of(Part.CORE).features.items()}
     known = {name for name, record in catalog.of(Part.CORE).features.items() if record}
-    return {name: where for name, where in supports.items() if name in known and where != targets.available(target)}
+    found = {name: where for name, where in supports.items() if name in known}
+    found |= {call: releases.decode(where) & targets.available(target) for call, where in built_in_calls().items()}
+    return {name: where for name, where in found.items() if where != targets.available(target)}
+
+
+def built_in_calls() -> dict[str, str]:
+    """Returns the calls, as NAME/ARGUMENTS, that only some of the releases with that built-in function take."""
+    calls: dict[str, str] = tables.table("builtins")
+    return calls

@@ -88,10 +88,15 @@ def among_cubins(entries: Sequence[Entry], gpu: int, release: Release | None) ->
     return _only_the_best([_decision(entry, _cubin(entry, release), gpu, release) for entry in entries])
 
 
+def _has_device_code(entry: Entry, release: Release) -> bool:
+    line = commandline.parse(entry.flags.on(release))
+    return not entry.by_host and not all(line.is_host_code(source.path) for source in entry.sources)
+
+
 def as_shipped(
     entries: Sequence[Entry], gpu: int, release: Release, driver: int | None, objection: Callable[[Entry], str]
 ) -> list[Decision]:
-    """Decides among the images of the project's own build, with the PTX that it embeds."""
+    """Decides among the images of the project's own build, with the PTX that it embeds. Host code has none."""
 
     def decided(entry: Entry) -> Decision:
         _, code, reason = _decision(entry, _as_shipped(entry, release), gpu, release)
@@ -100,4 +105,4 @@ def as_shipped(
             reason = running.driver_obstacle(code, running.need_on([code], gpu), gpu, driver)
         return Decision(entry, code, reason)
 
-    return _only_the_best(list(map(decided, entries)))
+    return _only_the_best([decided(entry) for entry in entries if _has_device_code(entry, release)])

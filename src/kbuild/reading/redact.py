@@ -7,7 +7,7 @@ from kbuild.rules.catalog import RULES
 from kbuild.sources.reader import Reader
 from kbuild.system.privacy import Boundary
 
-_WITHHELD = "details are withheld, because it reads files outside the project; declare them as a dependency"
+_WITHHELD = "details are withheld, because it reads hidden files or ones outside the project; see KBUILD_TRUSTED_DIRS"
 
 
 def _requirement(found: Requirement, boundary: Boundary, source: str) -> Requirement:

@@ -13,7 +13,7 @@ from kbuild.report.style import Style, plural, safe
 from kbuild.rules.catalog import Severity
 from kbuild.rules.diagnostic import Diagnostic
 from kbuild.system import files
-from kbuild.system.privacy import Boundary, read_own
+from kbuild.system.privacy import Boundary
 
 _ORDER = (Severity.ERROR, Severity.WARNING, Severity.NOTE)
 _OTHERS_SHOWN = 3
@@ -32,10 +32,10 @@ def selector(diagnostic: Diagnostic) -> str:
 
 
 def _line_at(location: Location, boundary: Boundary) -> str | None:
-    if not location.length:
+    if not location.length or not boundary.holds(location.path):
         return None
     try:
-        content = read_own(location.path, boundary)
+        content = files.read_file(location.path)
     except OSError:
         return None
     codec = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"

@@ -29,6 +29,14 @@ def usable_memory(root: str = "/") -> int:
     return min(limits)
 
 
+def has_size_limit() -> bool:
+    """Tells whether `ulimit` limits this process's memory or the size of its files."""
+    import resource  # Windows has none, and the commands that compile nothing work there
+
+    kinds = (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE)
+    return any(resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in kinds)
+
+
 def cgroup_values(name: str, root: str = "/") -> Iterator[str]:
     """The contents of the control file `name` in this process's cgroup and in each one above it."""
     try:

@@ -1,6 +1,6 @@
 """Whose text may be shown. A report on a stranger's pull request must quote nothing from outside the project.
 
-Manifests, configuration, baselines, locks and files of options are read with `read_own`, and so not at all if they
+Manifests, configuration, baselines, locks and files of options are not read at all if they
 lie outside. Sources have to be read wherever they are, and the analysis withholds what it found if one lies outside.
 """
 
@@ -68,21 +68,30 @@ class Boundary:
         return self._real_paths[path]
 
     def holds(self, path: str) -> bool:
-        """CI keeps its tokens in `.git`, and people theirs in files such as `.env`."""
+        """Leaves out hidden files and folders: CI keeps its tokens in `.git`, and people theirs in `.env` or `.aws`."""
         real = self.real_path(path)
-        for folder in self.folders:
-            if files.is_within(real, folder):
-                parts = real[len(folder) :].lower().split(os.sep)
-                is_hidden = (
-                    parts[-1].startswith(".") and not parts[-1].endswith((".toml", ".json")) and os.path.isfile(real)
-                )
-                if ".git" not in parts and not is_hidden:
-                    return True
-        return False
+        inner_paths = (real[len(folder) :] for folder in self.folders if files.is_within(real, folder))
+        return any(not _is_hidden(inner) for inner in inner_paths)
+
+    def holds_document(self, path: str) -> bool:
+        """Also admits a manifest, baseline or lock in a hidden place such as `.github`, if no link leads there."""
+        is_document = path.endswith((".toml", ".json", ".lock")) and not os.path.islink(path)
+        return self.holds(path) or (is_document and self.contains(path))
+
+    def contains(self, path: str) -> bool:
+        """Tells whether the path is in the project at all, whether or not it may be quoted."""
+        real = self.real_path(path)
+        return any(files.is_within(real, folder) for folder in self.folders) and ".git" not in real.lower().split(
+            os.sep
+        )
 
 
-def read_own(path: str, boundary: Boundary | None = None) -> bytes:
-    """Reads a file within the boundary: by default, that of the folder in which the path lies."""
-    if os.path.lexists(path) and not (boundary or Boundary.around(path)).holds(path):
+def _is_hidden(inner_path: str) -> bool:
+    return any(part.startswith(".") for part in inner_path.split(os.sep))
+
+
+def read_own(path: str) -> bytes:
+    """Reads a manifest, a configuration, a baseline or a lock, unless it leads out of its project."""
+    if os.path.lexists(path) and not Boundary.around(path).holds_document(path):
         raise OSError(errno.EACCES, _OUTSIDE, path)
     return files.read_file(path)

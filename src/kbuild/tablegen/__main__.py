@@ -6,6 +6,7 @@ from kbuild.cli.options import RELEASE
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
 from kbuild.tablegen import (
+    builtin_table,
     common,
     flag_table,
     macro_table,
@@ -26,6 +27,7 @@ _GENERATORS = {
     "standard": standard_table,
     "ptx": ptx_table,
     "names": name_table,
+    "builtins": builtin_table,
     "successors": successor_table,
     "variables": variable_table,
 }
@@ -34,9 +36,13 @@ _GENERATORS = {
 @click.command()
 @click.argument("tables", nargs=-1, type=click.Choice(list(_GENERATORS)))
 @click.option("--add", type=RELEASE, multiple=True, help="A release that the tables do not have yet.")
-def main(tables: tuple[str, ...], add: tuple[Release, ...]) -> None:
+@click.option("--instruction", metavar="PREFIX", help="Measure only these instructions of the table `ptx`.")
+def main(tables: tuple[str, ...], add: tuple[Release, ...], instruction: str | None) -> None:
     """Install every release, and measure the tables again: all of them, or those named. An interrupted run resumes."""
     toolkits = [install.install(release, common.log) for release in sorted({*releases.known(), *add})]
+    if instruction:
+        ptx_table.generate(toolkits, instruction)
+        return
     for name, generator in _GENERATORS.items():
         if name in tables or not tables:
             generator.generate(toolkits)

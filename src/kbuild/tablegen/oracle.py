@@ -52,6 +52,12 @@ def _pieces(statement: str) -> tuple[str, ...]:
     return tuple(pieces)
 
 
+def _is_of_a_rewrite(message: str, statement: str) -> bool:
+    """Tells whether the error is in code that ptxas put in the place of a `wmma`. Its line may be another's."""
+    named = re.search(r"nstruction '(\w+)", message)
+    return statement.startswith("wmma") and named is not None and named[1] != "wmma"
+
+
 class Ptxas:
     def __init__(self, toolkit: Toolkit) -> None:
         self.program = str(toolkit.ptxas)
@@ -100,9 +106,8 @@ class Ptxas:
         unattributed = []
         for file, line, severity, message in _MESSAGE.findall(said):
             index = min(int(line) - first, len(batch) + 1)
-            if index < 0 or file != "m.ptx":
-                if severity == "fatal":
-                    unattributed.append(message)
+            if index < 0 or file != "m.ptx" or (index < len(batch) and _is_of_a_rewrite(message, batch[index])):
+                unattributed.append(message)
                 continue
             errors[index].append(message)
             if severity == "fatal" and index < len(batch) and not unattributed:
@@ -110,7 +115,7 @@ class Ptxas:
         if not unattributed and any(_SENTINEL[:-1] in message for message in errors[len(batch)]):
             return errors[: len(batch)], False
         if len(batch) == 1:
-            return [unattributed or ["ptxas crashed"]], False
+            return [errors[0] + unattributed or ["ptxas crashed"]], False
         return self._ask(batch[: len(batch) // 2], target, isa)
 
     def errors(self, statements: Sequence[str], target: str, isa: releases.Release | None = None) -> list[list[str]]:

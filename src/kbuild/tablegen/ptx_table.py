@@ -12,7 +12,7 @@ from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from kbuild.cuda import instructions, ptx, releases, targets
+from kbuild.cuda import instructions, ptx, releases, tables, targets
 from kbuild.tablegen import common, downloads, grammar, harvest, late_errors, learn, ptx_modules
 from kbuild.tablegen.learn import Conditions, Features
 from kbuild.tablegen.oracle import Ptxas
@@ -114,7 +114,9 @@ def _predicted(rules: list[tuple[Conditions, int]], form: ptx.Form) -> int:
 
 
 class Generator:
-    def __init__(self, toolkits: Sequence[Toolkit], real_code: Sequence[Path]) -> None:
+    def __init__(self, toolkits: Sequence[Toolkit], real_code: Sequence[Path], prefix: str) -> None:
+        """It measures the instructions whose names start with `prefix`."""
+        self.prefix = prefix
         self.toolkits = toolkits
         self.real_code = real_code
         self.patterns = grammar.load()
@@ -123,7 +125,7 @@ class Generator:
         self.dice = random.Random(0)
 
     def _study(self, candidates: Iterable[str], judges: Sequence[Toolkit]) -> dict[str, int]:
-        statements = sorted(set(candidates))
+        statements = sorted({text for text in candidates if text.startswith(self.prefix)})
         good = plausible(statements, judges)
         found: dict[str, dict[Features, str]] = defaultdict(dict)
         for statement in good:
@@ -255,8 +257,10 @@ class Generator:
         return result
 
 
-def generate(toolkits: Sequence[Toolkit]) -> None:
-    generator = Generator(toolkits, downloads.real_code())
+def generate(toolkits: Sequence[Toolkit], prefix: str = "") -> None:
+    """Writes the table. With a `prefix`, the other instructions stay as they are."""
+    generator = Generator(toolkits, downloads.real_code(), prefix)
     generator.explore()
     generator.lower()
-    common.write_table("ptx", generator.table())
+    measured = {name: record for name, record in generator.table().items() if name.startswith(prefix)}
+    common.write_table("ptx", {**tables.table("ptx"), **measured} if prefix else measured)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 
 from kbuild.toolchain import discover
 from kbuild.toolchain.toolkit import Toolkit
@@ -29,7 +30,8 @@ def has_bindings() -> bool:
 
 
 def usable(toolkit: Toolkit) -> set[Engine]:
-    has_host = discover.host_compiler() is not None
+    # One that is named and missing is an error to report, and no reason to change the engine.
+    has_host = bool(os.environ.get("NVCC_CCBIN") or discover.host_compiler())
     working = {
         Engine.NVCC: toolkit.nvcc and has_host,
         Engine.NVRTC: toolkit.nvrtc and has_bindings(),

@@ -9,6 +9,7 @@ import platform
 
 # These came after the architectures agreed on their numbers.
 _ON_EVERY_MACHINE = {
+    "openat2": 437,
     "mount_setattr": 442,
     "landlock_create_ruleset": 444,
     "landlock_add_rule": 445,
@@ -18,16 +19,21 @@ _ON_EVERY_MACHINE = {
     "removexattrat": 466,
 }
 _NUMBERS = {
-    "x86_64": """ioctl=16 connect=42 bind=49 chmod=90 fchmod=91 chown=92 fchown=93 lchown=94 ptrace=101 utime=132
-        prctl=157 mount=165 setxattr=188 lsetxattr=189 fsetxattr=190 removexattr=197 lremovexattr=198 fremovexattr=199
+    "x86_64": """open=2 connect=42 bind=49 truncate=76 rename=82 creat=85 link=86 unlink=87 openat=257
+        unlinkat=263 renameat=264 linkat=265 renameat2=316 chmod=90 fchmod=91 chown=92 fchown=93 lchown=94 ptrace=101
+        utime=132 prctl=157 mount=165 setxattr=188 lsetxattr=189 fsetxattr=190 removexattr=197 lremovexattr=198
+        fremovexattr=199
         utimes=235 fchownat=260 futimesat=261 fchmodat=268 unshare=272 utimensat=280 seccomp=317""",
-    "aarch64": """setxattr=5 lsetxattr=6 fsetxattr=7 removexattr=14 lremovexattr=15 fremovexattr=16 ioctl=29 mount=40
+    "aarch64": """setxattr=5 lsetxattr=6 fsetxattr=7 removexattr=14 lremovexattr=15 fremovexattr=16
+        unlinkat=35 linkat=37 renameat=38 mount=40 truncate=45 openat=56 renameat2=276
         fchmod=52 fchmodat=53 fchownat=54 fchown=55 utimensat=88 unshare=97 ptrace=117 prctl=167 bind=200 connect=203
         seccomp=277""",
 }
 _PR_SET_NO_NEW_PRIVS = 38
 # What any program may write to. They keep nothing.
 HARMLESS_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "nvidia*")
+
+SHARED_MEMORY = "/dev/shm"
 
 Argument = int | str | bytes | ctypes.Array[ctypes.c_char] | None
 

@@ -104,14 +104,16 @@ class _Rehearsal:
         words = [root + word[len(project) :] if files.is_within(word, project) else word for word in self._command]
         stand_in = StandIn(self._temporary, self._nvcc, writable, close_the_network)
         variables = {**self._variables, **variables, "PWD": here}
-        status = tracing.follow(words, variables, stand_in.decide, leave_nothing=True)
+        status = tracing.follow(words, variables, stand_in.decide, guard, leave_nothing=True)
+        if guard:
+            guard.remove_shared_files()
         return Recording(stand_in.calls, status, stand_in.empty_programs_run, root, root)
 
     def in_an_overlay(self) -> Recording:
         with _confining("namespaces"):
             overlay.enter(self._project, self._layers, self._open)
             workspace.unbuild(self._project, self._tracked)
-            guard = Guard(None)
+            guard = Guard(self._open, guards_files=False)
         return self._run(self._project, os.sep, guard)._replace(made_in=overlay.changes_in(self._layers))
 
     def _copied(self) -> str:
@@ -125,7 +127,7 @@ class _Rehearsal:
         copy = self._copied()
         with _confining("Landlock"):
             landlock.enter(self._open)
-            guard = Guard(self._open)
+            guard = Guard(self._open, guards_files=True)
         return self._run(copy, self._open, guard, XDG_CACHE_HOME=os.path.join(self._open, "cache"))
 
     def unconfined(self) -> Recording:

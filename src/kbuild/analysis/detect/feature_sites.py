@@ -1,4 +1,4 @@
-"""The sites of what has no name in the tables: attributes, `asm` constraints, types, operators."""
+"""The sites of what has no name in the tables: attributes, `asm` constraints, built-ins, operators."""
 
 from __future__ import annotations
 
@@ -65,6 +65,15 @@ def _of_attribute(view: View, name: str, position: int) -> Iterator[Site]:
         yield fixed(position, When.PARSED, claim)
 
 
+def _of_built_in_call(view: View, name: str, position: int) -> Iterator[Site]:
+    word, _, count = name.partition("/")
+    if not view.outline.named(word):
+        arguments = _arguments(view.expansion.text, view.expansion.text.index("(", position))
+        doubt = "a pack may hold more" if any("..." in argument for argument in arguments) else ""
+        claim = _claim(view, name, f"{word} with {count} arguments", position, len(word), doubt)
+        yield fixed(position, When.INSTANTIATED, claim, name)
+
+
 def _operators_on(kind: str, section: Section, view: View) -> list[int]:
     text, outline, found = view.text, view.outline, []
     named = sorted(at for spelled in types.spellings(kind) for at in outline.occurrences_in(section, spelled))
@@ -112,6 +121,8 @@ def find(view: View) -> Iterator[Site]:
                 claim = _claim(view, name, f"the asm constraint {name}", position, len(name))
                 if view.text[position] == '"':
                     yield fixed(position, When.INSTANTIATED, claim, name)
+            elif name in names.built_in_calls():
+                yield from _of_built_in_call(view, name, position)
             elif view.text[position] == syntax.HIDDEN:
                 if name[-1].isdigit() and "/" in name:
                     yield from _of_attribute(view, name, position)

@@ -69,7 +69,19 @@ def _hides_code(macro: Macro) -> bool:
     body = macro.body
     return any(
         mark in body
-        for mark in ("asm", "##", "static_assert", '"q"', '"C"', "__cluster", "__launch", "__block", "maxnreg")
+        for mark in (
+            "asm",
+            "##",
+            "static_assert",
+            '"q"',
+            '"C"',
+            "__cluster",
+            "__launch",
+            "__block",
+            "maxnreg",
+            "__nv_atomic",
+            "__NV_ATOMIC",
+        )
     ) or bool(assert_sites.VERSION_MACRO.search(body))
 
 

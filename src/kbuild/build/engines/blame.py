@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import resource
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from kbuild.build.job import Job, Outcome
 from kbuild.cuda import flags, headers
 from kbuild.cuda.commandline import Option
 from kbuild.sources.includes import Scanner
+from kbuild.system import limits
 from kbuild.system import scratch as scratches
 from kbuild.system.processes import Processes
 from kbuild.toolchain.engines import Engine
@@ -27,9 +27,7 @@ _AMPLE_SPACE = 256 << 20
 
 def _is_short_of_room() -> bool:
     """Could a compile that is larger than the control have run out of memory or of disk?"""
-    limits = (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE)
-    is_limited = any(resource.getrlimit(limit)[0] != resource.RLIM_INFINITY for limit in limits)
-    return is_limited or shutil.disk_usage(tempfile.gettempdir()).free < _AMPLE_SPACE
+    return limits.has_size_limit() or shutil.disk_usage(tempfile.gettempdir()).free < _AMPLE_SPACE
 
 
 def _standard_headers(job: Job, read: Sequence[str], system_dirs: Sequence[str]) -> list[str]:
