@@ -3,8 +3,9 @@
 usage: stress_lock.py STEPS SEED NVCC...
 
 The kernel `sum` builds only if the numbers that it gathers from its inputs have an even sum, so any edit that a proof
-overlooks flips the truth. `guarded` hides faults behind version tests and in its command. `use` and `call` need a
-kernel and a device function from `give` and `callee`, and are judged by linking the real programs.
+overlooks flips the truth. `guarded` hides faults behind version tests, in one release's headers and in its command.
+`use` and `call` need a kernel and a device function from `give` and `callee`, and are judged by linking the real
+programs.
 """
 
 import collections
@@ -58,6 +59,11 @@ GUARDED = (
     "#define AT_LEAST(v) (CUDART_VERSION >= (v))\nstatic_assert(AT_LEAST(13030) || !AT_LEAST(13010));",
     "constexpr int listed[] = {__CUDA_ARCH_LIST__};\nstatic_assert(sizeof(listed) == sizeof(int));",
     "#include <array>\nstruct Declared;\nstd::array<Declared, 2> table;",
+    # These rest on what the toolkit's headers happen to include, which some releases do and others do not.
+    "#include <cooperative_groups.h>\nint refused() { return EINVAL; }",
+    "#include <cooperative_groups.h>\nint last_error() { return errno; }",
+    "#include <cuda_fp16.h>\nuint32_t word;",
+    "#include <cuda/std/type_traits>\nint most = INT_MAX + sizeof(std::uint8_t) * 0;",
 )
 COMMANDS = {
     "-gencode=arch=compute_90,code=sm_90": ["sm_90"],
@@ -178,7 +184,6 @@ class World:
         self.git("commit", "-qm", "step")
 
     def lock(self, **variables: str) -> None:
-        """With one nvcc there is nothing to infer, so it keeps to that."""
         only = [f"--nvcc={one.nvcc}" for one in self.toolkits.values()] + [f"--cuda={one}" for one in self.toolkits]
         self.kbuild("verify", "--lock", *(only if len(self.toolkits) == 1 else ()), **variables)
 
@@ -255,7 +260,7 @@ def main(steps: int, seed: int, nvccs: list[str]) -> None:
                         print(world.text("kbuild.lock"), *map(world.text, world.command(kernel)[1]), sep="\n")
                         sys.exit(f"step {number} ({action}): the proof of {entry['name']} is wrong on {release}")
                     counts[
-                        f"{'tried' if release in entry['proved'] else 'inferred'}, {'builds' if truth else 'fails'}"
+                        f"{'tried' if release in entry['proved'] else 'read'}, {'builds' if truth else 'fails'}"
                     ] += 1
                 counts["stale"] += not claims
             print(f"step {number}: {action}", file=sys.stderr, flush=True)

@@ -132,3 +132,11 @@ def test_whatever_is_left_out_or_capped_is_said(project):
     _, done = recorded(project, "g++ gen.cpp -o gen; ./gen; nvcc -arch=sm_60 -c k.cu")
     assert "max_cuda is 12.9: CUDA 13.0 retired the target" in done.stdout
     assert ("left out unused.cu" in done.stderr, "the build ran gen" in done.stderr) == (True, True)
+
+
+def test_a_source_for_optix_is_left_out_and_no_phase_becomes_a_flag(project):
+    for name in ("k.cu", "rays.cu"):
+        project.write(name, PLAIN)
+    manifest, done = recorded(project, "nvcc -arch=sm_90 --optix-ir rays.cu; nvcc -arch=sm_90 --link -O2 k.cu")
+    assert ([one["name"] for one in manifest["kernels"]], manifest["flags"]) == (["k"], ["-O2"])
+    assert "built for OptiX" in done.stderr

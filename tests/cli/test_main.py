@@ -33,6 +33,8 @@ for module, names in ((os, "sched_getaffinity sysconf uname chown fork killpg O_
 from kbuild.cli import main
 main()"""
     for arguments in (
+        ["--help"],
+        ["verify", "--help"],
         ["check", "--fix"],
         ["check", "--write-baseline"],
         ["explain", "build.json"],

@@ -70,3 +70,11 @@ def test_a_target_that_asks_for_ptx(project):
     assert "used k_sm_80, once the driver" in project.run("select", "--gpu=H100", "--cuda=12.9").stdout
     assert "needs driver 575" in project.run("select", "--gpu=H100", "--cuda=12.9", "--driver=570").stdout
     assert "    used k_sm_86\n" in project.run("select", "--gpu=L4", "--cuda=12.9").stdout
+
+
+def test_host_code_needs_no_image(project):
+    project.write("k.cu", PLAIN)
+    project.write("h.cpp", "int h;")
+    host = {"sources": ["h.cpp"], "targets": ["sm_86"]}
+    project.manifest({"targets": ["sm_90"]}, {"name": "by_nvcc", **host}, {"name": "by_host", "host": True, **host})
+    assert [one["name"] for one in project.json("select", "--gpu=H100")["entries"]] == ["k_sm_90"]

@@ -125,7 +125,17 @@ WAYS = [
     as_ptx,
     as_a_place_in_the_lock,
 ]
-PLACES = ["../outside/secret", "ABSOLUTE", ".git/config", "sub/../.git/config", "linked.h", "folder/secret", ".env"]
+PLACES = [
+    "../outside/secret",
+    "ABSOLUTE",
+    ".git/config",
+    "sub/../.git/config",
+    "linked.h",
+    "folder/secret",
+    ".env",
+    ".conf/notes",
+    ".settings.json",
+]
 COMMANDS = [
     "check -v",
     "check --format=json",
@@ -143,10 +153,12 @@ COMMANDS = [
 @settings(max_examples=10, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(secret=st.sampled_from(SECRETS), place=st.sampled_from(PLACES))
 @example(secret=SECRETS[2], place=".git/config")
+@example(secret=SECRETS[2], place=".conf/notes")
+@example(secret=SECRETS[0], place=".settings.json")
 def test_the_marker_is_in_no_output(way, secret, place, tmp_path, monkeypatch):
     top = Path(tempfile.mkdtemp(dir=tmp_path))
     project = Project(top / "project", top / "cache")
-    for name in ("../outside/secret", ".git/config", ".env"):
+    for name in ("../outside/secret", ".git/config", ".env", ".conf/notes", ".settings.json"):
         project.write(name, secret)
     project.link("linked.h", "../outside/secret")
     project.link("folder", "../outside")
@@ -171,3 +183,10 @@ def test_the_same_words_are_shown_from_inside_and_from_a_trusted_folder(project)
     assert MARK in project.run("check", status=1, KBUILD_TRUSTED_DIRS=project.root.parent / "outside").stdout
     project.write("k.cu", f"#error {MARK}")
     assert MARK in project.run("check", status=1).stdout
+
+
+def test_a_baseline_may_be_kept_in_a_hidden_folder(wrong):
+    wrong.write("pyproject.toml", '[tool.kbuild]\nbaseline = ".github/kbuild.json"')
+    wrong.write(".github/CODEOWNERS", "")
+    wrong.run("check", "--write-baseline")
+    assert wrong.codes(status=0) == []
