@@ -119,7 +119,20 @@ class Ptxas:
         return self._ask(batch[: len(batch) // 2], target, isa)
 
     def errors(self, statements: Sequence[str], target: str, isa: releases.Release | None = None) -> list[list[str]]:
-        """Returns what the front end of ptxas has against each statement."""
+        """Returns what the front end of ptxas has against each statement.
+
+        After one error, ptxas stops checking the code that it puts in a statement's place. So those that passed are
+        asked about again, until they pass together.
+        """
+        result: list[list[str]] = [[] for _ in statements]
+        passing = list(range(len(statements)))
+        while any(found := self._first_errors([statements[index] for index in passing], target, isa)):
+            for index, messages in zip(passing, found, strict=True):
+                result[index] = messages
+            passing = [index for index in passing if not result[index]]
+        return result
+
+    def _first_errors(self, statements: Sequence[str], target: str, isa: releases.Release | None) -> list[list[str]]:
         result: list[list[str]] = [["syntax error"]] * len(statements)
         position, size = 0, _BATCH
         while position < len(statements):
