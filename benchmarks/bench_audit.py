@@ -3,24 +3,31 @@
 usage: bench_audit.py time CUOBJDUMP LIBRARY
        bench_audit.py same CUOBJDUMP WHEEL_OR_BINARY...
        bench_audit.py nvcc CUOBJDUMP NVCC...
+       bench_audit.py stubs NVDISASM[,NVDISASM] WHEEL_OR_BINARY...
 
 `same` compares each binary's images, and each kernel's registers, stack and shared memory. `nvcc` does that for a
-sample's outputs of every kind.
+sample's outputs of every kind. `stubs` disassembles 20 of the stubs that are reported, and 20 of the other kernels of
+at most 1 KiB; name an nvdisasm of CUDA 12 too, for targets before sm_75.
 """
 
 from __future__ import annotations
 
 import collections
 import itertools
+import random
 import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from unittest import mock
 
+import zstandard
 from common import KBUILD, WORK, fresh, report, timed
+from elftools.elf.elffile import ELFFile
 
-from kbuild.audit import reading
+from kbuild.audit import coverage, cubin, reading
+from kbuild.audit.model import Image, Module
 from kbuild.cuda.running import Kind
 from kbuild.errors import KbuildError
 
@@ -61,7 +68,9 @@ def _theirs(cuobjdump: str, path: Path) -> collections.Counter[tuple[object, ...
 
 def _ours(path: Path) -> collections.Counter[tuple[object, ...]]:
     found: collections.Counter[tuple[object, ...]] = collections.Counter()
-    for image in (image for module in reading.modules_in([str(path)], with_resources=True) for image in module.images):
+    for image in (
+        image for module in reading.read([str(path)], with_resources=True).modules for image in module.images
+    ):
         target = f"sm_{image.code.target.number}"
         if image.code.kind is not Kind.LTO:
             found["PTX" if image.code.kind is Kind.PTX else "ELF", target] += 1
@@ -111,6 +120,60 @@ def _built_by(nvcc: str) -> list[Path]:
     return [path for path in folder.iterdir() if path.suffix != ".cu"]
 
 
+_WRITES = re.compile(r"\s(?:ST|STG|ATOMG?|REDG?|SU(?:ST|ATOM|RED)|UTMA(?:STG|REDG)|UBLK(?:CP|RED))[. ]")
+
+
+def _cubins(path: Path) -> tuple[list[Module], dict[int, bytes]]:
+    """Returns the modules, and the packed bytes of each cubin by the id of its image's `bodies`."""
+    contents, read = {}, cubin.read
+
+    def keeping(content: bytes, **options: bool) -> Image:
+        image = read(content, **options)
+        contents[id(image.bodies)] = zstandard.compress(content, 1)
+        return image
+
+    with mock.patch.object(cubin, "read", keeping):
+        return reading.read([str(path)], with_resources=True).modules, contents
+
+
+def _writes_memory(tools: list[str], packed: bytes, symbol: str) -> bool:
+    (path := WORK / "sample.cubin").write_bytes(zstandard.decompress(packed))
+    with path.open("rb") as stream:
+        index = next(
+            n
+            for n, one in enumerate(ELFFile(stream).get_section_by_name(".symtab").iter_symbols())
+            if one.name == symbol
+        )
+    runs = (subprocess.run([tool, "-c", "-fun", str(index), path], capture_output=True, text=True) for tool in tools)
+    listing = next(run.stdout for run in runs if not run.returncode)
+    return bool(_WRITES.search(listing.partition(f".text.{symbol}:")[2].partition("\t.section")[0]))
+
+
+def stubs(tools: list[str], path: Path) -> bool:
+    (modules, contents), chance = _cubins(path), random.Random(0)
+    reported, small = [], []
+    for module in modules:
+        cubins = [image for image in module.images if image.code.kind is Kind.CUBIN]
+        for image in cubins:
+            gaps = coverage.kernel_gaps(module, image.code)
+            named = {symbol for gap in gaps if gap.cause is coverage.Cause.STUB for symbol in gap.symbols}
+            for kernel in image.kernels:
+                if kernel.symbol in named or kernel.code <= 1024:
+                    (reported if kernel.symbol in named else small).append((kernel.symbol, image, cubins))
+
+    def is_stub(symbol: str, image: Image, cubins: list[Image]) -> bool:
+        others = (other for other in cubins if other is not image and symbol in other.bodies)
+        writing = (_writes_memory(tools, contents[id(other.bodies)], symbol) for other in others)
+        return not _writes_memory(tools, contents[id(image.bodies)], symbol) and any(writing)
+
+    alarms = [one[0] for one in chance.sample(reported, min(20, len(reported))) if not is_stub(*one)]
+    misses = [one[0] for one in chance.sample(small, min(20, len(small))) if is_stub(*one)]
+    print(
+        f"{path.name}: {len(reported):,} stubs, with false alarms {alarms}; {len(small):,} others, with misses {misses}"
+    )
+    return not alarms and not misses
+
+
 def time(cuobjdump: str, library: str) -> None:
     runs = [
         (timed([*KBUILD, "audit", library], WORK), timed([cuobjdump, "-lelf", "-lptx", library], WORK))
@@ -125,6 +188,8 @@ if __name__ == "__main__":
     verb, tool, *rest = sys.argv[1:]
     if verb == "time":
         time(tool, *rest)
+    elif verb == "stubs":
+        sys.exit(sum(not stubs(tool.split(","), Path(one)) for one in rest))
     else:
         results = [same(tool, one, _binaries(Path(one)) if verb == "same" else _built_by(one)) for one in rest]
         sys.exit(not all(results))

@@ -122,14 +122,22 @@ def _binaries() -> list[bytes]:
     """It needs nvcc on PATH."""
     (FOLDER / "k.cu").write_text(
         "template <int> __global__ void k(int* p) { *p = 1; } template __global__ void k<1>(int*);"
+        '\n#include <cstdio>\n__global__ void stub() { printf("no"); __trap(); }'
     )
     found = []
-    for flags in ("-cubin", "-ptx", "-fatbin", "-fatbin --no-compress", "-fatbin --compress-mode=speed", "-c", "-lib"):
+    kinds = ("-cubin", "-ptx", "-fatbin", "-fatbin --no-compress", "-fatbin --compress-mode=speed", "-c", "-lib")
+    for flags in (*kinds, "-fatbin --concat -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_75,code=sm_75"):
         subprocess.run(["nvcc", "-arch=sm_90a", *flags.split(), "k.cu", "-o", "built"], cwd=FOLDER, check=True)
         found.append((FOLDER / "built").read_bytes())
         (FOLDER / "built").unlink()
     with zipfile.ZipFile(FOLDER / "k.whl", "w") as wheel:
         wheel.writestr("k.fatbin", found[2])
+    # As data, in an ELF object and in one for Windows.
+    (FOLDER / "data").write_bytes(b"\0".join(found[:3]))
+    for kind in ("elf64-x86-64", "pe-x86-64"):
+        subprocess.run(["objcopy", "-I", "binary", "-O", kind, "data", "data.o"], cwd=FOLDER, check=True)
+        found.append((FOLDER / "data.o").read_bytes())
+    found.append(b"!<arch>\n" + f"{'#1/4':<48}{4 + len(found[0]):<10}`\nk.o\0".encode() + found[0])
     return [*found, (FOLDER / "k.whl").read_bytes()]
 
 
@@ -167,7 +175,7 @@ STORE.put(ITEM := items.Item(_RECORD, b"cubin", _SYSTEM))
 (FOLDER / "corpus").mkdir(parents=True, exist_ok=True)
 for index, seed in enumerate(seeds()):
     (FOLDER / "corpus" / f"seed-{index}").write_bytes(seed)
-longest = 20_000 if sys.argv[1] == "binary" else 3000
+longest = 30_000 if sys.argv[1] == "binary" else 3000
 options = [f"-max_total_time={sys.argv[2]}", "-timeout=20", f"-max_len={longest}", f"-artifact_prefix={FOLDER}/"]
 atheris.Setup([sys.argv[0], str(FOLDER / "corpus"), *options], globals()[sys.argv[1]])
 atheris.Fuzz()

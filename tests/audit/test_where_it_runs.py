@@ -120,3 +120,58 @@ def test_this_machine(project, toolkit):
     for arguments in (["k.fatbin", "--gpu"], ["--gpu", "k.fatbin"]):
         result = project.run("audit", *arguments, status=None, **({} if has_hopper() else {"CUDA_VISIBLE_DEVICES": ""}))
         assert "runs natively" in result.stdout if has_hopper() else "no NVIDIA GPU" in result.stderr
+
+
+def wheel(project, name, members, requires=""):
+    with zipfile.ZipFile(project.root / name, "w") as made:
+        for member in members:
+            made.write(project.root / member, f"k/{member}")
+        made.writestr("k-1.dist-info/METADATA", f"Name: k\nRequires-Dist: {requires or 'numpy'}\n")
+
+
+@pytest.mark.parametrize(
+    ("requires", "missing"),
+    [
+        ("", [""]),
+        ("nvidia-cuda-runtime-cu12", ["nvidia-cuda-runtime-cu12"]),
+        ("nvidia-cuda-runtime>=13", []),
+        ("cuda-toolkit[cublas,cudart]==13.0.3; sys_platform == 'linux'", []),
+        ("cuda-toolkit[cublas]==13.0.3", [""]),
+    ],
+)
+def test_a_library_that_the_wheel_neither_holds_nor_requires(requires, missing, project, toolkit):
+    nvcc(project, toolkit, "k.o", kernel("k"), *gencodes("sm_80"))
+    runtime = next(path for folder in toolkit.library_dirs for path in folder.glob("libcudart.so.13"))
+    project.run("-shared", "k.o", runtime, "-o", "k.so", command=["g++"])
+    wheel(project, "k.whl", ["k.so"], requires)
+    assert [one["required_instead"] for one in project.json("audit", "k.whl")["missing_libraries"]] == missing
+    project.write("libcudart.so.13", runtime.read_bytes())
+    wheel(project, "k.whl", ["k.so", "libcudart.so.13"], requires)
+    assert project.json("audit", "k.whl")["missing_libraries"] == []
+
+
+def test_a_library_for_each_release_is_judged_where_it_could_be_loaded(project, toolkit, release):
+    nvcc(project, release("12.8", nvcc=True), "k_cuda128.so", kernel("k"), *gencodes("sm_70", "sm_90"))
+    nvcc(project, toolkit, "k_cuda135.so", kernel("k"), *gencodes("sm_90", "sm_103", "sm_120"))
+    wheel(project, "k.whl", ["k_cuda128.so", "k_cuda135.so"])
+    project.run("audit", "k.whl", "--gpu=V100", "--gpu=H100", "--gpu=B300")
+    project.run("audit", "k.whl", "--gpu=H100", "--driver=570")
+    found = verdicts(project, "k.whl", "--gpu=12.0", status=1)["12.0"]
+    assert {name: one["status"] for name, one in found["variants"].items()} == {"cuda128": "none", "cuda135": "native"}
+
+
+def test_gpus_that_the_processor_rules_out(project, toolkit):
+    nvcc(project, toolkit, "k.fatbin", kernel("k"), "-arch=sm_80")
+    wheel(project, name := "k-1-py3-none-linux_x86_64.whl", ["k.fatbin"])
+    assert "12.1" in verdicts(project, "k.fatbin").keys() - verdicts(project, name).keys()
+    assert "Arm" in project.run("audit", name, "--gpu=GB10", status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("target", "gpu", "good", "bad"), [("sm_87", "Orin", "540.4.0", "540.2.0"), ("sm_37", "K80", "475.14", "535")]
+)
+def test_the_drivers_of_jetson_and_kepler(target, gpu, good, bad, project):
+    version = "8.5" if gpu == "Orin" else "7.4"
+    project.write("k.ptx", f".version {version}\n.target {target}\n.visible .entry k() {{ ret; }}\n")
+    project.run("audit", "k.ptx", "--gpu", gpu, "--driver", good)
+    project.run("audit", "k.ptx", "--gpu", gpu, "--driver", bad, status=1)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from kbuild.audit import coverage
-from kbuild.audit.coverage import Verdict
+from kbuild.audit.coverage import Cause, Gap, Status, Verdict
 from kbuild.audit.model import Kernel, Module, bytes_by_target
 from kbuild.audit.names import demangled, template_of
 from kbuild.cuda import occupancy
@@ -39,7 +38,7 @@ class KernelChange(NamedTuple):
 class GpuChange(NamedTuple):
     old: Verdict
     new: Verdict
-    lost: list[str]  # the kernels that ran on it, are still there, and no longer do
+    lost: list[str]  # the kernels that have stopped running on it, or are new stubs
     is_regression: bool
 
 
@@ -133,20 +132,27 @@ def _badness(change: KernelChange) -> tuple[object, ...]:
     return (bool(change.regressions), max((new.stack or 0) - (old.stack or 0), 0), lost_blocks, growth)
 
 
-def _names_lacking(verdict: Verdict) -> set[str]:
-    return {demangled(symbol) for one in (*verdict.lacking, *verdict.accepted) for symbol in one.module.symbols}
+def _names_in(gaps: Iterable[Gap]) -> set[str]:
+    return {demangled(symbol) for gap in gaps for symbol in gap.symbols}
 
 
-def _gpu_changes(
-    old: Sequence[Module], new: Sequence[Module], gpus: Sequence[int], driver: int | None, accept: Sequence[str]
-) -> Iterator[GpuChange]:
-    """What ran is lost even if it is accepted now."""
+def _lost(before: Verdict, after: Verdict, had: set[str]) -> set[str]:
+    """Returns the kernels that ran and no longer do, accepted or not, and the new ones that are absent or stubs."""
+    if before.variants and after.variants:
+        earlier = {variant.name: verdict for variant, verdict in before.variants}
+        pairs = ((earlier[variant.name], verdict) for variant, verdict in after.variants if variant.name in earlier)
+        return set[str]().union(*(_lost(*pair, had) for pair in pairs))
+    lost = _names_in((*after.lacking, *after.accepted)) & had
+    if before.status is not Status.NONE:
+        lost |= _names_in(gap for gap in after.lacking if gap.cause in (Cause.ABSENT, Cause.STUB))
+    return lost - _names_in((*before.lacking, *before.accepted))
+
+
+def _gpu_changes(old: Sequence[Module], verdicts: Iterable[tuple[Verdict, Verdict]]) -> Iterator[GpuChange]:
     had = {demangled(symbol) for module in old for symbol in module.symbols}
-    for gpu in gpus:
-        before, after = (coverage.judge(modules, gpu, driver, accept) for modules in (old, new))
-        lost = sorted((_names_lacking(after) & had) - _names_lacking(before))
-        order = list(coverage.Status)
-        is_worse = not after.status.runs and order.index(after.status) > order.index(before.status)
+    for before, after in verdicts:
+        lost = sorted(_lost(before, after, had))
+        is_worse = not after.status.runs and after.status.rank > before.status.rank
         if lost or (before.status, before.driver) != (after.status, after.driver):
             yield GpuChange(before, after, lost, bool(lost) or is_worse)
 
@@ -154,14 +160,13 @@ def _gpu_changes(
 def compare(
     old: Sequence[Module],
     new: Sequence[Module],
-    gpus: Sequence[int],
-    driver: int | None,
-    accept: Sequence[str],
+    verdicts: Iterable[tuple[Verdict, Verdict]],
     limits: Mapping[str, float],
 ) -> Comparison:
+    """Compares two builds. `verdicts` has the old one's and the new one's for each GPU."""
     old_size, new_size = bytes_by_target(old).total(), bytes_by_target(new).total()
     return Comparison(
-        sorted(_gpu_changes(old, new, gpus, driver, accept), key=lambda one: not one.is_regression),
+        sorted(_gpu_changes(old, verdicts), key=lambda one: not one.is_regression),
         sorted(_kernel_changes(old, new, limits), key=_badness, reverse=True),
         old_size,
         new_size,

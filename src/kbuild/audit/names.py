@@ -27,3 +27,8 @@ def demangled(symbol: str) -> str:
 
 def template_of(name: str) -> str:
     return re.split(r"[<(]", name.replace("(anonymous namespace)", ""), maxsplit=1)[0]
+
+
+@functools.cache
+def template_of_symbol(symbol: str) -> str:
+    return template_of(demangled(symbol))

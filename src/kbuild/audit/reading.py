@@ -1,74 +1,79 @@
-"""Finds the modules in wheels, folders, archives and single files."""
+"""Walks folders, wheels and archives for the binaries in them."""
 
 from __future__ import annotations
 
+import contextlib
 import errno
-import functools
 import lzma
 import os
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import IO
 
-from kbuild.audit import cubin, fatbin, hosts, images
-from kbuild.audit.fatbin import Span
-from kbuild.audit.model import DamagedError, Module
+from kbuild.audit import archives, binaries, fatbin, hosts, joining, ptx
+from kbuild.audit.binaries import Binary
+from kbuild.audit.model import Contents, DamagedError, Unreadable
 from kbuild.errors import KbuildError
 from kbuild.system import files, scratch
 from kbuild.system.limits import usable_cores
 
-_ELF, _PE, _ZIP, _ARCHIVE = b"\x7fELF", b"MZ", b"PK\3\4", b"!<arch>\n"
+_ZIP = b"PK\3\4"
+_WINDOWS_IMPORT = b"\0\0\xff\xff\0\0"  # a member of an import library, which is named after its DLL
+_ARCHIVES = (archives.MAGIC, archives.THIN_MAGIC)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, OverflowError)
 _START = 64
-_LARGEST_MEMBER = 16 << 30
-_THREADS = 4
-_NAMED_AS_CODE = re.compile(r"\.(?:cubin|fatbin|ptx|whl|dll|pyd|o|a|so(?:\.\d+)*)$")
-_NAMED_AS_PE = re.compile(r"\.(?:dll|pyd|exe)$", re.I)
+_LARGEST_MEMBER, _LARGEST_METADATA, _DEEPEST = 16 << 30, 1 << 20, 2
+_THREADS = 3  # each holds an unpacked image, and more would only wait for Python's lock
+_NAMED_AS_CODE = re.compile(r"\.(?:cubin|fatbin|ptx|whl|dll|pyd|exe|o|a|so(?:\.\d+)*)$", re.I)
 _LINKER_SCRIPT = re.compile(rb"\s*(?:/\*|INPUT|GROUP|OUTPUT_FORMAT)")
-_TARGET_IN_A_NAME = re.compile(r"(?:sm|compute)_?\d{2,3}[af]?(?![a-zA-Z0-9])|\.(?:cubin|ptx)$")
+_REQUIREMENT = re.compile(r"^Requires-Dist: *(.+)", re.M)
+_X86_WHEEL = re.compile(r"(?:x86_64|amd64)\.whl$")
 
 
 def _is_wanted(name: str, start: bytes) -> bool:
-    """A file that is named as a binary is never passed over, since it may be a broken one."""
-    if start.startswith((_ELF, fatbin.MAGIC, _ARCHIVE)):
+    """Takes a file that is named as a binary whatever it holds, since it may be a broken one."""
+    if start.startswith((binaries.ELF, binaries.TILE_IR, fatbin.MAGIC, *_ARCHIVES)) or ptx.is_from_nvcc(start):
         return True
-    return bool(_NAMED_AS_PE.search(name) or _NAMED_AS_CODE.search(name)) and (
-        name.endswith(".ptx") or not _LINKER_SCRIPT.match(start)
-    )
+    if start.startswith(_WINDOWS_IMPORT):
+        return False
+    if name.lower().endswith((".obj", ".o")) and hosts.is_windows_object(start):
+        return True
+    return bool(_NAMED_AS_CODE.search(name)) and (name.endswith(".ptx") or not _LINKER_SCRIPT.match(start))
+
+
+@contextlib.contextmanager
+def _zip_errors_as_damage() -> Iterator[None]:
+    try:
+        yield
+    except (*_ZIP_ERRORS, OSError) as error:
+        # A seek to a negative offset, or a bad stream of bzip2, is the file's fault; a full disk is not.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
+        raise DamagedError(f"the zip file cannot be read ({error})") from None
 
 
 class _Reader:
-    def __init__(self, pool: ThreadPoolExecutor, with_resources: bool) -> None:
-        self._pool, self._with_resources = pool, with_resources
+    def __init__(self, pool: Executor, with_resources: bool) -> None:
+        self._pool = pool
+        self._with_resources = with_resources
+        self.contents = Contents([], [], {}, set(), [])
 
-    def _module(self, path: str, name: str, body: Span) -> Module:
-        with open(path, "rb") as stream:
-            return Module(name, *fatbin.read(stream, body, with_resources=self._with_resources))
+    @contextlib.contextmanager
+    def _noting_damage(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except DamagedError as error:
+            self.contents.unreadable.append(Unreadable(name, str(error)))
 
-    def _fatbins(self, path: str, name: str, spans: Sequence[Span]) -> list[Module]:
-        with open(path, "rb") as stream:
-            if any(span.end > os.path.getsize(path) for span in spans):
-                raise DamagedError("it is cut short")
-            bodies = [body for span in spans for body in fatbin.bodies(stream, span)]
-        return list(self._pool.map(functools.partial(self._module, path, name), bodies))
-
-    def _host(self, path: str, name: str, sections: hosts.Sections) -> Iterator[Module]:
-        relocatable = tuple(self._fatbins(path, name, sections.relocatable))
-        symbols = dict.fromkeys(symbol for part in relocatable for symbol in part.symbols)
-        for module in self._fatbins(path, name, sections.linked) or relocatable:
-            # A link of PTX alone is empty, and leaves it all to the driver.
-            module = module if module.images else module._replace(symbols=tuple(symbols))
-            is_linked = bool(sections.linked) and not symbols.keys().isdisjoint(module.symbols)
-            yield module._replace(runtime=sections.runtime, parts=relocatable if is_linked else ())
-
-    def _member(self, stream: IO[bytes], size: int, name: str, depth: int) -> list[Module]:
-        """It is copied out, since a compressed member cannot be read in any order."""
+    def _member(self, stream: IO[bytes], size: int, name: str, depth: int) -> None:
+        """Reads a member through a copy, since a compressed one cannot be read in any order."""
         if not _is_wanted(name, start := stream.read(min(size, _START))):
-            return []
-        if size > _LARGEST_MEMBER or depth > 1:
-            raise DamagedError("a member is larger than the limit of 16 GiB, or nested too deeply")
+            return
+        if size > _LARGEST_MEMBER or depth >= _DEEPEST:
+            raise DamagedError("it is larger than the limit of 16 GiB, or nested too deeply")
         with scratch.folder() as folder:
             with open(copy := os.path.join(folder, "member"), "wb") as written:
                 written.write(start)
@@ -76,121 +81,88 @@ class _Reader:
                     written.write(block)
                 if written.tell() != size:
                     raise DamagedError("it is cut short")
-            return self.file(copy, name, depth + 1)
+            self.file(copy, name, depth + 1)
 
-    def _wheel(self, path: str, name: str, depth: int) -> Iterator[Module]:
-        try:
-            with zipfile.ZipFile(path) as wheel:
-                for member in (one for one in wheel.infolist() if not one.filename.endswith("/")):
-                    with wheel.open(member) as stream:
-                        yield from self._member(stream, member.file_size, f"{name}/{member.filename}", depth)
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            lzma.LZMAError,
-            EOFError,
-            RuntimeError,
-            ValueError,
-            OverflowError,
-            OSError,
-        ) as error:
-            # A seek to a negative offset, or a bad stream of bzip2, is the file's fault; a full disk is not.
-            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-                raise
-            raise DamagedError(f"it is a zip file that cannot be read ({error})") from None
+    def _wheel(self, path: str, name: str, depth: int) -> None:
+        modules, first = self.contents.modules, len(self.contents.modules)
+        with _zip_errors_as_damage(), zipfile.ZipFile(path) as wheel:
+            for member in (member for member in wheel.infolist() if not member.filename.endswith("/")):
+                inner_name = f"{name}/{member.filename}"
+                with self._noting_damage(inner_name), _zip_errors_as_damage(), wheel.open(member) as stream:
+                    if member.filename.endswith(".dist-info/METADATA"):
+                        metadata = stream.read(_LARGEST_METADATA).decode(errors="replace")
+                        self.contents.requirements.extend(_REQUIREMENT.findall(metadata))
+                    else:
+                        self._member(stream, member.file_size, inner_name, depth)
+        if _X86_WHEEL.search(name):
+            modules[first:] = [module._replace(is_for_x86=True) for module in modules[first:]]
 
-    def _archive(self, path: str, name: str, depth: int) -> Iterator[Module]:
+    def _archive(self, path: str, name: str, depth: int) -> None:
+        modules, first = self.contents.modules, len(self.contents.modules)
         with open(path, "rb") as stream:
-            position, end = len(_ARCHIVE), os.path.getsize(path)
-            while position < end:
-                stream.seek(position)
-                header = stream.read(60)
-                if (
-                    header[58:] != b"`\n"
-                    or not header[48:58].strip().isdigit()
-                    or position + 60 + int(header[48:58]) > end
-                ):
-                    raise DamagedError("it is an archive that is cut short or corrupt")
-                size = int(header[48:58])
-                yield from (one._replace(file=name) for one in self._member(stream, size, f"{name}/member", depth))
-                position += 60 + size + size % 2
+            for member in archives.members(stream, os.path.getsize(path)):
+                inner_name, beside = f"{name}/{member.name}", os.path.join(os.path.dirname(path), member.name)
+                with self._noting_damage(inner_name):
+                    if member.start is not None:
+                        stream.seek(member.start)
+                        self._member(stream, member.size, inner_name, depth)
+                    elif depth == 0 and os.path.isfile(beside):
+                        self.file(beside, inner_name, depth + 1)
+                    else:
+                        raise DamagedError("the archive is thin, and this member is not beside it")
+        modules[first:] = [module._replace(file=name) for module in modules[first:]]
 
-    def _loose(self, path: str, name: str, start: bytes) -> Module:
-        if os.path.getsize(path) > fatbin.LARGEST_IMAGE:
-            raise DamagedError("it is larger than the limit of 1 GiB")
-        content = files.read_file(path, None)
-        if cubin.is_one(start):
-            image, symbols = images.of_cubin(content, with_symbols=True, with_resources=self._with_resources)
-        else:
-            image, symbols = images.of_ptx(content)
-        return Module(name, (image,), symbols)
-
-    def _by_its_start(self, path: str, name: str, depth: int) -> list[Module]:
+    def file(self, path: str, name: str, depth: int = 0) -> None:
+        self.contents.held.add(os.path.basename(name))
         with open(path, "rb") as stream:
             start = stream.read(_START)
-            if cubin.is_one(start) or name.endswith(".ptx"):
-                return [self._loose(path, name, start)]
-            if start.startswith((_ELF, _PE)):
-                return list(self._host(path, name, (hosts.of_elf if start.startswith(_ELF) else hosts.of_pe)(stream)))
-        if start.startswith(fatbin.MAGIC):
-            return self._fatbins(path, name, [Span(0, os.path.getsize(path))])
-        if start.startswith((_ZIP, _ARCHIVE)):
-            return list((self._wheel if start.startswith(_ZIP) else self._archive)(path, name, depth))
-        raise DamagedError("it is no wheel, library, object, fatbin, cubin or PTX")
-
-    def file(self, path: str, name: str, depth: int = 0) -> list[Module]:
-        try:
-            return self._by_its_start(path, name, depth)
-        except DamagedError as error:
-            raise KbuildError(f"{name} cannot be audited: {error}; build or download it again") from None
+        with self._noting_damage(name):
+            if start.startswith(_ZIP):
+                self._wheel(path, name, depth)
+            elif start.startswith(_ARCHIVES):
+                self._archive(path, name, depth)
+            else:
+                binary = Binary(path, name, self._pool, with_resources=self._with_resources)
+                self.contents.modules.extend(binary.modules(start))
+                for library in binary.needed:
+                    self.contents.needed.setdefault(library, []).append(name)
 
 
-def _files(path: str) -> Iterator[str]:
+def _files(path: str, unreadable: list[Unreadable]) -> Iterator[str]:
     if not os.path.isdir(path):
         if not os.path.isfile(path):
             raise KbuildError(f"{path} is no file or folder")
         yield path
         return
 
-    def fail(error: OSError) -> None:
-        raise error
+    def note(error: OSError) -> None:
+        unreadable.append(Unreadable(files.shown(error.filename), error.strerror or "it cannot be opened"))
 
-    for folder, inside, names in os.walk(path, onerror=fail):
+    for folder, inside, names in os.walk(path, onerror=note):
         inside.sort()
         for found in filter(os.path.isfile, (os.path.join(folder, name) for name in sorted(names))):
-            with open(found, "rb") as stream:
-                if _is_wanted(found, stream.read(_START)):
-                    yield found
+            try:
+                with open(found, "rb") as stream:
+                    start = stream.read(_START)
+            except OSError as error:
+                note(error)
+                continue
+            if _is_wanted(found, start):
+                yield found
 
 
-def _with_targets_joined(modules: list[Module]) -> list[Module]:
-    """Files such as k_sm_90a.cubin and k_sm_100a.cubin are one module, of which a loader picks the one that fits."""
-    by_file: dict[str, list[Module]] = {}
-    for module in modules:
-        by_file.setdefault(module.file, []).append(module)
-    joined: dict[str | tuple[str, int], Module] = {}
-    for name, own in by_file.items():
-        family = _TARGET_IN_A_NAME.sub("*", name).replace("**", "*")
-        is_alone = sum(bool(one.symbols) for one in own) == 1
-        for index, module in enumerate(own):
-            key = family if is_alone and module.symbols else (name, index)
-            if other := joined.get(key):
-                symbols = tuple(dict.fromkeys(other.symbols + module.symbols))
-                module = other._replace(file=family, images=other.images + module.images, symbols=symbols)
-            joined[key] = module
-    return list(joined.values())
-
-
-def modules_in(paths: Sequence[str], *, with_resources: bool) -> list[Module]:
-    """Every image is unpacked, so that a corrupt one is found."""
-    found = {os.path.realpath(one): one for path in paths for one in _files(path)}
+def read(paths: Sequence[str], *, with_resources: bool) -> Contents:
+    """Reads all the device code. Every image is unpacked, so that a corrupt one is found."""
     # Unpacking takes most of the time, and does not hold Python's lock.
     pool = ThreadPoolExecutor(min(usable_cores(), _THREADS))
+    contents = (reader := _Reader(pool, with_resources)).contents
     try:
-        reader = _Reader(pool, with_resources)
-        modules = [module for path in found.values() for module in reader.file(path, files.portable(files.shown(path)))]
+        found = [file for path in paths for file in _files(path, contents.unreadable)]
+        contents.held.update(map(os.path.basename, found))
+        for path in {os.path.realpath(file): file for file in found}.values():
+            reader.file(path, files.portable(files.shown(path)))
     finally:
         pool.shutdown(cancel_futures=True)
-    if not any(module.has_kernels for module in modules):
-        raise KbuildError(f"no CUDA kernel was found in {', '.join(paths)}")
-    return _with_targets_joined(modules)
+    if not any(module.has_kernels for module in contents.modules):
+        raise KbuildError("\n".join(map(str, contents.unreadable)) or f"no CUDA kernel was found in {', '.join(paths)}")
+    return contents._replace(modules=joining.by_file_names(contents.modules))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from kbuild.cuda import releases, targets
+from kbuild.cuda import gpus, releases, targets
 from kbuild.cuda.releases import Release
 from kbuild.errors import SelectionError
 
@@ -21,7 +21,11 @@ _SHIPPED_WITH = {
 NEWEST = max(_SHIPPED_WITH.values())
 # The tables of targets start at 11.8, which is later than these GPUs.
 _FIRST_FOR = {80: 450, 86: 455, 87: 470}
-_LAST_BEFORE_TURING = 589
+# The last branch for the GPUs below each compute capability.
+_LAST_BELOW = {30: 390, 50: 470, 75: 580}
+# Jetson's own numbers, of its driver and of Linux for Tegra, each with the CUDA release that it begins.
+_JETSON = {(32, 0): "10.2", (35, 0): "11.4", (36, 0): "12.2", (36, 4): "12.6", (38, 0): "13.0"}
+_JETSON |= {(540, 0): "12.2", (540, 4): "12.6"}
 
 
 def of_release(release: Release) -> int:
@@ -52,14 +56,30 @@ def first_for(gpu: int) -> int:
     return _FIRST_FOR.get(gpu) or (of_release(having.oldest) if having and gpu > 80 else 0)
 
 
+def last_for(gpu: int) -> int | None:
+    """Returns the last driver that supports the GPU; None if the newest does."""
+    return next((branch for below, branch in _LAST_BELOW.items() if gpu < below), None)
+
+
 def has_dropped(driver: int, gpu: int) -> bool:
-    return gpu < 75 and driver > _LAST_BEFORE_TURING
+    """A branch's updates can have the next few numbers, as 475 is of 470."""
+    last = last_for(gpu)
+    return last is not None and driver >= last + 10
+
+
+def spelled(driver: int, gpu: int) -> str:
+    """Names a driver as its user knows it. Jetson's have other numbers, and come with a JetPack."""
+    return f"JetPack's for CUDA {release_of(driver)}" if gpus.is_tegra(gpu) else str(driver)
 
 
 def parse(text: str) -> int:
     """Reads a version such as 570.86.10, or the CUDA release that nvidia-smi shows beside it."""
-    if match := re.fullmatch(r"[rR]?([0-9]{3})(?:\.[0-9]+)*", text.strip()):
-        return int(match[1])
+    if match := re.fullmatch(r"[rR]?([0-9]{2,3})(?:\.([0-9]{1,9}))?(?:\.[0-9]+)*", text.strip()):
+        version = (int(match[1]), int(match[2] or 0))
+        if of_jetson := [release for first, release in _JETSON.items() if first[0] == version[0] and first <= version]:
+            return of_release(releases.named(of_jetson[-1]))
+        if len(match[1]) == 3:
+            return version[0]
     if (release := releases.parse(text)) and release.major >= min(_SHIPPED_WITH).major:
         return of_release(release)
     raise SelectionError(f"{text!r} is no driver; write its version, as in 570.86, or its CUDA release, as in 12.8")

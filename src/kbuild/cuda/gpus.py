@@ -11,6 +11,8 @@ from kbuild.errors import SelectionError, did_you_mean
 
 # A compute capability, as in a target's number, and some products that have it.
 _PRODUCTS = {
+    35: "K20 K40",
+    37: "K80",
     60: "P100",
     61: "P4 P40",
     70: "V100 V100S GV100 TITANV",
@@ -67,6 +69,15 @@ def capability(gpu: str) -> int:
 def of_target(number: int) -> int:
     """The compute capability that a driver reports today."""
     return _THOR[-1] if number in _THOR else number
+
+
+def is_tegra(gpu: int) -> bool:
+    return gpu in _TEGRA
+
+
+def needs_arm(gpu: int) -> bool:
+    """Tells whether the GPU is only sold on one chip with an Arm processor."""
+    return is_tegra(gpu) or gpu == NAMES["GB10"]
 
 
 def spelled(number: int) -> str:

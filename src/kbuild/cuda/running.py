@@ -10,12 +10,13 @@ from kbuild.cuda.releases import Release
 from kbuild.cuda.targets import Target
 from kbuild.words import Word
 
-_ZSTD_FROM = Release(12, 4)
+_ZSTD_FROM, _CONCATENATION_FROM = Release(12, 4), Release(13, 4)
 
 
 class Kind(Word):
     CUBIN = "cubin"
     PTX = "ptx"
+    TILE = "tile"  # Tile IR, which the driver compiles as it does PTX
     LTO = "lto"  # the driver runs none; it is for the linker
 
 
@@ -26,9 +27,10 @@ class Code(NamedTuple):
     target: Target
     version: Release | None = None  # of a cubin's toolkit, or of PTX's ISA
     is_zstd: bool = False
+    is_concatenated: bool = False
 
     def __str__(self) -> str:
-        prefix = {Kind.CUBIN: "sm_", Kind.PTX: "compute_", Kind.LTO: "lto_"}[self.kind]
+        prefix = {Kind.CUBIN: "sm_", Kind.PTX: "compute_", Kind.TILE: "tile_", Kind.LTO: "lto_"}[self.kind]
         return f"{prefix}{self.target.number}{self.target.suffix}"
 
 
@@ -61,19 +63,25 @@ def _needs(code: Code) -> list[Need]:
     if code.version and code.kind is Kind.PTX:
         release = drivers.release_for_ptx(code.version)
         found.append(Need(drivers.of_release(release), f"PTX {code.version}, of CUDA {release}"))
+    elif code.version and code.kind is Kind.TILE:
+        found.append(Need(drivers.of_release(code.version), f"Tile IR {code.version}"))
     elif code.version:
-        found.append(Need(drivers.of_major(code.version.major), f"machine code of CUDA {code.version.major}"))
-    return found + [Need(drivers.of_release(_ZSTD_FROM), "zstd compression")] * code.is_zstd
+        found.append(Need(drivers.of_major(code.version.major), f"CUDA {code.version.major}"))
+    if code.is_zstd:
+        found.append(Need(drivers.of_release(_ZSTD_FROM), "zstd compression"))
+    if code.is_concatenated:
+        found.append(Need(drivers.of_release(_CONCATENATION_FROM), "nvcc's --concat"))
+    return found
 
 
 def need_on(codes: Iterable[Code], gpu: int, runtime: int | None = None) -> Need:
     """The oldest driver for all of these. `runtime` is the major version of the shared CUDA runtime."""
     found = [need for code in codes for need in _needs(code)]
     found += [Need(drivers.of_major(runtime), f"the runtime of CUDA {runtime}")] if runtime else []
-    return max([*found, Need(drivers.first_for(gpu), "the GPU")], key=lambda need: need.driver)
+    return max([*found, Need(drivers.first_for(gpu), "this GPU")], key=lambda need: need.driver)
 
 
 def driver_obstacle(code: Code, need: Need, gpu: int, driver: int) -> str:
     if drivers.has_dropped(driver, gpu):
-        return f"driver {driver} no longer supports this GPU"
-    return f"{code} needs driver {need.driver}, for {need.reason}" if driver < need.driver else ""
+        return f"the last driver for this GPU is {drivers.last_for(gpu)}"
+    return f"{code} needs driver {drivers.spelled(need.driver, gpu)}, for {need.reason}" if driver < need.driver else ""

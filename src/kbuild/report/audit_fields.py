@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kbuild.audit.changes import Comparison, GpuChange, KernelChange
-from kbuild.audit.coverage import Fit, Verdict
+from kbuild.audit.coverage import Gap, Verdict
 from kbuild.audit.model import Image, Module, bytes_by_target
 from kbuild.audit.names import demangled
 from kbuild.audit.result import Audit
@@ -28,10 +28,10 @@ def _module(module: Module, with_kernels: bool) -> dict[str, Any]:
     return {"file": module.file, "images": [_image(image, with_kernels) for image in module.images]}
 
 
-def _lacking(fit: Fit, status: str) -> dict[str, Any]:
-    """Where nothing runs, naming every kernel would say nothing."""
-    named = {} if status == "none" else {"kernels": list(map(demangled, fit.module.symbols))}
-    return {"file": fit.module.file, "reason": fit.obstacle, **named}
+def _lacking(gap: Gap, status: str) -> dict[str, Any]:
+    """Names no kernel where nothing runs."""
+    named = {} if status == "none" else {"kernels": list(map(demangled, gap.symbols))}
+    return {"file": gap.module.file, "cause": gap.cause, "reason": gap.reason, **named}
 
 
 def _verdict(verdict: Verdict) -> dict[str, Any]:
@@ -41,8 +41,9 @@ def _verdict(verdict: Verdict) -> dict[str, Any]:
         "oldest_driver": verdict.driver,
         "reason": verdict.reason,
         "fix": verdict.fix or None,
-        "lacking": [_lacking(fit, verdict.status) for fit in verdict.lacking],
-        "accepted": [_lacking(fit, verdict.status) for fit in verdict.accepted],
+        "lacking": [_lacking(gap, verdict.status) for gap in verdict.lacking],
+        "accepted": [_lacking(gap, verdict.status) for gap in verdict.accepted],
+        "variants": {variant.name: _verdict(own) for variant, own in verdict.variants},
     }
 
 
@@ -76,6 +77,8 @@ def fields(audit: Audit) -> dict[str, Any]:
     return {
         "driver": audit.question.driver,
         "gpus": list(map(_verdict, audit.verdicts)),
+        "missing_libraries": [missing._asdict() for missing in audit.missing_libraries],
+        "unreadable": [file._asdict() for file in audit.unreadable],
         "bytes": bytes_by_target(audit.modules),
         "modules": [_module(module, audit.question.with_kernels) for module in audit.modules],
         **(_comparison(audit.comparison) if audit.comparison else {}),

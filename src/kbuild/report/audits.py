@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kbuild.audit.changes import RESOURCES, Comparison, GpuChange, KernelChange
-from kbuild.audit.coverage import Status, Verdict
-from kbuild.audit.model import Kernel, Module, bytes_by_target
-from kbuild.audit.names import demangled
+from kbuild.audit.coverage import Cause, Gap, Status, Verdict
+from kbuild.audit.model import Kernel, bytes_by_target
+from kbuild.audit.names import demangled, template_of_symbol
 from kbuild.audit.result import Audit
+from kbuild.audit.variants import Variant
 from kbuild.cuda import drivers, gpus
 from kbuild.report.style import Style, plural, safe
 
@@ -21,7 +24,21 @@ _SAID = {
     Status.NONE: "does not run",
 }
 _LONGEST_NAME = 100
-_MODULES, _KERNELS, _CHANGES, _LARGEST = 5, 2, 15, 10
+_GROUPS, _LIBRARIES, _KERNELS, _CHANGES, _LARGEST = 8, 12, 2, 15, 10
+_MARKS = {Status.NATIVE: "ok", Status.JIT: "JIT", Status.PARTIAL: "part", Status.NONE: "no"}
+_CAUSES = {
+    Cause.NO_IMAGE: "not built",
+    Cause.ABSENT: "absent",
+    Cause.STUB: "a stub",
+    Cause.DRIVER: "refused by the driver",
+    Cause.PROCESSOR: "for another processor",
+}
+
+
+class _Group(NamedTuple):
+    symbols: set[str]
+    gpus: dict[str, None]
+    files: dict[str, None]
 
 
 class _Table(NamedTuple):
@@ -41,8 +58,14 @@ def _size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
 
 
-def _driver(branch: int | None) -> str:
-    return "" if not branch else f"past {drivers.NEWEST}" if branch > drivers.NEWEST else str(branch)
+def _driver(branch: int | None, gpu: int) -> str:
+    if not branch:
+        return ""
+    return f"past {drivers.NEWEST}" if branch > drivers.NEWEST else drivers.spelled(branch, gpu)
+
+
+def _counts(gaps: Iterable[Gap]) -> str:
+    return plural(len({symbol for gap in gaps for symbol in gap.symbols}), "kernel")
 
 
 def _gpu(number: int) -> str:
@@ -60,49 +83,84 @@ class _Writer:
         left = 0 if self._verbose or len(items) <= most + 1 else len(items) - most
         return [*items[: len(items) - left], *[f"and {left:,} more"] * bool(left)]
 
-    def _module(self, module: Module) -> str:
-        names = self._some(module.symbols, _KERNELS)
-        built = ", ".join(
-            dict.fromkeys(map(str, module.codes or [code for part in module.parts for code in part.codes]))
-        )
-        return f"{module.file} ({built}): {'; '.join(self._name(demangled(name)) for name in names)}"
+    def _causes(self, verdict: Verdict) -> Iterator[str]:
+        for cause in Cause:
+            if gaps := [gap for gap in verdict.lacking if gap.cause is cause]:
+                largest = max(gaps, key=lambda gap: len(gap.symbols))
+                why = {Cause.STUB: "only a stub", Cause.ABSENT: "absent"}.get(cause, largest.reason)
+                yield f"{_counts(gaps)}: {why}"
 
     def _row(self, verdict: Verdict) -> list[str]:
-        reason, total = verdict.reason, sum(module.has_kernels for module in self._audit.modules)
+        reason = verdict.reason
         if verdict.status is Status.PARTIAL:
-            reason = f"{len(verdict.lacking):,} of {plural(total, 'module')} cannot run: {reason}"
+            reason = "; ".join(self._causes(verdict))
         if verdict.accepted:
-            reason += f"; {plural(len(verdict.accepted), 'accepted module')} cannot run"
-        return [_gpu(verdict.gpu), _SAID[verdict.status], _driver(verdict.driver), reason]
+            reason += f"; {_counts(verdict.accepted)} accepted"
+        return [_gpu(verdict.gpu), _SAID[verdict.status], _driver(verdict.driver, verdict.gpu), reason]
+
+    def _variants(self) -> Iterator[_Block]:
+        """Shows the variants' verdicts. Those that are alike share a row."""
+        verdicts, rows = self._audit.verdicts, defaultdict(list)
+        for column in zip(*(verdict.variants for verdict in verdicts), strict=True):
+            rows[tuple(self._mark(variant, own) for variant, own in column)].append(column[0][0].name)
+        if rows:
+            heading = ["library for", *(gpus.spelled(verdict.gpu) for verdict in verdicts)]
+            yield _Table([heading, *([", ".join(names), *marks] for marks, names in rows.items())])
+
+    def _mark(self, variant: Variant, verdict: Verdict) -> str:
+        is_excused = not verdict.status.runs and not variant.could_serve(verdict.gpu, self._audit.question.driver)
+        return "-" if is_excused else _MARKS[verdict.status]
 
     def _lacking(self) -> Iterator[_Block]:
-        """GPUs that lack the same modules share a list."""
-        groups: dict[tuple[int, ...], list[Verdict]] = {}
+        """Lists the kernels that do not run, by template, with the largest groups first."""
+        groups: dict[tuple[str, Cause], _Group] = defaultdict(lambda: _Group(set(), {}, {}))
         for verdict in self._audit.verdicts:
             if verdict.status is Status.PARTIAL or verdict in self._audit.failures:
-                groups.setdefault(tuple(id(one.module) for one in verdict.lacking), []).append(verdict)
-        for alike in groups.values():
-            lacking = sorted((one.module for one in alike[0].lacking), key=lambda module: -len(module.symbols))
-            shown = lacking if self._verbose else lacking[:_MODULES]
-            items = [*map(self._module, shown), *[f"and {len(lacking) - len(shown):,} more"] * (shown != lacking)]
-            kernels = plural(sum(len(module.symbols) for module in lacking), "kernel")
-            yield _List(f"{kernels} cannot run on {', '.join(gpus.spelled(one.gpu) for one in alike)}:", items)
+                for gap in verdict.lacking:
+                    for symbol in gap.symbols:
+                        group = groups[template_of_symbol(symbol), gap.cause]
+                        group.symbols.add(symbol)
+                        group.gpus[gpus.spelled(verdict.gpu)] = group.files[os.path.basename(gap.module.file)] = None
+        ranked = sorted(groups.items(), key=lambda item: (-len(item[1].symbols), item[0]))
+        items = []
+        for (template, cause), group in ranked:
+            where = f"{_CAUSES[cause]} on {', '.join(group.gpus)}, in {', '.join(self._some(list(group.files), 1))}"
+            count = f" ({len(group.symbols):,} kernels)" if len(group.symbols) > 1 else ""
+            items.append(f"{self._name(template)}{count}: {where}")
+            if self._verbose:
+                items += sorted(f"- {demangled(symbol)}" for symbol in group.symbols)
+        if items:
+            yield _List(
+                "Kernels that do not run (-v names all; --write-accept accepts them):", self._some(items, _GROUPS)
+            )
+
+    def _libraries(self) -> Iterator[_Block]:
+        if missing := self._audit.missing_libraries:
+            names = [found.library for found in missing]
+            yield f"It needs, and neither holds nor requires: {', '.join(self._some(names, _LIBRARIES))}."
+        for found in missing:
+            if found.required_instead:
+                file = os.path.basename(found.needed_by[0])
+                yield f"warning: {file} needs {found.library}, and {found.required_instead} has another release's."
 
     def _coverage(self) -> Iterator[_Block]:
         audit = self._audit
         modules = [module for module in audit.modules if module.has_kernels]
         kernels, files = sum(len(module.symbols) for module in modules), len({module.file for module in modules})
-        judged = f" Judged with driver {audit.question.driver}." if audit.question.driver else ""
+        driver = audit.question.driver
+        judged = f" Judged with driver {drivers.spelled(driver, audit.verdicts[0].gpu)}." if driver else ""
         yield f"{plural(kernels, 'kernel')} in {plural(len(modules), 'module')} of {plural(files, 'file')}.{judged}"
         yield _Table([["GPU", "verdict", "oldest driver", "why"], *map(self._row, audit.verdicts)])
+        yield from self._variants()
         yield from self._lacking()
+        yield from self._libraries()
         sizes = bytes_by_target(audit.modules)
         listed = ", ".join(f"{target} {_size(size)}" for target, size in sizes.items())
         yield f"Device code: {_size(sum(sizes.values()))} ({listed})."
 
     def _gpu_change(self, change: GpuChange) -> str:
         old, new = (
-            _SAID[one.status] + (f" from driver {_driver(one.driver)}" if one.status.runs else "")
+            _SAID[one.status] + (f" from driver {_driver(one.driver, one.gpu)}" if one.status.runs else "")
             for one in (change.old, change.new)
         )
         lead = (
@@ -150,6 +208,10 @@ class _Writer:
         for verdict in audit.failures:
             said = _SAID[verdict.status].replace("runs", "runs only")
             yield f"error: it {said} on {_gpu(verdict.gpu)}; {verdict.fix}."
+        if audit.unreadable:
+            yield _List(
+                "These were not read, and are in no verdict:", self._some(list(map(str, audit.unreadable)), _GROUPS)
+            )
 
 
 def text(audit: Audit, style: Style, verbose: bool) -> str:

@@ -12,6 +12,7 @@ from kbuild.cuda import drivers, gpus
 from kbuild.errors import DriverError, KbuildError
 from kbuild.report import machine
 from kbuild.report.style import Style
+from kbuild.system import files
 from kbuild.toolchain import driver as this_machine
 
 _HERE = "here"
@@ -39,7 +40,8 @@ def _asked_for(names: Sequence[str], driver: int | None) -> tuple[list[int], int
     help="Exit 1 unless it all runs on this GPU. With no name, this machine's GPUs and driver. Repeatable.",
 )
 @options.driver
-@click.option("--accept", multiple=True, metavar="GLOB", help="A file or a kernel whose module is for other GPUs.")
+@click.option("--accept", multiple=True, metavar="GLOB", help="A file or a kernel that is meant for other GPUs.")
+@click.option("--write-accept", is_flag=True, help="Accept, in pyproject.toml, the kernels that do not run today.")
 @click.option("--against", multiple=True, type=click.Path(), metavar="OLD", help="An earlier build. Repeatable.")
 @click.option("--strict", is_flag=True, help="With --against, exit 1 on a regression.")
 @click.option(
@@ -52,6 +54,7 @@ def command(
     names: tuple[str, ...],
     driver: int | None,
     accept: tuple[str, ...],
+    write_accept: bool,
     against: tuple[str, ...],
     strict: bool,
     with_kernels: bool,
@@ -74,20 +77,29 @@ def command(
     if not paths or (strict and not against):
         raise click.UsageError("--strict needs --against" if paths else "name a wheel, a folder or a binary")
     try:
-        from kbuild.audit import result
+        from kbuild.audit import acceptance, result
         from kbuild.report import audit_fields, audits
     except ModuleNotFoundError as error:
-        raise KbuildError(
-            f"audit needs {error.name}; run `pip install cpp-demangle lz4 pyelftools zstandard`"
-        ) from None
-    settings = config.load().audit
+        raise KbuildError(f"audit needs {error.name}; install kbuild with its extra, as in `kbuild[audit]`") from None
+    settings = config.load()
     numbers, driver = _asked_for(names, driver)
-    accepted, limits = (*accept, *settings.get("accept", ())), settings.get("max-growth", {})
-    found = result.audit(result.Question(paths, against, numbers, driver, accepted, limits, with_kernels))
+    accepted = acceptance.Accepted.of([*accept, *settings.audit.get("accept", ())])
+    question = result.Question(
+        paths, against, numbers, driver, accepted, settings.audit.get("max-growth", {}), with_kernels
+    )
+    if write_accept:
+        today = result.audit(result.Question(paths, gpus=numbers, accepted=accepted._replace(counts={})))
+        acceptance.write(path := os.path.join(settings.root, "pyproject.toml"), *today.counts_to_accept())
+        output.log(f"wrote {files.shown(path)}")
+        question = question._replace(accepted=acceptance.Accepted.of([*accept, *config.load().audit["accept"]]))
+    found = result.audit(question)
     if output_format == "json":
         output.show(machine.dumps(audit_fields.fields(found)))
     elif output_format == "markdown":
         output.show(audits.markdown(found, verbose))
     else:
         output.show(audits.text(found, Style.of_stdout(), verbose))
-    sys.exit(1 if found.failures or (strict and found.comparison and found.comparison.regressions) else 0)
+    if found.failures or (strict and found.comparison and found.comparison.regressions):
+        sys.exit(1)
+    if found.unreadable:
+        raise KbuildError(f"{found.unreadable[0]}; build or download it again")

@@ -1,0 +1,75 @@
+"""The kernels that are not meant to run on some GPUs: `accept` in `[tool.kbuild.audit]`."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+import tomlkit
+
+from kbuild.audit.names import demangled
+from kbuild.cuda import gpus
+from kbuild.errors import ManifestError
+from kbuild.system import files
+
+# A template's name, and a compute capability as `gpus.spelled` gives it.
+Group = tuple[str, str]
+
+
+class Accepted(NamedTuple):
+    globs: Sequence[str] = ()  # of files and kernels, on any GPU
+    counts: Mapping[Group, int] = {}  # how many of a template's kernels may be lacking on a GPU
+
+    @classmethod
+    def of(cls, items: Iterable[str | Mapping[str, Any]]) -> Accepted:
+        globs, counts = [], {}
+        for item in items:
+            if isinstance(item, str):
+                globs.append(item)
+            else:
+                counts.update({(item["kernel"], gpu): item["count"] for gpu in item["gpus"]})
+        return cls(globs, counts)
+
+    def has_file(self, file: str) -> bool:
+        return any(fnmatch.fnmatchcase(file, glob) or fnmatch.fnmatchcase(file, f"*/{glob}") for glob in self.globs)
+
+    def has_kernel(self, symbol: str) -> bool:
+        return any(fnmatch.fnmatchcase(demangled(symbol), glob) for glob in self.globs)
+
+    def allows(self, template: str, gpu: int, count: int) -> bool:
+        return count <= self.counts.get((template, gpus.spelled(gpu)), 0)
+
+
+def _tables(counts: Mapping[Group, int]) -> list[dict[str, Any]]:
+    """Returns one table for each template and count."""
+    listed: dict[tuple[str, int], list[str]] = defaultdict(list)
+    for (template, gpu), count in counts.items():
+        listed[template, count].append(gpu)
+    return [
+        {"kernel": template, "count": count, "gpus": sorted(found, key=float)}
+        for (template, count), found in sorted(listed.items())
+    ]
+
+
+def write(path: str, found: Mapping[Group, int], judged: Set[Group]) -> None:
+    """Writes the counts into a pyproject.toml. Its globs stay, and so do the counts of groups that were not judged."""
+    try:
+        document = tomlkit.parse(files.read_file(path).decode("utf-8-sig") if os.path.exists(path) else "")
+    except ValueError as error:
+        raise ManifestError(f"{files.shown(path)}: {error}") from None
+    table: Any = document
+    for key in ("tool", "kbuild", "audit"):
+        table = table.setdefault(key, tomlkit.table(is_super_table=key != "audit"))
+    items = table.setdefault("accept", tomlkit.array())
+    kept = {group: count for group, count in Accepted.of(items).counts.items() if group not in judged}
+    for index in reversed(range(len(items))):
+        if not isinstance(items[index], str):
+            del items[index]
+    for fields in _tables({**kept, **found}):
+        (item := tomlkit.inline_table()).update(fields)
+        items.append(item)
+    items.multiline(True)
+    files.rewrite(path, tomlkit.dumps(document).encode())
