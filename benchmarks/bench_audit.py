@@ -137,7 +137,7 @@ def _cubins(path: Path) -> tuple[list[Module], dict[int, bytes]]:
 
 
 def _writes_memory(tools: list[str], packed: bytes, symbol: str) -> bool:
-    (path := WORK / "sample.cubin").write_bytes(zstandard.decompress(packed))
+    (path := fresh("audit-sample") / "sample.cubin").write_bytes(zstandard.decompress(packed))
     with path.open("rb") as stream:
         index = next(
             n

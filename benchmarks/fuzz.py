@@ -126,7 +126,7 @@ def _binaries() -> list[bytes]:
     )
     found = []
     kinds = ("-cubin", "-ptx", "-fatbin", "-fatbin --no-compress", "-fatbin --compress-mode=speed", "-c", "-lib")
-    for flags in (*kinds, "-fatbin --concat -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_75,code=sm_75"):
+    for flags in (*kinds, "-fatbin --concat -gencode=arch=compute_80,code=sm_80"):
         subprocess.run(["nvcc", "-arch=sm_90a", *flags.split(), "k.cu", "-o", "built"], cwd=FOLDER, check=True)
         found.append((FOLDER / "built").read_bytes())
         (FOLDER / "built").unlink()

@@ -67,7 +67,7 @@ def test_the_four_commands_of_the_readmes_first_screen(project, toolkit):
     commands = re.findall(r"^\| \[[\w ]+\]\(\S+\) \| `([^`]+)` \| ", PAGES["README.md"].partition("\n## ")[0], re.M)
     checked, proved, built, audited = (project.run("-c", one, command=["bash"], PATH=path).stdout for one in commands)
     assert "no findings" in checked
-    assert "8 built" in proved
+    assert "32 built" in proved
     assert "kbuild-nvcc nvcc" in built
     assert "B200" in audited
 

@@ -22,9 +22,10 @@ def project(project):
     return project
 
 
-def test_what_is_left_is_no_failure_and_never_certain(project):
+def test_what_is_left_is_never_certain_and_fails_only_if_strict(project):
     project.write("k0.cu", NEEDS_12_9)
-    assert "left 8 entries unread" in project.run("check", "--budget=0", "--strict").stdout
+    assert "left 8 entries unread" in project.run("check", "--budget=0").stdout
+    project.run("check", "--budget=0", "--strict", status=1)
     entries = project.json("check", "--budget=0", status=0)["entries"]
     assert [(one["read"], one["certain"]) for one in entries] == [(False, False)] * 8
     assert "left 8 entries" in project.run("check", "--budget=0", "--format=concise").stderr

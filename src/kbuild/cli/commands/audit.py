@@ -80,7 +80,10 @@ def command(
         from kbuild.audit import acceptance, result
         from kbuild.report import audit_fields, audits
     except ModuleNotFoundError as error:
-        raise KbuildError(f"audit needs {error.name}; install kbuild with its extra, as in `kbuild[audit]`") from None
+        packages = "cpp-demangle lz4 pyelftools tomlkit zstandard"
+        raise KbuildError(
+            f"audit needs {error.name}; install kbuild's extra `audit`, or run `pip install {packages}`"
+        ) from None
     settings = config.load()
     numbers, driver = _asked_for(names, driver)
     accepted = acceptance.Accepted.of([*accept, *settings.audit.get("accept", ())])
