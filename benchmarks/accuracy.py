@@ -13,8 +13,8 @@ from typing import Any
 
 from common import KBUILD, WORK, corpus, sample, timed
 
-from kbuild.tablegen import accuracy, grammar, ptx_table
-from kbuild.toolchain import discover
+from kbuild.nvcc.toolkits import discover
+from tablegen import accuracy, grammar, ptx_table
 
 TARGETS = ("sm_75", "sm_80", "sm_89", "sm_90", "sm_90a", "sm_100a", "sm_100f", "sm_103a", "sm_107a", "sm_120a")
 
@@ -58,7 +58,7 @@ def of_corpus(count: int = 24) -> None:
 
 def cutlass(count: int = 20) -> None:
     """The smallest of FlashInfer's own units that include CUTLASS, scanned and then compiled."""
-    from kbuild.sources.includes import Scanner
+    from kbuild.project.sources.includes import Scanner
 
     root, scanner = corpus(), Scanner()
     folders = [

@@ -24,7 +24,7 @@ from common import KBUILD, fresh
 from histories import History
 
 from kbuild.cuda import flags, releases
-from kbuild.toolchain import install, libraries
+from kbuild.nvcc.toolkits import install, libraries
 
 _FLOOR = releases.named("12.4")
 _TARGETS = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90"]

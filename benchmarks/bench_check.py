@@ -32,7 +32,7 @@ def check(root: Path, cache: Path, *paths: object) -> Timing:
 
 def validation(root: Path) -> None:
     """Times what `manifest/validate` spares by its own quick pass, jsonschema's import included."""
-    start = "import json, sys; from kbuild.manifest import validate; "
+    start = "import json, sys; from kbuild.project.manifest import validate; "
     loop = "; assert all(is_valid(json.load(open(path, 'rb'))) for path in sys.argv[1:])"
     ours = "is_valid = validate.quick_test('cake-build-1')"
     theirs = "import jsonschema; is_valid = jsonschema.Draft202012Validator(validate.schema('cake-build-1')).is_valid"

@@ -13,9 +13,9 @@ import peers
 from common import KBUILD, SMALL, WORK, Timing, fresh, median, report, sample, timed
 
 from kbuild.cuda import releases
+from kbuild.nvcc.toolkits.choose import choose
+from kbuild.nvcc.toolkits.engines import Engine
 from kbuild.system.limits import usable_cores
-from kbuild.toolchain.choose import choose
-from kbuild.toolchain.engines import Engine
 
 toolkit = choose(Engine.NVCC, None, releases.named(sys.argv[1])).toolkit
 cold_count, warm_count = [*map(int, sys.argv[2:]), *(100, 500)[len(sys.argv) - 2 :]]

@@ -16,8 +16,8 @@ import servers
 from common import KBUILD, SMALL, Timing, fresh, median, report, sample, timed
 
 from kbuild.cuda import releases
-from kbuild.toolchain.choose import choose
-from kbuild.toolchain.engines import Engine
+from kbuild.nvcc.toolkits.choose import choose
+from kbuild.nvcc.toolkits.engines import Engine
 
 toolkit = choose(Engine.NVCC, None, releases.named(sys.argv[1])).toolkit
 STAND_IN = """#!/bin/sh

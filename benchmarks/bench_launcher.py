@@ -22,8 +22,8 @@ from histories import GGML
 from servers import free_port
 
 from kbuild.cuda import targets
-from kbuild.toolchain import libraries
-from kbuild.toolchain.discover import given_nvcc
+from kbuild.nvcc.toolkits import libraries
+from kbuild.nvcc.toolkits.discover import given_nvcc
 
 _TARGETS = ("sm_80", "sm_86", "sm_89")
 _TOOLS = ("kbuild-nvcc", "ccache", "sccache")

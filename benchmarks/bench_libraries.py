@@ -13,10 +13,10 @@ import sys
 from common import KBUILD, corpus, fresh, manifests, nvcc_flags, report, timed
 
 from kbuild.cuda import releases
-from kbuild.external.tvm_ffi import installed
+from kbuild.nvcc.toolkits.choose import choose
+from kbuild.nvcc.toolkits.engines import Engine
+from kbuild.project.dependencies.tvm_ffi import installed
 from kbuild.system.limits import usable_cores
-from kbuild.toolchain.choose import choose
-from kbuild.toolchain.engines import Engine
 
 OPEN_ALL = """
 import importlib.util, sys

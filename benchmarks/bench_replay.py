@@ -21,8 +21,8 @@ from typing import Any
 from common import KBUILD, WORK, cpu_seconds, fresh, manifests, released, report, sample
 from histories import HISTORIES, History
 
-from kbuild.toolchain import libraries
-from kbuild.toolchain.discover import given_nvcc
+from kbuild.nvcc.toolkits import libraries
+from kbuild.nvcc.toolkits.discover import given_nvcc
 
 _TARGET = "sm_89"
 _LIBRARIES = ("cublas", "cufft", "curand", "cusolver", "cusparse")

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from common import KBUILD, cpu_seconds, fresh, nvcc_command, timed
 
-from kbuild.build import logs
-from kbuild.manifest.load import load
+from kbuild.compiling import logs
+from kbuild.project.manifest.load import load
 
 
 def main(nvcc: str, manifests: Sequence[str]) -> None:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import kbuild
 from kbuild.cuda import releases, targets
-from kbuild.manifest.model import Entry
+from kbuild.project.manifest.model import Entry
 
 # The tests' servers and generators serve here too.
 sys.path.append(str(Path(__file__).parent.parent / "tests"))

@@ -20,24 +20,24 @@ import atheris
 from common import WORK
 
 with atheris.instrument_imports(include=["kbuild"]):
-    from kbuild.adopt import compile_commands
-    from kbuild.analysis import settings, unit
-    from kbuild.analysis.detect import ptx_needs
     from kbuild.audit import result as audits
     from kbuild.cache import archive as archives
     from kbuild.cache import item as items
     from kbuild.cache.evidence import Observer, Site, StoredEvidence
     from kbuild.cache.store import Store
-    from kbuild.checker import lock_verdicts
+    from kbuild.checking import lock_verdicts
+    from kbuild.checking.analysis import settings, unit
+    from kbuild.checking.analysis.detect import ptx_needs
+    from kbuild.checking.rules import structural
+    from kbuild.cli.render import audit_fields
     from kbuild.cuda import commandline, releases, signatures, targets
     from kbuild.errors import KbuildError
-    from kbuild.ladder.depfile import read as read_depfile
-    from kbuild.lock import file as lock_file
-    from kbuild.manifest import edit, load
-    from kbuild.manifest.document import Document
-    from kbuild.report import audit_fields
-    from kbuild.rules import structural
-    from kbuild.sources.reader import Reader
+    from kbuild.init import compile_commands
+    from kbuild.nvcc.depfile import read as read_depfile
+    from kbuild.project.lock import file as lock_file
+    from kbuild.project.manifest import edit, load
+    from kbuild.project.manifest.document import Document
+    from kbuild.project.sources.reader import Reader
     from kbuild.system import checksummed, files
 
 REPOSITORY = Path(__file__).parent.parent

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from kbuild.cuda import releases
 from kbuild.cuda.catalog import Part
+from kbuild.nvcc.toolkits import install
 from kbuild.system.limits import usable_cores
-from kbuild.tablegen import common, umbrella
-from kbuild.tablegen.frontend import FrontEnd
-from kbuild.toolchain import install
+from tablegen import common, umbrella
+from tablegen.frontend import FrontEnd
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 import generated_names

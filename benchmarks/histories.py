@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from common import WORK
 
-from kbuild.sources.includes import Scanner
+from kbuild.project.sources.includes import Scanner
 
 _COMMITS = 200
 

@@ -20,7 +20,7 @@ from common import WORK, fresh
 
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
-from kbuild.manifest.load import load
+from kbuild.project.manifest.load import load
 
 _COMMIT = "8ac69fc542a4306eade0759ef7c45b4f2ae57df0"
 _PLAIN = ("7.0", "7.2", "7.5", "8.0", "8.6", "8.7", "8.9", "9.0", "10.0", "10.1", "10.3", "11.0", "12.0", "12.1")

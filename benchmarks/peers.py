@@ -11,7 +11,7 @@ from pathlib import Path
 from common import Timing, manifests, nvcc_flags, timed
 from servers import free_port
 
-from kbuild.toolchain.toolkit import Toolkit
+from kbuild.nvcc.toolkits.toolkit import Toolkit
 
 
 def kernels(root: Path, toolkit: Toolkit) -> Iterator[tuple[str, Path, list[str]]]:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from common import KBUILD
 
-from kbuild.toolchain.discover import given_nvcc
+from kbuild.nvcc.toolkits.discover import given_nvcc
 
 SOURCE = """{include}
 #ifndef ENV

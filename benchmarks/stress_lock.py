@@ -21,9 +21,9 @@ from pathlib import Path
 
 from common import KBUILD
 
+from kbuild.nvcc.toolkits.discover import given_nvcc
+from kbuild.nvcc.toolkits.toolkit import Toolkit
 from kbuild.system.limits import usable_cores
-from kbuild.toolchain.discover import given_nvcc
-from kbuild.toolchain.toolkit import Toolkit
 
 SUM = """#include "outer.h"
 #define NAME <computed.h>

@@ -11,16 +11,16 @@ import jsonschema
 import pytest
 from samples import NEEDS_12_9
 
-from kbuild.checker.assess import assess_all
+from kbuild.checking.assess import assess_all
 from kbuild.cuda import releases
-from kbuild.external.known import IMPLICIT, Resolver
-from kbuild.manifest.model import Entry, Flags, Source
-from kbuild.manifest.validate import schema
+from kbuild.nvcc.toolkits import discover, driver, install, installers
+from kbuild.nvcc.toolkits.choose import choose
+from kbuild.nvcc.toolkits.engines import Engine
+from kbuild.project.dependencies.known import IMPLICIT, Resolver
+from kbuild.project.manifest.model import Entry, Flags, Source
+from kbuild.project.manifest.validate import schema
 from kbuild.system.limits import usable_cores
 from kbuild.system.locks import locked
-from kbuild.toolchain import discover, driver, install, installers
-from kbuild.toolchain.choose import choose
-from kbuild.toolchain.engines import Engine
 
 REPOSITORY = Path(__file__).parent.parent
 # Downloads are kept here between runs.

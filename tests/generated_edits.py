@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 from kbuild.cache.steps import StepCache
 from kbuild.cache.store import Store
-from kbuild.ladder.device import Thrift
-from kbuild.ladder.runner import Ladder
-from kbuild.ladder.workbench import Command
+from kbuild.nvcc.cicc import Thrift
+from kbuild.nvcc.runner import Ladder
+from kbuild.nvcc.step_context import Command
 from kbuild.system.processes import Processes
 
 EAGER = Thrift(heavy=0, share=float("inf"))
@@ -261,7 +261,7 @@ class Unit:
 # With every rung in use, however light the unit.
 _EAGER_LAUNCHER = """
 from kbuild import launcher
-from kbuild.ladder.device import Thrift
+from kbuild.nvcc.cicc import Thrift
 Thrift.__new__.__defaults__ = (0, float("inf"))
 launcher.main()
 """

@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild.analysis import settings, unit
+from kbuild.checking.analysis import settings, unit
 from kbuild.cuda import catalog, names, releases, seen_headers, targets
-from kbuild.sources.reader import Reader
+from kbuild.project.sources.reader import Reader
 
 _SPACES = ("", "__device__")
 _EMITS = "__global__ void root() {{ {} }}\n"

@@ -6,9 +6,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from kbuild.analysis import settings, unit
+from kbuild.checking.analysis import settings, unit
 from kbuild.cuda import releases, targets
-from kbuild.sources.reader import Reader
+from kbuild.project.sources.reader import Reader
 
 TARGET, RELEASE = "sm_100a", "12.8"
 _REJECTION = re.compile(

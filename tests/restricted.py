@@ -8,7 +8,7 @@ import struct
 import sys
 from pathlib import Path
 
-from kbuild.adopt.recording import linux
+from kbuild.init.recording import linux
 
 
 def forbid(name, action=0x50000 | errno.EPERM, flags=0):

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from conftest import REPOSITORY, has_hopper
 
-from kbuild.rules.catalog import RULES
+from kbuild.checking.rules.catalog import RULES
 
 pytestmark = pytest.mark.whole_prelude
 PAGES = {path.name: path.read_text() for path in (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")))}

@@ -118,9 +118,7 @@ def test_a_store_in_trouble_costs_one_warning_and_shows_no_credentials(fault, pr
     assert servers.KEY not in done.stderr
 
 
-WITHOUT_COMPILERS = (
-    "from kbuild.toolchain import discover; discover.discover = lambda: iter(()); from kbuild.cli import main; main()"
-)
+WITHOUT_COMPILERS = "from kbuild.nvcc.toolkits import discover; discover.discover = lambda: iter(()); from kbuild.cli import main; main()"
 
 
 def test_a_machine_with_no_compiler_uses_an_archive_or_a_shared_folder(project, tmp_path):

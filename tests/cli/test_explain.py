@@ -1,6 +1,6 @@
 from samples import kernel
 
-from kbuild.rules.catalog import RULES
+from kbuild.checking.rules.catalog import RULES
 
 
 def test_explain_shows_the_chain(examples):

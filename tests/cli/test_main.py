@@ -7,7 +7,7 @@ import sys
 sys.addaudithook(lambda event, _: event.startswith(("subprocess", "os.exec", "os.system", "socket")) and print("AUDIT", event))
 from kbuild.cli import main
 main(["check"], standalone_mode=False)
-print("HEAVY", sorted({"boto3", "jsonschema", "obstore", "distributed", "kbuild.build"} & sys.modules.keys()))
+print("HEAVY", sorted({"boto3", "jsonschema", "obstore", "distributed", "kbuild.compiling"} & sys.modules.keys()))
 """
     out = wrong.run("-c", script, command=[sys.executable]).stdout
     assert "floor-too-low" in out

@@ -57,7 +57,7 @@ def test_no_worker_outlives_check(number, project):
     for n in range(60):
         project.write(f"k{n}.cu", "__global__ void k(unsigned* p) {" + WIDE * 3000 + "}")
     project.manifest(*({"name": f"k{n}", "sources": [f"k{n}.cu"]} for n in range(60)))
-    script = "from kbuild.reading import workers; workers.usable_cores = lambda: 2; import kbuild.cli as c; c.main()"
+    script = "from kbuild.checking.reading import workers; workers.usable_cores = lambda: 2; import kbuild.cli as c; c.main()"
     with project.start("-c", script, "check", command=[sys.executable]) as process:
         wait_until(lambda: len(_children(process.pid)) == 2, "the workers")
         workers = _children(process.pid)

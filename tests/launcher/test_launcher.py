@@ -141,7 +141,7 @@ def test_a_remembered_hit_sees_a_new_header_and_imports_little(project):
     same_as_nvcc(project, *flags, output="k.cubin")
     imported = [launch(project, *flags, "k.cu", PYTHONPROFILEIMPORTTIME=1).stderr for _ in range(2)][1]
     assert "kbuild.launcher.known_command" in imported
-    assert not [name for name in ("kbuild.build", "kbuild.ladder", "subprocess", "click") if name in imported]
+    assert not [name for name in ("kbuild.compiling", "kbuild.nvcc", "subprocess", "click") if name in imported]
     project.write("first/value.h", "#define VALUE 2")
     launch(project, *flags, "k.cu", PYTHONPROFILEIMPORTTIME=1)
     assert project.json("cache", "stats")["misses"] == 1

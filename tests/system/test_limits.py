@@ -1,6 +1,6 @@
 import pytest
 
-from kbuild.build.engines.local import default_jobs
+from kbuild.compiling.engines.local import default_jobs
 
 pytestmark = pytest.mark.usefixtures("toolkit")
 

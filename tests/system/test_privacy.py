@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from samples import PLAIN, WIDE
 
 from kbuild.cli import main
-from kbuild.lock.fingerprint import Fingerprinter
-from kbuild.lock.record import Basis
-from kbuild.manifest.linking import Links
-from kbuild.manifest.load import load
-from kbuild.sources.includes import Scanner
+from kbuild.project.lock.fingerprint import Fingerprinter
+from kbuild.project.lock.record import Basis
+from kbuild.project.manifest.linking import Links
+from kbuild.project.manifest.load import load
+from kbuild.project.sources.includes import Scanner
 
 MARK = "CANARY7"
 _KERNEL = {"name": MARK, "sources": [f"{MARK}.cu"], "targets": ["sm_100a"], "min_cuda": "12.8"}

@@ -8,8 +8,8 @@ import pytest
 from kbuild.cuda import catalog, commandline, flags, headers
 from kbuild.cuda.catalog import Part
 from kbuild.cuda.tables import table
-from kbuild.tablegen import flag_table, learn
-from kbuild.tablegen.frontend import FrontEnd
+from tablegen import flag_table, learn
+from tablegen.frontend import FrontEnd
 
 pytestmark = pytest.mark.whole_prelude
 

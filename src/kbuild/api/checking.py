@@ -4,12 +4,12 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kbuild import config
 from kbuild.api import arguments
 from kbuild.api.arguments import Selector
 from kbuild.cache.store import keep_to_the_limit
-from kbuild.checker import baseline, run
-from kbuild.report import machine
+from kbuild.checking import baseline, run
+from kbuild.checking.fields import report_fields
+from kbuild.project import config
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def check(*selectors: Selector, arch: str | Sequence[str] = ()) -> CheckResult:
     settings = config.load()
     report = run.check([os.fspath(selector) for selector in selectors], arguments.listed(arch), settings)
     keep_to_the_limit(settings.cache.get("max-size"))
-    found = machine.fields(baseline.apply(report, settings.baseline) if settings.baseline else report)
+    found = report_fields(baseline.apply(report, settings.baseline) if settings.baseline else report)
     entries = (
         CheckedEntry(**{**entry, "builds_on": tuple(entry["builds_on"]), "proved": tuple(entry["proved"])})
         for entry in found["entries"]

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from kbuild import config
 from kbuild.api import arguments
 from kbuild.api.arguments import EngineName, Selector
-from kbuild.build.options import Options
-from kbuild.build.run import EMITS, Request, build
-from kbuild.checker import causes
-from kbuild.report import builds
-from kbuild.selection.choose import pick
+from kbuild.checking import causes
+from kbuild.compiling.fields import build_fields
+from kbuild.compiling.options import Options
+from kbuild.compiling.run import EMITS, Request, build
+from kbuild.nvcc.toolkits import engines
+from kbuild.project import config
+from kbuild.project.selection.choose import pick
 from kbuild.system import notices
-from kbuild.toolchain import engines
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def compile(
         overwrite=overwrite,
     )
     options = Options(settings, jobs, warn=notices.warn, cause_of=causes.of_failure)
-    listed = builds.fields(build(picked.entries, picked.by_name, request, options), why=False)["entries"]
+    listed = build_fields(build(picked.entries, picked.by_name, request, options), why=False)["entries"]
     return [
         CompiledEntry(
             one["manifest"],

@@ -11,7 +11,7 @@ from kbuild.jit import driver, lookup
 from kbuild.jit.lookup import Binary
 from kbuild.jit.module import Module
 from kbuild.jit.variants import Variant
-from kbuild.toolchain import engines
+from kbuild.nvcc.toolkits import engines
 
 
 def _finder(

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from kbuild.audit.coverage import Cause, Gap, Status, Verdict
 from kbuild.audit.model import Kernel, Module, bytes_by_target
-from kbuild.audit.names import demangled, template_of
+from kbuild.audit.names import demangled
 from kbuild.cuda import occupancy
+from kbuild.cuda.demangling import qualified_name
 from kbuild.cuda.targets import Target
 
 RESOURCES = ("registers", "stack", "shared", "code")
@@ -108,14 +109,14 @@ def _kernel_changes(
     before, after = _by_name(old), _by_name(new)
     shared = {target for _, target in before} & {target for _, target in after}
     spilled = {
-        (template_of(name), target) for (name, target), found in before.items() if any(one.spills for one in found)
+        (qualified_name(name), target) for (name, target), found in before.items() if any(one.spills for one in found)
     }
     for name, target in sorted(key for key in before.keys() | after.keys() if key[1] in shared):
         olds, news = before.get((name, target), []), after.get((name, target), [])
         if not news:
             yield KernelChange(name, target, olds[0], None, None, [])
         elif not olds:
-            is_new_spill = news[0].spills and (template_of(name), target) not in spilled
+            is_new_spill = news[0].spills and (qualified_name(name), target) not in spilled
             yield KernelChange(name, target, None, news[0], None, ["a new kernel that spills"] * bool(is_new_spill))
         else:
             partners = itertools.chain(gone := _unlike(olds, news), itertools.repeat((gone or olds)[-1]))

@@ -12,7 +12,7 @@ from kbuild.audit.names import demangled, template_of_symbol
 from kbuild.audit.variants import Variant
 from kbuild.cuda import drivers, gpus, running, targets
 from kbuild.cuda.running import Code, Kind, Need
-from kbuild.words import Word
+from kbuild.system.enums import Word
 
 # The GPUs that every table shows. It adds those that the binaries name.
 _USUAL = (70, 75, 80, 86, 89, 90, 100, 103, 107, 120, 121)

@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 
 from kbuild.audit import cubin, fatbin
 from kbuild.audit.fatbin import Span
-from kbuild.words import Word
+from kbuild.system.enums import Word
 
 _BLOCK, _LOOKAHEAD = 1 << 22, 4096
 _PTX_START = re.compile(rb"\.version[ \t]+\d{1,2}\.\d{1,2}\s+(?://[^\n]*\s+)*\.target[ \t]+sm_\d")

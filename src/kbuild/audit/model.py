@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.cuda.running import Code
-from kbuild.words import Word
+from kbuild.system.enums import Word
 
 # A stub may call these, to say that it was not built for this GPU.
 REPORTING_FUNCTIONS = frozenset(("vprintf", "__assertfail"))

@@ -5,30 +5,19 @@ from __future__ import annotations
 import functools
 import re
 
-import cpp_demangle
+from kbuild.cuda import demangling, module_id
 
-_LONGEST = 1 << 15
-# Under -rdc a static kernel gets the module id before its symbol, and the id changes with the folder.
-_STATIC = re.compile(r"__nv_static_(\d{1,4})_")
-# These namespaces hold the module id too, or CUB's and Thrust's version and the command's targets.
-_VARYING = re.compile(r"\b(?:_INTERNAL_\w+|(?:CUB|THRUST|_V)_\d{6}_(?:SM_)?[\d_]+(?:NS)?)::")
+# These namespaces hold CUB's and Thrust's version and the command's targets.
+_VERSIONED_NAMESPACE = re.compile(r"\b(?:CUB|THRUST|_V)_\d{6}_(?:SM_)?[\d_]+(?:NS)?::")
 
 
 @functools.cache
 def demangled(symbol: str) -> str:
-    if static := _STATIC.match(symbol):
-        symbol = symbol[static.end() + int(static[1]) + 1 :] or symbol
-    try:
-        name: str = cpp_demangle.demangle(symbol) if symbol.startswith("_Z") and len(symbol) < _LONGEST else symbol
-    except ValueError:
-        return symbol
-    return _VARYING.sub("", name).removeprefix("void ")
-
-
-def template_of(name: str) -> str:
-    return re.split(r"[<(]", name.replace("(anonymous namespace)", ""), maxsplit=1)[0]
+    """Returns a kernel's declaration, without the parts that change with the folder or the targets."""
+    declaration = module_id.without_namespace(demangling.demangle(module_id.without_prefix(symbol)))
+    return _VERSIONED_NAMESPACE.sub("", declaration).removeprefix("void ")
 
 
 @functools.cache
 def template_of_symbol(symbol: str) -> str:
-    return template_of(demangled(symbol))
+    return demangling.qualified_name(demangled(symbol))

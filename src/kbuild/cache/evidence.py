@@ -133,21 +133,10 @@ def modified_at(path: str) -> int | None:
 
 def ask(words: Sequence[str], cwd: str, environment: Mapping[str, str]) -> str:
     """Runs a quick command, and returns all that it printed, in English. Returns nothing if it does not run."""
-    import subprocess
+    from kbuild.system import processes  # most hits ask nothing, and cannot afford the import
 
-    try:
-        done = subprocess.run(
-            words,
-            cwd=cwd,
-            env={**environment, "LC_ALL": "C"},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=60,
-        )
-    except (OSError, ValueError, subprocess.TimeoutExpired):
-        return ""
-    return os.fsdecode(done.stdout)
+    done = processes.ask(words, cwd, environment)
+    return os.fsdecode(done.stderr + done.stdout) if done.status >= 0 else ""
 
 
 def digest_answer(answer: str) -> str:

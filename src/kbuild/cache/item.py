@@ -11,14 +11,14 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kbuild.cache import versions
 from kbuild.cache.evidence import StoredEvidence
 from kbuild.system.files import digest
 
-# Part of every key, so an entry of another layout is never even looked for.
-FORMAT = "kbuild-cache/1"
 STEP = ".step"  # the result of one step of a compile, whose key covers all that it rests on
 SUFFIXES = (".cubin", ".ptx", ".o", STEP)
 _KEY = re.compile(r"[0-9a-f]{64}")
+_FIELD_TYPES = [str, str, str, str, bool, str, dict, str, str, float, str]
 LARGEST = 1 << 30
 
 
@@ -39,16 +39,16 @@ class Record(NamedTuple):
 
     def to_json(self) -> list[Any]:
         *fields, signatures, seconds = self
-        return [*fields, float(seconds), signatures] if signatures else [*fields, float(seconds)]
+        return [*fields, float(seconds), signatures]
 
     @classmethod
     def from_json(cls, value: Any) -> Record:
-        """Raises ValueError, also for names that could lead outside the cache."""
-        kinds = [str, str, str, str, bool, str, dict, str, str, float]
-        if not isinstance(value, list) or list(map(type, value)) not in (kinds, [*kinds, str]):
+        """Raises ValueError, also for names that could lead outside the cache. A stored record may lack signatures."""
+        if not isinstance(value, list) or list(map(type, [*value, ""][: len(_FIELD_TYPES)])) != _FIELD_TYPES:
             raise ValueError("not a record")
-        *fields, seconds = value[: len(kinds)]
-        record = cls(*fields, *value[len(kinds) :])._replace(seconds=seconds)
+        stored: list[Any] = [*value, ""][: len(_FIELD_TYPES)]
+        *fields, seconds, signatures = stored
+        record = cls._make([*fields, signatures, seconds])
         if record.suffix not in SUFFIXES or not all(map(_KEY.fullmatch, (record.key, record.recipe, record.system))):
             raise ValueError("not a record")
         return record
@@ -88,13 +88,13 @@ def _signature(body: bytes, secret: bytes | None) -> bytes:
 
 def pack(item: Item, secret: bytes | None) -> bytes:
     body = zlib.compress(b"\n".join([json.dumps(item.record.to_json()).encode(), item.system, item.output]), 1)
-    return b"\n".join([FORMAT.encode(), _signature(body, secret), body])
+    return b"\n".join([versions.RESULTS.encode(), _signature(body, secret), body])
 
 
 def unpack(packed: bytes, secret: bytes | None) -> Item:
     """Raises ValueError if it is damaged or, given a secret, not signed with it."""
     kind, signature, body = packed.split(b"\n", 2)
-    if kind != FORMAT.encode():
+    if kind != versions.RESULTS.encode():
         raise ValueError("another format")
     if secret and not hmac.compare_digest(signature, _signature(body, secret)):
         raise ValueError("not signed with this secret")

@@ -6,6 +6,7 @@ against other system headers, does not block a good one.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import queue
 import threading
@@ -26,8 +27,8 @@ SLOTS = 4
 # What a build may lose to the store: waiting for lookups that come to nothing, and for the last uploads.
 LOOKUP_PATIENCE = 4.0
 UPLOAD_PATIENCE = 4.0
-# Most steps of a cold build are misses, and asking for them may take this share of its time besides.
-_SHARE_FOR_STEPS = 0.1
+# Most lookups of a cold build are misses, so they may also take this share of its time.
+_SHARE_FOR_MISSES = 0.1
 _THREADS = 16
 _SCHEMES = ("s3", "gs", "az", "file")
 
@@ -70,6 +71,38 @@ class _Workers:
             self._tasks.put(None)
 
 
+class _WaitingTime:
+    """Counts the time in which any thread waited for the store since the last hit."""
+
+    def __init__(self) -> None:
+        self._guard = threading.Lock()
+        self._opened = self._counted_until = time.monotonic()
+        self._waiters = 0
+        self._wasted = 0.0
+
+    def _count(self, change_in_waiters: int) -> float:
+        """Brings the count up to date, and returns the seconds that may still be wasted."""
+        with self._guard:
+            now = time.monotonic()
+            if self._waiters:
+                self._wasted += now - self._counted_until
+            self._counted_until = now
+            self._waiters += change_in_waiters
+            return max(LOOKUP_PATIENCE + _SHARE_FOR_MISSES * (now - self._opened) - self._wasted, 0.0)
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[float]:
+        try:
+            yield self._count(+1)
+        finally:
+            self._count(-1)
+
+    def forgive(self) -> None:
+        """Resets the count, as a hit saves a compile."""
+        with self._guard:
+            self._wasted = 0.0
+
+
 class Remote:
     def __init__(self, url: str, *, read_only: bool, secret: bytes | None, warn: Callable[[str], object]) -> None:
         if url.partition("://")[0] not in _SCHEMES:
@@ -82,8 +115,7 @@ class Remote:
         self._uploads: list[Future[None]] = []
         self._warned = self._down = False
         self._guard = threading.Lock()
-        self._waiting, self._waiting_since, self._wasted = 0, 0.0, 0.0
-        self._opened, self._spent_on_steps = time.monotonic(), 0.0
+        self._waiting = _WaitingTime()
         try:
             self._store = buckets.at(url)
         except ImportError as error:
@@ -138,45 +170,28 @@ class Remote:
         return self._lookups.submit(search)
 
     def wait_for(self, lookup: Future[T | None]) -> T | None:
-        """A hit earns back the time spent waiting, since it saves a compile. Once patience runs out, it stays out."""
-        if lookup.done() or self._down:
-            found = lookup.result() if lookup.done() else None
-            self._wasted = 0.0 if found else self._wasted
-            return found
-        with self._guard:
-            self._waiting_since = self._waiting_since if self._waiting else time.monotonic()
-            self._waiting += 1
-            left = LOOKUP_PATIENCE - self._wasted - (time.monotonic() - self._waiting_since)
-        try:
-            found = lookup.result(max(left, 0))
-        except WaitTimeoutError:
-            found = None
-            self._give_up("is too slow")
-        with self._guard:
-            now = time.monotonic()
-            self._wasted = 0.0 if found else self._wasted + now - self._waiting_since
-            self._waiting, self._waiting_since = self._waiting - 1, now
+        """Returns what the lookup finds. If the misses so far have taken too long, it does not wait."""
+        if self._down and not lookup.done():
+            return None
+        with self._waiting.timed() as seconds_left:
+            try:
+                found = lookup.result(min(seconds_left, LOOKUP_PATIENCE))
+            except WaitTimeoutError:
+                found = None
+                if seconds_left >= LOOKUP_PATIENCE:
+                    self._give_up("is too slow")
+        if found:
+            self._waiting.forgive()
         return found
 
     def step(self, keys: Sequence[str]) -> Item | None:
-        """Looks a step up under any of the keys, unless the misses so far have taken too long."""
-        started = time.monotonic()
-        left = LOOKUP_PATIENCE + _SHARE_FOR_STEPS * (started - self._opened) - self._spent_on_steps
-        if self._down or left <= 0:
-            return None
+        """Looks a step up under all the keys at once, and returns the item of the first that has one."""
 
         def first(key: str) -> Item | None:
             return next(self.candidates(key), None)
 
-        found, lookups = None, [self.look_up(functools.partial(first, key)) for key in keys]
-        try:
-            found = next(
-                filter(None, (one.result(started + LOOKUP_PATIENCE - time.monotonic()) for one in lookups)), None
-            )
-        except WaitTimeoutError:
-            self._give_up("is too slow")
-        self._spent_on_steps = 0.0 if found else self._spent_on_steps + time.monotonic() - started
-        return found
+        lookups = [self.look_up(functools.partial(first, key)) for key in keys]
+        return next(filter(None, map(self.wait_for, lookups)), None)
 
     def _create(self, names: list[str], content: bytes, is_as_good: Callable[[bytes], bool]) -> None:
         for name in names:

@@ -31,7 +31,7 @@ _OURS = {
     "locks": re.compile(r"[0-9a-f]{64}"),
     **dict.fromkeys(
         ("check", "tools", "history", "links", "commands", "stats"),
-        re.compile(r"\.?[0-9a-f]{32}(?:\.summary|\.units)?(?:\.[0-9a-f]{12}\.tmp)?"),
+        re.compile(r"\.?[0-9a-f]{32}(?:\.[0-9a-f]{12}\.tmp)?"),
     ),
 }
 _TALLY = ".kbuild-tally"

@@ -13,9 +13,9 @@ from typing import Any
 
 import click
 
+from kbuild.checking.reading.progress import watcher
 from kbuild.cli import output, progress
 from kbuild.errors import KbuildError
-from kbuild.reading.progress import watcher
 from kbuild.system import debug, tally
 from kbuild.version import VERSION
 
@@ -43,8 +43,8 @@ def _trimming(ctx: click.Context) -> Iterator[None]:
     finally:
         # `compile` has done so, and spared the results that it points to.
         if tally.has_grown() and ctx.invoked_subcommand != "compile":
-            from kbuild import config
             from kbuild.cache.store import keep_to_the_limit
+            from kbuild.project import config
 
             with contextlib.suppress(KbuildError, OSError):
                 keep_to_the_limit(config.load().cache.get("max-size"))

@@ -10,13 +10,13 @@ from typing import Any
 
 import click
 
-from kbuild.build.options import DEFAULT_TIMEOUT, Options
-from kbuild.build.shard import take
-from kbuild.checker import causes
+from kbuild.checking import causes
+from kbuild.checking.reading.progress import Progress
 from kbuild.cli import options, output, progress
-from kbuild.config import Config
-from kbuild.manifest.model import Entry
-from kbuild.reading.progress import Progress
+from kbuild.compiling.options import DEFAULT_TIMEOUT, Options
+from kbuild.compiling.shard import take
+from kbuild.project.config import Config
+from kbuild.project.manifest.model import Entry
 
 
 def _shard(_context: click.Context, _parameter: click.Parameter, value: str | None) -> tuple[int, int] | None:

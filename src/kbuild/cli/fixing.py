@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kbuild.checker import fix
-from kbuild.checker.results import Report
+from kbuild.checking import fix
+from kbuild.checking.results import Report
+from kbuild.checking.rules.diagnostic import Diagnostic
 from kbuild.cli import output
-from kbuild.report.style import plural, safe
-from kbuild.rules.diagnostic import Diagnostic
+from kbuild.cli.render.style import plural, safe
 from kbuild.system import files
 
 

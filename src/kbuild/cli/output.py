@@ -7,11 +7,12 @@ import functools
 import sys
 from collections.abc import Iterable
 
-from kbuild.checker.results import Report
+from kbuild.checking.fields import report_fields
+from kbuild.checking.results import Report
 from kbuild.cli import progress
+from kbuild.cli.render import github, machine, sarif, text
+from kbuild.cli.render.style import Style, safe
 from kbuild.errors import KbuildError
-from kbuild.report import github, machine, sarif, text
-from kbuild.report.style import Style, safe
 
 REPORT_FORMATS = ("text", "concise", "json", "github", "sarif")
 
@@ -51,7 +52,7 @@ def show_report(report: Report, output_format: str, verbose: bool) -> None:
     elif output_format == "sarif":
         show(sarif.render(report))
     elif output_format == "json":
-        show(machine.dumps(machine.fields(report)))
+        show(machine.dumps(report_fields(report)))
     else:
         show(github.render(report) if output_format == "github" else machine.concise(report))
     if report.left:

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from kbuild.reading.progress import Progress
+from kbuild.checking.reading.progress import Progress
 
 _CLEAR_LINE = "\r\x1b[K"
 _PATIENCE = 2.0  # seconds

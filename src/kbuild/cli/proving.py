@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import click
 
-from kbuild.checker.results import Report
+from kbuild.checking.results import Report
+from kbuild.checking.rules.catalog import Severity
 from kbuild.cli import output
-from kbuild.proof.case import Case
-from kbuild.proof.trials import Verdict
-from kbuild.report import machine
-from kbuild.report import proofs as rendering
-from kbuild.report.style import Style
-from kbuild.rules.catalog import Severity
+from kbuild.cli.render import machine
+from kbuild.cli.render import proofs as rendering
+from kbuild.cli.render.style import Style
+from kbuild.verifying.case import Case
+from kbuild.verifying.trials import Verdict
 
 
 def show(cases: Sequence[Case], report: Report, output_format: str, verbose: bool, find: bool = False) -> None:

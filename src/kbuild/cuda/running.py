@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kbuild.cuda import drivers, gpus
 from kbuild.cuda.releases import Release
 from kbuild.cuda.targets import Target
-from kbuild.words import Word
+from kbuild.system.enums import Word
 
 _ZSTD_FROM, _CONCATENATION_FROM = Release(12, 4), Release(13, 4)
 

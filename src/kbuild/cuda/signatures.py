@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from kbuild.system import encoding
+
 _COMMENT = re.compile(rb"//[^\n]*|/\*.*?(?:\*/|\Z)", re.S)
 _ENTRY = re.compile(rb"\.entry\s+([\w$%]+)\s*(?:\(([^()]*)\))?")
 _TYPE = re.compile(r"\.([bsuf]\d+)\b")
@@ -19,7 +21,7 @@ def of_ptx(module: bytes) -> str:
     """A line for each kernel: its symbol, and then a word such as f32 for each parameter."""
     lines = []
     for symbol, listed in _ENTRY.findall(_COMMENT.sub(b"", module)):
-        declarations = filter(str.strip, listed.decode("latin-1").split(","))
+        declarations = filter(str.strip, encoding.to_text(listed).split(","))
         lines.append(" ".join([symbol.decode(), *map(_type, declarations)]))
     return "\n".join(lines)
 

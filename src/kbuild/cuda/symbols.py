@@ -7,6 +7,9 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kbuild.cuda import demangling, module_id
+from kbuild.system import encoding
+
 _SECTION, _SYMBOL = struct.Struct("<4xI16xQQI20x"), struct.Struct("<IBBH16x")
 _SYMBOL_TABLE, _LOCAL, _WEAK, _HIDDEN = 2, 0, 2, 2
 _KERNEL_DECLARATION = re.compile(r"__attribute__\(\(global\)\)[^;{]*")
@@ -14,14 +17,11 @@ _DECLARED = re.compile(r"(\w+)\s*(?:<[^;{()]*>)?\s*\(")
 _SCOPE = re.compile(
     r"""\bnamespace\s+(?!__attribute__)(\w+)[^;{}=]*\{|extern\s*"C\+*"\s*\{|[{}]|"(?:[^"\\\n]|\\.)*"|'[{}"]'"""
 )
-_PIECE = re.compile(r"L?(\d+)")
 _IN_PTX = re.compile(
     r"^\.(extern|visible|weak) (?:\.func\s+(?:\([^)]*\)\s*)?|\.entry\s+"
     r"|\.(?:global|const)\s+(?:\.\S+(?: \d+)?\s+)+)([\w$]+)",
     re.M,
 )
-# These are of one translation unit, and hold a digest of its path.
-_OF_ONE_UNIT = re.compile("_GLOBAL__N_|_INTERNAL_|__nv_static_")
 
 
 class Symbols(NamedTuple):
@@ -52,20 +52,13 @@ def _of_elf(content: bytes) -> Iterator[_Symbol]:
             _SYMBOL.iter_unpack(content[offset : offset + size]) if kind == _SYMBOL_TABLE else ()
         ):
             first = sections[link][1] + name
-            text = content[first : content.index(b"\0", first)].decode("latin-1")
+            text = encoding.to_text(content[first : content.index(b"\0", first)])
             yield _Symbol(text, info >> 4, other & 3 == _HIDDEN, section != 0)
 
 
 def plain_name(symbol: str) -> str:
     """A function's own name, without its namespaces, template arguments and parameters."""
-    if not symbol.startswith("_Z"):
-        return symbol
-    is_nested = symbol.startswith("_ZN")
-    name, position = "", 2 + is_nested
-    while (piece := _PIECE.match(symbol, position)) and (is_nested or not name):
-        position = piece.end() + int(piece[1])
-        name = symbol[piece.end() : position]
-    return name
+    return demangling.qualified_name(demangling.demangle(symbol)).rpartition("::")[2]
 
 
 def _namespaces(text: str) -> Iterator[tuple[str, int, int]]:
@@ -100,7 +93,11 @@ def _may_be_a_host_function(symbol: str, host_text: str) -> bool:
 def of_object(content: bytes, host_text: str, relocatable_ptx: str) -> Symbols:
     """`host_text` is the preprocessed source, which says what is a kernel."""
     kernels = {name for text in _KERNEL_DECLARATION.findall(host_text) for name in _DECLARED.findall(text)}
-    found = [one for one in _of_elf(content) if plain_name(one.name) in kernels and not _OF_ONE_UNIT.search(one.name)]
+    found = [
+        one
+        for one in _of_elf(content)
+        if plain_name(one.name) in kernels and not module_id.is_in(encoding.to_bytes(one.name))
+    ]
     # From CUDA 12.8 a kernel is hidden, which tells it from a host function of the same name.
     needed = [
         one.name
@@ -108,7 +105,9 @@ def of_object(content: bytes, host_text: str, relocatable_ptx: str) -> Symbols:
         if not one.is_defined and (one.is_hidden or not _may_be_a_host_function(one.name, host_text))
     ]
     defined = [one for one in found if one.is_defined]
-    on_device = [(kind, name) for kind, name in _IN_PTX.findall(relocatable_ptx) if not _OF_ONE_UNIT.search(name)]
+    on_device = [
+        (kind, name) for kind, name in _IN_PTX.findall(relocatable_ptx) if not module_id.is_in(encoding.to_bytes(name))
+    ]
     return Symbols(
         needed,
         {one.name: "local" if one.binding == _LOCAL else "hidden" if one.is_hidden else "exported" for one in defined},

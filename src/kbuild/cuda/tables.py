@@ -1,4 +1,4 @@
-"""Loads the measured tables, which `python -m kbuild.tablegen` writes."""
+"""Loads the measured tables, which `python -m tablegen` writes."""
 
 from __future__ import annotations
 

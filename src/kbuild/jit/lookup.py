@@ -6,22 +6,22 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kbuild import config
-from kbuild.build.builder import Builder
-from kbuild.build.job import Emit, MissingTool, Refusal
-from kbuild.build.options import Options
-from kbuild.build.prebuilt import Finder
-from kbuild.checker import causes
+from kbuild.checking import causes
+from kbuild.compiling.builder import Builder
+from kbuild.compiling.job import Emit, MissingTool, Refusal
+from kbuild.compiling.options import Options
+from kbuild.compiling.prebuilt import Finder
 from kbuild.cuda import gpus
 from kbuild.cuda.releases import Release
 from kbuild.errors import CompileError, DriverError, SelectionError, ToolchainError
 from kbuild.jit.variants import PLAIN, Variant
-from kbuild.manifest.dispatch import among_cubins
-from kbuild.manifest.model import Entry
-from kbuild.selection.choose import pick
+from kbuild.nvcc.toolkits.choose import Choice, NoCompilerError, choose
+from kbuild.nvcc.toolkits.engines import Engine
+from kbuild.project import config
+from kbuild.project.manifest.dispatch import among_cubins
+from kbuild.project.manifest.model import Entry
+from kbuild.project.selection.choose import pick
 from kbuild.system import notices
-from kbuild.toolchain.choose import Choice, NoCompilerError, choose
-from kbuild.toolchain.engines import Engine
 
 
 @dataclass(frozen=True)

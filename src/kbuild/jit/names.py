@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kbuild.cuda import instances
+from kbuild.cuda.demangling import demangle
 from kbuild.errors import SelectionError, did_you_mean
 
 _MOST_LISTED = 20
@@ -17,26 +15,8 @@ _MOST_LISTED = 20
 _DRESSING = re.compile(r"(?<=[<,])\([\w: ]+\)(?=-?\d)|(?<=\d)[ul]+\b(?=[,>])")
 
 
-@functools.cache
-def _demangler() -> tuple[Any, Any] | None:
-    for name in ("libstdc++.so.6", "libc++abi.so.1"):
-        with contextlib.suppress(OSError):
-            function, free = ctypes.CDLL(name)["__cxa_demangle"], ctypes.CDLL(None).free
-            function.restype, free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-            return function, free
-    return None
-
-
 def demangled(symbol: str) -> str:
-    """An `extern "C"` name stays as it is."""
-    if not symbol.startswith("_Z") or (found := _demangler()) is None:
-        return symbol
-    function, free = found
-    if not (address := function(symbol.encode(), None, None, None)):
-        return symbol
-    text = ctypes.string_at(address).decode()
-    free(address)
-    return text.replace("(anonymous namespace)::", "")
+    return demangle(symbol).replace("(anonymous namespace)::", "")
 
 
 def _outermost(text: str) -> Iterator[int]:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from kbuild.cuda import commandline
 from kbuild.errors import SelectionError
-from kbuild.manifest.model import Entry, Flags, Source
-from kbuild.sources.includes import Scanner
+from kbuild.project.manifest.model import Entry, Flags, Source
+from kbuild.project.sources.includes import Scanner
 
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _KERNEL = re.compile(r"\s*(?:::)?(?:\w+\s*::\s*)*(\w+)\s*(?:<[^;\n#]*>)?\s*", re.ASCII)

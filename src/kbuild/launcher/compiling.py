@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from kbuild.build import scheduler
-from kbuild.build.caches import Caches
-from kbuild.build.compilers import Compilers
-from kbuild.build.keys import tools
-from kbuild.build.keys.inputs import Inputs
-from kbuild.build.options import Options
-from kbuild.build.results import Product
 from kbuild.cache import evidence
 from kbuild.cache.evidence import Evidence
+from kbuild.compiling import scheduler
+from kbuild.compiling.caches import Caches
+from kbuild.compiling.compilers import Compilers
+from kbuild.compiling.keys import tools
+from kbuild.compiling.keys.inputs import Inputs
+from kbuild.compiling.options import Options
+from kbuild.compiling.results import Product
 from kbuild.launcher import delivery, known_command, request
 from kbuild.launcher.call import Bypass, Call
 from kbuild.launcher.request import Request
+from kbuild.nvcc.toolkits import discover, programs, variables
 from kbuild.system import debug
-from kbuild.toolchain import discover, programs, variables
 
 # A build's own nvcc has no time limit.
 _TIMEOUT = 1e6

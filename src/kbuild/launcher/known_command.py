@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kbuild.cache import stats
+from kbuild.cache import stats, versions
 from kbuild.cache.evidence import Evidence, Observer, Site
 from kbuild.cache.store import Store
 from kbuild.launcher import delivery
@@ -14,10 +14,6 @@ from kbuild.launcher.call import Call
 from kbuild.system import debug
 from kbuild.system.checksummed import Notes
 from kbuild.system.folders import cache_dir
-from kbuild.version import VERSION
-
-# Raise the number when a note changes its meaning.
-_LAYOUT = f"{VERSION} 2"
 
 
 class KnownCommand(NamedTuple):
@@ -36,11 +32,13 @@ def _subject(call: Call) -> str:
 
 
 def remember(call: Call, known: KnownCommand) -> None:
-    _notes().remember(_subject(call), [known.key, known.outputs, known.site.places, known.evidence.to_json()], _LAYOUT)
+    _notes().remember(
+        _subject(call), [known.key, known.outputs, known.site.places, known.evidence.to_json()], versions.NOTES
+    )
 
 
 def _recall(call: Call) -> KnownCommand | None:
-    if (note := _notes().recall(_subject(call), _LAYOUT)) is None:
+    if (note := _notes().recall(_subject(call), versions.NOTES)) is None:
         return None
     key, outputs, places, evidence = note
     return KnownCommand(key, outputs, Site(call.cwd, tuple(map(tuple, places))), Evidence.from_json(evidence))

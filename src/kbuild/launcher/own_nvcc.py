@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from kbuild.errors import ToolchainError
-from kbuild.toolchain.choose import choose
-from kbuild.toolchain.engines import Engine
+from kbuild.nvcc.toolkits.choose import choose
+from kbuild.nvcc.toolkits.engines import Engine
 
 # The search runs each nvcc that it meets, and one of those may be a link to the launcher.
 _IS_SEARCHING = "_KBUILD_IS_SEARCHING"

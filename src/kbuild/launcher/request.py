@@ -5,40 +5,26 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from kbuild.build import environment
-from kbuild.build.engines.launched import is_a_stream
-from kbuild.build.job import Emit, Job, NvccCall
+from kbuild.compiling import environment
+from kbuild.compiling.engines.launched import is_a_stream
+from kbuild.compiling.job import Emit, Job, NvccCall
 from kbuild.cuda import commandline
 from kbuild.cuda.commandline import CommandLine, Option
+from kbuild.cuda.options import OUTPUT_SUFFIXES, WRITES_A_DEPFILE, Role, with_role
 from kbuild.launcher.call import Bypass, Call
+from kbuild.nvcc.toolkits import variables
+from kbuild.nvcc.toolkits.engines import Engine
 from kbuild.system import files
 from kbuild.system.limits import usable_cores
-from kbuild.toolchain import variables
-from kbuild.toolchain.engines import Engine
 
-_SUFFIXES = {"--compile": ".o", "--device-c": ".o", "--device-w": ".o"}
-_SUFFIXES |= {"--cubin": ".cubin", "--ptx": ".ptx", "--fatbin": ".fatbin"}
-_LISTING = {"--generate-dependencies-with-compile": "-M", "--generate-nonsystem-dependencies-with-compile": "-MM"}
-_OF_THE_DEPFILE = (*_LISTING, "--dependency-output", "--dependency-target-name", "--generate-dependency-targets")
+_SUFFIXES = {name: suffix for name, suffix in OUTPUT_SUFFIXES.items() if suffix in (".o", ".cubin", ".ptx", ".fatbin")}
+_OF_THE_DEPFILE = with_role(Role.DEPFILE)
 # What these ask for is done here, and not by the steps.
 _TAKEN_OVER = (*_OF_THE_DEPFILE, "--output-file", "--threads", "--jobserver")
-_WITHOUT_A_PATH = (*_LISTING, "--generate-dependency-targets", "--threads", "--jobserver")
+_WITHOUT_A_PATH = (*WRITES_A_DEPFILE, "--generate-dependency-targets", "--threads", "--jobserver")
 # These only shape the steps' commands, or do nothing in a compile.
-_PLAIN = """
-    Ofast-compile Wconversion Wdefault-stream-launch Werror Wext-lambda-captures-this Wmissing-launch-bounds
-    Wno-deprecated-declarations Wno-deprecated-gpu-targets Wreorder allow-unsupported-compiler brief-diagnostics
-    compiler-bindir compiler-options compress-mode cudadevrt cudart debug default-stream define-macro device-debug
-    device-entity-has-hidden-visibility diag-error diag-suppress diag-warn disable-warnings display-error-number
-    dlink-time-opt dopt expt-extended-lambda expt-relaxed-constexpr extended-lambda extensible-whole-program
-    extra-device-vectorization fmad forward-unknown-opts forward-unknown-to-host-compiler forward-unknown-to-host-linker
-    frandom-seed ftemplate-backtrace-limit ftemplate-depth ftz generate-code generate-line-info gpu-architecture
-    gpu-code include-path jump-table-density keep-device-functions library library-path linker-options m64 machine
-    maxrregcount
-    no-compress no-display-error-number no-exceptions no-host-device-initializer-list no-host-device-move-forward
-    nvlink-options optimize pre-include prec-div prec-sqrt ptxas-options relocatable-device-code resource-usage restrict
-    shared split-compile static-global-template-stub std system-include undefine-macro use_fast_math x
-"""
-_KNOWN = {*(f"--{name}" for name in _PLAIN.split()), "-Xcudafe", "-Xcicc", "-Xfatbin"}
+_KNOWN = with_role(Role.LINK, Role.LANGUAGE, Role.TARGET, Role.PREPROCESSOR, Role.FORWARDED)
+_KNOWN |= with_role(Role.DEVICE, Role.NVCC_ONLY, Role.HOST)
 _COMPRESSION = ("-compress", "--compress")
 
 
@@ -108,7 +94,7 @@ def of(call: Call) -> Request:
     output = named or stem + _SUFFIXES[mode.name]
     if output == "-" or any(not one.value for one in line if one.name in ("--output-file", "--dependency-output")):
         raise Bypass("an output is not a plain file")
-    depfile, listing = None, tuple(short for name, short in _LISTING.items() if line.has(name))
+    depfile, listing = None, tuple(short for name, short in WRITES_A_DEPFILE.items() if line.has(name))
     if len(listing) == 1:
         depfile = line.last("--dependency-output") or f"{os.path.splitext(named)[0] if named else stem}.d"
         listing += ("-MT", line.last("--dependency-target-name") or named or f"{stem}.o")

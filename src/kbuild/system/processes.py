@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from kbuild.system import debug
 
+_QUESTION_TIMEOUT = 60.0
+
 
 class CancelledError(Exception):
     pass
@@ -154,8 +156,9 @@ class Processes:
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         try:
             process = self.start(command, cwd=cwd, env=environment, **streams)
-        except OSError as error:
-            return Finished(-1, stderr=os.fsencode(f"error: {command[0]} could not be started: {error.strerror}"))
+        except (OSError, ValueError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            return Finished(-1, stderr=os.fsencode(f"error: {command[0]} could not be started: {reason}"))
         try:
             with self.deadline(process) as late:
                 done = _collect(process)
@@ -174,3 +177,9 @@ class Processes:
             self.cancelled = True
             for process in list(self._running):
                 end(process)
+
+
+def ask(command: Sequence[str], cwd: str = os.curdir, environment: Mapping[str, str] | None = None) -> Finished:
+    """Runs a quick command, such as a dry run or `--version`, with its messages in English."""
+    with contextlib.closing(Processes(_QUESTION_TIMEOUT)) as processes:
+        return processes.run(command, cwd, {**(os.environ if environment is None else environment), "LC_ALL": "C"})

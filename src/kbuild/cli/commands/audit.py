@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import click
 
-from kbuild import config
 from kbuild.cli import options, output
+from kbuild.cli.render import machine
+from kbuild.cli.render.style import Style
 from kbuild.cuda import drivers, gpus
 from kbuild.errors import DriverError, KbuildError
-from kbuild.report import machine
-from kbuild.report.style import Style
+from kbuild.nvcc.toolkits import driver as this_machine
+from kbuild.project import config
 from kbuild.system import files
-from kbuild.toolchain import driver as this_machine
 
 _HERE = "here"
 
@@ -78,7 +78,7 @@ def command(
         raise click.UsageError("--strict needs --against" if paths else "name a wheel, a folder or a binary")
     try:
         from kbuild.audit import acceptance, result
-        from kbuild.report import audit_fields, audits
+        from kbuild.cli.render import audit_fields, audits
     except ModuleNotFoundError as error:
         packages = "cpp-demangle lz4 pyelftools tomlkit zstandard"
         raise KbuildError(

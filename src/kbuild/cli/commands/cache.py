@@ -2,15 +2,16 @@ from __future__ import annotations
 
 import click
 
-from kbuild import config
-from kbuild.cache import archive, settings, stats
+from kbuild.cache import archive, stats
 from kbuild.cache.remote import printable
 from kbuild.cache.store import parse_size
 from kbuild.cli import options, output
-from kbuild.ladder.rungs import Rung
-from kbuild.report import machine
-from kbuild.report.style import plural
-from kbuild.report.usage import size, spelled
+from kbuild.cli.render import machine
+from kbuild.cli.render.style import plural
+from kbuild.cli.render.usage import size, spelled
+from kbuild.compiling import cache_settings
+from kbuild.nvcc.rungs import Rung
+from kbuild.project import config
 from kbuild.system import scratch
 
 
@@ -31,7 +32,7 @@ def command() -> None:
 def info(output_format: str) -> None:
     """Show where the cache is, and how full."""
     chosen = config.load()
-    store, url = settings.local(chosen), settings.remote_url(chosen)
+    store, url = cache_settings.local(chosen), cache_settings.remote_url(chosen)
     usage, remote = store.usage(), printable(url) if url else None
     if output_format == "json":
         output.show(
@@ -46,7 +47,9 @@ def info(output_format: str) -> None:
             )
         )
         return
-    traits = (", read-only" if settings.is_read_only(chosen) else "") + (", signed" if settings.secret() else "")
+    traits = (", read-only" if cache_settings.is_read_only(chosen) else "") + (
+        ", signed" if cache_settings.secret() else ""
+    )
     output.show(
         [
             f"folder  {store.root}",
@@ -61,7 +64,7 @@ def info(output_format: str) -> None:
 @options.output_format()
 def stats_command(zero: bool, output_format: str) -> None:
     """Count the hits by rung, the misses, the reasons for not caching, and the time saved."""
-    root = settings.local(config.load()).root
+    root = cache_settings.local(config.load()).root
     counts = stats.read(root)
     hits = {str(rung): counts.hits.get(rung, 0) for rung in Rung}
     reasons = dict(sorted(counts.not_cached.items(), key=lambda item: -item[1]))
@@ -87,7 +90,7 @@ def stats_command(zero: bool, output_format: str) -> None:
 def prune(max_size: str | None, older_than: float | None) -> None:
     """Remove the least recently used entries, and the temporary folders of killed runs."""
     scratch.clear_abandoned()
-    store = settings.local(config.load())
+    store = cache_settings.local(config.load())
     limit = store.max_bytes if max_size is None else parse_size(max_size)
     output.show(f"Removed {spelled(store.prune(limit, max_age=None if older_than is None else older_than * 86400))}.")
 
@@ -95,13 +98,13 @@ def prune(max_size: str | None, older_than: float | None) -> None:
 @command.command()
 def clear() -> None:
     """Remove all that kbuild put in the cache, and nothing else."""
-    output.show(f"Removed {spelled(settings.local(config.load()).clear())}.")
+    output.show(f"Removed {spelled(cache_settings.local(config.load()).clear())}.")
 
 
 @command.command()
 def verify() -> None:
     """Check every entry's checksums, and remove the damaged ones. Exits with 1 if there were any."""
-    store = settings.local(config.load())
+    store = cache_settings.local(config.load())
     count, damaged = len(store.keys()), store.remove_damaged()
     output.show(
         f"Checked {plural(count, 'entry', 'entries')}: "
@@ -114,17 +117,16 @@ def verify() -> None:
 @click.argument("archive_path", metavar="ARCHIVE", type=click.Path(dir_okay=False))
 def export(archive_path: str) -> None:
     """Write every entry to one archive, signed if KBUILD_CACHE_SECRET is set."""
-    store = settings.local(config.load())
-    output.show(
-        f"Exported {plural(archive.export(store, store.keys(), archive_path, settings.secret()), 'entry', 'entries')}."
-    )
+    store = cache_settings.local(config.load())
+    count = archive.export(store, store.keys(), archive_path, cache_settings.secret())
+    output.show(f"Exported {plural(count, 'entry', 'entries')}.")
 
 
 @command.command("import")
 @click.argument("archive_path", metavar="ARCHIVE", type=click.Path(dir_okay=False))
 def import_command(archive_path: str) -> None:
     """Add an archive's entries. Exits with 1 if any is damaged or, given KBUILD_CACHE_SECRET, not signed with it."""
-    taken, refused = archive.import_into(settings.local(config.load()), archive_path, settings.secret())
+    taken, refused = archive.import_into(cache_settings.local(config.load()), archive_path, cache_settings.secret())
     line = f"Imported {plural(taken, 'entry', 'entries')}"
     output.show(f"{line}; refused {refused} damaged or wrongly signed." if refused else f"{line}.")
     raise click.exceptions.Exit(int(bool(refused)))

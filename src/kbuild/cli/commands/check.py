@@ -4,13 +4,13 @@ import os
 
 import click
 
-from kbuild import config
-from kbuild.checker import baseline as baselines
-from kbuild.checker import run
-from kbuild.checker.results import Report
+from kbuild.checking import baseline as baselines
+from kbuild.checking import run
+from kbuild.checking.reading.budget import Budget
+from kbuild.checking.results import Report
 from kbuild.cli import fixing, options, output
-from kbuild.reading.pace import Pace
-from kbuild.report.style import plural
+from kbuild.cli.render.style import plural
+from kbuild.project import config
 from kbuild.system import files
 
 
@@ -75,7 +75,7 @@ def command(
 
     def checked(*, final: bool) -> Report:
         report = (run.check_commit if changed else run.check)(
-            paths, arches, settings, locked=locked, pace=Pace(jobs, deadline)
+            paths, arches, settings, locked=locked, budget=Budget(jobs, deadline)
         )
         # What is about to be fixed belongs in no baseline, not even in the old one.
         if listed is None or (write_baseline and not final):

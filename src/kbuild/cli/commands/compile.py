@@ -4,15 +4,16 @@ import os
 
 import click
 
-from kbuild import config
-from kbuild.build.results import Status
-from kbuild.build.run import EMITS, Request, build
 from kbuild.cli import building, options, output
+from kbuild.cli.render import builds, machine
+from kbuild.cli.render.style import Style
+from kbuild.compiling.fields import build_fields
+from kbuild.compiling.results import Status
+from kbuild.compiling.run import EMITS, Request, build
 from kbuild.cuda.releases import Release
-from kbuild.report import builds, machine
-from kbuild.report.style import Style
-from kbuild.selection.choose import pick
-from kbuild.toolchain import engines
+from kbuild.nvcc.toolkits import engines
+from kbuild.project import config
+from kbuild.project.selection.choose import pick
 
 
 @click.command("compile")
@@ -69,7 +70,7 @@ def command(
     with building.running(settings, "compiling", jobs, timeout, cluster) as how:
         results = build(entries, picked.by_name, request, how)
     if output_format == "json":
-        output.show(machine.dumps(builds.fields(results, why)))
+        output.show(machine.dumps(build_fields(results, why)))
     else:
         output.show(builds.text(results, Style.of_stdout(), verbose, why))
     statuses = {built.status for built in results}

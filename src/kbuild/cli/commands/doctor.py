@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import click
 
-from kbuild import config
-from kbuild.cache import settings
 from kbuild.cache.remote import printable
 from kbuild.cli import options, output
+from kbuild.cli.render import machine, usage
+from kbuild.cli.render.style import Style
+from kbuild.compiling import cache_settings
 from kbuild.cuda import gpus, releases
 from kbuild.errors import ToolchainError
-from kbuild.report import machine, usage
-from kbuild.report.style import Style
-from kbuild.toolchain import discover, driver, installers
-from kbuild.toolchain.choose import choose
-from kbuild.toolchain.engines import has_bindings
-from kbuild.toolchain.toolkit import Toolkit
+from kbuild.nvcc.toolkits import discover, driver, installers
+from kbuild.nvcc.toolkits.choose import choose
+from kbuild.nvcc.toolkits.engines import has_bindings
+from kbuild.nvcc.toolkits.toolkit import Toolkit
+from kbuild.project import config
 
 _FEATURES = (
     ("tvm_ffi", "--emit so", "apache-tvm-ffi"),
@@ -79,13 +79,15 @@ def _facts() -> Iterator[Fact]:
             Fact(module, "installed") if is_there else Fact(module, "none", f"{use} needs it: pip install {package}")
         )
     chosen = config.load()
-    store = settings.local(chosen)
+    store = cache_settings.local(chosen)
     nearest = next(folder for folder in (store.root, *store.root.parents) if folder.exists())
     advice = "" if os.access(nearest, os.W_OK) and nearest.is_dir() else "it cannot be written; set KBUILD_CACHE_DIR"
     yield Fact("cache", f"{store.root}: {usage.spelled(store.usage())}", advice)
-    if url := settings.remote_url(chosen):
+    if url := cache_settings.remote_url(chosen):
         yield Fact(
-            "remote cache", printable(url), "" if settings.secret() else "it is not signed; set KBUILD_CACHE_SECRET"
+            "remote cache",
+            printable(url),
+            "" if cache_settings.secret() else "it is not signed; set KBUILD_CACHE_SECRET",
         )
 
 

@@ -6,20 +6,20 @@ from collections.abc import Iterator
 
 import click
 
-from kbuild import config
-from kbuild.checker import assess
+from kbuild.checking import assess
+from kbuild.checking.rules import structural
+from kbuild.checking.rules.catalog import RULES
 from kbuild.cli import options, output
+from kbuild.cli.render import kernels, reference
+from kbuild.cli.render.style import Style
 from kbuild.cuda import instructions
 from kbuild.errors import SelectionError, did_you_mean
-from kbuild.lock.freshness import Locks
-from kbuild.report import kernels, reference
-from kbuild.report.style import Style
-from kbuild.rules import structural
-from kbuild.rules.catalog import RULES
-from kbuild.selection.arguments import is_manifest_name
-from kbuild.selection.choose import pick
-from kbuild.sources.includes import Scanner
-from kbuild.sources.reader import Reader
+from kbuild.project import config
+from kbuild.project.lock.freshness import Locks
+from kbuild.project.selection.arguments import is_manifest_name
+from kbuild.project.selection.choose import pick
+from kbuild.project.sources.includes import Scanner
+from kbuild.project.sources.reader import Reader
 
 _MOST_KERNELS = 12
 

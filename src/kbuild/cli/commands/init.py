@@ -5,22 +5,22 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from kbuild import config
-from kbuild.adopt import draft, loose, merge, update
-from kbuild.adopt.compilation import Compilation
-from kbuild.adopt.draft import Drafter, Kernel
-from kbuild.adopt.floors import Floors
-from kbuild.adopt.gather import Gatherer, Request
-from kbuild.adopt.settings import Table
-from kbuild.adopt.update import Update
 from kbuild.cli import options, output
+from kbuild.cli.render.style import plural, safe
 from kbuild.cuda.releases import Release
 from kbuild.errors import KbuildError, ManifestError, SelectionError
-from kbuild.external.known import Resolver
-from kbuild.manifest import load
-from kbuild.manifest.document import Document
-from kbuild.manifest.model import Manifest
-from kbuild.report.style import plural, safe
+from kbuild.init import draft, loose, merge, update
+from kbuild.init.compilation import Compilation
+from kbuild.init.draft import Drafter, Kernel
+from kbuild.init.floors import Floors
+from kbuild.init.gather import Gatherer, Request
+from kbuild.init.settings import Table
+from kbuild.init.update import Update
+from kbuild.project import config
+from kbuild.project.dependencies.known import Resolver
+from kbuild.project.manifest import load
+from kbuild.project.manifest.document import Document
+from kbuild.project.manifest.model import Manifest
 from kbuild.system import files
 from kbuild.system.locks import folder_locked
 from kbuild.system.privacy import project_of

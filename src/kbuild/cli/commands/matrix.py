@@ -4,14 +4,14 @@ import re
 
 import click
 
-from kbuild import config
-from kbuild.adopt import loose
-from kbuild.adopt.coverage import coverage
-from kbuild.checker import run
+from kbuild.checking import run
+from kbuild.checking.matrix import coverage
 from kbuild.cli import options, output
-from kbuild.config import Cell
-from kbuild.report import machine, matrix
-from kbuild.report.style import Style
+from kbuild.cli.render import machine, matrix
+from kbuild.cli.render.style import Style
+from kbuild.init import loose
+from kbuild.project import config
+from kbuild.project.config import Cell
 
 
 def _cells(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[Cell]:

@@ -2,18 +2,18 @@ from __future__ import annotations
 
 import click
 
-from kbuild import config
-from kbuild.adopt import loose
-from kbuild.checker.assess import assess_all
-from kbuild.checker.results import Report
+from kbuild.checking.assess import assess_all
+from kbuild.checking.results import Report
+from kbuild.checking.rules.suppress import with_severities
 from kbuild.cli import options, output
-from kbuild.config import Config
+from kbuild.cli.render import kernels, text
+from kbuild.cli.render.style import Style
 from kbuild.cuda.releases import Release
-from kbuild.external.known import Resolver
-from kbuild.manifest.model import Entry
-from kbuild.report import kernels, text
-from kbuild.report.style import Style
-from kbuild.rules.suppress import with_severities
+from kbuild.init import loose
+from kbuild.project import config
+from kbuild.project.config import Config
+from kbuild.project.dependencies.known import Resolver
+from kbuild.project.manifest.model import Entry
 
 
 def _prove(
@@ -21,11 +21,11 @@ def _prove(
 ) -> click.exceptions.Exit:
     # Without --verify, a scan starts as quickly as a check does.
     from kbuild.cli import building, proving
-    from kbuild.proof import conclude, verify
+    from kbuild.verifying.run import Request, verify
+    from kbuild.verifying.search import Search
 
     with building.running(settings, "verifying") as how:
-        proofs = verify.verify(entries, {}, verify.Search(), how)
-    report = conclude.report(proofs, {}, settings)
+        proofs, report, _ = verify(Request(entries, {}, Search()), how)
     proving.show(proofs, report, output_format, verbose)
     return proving.exit_for(proofs, report, strict)
 

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from kbuild import config
-from kbuild.checker import run
+from kbuild.checking import run
 from kbuild.cli import options, output
+from kbuild.cli.render import machine
+from kbuild.cli.render.style import Style, plural
 from kbuild.cuda import gpus, releases, running
 from kbuild.cuda.releases import Release
 from kbuild.cuda.running import Kind
-from kbuild.manifest.dispatch import Decision, as_shipped
-from kbuild.manifest.model import Entry
-from kbuild.report import machine
-from kbuild.report.style import Style, plural
-from kbuild.selection.choose import pick
+from kbuild.project import config
+from kbuild.project.manifest.dispatch import Decision, as_shipped
+from kbuild.project.manifest.model import Entry
+from kbuild.project.selection.choose import pick
 from kbuild.system import files
 
 

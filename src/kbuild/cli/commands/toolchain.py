@@ -3,11 +3,11 @@ from __future__ import annotations
 import click
 
 from kbuild.cli import options, output
+from kbuild.cli.render import machine
+from kbuild.cli.render.style import Style
 from kbuild.cuda.releases import Release
-from kbuild.report import machine
-from kbuild.report.style import Style
-from kbuild.toolchain import discover, install, installers
-from kbuild.toolchain.toolkit import Toolkit
+from kbuild.nvcc.toolkits import discover, install, installers
+from kbuild.nvcc.toolkits.toolkit import Toolkit
 
 _WITHOUT_NVCC = (
     "Without nvcc, a release proves .ptx units and entries with an nvrtc record. For the others NVRTC stands in: "

@@ -2,16 +2,13 @@ from __future__ import annotations
 
 import click
 
-from kbuild import config
-from kbuild.checker.results import Report
 from kbuild.cli import building, fixing, options, output, proving
 from kbuild.cuda.releases import Release
-from kbuild.proof import affected, change, conclude, lock_report
-from kbuild.proof.case import Case
-from kbuild.proof.locking import Locking
-from kbuild.proof.verify import Search, verify
-from kbuild.selection.choose import pick
+from kbuild.project import config, since
+from kbuild.project.selection.choose import pick
 from kbuild.system import files
+from kbuild.verifying.run import LockMode, Outcome, Request, verify
+from kbuild.verifying.search import Search
 
 
 @click.command("verify")
@@ -34,7 +31,7 @@ from kbuild.system import files
     type=click.Path(),
     help="With --lock, take fresh proofs from this other lock, or tree of them.",
 )
-@click.option("--since", metavar="REF", help="Prove only what differs from this git revision.")
+@click.option("--since", "revision", metavar="REF", help="Prove only what differs from this git revision.")
 @options.budget("Start no compile after this long, but for one of each edited file.")
 @building.common
 @options.strict
@@ -53,7 +50,7 @@ def command(
     lock: bool,
     locked: bool,
     merge: tuple[str, ...],
-    since: str | None,
+    revision: str | None,
     deadline: float | None,
     nvcc: str | None,
     jobs: int | None,
@@ -85,35 +82,28 @@ def command(
     settings = config.load()
     search = Search(all_releases, find or fix, install, device_only, nvcc, cuda)
 
-    def proved() -> tuple[list[Case], Report]:
+    lock_mode = LockMode.RENEW if lock else LockMode.NONE
+    if locked:
+        lock_mode = LockMode.AUDIT
+
+    def prove() -> Outcome:
         picked = pick(paths, arches, settings)
-        entries, documents = building.sharded(picked.entries, shard), picked.documents
-        if since is not None:
-            changes = affected.since(since, entries, picked.manifests, settings, with_proofs=locked)
-            output.log(f"{len(changes):,} of {len(entries):,} entries can be affected by the changes since {since}")
+        entries, changes = building.sharded(picked.entries, shard), None
+        if revision is not None:
+            changes = since.affected(revision, entries, picked.manifests, settings, with_proofs=locked)
+            output.log(f"{len(changes):,} of {len(entries):,} entries can be affected by the changes since {revision}")
             entries = list(changes)
         elif deadline is not None:
-            changes = affected.uncommitted(entries, picked.manifests, settings)
-        else:
-            changes = {}
+            changes = since.uncommitted(entries, picked.manifests, settings)
+        request = Request(entries, picked.manifests, search, changes, lock_mode, merge)
         with building.running(settings, "verifying", jobs, timeout, cluster) as how:
-            how = how._replace(deadline=deadline)
-            if not lock and not locked:
-                if since is None and deadline is None:
-                    cases = verify(entries, picked.manifests, search, how)
-                else:
-                    cases = change.verify(changes, picked.manifests, search, how)
-                return cases, conclude.report(cases, documents, settings)
-            locking = Locking(entries, picked.manifests, search, how, changes)
-            if locked:
-                locking.audit()
-            else:
-                for path in locking.renew(merge):
-                    output.log(f"wrote {files.shown(path)}")
-        return lock_report.report(entries, documents, locking, settings, audited=locked)
+            outcome = verify(request, how._replace(deadline=deadline))
+        for path in outcome.written:
+            output.log(f"wrote {files.shown(path)}")
+        return outcome
 
-    cases, report = proved()
+    cases, report, _ = prove()
     if fix and fixing.apply(report.diagnostics):
-        cases, report = proved()
+        cases, report, _ = prove()
     proving.show(cases, report, output_format, verbose, search.find)
     raise proving.exit_for(cases, report, strict or settings.strict, allow_unproved)

@@ -1,0 +1,173 @@
+"""Runs jobs on a Dask cluster whose workers share no files with this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from kbuild.cache import evidence
+from kbuild.compiling.compilers import Compilers
+from kbuild.compiling.engines import cluster_worker
+from kbuild.compiling.environment import VARIABLES
+from kbuild.compiling.job import Job, Outcome
+from kbuild.compiling.keys.inputs import Inputs
+from kbuild.errors import ToolchainError
+from kbuild.system import files
+from kbuild.system.processes import CancelledError
+from kbuild.version import VERSION
+
+_DEFAULT_WAIT = 60.0
+_SMALLEST_WINDOW = 64
+
+
+def _patience() -> float:
+    """How long to go without a suitable worker. Those that a batch system starts may sit in its queue."""
+    with contextlib.suppress(ValueError):
+        return float(os.environ.get("KBUILD_CLUSTER_WAIT", _DEFAULT_WAIT))
+    return _DEFAULT_WAIT
+
+
+def _connect(address: str) -> Any:
+    try:
+        import distributed
+    except ImportError:
+        raise ToolchainError("--cluster needs Dask; run `pip install 'dask[distributed]'`") from None
+    try:
+        # For a tls:// address, Dask takes the certificates from its own configuration.
+        security = distributed.Security(require_encryption=True) if address.startswith("tls://") else None
+        return distributed.Client(address, timeout="10s", security=security, set_as_default=False)
+    except (OSError, ValueError, RuntimeError, TypeError) as error:
+        raise ToolchainError(f"the Dask scheduler at {address} cannot be reached: {error}") from None
+
+
+class Cluster:
+    def __init__(self, address: str, compilers: Compilers, timeout: float, jobs: Sequence[Job]) -> None:
+        self._compilers = compilers
+        self._timeout = timeout
+        self._address = address
+        self._blobs: dict[str, Any] = {}
+        self._guard = threading.Lock()
+        self._abandoned = False
+        self._priority = {job: -rank for rank, job in enumerate(jobs)}
+        self._environment = {name: compilers.environment[name] for name in VARIABLES if name in compilers.environment}
+        samples = {compilers.identity(job): job for job in jobs}
+        self._identities = list(samples)
+        self._client = _connect(address)
+        self._name = f"kbuild-{os.urandom(8).hex()}"
+        try:
+            self._client.register_plugin(
+                cluster_worker.plugin(VERSION, compilers.toolkit.version, samples, self._environment),
+                name=self._name,
+            )
+        except Exception as error:
+            self._client.close()
+            raise ToolchainError(
+                f"the scheduler at {address}, or a worker, cannot run kbuild {VERSION}; install it on both ({error})"
+            ) from None
+        self._last_seen = self._last_asked = time.monotonic()
+        # Enough jobs in flight to keep every slot busy, within what this process may hold open.
+        most = min(os.sysconf("SC_OPEN_MAX") // 2, 4096)
+        self.window = min(max(2 * self._slots(), _SMALLEST_WINDOW), most)
+
+    def _slots(self) -> int:
+        """Of the workers that have every toolchain in this build."""
+        workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
+        offers = [worker["resources"] for worker in workers]
+        return min(
+            sum(int(offer.get(cluster_worker.SLOT, 0)) for offer in offers if cluster_worker.tag(identity) in offer)
+            for identity in self._identities
+        )
+
+    def _blob(self, path: str, digest: str) -> Any:
+        """A task, not scattered data: the scheduler keeps it, so a lost worker's inputs need not be sent again."""
+        with self._guard:
+            if digest not in self._blobs:
+                content = files.read_file(path)
+                if files.digest(content) != digest:
+                    return None
+                self._blobs[digest] = self._client.submit(bytes, content, key=f"kbuild-input-{digest}", priority=1)
+            return self._blobs[digest]
+
+    def _check_for_workers(self) -> None:
+        with self._guard:
+            now = time.monotonic()
+            if now - self._last_asked > 1:
+                self._last_asked = now
+                self._last_seen = now if self._slots() else self._last_seen
+            if now - self._last_seen > max(_patience(), 1.5):
+                raise ToolchainError(
+                    f"no worker at {self._address} has the same {self._compilers.toolkit} and host compiler; "
+                    "install them there, or set KBUILD_CLUSTER_WAIT to wait longer for workers"
+                )
+
+    def _result(self, future: Any) -> cluster_worker.Reply | None:
+        import distributed
+
+        # Dask's own timeout is not safe to hit from many threads at once.
+        done = threading.Event()
+        future.add_done_callback(lambda _: done.set())
+        while not done.wait(1):
+            if self._abandoned:
+                raise CancelledError
+            self._check_for_workers()
+        try:
+            reply: cluster_worker.Reply = future.result()
+        except distributed.KilledWorker:
+            return None
+        return reply
+
+    def run(self, job: Job, inputs: Inputs) -> Outcome | None:
+        """Runs the job on a worker.
+
+        Returns None if it has to run here: its inputs cannot all be named in advance, or the worker's differ.
+        """
+        is_of_this_machine = os.path.isabs(job.source) or any(one.is_mapped for one in job.dependencies)
+        if is_of_this_machine or inputs.gap(job) or inputs.closure(job).computed:
+            return None
+        digests = inputs.describe(job).files
+        blobs = {
+            name: self._blob(os.path.join(job.root, name), digest)
+            for name, digest in digests.items()
+            if digest and not os.path.isabs(name)
+        }
+        if None in blobs.values():
+            return None
+        identity = self._compilers.identity(job)
+        order = cluster_worker.Order(job._replace(root=""), identity, self._environment, self._timeout, list(blobs))
+        try:
+            future = self._client.submit(
+                cluster_worker.run,
+                cluster_worker.pickled(order),
+                *blobs.values(),
+                key=f"kbuild-{job.engine}-{os.urandom(12).hex()}",
+                resources={cluster_worker.SLOT: 1, cluster_worker.tag(identity): 1},
+                priority=self._priority.get(job, 0),
+            )
+            reply = self._result(future)
+        except (CancelledError, ToolchainError):
+            raise
+        except Exception as error:
+            raise ToolchainError(f"the cluster at {self._address} failed: {type(error).__name__}: {error}") from None
+        if reply is None or reply.evidence is None:
+            # Without a list of what was read, a failure may be for want of a file that did not travel.
+            return reply.outcome if reply and reply.outcome.transient else None
+        # The worker had only the files that were sent. Here, another might have been found first.
+        if inputs.stale_reason(job, reply.evidence):
+            return None
+        site, listed = inputs.site(job), evidence.unpacked(reply.evidence.listing).files
+        read = (*reply.evidence.inputs, *(site.locate(path) for path in listed if path.startswith(("<", "/"))))
+        # A result with the worker's paths in it is good to use, and is not what a compile here would give.
+        return reply.outcome._replace(read=None if reply.has_paths else read)
+
+    def abandon(self) -> None:
+        self._abandoned = True
+
+    def close(self) -> None:
+        """A plugin that stayed would be set up on every worker that joins, for as long as the scheduler lives."""
+        with contextlib.suppress(Exception):
+            self._client.unregister_worker_plugin(self._name)
+        self._client.close()

@@ -1,0 +1,62 @@
+"""The NVRTC engine. It runs in warm worker processes: one process can load one NVRTC, and a crash must not be ours."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import queue
+import subprocess
+import sys
+
+from kbuild.compiling.compilers import Compilers
+from kbuild.compiling.job import Job, Outcome
+from kbuild.cuda import instances, signatures
+from kbuild.cuda.releases import Release
+from kbuild.nvcc.toolkits import identity
+from kbuild.system.processes import Processes
+
+_WORKER = os.path.join(os.path.dirname(__file__), "nvrtc_worker.py")
+_FIRST_WITH_OWN_CACHE = Release(12, 9)
+
+
+class Workers:
+    def __init__(self, compilers: Compilers, processes: Processes) -> None:
+        self._compilers = compilers
+        self._processes = processes
+        self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
+
+    def _worker(self) -> subprocess.Popen[bytes]:
+        with contextlib.suppress(queue.Empty):
+            return self._idle.get_nowait()
+        command = [sys.executable, _WORKER, *map(str, identity.nvrtc_libraries(self._compilers.toolkit))]
+        environment = {**self._compilers.environment, "CUDA_CACHE_DISABLE": "1"}
+        return self._processes.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+
+    def run(self, job: Job) -> Outcome:
+        folders = (*self._compilers.own_include_dirs(job), *self._compilers.library_dirs(job))
+        options = [*job.flags, *(f"-I{folder}" for folder in folders)]
+        if self._compilers.toolkit.release >= _FIRST_WITH_OWN_CACHE:
+            options.append("--no-cache")
+        worker = self._worker()
+        assert worker.stdin and worker.stdout
+        with self._processes.deadline(worker) as late:
+            try:
+                ending = instances.source(job.instances) if job.instances else ""
+                pickle.dump((job.root, job.source, ending, options, job.emit.value), worker.stdin)
+                worker.stdin.flush()
+                output, log, read, transient, ptx = pickle.load(worker.stdout)
+            except (OSError, EOFError, pickle.UnpicklingError):
+                self._processes.finish(worker)
+                problem = (
+                    self._processes.timed_out()
+                    if late.is_set()
+                    else f"error: NVRTC crashed (status {worker.returncode})"
+                )
+                return Outcome(None, problem, None, transient=True)
+        self._idle.put(worker)
+        return Outcome(output, log, read, transient, signatures.of_ptx(ptx))
+
+    def close(self) -> None:
+        while not self._idle.empty():
+            self._processes.finish(self._idle.get())

@@ -1,0 +1,46 @@
+"""Reads off a file's text which other files it could make a preprocessor look for."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from kbuild.errors import SourceError
+from kbuild.project.sources import includes
+from kbuild.project.sources.text import SourceFile
+from kbuild.system import encoding
+
+CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
+# Libraries wrap the operator in macros of a like name.
+_OPERATOR = r"(?:has_include|HAS_INCLUDE|has_embed)\w*"
+_PROBED = re.compile(rf'{_OPERATOR}\s*\(\s*[<"]([^>"]+)')
+_WRAPPER = re.compile(r"#\s*define\s+\w*(?:__has_include|HAS_INCLUDE)\w*\((\w+)\)(?:\s+__has_include\w*\(\s*\1\s*\))?")
+_PROBED_BY_MACRO = re.compile(
+    r'(?:__has_include|HAS_INCLUDE|__has_embed)\w*\s*\(\s*[^\s<"]|#\s*define\s+\w+\s+__has_include\w*\s*$', re.M
+)
+
+
+class Lookups(NamedTuple):
+    included: list[tuple[str, bool]]  # each name, and whether it is in quotes
+    probed: list[str]  # the names that it tests with `__has_include`
+    is_computed: bool  # some `#include` names a macro
+    gap: str  # what it does that no evidence can cover
+
+
+def _without_comments(content: bytes) -> str:
+    try:
+        return SourceFile("", content).code
+    except SourceError:
+        return encoding.to_text(content)
+
+
+def of(content: bytes) -> Lookups:
+    text = encoding.to_text(content)
+    included, is_computed = includes.scan_text(text)
+    probed, gap = [], "uses the time of day" if CLOCK.search(text) else ""
+    if "__has_include" in text or "HAS_INCLUDE" in text or "__has_embed" in text:
+        code = _without_comments(content)
+        probed = [encoding.to_path(name) for name in _PROBED.findall(code)]
+        if _PROBED_BY_MACRO.search(_WRAPPER.sub("", code)):
+            gap = "tests for a header whose name comes from a macro"
+    return Lookups(included, probed, is_computed, gap)

@@ -1,0 +1,82 @@
+"""What a build yields: for a job, for an entry's jobs together, and for the entry."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kbuild.cache.evidence import StoredEvidence
+from kbuild.compiling.job import Job
+from kbuild.compiling.keys.description import Description
+from kbuild.compiling.logs import Resources
+from kbuild.cuda.releases import Release
+from kbuild.nvcc.rungs import Rung, costliest
+from kbuild.nvcc.toolkits.engines import Engine
+from kbuild.project.manifest.model import Entry
+from kbuild.system.enums import Word
+
+
+class Product(NamedTuple):
+    job: Job
+    ok: bool
+    output: bytes
+    log: str
+    cached: bool
+    description: Description
+    path: str | None = None  # in the cache, unless that cannot be written
+    evidence: StoredEvidence | None = None
+    uncacheable: str = ""  # why it will never be a hit
+    miss: str = ""  # why a stored result did not hold
+    transient: bool = False
+    read: tuple[str, ...] = ()  # the project's files, as the compiler named them
+    signatures: str = ""
+    control_error: str = ""
+    read_outside: tuple[str, ...] = ()  # the other files, if no evidence lists them
+    rung: Rung | None = None  # that spared compiling its device code, though its files had changed
+    is_left: bool = False  # the time was up before it could start
+    key: str = ""  # under which it is stored
+    seconds_saved: float = 0.0
+
+
+class Made(NamedTuple):
+    products: list[Product]  # one for each step
+
+    @property
+    def failure(self) -> Product | None:
+        return next((product for product in self.products if not product.ok), None)
+
+    @property
+    def cached(self) -> bool:
+        return all(product.cached for product in self.products)
+
+    @property
+    def log(self) -> str:
+        return "\n".join(product.log for product in self.products if product.log.strip())
+
+    @property
+    def rung(self) -> Rung | None:
+        return costliest(Rung.FILES if one.cached else one.rung for one in self.products)
+
+    def engine(self, default: Engine) -> Engine:
+        """The one to report. ptxas and the host compiler work for either."""
+        used = {product.job.engine for product in self.products}
+        return next((engine for engine in (Engine.NVRTC, Engine.NVCC) if engine in used), default)
+
+
+class Status(Word):
+    COMPILED = "compiled"
+    CACHED = "cached"
+    SKIPPED = "skipped"
+    FAILED = "failed"
+
+
+class Built(NamedTuple):
+    entry: Entry
+    status: Status
+    engine: Engine | None  # None if there is no compiler, and none was asked for
+    cuda: Release | None
+    outputs: tuple[str, ...] = ()
+    reason: str = ""
+    log: str = ""
+    why: str = ""  # what changed since it was last built
+    kernels: tuple[Resources, ...] | None = None
+    rung: Rung | None = None

@@ -1,0 +1,59 @@
+"""The module id, which the front end puts in the names of a unit's internal symbols.
+
+It is made of the source's path and its first external definition. For a unit with none, it ends in a process id.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+
+from kbuild.system import files
+
+GENERATE = "--gen_module_id_file"
+FILE = "--module_id_file_name"
+PLACEHOLDER = b"_00000000_1_k_00000000"
+_START = re.compile(rb"_[0-9a-f]{8}_(\d+)_")
+_RANDOM_END = re.compile(rb"_[0-9a-f]{8}_\d+")
+# An anonymous namespace, the namespace of internal names, and the prefix of a static kernel under -rdc.
+_MARKS = (re.compile(rb"_GLOBAL__N_"), re.compile(rb"_INTERNAL_[0-9a-f]"), re.compile(rb"__nv_static_"))
+_STATIC_PREFIX = re.compile(r"__nv_static_(\d{1,4})_")
+_INTERNAL_NAMESPACE = re.compile(r"\b_INTERNAL_\w+::")
+
+
+def fixed_part(module_id: bytes) -> bytes:
+    """All of it, unless it is random. Any two that agree in this are ids that nvcc could have drawn."""
+    start = _START.match(module_id)
+    end = start.end() + int(start[1]) if start else 0
+    return module_id[:end] if start and _RANDOM_END.fullmatch(module_id, end) else module_id
+
+
+def is_random(module_id: bytes) -> bool:
+    return fixed_part(module_id) != module_id
+
+
+def drawn(module_id: bytes, seed: bytes) -> bytes:
+    """Replaces a random id with the one that this seed stands for."""
+    return b"%s_%08x_%d" % (fixed_part(module_id), zlib.crc32(seed), zlib.adler32(seed) % 99991)
+
+
+def without_prefix(symbol: str) -> str:
+    """Removes the id that stands before a static kernel's symbol."""
+    prefix = _STATIC_PREFIX.match(symbol)
+    return (prefix and symbol[prefix.end() + int(prefix[1]) + 1 :]) or symbol
+
+
+def without_namespace(declaration: str) -> str:
+    """Removes the namespace that holds the id from a demangled name."""
+    return _INTERNAL_NAMESPACE.sub("", declaration)
+
+
+def is_in(output: bytes, module_id: bytes = b"") -> bool:
+    """Tells whether a compiler's output, or a symbol, holds a module id."""
+    return any(mark.search(output) for mark in _MARKS) or bool(module_id and fixed_part(module_id) in output)
+
+
+def read(path: str) -> bytes:
+    """Returns the id, or nothing: for PTX alone, cicc makes one only if it needs it."""
+    return files.read_file(path) if os.path.exists(path) else b""

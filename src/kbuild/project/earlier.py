@@ -1,0 +1,33 @@
+"""What a manifest said before a change, so that the entries which were edited can be told from the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from kbuild.errors import ManifestError
+from kbuild.project.dependencies.known import Resolver
+from kbuild.project.lock import fingerprint
+from kbuild.project.manifest.document import Document
+from kbuild.project.manifest.load import parse
+from kbuild.project.manifest.model import Entry, Manifest
+from kbuild.project.revisions import Revision
+
+
+def manifest_at(revision: Revision, path: str, resolve: Resolver | None) -> Manifest | None:
+    """Returns None if it was not there, or not valid."""
+    with contextlib.suppress(ManifestError):
+        if content := revision.content(os.path.realpath(path)):
+            return parse(Document(path, content), resolve)
+    return None
+
+
+def declared(entry: Entry) -> list[object]:
+    """All that the manifest says of it which a verdict depends on."""
+    depends = sorted(name for name, _ in entry.depends)
+    own = [entry.by_host, entry.command, entry.linked_into, entry.link_flags, entry.floor, entry.ceiling, depends]
+    return [*fingerprint.command_of(entry), *own]
+
+
+def declarations(manifest: Manifest | None) -> dict[str, list[object]]:
+    return {entry.name: declared(entry) for entry in manifest.entries} if manifest else {}

@@ -1,0 +1,132 @@
+"""Reads `kbuild/1`, the format for people who write manifests by hand."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from kbuild.cuda import commandline, gencode, releases, targets
+from kbuild.cuda.releases import ReleaseSet
+from kbuild.errors import did_you_mean
+from kbuild.project.dependencies import torch
+from kbuild.project.manifest.document import Document
+from kbuild.project.manifest.globs import Globber
+from kbuild.project.manifest.model import Bound, Entry, Flags, Format, Manifest, Source, as_path
+from kbuild.project.manifest.spans import Pointer
+from kbuild.project.manifest.validate import validate
+
+FORMAT = Format()
+
+
+def _arches(kernel: Mapping[str, Any]) -> list[str]:
+    listed = (targets.meant_by(one) if one in targets.ALL else targets.expand(one) for one in kernel["targets"])
+    return [arch for arches in listed for arch in arches]
+
+
+def _of_all(kernel: Mapping[str, Any]) -> dict[str, ReleaseSet]:
+    """The targets that `all` or `all-major` names, each with the releases on which it does."""
+    return {
+        arch: where for one in kernel["targets"] if one in targets.ALL for arch, where in targets.meant_by(one).items()
+    }
+
+
+def _within(entry: Entry, where: ReleaseSet) -> list[Entry]:
+    """The entry, with its range cut down to these releases."""
+    if entry.min_cuda is None or not (where := where & entry.declared_range):
+        return []
+    if entry.floor and entry.floor < where.oldest:
+        entry = entry._replace(min_cuda=Bound.of(str(where.oldest), entry.min_cuda.at))
+    if where.newest < entry.declared_range.newest and entry.min_cuda:
+        entry = entry._replace(max_cuda=Bound.of(str(where.newest), (entry.max_cuda or entry.min_cuda).at))
+    return [entry]
+
+
+def _depends(table: Mapping[str, Any], at: Pointer) -> list[tuple[str, Pointer]]:
+    return [(name, (*at, "depends", n)) for n, name in enumerate(table.get("depends", ()))]
+
+
+def _is_recorded(top: Mapping[str, Any], kernel: Mapping[str, Any]) -> bool:
+    return bool(top.get("recorded") or kernel.get("recorded"))
+
+
+def _flags(top: Mapping[str, Any], kernel: Mapping[str, Any]) -> Flags:
+    if kernel.get("host"):
+        common = Flags().plus(top.get("host_flags", ()))
+    else:
+        uses_torch = "torch" in (*top.get("depends", ()), *kernel.get("depends", ()))
+        common = Flags().plus(torch.EXTENSION_MACROS if uses_torch and not _is_recorded(top, kernel) else ())
+        common = common.plus(top.get("flags", ()), top.get("flags_if", ()))
+    return common.plus(kernel.get("flags", ()), kernel.get("flags_if", ()))
+
+
+def _bounds(document: Document, kernel: Mapping[str, Any], at: Pointer, key: str) -> dict[str, Bound]:
+    """The value of `min_cuda` or `max_cuda` for each target that has one."""
+    arches = _arches(kernel)
+    value = kernel.get(key, {})
+    if not isinstance(value, dict):
+        return dict.fromkeys(arches, Bound.of(value, (*at, key)))
+    for arch in value:
+        if targets.normalise(arch) not in arches:
+            hint = did_you_mean(arch, arches) or "; add it to targets, or remove it"
+            raise document.error((*at, key, arch), f"{key} names {arch}, which is not among the targets{hint}")
+    return {targets.normalise(arch): Bound.of(release, (*at, key, arch)) for arch, release in value.items()}
+
+
+def _with_command(entry: Entry, document: Document, arches: list[str]) -> Entry:
+    """A kernel's own `gencode` replaces the common one. A target that no command builds is built alone."""
+    kernel = document.data["kernels"][entry.at[1]]
+    at: Pointer = (*entry.at, "gencode") if kernel.get("gencode") else ("gencode",)
+    for index, listed in enumerate(kernel.get("gencode") or document.data.get("gencode", ())):
+        line = commandline.parse(tuple(listed))
+        if line.without(*commandline.TARGET_OPTIONS).words or not line.targets:
+            example = '["-gencode=arch=compute_80,code=sm_86", "-arch=sm_90a"]'
+            raise document.error((*at, index), f"a command in gencode lists target flags alone, such as {example}")
+        if entry.arch in line.targets and not entry.by_host:
+            share = gencode.share_of(line.words, entry.arch)
+            command = gencode.restricted(gencode.of_command(line, embeds=True), arches)
+            return entry._replace(gencodes=((share, (*at, index)),) if share else (), command=command)
+    return entry
+
+
+def read(document: Document) -> Manifest:
+    validate(document, "kbuild-1")
+    data = document.data
+    entries, globber = [], Globber(os.path.dirname(document.path))
+    for index, kernel in enumerate(data["kernels"]):
+        at: Pointer = ("kernels", index)
+        floors, ceilings = (_bounds(document, kernel, at, key) for key in ("min_cuda", "max_cuda"))
+        sources: dict[str, Source] = {}
+        for n, pattern in enumerate(kernel["sources"]):
+            for path in globber.expand(as_path(pattern)):
+                sources.setdefault(path, Source(path, (*at, "sources", n)))
+        include_dirs = (*data.get("include_dirs", ()), *kernel.get("include_dirs", ()))
+        shared = Entry(
+            manifest=document.path,
+            name="",
+            arch="",
+            sources=tuple(sources.values()),
+            flags=_flags(data, kernel),
+            include_dirs=tuple(map(as_path, include_dirs)),
+            min_cuda=None,
+            at=at,
+            link_flags=tuple(data.get("link_flags", ("-lcudart",))),
+            depends=(*_depends(data, ()), *_depends(kernel, at)),
+            ignore=tuple(kernel.get("ignore", ())),
+            by_host=kernel.get("host", False),
+            linked_into=tuple(kernel.get("linked_into", ())),
+            generated=tuple(map(as_path, data.get("generated", ()))),
+            has_its_builds_flags=_is_recorded(data, kernel),
+        )
+        arches, with_ptx = _arches(kernel), targets.with_ptx(" ".join(kernel["targets"]))
+        of_all = _of_all(kernel)
+        for arch in arches:
+            if arch not in floors and arch in of_all and releases.known()[-1] not in of_all[arch]:
+                continue
+            if arch not in floors:
+                raise document.error((*at, "min_cuda"), f"min_cuda has no value for {arch}; add one")
+            name = f"{kernel['name']}_{arch}"
+            entry = _with_command(shared._replace(name=name, arch=arch, library=f"aot/{name}.so"), document, arches)
+            entry = entry._replace(min_cuda=floors[arch], max_cuda=ceilings.get(arch), asks_for_ptx=arch in with_ptx)
+            entries += _within(entry, of_all[arch]) if arch in of_all else [entry]
+    return Manifest(document, tuple(entries), FORMAT, searched=tuple(globber.searched), links=data.get("links", {}))

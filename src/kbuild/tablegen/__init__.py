@@ -1,1 +1,0 @@
-"""Generates the tables in `kbuild/cuda/data` by asking the real compilers. Run `python -m kbuild.tablegen`."""
