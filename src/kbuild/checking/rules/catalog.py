@@ -98,14 +98,14 @@ RULES = {
     ),
     "stale-proof": Rule(
         Severity.NOTE,
-        "Some entries have changed since kbuild.project.lock was written, or are not in it.",
+        "Some entries have changed since kbuild.lock was written, or are not in it.",
         "`check` reads their sources instead. It leaves out the doubts that their last proofs had cleared, and "
         "warns of the failures that those recorded. "
         "`kbuild verify --lock` renews them.",
     ),
     "damaged-lock": Rule(
         Severity.WARNING,
-        "kbuild.project.lock cannot be read, or holds a merge conflict.",
+        "kbuild.lock cannot be read, or holds a merge conflict.",
         "`check` does without it. `kbuild verify --lock` writes it again, and keeps each line that still holds.",
     ),
     "not-locked": Rule(
@@ -115,7 +115,7 @@ RULES = {
     ),
     "lock-disagreement": Rule(
         Severity.ERROR,
-        "The compilers contradict kbuild.project.lock.",
+        "The compilers contradict kbuild.lock.",
         "Only `verify --locked` reports it. The file was edited, or a toolkit or the host compiler is not the one "
         "that wrote it. Delete the entry's line, and run `kbuild verify --lock`.",
     ),

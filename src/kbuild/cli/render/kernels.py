@@ -145,9 +145,9 @@ def page(
         yield from style.wrap("  ", f"{', '.join(arches)}: declares CUDA {row.declares}; {verdict(row.support)}")
     yield from ("", *_strip(rows, style))
     if any(row.proved for row in rows):
-        yield from style.wrap("  ", "Capitals are a compiler's verdicts, from kbuild.project.lock.")
+        yield from style.wrap("  ", "Capitals are a compiler's verdicts, from kbuild.lock.")
     elif any(one.result.freshness is Freshness.STALE for one in assessments):
-        yield from style.wrap("  ", "Its proof in kbuild.project.lock is stale, so this is from reading alone.")
+        yield from style.wrap("  ", "Its proof in kbuild.lock is stale, so this is from reading alone.")
     yield ""
     if reasons := list(_reasons(assessments, style)):
         yield from (*reasons, "")

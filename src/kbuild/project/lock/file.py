@@ -18,7 +18,7 @@ from kbuild.project.manifest import toml
 from kbuild.project.manifest.model import Entry
 from kbuild.system import files, privacy
 
-NAME = "kbuild.project.lock"
+NAME = "kbuild.lock"
 SCHEMA = "kbuild-lock/1"
 _START = f'# Written by `kbuild verify --lock`, and checked by `kbuild verify --locked`.\nschema = "{SCHEMA}"\n\n'
 _END = "# end\n"
