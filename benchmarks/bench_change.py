@@ -1,160 +1,111 @@
-"""Plants faults in llama.cpp, one at a time, and times `verify --since HEAD --budget` with an empty cache.
+"""Plants faults in a project, one at a time, and times `verify --since HEAD --budget` with an empty cache.
 
-usage: bench_change.py [BUDGET]
-
-Each fault is on one target or one release, but for a header that two lack. A run is stopped once it has
-reported a failing trial, since the rest of the budget cannot take that back.
-It needs every nvcc from 12.4 on, which it installs, and exits 1 if it misses two.
+Each fault is on one target or one release, but for a header that two releases lack. It goes at the start of a function,
+in a file that a seeded choice picks. A run is stopped once it has reported a failing trial, since the rest of the
+budget cannot take that back. It installs every nvcc from 12.4 on, and exits 1 if it misses two faults.
 """
 
 from __future__ import annotations
 
-import json
+import argparse
 import os
+import random
 import re
-import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-import projects
 from common import KBUILD, fresh
-from histories import History
+from user_project import Project
 
 from kbuild.cuda import flags, releases
 from kbuild.nvcc.toolkits import install, libraries
 
 _FLOOR = releases.named("12.4")
 _TARGETS = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90"]
-_GIT = ["git", "-c", "user.name=benchmark", "-c", "user.email=benchmark@example.invalid"]
+_IDENTITY = ["-c", "user.name=benchmark", "-c", "user.email=benchmark@example.invalid"]
+# Where a fault goes. A template's faults depend on its use, so only kernels that are no template are taken.
+_KERNEL = re.compile(r"\n\n(?:static )?__global__ void [^;{}<>#]*\)\s*\{")
+_FUNCTION = re.compile(r"^(?!.*(?:constexpr|#)).*__device__.*\) \{$", re.M)
+_START_OF_FILE = re.compile(r"\A")
 
 
 class Fault(NamedTuple):
     kind: str
-    file: str
-    after: str  # the code goes on a line of its own, after the first brace that follows this
+    place: re.Pattern[str]  # the code goes on a line of its own, after a match
     code: str
-    on: str  # a pattern of the release or the target that must be blamed
+    blamed: str  # a pattern of the release or the target that must be blamed
 
 
 FAULTS = [
-    Fault(
-        "an instruction that the oldest target lacks",
-        "common.cuh",
-        "int ggml_cuda_dp4a(",
-        'asm volatile("cp.async.commit_group;");',
-        "sm_75",
-    ),
-    Fault(
-        "a typo under a test of the target, in a template",
-        "common.cuh",
-        "float warp_reduce_max(",
-        "#if __CUDA_ARCH__ == 860\nx = fmaxf(x, x.lowest);\n#endif",
-        "sm_86",
-    ),
-    Fault(
-        "a typo under a test of the release",
-        "common.cuh",
-        "float get_alibi_slope(",
-        "#if CUDART_VERSION >= 13010 && CUDART_VERSION < 13020\nreturn nope;\n#endif",
-        "13.1",
-    ),
+    Fault("an instruction that the oldest target lacks", _KERNEL, 'asm volatile("cp.async.commit_group;");', "sm_75"),
+    Fault("an intrinsic that the oldest target lacks", _KERNEL, "__reduce_add_sync(~0u, 1);", "sm_75"),
+    Fault("a typo under a test of the target", _FUNCTION, "#if __CUDA_ARCH__ == 860\nnope;\n#endif", "sm_86"),
+    Fault("an assertion on one target", _FUNCTION, "#if __CUDA_ARCH__ == 900\nstatic_assert(0);\n#endif", "sm_90"),
+    Fault("a typo under a test of the release", _FUNCTION, "#if CUDART_VERSION / 10 == 1301\nnope;\n#endif", "13.1"),
+    Fault("a version test in code", _FUNCTION, "static_assert(CUDART_VERSION != 12060);", "12.6"),
     Fault(
         "a runtime function that the floor lacks",
-        "common.cuh",
-        "static bool fast_fp16_hardware_available(",
-        "(void) &cudaGetDriverEntryPointByVersion;",
+        _FUNCTION,
+        "(void) sizeof(&cudaGetDriverEntryPointByVersion);",
         "12.4",
     ),
     Fault(
-        "an assertion on one target, in a header of heavy units",
-        "vecdotq.cuh",
-        "float vec_dot_q4_0_q8_1_impl(",
-        "#if __CUDA_ARCH__ == 900\nstatic_assert(vdr > 64);\n#endif",
-        "sm_90",
-    ),
-    Fault(
-        "a version test in code",
-        "dequantize.cuh",
-        "void dequantize_q8_0(",
-        "static_assert(CUDART_VERSION != 12060);",
-        "12.6",
-    ),
-    Fault(
         "too much shared memory on one target",
-        "scale.cu",
-        "void scale_f32(",
+        _KERNEL,
         "#if __CUDA_ARCH__ == 890\n__shared__ volatile float big[20000]; big[threadIdx.x] = 1;\n#endif",
         "sm_89",
     ),
-    Fault(
-        "a header that came in 12.8",
-        "clamp.cu",
-        "",
-        "#include <cuda_fp4.h>",
-        "12.[46]",
-    ),
+    Fault("a header that came in 12.8", _START_OF_FILE, "#include <cuda_fp4.h>", "12.[46]"),
     Fault(
         "an error of the host pass on one release",
-        "argmax.cu",
-        "void ggml_cuda_argmax(",
-        "#if !defined(__CUDA_ARCH__) && CUDART_VERSION == 12090\nctx.nope();\n#endif",
+        _FUNCTION,
+        "#if !defined(__CUDA_ARCH__) && CUDART_VERSION == 12090\nnope;\n#endif",
         "12.9",
-    ),
-    Fault(
-        "an intrinsic that the oldest target lacks",
-        "count-equal.cu",
-        "void count_equal(",
-        "dst[1] = __reduce_add_sync(~0u, 1);",
-        "sm_75",
     ),
 ]
 
 
-def _project() -> Path:
-    ((_, labels),) = projects.labelled(["llama.cpp"])
-    tree, unit = fresh("change"), labels["units"][0]
-    shutil.copytree(projects.laid_out(labels) / "ggml", tree / "ggml")
-    project = History("", "", "", (), "ggml/src/ggml-cuda/**/*.cu", tuple(unit["include_dirs"]), tuple(unit["flags"]))
-    units = sorted(str(path.relative_to(tree)) for path in tree.glob(project.units))
-    (tree / "build.json").write_text(project.manifest(units, _TARGETS, str(_FLOOR)))
-    for words in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "as released"]):
-        subprocess.run([*_GIT, *words], cwd=tree, check=True)
-    print(f"{len(json.loads((tree / 'build.json').read_text())['kernels'])} units for {len(_TARGETS)} targets")
-    return tree
-
-
 def _first_failure(tree: Path, budget: float) -> str:
-    command = [*KBUILD, "verify", "--since=HEAD", f"--budget={budget}", "--jobs=2"]
+    command = [*KBUILD, "verify", "build.json", "--since=HEAD", f"--budget={budget}", "--jobs=2"]
     environment = {**os.environ, "KBUILD_CACHE_DIR": str(fresh("change-cache"))}
     merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=tree, env=environment, text=True, **merged) as process:
-        found = next((line.strip() for line in process.stdout if line.endswith(": fails\n") or "error[" in line), "")
+        failure = next((line.strip() for line in process.stdout if line.endswith(": fails\n") or "error[" in line), "")
         process.terminate()
-    return found
+    return failure
 
 
-def main(budget: float) -> bool:
+def main(project: Project, budget: float) -> bool:
     for release in flags.with_nvcc().since(_FLOOR):
         install.install(release, print, nvcc=True)
         libraries.install(release, ["cublas"], print)
-    tree, found = _project(), 0
+    project.write_manifest(project.units(), _TARGETS, str(_FLOOR))
+    project.git("add", "-f", "build.json")
+    project.git(*_IDENTITY, "commit", "-qm", "Add a manifest")
+    names = sorted(set().union(*project.files_of(project.units()).values()))
+    texts = {name: (project.tree / name).read_text() for name in names if name.endswith((".cu", ".cuh"))}
+    chance = random.Random(0)
+    caught = 0
     for fault in FAULTS:
-        original = (path := tree / "ggml/src/ggml-cuda" / fault.file).read_text()
-        at = original.index("{", original.index(fault.after)) + 1 if fault.after else 0
-        path.write_text(f"{original[:at]}\n{fault.code}\n{original[at:]}")
-        started, line = time.monotonic(), _first_failure(tree, budget)
-        path.write_text(original)
-        found += bool(re.search(fault.on, line))
-        print(
-            f"{fault.kind} ({fault.file}, {fault.on}): {time.monotonic() - started:.0f} s, {line or 'missed'}",
-            flush=True,
+        name, offset = chance.choice(
+            [(name, match.end()) for name in texts for match in fault.place.finditer(texts[name])]
         )
-    print(f"found {found} of {len(FAULTS)}")
-    return found >= len(FAULTS) - 1
+        (project.tree / name).write_text(f"{texts[name][:offset]}\n{fault.code}\n{texts[name][offset:]}")
+        started_at = time.monotonic()
+        failure = _first_failure(project.tree, budget)
+        (project.tree / name).write_text(texts[name])
+        caught += bool(re.search(fault.blamed, failure))
+        print(f"{fault.kind} ({name}): {time.monotonic() - started_at:.0f} s, {failure or 'missed'}", flush=True)
+    print(f"found {caught} of {len(FAULTS)}")
+    return caught >= len(FAULTS) - 1
 
 
 if __name__ == "__main__":
-    sys.exit(not main(float(sys.argv[1]) if sys.argv[1:] else 600))
+    parser = argparse.ArgumentParser(description=__doc__)
+    Project.add_arguments(parser)
+    parser.add_argument("--budget", type=float, default=600)
+    arguments = parser.parse_args()
+    sys.exit(not main(Project(arguments.checkout, arguments.compile_commands), arguments.budget))

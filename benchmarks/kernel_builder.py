@@ -1,9 +1,10 @@
 """Holds kbuild's reading of generated `build.toml` files against kernel-builder's own CMake functions.
 
-usage: kernel_builder.py [COUNT] [SEED]
+usage: kernel_builder.py CHECKOUT [COUNT] [SEED]
 
 For each file and each release, it compares whether the builder stops, the targets, the PTX that is embedded and the
-kernel's own flags. It needs cmake and no toolkit, clones the builder on first use, and exits 1 on a difference.
+kernel's own flags. CHECKOUT is a clone of huggingface/kernels. It needs cmake and no toolkit, and exits 1 on a
+difference.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from common import WORK, fresh
+from common import fresh
 
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
@@ -43,9 +44,7 @@ class Build(NamedTuple):
     flags: tuple[str, ...]
 
 
-def _template(name: str) -> str:
-    if not (clone := WORK / "histories" / "kernels").exists():
-        subprocess.run(["git", "clone", "-q", "--bare", "https://github.com/huggingface/kernels", clone], check=True)
+def _template(clone: Path, name: str) -> str:
     path = f"{_COMMIT}:kernel-builder/src/pyproject/templates/{name}"
     return subprocess.check_output(["git", "-C", clone, "show", path], text=True)
 
@@ -65,14 +64,14 @@ def _toml(kernel: Kernel) -> str:
     return head + table + "".join(f"{key} = {json.dumps(value)}\n" for key, value in given.items() if value)
 
 
-def _write_project(folder: Path) -> None:
+def _write_project(clone: Path, folder: Path) -> None:
     """The builder's functions and its choice of default targets. Its fatal errors are recorded, so that it goes on."""
-    preamble = _template("torch/preamble.cmake")
+    preamble = _template(clone, "torch/preamble.cmake")
     start = preamble.index("if(DEFINED CMAKE_CUDA_COMPILER_VERSION")
     (folder / "defaults.cmake").write_text(preamble[start : preamble.index("endif()", start)] + "endif()\n")
     (folder / "functions.cmake").write_text(
-        _template("utils.cmake")
-        + _template("kernel.cmake")
+        _template(clone, "utils.cmake")
+        + _template(clone, "kernel.cmake")
         + "function(message kind)\nif(kind STREQUAL FATAL_ERROR)\nset_property(GLOBAL PROPERTY STOPPED ON)\nendif()\n"
         + "endfunction()\n"
     )
@@ -137,10 +136,10 @@ def _differences(path: Path, theirs: dict[Release, Build | None]) -> list[str]:
     return found
 
 
-def main(count: int = 200, seed: int = 0) -> bool:
+def main(clone: Path, count: int = 200, seed: int = 0) -> bool:
     folder, chance = fresh("kernel-builder"), random.Random(seed)
     kernels = [_generate(chance) for _ in range(count)]
-    _write_project(folder)
+    _write_project(clone, folder)
     theirs = {release: _theirs(kernels, release, folder) for release in _RELEASES}
     differing = stopping = 0
     for number, kernel in enumerate(kernels):
@@ -155,4 +154,4 @@ def main(count: int = 200, seed: int = 0) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(not main(*map(int, sys.argv[1:])))
+    sys.exit(not main(Path(sys.argv[1]), *map(int, sys.argv[2:])))

@@ -1,13 +1,10 @@
-"""A real project's own build through `kbuild-nvcc`, and again after its objects are deleted.
+"""Runs a project's own build through `kbuild-nvcc`, and again after its objects are deleted.
 
 usage: launcher_projects.py FOLDER COMMAND...
 
 COMMAND runs in FOLDER, and must have the launcher set. It exits 1 unless the second build is all hits with the same
 bytes. Where FOLDER is CMake's for Ninja, with a compile_commands.json, each dependency list that Ninja recorded must be
 that of `nvcc -M`, so that touching a header rebuilds what it would without the launcher.
-
-    launcher_projects.py GPUMD/src make CC='kbuild-nvcc nvcc' CFLAGS='-std=c++17 -O3 -arch=sm_90' gpumd nep
-    launcher_projects.py llama.cpp/build ninja ggml-cuda
 """
 
 import json
@@ -37,10 +34,12 @@ def differing_lists(folder: Path) -> int:
 
     blocks = subprocess.check_output(["ninja", "-t", "deps"], cwd=folder, text=True).strip().split("\n\n")
     recorded = {real(head.partition(":")[0]): set(map(real, rest)) for head, *rest in map(str.splitlines, blocks)}
-    commands = [one for one in json.loads((folder / "compile_commands.json").read_bytes()) if one["file"][-3:] == ".cu"]
+    commands = [
+        record for record in json.loads((folder / "compile_commands.json").read_bytes()) if record["file"][-3:] == ".cu"
+    ]
     differing = 0
-    for one in commands:
-        words = ["-M" if word == "-c" else word for word in shlex.split(one["command"])]
+    for record in commands:
+        words = ["-M" if word == "-c" else word for word in shlex.split(record["command"])]
         output = words.pop(place := words.index("-o") + 1)
         del words[place - 1]
         listed = subprocess.check_output(words, cwd=folder, text=True).replace("\\\n", " ").partition(":")[2]

@@ -49,7 +49,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Imports are lazy, so that the pre-commit hook pays for none of this."""
+    """Imports a public name when it is first used, so that the pre-commit hook pays for none of them."""
     if name not in __all__:
         raise AttributeError(f"module 'kbuild' has no attribute {name!r}")
     return getattr(importlib.import_module(f"kbuild.{_HOMES[name]}"), name)

@@ -1,4 +1,4 @@
-"""Every exception that kbuild raises on purpose."""
+"""Defines every exception that kbuild raises on purpose."""
 
 from __future__ import annotations
 
@@ -40,6 +40,6 @@ def near_misses(word: str, choices: Iterable[str]) -> list[str]:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A suffix for a message that names the choices nearest to `word`; may be empty."""
+    """Returns a suffix for a message that names the choices nearest to `word`, or "" if none is near."""
     near = near_misses(word, choices)
     return f"; did you mean {' or '.join(near)}?" if near else ""

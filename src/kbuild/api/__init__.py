@@ -1,1 +1,1 @@
-"""The functions that `kbuild` exports. Their results have the fields of the commands' JSON."""
+"""Defines the functions that `kbuild` exports. Their results have the fields of the commands' JSON."""

@@ -1,4 +1,4 @@
-"""The arguments that several of the functions take."""
+"""Parses the arguments that several of the functions take."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ def listed(values: str | Sequence[str]) -> list[str]:
 
 
 def release(text: str | None) -> Release | None:
-    found = releases.parse(text or "")
-    if text is not None and found is None:
+    if text is None:
+        return None
+    parsed = releases.parse(text)
+    if parsed is None:
         raise SelectionError(f'{text!r} is not a CUDA release; write one such as "12.9"')
-    return found
+    return parsed
 
 
 def one_of(value: str, *choices: str) -> str:

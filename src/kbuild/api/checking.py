@@ -1,3 +1,5 @@
+"""Defines `kbuild.check`."""
+
 from __future__ import annotations
 
 import os
@@ -14,6 +16,8 @@ from kbuild.project import config
 
 @dataclass(frozen=True)
 class CheckedEntry:
+    """Says which CUDA releases one entry builds on."""
+
     manifest: str
     name: str
     arch: str
@@ -27,6 +31,8 @@ class CheckedEntry:
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """Describes one finding, with its place and its fix."""
+
     code: str
     severity: str
     message: str
@@ -40,6 +46,8 @@ class Diagnostic:
 
 @dataclass(frozen=True)
 class CheckResult:
+    """Holds the verdicts and the findings of `check`."""
+
     entries: tuple[CheckedEntry, ...]
     diagnostics: tuple[Diagnostic, ...]
 
@@ -53,9 +61,9 @@ def check(*selectors: Selector, arch: str | Sequence[str] = ()) -> CheckResult:
     settings = config.load()
     report = run.check([os.fspath(selector) for selector in selectors], arguments.listed(arch), settings)
     keep_to_the_limit(settings.cache.get("max-size"))
-    found = report_fields(baseline.apply(report, settings.baseline) if settings.baseline else report)
+    fields = report_fields(baseline.apply(report, settings.baseline) if settings.baseline else report)
     entries = (
         CheckedEntry(**{**entry, "builds_on": tuple(entry["builds_on"]), "proved": tuple(entry["proved"])})
-        for entry in found["entries"]
+        for entry in fields["entries"]
     )
-    return CheckResult(tuple(entries), tuple(Diagnostic(**diagnostic) for diagnostic in found["diagnostics"]))
+    return CheckResult(tuple(entries), tuple(Diagnostic(**diagnostic) for diagnostic in fields["diagnostics"]))

@@ -1,3 +1,5 @@
+"""Defines `kbuild.compile`."""
+
 from __future__ import annotations
 
 import os
@@ -19,6 +21,8 @@ from kbuild.system import notices
 
 @dataclass(frozen=True)
 class CompiledEntry:
+    """Says what became of one entry, and where its outputs are."""
+
     manifest: str
     name: str
     arch: str
@@ -51,17 +55,17 @@ def compile(
         overwrite=overwrite,
     )
     options = Options(settings, jobs, warn=notices.warn, cause_of=causes.of_failure)
-    listed = build_fields(build(picked.entries, picked.by_name, request, options), why=False)["entries"]
+    entries = build_fields(build(picked.entries, picked.by_name, request, options), why=False)["entries"]
     return [
         CompiledEntry(
-            one["manifest"],
-            one["name"],
-            one["arch"],
-            one["status"],
-            one["engine"],
-            one["cuda"],
-            tuple(one["outputs"]),
-            one.get("reason"),
+            fields["manifest"],
+            fields["name"],
+            fields["arch"],
+            fields["status"],
+            fields["engine"],
+            fields["cuda"],
+            tuple(fields["outputs"]),
+            fields.get("reason"),
         )
-        for one in listed
+        for fields in entries
     ]

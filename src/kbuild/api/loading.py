@@ -1,3 +1,5 @@
+"""Defines `kbuild.binary` and `kbuild.load`."""
+
 from __future__ import annotations
 
 import os
@@ -17,7 +19,9 @@ from kbuild.nvcc.toolkits import engines
 def _finder(
     selector: Selector, gpu: int, arch: str | None, engine: str, cuda: str | None, supported: Release | None
 ) -> Callable[[Variant], Binary]:
-    wanted, release = engines.wanted(arguments.one_of(engine, *engines.CHOICES)), arguments.release(cuda)
+    """Returns a function that compiles a variant of the entry, or takes it from the cache."""
+    wanted = engines.wanted(arguments.one_of(engine, *engines.CHOICES))
+    release = arguments.release(cuda)
     return lambda variant: lookup.binary(os.fspath(selector), gpu, arch, wanted, release, supported, variant)
 
 
@@ -30,7 +34,7 @@ def binary(
     defines: Mapping[str, object] | None = None,
     instantiate: str | Sequence[str] = (),
 ) -> Binary:
-    """The cubins of a kernel's entry for `target`: a target, or a GPU's name. With one, no GPU is needed."""
+    """Returns the cubins of a kernel's entry for `target`, a target or a GPU's name. That needs no GPU."""
     gpu = gpus.capability(target) if target else driver.device(None).capability
     find = _finder(selector, gpu, targets.normalise(target) if target else None, engine, cuda, None)
     return find(Variant.of(defines or {}, arguments.listed(instantiate)))
@@ -45,10 +49,11 @@ def load(
     defines: Mapping[str, object] | None = None,
     instantiate: str | Sequence[str] = (),
 ) -> Module:
-    """A kernel's entry for this thread's GPU, or for `device`: compiled or taken from the cache, and loaded.
+    """Loads a kernel's entry on this thread's GPU, or on `device`, and compiles it first unless it is cached.
 
     `defines` are macros, and `instantiate` kernel templates such as "tile<7>". Each variant is cached.
     """
-    gpu, variant = driver.device(device), Variant.of(defines or {}, arguments.listed(instantiate))
+    gpu = driver.device(device)
+    variant = Variant.of(defines or {}, arguments.listed(instantiate))
     find = _finder(selector, gpu.capability, None, engine, cuda, gpu.driver)
     return Module(find(variant), gpu, lambda more: find(Variant.of(dict(variant.defines), [*variant.instances, *more])))

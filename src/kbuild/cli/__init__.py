@@ -1,4 +1,4 @@
-"""The command line: one module for each command, imported only when it is run."""
+"""Defines the command line. Each command has a module, which is imported only when it is run."""
 
 from __future__ import annotations
 
@@ -13,30 +13,23 @@ from typing import Any
 
 import click
 
-from kbuild.checking.reading.progress import watcher
 from kbuild.cli import output, progress
-from kbuild.errors import KbuildError
+from kbuild.errors import KbuildError, did_you_mean
 from kbuild.system import debug, tally
+from kbuild.system.progress import watcher
 from kbuild.version import VERSION
 
-COMMANDS = (
-    "check",
-    "explain",
-    "scan",
-    "verify",
-    "compile",
-    "audit",
-    "matrix",
-    "select",
-    "init",
-    "doctor",
-    "toolchain",
-    "cache",
-)
+_SECTIONS = {
+    "Read sources (needs no toolkit)": ("check", "explain", "scan", "matrix", "select"),
+    "Run the compilers": ("verify", "compile"),
+    "Read binaries": ("audit",),
+    "Set up": ("init", "doctor", "toolchain", "cache"),
+}
+COMMANDS = tuple(name for names in _SECTIONS.values() for name in names)
 
 
 @contextlib.contextmanager
-def _trimming(ctx: click.Context) -> Iterator[None]:
+def _trim_cache_afterwards(ctx: click.Context) -> Iterator[None]:
     """Keeps the cache to its limit after a command that wrote to it."""
     try:
         yield
@@ -50,25 +43,54 @@ def _trimming(ctx: click.Context) -> Iterator[None]:
                 keep_to_the_limit(config.load().cache.get("max-size"))
 
 
+def _load_command(name: str) -> click.Command:
+    command: click.Command = importlib.import_module(f"kbuild.cli.commands.{name}").command
+    return command
+
+
+def _message_of(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "there is not enough memory"
+    if not isinstance(error, OSError):
+        return str(error)
+    cause = error.strerror or str(error)
+    return f"{error.filename}: {cause}" if error.filename else cause
+
+
 class _Group(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        command: click.Command = importlib.import_module(f"kbuild.cli.commands.{cmd_name}").command
-        return command
+        return _load_command(cmd_name) if cmd_name in COMMANDS else None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        """Suggests the nearest commands for a mistyped one."""
+        suggestion = "" if args[0] in COMMANDS else did_you_mean(args[0], COMMANDS)
+        if suggestion and not ctx.resilient_parsing:
+            ctx.fail(f"there is no command {args[0]!r}{suggestion}")
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Lists the commands in sections."""
+        name_width = max(map(len, COMMANDS))
+        for title, names in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(name.ljust(name_width), _load_command(name).get_short_help_str(limit=200)) for name in names]
+                )
 
     def invoke(self, ctx: click.Context) -> Any:
-        """The one place where errors become messages and exit codes."""
+        """Runs the command. This is the one place where errors become messages and exit codes."""
         debug.log(f"kbuild {VERSION} in {os.getcwd()}: {sys.argv[1:]}")
-        watcher.set(progress.of_analysis)
+        watcher.set(progress.display)
         # Most of what a command makes lives until it ends, so collecting, and above all at exit, is wasted.
         gc.set_threshold(200_000, 20, 20)
         atexit.register(gc.freeze)
         try:
-            with _trimming(ctx):
+            with _trim_cache_afterwards(ctx):
                 return super().invoke(ctx)
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -76,13 +98,8 @@ class _Group(click.Group):
         except KeyboardInterrupt:
             output.log("interrupted")
             ctx.exit(130)
-        except MemoryError:
-            output.failure("there is not enough memory", as_json=ctx.meta.get("format") == "json")
-            ctx.exit(2)
-        except (KbuildError, OSError) as error:
-            place = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
-            message = place + ((isinstance(error, OSError) and error.strerror) or str(error))
-            output.failure(message, as_json=ctx.meta.get("format") == "json")
+        except (KbuildError, MemoryError, OSError) as error:
+            output.failure(_message_of(error), as_json=ctx.meta.get("format") == "json")
             ctx.exit(2)
 
 
@@ -98,6 +115,10 @@ def main() -> None:
       kbuild verify --install              ask the real compilers
       kbuild compile --arch sm_100a        build and cache the cubins
       kbuild audit dist/*.whl              on which GPUs and drivers a build runs
+
+    \b
+    To cache an existing build, put the launcher kbuild-nvcc in front of nvcc:
+      cmake -DCMAKE_CUDA_COMPILER_LAUNCHER=kbuild-nvcc ...
 
     Exit status: 0 if there are no errors, 1 for error findings or failed compiles, 2 if kbuild could not do the job.
     """

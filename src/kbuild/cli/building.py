@@ -1,18 +1,17 @@
-"""The options of the commands that run compilers."""
+"""Defines the options of the commands that run compilers."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from kbuild.checking import causes
-from kbuild.checking.reading.progress import Progress
-from kbuild.cli import options, output, progress
+from kbuild.cli import options, output
 from kbuild.compiling.options import DEFAULT_TIMEOUT, Options
 from kbuild.compiling.shard import take
 from kbuild.project.config import Config
@@ -20,13 +19,16 @@ from kbuild.project.manifest.model import Entry
 
 
 def _shard(_context: click.Context, _parameter: click.Parameter, value: str | None) -> tuple[int, int] | None:
-    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", value or "")
-    if value is not None and not (match and 1 <= int(match[1]) <= int(match[2])):
+    if value is None:
+        return None
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", value)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise click.BadParameter("write I/N with I from 1 to N, as in 2/8")
-    return (int(match[1]), int(match[2])) if match else None
+    return int(match[1]), int(match[2])
 
 
 def common(function: options.F) -> options.F:
+    """Adds the options that `compile` and `verify` share."""
     for option in (
         click.option("--shard", metavar="I/N", callback=_shard, help="Do only this part of N even parts."),
         click.option("--cluster", metavar="ADDRESS", help="Compile on this Dask scheduler's workers."),
@@ -54,26 +56,17 @@ def sharded(entries: Sequence[Entry], shard: tuple[int, int] | None) -> Sequence
     return take(entries, *shard) if shard else entries
 
 
-@contextlib.contextmanager
-def running(
-    config: Config, title: str, jobs: int | None = None, timeout: float = DEFAULT_TIMEOUT, cluster: str | None = None
-) -> Iterator[Options]:
-    def interrupt(*_: Any) -> None:
-        raise KeyboardInterrupt
+def _interrupt(*_: Any) -> None:
+    raise KeyboardInterrupt
 
-    # Compilers run in groups of their own, so it falls to us to end them when we are told to stop.
+
+def prepare(
+    config: Config, jobs: int | None = None, timeout: float = DEFAULT_TIMEOUT, cluster: str | None = None
+) -> Options:
+    """Returns the options of a build, and makes a request to stop act like Ctrl-C."""
+    # Compilers run in process groups of their own, so it falls to kbuild to end them.
     for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         if signal.getsignal(number) == signal.SIG_DFL:
             with contextlib.suppress(ValueError):
-                signal.signal(number, interrupt)
-    with progress.shown(title, "jobs", state := Progress(), in_logs=False):
-        yield Options(
-            config,
-            jobs,
-            timeout,
-            cluster,
-            log=output.log,
-            warn=output.warn,
-            progress=state.set,
-            cause_of=causes.of_failure,
-        )
+                signal.signal(number, _interrupt)
+    return Options(config, jobs, timeout, cluster, log=output.log, warn=output.warn, cause_of=causes.of_failure)

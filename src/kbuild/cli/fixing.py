@@ -1,4 +1,4 @@
-"""`--fix` and `--diff`."""
+"""Carries out `--fix` and `--diff`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from kbuild.system import files
 
 
 def apply(diagnostics: Sequence[Diagnostic], *, digests: bool = False) -> bool:
+    """Writes the fixes into the manifests, and returns whether there were any."""
     edits = fix.plan(diagnostics, digests=digests, write=True)
     for edit in edits:
         output.log(f"fixed {plural(edit.changes, 'value')} in {files.shown(edit.manifest.path)}")
@@ -24,6 +25,7 @@ def apply(diagnostics: Sequence[Diagnostic], *, digests: bool = False) -> bool:
 
 
 def show_diff(report: Report, digests: bool) -> None:
+    """Prints the fixes as a patch."""
     edits = fix.plan(report.diagnostics, digests=digests)
     lines = "".join(edit.diff() for edit in edits).split("\n")[:-1]
     # The carriage return of a CRLF line is kept, so that the patch applies.

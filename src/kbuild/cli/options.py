@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Defines the options that several commands share."""
 
 from __future__ import annotations
 
@@ -30,11 +30,12 @@ class ReleaseType(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 RELEASE = ReleaseType()
 
 
-def _targets(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
+def _complete_target(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
     return [name for name in targets.known() if name.startswith(typed)]
 
 
 def _note_format(context: click.Context, _parameter: click.Parameter, value: str) -> str:
+    """Records the format, so that an error can be printed in it too."""
     context.meta["format"] = value
     return value
 
@@ -47,11 +48,11 @@ def output_format(*choices: str) -> Callable[[F], F]:
 
 
 def budget(text: str) -> Callable[[F], F]:
-    """The command gets the `deadline`, by `time.monotonic`."""
+    """Adds `--budget`. The command receives it as `deadline`, by `time.monotonic`."""
 
     def to_deadline(_context: click.Context, _parameter: click.Parameter, seconds: float | None) -> float | None:
         if seconds is not None and math.isnan(seconds):
-            raise click.BadParameter("it is no number of seconds")
+            raise click.BadParameter("write a number of seconds")
         return None if seconds is None else time.monotonic() + seconds
 
     kind = click.FloatRange(0, 1e9)
@@ -66,7 +67,7 @@ def arch(text: str = "Only the entries for this target. Repeatable.", *, require
         required=required,
         envvar="TORCH_CUDA_ARCH_LIST" if required else None,
         metavar="SM",
-        shell_complete=_targets,
+        shell_complete=_complete_target,
         help=text,
     )
 
@@ -86,6 +87,7 @@ strict = click.option("--strict", is_flag=True, help="Fail on warnings too.")
 
 
 def compiler_flags(function: F) -> F:
+    """Adds the options that stand in for a manifest's flags."""
     for option in (
         click.option(
             "--flag", "flags", multiple=True, metavar="FLAG", help="Any other nvcc flag, as in --flag=-rdc=true."
@@ -100,4 +102,5 @@ def compiler_flags(function: F) -> F:
 
 
 def command_line(defines: tuple[str, ...], undefines: tuple[str, ...], flags: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns those options as nvcc's arguments."""
     return (*(f"-D{name}" for name in defines), *(f"-U{name}" for name in undefines), *flags)

@@ -1,1 +1,1 @@
-"""One module for each command. None imports another."""
+"""Holds one module for each command. None imports another."""

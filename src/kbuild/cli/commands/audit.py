@@ -1,3 +1,5 @@
+"""Defines `kbuild audit`."""
+
 from __future__ import annotations
 
 import os
@@ -18,14 +20,16 @@ from kbuild.system import files
 _HERE = "here"
 
 
-def _asked_for(names: Sequence[str], driver: int | None) -> tuple[list[int], int | None]:
-    numbers = [gpus.capability(name) for name in names if name != _HERE]
+def _gpus_and_driver(names: Sequence[str], driver: int | None) -> tuple[list[int], int | None]:
+    """Returns the compute capabilities and the driver to judge by. A bare `--gpu` means this machine's."""
+    capabilities = [gpus.capability(name) for name in names if name != _HERE]
     if _HERE in names:
-        if not (found := this_machine.probe()) or not found.gpus:
+        installed = this_machine.probe()
+        if not installed or not installed.gpus:
             raise DriverError("this machine has no NVIDIA GPU or driver; name the GPU, as in --gpu H100")
-        numbers += (gpu.capability for gpu in found.gpus)
-        driver = driver or drivers.of_release(found.release)
-    return list(dict.fromkeys(numbers)), driver
+        capabilities += (gpu.capability for gpu in installed.gpus)
+        driver = driver or drivers.of_release(installed.release)
+    return list(dict.fromkeys(capabilities)), driver
 
 
 @click.command("audit")
@@ -73,9 +77,12 @@ def command(
     """
     # In `--gpu dist/k.whl`, the value is the path.
     if names and os.path.exists(names[-1]) and (not paths or os.path.isfile(names[-1])):
-        paths, names = (names[-1], *paths), (*names[:-1], _HERE)
-    if not paths or (strict and not against):
-        raise click.UsageError("--strict needs --against" if paths else "name a wheel, a folder or a binary")
+        paths = (names[-1], *paths)
+        names = (*names[:-1], _HERE)
+    if not paths:
+        raise click.UsageError("name a wheel, a folder or a binary")
+    if strict and not against:
+        raise click.UsageError("--strict needs --against")
     try:
         from kbuild.audit import acceptance, result
         from kbuild.cli.render import audit_fields, audits
@@ -85,24 +92,25 @@ def command(
             f"audit needs {error.name}; install kbuild's extra `audit`, or run `pip install {packages}`"
         ) from None
     settings = config.load()
-    numbers, driver = _asked_for(names, driver)
+    capabilities, driver = _gpus_and_driver(names, driver)
     accepted = acceptance.Accepted.of([*accept, *settings.audit.get("accept", ())])
     question = result.Question(
-        paths, against, numbers, driver, accepted, settings.audit.get("max-growth", {}), with_kernels
+        paths, against, capabilities, driver, accepted, settings.audit.get("max-growth", {}), with_kernels
     )
     if write_accept:
-        today = result.audit(result.Question(paths, gpus=numbers, accepted=accepted._replace(counts={})))
-        acceptance.write(path := os.path.join(settings.root, "pyproject.toml"), *today.counts_to_accept())
+        today = result.audit(result.Question(paths, gpus=capabilities, accepted=accepted._replace(counts={})))
+        path = os.path.join(settings.root, "pyproject.toml")
+        acceptance.write(path, *today.counts_to_accept())
         output.log(f"wrote {files.shown(path)}")
         question = question._replace(accepted=acceptance.Accepted.of([*accept, *config.load().audit["accept"]]))
-    found = result.audit(question)
+    audit = result.audit(question)
     if output_format == "json":
-        output.show(machine.dumps(audit_fields.fields(found)))
+        output.show(machine.dumps(audit_fields.fields(audit)))
     elif output_format == "markdown":
-        output.show(audits.markdown(found, verbose))
+        output.show(audits.markdown(audit, verbose))
     else:
-        output.show(audits.text(found, Style.of_stdout(), verbose))
-    if found.failures or (strict and found.comparison and found.comparison.regressions):
+        output.show(audits.text(audit, Style.of_stdout(), verbose))
+    if audit.failures or (strict and audit.comparison and audit.comparison.regressions):
         sys.exit(1)
-    if found.unreadable:
-        raise KbuildError(f"{found.unreadable[0]}; build or download it again")
+    if audit.unreadable:
+        raise KbuildError(f"{audit.unreadable[0]}; build or download it again")

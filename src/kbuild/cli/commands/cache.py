@@ -1,3 +1,5 @@
+"""Defines `kbuild cache`."""
+
 from __future__ import annotations
 
 import click
@@ -8,11 +10,13 @@ from kbuild.cache.store import parse_size
 from kbuild.cli import options, output
 from kbuild.cli.render import machine
 from kbuild.cli.render.style import plural
-from kbuild.cli.render.usage import size, spelled
+from kbuild.cli.render.usage import describe, size
 from kbuild.compiling import cache_settings
 from kbuild.nvcc.rungs import Rung
 from kbuild.project import config
 from kbuild.system import scratch
+
+_SECONDS_PER_DAY = 86400
 
 
 @click.group("cache")
@@ -31,30 +35,24 @@ def command() -> None:
 @options.output_format()
 def info(output_format: str) -> None:
     """Show where the cache is, and how full."""
-    chosen = config.load()
-    store, url = cache_settings.local(chosen), cache_settings.remote_url(chosen)
-    usage, remote = store.usage(), printable(url) if url else None
+    settings = config.load()
+    store = cache_settings.local(settings)
+    usage = store.usage()
+    url = cache_settings.remote_url(settings)
+    remote = printable(url) if url else None
     if output_format == "json":
-        output.show(
-            machine.dumps(
-                {
-                    "dir": str(store.root),
-                    "entries": usage.entries,
-                    "bytes": usage.size,
-                    "max_bytes": store.max_bytes,
-                    "remote": remote,
-                }
-            )
-        )
+        fields = {"dir": str(store.root), "entries": usage.entries, "bytes": usage.size, "max_bytes": store.max_bytes}
+        output.show(machine.dumps({**fields, "remote": remote}))
         return
-    traits = (", read-only" if cache_settings.is_read_only(chosen) else "") + (
-        ", signed" if cache_settings.secret() else ""
-    )
+    if remote and cache_settings.is_read_only(settings):
+        remote += ", read-only"
+    if remote and cache_settings.secret():
+        remote += ", signed"
     output.show(
         [
             f"folder  {store.root}",
-            f"holds   {spelled(usage)} of at most {size(store.max_bytes)}",
-            f"remote  {remote + traits if remote else 'none'}",
+            f"holds   {describe(usage)} of at most {size(store.max_bytes)}",
+            f"remote  {remote or 'none'}",
         ]
     )
 
@@ -92,24 +90,24 @@ def prune(max_size: str | None, older_than: float | None) -> None:
     scratch.clear_abandoned()
     store = cache_settings.local(config.load())
     limit = store.max_bytes if max_size is None else parse_size(max_size)
-    output.show(f"Removed {spelled(store.prune(limit, max_age=None if older_than is None else older_than * 86400))}.")
+    max_age = None if older_than is None else older_than * _SECONDS_PER_DAY
+    output.show(f"Removed {describe(store.prune(limit, max_age=max_age))}.")
 
 
 @command.command()
 def clear() -> None:
     """Remove all that kbuild put in the cache, and nothing else."""
-    output.show(f"Removed {spelled(cache_settings.local(config.load()).clear())}.")
+    output.show(f"Removed {describe(cache_settings.local(config.load()).clear())}.")
 
 
 @command.command()
 def verify() -> None:
     """Check every entry's checksums, and remove the damaged ones. Exits with 1 if there were any."""
     store = cache_settings.local(config.load())
-    count, damaged = len(store.keys()), store.remove_damaged()
-    output.show(
-        f"Checked {plural(count, 'entry', 'entries')}: "
-        + (f"removed {len(damaged)} damaged." if damaged else "all are sound.")
-    )
+    count = len(store.keys())
+    damaged = store.remove_damaged()
+    result = f"removed {len(damaged)} damaged" if damaged else "all are sound"
+    output.show(f"Checked {plural(count, 'entry', 'entries')}: {result}.")
     raise click.exceptions.Exit(int(bool(damaged)))
 
 

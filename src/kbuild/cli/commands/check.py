@@ -1,3 +1,5 @@
+"""Defines `kbuild check`."""
+
 from __future__ import annotations
 
 import os
@@ -27,7 +29,7 @@ from kbuild.system import files
 @click.option("--baseline", type=click.Path(dir_okay=False), help="Pass over the findings listed in this file.")
 @click.option("--write-baseline", is_flag=True, help="List today's findings in the baseline file.")
 @click.option("--locked", is_flag=True, help="Fail unless each entry has a fresh proof on its floor in kbuild.lock.")
-@options.budget("Stop reading after this long. The most telling entries come first.")
+@options.budget("Stop reading after this long. The entries that a change most likely breaks come first.")
 @options.reading_jobs
 @options.strict
 @options.output_format(*output.REPORT_FORMATS)
@@ -70,27 +72,31 @@ def command(
     settings = config.load()
     if high_floors:
         settings = settings._replace(rules={**settings.rules, "floor-too-high": "note"})
-    listed = os.path.abspath(baseline) if baseline else settings.baseline
-    listed = listed or (settings.absolute(config.DEFAULT_BASELINE) if write_baseline else None)
+    baseline_path = os.path.abspath(baseline) if baseline else settings.baseline
+    if write_baseline and not baseline_path:
+        baseline_path = settings.absolute(config.DEFAULT_BASELINE)
 
-    def checked(*, final: bool) -> Report:
-        report = (run.check_commit if changed else run.check)(
-            paths, arches, settings, locked=locked, budget=Budget(jobs, deadline)
-        )
+    def make_report(*, final: bool) -> Report:
+        check = run.check_commit if changed else run.check
+        report = check(paths, arches, settings, locked=locked, budget=Budget(jobs, deadline))
         # What is about to be fixed belongs in no baseline, not even in the old one.
-        if listed is None or (write_baseline and not final):
+        if baseline_path is None or (write_baseline and not final):
             return report
         if write_baseline:
-            count = baselines.write(baselines.with_every_cause(report, settings), listed)
-            output.log(f"wrote {plural(count, 'finding')} to {files.shown(listed)}")
-        return baselines.apply(report, listed)
+            count = baselines.write(baselines.with_every_cause(report, settings), baseline_path)
+            output.log(f"wrote {plural(count, 'finding')} to {files.shown(baseline_path)}")
+        return baselines.apply(report, baseline_path)
 
-    report = checked(final=not (fix or diff))
+    report = make_report(final=not (fix or diff))
     if diff:
         fixing.show_diff(report, update_digests)
     else:
-        if fix and (fixing.apply(report.diagnostics, digests=update_digests) or write_baseline):
-            report = checked(final=True)
-        if report.entries or report.diagnostics or not changed or output_format != "text":
+        if fix:
+            has_fixed = fixing.apply(report.diagnostics, digests=update_digests)
+            if has_fixed or write_baseline:
+                report = make_report(final=True)
+        # A hook says nothing about a commit that affects no entry.
+        is_quiet = changed and output_format == "text" and not report.entries and not report.diagnostics
+        if not is_quiet:
             output.show_report(report, output_format, verbose)
     raise click.exceptions.Exit(int(report.fails(strict or settings.strict)))

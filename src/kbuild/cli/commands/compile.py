@@ -1,6 +1,9 @@
+"""Defines `kbuild compile`."""
+
 from __future__ import annotations
 
 import os
+import time
 
 import click
 
@@ -62,19 +65,23 @@ def command(
       kbuild compile pkg/build.json#walk --engine nvrtc --resources
       kbuild compile pkg --emit so --cuda 13.0
     """
+    started_at = time.monotonic()
     settings = config.load()
     picked = pick(paths, arches, settings)
     entries = building.sharded(picked.entries, shard)
     folder = os.path.abspath(out) if out else None
     request = Request(EMITS[emit], engines.wanted(engine), folder, nvcc, cuda, resources, overwrite)
-    with building.running(settings, "compiling", jobs, timeout, cluster) as how:
-        results = build(entries, picked.by_name, request, how)
+    results = build(entries, picked.by_name, request, building.prepare(settings, jobs, timeout, cluster))
     if output_format == "json":
         output.show(machine.dumps(build_fields(results, why)))
     else:
-        output.show(builds.text(results, Style.of_stdout(), verbose, why))
+        # A path in the cache is long, and says little.
+        detail = builds.Detail(verbose, why, paths=verbose or out is not None or emit == "so")
+        output.show(builds.text(results, Style.of_stdout(), detail, time.monotonic() - started_at))
     statuses = {built.status for built in results}
-    if statuses <= {Status.SKIPPED} and not (shard and picked.entries):
-        output.log(f"error: nothing is left to build{f': the first entry {results[0].reason}' if results else ''}")
+    may_be_empty = shard and picked.entries
+    if statuses <= {Status.SKIPPED} and not may_be_empty:
+        example = f": the first entry {results[0].reason}" if results else ""
+        output.log(f"error: nothing is left to build{example}")
         raise click.exceptions.Exit(2)
     raise click.exceptions.Exit(int(Status.FAILED in statuses))

@@ -1,3 +1,5 @@
+"""Defines `kbuild doctor`."""
+
 from __future__ import annotations
 
 import importlib.util
@@ -29,9 +31,15 @@ _FEATURES = (
 
 
 class Fact(NamedTuple):
+    """Describes one part of the machine, with advice if it needs attention."""
+
     topic: str
     state: str
     advice: str = ""
+
+
+def _presence(topic: str, state: str | None, advice_if_absent: str) -> Fact:
+    return Fact(topic, state) if state else Fact(topic, "none", advice_if_absent)
 
 
 def _compilers() -> Iterator[Fact]:
@@ -43,52 +51,53 @@ def _compilers() -> Iterator[Fact]:
         yield Fact("compile uses", "nothing", f"{error}. `kbuild check` needs no toolkit")
     for toolkit in discover.discover():
         is_new = toolkit.release > releases.known()[-1]
-        yield Fact(
-            "toolkit",
-            f"{toolkit}: {', '.join(toolkit.tools)}",
-            "it is newer than kbuild's tables; upgrade kbuild" if is_new else toolkit.mismatch,
-        )
-    host = discover.host_compiler()
-    yield Fact("host compiler", host or "none", "" if host else "install g++ to use nvcc; NVRTC needs none")
-    conda = installers.conda_program()
-    yield Fact(
-        "conda", conda or "none", "" if conda else "install micromamba if `kbuild toolchain install` is to get nvcc 12"
+        advice = "it is newer than kbuild's tables; upgrade kbuild" if is_new else toolkit.mismatch
+        yield Fact("toolkit", f"{toolkit}: {', '.join(toolkit.tools)}", advice)
+    yield _presence("host compiler", discover.host_compiler(), "install g++ to use nvcc; NVRTC needs none")
+    yield _presence(
+        "conda", installers.conda_program(), "install micromamba if `kbuild toolchain install` is to get nvcc 12"
     )
-    found = driver.probe()
-    if found is None:
+    yield from _driver_and_gpus(chosen)
+
+
+def _driver_and_gpus(toolkit: Toolkit | None) -> Iterator[Fact]:
+    installed = driver.probe()
+    if installed is None:
         yield Fact("driver", "none", "only running kernels needs a driver and a GPU")
         return
-    is_old = bool(chosen and chosen.release.major > found.release.major)
-    yield Fact(
-        "driver",
-        f"CUDA {found.release}",
-        f"it is too old for that toolkit's cubins; update it, or use CUDA {found.release.major}" if is_old else "",
-    )
-    yield from (Fact("GPU", f"{gpu.name}, compute capability {gpus.spelled(gpu.capability)}") for gpu in found.gpus)
-    if not found.gpus:
+    advice = ""
+    if toolkit and toolkit.release.major > installed.release.major:
+        advice = f"it is too old for that toolkit's cubins; update it, or use CUDA {installed.release.major}"
+    yield Fact("driver", f"CUDA {installed.release}", advice)
+    for gpu in installed.gpus:
+        yield Fact("GPU", f"{gpu.name}, compute capability {gpus.spelled(gpu.capability)}")
+    if not installed.gpus:
         yield Fact("GPU", "none", "the driver sees none; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+
+
+def _packages() -> Iterator[Fact]:
+    state = "installed" if has_bindings() else None
+    yield _presence("cuda-python", state, "NVRTC and the JIT need it: pip install cuda-python")
+    for module, use, package in _FEATURES:
+        state = "installed" if importlib.util.find_spec(module) else None
+        yield _presence(module, state, f"{use} needs it: pip install {package}")
+
+
+def _caches() -> Iterator[Fact]:
+    settings = config.load()
+    store = cache_settings.local(settings)
+    nearest = next(folder for folder in (store.root, *store.root.parents) if folder.exists())
+    advice = "" if os.access(nearest, os.W_OK) and nearest.is_dir() else "it cannot be written; set KBUILD_CACHE_DIR"
+    yield Fact("cache", f"{store.root}: {usage.describe(store.usage())}", advice)
+    if url := cache_settings.remote_url(settings):
+        advice = "" if cache_settings.secret() else "it is not signed; set KBUILD_CACHE_SECRET"
+        yield Fact("remote cache", printable(url), advice)
 
 
 def _facts() -> Iterator[Fact]:
     yield from _compilers()
-    advice = "NVRTC and the JIT need it: pip install cuda-python"
-    yield Fact("cuda-python", "installed") if has_bindings() else Fact("cuda-python", "none", advice)
-    for module, use, package in _FEATURES:
-        is_there = importlib.util.find_spec(module) is not None
-        yield (
-            Fact(module, "installed") if is_there else Fact(module, "none", f"{use} needs it: pip install {package}")
-        )
-    chosen = config.load()
-    store = cache_settings.local(chosen)
-    nearest = next(folder for folder in (store.root, *store.root.parents) if folder.exists())
-    advice = "" if os.access(nearest, os.W_OK) and nearest.is_dir() else "it cannot be written; set KBUILD_CACHE_DIR"
-    yield Fact("cache", f"{store.root}: {usage.spelled(store.usage())}", advice)
-    if url := cache_settings.remote_url(chosen):
-        yield Fact(
-            "remote cache",
-            printable(url),
-            "" if cache_settings.secret() else "it is not signed; set KBUILD_CACHE_SECRET",
-        )
+    yield from _packages()
+    yield from _caches()
 
 
 @click.command("doctor")
@@ -105,8 +114,7 @@ def command(output_format: str) -> None:
         return
     style = Style.of_stdout()
     for topic, state, advice in _facts():
-        output.show(
-            style.wrap(
-                f"{topic:<15}", f"{state} -> {advice}" if advice else state, "warning" if advice else "good", indent=15
-            )
-        )
+        if advice:
+            output.show(style.wrap(f"{topic:<15}", f"{state} -> {advice}", "warning", indent=15))
+        else:
+            output.show(style.wrap(f"{topic:<15}", state, "good", indent=15))

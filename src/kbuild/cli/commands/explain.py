@@ -1,3 +1,5 @@
+"""Defines `kbuild explain`."""
+
 from __future__ import annotations
 
 import os
@@ -25,8 +27,10 @@ _MOST_KERNELS = 12
 
 
 def _kernels(selector: str, arches: tuple[str, ...], style: Style, verbose: bool) -> Iterator[str]:
-    picked, reader = pick([selector], arches, config.load()), Reader()
-    standings = Locks(Scanner(reader), picked.manifests.values()).standing
+    """Yields a page for each selected kernel."""
+    picked = pick([selector], arches, config.load())
+    reader = Reader()
+    lock_status = Locks(Scanner(reader), picked.manifests.values()).standing
     by_kernel = defaultdict(list)
     for entry in picked.entries:
         by_kernel[entry.manifest, entry.program].append(entry)
@@ -34,19 +38,22 @@ def _kernels(selector: str, arches: tuple[str, ...], style: Style, verbose: bool
         example = f"{selector.partition('#')[0]}#{picked.entries[0].program}"
         raise SelectionError(f"{selector} has {len(by_kernel)} kernels; name one, as in {example}, or pass --verbose")
     for index, ((path, _), entries) in enumerate(by_kernel.items()):
-        names = {None, *(entry.name for entry in entries)}
-        own = [found for found in structural.findings(picked.manifests[path], entries, reader) if found.entry in names]
         if index:
             yield ""
+        names = {None, *(entry.name for entry in entries)}
+        findings = structural.findings(picked.manifests[path], entries, reader)
+        assessments = assess.assess_all(entries, picked.documents, reader, lock_status, thorough=verbose)
         yield from kernels.page(
-            assess.assess_all(entries, picked.documents, reader, standings, thorough=verbose), own, style, verbose
+            assessments, [finding for finding in findings if finding.entry in names], style, verbose
         )
 
 
+def _complete_rule(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
+    return [code for code in RULES if code.startswith(typed)]
+
+
 @click.command("explain", context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
-@click.argument(
-    "subject", nargs=-1, required=True, shell_complete=lambda _c, _p, typed: [c for c in RULES if c.startswith(typed)]
-)
+@click.argument("subject", nargs=-1, required=True, shell_complete=_complete_rule)
 @options.arch()
 @click.option("--verbose", is_flag=True, help="Also list the requirements that are met.")
 def command(subject: tuple[str, ...], arches: tuple[str, ...], verbose: bool) -> None:
@@ -66,7 +73,7 @@ def command(subject: tuple[str, ...], arches: tuple[str, ...], verbose: bool) ->
             output.show(reference.rule(typed, style))
         elif "#" in typed or os.path.exists(typed) or is_manifest_name(typed):
             output.show(_kernels(typed, arches, style, verbose))
-        elif lines := reference.other(typed, style) or reference.instruction(typed.strip(), style):
+        elif lines := reference.toolkit_name(typed, style) or reference.instruction(typed.strip(), style):
             output.show(lines)
         else:
             hint = did_you_mean(typed, RULES) or did_you_mean(typed.partition(".")[0], instructions.names())

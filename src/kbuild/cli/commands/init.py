@@ -1,3 +1,5 @@
+"""Defines `kbuild init`."""
+
 from __future__ import annotations
 
 import os
@@ -29,29 +31,33 @@ _REASONS_SHOWN = 12
 _NAMES_SHOWN = 3
 
 
-class _WithABuild(click.Command):
+class _CommandWithBuild(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """What follows `--` is a command, unless it starts with a source, a folder or a compile_commands.json."""
+        """Takes what follows `--` as a build command, unless it starts with a source, a folder or a JSON file."""
         if "--" in args[:-1]:
-            first = args[(split := args.index("--")) + 1]
+            split = args.index("--")
+            first = args[split + 1]
             if not os.path.isdir(first) and not first.lower().endswith((".cu", ".ptx", ".json")):
-                args, ctx.meta["build"] = args[:split], args[split + 1 :]
+                ctx.meta["build"] = args[split + 1 :]
+                args = args[:split]
         return super().parse_args(ctx, args)
 
 
-def _some(names: Sequence[str]) -> str:
+def _abridged(names: Sequence[str]) -> str:
     names = list(dict.fromkeys(names))
     more = f" and {plural(len(names) - _NAMES_SHOWN, 'other')}" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
 def _reasons(kernels: Sequence[Kernel], lowest: Release | None) -> Iterator[str]:
+    """Yields the reasons for the kernels' floors and ceilings, each with the kernels that share it."""
     names: dict[str, list[str]] = {}
     for kernel in kernels:
         for reason in kernel.reasons:
             names.setdefault(reason, []).append(kernel.table["name"])
     # A ceiling must not be among those that are cut.
-    lines = [f"  {_some(names[reason])} on {reason}" for reason in sorted(names, key=lambda r: "max_cuda" not in r)]
+    reasons = sorted(names, key=lambda reason: "max_cuda" not in reason)
+    lines = [f"  {_abridged(names[reason])} on {reason}" for reason in reasons]
     yield from map(safe, lines[:_REASONS_SHOWN])
     if len(lines) > _REASONS_SHOWN:
         yield f"  and {len(lines) - _REASONS_SHOWN:,} more, which are comments in a TOML manifest"
@@ -61,23 +67,30 @@ def _reasons(kernels: Sequence[Kernel], lowest: Release | None) -> Iterator[str]
 
 
 def _differences(planned: Update, *, are_changes: bool) -> list[str]:
-    listed = (pair for pair in planned.differences.items() if pair[0].is_change == are_changes)
-    return [safe(f"  {_some(names)}: {one.text}" if names else f"  {one.text}") for one, names in listed]
+    lines = []
+    for difference, names in planned.differences.items():
+        if difference.is_change == are_changes:
+            kernels = f"{_abridged(names)}: " if names else ""
+            lines.append(safe(f"  {kernels}{difference.text}"))
+    return lines
 
 
-def _write_new(path: str, kernels: Sequence[Kernel], of_project: Table, lowest: Release | None) -> None:
+def _write_new(path: str, kernels: Sequence[Kernel], top_level: Table, lowest: Release | None) -> None:
     if not kernels:
         raise SelectionError(f"nothing builds, so {files.shown(path)} was not written")
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    text = draft.spelled(of_project, kernels, as_toml=path.lower().endswith(".toml"))
+    text = draft.spelled(top_level, kernels, as_toml=path.lower().endswith(".toml"))
     files.rewrite(path, text.encode(errors="surrogateescape"))
     output.show([f"Wrote {plural(len(kernels), 'kernel')} to {files.shown(path)}.", *_reasons(kernels, lowest)])
-    if made := of_project.get("generated"):
-        output.show(safe(f"A fresh clone lacks {_some(made)}: `check` reads what is generated there once it exists."))
+    if generated := top_level.get("generated"):
+        output.show(
+            safe(f"A fresh clone lacks {_abridged(generated)}: `check` reads what is generated there once it exists.")
+        )
     output.show("Next: kbuild check")
 
 
 def _write_update(manifest: Manifest, text: str, resolve: Resolver) -> None:
+    """Replaces the manifest, once the new text is known to load and nobody else has changed the file."""
     content = manifest.document.encode(text)
     load.parse(Document(manifest.path, content), resolve)
     with folder_locked(os.path.dirname(os.path.realpath(manifest.path))):
@@ -89,14 +102,15 @@ def _write_update(manifest: Manifest, text: str, resolve: Resolver) -> None:
 
 def _report(planned: Update, name: str, *, only_check: bool) -> bool:
     """Shows what differs, and returns whether that is a change."""
-    changes, standing = _differences(planned, are_changes=True), _differences(planned, are_changes=False)
+    changes = _differences(planned, are_changes=True)
+    kept = _differences(planned, are_changes=False)
     if changes:
         title = f"{name} is out of date; `kbuild init --update` would do this:" if only_check else f"Updated {name}:"
         output.show([title, *changes])
-    if standing:
-        output.show(["These differences stay:", *standing])
+    if kept:
+        output.show(["These differences stay:", *kept])
     if planned.unseen:
-        problem = f"this run of the build did not compile {_some(planned.unseen)}"
+        problem = f"this run of the build did not compile {_abridged(planned.unseen)}"
         if only_check and not changes:
             raise KbuildError(f"{problem}, so {name} could not be checked; it needs a clean build that succeeds")
         output.warn(f"{problem}; a clean build that succeeds would show whether they are still built")
@@ -105,7 +119,7 @@ def _report(planned: Update, name: str, *, only_check: bool) -> bool:
     return bool(changes)
 
 
-@click.command("init", cls=_WithABuild)
+@click.command("init", cls=_CommandWithBuild)
 @click.argument("sources", nargs=-1, type=click.Path(), metavar="[SOURCES]... [-- COMMAND]")
 @options.arch("A target to build for. Repeatable. It replaces those of a compile_commands.json.")
 @options.compiler_flags
@@ -156,37 +170,43 @@ def command(
       kbuild init csrc --arch sm_90a --arch sm_100a -I include
       kbuild init --update -- make
     """
-    path, settings, build = os.path.abspath(destination), config.load(), context.meta.get("build", ())
+    path = os.path.abspath(destination)
+    settings = config.load()
+    build = context.meta.get("build", ())
     if not path.lower().endswith((".toml", ".json")):
         raise click.BadParameter("a manifest's name ends in .toml or .json", param_hint="--output")
     if (real or unconfined) and not build:
         raise click.UsageError(f"{'--real' if real else '--unconfined'} needs a build to run: add -- COMMAND")
     if os.path.lexists(path) and not (force or is_update or only_check):
         raise ManifestError(f"{destination} exists; pass --update to bring it up to date, or --force to replace it")
-    resolve, project = Resolver(settings.dependencies), project_of(os.path.join(os.getcwd(), "file"))
+    resolve = Resolver(settings.dependencies)
+    project = project_of(os.path.join(os.getcwd(), "file"))
     loose.dependencies_of(depends, resolve)
     existing = update.load(path, resolve) if is_update or only_check else None
-    words, folders = options.command_line(defines, undefines, flags), tuple(map(os.path.abspath, include_dirs))
+    words = options.command_line(defines, undefines, flags)
+    folders = tuple(map(os.path.abspath, include_dirs))
     added = Compilation("", flags=words, include_dirs=folders, depends=depends)
     request = Request(build, sources, tuple(loose.known_targets(arches)), added, real, unconfined)
     if existing:
-        usual, lowest = update.usual_targets(existing), min_cuda or update.oldest_supported(existing)
+        default_targets = update.usual_targets(existing)
+        lowest = min_cuda or update.oldest_supported(existing)
     else:
-        usual, lowest = tuple(loose.known_targets(os.environ.get("TORCH_CUDA_ARCH_LIST", "").split())), min_cuda
-    with Gatherer(request, project, settings.exclude, output.warn).gathered(usual) as found:
+        default_targets = tuple(loose.known_targets(os.environ.get("TORCH_CUDA_ARCH_LIST", "").split()))
+        lowest = min_cuda
+    with Gatherer(request, project, settings.exclude, output.warn).gathered(default_targets) as gathered:
         floors = Floors(path, resolve, lowest, output.warn, jobs)
-        drafter = Drafter(path, resolve, found.generated, floors, output.warn)
-        kernels = drafter.kernels(found.build.compilations, is_built=found.is_built, infer_depends=not build)
-        of_project = drafter.of_project(found.build) if found.is_built else {}
+        drafter = Drafter(path, resolve, gathered.generated, floors, output.warn)
+        kernels = drafter.kernels(gathered.build.compilations, is_built=gathered.is_built, infer_depends=not build)
+        top_level = drafter.of_project(gathered.build) if gathered.is_built else {}
         if existing is None:
-            if not found.build.compilations:
+            if not gathered.build.compilations:
                 raise SelectionError(f"no CUDA source or nvcc command is in {', '.join(sources) or '.'}")
-            _write_new(path, drafter.with_bounds(kernels), of_project, lowest)
+            _write_new(path, drafter.with_bounds(kernels), top_level, lowest)
             return
         planned = Update(existing, drafter)
         planned.follow_sources(kernels)
-        if found.is_built:
-            planned.follow_build(kernels, of_project, is_partial=found.build.is_partial)
+        if gathered.is_built:
+            planned.follow_build(kernels, top_level, is_partial=gathered.build.is_partial)
         else:
             is_from_a_build = any(merge.KEY in kernel for kernel in existing.document.data["kernels"])
             planned.add_loose(kernels, only_beside_others=is_from_a_build and not sources)

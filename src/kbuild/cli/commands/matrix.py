@@ -1,3 +1,5 @@
+"""Defines `kbuild matrix`."""
+
 from __future__ import annotations
 
 import re
@@ -14,9 +16,9 @@ from kbuild.project import config
 from kbuild.project.config import Cell
 
 
-def _cells(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[Cell]:
+def _parse_cells(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[Cell]:
     cells = []
-    for value in (part for text in values for part in text.replace(",", " ").split()):
+    for value in " ".join(values).replace(",", " ").split():
         if not (match := re.fullmatch(r"([\w.+-]+)[:@=](.+)", value)):
             raise click.BadParameter(f"{value!r} is not TARGET:RELEASE, as in sm_100a:12.9")
         cells.append((loose.known_targets([match[1]])[0], options.RELEASE.convert(match[2], parameter, context)))
@@ -30,7 +32,7 @@ def _cells(context: click.Context, parameter: click.Parameter, values: tuple[str
     "--cell",
     "cells",
     multiple=True,
-    callback=_cells,
+    callback=_parse_cells,
     metavar="SM:X.Y",
     help="A cell that CI runs. Repeatable. Default: [tool.kbuild.matrix].",
 )
@@ -61,11 +63,12 @@ def command(
       kbuild matrix --cell sm_100a:13.0 --cell sm_90a:12.8 --strict
     """
     settings = config.load()
-    found = coverage(run.check(paths, arches, settings).entries, cells or settings.matrix)
+    result = coverage(run.check(paths, arches, settings).entries, cells or settings.matrix)
     if output_format == "text":
-        output.show(matrix.text(found, Style.of_stdout(), verbose))
+        output.show(matrix.text(result, Style.of_stdout(), verbose))
+    elif output_format == "github":
+        output.show(matrix.github(result, all_cells))
     else:
-        output.show(
-            matrix.github(found, all_cells) if output_format == "github" else machine.dumps(matrix.fields(found))
-        )
-    raise click.exceptions.Exit(int(strict and bool(found.unbuilt or found.untested_floors)))
+        output.show(machine.dumps(matrix.fields(result)))
+    has_gaps = result.unbuilt or result.untested_floors
+    raise click.exceptions.Exit(1 if strict and has_gaps else 0)

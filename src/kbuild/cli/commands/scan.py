@@ -1,4 +1,8 @@
+"""Defines `kbuild scan`."""
+
 from __future__ import annotations
+
+import time
 
 import click
 
@@ -16,18 +20,17 @@ from kbuild.project.dependencies.known import Resolver
 from kbuild.project.manifest.model import Entry
 
 
-def _prove(
-    entries: list[Entry], settings: Config, output_format: str, verbose: bool, strict: bool
-) -> click.exceptions.Exit:
+def _prove(entries: list[Entry], settings: Config, output_format: str, verbose: bool, strict: bool) -> int:
+    """Compiles the entries as `verify` does, and returns the exit status."""
     # Without --verify, a scan starts as quickly as a check does.
     from kbuild.cli import building, proving
     from kbuild.verifying.run import Request, verify
     from kbuild.verifying.search import Search
 
-    with building.running(settings, "verifying") as how:
-        proofs, report, _ = verify(Request(entries, {}, Search()), how)
-    proving.show(proofs, report, output_format, verbose)
-    return proving.exit_for(proofs, report, strict)
+    started_at = time.monotonic()
+    outcome = verify(Request(entries, {}, Search()), building.prepare(settings))
+    proving.show(outcome, output_format, verbose, time.monotonic() - started_at)
+    return proving.exit_status(outcome, strict)
 
 
 @click.command("scan")
@@ -65,15 +68,20 @@ def command(
     settings = config.load()
     words = options.command_line(defines, undefines, flags)
     dependencies = loose.dependencies_of(depends, Resolver(settings.dependencies))
-    entries = loose.entries(sources, arches, words, include_dirs, min_cuda and str(min_cuda), dependencies)
+    floor = str(min_cuda) if min_cuda else None
+    entries = loose.entries(sources, arches, words, include_dirs, floor, dependencies)
     if prove:
-        raise _prove(entries, settings, output_format, verbose, strict or settings.strict)
+        raise click.exceptions.Exit(_prove(entries, settings, output_format, verbose, strict or settings.strict))
     assessments = assess_all(entries, {})
-    found = with_severities((diagnostic for one in assessments for diagnostic in one.diagnostics), settings.rules)
-    report, style = Report([assessment.result for assessment in assessments], found), Style.of_stdout()
+    unrated = (diagnostic for assessment in assessments for diagnostic in assessment.diagnostics)
+    findings = with_severities(unrated, settings.rules)
+    report = Report([assessment.result for assessment in assessments], findings)
     if output_format == "text":
+        style = Style.of_stdout()
         verdicts = (line for assessment in assessments for line in kernels.scanned(assessment, style, verbose))
-        output.show([*text.diagnostics(found, style, verbose), *verdicts, *style.wrap("", text.closing_line(report))])
+        output.show(
+            [*text.diagnostics(findings, style, verbose), *verdicts, *style.wrap("", text.closing_line(report))]
+        )
     else:
         output.show_report(report, output_format, verbose)
     raise click.exceptions.Exit(int(report.fails(strict or settings.strict)))

@@ -1,3 +1,5 @@
+"""Defines `kbuild select`."""
+
 from __future__ import annotations
 
 from collections import defaultdict
@@ -18,19 +20,28 @@ from kbuild.project.manifest.model import Entry
 from kbuild.project.selection.choose import pick
 from kbuild.system import files
 
+_MOST_USED_NAMED = 40
+_MOST_UNUSED_NAMED = 6
+
 
 def _text(decisions: Sequence[Decision], where: str, verbose: bool) -> Iterator[str]:
-    style, groups = Style.of_stdout(), defaultdict(list)
+    """Yields the entries that are used, and then the others, grouped by the reason."""
+    style = Style.of_stdout()
+    names_by_reason = defaultdict(list)
     for entry, code, reason in decisions:
         is_ptx = code and code.kind is Kind.PTX and not reason
-        groups[reason].append(f"{entry.name}, once the driver has compiled its PTX" if is_ptx else entry.name)
-    for reason, names in sorted(groups.items()):
-        most = len(names) if verbose else 40 if not reason else 6
-        who = names if len(names) <= most else [f"{names[0]} and {len(names) - 1:,} others"]
-        for line in [f"{', '.join(who)}: {reason}"] if reason else who:
-            yield from style.wrap("not used " if reason else "    used ", line, "dim" if reason else "good", indent=9)
+        names_by_reason[reason].append(f"{entry.name}, once the driver has compiled its PTX" if is_ptx else entry.name)
+    for reason, names in sorted(names_by_reason.items()):
+        limit = _MOST_UNUSED_NAMED if reason else _MOST_USED_NAMED
+        if len(names) > limit and not verbose:
+            names = [f"{names[0]} and {len(names) - 1:,} others"]
+        if reason:
+            yield from style.wrap("not used ", f"{', '.join(names)}: {reason}", "dim", indent=9)
+        else:
+            for name in names:
+                yield from style.wrap("    used ", name, "good", indent=9)
     programs = {(entry.manifest, entry.program) for entry, _, _ in decisions}
-    used = len(groups[""])
+    used = len(names_by_reason[""])
     yield f"On {where}, {used:,} of {plural(len(programs), 'kernel')} {'has' if used == 1 else 'have'} an entry."
 
 
@@ -40,7 +51,7 @@ def _text(decisions: Sequence[Decision], where: str, verbose: bool) -> Iterator[
     "--gpu",
     required=True,
     metavar="NAME",
-    shell_complete=lambda _c, _p, typed: [n for n in gpus.NAMES if n.startswith(typed)],
+    shell_complete=lambda _context, _parameter, typed: [name for name in gpus.NAMES if name.startswith(typed)],
     help="A product such as H100, or a compute capability such as 10.3.",
 )
 @click.option("--cuda", type=options.RELEASE, help="The toolkit's release. Default: the newest known.")
@@ -58,18 +69,20 @@ def command(
       kbuild select --gpu H200 --cuda 12.9 --driver 570
       kbuild select pkg --gpu 12.1 --format json
     """
-    settings, number, release = config.load(), gpus.capability(gpu), cuda or releases.known()[-1]
+    settings = config.load()
+    capability = gpus.capability(gpu)
+    release = cuda or releases.known()[-1]
     builds_on = {(result.manifest, result.name): result.builds_on for result in run.check(paths, (), settings).entries}
 
-    def objection(entry: Entry) -> str:
+    def reason_to_reject(entry: Entry) -> str:
         where = builds_on.get((entry.manifest, entry.name), releases.NONE)
-        return (
-            "" if release in where else f"does not build on CUDA {release}, whatever it declares; it builds on {where}"
-        )
+        if release in where:
+            return ""
+        return f"does not build on CUDA {release}, whatever it declares; it builds on {where}"
 
-    decisions = as_shipped(pick(paths, (), settings).entries, number, release, driver, objection)
+    decisions = as_shipped(pick(paths, (), settings).entries, capability, release, driver, reason_to_reject)
     if output_format == "text":
-        where = f"{gpu} (compute capability {gpus.spelled(number)}) with CUDA {release}"
+        where = f"{gpu} (compute capability {gpus.spelled(capability)}) with CUDA {release}"
         output.show(_text(decisions, f"{where} and driver {driver}" if driver else where, verbose))
         return
     entries = [
@@ -79,9 +92,11 @@ def command(
             "arch": entry.arch,
             "selected": not reason,
             "reason": reason or None,
-            "image": code and str(code),
-            "oldest_driver": code and running.need_on([code], number).driver,
+            "image": str(code) if code else None,
+            "oldest_driver": running.need_on([code], capability).driver if code else None,
         }
         for entry, code, reason in decisions
     ]
-    output.show(machine.dumps({"compute_capability": gpus.spelled(number), "cuda": str(release), "entries": entries}))
+    output.show(
+        machine.dumps({"compute_capability": gpus.spelled(capability), "cuda": str(release), "entries": entries})
+    )

@@ -1,3 +1,5 @@
+"""Defines `kbuild toolchain`."""
+
 from __future__ import annotations
 
 import click
@@ -15,7 +17,17 @@ _WITHOUT_NVCC = (
 )
 
 
-def table(toolkits: list[Toolkit]) -> list[str]:
+def _fields(toolkit: Toolkit) -> dict[str, object]:
+    return {
+        "cuda": str(toolkit.release),
+        "version": toolkit.version,
+        "tools": toolkit.tools,
+        "origin": toolkit.origin,
+        "root": str(toolkit.root),
+    }
+
+
+def _table(toolkits: list[Toolkit]) -> list[str]:
     rows = [[toolkit.version, " ".join(toolkit.tools), toolkit.origin, str(toolkit.root)] for toolkit in toolkits]
     return Style.of_stdout().table([["CUDA", "tools", "found in", "at"], *rows])
 
@@ -37,18 +49,11 @@ def list_command(output_format: str) -> None:
     """Show the toolkits on this machine, the one that `compile` prefers first."""
     toolkits = list(discover.discover())
     if output_format == "json":
-        listed = [
-            {"cuda": str(t.release), "version": t.version, "tools": t.tools, "origin": t.origin, "root": str(t.root)}
-            for t in toolkits
-        ]
-        output.show(machine.dumps({"toolkits": listed}))
+        output.show(machine.dumps({"toolkits": list(map(_fields, toolkits))}))
     elif toolkits:
-        output.show(
-            [
-                *table(toolkits),
-                *(Style.of_stdout().wrap("", _WITHOUT_NVCC) if not all(t.nvcc for t in toolkits) else ()),
-            ]
-        )
+        output.show(_table(toolkits))
+        if not all(toolkit.nvcc for toolkit in toolkits):
+            output.show(Style.of_stdout().wrap("", _WITHOUT_NVCC))
     else:
         output.show("No toolkit was found; `kbuild toolchain install X.Y` gets one.")
 

@@ -1,4 +1,8 @@
+"""Defines `kbuild verify`."""
+
 from __future__ import annotations
+
+import time
 
 import click
 
@@ -79,16 +83,19 @@ def command(
         raise click.UsageError("a lock holds whole proofs, so it does not go with --device-only")
     if merge and not lock:
         raise click.UsageError("--merge goes with --lock")
+    started_at = time.monotonic()
     settings = config.load()
     search = Search(all_releases, find or fix, install, device_only, nvcc, cuda)
-
-    lock_mode = LockMode.RENEW if lock else LockMode.NONE
-    if locked:
+    lock_mode = LockMode.NONE
+    if lock:
+        lock_mode = LockMode.RENEW
+    elif locked:
         lock_mode = LockMode.AUDIT
 
     def prove() -> Outcome:
         picked = pick(paths, arches, settings)
-        entries, changes = building.sharded(picked.entries, shard), None
+        entries = building.sharded(picked.entries, shard)
+        changes = None
         if revision is not None:
             changes = since.affected(revision, entries, picked.manifests, settings, with_proofs=locked)
             output.log(f"{len(changes):,} of {len(entries):,} entries can be affected by the changes since {revision}")
@@ -96,14 +103,13 @@ def command(
         elif deadline is not None:
             changes = since.uncommitted(entries, picked.manifests, settings)
         request = Request(entries, picked.manifests, search, changes, lock_mode, merge)
-        with building.running(settings, "verifying", jobs, timeout, cluster) as how:
-            outcome = verify(request, how._replace(deadline=deadline))
+        outcome = verify(request, building.prepare(settings, jobs, timeout, cluster)._replace(deadline=deadline))
         for path in outcome.written:
             output.log(f"wrote {files.shown(path)}")
         return outcome
 
-    cases, report, _ = prove()
-    if fix and fixing.apply(report.diagnostics):
-        cases, report, _ = prove()
-    proving.show(cases, report, output_format, verbose, search.find)
-    raise proving.exit_for(cases, report, strict or settings.strict, allow_unproved)
+    outcome = prove()
+    if fix and fixing.apply(outcome.report.diagnostics):
+        outcome = prove()
+    proving.show(outcome, output_format, verbose, time.monotonic() - started_at, find=search.find)
+    raise click.exceptions.Exit(proving.exit_status(outcome, strict or settings.strict, allow_unproved))

@@ -1,1 +1,1 @@
-"""Results in, text out: one module for each format."""
+"""Turns results into text, with one module for each format."""

@@ -1,4 +1,4 @@
-"""An audit for programs."""
+"""Renders an audit as the fields of its JSON."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ from kbuild.cuda import gpus
 
 def _image(image: Image, with_kernels: bool) -> dict[str, Any]:
     code = image.code
-    fields = {
+    fields: dict[str, Any] = {
         "target": str(code),
         "kind": code.kind,
-        "version": code.version and str(code.version),
+        "version": str(code.version) if code.version else None,
         "bytes": image.size,
     }
-    kernels = [{"name": demangled(kernel.symbol), **kernel._asdict()} for kernel in image.kernels if with_kernels]
-    return {**fields, "kernels": kernels} if with_kernels else fields
+    if with_kernels:
+        fields["kernels"] = [{"name": demangled(kernel.symbol), **kernel._asdict()} for kernel in image.kernels]
+    return fields
 
 
 def _module(module: Module, with_kernels: bool) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def _module(module: Module, with_kernels: bool) -> dict[str, Any]:
 
 
 def _lacking(gap: Gap, status: str) -> dict[str, Any]:
-    """Names no kernel where nothing runs."""
+    """Returns the fields of a gap. They list its kernels unless nothing runs at all."""
     named = {} if status == "none" else {"kernels": list(map(demangled, gap.symbols))}
     return {"file": gap.module.file, "cause": gap.cause, "reason": gap.reason, **named}
 
@@ -43,12 +44,12 @@ def _verdict(verdict: Verdict) -> dict[str, Any]:
         "fix": verdict.fix or None,
         "lacking": [_lacking(gap, verdict.status) for gap in verdict.lacking],
         "accepted": [_lacking(gap, verdict.status) for gap in verdict.accepted],
-        "variants": {variant.name: _verdict(own) for variant, own in verdict.variants},
+        "variants": {variant.name: _verdict(variant_verdict) for variant, variant_verdict in verdict.variants},
     }
 
 
 def _gpu_change(change: GpuChange) -> dict[str, Any]:
-    old, new = ({"status": one.status, "oldest_driver": one.driver} for one in (change.old, change.new))
+    old, new = ({"status": side.status, "oldest_driver": side.driver} for side in (change.old, change.new))
     fields = {"old": old, "new": new, "lost_kernels": change.lost, "regression": change.is_regression}
     return {"compute_capability": gpus.spelled(change.new.gpu), **fields}
 
@@ -57,19 +58,23 @@ def _kernel_change(change: KernelChange) -> dict[str, Any]:
     return {
         "name": change.name,
         "target": str(change.target),
-        "old": change.old and change.old._asdict(),
-        "new": change.new and change.new._asdict(),
-        "resident_blocks": change.blocks and change.blocks._asdict(),
+        "old": change.old._asdict() if change.old else None,
+        "new": change.new._asdict() if change.new else None,
+        "resident_blocks": change.blocks._asdict() if change.blocks else None,
         "regressions": change.regressions,
     }
 
 
-def _comparison(found: Comparison) -> dict[str, Any]:
+def _comparison(comparison: Comparison) -> dict[str, Any]:
     return {
-        "regressions": found.regressions,
-        "bytes_change": {"old": found.old_size, "new": found.new_size, "regression": bool(found.size_regression)},
-        "gpu_changes": list(map(_gpu_change, found.gpus)),
-        "kernel_changes": list(map(_kernel_change, found.kernels)),
+        "regressions": comparison.regressions,
+        "bytes_change": {
+            "old": comparison.old_size,
+            "new": comparison.new_size,
+            "regression": bool(comparison.size_regression),
+        },
+        "gpu_changes": list(map(_gpu_change, comparison.gpus)),
+        "kernel_changes": list(map(_kernel_change, comparison.kernels)),
     }
 
 

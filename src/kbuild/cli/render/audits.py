@@ -1,4 +1,4 @@
-"""An audit for people: as text, and as Markdown for a pull request's summary."""
+"""Renders an audit for people: as text, and as Markdown for a pull request's summary."""
 
 from __future__ import annotations
 
@@ -10,21 +10,26 @@ from typing import NamedTuple
 
 from kbuild.audit.changes import RESOURCES, Comparison, GpuChange, KernelChange
 from kbuild.audit.coverage import Cause, Gap, Status, Verdict
-from kbuild.audit.model import Kernel, bytes_by_target
+from kbuild.audit.model import bytes_by_target
 from kbuild.audit.names import demangled, template_of_symbol
 from kbuild.audit.result import Audit
 from kbuild.audit.variants import Variant
 from kbuild.cli.render.style import Style, plural, safe
 from kbuild.cuda import drivers, gpus
 
-_SAID = {
+_PHRASES = {
     Status.NATIVE: "runs natively",
     Status.JIT: "runs after JIT",
     Status.PARTIAL: "runs in part",
     Status.NONE: "does not run",
 }
 _LONGEST_NAME = 100
-_GROUPS, _LIBRARIES, _KERNELS, _CHANGES, _LARGEST = 8, 12, 2, 15, 10
+# How many items of each list are shown without -v.
+_GROUPS = 8
+_LIBRARIES = 12
+_KERNELS = 2
+_CHANGES = 15
+_LARGEST = 10
 _MARKS = {Status.NATIVE: "ok", Status.JIT: "JIT", Status.PARTIAL: "part", Status.NONE: "no"}
 _CAUSES = {
     Cause.NO_IMAGE: "not built",
@@ -36,6 +41,8 @@ _CAUSES = {
 
 
 class _Group(NamedTuple):
+    """Collects the kernels of one template that fail for one cause. The dicts are ordered sets."""
+
     symbols: set[str]
     gpus: dict[str, None]
     files: dict[str, None]
@@ -73,15 +80,20 @@ def _gpu(number: int) -> str:
 
 
 class _Writer:
+    """Turns an audit into paragraphs, tables and lists, which either format can draw."""
+
     def __init__(self, audit: Audit, verbose: bool) -> None:
-        self._audit, self._verbose = audit, verbose
+        self._audit = audit
+        self._verbose = verbose
 
     def _name(self, name: str) -> str:
         return name if self._verbose or len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
 
-    def _some(self, items: Sequence[str], most: int) -> list[str]:
-        left = 0 if self._verbose or len(items) <= most + 1 else len(items) - most
-        return [*items[: len(items) - left], *[f"and {left:,} more"] * bool(left)]
+    def _abridged(self, items: Sequence[str], most: int) -> list[str]:
+        """Returns the first `most` items, and a count of the rest."""
+        if self._verbose or len(items) <= most + 1:
+            return list(items)
+        return [*items[:most], f"and {len(items) - most:,} more"]
 
     def _causes(self, verdict: Verdict) -> Iterator[str]:
         for cause in Cause:
@@ -96,13 +108,14 @@ class _Writer:
             reason = "; ".join(self._causes(verdict))
         if verdict.accepted:
             reason += f"; {_counts(verdict.accepted)} accepted"
-        return [_gpu(verdict.gpu), _SAID[verdict.status], _driver(verdict.driver, verdict.gpu), reason]
+        return [_gpu(verdict.gpu), _PHRASES[verdict.status], _driver(verdict.driver, verdict.gpu), reason]
 
     def _variants(self) -> Iterator[_Block]:
         """Shows the variants' verdicts. Those that are alike share a row."""
-        verdicts, rows = self._audit.verdicts, defaultdict(list)
+        verdicts = self._audit.verdicts
+        rows = defaultdict(list)
         for column in zip(*(verdict.variants for verdict in verdicts), strict=True):
-            rows[tuple(self._mark(variant, own) for variant, own in column)].append(column[0][0].name)
+            rows[tuple(self._mark(variant, verdict) for variant, verdict in column)].append(column[0][0].name)
         if rows:
             heading = ["library for", *(gpus.spelled(verdict.gpu) for verdict in verdicts)]
             yield _Table([heading, *([", ".join(names), *marks] for marks, names in rows.items())])
@@ -120,33 +133,35 @@ class _Writer:
                     for symbol in gap.symbols:
                         group = groups[template_of_symbol(symbol), gap.cause]
                         group.symbols.add(symbol)
-                        group.gpus[gpus.spelled(verdict.gpu)] = group.files[os.path.basename(gap.module.file)] = None
+                        group.gpus[gpus.spelled(verdict.gpu)] = None
+                        group.files[os.path.basename(gap.module.file)] = None
         ranked = sorted(groups.items(), key=lambda item: (-len(item[1].symbols), item[0]))
         items = []
         for (template, cause), group in ranked:
-            where = f"{_CAUSES[cause]} on {', '.join(group.gpus)}, in {', '.join(self._some(list(group.files), 1))}"
+            where = f"{_CAUSES[cause]} on {', '.join(group.gpus)}, in {', '.join(self._abridged(list(group.files), 1))}"
             count = f" ({len(group.symbols):,} kernels)" if len(group.symbols) > 1 else ""
             items.append(f"{self._name(template)}{count}: {where}")
             if self._verbose:
                 items += sorted(f"- {demangled(symbol)}" for symbol in group.symbols)
         if items:
             yield _List(
-                "Kernels that do not run (-v names all; --write-accept accepts them):", self._some(items, _GROUPS)
+                "Kernels that do not run (-v names all; --write-accept accepts them):", self._abridged(items, _GROUPS)
             )
 
     def _libraries(self) -> Iterator[_Block]:
         if missing := self._audit.missing_libraries:
-            names = [found.library for found in missing]
-            yield f"It needs, and neither holds nor requires: {', '.join(self._some(names, _LIBRARIES))}."
-        for found in missing:
-            if found.required_instead:
-                file = os.path.basename(found.needed_by[0])
-                yield f"warning: {file} needs {found.library}, and {found.required_instead} has another release's."
+            names = [need.library for need in missing]
+            yield f"It needs, and neither holds nor requires: {', '.join(self._abridged(names, _LIBRARIES))}."
+        for need in missing:
+            if need.required_instead:
+                file = os.path.basename(need.needed_by[0])
+                yield f"warning: {file} needs {need.library}, and {need.required_instead} has another release's."
 
     def _coverage(self) -> Iterator[_Block]:
         audit = self._audit
         modules = [module for module in audit.modules if module.has_kernels]
-        kernels, files = sum(len(module.symbols) for module in modules), len({module.file for module in modules})
+        kernels = sum(len(module.symbols) for module in modules)
+        files = len({module.file for module in modules})
         driver = audit.question.driver
         judged = f" Judged with driver {drivers.spelled(driver, audit.verdicts[0].gpu)}." if driver else ""
         yield f"{plural(kernels, 'kernel')} in {plural(len(modules), 'module')} of {plural(files, 'file')}.{judged}"
@@ -160,39 +175,47 @@ class _Writer:
 
     def _gpu_change(self, change: GpuChange) -> str:
         old, new = (
-            _SAID[one.status] + (f" from driver {_driver(one.driver, one.gpu)}" if one.status.runs else "")
-            for one in (change.old, change.new)
+            _PHRASES[verdict.status]
+            + (f" from driver {_driver(verdict.driver, verdict.gpu)}" if verdict.status.runs else "")
+            for verdict in (change.old, change.new)
         )
-        lead = (
-            "lost: " if change.is_regression else "gained: " if change.new.status.runs > change.old.status.runs else ""
-        )
-        names = "; ".join(map(self._name, self._some(change.lost, _KERNELS)))
+        lead = ""
+        if change.is_regression:
+            lead = "lost: "
+        elif change.new.status.runs and not change.old.status.runs:
+            lead = "gained: "
+        names = "; ".join(map(self._name, self._abridged(change.lost, _KERNELS)))
         lost = f"; it lacks {names}" if names and change.new.status is not Status.NONE else ""
         return f"{lead}{_gpu(change.new.gpu)}: {old} -> {new}{lost}"
 
     def _kernel_change(self, change: KernelChange) -> list[str]:
         def cell(resource: str) -> str:
-            sides = (one for one in (change.old, change.new) if isinstance(one, Kernel))
-            values = dict.fromkeys("?" if (value := getattr(one, resource)) is None else f"{value:,}" for one in sides)
-            return " -> ".join(values)
+            values = [getattr(kernel, resource) for kernel in (change.old, change.new) if kernel is not None]
+            return " -> ".join(dict.fromkeys("?" if value is None else f"{value:,}" for value in values))
 
-        notes = change.regressions or ["removed"] * (not change.new) + ["added"] * (not change.old)
+        notes = list(change.regressions)
+        if not notes and not change.new:
+            notes.append("removed")
+        if not notes and not change.old:
+            notes.append("added")
         if blocks := change.blocks:
-            notes = [*notes, f"resident blocks of {blocks.threads} threads: {blocks.old} -> {blocks.new}"]
+            notes.append(f"resident blocks of {blocks.threads} threads: {blocks.old} -> {blocks.new}")
         return [str(change.target), *map(cell, RESOURCES), "; ".join(notes), self._name(change.name)]
 
-    def _comparison(self, found: Comparison) -> Iterator[_Block]:
-        if found.gpus:
-            yield _List("GPUs:", list(map(self._gpu_change, found.gpus)))
-        if shown := found.kernels if self._verbose else found.kernels[:_CHANGES]:
+    def _comparison(self, comparison: Comparison) -> Iterator[_Block]:
+        if comparison.gpus:
+            yield _List("GPUs:", list(map(self._gpu_change, comparison.gpus)))
+        shown = comparison.kernels if self._verbose else comparison.kernels[:_CHANGES]
+        if shown:
             yield _Table(
                 [["target", *RESOURCES, "", "kernel"], *map(self._kernel_change, shown)], frozenset(range(1, 5))
             )
-        left = f" The worst {len(shown)} are shown; -v shows all." if len(shown) < len(found.kernels) else ""
-        grown = f" ({found.size_regression})" if found.size_regression else ""
+        left = f" The worst {len(shown)} are shown; -v shows all." if len(shown) < len(comparison.kernels) else ""
+        grown = f" ({comparison.size_regression})" if comparison.size_regression else ""
+        changes = plural(len(comparison.kernels), "change")
         yield (
-            f"{plural(found.regressions, 'regression')}. {plural(len(found.kernels), 'change')} of a kernel.{left} "
-            f"Device code: {_size(found.old_size)} -> {_size(found.new_size)}{grown}."
+            f"{plural(comparison.regressions, 'regression')}. {changes} of a kernel.{left} "
+            f"Device code: {_size(comparison.old_size)} -> {_size(comparison.new_size)}{grown}."
         )
 
     def blocks(self) -> Iterator[_Block]:
@@ -206,11 +229,11 @@ class _Writer:
         if audit.comparison:
             yield from self._comparison(audit.comparison)
         for verdict in audit.failures:
-            said = _SAID[verdict.status].replace("runs", "runs only")
-            yield f"error: it {said} on {_gpu(verdict.gpu)}; {verdict.fix}."
+            phrase = _PHRASES[verdict.status].replace("runs", "runs only")
+            yield f"error: it {phrase} on {_gpu(verdict.gpu)}; {verdict.fix}."
         if audit.unreadable:
             yield _List(
-                "These were not read, and are in no verdict:", self._some(list(map(str, audit.unreadable)), _GROUPS)
+                "These were not read, and are in no verdict:", self._abridged(list(map(str, audit.unreadable)), _GROUPS)
             )
 
 
@@ -226,7 +249,7 @@ def text(audit: Audit, style: Style, verbose: bool) -> str:
 
 
 def _escaped(words: str) -> str:
-    """As references, which no renderer takes for markup, a link or a mention."""
+    """Writes punctuation as character references, which no renderer takes for markup, a link or a mention."""
     return re.sub(r"[\\`*_{}\[\]<>|&#!~$@:]|(?<=www)\.", lambda mark: f"&#{ord(mark[0])};", safe(words))
 
 
@@ -234,7 +257,7 @@ def markdown(audit: Audit, verbose: bool) -> str:
     def lines(block: _Block) -> list[str]:
         if isinstance(block, _Table):
             heading, *rows = (f"| {' | '.join(map(_escaped, row))} |" for row in block.rows)
-            rule = "|".join("--:" if n in block.right else "---" for n in range(len(block.rows[0])))
+            rule = "|".join("--:" if index in block.right else "---" for index in range(len(block.rows[0])))
             return [heading, f"|{rule}|", *rows]
         if isinstance(block, _List):
             return [_escaped(block.heading), "", *(f"- {_escaped(item)}" for item in block.items)]

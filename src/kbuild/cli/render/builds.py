@@ -1,27 +1,40 @@
-"""The result of `compile`, as text and as JSON."""
+"""Renders the result of `compile` as text."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from kbuild.cli.render.style import Style, plural, safe
+from kbuild.cli.render.style import Style, duration, plural, safe
 from kbuild.compiling import logs
 from kbuild.compiling.results import Built, Status
 from kbuild.system import files
 
 _ROLES = {Status.COMPILED: "good", Status.CACHED: "dim", Status.SKIPPED: "warning", Status.FAILED: "error"}
-_LISTED = 24
+_MOST_ENTRIES_LISTED = 24
+_MOST_SKIPPED_NAMED = 4
 _LOG_LINES = 12
 
 
-def quoted(log: str, everything: bool) -> Iterator[str]:
-    """A compiler's words, set off from ours."""
-    lines = (log if everything else logs.without_warnings(log)).strip("\n").splitlines()
-    lines = lines if everything else [line for line in lines if line.strip()]
-    yield from (f"    | {safe(line.expandtabs(4))}" for line in lines[: None if everything else _LOG_LINES])
-    if not everything and len(lines) > _LOG_LINES:
-        yield f"    | ... {len(lines) - _LOG_LINES} more lines (--verbose shows them)"
+class Detail(NamedTuple):
+    """Says how much to show of each entry."""
+
+    verbose: bool
+    why: bool  # what changed since it was last built
+    paths: bool  # where its outputs are
+
+
+def quote_log(log: str, verbose: bool) -> Iterator[str]:
+    """Yields a compiler's log, set off from kbuild's words: all of it, or the first lines that are not warnings."""
+    if verbose:
+        lines = log.strip("\n").splitlines()
+    else:
+        lines = [line for line in logs.without_warnings(log).splitlines() if line.strip()]
+    shown = lines if verbose else lines[:_LOG_LINES]
+    yield from (f"    | {safe(line.expandtabs(4))}" for line in shown)
+    if len(shown) < len(lines):
+        yield f"    | ... {len(lines) - len(shown)} more lines (--verbose shows them)"
 
 
 def _resources(results: Sequence[Built], style: Style) -> list[str]:
@@ -41,27 +54,55 @@ def _resources(results: Sequence[Built], style: Style) -> list[str]:
     return [*style.table([heading, *rows], frozenset(range(2, 6))), ""] if rows else []
 
 
-def text(results: Sequence[Built], style: Style, verbose: bool, why: bool) -> Iterator[str]:
-    skipped = defaultdict(list)
+def _lead(status: Status) -> str:
+    return f"{status!s:>8} "
+
+
+def _success(built: Built, style: Style, detail: Detail) -> Iterator[str]:
+    line = built.entry.name
+    if detail.why and built.why:
+        line += f": {built.why}"
+    elif detail.paths:
+        line += f" -> {', '.join(map(files.shown, built.outputs))}"
+    yield style.paint(_lead(built.status), _ROLES[built.status]) + safe(line)
+    if detail.verbose:
+        yield from quote_log(built.log, verbose=True)
+
+
+def _skipped(results: Sequence[Built], style: Style, verbose: bool) -> Iterator[str]:
+    """Yields one line for each reason to skip."""
+    names_by_reason = defaultdict(list)
     for built in results:
-        lead = f"{built.status!s:>8} "
         if built.status is Status.SKIPPED:
-            skipped[built.reason].append(built.entry.name)
-        elif built.status is Status.FAILED:
-            yield from style.wrap(lead, f"{built.entry.name}: {built.reason}", "error")
-            yield from quoted(built.log, verbose)
-        elif verbose or len(results) <= _LISTED or (why and built.why):
-            detail = f": {built.why}" if why and built.why else f" -> {', '.join(map(files.shown, built.outputs))}"
-            yield style.paint(lead, _ROLES[built.status]) + safe(built.entry.name + detail)
-            if verbose:
-                yield from quoted(built.log, True)
-    for reason, names in skipped.items():
-        who = ", ".join(names) if len(names) <= 4 or verbose else f"{names[0]} and {len(names) - 1:,} others"
-        yield from style.wrap(" skipped ", f"{who}: {reason}", "warning")
-    yield from _resources(results, style)
+            names_by_reason[built.reason].append(built.entry.name)
+    for reason, names in names_by_reason.items():
+        if verbose or len(names) <= _MOST_SKIPPED_NAMED:
+            entries = ", ".join(names)
+        else:
+            entries = f"{names[0]} and {len(names) - 1:,} others"
+        yield from style.wrap(_lead(Status.SKIPPED), f"{entries}: {reason}", "warning")
+
+
+def _summary(results: Sequence[Built], verbose: bool) -> str:
     counts = Counter(built.status for built in results)
+    summary = ", ".join(f"{counts[status]:,} {status}" for status in Status if counts[status])
     warnings = sum(logs.count_warnings(built.log) for built in results if built.status is Status.COMPILED)
-    line = ", ".join(f"{counts[status]:,} {status}" for status in Status if counts[status])
     if warnings and not verbose:
-        line += f"; {plural(warnings, 'compiler warning')} (--verbose shows them)"
-    yield f"{line or 'Nothing is in this shard'}."
+        summary += f"; {plural(warnings, 'compiler warning')} (--verbose shows them)"
+    return summary or "Nothing is in this shard"
+
+
+def text(results: Sequence[Built], style: Style, detail: Detail, seconds: float) -> Iterator[str]:
+    """Yields a line for each entry, or only for the failures if there are many, and then a summary."""
+    lists_all = detail.verbose or len(results) <= _MOST_ENTRIES_LISTED
+    for built in results:
+        if built.status is Status.FAILED:
+            yield from style.wrap(_lead(built.status), f"{built.entry.name}: {built.reason}", "error")
+            yield from quote_log(built.log, detail.verbose)
+        elif built.status is Status.SKIPPED:
+            continue
+        elif lists_all or (detail.why and built.why):
+            yield from _success(built, style, detail)
+    yield from _skipped(results, style, detail.verbose)
+    yield from _resources(results, style)
+    yield f"{_summary(results, detail.verbose)}. Took {duration(seconds)}."

@@ -1,4 +1,4 @@
-"""GitHub's workflow commands. It shows ten annotations of a kind, so there is one for each cause."""
+"""Renders a report as GitHub's workflow commands: one for each cause, since GitHub shows only ten of a kind."""
 
 from __future__ import annotations
 
@@ -17,10 +17,8 @@ _NAMED = 10
 
 def from_the_top(path: str) -> str:
     """Names a file as GitHub knows it: from the repository's root, with forward slashes."""
-    top, real = (
-        project_of(os.path.join(os.getcwd(), "file")),
-        os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)),
-    )
+    top = project_of(os.path.join(os.getcwd(), "file"))
+    real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
     return files.portable(files.relative(real, top) if files.is_within(real, top) else files.shown(path))
 
 
@@ -35,8 +33,11 @@ def render(report: Report) -> str:
         level = "notice" if first.severity is Severity.NOTE else first.severity
         path, line, column, _ = first.location or Location(first.manifest, 1, 1)
         place = f"file={_escaped(from_the_top(path), in_property=True)},line={line},col={column}"
-        lines = [first.message, *([f"fix: {first.fix}"] if first.fix else [])]
-        lines += (f"also: {text.selector(one) if one.cause else one.message}" for one in others[:_NAMED])
+        lines = [first.message]
+        if first.fix:
+            lines.append(f"fix: {first.fix}")
+        for diagnostic in others[:_NAMED]:
+            lines.append(f"also: {text.selector(diagnostic) if diagnostic.cause else diagnostic.message}")
         if len(others) > _NAMED:
             lines.append(f"and {len(others) - _NAMED:,} more")
         commands.append(f"::{level} {place},title=kbuild {first.code}::{'%0A'.join(map(_escaped, lines))}")

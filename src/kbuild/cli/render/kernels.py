@@ -1,4 +1,4 @@
-"""What `explain` shows of a kernel: its targets side by side, and each reason once."""
+"""Renders what `explain` shows of a kernel: its targets side by side, and each reason once."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _DECLARED = "declared"
 
 
 class _Row(NamedTuple):
-    """Targets that agree on all of this share a row."""
+    """Holds what one row of the release strip shows. Targets that agree on all of it share the row."""
 
     declares: str
     declared: ReleaseSet
@@ -33,8 +33,9 @@ class _Row(NamedTuple):
     proved: ReleaseSet
 
     @classmethod
-    def of(cls, assessment: Assessment) -> _Row:
-        entry, declared = assessment.entry, assessment.result.declared
+    def from_assessment(cls, assessment: Assessment) -> _Row:
+        entry = assessment.entry
+        declared = assessment.result.declared
         declares = f"{declared} to {entry.ceiling}" if entry.ceiling else str(declared)
         return cls(
             declares,
@@ -45,15 +46,18 @@ class _Row(NamedTuple):
         )
 
     def mark(self, release: Release) -> tuple[str, str]:
+        """Returns a release's mark and the role that colours it."""
         if release in self.support.doubtful:
             return "?", "warning"
         if release in self.support.builds_on:
             return "OK" if release in self.proved else "ok", "good"
-        return ("X" if release in self.proved else "x", "error") if release in self.available else ("-", "dim")
+        if release in self.available:
+            return "X" if release in self.proved else "x", "error"
+        return "-", "dim"
 
 
 def verdict(support: Support) -> str:
-    """It reads on from an entry's name."""
+    """Returns a phrase to follow an entry's name, such as "builds on CUDA 12.9+"."""
     builds_on, doubtful = support
     if not builds_on:
         return "builds on no CUDA release"
@@ -63,9 +67,10 @@ def verdict(support: Support) -> str:
 
 
 def _strip(rows: dict[_Row, list[str]], style: Style) -> Iterator[str]:
-    """The releases side by side, in as many bands as the terminal needs."""
+    """Yields the releases side by side, in as many bands as the terminal needs."""
     labels = [arches[0] if len(arches) == 1 else f"{arches[0]} +{len(arches) - 1}" for arches in rows.values()]
-    width, known = max(map(len, (*labels, _DECLARED))), releases.known()
+    width = max(map(len, (*labels, _DECLARED)))
+    known = releases.known()
     per_band = max(((style.width or 200) - width - 2) // _CELL, 1)
     for band in (known[start : start + per_band] for start in range(0, len(known), per_band)):
         yield f"  {'CUDA':<{width}}" + "".join(f"{release!s:>{_CELL}}" for release in band)
@@ -77,14 +82,15 @@ def _strip(rows: dict[_Row, list[str]], style: Style) -> Iterator[str]:
                 yield f"  {_DECLARED:<{width}}{''.join(cells)}".rstrip()
 
 
-def _shared(found: Iterable[tuple[Requirement, str]]) -> dict[Requirement, list[str]]:
-    """Each requirement once, with the targets that have it."""
+def _targets_by_requirement(pairs: Iterable[tuple[Requirement, str]]) -> dict[Requirement, list[str]]:
+    """Returns each requirement once, with the targets that have it."""
     arches = defaultdict(list)
     first: dict[Requirement, Requirement] = {}
-    for requirement, arch in found:
-        # Why one is met differs from target to target, and matters to nobody.
-        alike = requirement._replace(live_on=releases.NONE)
-        arches[first.setdefault(alike if alike.fails_on else alike._replace(reason=""), alike)].append(arch)
+    for requirement, arch in pairs:
+        requirement = requirement._replace(live_on=releases.NONE)
+        # Why a requirement is met differs from target to target, and matters to nobody.
+        identity = requirement if requirement.fails_on else requirement._replace(reason="")
+        arches[first.setdefault(identity, requirement)].append(arch)
     return arches
 
 
@@ -109,23 +115,25 @@ def _requirement(requirement: Requirement, on: str, entry: Entry, style: Style) 
 
 
 def _reasons(assessments: Sequence[Assessment], style: Style) -> Iterator[str]:
-    """The strip shows which releases lack a target."""
-    found = _shared(
-        (one, assessment.entry.arch)
+    """Yields the requirements, the most binding first. It leaves out missing targets, which the strip shows."""
+    by_requirement = _targets_by_requirement(
+        (requirement, assessment.entry.arch)
         for assessment in assessments
-        for one in assessment.requirements
-        if one.kind is not Cause.TARGET
+        for requirement in assessment.requirements
+        if requirement.kind is not Cause.TARGET
     )
-    binding = sorted((one for one in found if one.fails_on), key=lambda one: one.fails_on.lateness, reverse=True)
-    met = sorted((one for one in found if not one.fails_on and one.isa), key=lambda one: releases.named(one.isa))
+    binding = [requirement for requirement in by_requirement if requirement.fails_on]
+    binding.sort(key=lambda requirement: requirement.fails_on.lateness, reverse=True)
+    met = [requirement for requirement in by_requirement if not requirement.fails_on and requirement.isa]
+    met.sort(key=lambda requirement: releases.named(requirement.isa))
     for requirement in (*binding, *reversed(met)):
-        arches = list(dict.fromkeys(found[requirement]))
+        arches = list(dict.fromkeys(by_requirement[requirement]))
         on = "" if len(arches) == len(assessments) else f" on {', '.join(arches)}"
         yield from _requirement(requirement, on, assessments[0].entry, style)
 
 
 def _without_its_cause(diagnostic: Diagnostic) -> Diagnostic:
-    """The cause of a wrong declaration has been shown already."""
+    """Strips the cause from a finding about a declaration, since the page has shown that cause already."""
     if diagnostic.severity is Severity.OFF:
         diagnostic = diagnostic._replace(severity=Severity.NOTE)
     is_shown = diagnostic.declared_at and diagnostic.kind is not Cause.TARGET
@@ -133,44 +141,41 @@ def _without_its_cause(diagnostic: Diagnostic) -> Diagnostic:
 
 
 def page(
-    assessments: Sequence[Assessment], of_manifest: Sequence[Diagnostic], style: Style, verbose: bool
+    assessments: Sequence[Assessment], manifest_findings: Sequence[Diagnostic], style: Style, verbose: bool
 ) -> Iterator[str]:
-    """The assessments are of one kernel's entries."""
+    """Yields the page of one kernel, from the assessments of its entries."""
     first = assessments[0].entry
     rows: dict[_Row, list[str]] = defaultdict(list)
     for assessment in assessments:
-        rows[_Row.of(assessment)].append(assessment.entry.arch)
+        rows[_Row.from_assessment(assessment)].append(assessment.entry.arch)
     yield from style.wrap("", f"{files.shown(first.manifest)}#{first.program if len(assessments) > 1 else first.name}")
     for row, arches in rows.items():
         yield from style.wrap("  ", f"{', '.join(arches)}: declares CUDA {row.declares}; {verdict(row.support)}")
     yield from ("", *_strip(rows, style))
     if any(row.proved for row in rows):
         yield from style.wrap("  ", "Capitals are a compiler's verdicts, from kbuild.lock.")
-    elif any(one.result.freshness is Freshness.STALE for one in assessments):
+    elif any(assessment.result.freshness is Freshness.STALE for assessment in assessments):
         yield from style.wrap("  ", "Its proof in kbuild.lock is stale, so this is from reading alone.")
     yield ""
     if reasons := list(_reasons(assessments, style)):
         yield from (*reasons, "")
-    found = [*of_manifest, *(one for assessment in assessments for one in assessment.diagnostics)]
-    shown = [_without_its_cause(one) for one in found if verbose or one.severity is not Severity.OFF]
+    findings = [*manifest_findings, *(finding for assessment in assessments for finding in assessment.diagnostics)]
+    shown = [_without_its_cause(finding) for finding in findings if verbose or finding.severity is not Severity.OFF]
     lines = list(text.diagnostics(shown, style, verbose))
-    if any(diagnostic.severity in (Severity.ERROR, Severity.WARNING) for diagnostic in found):
+    if any(diagnostic.severity in (Severity.ERROR, Severity.WARNING) for diagnostic in findings):
         yield from lines[:-1]
     else:
-        yield from (
-            *lines,
-            style.paint(
-                "Every min_cuda holds." if len(rows) > 1 else f"min_cuda {assessments[0].result.declared} holds.",
-                "good",
-            ),
-        )
+        yield from lines
+        conclusion = "Every min_cuda holds." if len(rows) > 1 else f"min_cuda {assessments[0].result.declared} holds."
+        yield style.paint(conclusion, "good")
 
 
-def scanned(assessment: Assessment, style: Style, everything: bool) -> Iterator[str]:
+def scanned(assessment: Assessment, style: Style, verbose: bool) -> Iterator[str]:
     """Gives, for `scan`, the verdict and a line for each of the main things that rule out releases."""
     yield from style.wrap("", f"{assessment.entry.name} {verdict(Support.of(assessment.requirements))}")
-    binding = [one for one in assessment.requirements if one.fails_on]
-    binding.sort(key=lambda one: (bool(one.doubt), -one.fails_on.lateness))
-    for one in binding if everything else binding[:3]:
-        place = f" ({text.where(one.location)})" if one.location else ""
-        yield from style.wrap("  possibly: " if one.doubt else "  ", f"{one}{place}", "warning")
+    binding = [requirement for requirement in assessment.requirements if requirement.fails_on]
+    binding.sort(key=lambda requirement: (bool(requirement.doubt), -requirement.fails_on.lateness))
+    shown = binding if verbose else binding[:3]
+    for requirement in shown:
+        place = f" ({text.where(requirement.location)})" if requirement.location else ""
+        yield from style.wrap("  possibly: " if requirement.doubt else "  ", f"{requirement}{place}", "warning")

@@ -1,4 +1,4 @@
-"""The formats that programs read: JSON, and one line for each finding."""
+"""Renders the formats that programs read: JSON, and one line for each finding."""
 
 from __future__ import annotations
 
@@ -13,18 +13,20 @@ VERSION = 1
 
 
 def dumps(value: Any) -> str:
-    """One object, with one item of each list a line: readable, and still written by the C encoder."""
+    """Returns a JSON object with one list item a line, which is readable and still uses the fast C encoder."""
 
-    def spelled(item: Any) -> str:
+    def encode(item: Any) -> str:
         if isinstance(item, list) and item and isinstance(item[0], dict):
             return "[\n    " + ",\n    ".join(map(json.dumps, item)) + "\n  ]"
         return json.dumps(item)
 
-    fields = ",\n".join(f"  {json.dumps(key)}: {spelled(item)}" for key, item in {"version": VERSION, **value}.items())
+    fields = ",\n".join(f"  {json.dumps(key)}: {encode(item)}" for key, item in {"version": VERSION, **value}.items())
     # An escape that JSON readers undo, and CI runners do not.
     return "{\n" + fields.replace("##[", "#\\u0023[") + "\n}"
 
 
 def concise(report: Report) -> str:
+    """Returns one line for each distinct finding."""
     template = "{path}:{line}:{column}: {severity}[{code}]: {message}"
-    return "\n".join(dict.fromkeys(safe(template.format_map(diagnostic_fields(one))) for one in report.diagnostics))
+    lines = (safe(template.format_map(diagnostic_fields(diagnostic))) for diagnostic in report.diagnostics)
+    return "\n".join(dict.fromkeys(lines))

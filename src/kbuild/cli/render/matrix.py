@@ -1,4 +1,4 @@
-"""The result of `matrix`."""
+"""Renders the result of `matrix`."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def fields(coverage: Coverage) -> dict[str, Any]:
         ],
         "unbuilt": _named(coverage.unbuilt),
         "untested_floors": [
-            {**_cell(cell), "entries": _named(found)} for cell, found in coverage.untested_floors.items()
+            {**_cell(cell), "entries": _named(entries)} for cell, entries in coverage.untested_floors.items()
         ],
         "proposal": list(map(_cell, coverage.proposal)),
     }
@@ -43,31 +43,30 @@ def github(coverage: Coverage, all_cells: bool) -> str:
     return json.dumps({"include": list(map(_cell, cells))})
 
 
-def _some(entries: Sequence[EntryResult], everything: bool) -> str:
+def _abridged(entries: Sequence[EntryResult], verbose: bool) -> str:
     names = [entry.name for entry in entries]
-    return (
-        ", ".join(names) if everything or len(names) <= 3 else f"{names[0]}, {names[1]} and {len(names) - 2:,} others"
-    )
+    if verbose or len(names) <= 3:
+        return ", ".join(names)
+    return f"{names[0]}, {names[1]} and {len(names) - 2:,} others"
+
+
+def _count_in_cell(coverage: Coverage, cell: Cell) -> str:
+    arch, release = cell
+    count = str(coverage.counts[arch][release]) if release in targets.available(arch) else "-"
+    return f"[{count}]" if cell in coverage.cells else count
 
 
 def _grid(coverage: Coverage, style: Style) -> Iterator[str]:
-    columns = [
-        r
-        for r in releases.known()
-        if any(counts[r] for counts in coverage.counts.values()) or any(r == c[1] for c in coverage.cells)
-    ]
+    """Yields the table of targets against releases, in as many bands as the terminal needs."""
+    in_ci = {release for _, release in coverage.cells}
+    in_use = {release for counts in coverage.counts.values() for release in releases.known() if counts[release]}
+    columns = [release for release in releases.known() if release in in_ci | in_use]
     per_band = max(((style.width or 200) - 8) // 8, 1)
     for start in range(0, len(columns), per_band):
         band = columns[start : start + per_band]
-        rows = [["", *(f"{release} " for release in band)]]
-        for arch, counts in coverage.counts.items():
-            numbers = [str(counts[r]) if r in targets.available(arch) else "-" for r in band]
-            rows.append(
-                [
-                    arch,
-                    *(f"[{n}]" if (arch, r) in coverage.cells else f"{n} " for n, r in zip(numbers, band, strict=True)),
-                ]
-            )
+        rows = [["", *(str(release) for release in band)]]
+        for arch in coverage.counts:
+            rows.append([arch, *(_count_in_cell(coverage, (arch, release)) for release in band)])
         yield from (*style.table(rows, frozenset(range(1, len(band) + 1))), "")
 
 
@@ -76,10 +75,14 @@ def _gaps(coverage: Coverage, style: Style, verbose: bool) -> Iterator[str]:
     for entry in coverage.unbuilt:
         groups[entry.arch, usable(entry)].append(entry)
     for (arch, where), entries in groups.items():
-        line = f"{plural(len(entries), 'entry', 'entries')} for {arch}, building on {where}: {_some(entries, verbose)}"
+        line = (
+            f"{plural(len(entries), 'entry', 'entries')} for {arch}, building on {where}: {_abridged(entries, verbose)}"
+        )
         yield from style.wrap("never built: ", line, "warning")
     for (arch, release), entries in coverage.untested_floors.items():
-        line = f"{arch} on CUDA {release}, for {plural(len(entries), 'entry', 'entries')}: {_some(entries, verbose)}"
+        line = (
+            f"{arch} on CUDA {release}, for {plural(len(entries), 'entry', 'entries')}: {_abridged(entries, verbose)}"
+        )
         yield from style.wrap("untested floor: ", line, "warning")
 
 

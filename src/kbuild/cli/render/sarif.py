@@ -1,4 +1,4 @@
-"""SARIF 2.1.0, for code scanning."""
+"""Renders a report as SARIF 2.1.0, for code scanning."""
 
 from __future__ import annotations
 
@@ -57,15 +57,15 @@ def _result(diagnostic: Diagnostic, repeats: Counter[str]) -> dict[str, Any]:
     return result
 
 
-def _most_telling(diagnostics: Sequence[Diagnostic]) -> Sequence[Diagnostic]:
-    """As many as fit: the gravest first, and of those one for each cause before a second for any."""
+def _within_the_limit(diagnostics: Sequence[Diagnostic]) -> Sequence[Diagnostic]:
+    """Returns as many findings as fit: the most severe first, and one for each cause before a second for any."""
     if len(diagnostics) <= _MOST_RESULTS:
         return diagnostics
     seen: Counter[tuple[str, str]] = Counter()
 
-    def rank(one: Diagnostic) -> tuple[int, int]:
-        seen[one.code, one.cause] += 1
-        return list(Severity).index(one.severity), seen[one.code, one.cause]
+    def rank(diagnostic: Diagnostic) -> tuple[int, int]:
+        seen[diagnostic.code, diagnostic.cause] += 1
+        return list(Severity).index(diagnostic.severity), seen[diagnostic.code, diagnostic.cause]
 
     return sorted(diagnostics, key=rank)[:_MOST_RESULTS]
 
@@ -85,7 +85,7 @@ def render(report: Report) -> str:
     run: dict[str, Any] = {
         "tool": {"driver": {"name": "kbuild", "version": VERSION, "rules": rules}},
         "columnKind": "unicodeCodePoints",
-        "results": [_result(diagnostic, repeats) for diagnostic in _most_telling(report.diagnostics)],
+        "results": [_result(diagnostic, repeats) for diagnostic in _within_the_limit(report.diagnostics)],
     }
     if (left_out := len(report.diagnostics) - _MOST_RESULTS) > 0:
         notice = {"level": "warning", "message": {"text": f"{left_out} more results are left out"}}

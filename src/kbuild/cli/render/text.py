@@ -1,4 +1,4 @@
-"""The default report: each cause once, with its source lines and the entries that share it."""
+"""Renders the default report: each cause once, with its source lines and the entries that share it."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ def selector(diagnostic: Diagnostic) -> str:
 
 
 def _line_at(location: Location, boundary: Boundary) -> str | None:
+    """Returns the source line at a location, or None if it may not be quoted or cannot be read."""
     if not location.length or not boundary.holds(location.path):
         return None
     try:
@@ -43,8 +44,13 @@ def _line_at(location: Location, boundary: Boundary) -> str | None:
     return lines[location.line - 1].rstrip() if location.line <= len(lines) else None
 
 
+def _safe_fragment(text: str) -> str:
+    """Does what `safe` does, for text that will not start a line, and so may keep a leading `::`."""
+    return safe("|" + text)[1:]
+
+
 def _around(before: str, rest: str, length: int, room: int) -> tuple[str, str]:
-    """A line's two halves, cut to fit so that the span at the start of `rest` has context on both sides."""
+    """Returns a line's two halves, cut to fit so that the span at the start of `rest` has context on both sides."""
     if len(before) + len(rest) <= room:
         return before, rest
     context = (room - min(length, room // 2)) // 2
@@ -65,20 +71,20 @@ def snippet(
     label: str = "",
     quotable: Sequence[str] = (),
 ) -> list[str]:
-    """The place, its line with the span underlined, and a label."""
+    """Returns the place, its line with the span underlined, and a label."""
     lines = style.wrap("  --> ", where(location) + after, "frame")
     source = _line_at(location, Boundary.around(manifest, quotable))
     if source is None:
         return lines + (style.wrap("   = ", label, "frame") if label else [])
     gutter = max(len(str(location.line)), 3)
     room = (style.width or _WIDEST) - gutter - 2
-    before = safe("|" + source[: location.column - 1].expandtabs(4))[1:]
-    rest = safe("|" + source[location.column - 1 :].expandtabs(4))[1:]
+    before = _safe_fragment(source[: location.column - 1].expandtabs(4))
+    rest = _safe_fragment(source[location.column - 1 :].expandtabs(4))
     before, rest = _around(before, rest, location.length, room)
     marks = " " * len(before) + style.paint("^" * max(min(location.length, len(rest)), 1), role)
     blank = style.paint(" " * gutter + "|", "frame")
     inline = label and (style.width is None or len(before) + location.length + len(label) < room)
-    lines += [blank, f"{style.paint(f'{location.line:>{gutter}}|', 'frame')} {safe('|' + before + rest)[1:]}"]
+    lines += [blank, f"{style.paint(f'{location.line:>{gutter}}|', 'frame')} {_safe_fragment(before + rest)}"]
     lines.append(f"{blank} {marks}{' ' + safe(label) if inline else ''}")
     return lines + (style.wrap("   = ", label, "frame") if label and not inline else [])
 
@@ -88,7 +94,7 @@ def reached(chain: Sequence[str]) -> str:
     return f", reached from {' -> '.join(shown)}" if chain else ""
 
 
-def one(diagnostic: Diagnostic, style: Style) -> list[str]:
+def _finding(diagnostic: Diagnostic, style: Style) -> list[str]:
     role = diagnostic.severity
     headline, label = (diagnostic.headline, diagnostic.cause) if diagnostic.headline else (diagnostic.cause, "")
     lines = style.wrap(f"{role}[{diagnostic.code}]: ", headline, role, indent=2)
@@ -103,18 +109,18 @@ def one(diagnostic: Diagnostic, style: Style) -> list[str]:
     return lines + (style.wrap("   = fix: ", diagnostic.fix, "frame") if diagnostic.fix else [])
 
 
-def _others(group: Sequence[Diagnostic], style: Style, everything: bool) -> Iterator[str]:
-    if len(group) <= _OTHERS_SHOWN or everything:
+def _others(group: Sequence[Diagnostic], style: Style, verbose: bool) -> Iterator[str]:
+    if len(group) <= _OTHERS_SHOWN or verbose:
         for diagnostic in group:
             if diagnostic.location and not diagnostic.cause:
                 yield from style.wrap("   = also: ", f"{where(diagnostic.location)}: {diagnostic.message}", "frame")
             else:
                 yield from style.wrap("   = also: ", selector(diagnostic), "frame")
         return
-    manifests = [path for path, _ in Counter(one.manifest for one in group).most_common()]
-    text = (
-        plural(len(group), "more entry", "more entries") if all(one.entry for one in group) else f"{len(group):,} more"
-    )
+    manifests = [path for path, _ in Counter(diagnostic.manifest for diagnostic in group).most_common()]
+    text = f"{len(group):,} more"
+    if all(diagnostic.entry for diagnostic in group):
+        text = plural(len(group), "more entry", "more entries")
     if len(manifests) > 1:
         text += f", in {files.shown(manifests[0])} and {plural(len(manifests) - 1, 'other manifest')}"
     elif not manifests[0].endswith(COMMAND_LINE):
@@ -122,20 +128,18 @@ def _others(group: Sequence[Diagnostic], style: Style, everything: bool) -> Iter
     yield from style.wrap("   = the same in ", f"{text} (--verbose lists them)", "frame")
 
 
-def grouped(found: Sequence[Diagnostic]) -> list[list[Diagnostic]]:
-    """Groups the findings by cause: the gravest first, and then the commonest."""
+def grouped(findings: Sequence[Diagnostic]) -> list[list[Diagnostic]]:
+    """Groups the findings by cause: the most severe first, and then the commonest."""
     groups = defaultdict(list)
-    for diagnostic in found:
-        groups[_ORDER.index(diagnostic.severity), diagnostic.code, diagnostic.cause or diagnostic.fix].append(
-            diagnostic
-        )
-    return [group for _, group in sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1])))]
+    for diagnostic in findings:
+        groups[diagnostic.severity, diagnostic.code, diagnostic.cause or diagnostic.fix].append(diagnostic)
+    return sorted(groups.values(), key=lambda group: (_ORDER.index(group[0].severity), -len(group)))
 
 
-def diagnostics(found: Sequence[Diagnostic], style: Style, everything: bool = False) -> Iterator[str]:
-    for first, *others in grouped(found):
-        yield from one(first, style)
-        yield from _others(others, style, everything)
+def diagnostics(findings: Sequence[Diagnostic], style: Style, verbose: bool = False) -> Iterator[str]:
+    for first, *others in grouped(findings):
+        yield from _finding(first, style)
+        yield from _others(others, style, verbose)
         yield ""
 
 
@@ -157,5 +161,5 @@ def left_unread(report: Report) -> str:
     return f"The budget left {plural(report.left, 'entry', 'entries')} unread; `kbuild check` reads them."
 
 
-def render(report: Report, style: Style, everything: bool = False) -> str:
-    return "\n".join([*diagnostics(report.diagnostics, style, everything), *style.wrap("", closing_line(report))])
+def render(report: Report, style: Style, verbose: bool = False) -> str:
+    return "\n".join([*diagnostics(report.diagnostics, style, verbose), *style.wrap("", closing_line(report))])

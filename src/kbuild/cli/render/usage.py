@@ -1,4 +1,4 @@
-"""How full a cache is."""
+"""Renders how full a cache is."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ from kbuild.cache.store import Usage
 from kbuild.cli.render.style import plural
 
 
-def size(count: float) -> str:
-    return next(
-        f"{count / 1024**power:.{min(power, 1)}f} {unit}"
-        for power, unit in enumerate(("B", "KiB", "MiB", "GiB"))
-        if count < 1024 ** (power + 1) or power == 3
-    )
+def size(byte_count: float) -> str:
+    """Returns a size such as "512 B" or "1.5 GiB"."""
+    if byte_count < 1024:
+        return f"{byte_count:.0f} B"
+    if byte_count < 1024**2:
+        return f"{byte_count / 1024:.1f} KiB"
+    if byte_count < 1024**3:
+        return f"{byte_count / 1024**2:.1f} MiB"
+    return f"{byte_count / 1024**3:.1f} GiB"
 
 
-def spelled(usage: Usage) -> str:
+def describe(usage: Usage) -> str:
     return f"{plural(usage.entries, 'entry', 'entries')}, {size(usage.size)}"
