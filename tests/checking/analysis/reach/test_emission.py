@@ -1,3 +1,5 @@
+"""Tests that only the code that a kernel reaches counts, on samples whose labels nvcc confirms."""
+
 import subprocess
 
 import pytest

@@ -1,3 +1,5 @@
+"""Tests the outline of a unit, the values and types of expressions, and the search for a witness."""
+
 import pytest
 
 from kbuild.checking.analysis.reach import evaluate, values
@@ -9,7 +11,8 @@ from kbuild.checking.analysis.reach.values import Constant
 from kbuild.checking.analysis.segment import Segment
 
 
-def at_the_mark(text):
+def scope_at_marker(text):
+    """Returns the scope at the word HERE in the text."""
     program = Program(Outline([Segment(text)]), text, evaluate, lambda _: None)
     return scope_at(program, text.index("HERE"))
 
@@ -23,13 +26,16 @@ __device__ constexpr int twice(int x) { return 2 * x; }
 """
 
 
-def test_the_outline_is_the_same_whole_and_piece_by_piece():
-    whole = [(one.kind, one.name, one.name_at) for one in Outline([Segment(DECLARATIONS)]).everything()]
-    assert [name for kind, name, _ in whole if kind is Kind.VARIABLE] == ["x", "y", "n", "m", "v", "w", "m"]
-    assert [name for kind, name, _ in whole if kind is Kind.FUNCTION] == ["Box", "get", "twice"]
-    for kind, name, position in whole:
-        if kind is not Kind.NAMESPACE:
-            assert (kind, position) in [(one.kind, one.name_at) for one in Outline([Segment(DECLARATIONS)]).named(name)]
+def test_lookup_by_name_finds_what_a_full_listing_finds():
+    definitions = list(Outline([Segment(DECLARATIONS)]).everything())
+    variables = [definition.name for definition in definitions if definition.kind is Kind.VARIABLE]
+    functions = [definition.name for definition in definitions if definition.kind is Kind.FUNCTION]
+    assert variables == ["x", "y", "n", "m", "v", "w", "m"]
+    assert functions == ["Box", "get", "twice"]
+    for definition in definitions:
+        if definition.kind is not Kind.NAMESPACE:
+            matches = Outline([Segment(DECLARATIONS)]).named(definition.name)
+            assert (definition.kind, definition.name_at) in [(match.kind, match.name_at) for match in matches]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +57,7 @@ def test_the_outline_is_the_same_whole_and_piece_by_piece():
     ],
 )
 def test_constants(before, expression, expected):
-    value = at_the_mark(f"{DECLARATIONS} __global__ void k(int n) {{ {before} HERE; }}").value(expression)
+    value = scope_at_marker(f"{DECLARATIONS} __global__ void k(int n) {{ {before} HERE; }}").value(expression)
     assert (value.number if isinstance(value, Constant) else value) == expected
 
 
@@ -69,7 +75,7 @@ def test_constants(before, expression, expected):
     ],
 )
 def test_a_witness_is_found_only_for_what_can_happen(conditions, expected):
-    scope = at_the_mark("__global__ void k(int* p, int n) { HERE; }")
+    scope = scope_at_marker("__global__ void k(int* p, int n) { HERE; }")
     assert values.has_witness([scope.value(condition) for condition in conditions]) is expected
 
 
@@ -85,7 +91,5 @@ def test_a_witness_is_found_only_for_what_can_happen(conditions, expected):
     ],
 )
 def test_types(expression, expected):
-    assert (
-        str(at_the_mark(f"{DECLARATIONS} void f(float* p, int n, a::Alias t) {{ HERE; }}").type_of(expression))
-        == expected
-    )
+    scope = scope_at_marker(f"{DECLARATIONS} void f(float* p, int n, a::Alias t) {{ HERE; }}")
+    assert str(scope.type_of(expression)) == expected

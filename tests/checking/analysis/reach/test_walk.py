@@ -1,4 +1,4 @@
-"""The parts of the reader, and the rule that holds them together: what it is certain of, nvcc agrees with."""
+"""Tests that nvcc agrees with every verdict that the analysis is certain of, and that the rest are doubts."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,21 +8,24 @@ from samples import kernel
 
 from kbuild.cuda import releases
 
-# Each of these was once certain and wrong.
-_FOUND_BY_THE_GENERATOR = (447, 654, 674, 690, 1776)
+# The seeds of programs that have exposed a verdict that was certain and wrong.
+_REGRESSION_SEEDS = (447, 654, 674, 690, 1776)
 
 
 def test_generated_programs_are_never_certain_and_wrong(release):
     nvcc = release(generated_programs.RELEASE, nvcc=True).nvcc
-    programs = [generated_programs.program(seed) for seed in (*range(60), *_FOUND_BY_THE_GENERATOR)]
-    read = [generated_programs.read(*program) for program in programs]
-    certain = [(program, verdict) for program, verdict in zip(programs, read, strict=True) if verdict is not None]
+    programs = [generated_programs.program(seed) for seed in (*range(60), *_REGRESSION_SEEDS)]
+    verdicts = [generated_programs.read(*program) for program in programs]
+    certain = [(program, verdict) for program, verdict in zip(programs, verdicts, strict=True) if verdict is not None]
     with ThreadPoolExecutor(2) as pool:
-        compiled = list(pool.map(lambda pair: generated_programs.compiled(*pair[0], nvcc), certain))
-    assert [
-        program for (program, verdict), builds in zip(certain, compiled, strict=True) if builds is (not verdict)
-    ] == []
-    assert min(compiled.count(True), compiled.count(False)) >= 10
+        outcomes = list(pool.map(lambda pair: generated_programs.compiled(*pair[0], nvcc), certain))
+    wrong = []
+    for (program, verdict), builds in zip(certain, outcomes, strict=True):
+        # None means that the program is ill-formed for some other reason.
+        if builds is not None and builds != verdict:
+            wrong.append(program)
+    assert wrong == []
+    assert min(outcomes.count(True), outcomes.count(False)) >= 10
 
 
 @pytest.mark.parametrize(

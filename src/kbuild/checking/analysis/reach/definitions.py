@@ -1,4 +1,4 @@
-"""What a unit declares at namespace and class scope."""
+"""Describes the declarations that a unit has at namespace and class scope."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _CALLED_BY_SYNTAX = ("begin", "end", "get")
 
 
 class Kind(enum.Enum):
+    """Tells what sort of entity a `Definition` declares."""
+
     NAMESPACE = enum.auto()  # or `extern "C" { }`
     RECORD = enum.auto()
     FORWARD = enum.auto()  # `struct X;`
@@ -40,37 +42,49 @@ CALLABLE = (Kind.FUNCTION, Kind.PROTOTYPE)
 
 
 class Parameter(NamedTuple):
+    """Describes a parameter of a function or a template. A missing name or default is empty."""
+
     type: str
     name: str
     default: str
 
     @classmethod
     def parse(cls, text: str) -> Parameter:
+        """Splits a declaration such as `const int* p = nullptr` into its type, name and default."""
         flat = syntax.flattened(text)
         equals = flat.find("=")
-        declarator, default = (text, "") if equals < 0 else (text[:equals], text[equals + 1 :].strip())
+        declarator = text if equals < 0 else text[:equals]
+        default = "" if equals < 0 else text[equals + 1 :].strip()
         flat = flat[: len(declarator)]
         if "(" in flat and (pointer := _POINTER_TO_FUNCTION.match(declarator, flat.index("("))):
             return cls(declarator[: pointer.start(1)] + declarator[pointer.end(1) :], pointer[1], default)
         bracket = flat.find("[") if "[" in flat else len(declarator)
-        name, start = syntax.name_before(declarator, bracket)
-        kind = declarator[:start].strip()
-        if words(kind) <= _NOT_A_TYPE or name in _TYPE_WORDS or name.startswith("__restrict") or kind.endswith("::"):
+        name, name_start = syntax.name_before(declarator, bracket)
+        type_text = declarator[:name_start].strip()
+        last_word_is_part_of_type = (
+            words(type_text) <= _NOT_A_TYPE
+            or name in _TYPE_WORDS
+            or name.startswith("__restrict")
+            or type_text.endswith("::")
+        )
+        if last_word_is_part_of_type:
             return cls(declarator.strip(), "", default)
-        return cls(kind + declarator[bracket:].strip(), name, default)
+        return cls(type_text + declarator[bracket:].strip(), name, default)
 
 
-def parameters_of(text: str) -> list[Parameter]:
+def _parse_parameters(text: str) -> list[Parameter]:
     return [Parameter.parse(part) for part in syntax.split_arguments(text) if part != "void"]
 
 
 @dataclass(eq=False)
 class Definition:
+    """Describes one declared entity by its offsets in the unit's text and the pieces of its declaration."""
+
     kind: Kind
     name: str
     start: int
     end: int
-    parent: Definition | None  # the namespace or the class in whose braces it stands
+    parent: Definition | None  # the namespace or the class that directly contains the declaration
     name_at: int = -1
     head: str = ""  # what precedes the name: specifiers and the type
     qualifier: str = ""  # the `A::B` of `A::B::name`
@@ -83,16 +97,17 @@ class Definition:
 
     @functools.cached_property
     def memo(self) -> Memo:
-        """What later stages learn from its own text, which holds in every unit that shares it."""
+        """Caches what later stages learn from this definition's text alone, for every unit that shares the text."""
         return Memo()
 
     @functools.cached_property
     def specifiers(self) -> set[str]:
+        """Returns the words before the name, including those of the type."""
         return words(self.head)
 
     @functools.cached_property
     def parameters(self) -> list[Parameter]:
-        return parameters_of(self.signature) if self.kind in CALLABLE else []
+        return _parse_parameters(self.signature) if self.kind in CALLABLE else []
 
     @functools.cached_property
     def parameters_by_name(self) -> dict[str, Parameter]:
@@ -100,21 +115,21 @@ class Definition:
 
     @functools.cached_property
     def template_parameters(self) -> list[Parameter]:
-        return parameters_of(self.template or "")
+        return _parse_parameters(self.template or "")
 
     @functools.cached_property
     def record(self) -> Definition | None:
-        """The class in whose braces it stands."""
+        """Returns the class whose body directly contains this declaration, if any."""
         return self.parent if self.parent and self.parent.kind is Kind.RECORD else None
 
     @functools.cached_property
     def is_transparent(self) -> bool:
-        """Are its members found in the namespace around it too?"""
+        """Tells whether this is a namespace whose members are also visible in the enclosing namespace."""
         return self.kind is Kind.NAMESPACE and (not self.name or "inline" in self.specifiers)
 
     @functools.cached_property
     def namespace(self) -> tuple[str, ...]:
-        """The namespace that it stands in, less the transparent ones."""
+        """Returns the path of the enclosing namespace, without inline and anonymous namespaces."""
         parent = self.parent
         if parent is None:
             return ()
@@ -124,9 +139,10 @@ class Definition:
 
     @functools.cached_property
     def is_anonymous(self) -> bool:
-        """Is it in an anonymous namespace?"""
-        here = self.kind is Kind.NAMESPACE and not self.name and "extern" not in self.specifiers
-        return here or bool(self.parent and self.parent.is_anonymous)
+        """Tells whether this is an anonymous namespace, or is inside one."""
+        if self.kind is Kind.NAMESPACE and not self.name and "extern" not in self.specifiers:
+            return True
+        return self.parent is not None and self.parent.is_anonymous
 
     @functools.cached_property
     def is_kernel(self) -> bool:
@@ -134,22 +150,26 @@ class Definition:
 
     @functools.cached_property
     def is_generic(self) -> bool:
-        """Is it compiled only when something instantiates it?"""
-        abbreviated = self.kind in CALLABLE and "auto" in self.signature and "auto" in words(self.signature)
-        return bool(self.template) or abbreviated or bool(self.parent and self.parent.is_generic)
+        """Tells whether this is a template or part of one, and so is compiled only when instantiated."""
+        has_auto_parameter = self.kind in CALLABLE and "auto" in self.signature and "auto" in words(self.signature)
+        if self.template or has_auto_parameter:
+            return True
+        return self.parent is not None and self.parent.is_generic
 
     @functools.cached_property
     def class_name(self) -> str:
-        """The last name of its qualifier, or else that of the class around it."""
+        """Returns the last name in the qualifier, or else the name of the enclosing class, or else an empty string."""
         if self.qualifier:
             return syntax.last_name(self.qualifier)
         return self.record.name if self.record and "friend" not in self.specifiers else ""
 
     @functools.cached_property
     def is_implicit(self) -> bool:
-        """Can it be called without its name being written?"""
-        special = self.name.lstrip("~") == self.class_name or self.name in _CALLED_BY_SYNTAX
-        return self.kind in CALLABLE and (special or self.name.startswith("operator "))
+        """Tells whether this is a function that can be called without its name being written."""
+        if self.kind not in CALLABLE:
+            return False
+        is_constructor_or_destructor = self.name.lstrip("~") == self.class_name
+        return is_constructor_or_destructor or self.name in _CALLED_BY_SYNTAX or self.name.startswith("operator ")
 
     def __str__(self) -> str:
         return f"{self.class_name}::{self.name}" if self.class_name else self.name

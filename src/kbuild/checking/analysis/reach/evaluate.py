@@ -1,4 +1,4 @@
-"""The values of expressions, for the few shapes in which they can be known for sure."""
+"""Evaluates expressions, in the few forms whose value can be known for certain. Any other gives None."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import re
 
 from kbuild.checking.analysis import integers, syntax
 from kbuild.checking.analysis.reach import assignments, calls, expressions, typeset, values
-from kbuild.checking.analysis.reach.definitions import Kind
+from kbuild.checking.analysis.reach.definitions import Definition, Kind
 from kbuild.checking.analysis.reach.expression_types import (
     GEOMETRY,
     OPAQUE,
     callee_of,
-    is_foreign,
-    only_return,
+    is_external,
+    sole_return,
     type_of_node,
     type_of_variable,
-    variable_named,
+    variable_scope,
 )
 from kbuild.checking.analysis.reach.expressions import (
     Call,
@@ -35,11 +35,17 @@ from kbuild.checking.analysis.reach.values import AGGREGATE, POINTER, Constant, 
 from kbuild.cuda import types
 
 _LAUNCH_BOUNDS = re.compile(r"__launch_bounds__\s*\(")
-_SAME = re.compile(r"(?:[\w:]*::)?is_same(?:_v\s*<(.*)>|\s*<(.*)>\s*::\s*value)", re.S)
+_IS_SAME = re.compile(r"(?:[\w:]*::)?is_same(?:_v\s*<(.*)>|\s*<(.*)>\s*::\s*value)", re.S)
 _VOTE = re.compile(r"__(?:all|any|ballot)_sync|__syncthreads_(?:and|or)|__isGlobal")
+_MOST_THREADS = 1024
+_MOST_THREADS_IN_Z = 64
+_THREADS_UNDER_UNKNOWN_BOUNDS = 32
+_MOST_BLOCKS = 65_535
+# An address of shared memory is modelled as a number below this one. See `assignments`.
+_SHARED_ADDRESS_LIMIT = 2048
 
 
-def _literal(text: str) -> Value:
+def _value_of_literal(text: str) -> Value:
     if text in ("nullptr", "NULL"):
         return Constant(0, POINTER)
     kind = types.of_literal(text)
@@ -49,182 +55,233 @@ def _literal(text: str) -> Value:
     return Constant(int(number), kind) if isinstance(number, int) and kind else None
 
 
-def _geometry(name: str, axis: str, scope: Scope) -> Value:
-    """Launch bounds tell the compiler how many threads there can be."""
-    threads, function = 1024, scope.definition
-    bounds = _LAUNCH_BOUNDS.search(
-        scope.program.unmasked, syntax.skip_space_back(scope.program.text, function.start), function.body
-    )
-    if bounds or (not function.is_kernel and "__launch_bounds__" in scope.program.unmasked):
-        unmasked = scope.program.unmasked
-        first = (
-            syntax.split_arguments(unmasked[bounds.end() : syntax.closing(unmasked, bounds.end() - 1)])
-            if bounds
-            else []
-        )
-        limit = scope.at(function.body).value(first[0]) if first else None
-        threads = max(int(limit.number), 1) if isinstance(limit, Constant) else 32
-    threads = min(threads, 64 if axis == "z" else 1024)
-    choices = {"threadIdx": range(threads), "blockDim": range(threads, threads + 1), "blockIdx": range(65_535)}
-    return values.free((name, axis), "unsigned int", choices.get(name, range(65_535, 65_536)), is_index=True)
+def _threads_per_block(scope: Scope) -> int:
+    """Returns how many threads a block can certainly have. `__launch_bounds__` tells the compiler of a limit."""
+    function = scope.definition
+    unmasked = scope.program.unmasked
+    start = syntax.skip_space_back(scope.program.text, function.start)
+    bounds = _LAUNCH_BOUNDS.search(unmasked, start, function.body)
+    if bounds is None:
+        may_inherit_bounds = not function.is_kernel and "__launch_bounds__" in unmasked
+        return _THREADS_UNDER_UNKNOWN_BOUNDS if may_inherit_bounds else _MOST_THREADS
+    arguments = syntax.split_arguments(unmasked[bounds.end() : syntax.closing(unmasked, bounds.end() - 1)])
+    limit = scope.at(function.body).value(arguments[0]) if arguments else None
+    return max(int(limit.number), 1) if isinstance(limit, Constant) else _THREADS_UNDER_UNKNOWN_BOUNDS
+
+
+def _value_of_geometry(name: str, axis: str, scope: Scope) -> Value:
+    """Evaluates `threadIdx.x` and the like, for the largest launch that is certain to be allowed."""
+    threads = min(_threads_per_block(scope), _MOST_THREADS_IN_Z if axis == "z" else _MOST_THREADS)
+    count = threads if name in ("threadIdx", "blockDim") else _MOST_BLOCKS
+    choices = range(count) if name in ("threadIdx", "blockIdx") else range(count, count + 1)
+    return values.run_time_input((name, axis), "unsigned int", choices, is_index=True)
 
 
 def _value_of_name(name: str, scope: Scope) -> Value:
     if (body := scope.program.macro(name)) is not None:
-        # A macro's body is text, so only one that holds together is a value.
         node = expressions.parse(body)
-        is_whole = not isinstance(node, Infix) or (body.startswith("(") and syntax.closing(body, 0) == len(body) - 1)
-        return _value(node, scope.at(scope.position)) if is_whole else None
-    if (local := scope.local(name)) or scope.parameter(name):
+        # A macro's body is pasted as text, so the operators around it could split an `a + b` without parentheses.
+        if isinstance(node, Infix) and not _is_parenthesised(body):
+            return None
+        return _value_of_node(node, scope.at(scope.position))
+    local = scope.local(name)
+    if local or scope.parameter(name):
         return assignments.value_of(name, local, scope)
     if scope.is_template_parameter(name):
-        bound = scope.bindings.get(name)
-        return bound if isinstance(bound, Constant) else None
-    if (trait := _SAME.fullmatch(name)) and all(
-        one.kind is Kind.USING for word in ("is_same", "is_same_v") for one in scope.program.outline.named(word)
-    ):
+        argument = scope.bindings.get(name)
+        return argument if isinstance(argument, Constant) else None
+    if (trait := _IS_SAME.fullmatch(name)) and not _declares_is_same(scope):
         sides = scope.arguments(trait[1] or trait[2])
-        alike = typeset.same(*sides) if len(sides) == 2 else None
-        return None if alike is None else Constant(int(alike), "bool")
-    inner = variable_named(name, scope)
-    if inner is None:
+        is_same = typeset.same(*sides) if len(sides) == 2 else None
+        return None if is_same is None else Constant(int(is_same), "bool")
+    declaration_scope = variable_scope(name, scope)
+    if declaration_scope is None:
         return None
-    variable = inner.definition
+    variable = declaration_scope.definition
     if variable.kind is Kind.ENUMERATOR:
-        return values.binary("+", _constant(inner.value(variable.signature)), Constant(int(variable.tail)))
-    kind = type_of_variable(inner)
-    if not variable.specifiers & {"const", "constexpr"}:
-        is_set_by_the_host = (
-            variable.specifiers & {"__device__", "__constant__"} and "static" not in variable.specifiers
-        )
-        is_read_only = not assignments.is_written_anywhere(variable, scope)
-        return (
-            values.free(variable, kind.kind)
-            if kind and is_set_by_the_host and is_read_only and not variable.is_anonymous
-            else None
-        )
+        base = _constant_or_none(declaration_scope.value(variable.signature))
+        return values.binary("+", base, Constant(int(variable.tail)))
+    declared_type = type_of_variable(declaration_scope)
+    if variable.specifiers.isdisjoint(("const", "constexpr")):
+        return _value_of_mutable_global(variable, declared_type, scope)
     if variable.record and "static" not in variable.specifiers:
         return None
-    value = _constant(
-        inner.value(
-            variable.signature.removeprefix("{").removesuffix("}")
-            if variable.signature[:1] == "{"
-            else variable.signature
-        )
-    )
-    return value if "auto" in variable.specifiers else values.converted(value, kind and kind.kind)
+    initialiser = variable.signature
+    if initialiser.startswith("{"):
+        initialiser = initialiser[1:].removesuffix("}")
+    constant = _constant_or_none(declaration_scope.value(initialiser))
+    return constant if "auto" in variable.specifiers else typeset.convert_value(constant, declared_type)
 
 
-def _constant(value: Value) -> Value:
+def _is_parenthesised(text: str) -> bool:
+    return text.startswith("(") and syntax.closing(text, 0) == len(text) - 1
+
+
+def _declares_is_same(scope: Scope) -> bool:
+    """Tells whether the unit has an `is_same` of its own, which may differ from the standard one."""
+    for name in ("is_same", "is_same_v"):
+        if any(definition.kind is not Kind.USING for definition in scope.program.outline.named(name)):
+            return True
+    return False
+
+
+def _value_of_mutable_global(variable: Definition, declared_type: Type | None, scope: Scope) -> Value:
+    """Evaluates a variable that is not const. It is a run-time input if the host can set it and no device code does."""
+    is_on_device = not variable.specifiers.isdisjoint(("__device__", "__constant__"))
+    has_external_linkage = "static" not in variable.specifiers and not variable.is_anonymous
+    is_read_only = not assignments.is_written_on_device(variable, scope)
+    if declared_type and is_on_device and has_external_linkage and is_read_only:
+        return values.run_time_input(variable, declared_type.kind)
+    return None
+
+
+def _constant_or_none(value: Value) -> Value:
     return value if isinstance(value, Constant) else None
 
 
-def _loaded(node: Element | Member, scope: Scope) -> Value:
-    """Memory behind a run-time pointer, and a member of a kernel's argument, may hold anything."""
-    if isinstance(node, Member) and isinstance(node.holder, Name) and node.holder.text in GEOMETRY:
-        return _geometry(node.holder.text, node.name, scope) if is_foreign(node.holder.text, scope) else None
-    if isinstance(node, Element) and isinstance(node.holder, Name) and (local := scope.local(node.holder.text)):
-        kind = type_of_node(node, scope) if "[" in local.type and "extern" not in local.type else None
-        if kind:
-            return assignments.element_of(node.holder.text, local, f"[{node.subscript}]", kind.kind, scope)
-    root: Node = node
-    while isinstance(root, Element | Member | Cast | Infix):
-        root = root.operand if isinstance(root, Cast) else root.left if isinstance(root, Infix) else root.holder
-    holder = _value(node.holder, scope)
-    if (
-        not isinstance(holder, Term)
-        or not holder.inputs
-        or holder.kind != (POINTER if isinstance(node, Element) else AGGREGATE)
-    ):
+def _base_operand(node: Node) -> Node:
+    """Returns the operand that an access starts from, such as the `p` of `((int*)p + 1)[2].x`."""
+    while True:
+        if isinstance(node, Cast):
+            node = node.operand
+        elif isinstance(node, Infix):
+            node = node.left
+        elif isinstance(node, Element | Member):
+            node = node.holder
+        else:
+            return node
+
+
+def _value_of_access(node: Element | Member, scope: Scope) -> Value:
+    """Evaluates an element or a member.
+
+    Memory behind a run-time pointer, and a member of a kernel's argument, may hold anything: each is a run-time input.
+    """
+    if isinstance(node.holder, Name):
+        name = node.holder.text
+        if isinstance(node, Member):
+            if name in GEOMETRY:
+                return _value_of_geometry(name, node.name, scope) if is_external(name, scope) else None
+        elif local := scope.local(name):
+            is_local_array = "[" in local.type and "extern" not in local.type
+            if is_local_array and (element_type := type_of_node(node, scope)):
+                return assignments.value_of_element(name, local, f"[{node.subscript}]", element_type.kind, scope)
+    holder = _value_of_node(node.holder, scope)
+    holder_kind = POINTER if isinstance(node, Element) else AGGREGATE
+    if not isinstance(holder, Term) or not holder.inputs or holder.kind != holder_kind:
         return None
-    kind = type_of_node(node, scope)
-    if kind is None or not isinstance(root, Name) or assignments.is_stored_to(root.text, scope):
+    result_type = type_of_node(node, scope)
+    base = _base_operand(node)
+    if result_type is None or not isinstance(base, Name) or assignments.is_stored_to(base.text, scope):
         return None
-    step = "".join(node.subscript.split()) if isinstance(node, Element) else node.name
-    if isinstance(node, Element) and isinstance(index := scope.value(node.subscript), Constant):
-        step = str(index.number)
-    return values.free((tuple(holder.inputs), step), kind.kind)
+    if isinstance(node, Element):
+        index = scope.value(node.subscript)
+        selector = str(index.number) if isinstance(index, Constant) else "".join(node.subscript.split())
+    else:
+        selector = node.name
+    return values.run_time_input((tuple(holder.inputs), selector), result_type.kind)
+
+
+def _value_of_vote(name: str, arguments: tuple[str, ...], scope: Scope) -> Value:
+    """Evaluates a vote or `__isGlobal`, on a run where all threads vote alike and run-time pointers are global."""
+    operand = values.on_some_run(scope.value(arguments[-1]))
+    if name == "__ballot_sync":
+        mask = values.on_some_run(scope.value(arguments[0]))
+        return values.select(operand, mask, Constant(0, "unsigned int"))
+    if name == "__isGlobal":
+        if not isinstance(operand, Term):
+            return None
+        if any(variable.choices.stop <= _SHARED_ADDRESS_LIMIT for variable in operand.inputs):
+            return None
+    return values.convert(operand, "bool")
 
 
 def _value_of_call(node: Call, scope: Scope) -> Value:
     name = node.callee.text if isinstance(node.callee, Name) else ""
-    if name == "sizeof" and len(node.arguments) == 1:
-        kind = scope.type_of(node.arguments[0]) or scope.type(node.arguments[0])
-        return Constant(kind.size, "unsigned long") if kind and kind.size else None
-    word = name.removeprefix("::").removeprefix("std::")
-    if name and is_foreign(word, scope):
+    arguments = node.arguments
+    if name == "sizeof" and len(arguments) == 1:
+        operand_type = scope.type_of(arguments[0]) or scope.type(arguments[0])
+        size = operand_type.size if operand_type else None
+        return Constant(size, "unsigned long") if size else None
+    bare_name = name.removeprefix("::").removeprefix("std::")
+    if name and is_external(bare_name, scope):
         if OPAQUE.fullmatch(name):
-            kind = type_of_node(node, scope)
-            return values.free((scope.definition, scope.position, node), kind.kind, is_index=True) if kind else None
-        if _VOTE.fullmatch(name) and node.arguments:
-            # On some run all threads vote alike, and a run-time pointer is a global one.
-            voted = values.on_some_run(scope.value(node.arguments[-1]))
-            is_known = name != "__isGlobal" or (
-                isinstance(voted, Term) and all(one.choices.stop > 2048 for one in voted.inputs)
-            )
-            if name == "__ballot_sync":
-                return values.chosen(
-                    voted, values.on_some_run(scope.value(node.arguments[0])), Constant(0, "unsigned int")
-                )
-            return values.converted(voted, "bool") if is_known else None
-        if word in ("min", "max") and len(node.arguments) == 2:
-            left, right = map(scope.value, node.arguments)
-            return values.chosen(values.binary("<" if word == "min" else ">", left, right), left, right)
-        if name == "__builtin_expect" and node.arguments:
-            return scope.value(node.arguments[0])
-    if name and len(node.arguments) == 1 and (made := scope.type(name)) and made.is_arithmetic:
-        return values.converted(scope.value(node.arguments[0]), made.kind)
+            result_type = type_of_node(node, scope)
+            if result_type is None:
+                return None
+            return values.run_time_input((scope.definition, scope.position, node), result_type.kind, is_index=True)
+        if _VOTE.fullmatch(name) and arguments:
+            return _value_of_vote(name, arguments, scope)
+        if bare_name in ("min", "max") and len(arguments) == 2:
+            left, right = map(scope.value, arguments)
+            return values.select(values.binary("<" if bare_name == "min" else ">", left, right), left, right)
+        if name == "__builtin_expect" and arguments:
+            return scope.value(arguments[0])
+    if name and len(arguments) == 1:
+        cast_type = scope.type(name)
+        if cast_type and cast_type.is_arithmetic:
+            return values.convert(scope.value(arguments[0]), cast_type.kind)
     callee = callee_of(node, scope)
-    only = callee and only_return(callee.definition, scope)
-    if not callee or not only:
+    if callee is None:
         return None
-    # Each call has asm outputs of its own.
-    bindings = {**calls.with_arguments(callee, node.arguments, scope), assignments.CALL: Constant(scope.position)}
-    value = scope.inside(callee.definition, bindings).at(only[0]).value(only[1])
-    kind = type_of_node(node, scope) if value else None
-    value = values.converted(value, kind and kind.kind)
-    return values.on_some_run(value) if "__noinline__" in callee.definition.specifiers else value
+    return_statement = sole_return(callee.definition, scope)
+    if return_statement is None:
+        return None
+    position, expression = return_statement
+    # The call's position is bound too, so that each call has asm outputs of its own.
+    bindings = {**calls.bind_arguments(callee, arguments, scope), assignments.CALL_KEY: Constant(scope.position)}
+    result = scope.inside(callee.definition, bindings).at(position).value(expression)
+    if result:
+        result = typeset.convert_value(result, type_of_node(node, scope))
+    return values.on_some_run(result) if "__noinline__" in callee.definition.specifiers else result
 
 
-def _value(node: Node, scope: Scope) -> Value:
+def _value_of_node(node: Node, scope: Scope) -> Value:
     match node:
         case Literal(text):
-            return _literal(text)
+            return _value_of_literal(text)
         case Name(text):
             return _value_of_name(text, scope)
-        case Cast(spelled, operand):
-            kind = scope.type(spelled) if "&" not in spelled else None
-            return values.converted(_value(operand, scope), kind.kind) if kind else None
+        case Cast(spelling, operand):
+            target = scope.type(spelling) if "&" not in spelling else None
+            return values.convert(_value_of_node(operand, scope), target.kind) if target else None
         case Element() | Member():
-            return _loaded(node, scope)
+            return _value_of_access(node, scope)
         case Call():
             return _value_of_call(node, scope)
         case Unary(symbol, operand):
-            return None if symbol == "&" else values.unary(symbol, _value(operand, scope))
+            return None if symbol == "&" else values.unary(symbol, _value_of_node(operand, scope))
         case Infix(symbol, left, right):
-            first = _value(left, scope)
-            if first is None and symbol not in ("&&", "||"):
+            left_value = _value_of_node(left, scope)
+            if left_value is None and symbol not in ("&&", "||"):
                 return None
-            if first and first.kind == POINTER and symbol in "+-":
-                return _moved(first, symbol, node, scope)
-            return values.binary(symbol, first, _value(right, scope))
-        case Ternary(condition, yes, no):
-            return values.chosen(_value(condition, scope), _value(yes, scope), _value(no, scope))
+            if left_value and left_value.kind == POINTER and symbol in "+-":
+                return _offset_pointer(left_value, node, scope)
+            return values.binary(symbol, left_value, _value_of_node(right, scope))
+        case Ternary(condition, if_true, if_false):
+            return values.select(
+                _value_of_node(condition, scope), _value_of_node(if_true, scope), _value_of_node(if_false, scope)
+            )
     return None
 
 
-def _moved(pointer: Value, symbol: str, node: Infix, scope: Scope) -> Value:
-    """Pointer arithmetic. With a distance that is not known, the result still points to run-time memory."""
-    kind, distance = type_of_node(node.left, scope), _value(node.right, scope)
-    size = kind and kind.pointee and kind.pointee.size
+def _offset_pointer(pointer: Value, node: Infix, scope: Scope) -> Value:
+    """Evaluates pointer arithmetic. With an unknown distance, the result still points to run-time memory."""
+    pointer_type = type_of_node(node.left, scope)
+    distance = _value_of_node(node.right, scope)
+    pointee = pointer_type.pointee if pointer_type else None
+    size = pointee.size if pointee else None
     if size and distance and distance.kind != POINTER:
-        return values.binary(symbol, pointer, values.binary("*", values.converted(distance, "long"), Constant(size)))
-    is_offset = symbol == "+" and isinstance(pointer, Term)
-    return Term(POINTER, lambda _: None, [pointer]) if is_offset else None
+        byte_offset = values.binary("*", values.convert(distance, "long"), Constant(size))
+        return values.binary(node.symbol, pointer, byte_offset)
+    if node.symbol == "+" and isinstance(pointer, Term):
+        return Term(POINTER, lambda _: None, [pointer])
+    return None
 
 
 def value(scope: Scope, expression: str) -> Value:
-    return _value(expressions.parse(expression), scope)
+    """Evaluates an expression. With `type_of`, this makes the module an `Evaluator` for `Program`."""
+    return _value_of_node(expressions.parse(expression), scope)
 
 
 def type_of(scope: Scope, expression: str) -> Type | None:

@@ -1,4 +1,4 @@
-"""The types of expressions, for the few shapes in which they can be known for sure."""
+"""Works out the types of expressions, in the few forms whose type can be known for certain. Any other gives None."""
 
 from __future__ import annotations
 
@@ -20,108 +20,130 @@ from kbuild.checking.analysis.reach.expressions import (
     Ternary,
     Unary,
 )
-from kbuild.checking.analysis.reach.scope import Found, Scope
+from kbuild.checking.analysis.reach.scope import LookupResult, Scope
 from kbuild.checking.analysis.reach.typeset import Type
+from kbuild.checking.analysis.reach.variables import Local
 from kbuild.cuda import types
 
 GEOMETRY = ("threadIdx", "blockIdx", "blockDim", "gridDim")
-# The optimiser cannot see through these. The first kind gives the type of one of its arguments.
+# The optimiser cannot see through these functions. Each returns the type of an argument, or the type that it points to.
 OPAQUE = re.compile(r"__shfl(?:_up|_down|_xor)?_sync|atomic[A-Z]\w+|__ld(?:g|c[agsv]|lu)|__reduce_\w+_sync")
 _VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double)[1-4]")
 
 
 def _use_of(name: str, arguments: tuple[str, ...] | None = None) -> Use:
+    """Splits a name such as `a::b<c>` into a `Use`."""
     *qualifiers, last = syntax.split_qualified(name)
     word, angle, rest = last.partition("<")
-    return Use(word.strip(), "::" if qualifiers else "", "::".join(qualifiers), rest[:-1] if angle else None, arguments)
+    joint = "::" if qualifiers else ""
+    template_arguments = rest[:-1] if angle else None
+    return Use(word.strip(), joint, "::".join(qualifiers), template_arguments, arguments)
 
 
-def _variable_of(found: Found) -> Definition | None:
-    meanings = [one for one in found.definitions if "extern" not in one.specifiers] or found.definitions
-    is_one = found.is_sure and len(meanings) == 1 and meanings[0].kind in (Kind.VARIABLE, Kind.ENUMERATOR)
-    return meanings[0] if is_one else None
-
-
-def variable_named(name: str, scope: Scope) -> Scope | None:
-    """The inside of the variable or the enumerator, not a local one, that this name means."""
-    use = _use_of(name)
-    found = scope.find(use.holder if use.joint else None, use.name)
-    if variable := _variable_of(found):
-        arguments = scope.arguments(use.template_arguments or "")
-        return scope.inside(variable, scope.bind(variable, arguments, found.bindings))
+def _sole_variable(lookup: LookupResult) -> Definition | None:
+    """Returns the variable or the enumerator that a lookup found, if it certainly found exactly one."""
+    not_extern = [definition for definition in lookup.definitions if "extern" not in definition.specifiers]
+    candidates = not_extern or lookup.definitions
+    if lookup.is_sure and len(candidates) == 1 and candidates[0].kind in (Kind.VARIABLE, Kind.ENUMERATOR):
+        return candidates[0]
     return None
 
 
-def only_return(function: Definition, scope: Scope) -> tuple[int, str] | None:
-    """The function's one `return`, if that stands in no branch."""
-    program = scope.program
-    returns = program.variables.uses(function, "return") if function.kind is Kind.FUNCTION else []
-    if len(returns) != 1 or len(program.statements.around(function, returns[0])) > 1:
+def variable_scope(name: str, scope: Scope) -> Scope | None:
+    """Returns the scope inside the declaration of the non-local variable or the enumerator that this name means."""
+    use = _use_of(name)
+    lookup = scope.find(use.holder if use.joint else None, use.name)
+    if variable := _sole_variable(lookup):
+        arguments = scope.arguments(use.template_arguments or "")
+        return scope.inside(variable, scope.bind(variable, arguments, lookup.bindings))
+    return None
+
+
+def sole_return(function: Definition, scope: Scope) -> tuple[int, str] | None:
+    """Returns the position and the expression of the function's `return`, if it has only one, outside any branch."""
+    if function.kind is not Kind.FUNCTION:
         return None
-    return returns[0], program.text[returns[0] + len("return") : program.statements.end_of(returns[0]) - 1]
+    program = scope.program
+    returns = program.variables.uses(function, "return")
+    if len(returns) != 1:
+        return None
+    position = returns[0]
+    if len(program.statements.around(function, position)) > 1:
+        return None
+    return position, program.text[position + len("return") : program.statements.end_of(position) - 1]
 
 
 def callee_of(node: Call, scope: Scope) -> Callee | None:
-    found: list[Callee] = []
+    """Returns the function that a call runs, if that is certain."""
+    callees: list[Callee] = []
     if isinstance(node.callee, Name):
-        found = calls.callees(_use_of(node.callee.text, node.arguments), scope)
+        callees = calls.callees(_use_of(node.callee.text, node.arguments), scope)
     elif isinstance(node.callee, Member) and (holder := type_of_node(node.callee.holder, scope)):
-        found = calls.callees(_use_of(node.callee.name, node.arguments)._replace(joint="."), scope, holder)
-    return found[0] if len(found) == 1 and not found[0].doubt else None
+        callees = calls.callees(_use_of(node.callee.name, node.arguments)._replace(joint="."), scope, holder)
+    return callees[0] if len(callees) == 1 and not callees[0].doubt else None
 
 
-def is_foreign(name: str, scope: Scope) -> bool:
-    """Is this the toolkit's or the language's name, and none of the unit's?"""
+def is_external(name: str, scope: Scope) -> bool:
+    """Tells whether the unit does not declare the name, which then belongs to the toolkit or the language."""
     word = syntax.last_name(name)
     return not scope.program.outline.named(word) and not scope.is_local_name(word)
+
+
+def _deduce_auto(local: Local, declaration_scope: Scope) -> Type | None:
+    """Returns the type of a local variable that is declared with `auto`."""
+    if "[" in local.type:
+        return None
+    initialiser_type = declaration_scope.type_of(local.initialiser or "")
+    if initialiser_type is None or "&" in local.type:
+        return initialiser_type
+    if "const" not in local.type:
+        return initialiser_type.plain
+    return None if "*" in local.type else initialiser_type.plain.with_suffix("c")
 
 
 def _type_of_name(name: str, scope: Scope) -> Type | None:
     if (body := scope.program.macro(name)) is not None:
         return scope.at(scope.position).type_of(body)
     if local := scope.local(name):
-        there = scope.at(local.position)
-        if "auto" not in local.type:
-            return there.type(local.type)
-        kind = there.type_of(local.initialiser or "") if "[" not in local.type else None
-        if kind is None or "&" in local.type:
-            return kind
-        return (
-            kind.plain.with_suffix("c" if "const" in local.type and "*" not in local.type else "")
-            if not ("const" in local.type and "*" in local.type)
-            else None
-        )
+        local_scope = scope.at(local.position)
+        return _deduce_auto(local, local_scope) if "auto" in local.type else local_scope.type(local.type)
     if parameter := scope.parameter(name):
-        kind = scope.type(parameter.type)
-        return kind.plain if kind and "[" in parameter.type and "&" not in parameter.type else kind
+        declared_type = scope.type(parameter.type)
+        decays_to_pointer = "[" in parameter.type and "&" not in parameter.type
+        return declared_type.plain if declared_type and decays_to_pointer else declared_type
     if scope.is_template_parameter(name):
-        declared = scope.program.template_parameters(scope.definition)[name]
-        return None if declared.type in ("typename", "class") else scope.type(declared.type)
+        parameter = scope.program.template_parameters(scope.definition)[name]
+        return None if parameter.type in ("typename", "class") else scope.type(parameter.type)
     if name == "warpSize":
         return Type("int")
-    inner = variable_named(name, scope)
-    return type_of_variable(inner) if inner else None
+    declaration_scope = variable_scope(name, scope)
+    return type_of_variable(declaration_scope) if declaration_scope else None
 
 
-def type_of_variable(inner: Scope) -> Type | None:
-    variable = inner.definition
-    if variable.kind is Kind.ENUMERATOR:
-        return (
-            Type(variable.of_type.name, "", variable.of_type) if variable.of_type and not variable.is_generic else None
-        )
+def type_of_variable(declaration_scope: Scope) -> Type | None:
+    """Returns the type of the variable, the field or the enumerator whose declaration the scope is inside."""
+    variable = declaration_scope.definition
     if variable.of_type:
-        return (
-            None
-            if variable.is_generic
-            else Type(
-                variable.of_type.name,
-                "*" * variable.head.count("*") + "[]" * variable.tail.count("["),
-                variable.of_type,
-            )
-        )
+        if variable.is_generic:
+            return None
+        if variable.kind is Kind.ENUMERATOR:
+            return Type(variable.of_type.name, "", variable.of_type)
+        suffix = "*" * variable.head.count("*") + "[]" * variable.tail.count("[")
+        return Type(variable.of_type.name, suffix, variable.of_type)
     if "auto" in variable.specifiers:
-        return inner.type_of(variable.signature)
-    return inner.type(variable.head + variable.tail)
+        return declaration_scope.type_of(variable.signature)
+    return declaration_scope.type(variable.head + variable.tail)
+
+
+def _component_type_name(vector_name: str) -> str:
+    """Returns the name of the type of `.x` in a built-in vector such as `uint4` or `__half2`."""
+    vector = _VECTOR.match(vector_name)
+    if vector is None:
+        return vector_name.removesuffix("2")
+    component = vector[2].replace("longlong", "long long")
+    if vector[1]:
+        return f"unsigned {component}"
+    return "signed char" if component == "char" else component
 
 
 def _type_of_member(node: Member, scope: Scope) -> Type | None:
@@ -131,45 +153,65 @@ def _type_of_member(node: Member, scope: Scope) -> Type | None:
     if holder is None or holder.is_pointer:
         return None
     if holder.is_built_in and node.name in ("x", "y", "z", "w"):
-        vector = _VECTOR.match(holder.name)
-        element = f"{'unsigned ' if vector[1] else ''}{vector[2]}".replace("longlong", "long long") if vector else ""
-        return Type("signed char" if element == "char" else element or holder.name.removesuffix("2"), holder.suffix)
+        return Type(_component_type_name(holder.name), holder.suffix)
     instance = scope.instance(holder)
-    found = scope.members(instance, node.name) if instance else None
-    field = found and _variable_of(found)
-    kind = type_of_variable(scope.inside(field, found.bindings)) if found and field else None
-    if kind and holder.suffix.endswith("c"):
-        return None if "[" in kind.suffix else kind.with_suffix("c")
-    return kind
+    if instance is None:
+        return None
+    lookup = scope.members(instance, node.name)
+    field = _sole_variable(lookup)
+    if field is None:
+        return None
+    field_type = type_of_variable(scope.inside(field, lookup.bindings))
+    if field_type and holder.suffix.endswith("c"):
+        return None if "[" in field_type.suffix else field_type.with_suffix("c")
+    return field_type
+
+
+def _type_of_opaque_call(name: str, arguments: tuple[str, ...], scope: Scope) -> Type | None:
+    """Returns the result type of a function that matches `OPAQUE`, if it is a built-in type of at least four bytes."""
+    if name.endswith("_sync"):
+        # The value comes after the mask.
+        result_type = scope.type_of(arguments[1] if len(arguments) > 1 else arguments[0])
+    else:
+        pointer_type = scope.type_of(arguments[0])
+        result_type = pointer_type.pointee if pointer_type else None
+    if result_type and result_type.is_built_in and (result_type.size or 0) >= 4:
+        return result_type.plain
+    return None
 
 
 def _type_of_call(node: Call, scope: Scope) -> Type | None:
     name = node.callee.text if isinstance(node.callee, Name) else ""
     if name == "sizeof":
         return Type("unsigned long")
-    if name and is_foreign(name, scope):
+    if name and is_external(name, scope):
         if OPAQUE.fullmatch(name) and node.arguments:
-            kind = scope.type_of(node.arguments[min(name.endswith("_sync"), len(node.arguments) - 1)])
-            kind = kind and (kind if name.endswith("_sync") else kind.pointee)
-            return kind.plain if kind and kind.is_built_in and (kind.size or 0) >= 4 else None
+            return _type_of_opaque_call(name, node.arguments, scope)
         built_in = types.built_in(name.removeprefix("make_")) or types.result_of(name)
         return Type(built_in) if built_in else None
-    if name and (made := scope.type(name)) and (made.definition or made.is_built_in):
-        return made
+    constructed_type = scope.type(name) if name else None
+    if constructed_type and (constructed_type.definition or constructed_type.is_built_in):
+        return constructed_type
     callee = callee_of(node, scope)
     if callee is None:
         return None
-    inner = scope.inside(callee.definition, callee.bindings)
-    if "auto" not in callee.definition.specifiers:
-        return inner.type(callee.definition.head.replace("constexpr", ""))
-    only = only_return(callee.definition, scope) if "->" not in callee.definition.tail else None
-    return inner.at(only[0]).type_of(only[1]) if only else None
+    function = callee.definition
+    callee_scope = scope.inside(function, callee.bindings)
+    if "auto" not in function.specifiers:
+        return callee_scope.type(function.head.replace("constexpr", ""))
+    return_statement = sole_return(function, scope) if "->" not in function.tail else None
+    if return_statement is None:
+        return None
+    position, expression = return_statement
+    return callee_scope.at(position).type_of(expression)
 
 
 def _type_of_binary(node: Infix, scope: Scope) -> Type | None:
-    left, right = type_of_node(node.left, scope), type_of_node(node.right, scope)
+    left = type_of_node(node.left, scope)
+    right = type_of_node(node.right, scope)
     if left and left.is_pointer and node.symbol in "+-":
-        return left.plain if node.symbol == "+" or (right and right.is_arithmetic) else None
+        is_number_on_right = right is not None and right.is_arithmetic
+        return left.plain if node.symbol == "+" or is_number_on_right else None
     if not (left and right and left.is_arithmetic and right.is_arithmetic):
         return None
     if node.symbol in integers.COMPARISONS or node.symbol in ("&&", "||"):
@@ -180,25 +222,34 @@ def _type_of_binary(node: Infix, scope: Scope) -> Type | None:
 def type_of_node(node: Node, scope: Scope) -> Type | None:
     match node:
         case Literal(text):
-            kind = types.of_literal(text)
-            return Type(kind) if kind else None
+            type_name = types.of_literal(text)
+            return Type(type_name) if type_name else None
         case Name(text):
             return _type_of_name(text, scope)
-        case Cast(spelled, _):
-            return scope.type(spelled)
+        case Cast(spelling, _):
+            return scope.type(spelling)
         case Element(holder, _):
-            return (outer := type_of_node(holder, scope)) and outer.pointee
+            holder_type = type_of_node(holder, scope)
+            return holder_type.pointee if holder_type else None
         case Member():
             return _type_of_member(node, scope)
         case Call():
             return _type_of_call(node, scope)
         case Infix():
             return _type_of_binary(node, scope)
-        case Unary(symbol, operand) if inner := type_of_node(operand, scope):
+        case Unary(symbol, operand):
+            operand_type = type_of_node(operand, scope)
+            if operand_type is None:
+                return None
             if symbol == "&":
-                return inner.with_suffix("*")
-            if inner.is_arithmetic:
-                return Type("bool" if symbol == "!" else values.common_kind(inner.name, "int"))
-        case Ternary(_, yes, no) if (first := type_of_node(yes, scope)) and (second := type_of_node(no, scope)):
-            return first.plain if first.plain == second.plain else None
+                return operand_type.with_suffix("*")
+            if operand_type.is_arithmetic:
+                return Type("bool" if symbol == "!" else values.common_kind(operand_type.name, "int"))
+        case Ternary(_, if_true, if_false):
+            true_type = type_of_node(if_true, scope)
+            if true_type is None:
+                return None
+            false_type = type_of_node(if_false, scope)
+            if false_type and true_type.plain == false_type.plain:
+                return true_type.plain
     return None

@@ -1,6 +1,6 @@
-"""Rules definitions out by name alone. It errs only one way: what it calls unused, nothing uses.
+"""Finds unused definitions by name alone. It may take an unused definition for used, but never the reverse.
 
-A member counts only if its class does, and a specialisation only if the classes among its arguments do. That is what
+A member is used only if its class is, and a specialisation only if the classes among its arguments are. That is what
 keeps the thousands of wrappers in a library such as CUTLASS out of a unit that names three of them.
 """
 
@@ -16,86 +16,112 @@ from kbuild.checking.analysis.reach.program import Program
 from kbuild.project.sources.text import words
 
 _DEEPEST = 120
-_EXPLICIT = re.compile(r"template\s+(?:struct|class)\s")
-NO_USES = (Kind.NAMESPACE, Kind.DIRECTIVE, Kind.USING, Kind.FORWARD)
+_CLASS_INSTANTIATION = re.compile(r"template\s+(?:struct|class)\s")
+# A name in one of these declarations is not a use of that name.
+NOT_USERS = (Kind.NAMESPACE, Kind.DIRECTIVE, Kind.USING, Kind.FORWARD)
 
+# A definition is used if all of its prerequisites are. A name is used if any definition that mentions it is.
 Node = Definition | str
+_UNUSED_NAME = ""  # nothing mentions it, so a definition with this prerequisite is never used
 
 
 class Mentions:
-    def __init__(self, program: Program, is_root: Callable[[Definition], bool], hidden: Container[str]) -> None:
-        """`is_root` tells the functions that count by themselves. `hidden` are the words of text that may be live."""
+    """Searches the graph of which definition mentions which name, for one unit."""
+
+    def __init__(self, program: Program, is_root: Callable[[Definition], bool], skipped_words: Container[str]) -> None:
+        """Prepares the search.
+
+        `is_root` tells which functions count as used even if nothing names them. `skipped_words` are the words in
+        `#if` branches that were skipped but may be live.
+        """
         self._program = program
         self._outline = program.outline
         self._is_root = is_root
-        self._hidden = hidden
-        self._known: dict[Node, bool] = {}
+        self._skipped_words = skipped_words
+        self._is_used: dict[Node, bool] = {}
         self._visited: set[Node] = set()
         self._named_by_the_host: dict[str, bool] = {}
 
     @functools.cached_property
-    def _instantiated_whole(self) -> set[str]:
-        """The classes that stand in a `template struct X<1>;`."""
-        text, found = self._outline.text, self._outline.matches(_EXPLICIT)
-        return {syntax.last_name(text[end : text.find(";", end)]) for _, end in found}
+    def _explicitly_instantiated(self) -> set[str]:
+        """Returns the names of the classes that appear in a `template struct X<1>;`."""
+        text = self._outline.text
+        spans = self._outline.matches(_CLASS_INSTANTIATION)
+        return {syntax.last_name(text[end : text.find(";", end)]) for _, end in spans}
 
-    def holders(self, name: str) -> Iterator[tuple[Definition, int]]:
-        """The definitions that mention a name, other than to declare it, each with a place.
+    def users(self, name: str) -> Iterator[tuple[Definition, int]]:
+        """Yields each definition that mentions a name, other than to declare it, with the position of a mention.
 
-        The last come first: kernels stand at the end of a unit, behind the libraries that they use.
+        The last come first, because kernels stand at the end of a unit, after the libraries that they use.
         """
-        done = len(self._outline.text)
+        searched_from = len(self._outline.text)
         for position in reversed(self._outline.occurrences(name)):
-            holder = self._outline.at(position) if position < done else None
-            if holder and holder.name_at != position and holder.kind not in NO_USES:
-                done = holder.start if holder.kind is Kind.FUNCTION else position
-                yield holder, position
+            if position >= searched_from:
+                continue
+            user = self._outline.at(position)
+            if user and user.name_at != position and user.kind not in NOT_USERS:
+                searched_from = user.start if user.kind is Kind.FUNCTION else position
+                yield user, position
 
-    def is_handed_over(self, member: Definition) -> bool:
-        """A library's kernel calls, by name, the members of a class that the host gives it."""
-        if not (self._program.has_unread_kernels and member.class_name):
+    def may_be_called_by_library(self, member: Definition) -> bool:
+        """Tells whether a kernel of a library that was not read may call this member.
+
+        Such a kernel calls, by name, the members of a class that host code passes to it.
+        """
+        if not self._program.has_unread_kernels or not member.class_name:
             return False
-        if (name := member.class_name) not in self._named_by_the_host:
+        name = member.class_name
+        if name not in self._named_by_the_host:
             self._named_by_the_host[name] = any(
-                holder.kind in (Kind.FUNCTION, Kind.ALIAS)
-                and holder.class_name != name
-                and self._program.specifiers(holder).isdisjoint(("__device__", "__global__"))
-                for holder, _ in self.holders(name)
+                user.kind in (Kind.FUNCTION, Kind.ALIAS)
+                and user.class_name != name
+                and self._program.specifiers(user).isdisjoint(("__device__", "__global__"))
+                for user, _ in self.users(name)
             )
         return self._named_by_the_host[name]
 
     def may_be_used(self, definition: Definition) -> bool:
-        # What was taken for unused, because it was still being looked into, may have turned out to be used.
-        while definition not in self._known:
-            self._visited, found = set(), len(self._known)
-            if not self._holds(definition, 0) and len(self._known) == found:
-                self._known.update(dict.fromkeys(self._visited, False))
-        return self._known[definition]
+        """Returns False only if the definition is certainly unused."""
+        # The search breaks a cycle by taking a node that it is still visiting for unused. That node may turn out
+        # to be used, so "unused" is final only after a search that has found no new used node.
+        while definition not in self._is_used:
+            self._visited = set()
+            decided_before = len(self._is_used)
+            if not self._search(definition, 0) and len(self._is_used) == decided_before:
+                self._is_used.update(dict.fromkeys(self._visited, False))
+        return self._is_used[definition]
 
-    def _holds(self, node: Node, depth: int) -> bool:
-        if node in self._known or node in self._visited:
-            return self._known.get(node, False)
+    def _search(self, node: Node, depth: int) -> bool:
+        """Searches depth first for a reason to count the node as used, and records the node if there is one."""
+        if node in self._is_used or node in self._visited:
+            return self._is_used.get(node, False)
         self._visited.add(node)
         if depth > _DEEPEST:
-            result = True
+            is_used = True
         elif isinstance(node, str):
-            result = node in self._hidden or any(self._holds(holder, depth + 1) for holder, _ in self.holders(node))
+            is_used = node in self._skipped_words or any(self._search(user, depth + 1) for user, _ in self.users(node))
         else:
-            result = all(self._holds(need, depth + 1) for need in self._needs(node))
-        if result:
-            self._known[node] = True
-        return result
+            is_used = all(self._search(prerequisite, depth + 1) for prerequisite in self._prerequisites(node))
+        if is_used:
+            self._is_used[node] = True
+        return is_used
 
-    def _classes_in(self, spelled: str, definition: Definition) -> Iterator[str]:
-        """The names of the unit's classes that must be used for this type to come about."""
-        own = {parameter.name for parameter in definition.template_parameters}
-        for part in syntax.split_arguments(spelled):
-            name = syntax.last_name(part.replace("const", ""))
-            meanings = self._outline.named(name) if name and name not in own else []
-            if meanings and all(one.kind in (Kind.RECORD, Kind.FORWARD) or one.class_name == name for one in meanings):
+    def _classes_in(self, type_list: str, definition: Definition) -> Iterator[str]:
+        """Yields the names of the unit's classes that must be used for these comma-separated types to exist."""
+        template_names = {parameter.name for parameter in definition.template_parameters}
+        for type_text in syntax.split_arguments(type_list):
+            name = syntax.last_name(type_text.replace("const", ""))
+            if not name or name in template_names:
+                continue
+            meanings = self._outline.named(name)
+            # A constructor has the name of its class.
+            if meanings and all(
+                meaning.kind in (Kind.RECORD, Kind.FORWARD) or meaning.class_name == name for meaning in meanings
+            ):
                 yield name
 
-    def _needs(self, definition: Definition) -> Iterator[Node]:
+    def _prerequisites(self, definition: Definition) -> Iterator[Node]:
+        """Yields the definitions and names that must all be used for this definition to be used."""
         if definition.kind is Kind.FUNCTION and self._is_root(definition):
             return
         owner = self._program.owner(definition)
@@ -103,28 +129,35 @@ class Mentions:
             yield owner
         if definition.kind is Kind.RECORD:
             yield from self._classes_in(definition.specialises or "", definition)
-            # `struct { } x;` is used through `x`.
-            if definition.name and self._outline.text.startswith(
-                ";", syntax.skip_space(self._outline.text, definition.end)
-            ):
+            # `struct X { } x;` is used through `x`, so the class's name is needed only if `;` follows its body.
+            text = self._outline.text
+            if definition.name and text.startswith(";", syntax.skip_space(text, definition.end)):
                 yield definition.name
         elif definition.kind in CALLABLE:
-            if (definition.class_name and definition.class_name in self._instantiated_whole) or self.is_handed_over(
-                definition
-            ):
+            if definition.class_name and definition.class_name in self._explicitly_instantiated:
+                return
+            if self.may_be_called_by_library(definition):
                 return
             if not definition.is_implicit and "virtual" not in self._program.specifiers(definition):
                 yield definition.name
             elif not definition.class_name:
-                yield from self._classes_in(", ".join(one.type for one in definition.parameters), definition)
+                parameter_types = ", ".join(parameter.type for parameter in definition.parameters)
+                yield from self._classes_in(parameter_types, definition)
         elif definition.kind is Kind.VARIABLE:
-            is_constant = definition.specifiers & {"const", "constexpr"} and not definition.specifiers & {
-                "__device__",
-                "__constant__",
-            }
-            if (is_constant or definition.template) and (not owner or "static" in definition.specifiers):
+            if _is_dropped_unless_named(definition, owner):
                 yield definition.name
         elif definition.kind in (Kind.ALIAS, Kind.ENUMERATOR):
             yield definition.name
         elif definition.kind is Kind.OTHER and words(definition.head) & {"static_assert", "extern", "friend"}:
-            yield ""
+            yield _UNUSED_NAME
+
+
+def _is_dropped_unless_named(variable: Definition, owner: Definition | None) -> bool:
+    """Tells whether the variable is a compile-time constant or a template, and is no field of an object."""
+    specifiers = variable.specifiers
+    if owner and "static" not in specifiers:
+        return False
+    if variable.template:
+        return True
+    is_const = "const" in specifiers or "constexpr" in specifiers
+    return is_const and specifiers.isdisjoint(("__device__", "__constant__"))

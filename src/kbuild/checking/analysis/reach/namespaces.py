@@ -1,4 +1,4 @@
-"""Name lookup at namespace scope: aliases, using-directives and using-declarations."""
+"""Looks names up at namespace scope, through namespace aliases, using-directives and using-declarations."""
 
 from __future__ import annotations
 
@@ -11,153 +11,202 @@ from kbuild.checking.analysis import syntax
 from kbuild.checking.analysis.reach.definitions import Definition, Kind
 from kbuild.checking.analysis.reach.outline import Outline
 
-Path = tuple[str, ...]
+Path = tuple[str, ...]  # `a::b` is ("a", "b"), and `::a` is ("", "a")
+# The namespaces of the standard library and of the toolkit, whose headers are not read.
 EXTERNAL = ("std", "cuda", "cub", "thrust", "cooperative_groups", "nvcuda", "nv", "nvtx3")
 _DIRECTIVE = re.compile(r"namespace\s+([\w\s:$]+);")
 _ALIAS = re.compile(r"namespace\s+([\w$]+)\s*=\s*([\w\s:$]+);")
-_OPENING = re.compile(r"namespace(?<![\w$]namespace)\s+[\w\s:$=]+;")
+_DIRECTIVE_OR_ALIAS = re.compile(r"namespace(?<![\w$]namespace)\s+[\w\s:$=]+;")
 _MOST_STEPS = 8
+# Bounds on how far one using-directive is combined with the namespaces that earlier ones opened.
+_MOST_PREFIXES = 32
+_LONGEST_PREFIX = 3
 
 
-class Opening(NamedTuple):
-    """A using-directive, or the definition of a namespace alias."""
+class NamespaceReference(NamedTuple):
+    """Describes a using-directive or the definition of a namespace alias."""
 
     position: int
-    end: int  # of the block that it stands in; -1 if it stands in a namespace
-    within: Path
-    target: str
+    block_end: int  # of the enclosing block in a function; -1 at namespace scope
+    within: Path  # the namespace in which it is written
+    target: str  # the namespace that it names, as written
 
 
 def path_of(qualifier: str) -> Path:
     return tuple("".join(qualifier.split()).split("::")) if qualifier.strip() else ()
 
 
+def _in_force(references: Iterable[NamespaceReference], here: Path, position: int) -> list[NamespaceReference]:
+    """Selects the directives or aliases that apply at `position`, which is in the namespace `here`."""
+    selected = []
+    for reference in references:
+        if reference.position >= position:
+            continue
+        if reference.block_end < 0:
+            applies = here[: len(reference.within)] == reference.within
+        else:
+            applies = position < reference.block_end
+        if applies:
+            selected.append(reference)
+    return selected
+
+
+def _is_scoped_enumerator(definition: Definition) -> bool:
+    if definition.kind is not Kind.ENUMERATOR or definition.of_type is None:
+        return False
+    return not definition.of_type.specifiers.isdisjoint(("class", "struct"))
+
+
 class Namespaces:
+    """Resolves the names of one unit. In its methods, `here` is the namespace in which the name is written.
+
+    `steps` bounds the recursion through aliases and using-declarations, which may be circular.
+    """
+
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
-        self._directives: list[Opening] = []
-        self.aliases: dict[str, list[Opening]] = {}
-        self._free: dict[str, list[Definition]] = {}
-        self._nominated = functools.cache(self._follow)
+        self._directives: list[NamespaceReference] = []
+        self.aliases: dict[str, list[NamespaceReference]] = {}
+        self._non_members: dict[str, list[Definition]] = {}
+        self._opened_by = functools.cache(self._follow_directives)
         text = outline.text
-        for position, _ in outline.matches(_OPENING):
+        for position, _ in outline.matches(_DIRECTIVE_OR_ALIAS):
             if directive := _DIRECTIVE.match(text, position):
-                self._directives.append(self._opening(position, directive[1]))
+                self._directives.append(self._reference_at(position, directive[1]))
             elif alias := _ALIAS.match(text, position):
-                self.aliases.setdefault(alias[1], []).append(self._opening(position, alias[2]))
+                self.aliases.setdefault(alias[1], []).append(self._reference_at(position, alias[2]))
 
     @functools.cached_property
     def opens_toolkit(self) -> bool:
-        """May a using-directive make the toolkit's qualified names plain ones?"""
-        firsts = {next(filter(None, path_of(directive.target)), "") for directive in self._directives}
-        firsts |= {part for first in firsts for alias in self.aliases.get(first, ()) for part in path_of(alias.target)}
-        return not firsts.isdisjoint(EXTERNAL[1:])
+        """Tells whether a using-directive may make the toolkit's names usable without their qualifiers."""
+        names = set()
+        for directive in self._directives:
+            outermost = next(filter(None, path_of(directive.target)), "")
+            names.add(outermost)
+            for alias in self.aliases.get(outermost, ()):
+                names.update(path_of(alias.target))
+        names.discard("std")
+        return not names.isdisjoint(EXTERNAL)
 
-    def _opening(self, position: int, target: str) -> Opening:
+    def _reference_at(self, position: int, target: str) -> NamespaceReference:
         holder = self._outline.at(position)
         is_local = holder is not None and holder.kind is Kind.FUNCTION
-        end = self._outline.braces.closer(self._outline.braces.open_at(position)) if is_local else -1
-        return Opening(position, end, self.of(holder) if holder else (), target)
+        block_end = self._outline.braces.closer(self._outline.braces.open_at(position)) if is_local else -1
+        return NamespaceReference(position, block_end, self.of(holder) if holder else (), target)
 
     def of(self, definition: Definition) -> Path:
-        """Its namespace. For `void a::f() {}` that is `a`; for a member, its class's."""
+        """Returns a definition's namespace. For `void a::f() {}` that is `a`, and for a member it is its class's."""
         if not definition.qualifier:
             return definition.namespace
         names = [syntax.last_name(part) for part in syntax.split_qualified(definition.qualifier) if part]
         return (*definition.namespace, *(name for name in names if not self.is_class(name)))
 
     def is_class(self, name: str) -> bool:
-        return any(one.kind in (Kind.RECORD, Kind.FORWARD) for one in self._outline.named(name))
-
-    @staticmethod
-    def _in_force(openings: Iterable[Opening], here: Path, position: int) -> list[Opening]:
-        return [
-            one
-            for one in openings
-            if one.position < position
-            and (position < one.end or (one.end < 0 and here[: len(one.within)] == one.within))
-        ]
+        return any(definition.kind in (Kind.RECORD, Kind.FORWARD) for definition in self._outline.named(name))
 
     def meanings(self, qualifier: Path, here: Path, position: int, steps: int = _MOST_STEPS) -> list[Path]:
-        """The namespaces that a qualifier may name, the likeliest first."""
+        """Returns the namespaces that a qualifier may name, the likeliest first."""
         if qualifier[:1] == ("",):
-            qualifier, here = qualifier[1:], ()
-        for index, name in enumerate(qualifier if steps else ()):
-            earlier = [alias for alias in self.aliases.get(name, ()) if alias.position < position]
-            if index:
-                aliases = [alias for alias in earlier if alias.within[-1:] == qualifier[index - 1 : index]]
-            else:
-                aliases = self._in_force(earlier, here, position)
-                aliases = aliases or [
-                    one for one in earlier if one.end < 0 and one.within in self.opened(here, position)
+            qualifier = qualifier[1:]
+            here = ()
+        prefixes = [here[:length] for length in range(len(here), -1, -1)]
+        if steps:
+            for index, name in enumerate(qualifier):
+                if name in self.aliases and (alias := self._alias_for(qualifier, index, here, position)):
+                    targets = self.meanings(path_of(alias.target), alias.within, alias.position, steps - 1)
+                    return [(*target, *qualifier[index + 1 :]) for target in targets]
+            prefixes += self.opened(here, position)
+        return [(*prefix, *qualifier) for prefix in prefixes]
+
+    def _alias_for(self, qualifier: Path, index: int, here: Path, position: int) -> NamespaceReference | None:
+        """Returns the namespace alias that `qualifier[index]` refers to, if any."""
+        earlier = [alias for alias in self.aliases[qualifier[index]] if alias.position < position]
+        if index > 0:
+            visible = [alias for alias in earlier if alias.within[-1:] == (qualifier[index - 1],)]
+        else:
+            visible = _in_force(earlier, here, position)
+            if not visible:
+                visible = [
+                    alias for alias in earlier if alias.block_end < 0 and alias.within in self.opened(here, position)
                 ]
-            if aliases:
-                alias = aliases[-1]
-                found = self.meanings(path_of(alias.target), alias.within, alias.position, steps - 1)
-                return [(*path, *qualifier[index + 1 :]) for path in found]
-        enclosing = [here[:length] for length in range(len(here), -1, -1)]
-        return [(*prefix, *qualifier) for prefix in (*enclosing, *(self.opened(here, position) if steps else ()))]
+        return visible[-1] if visible else None
 
     def opened(self, here: Path, position: int) -> list[Path]:
-        """The namespaces that using-directives may have opened here."""
-        in_force = self._in_force(self._directives, here, position)
-        return self._nominated(tuple(in_force))
+        """Returns the namespaces that using-directives may have opened at this position."""
+        return self._opened_by(tuple(_in_force(self._directives, here, position)))
 
-    def _follow(self, directives: tuple[Opening, ...]) -> list[Path]:
-        found: dict[Path, None] = {}
+    def _follow_directives(self, directives: tuple[NamespaceReference, ...]) -> list[Path]:
+        """Returns the namespaces that these directives may open, directly or through the directives in those."""
+        opened: dict[Path, None] = {}
         pending = list(directives)
         for directive in pending:
             target = path_of(directive.target)
-            if aliases := self._in_force(self.aliases.get(target[0], ()), directive.within, directive.position):
-                paths = self.meanings((*path_of(aliases[-1].target), *target[1:]), aliases[-1].within, 0, 0)
+            if aliases := _in_force(self.aliases.get(target[0], ()), directive.within, directive.position):
+                alias = aliases[-1]
+                paths = self.meanings((*path_of(alias.target), *target[1:]), alias.within, position=0, steps=0)
             else:
-                paths = self.meanings(target, directive.within, directive.position, 0)
-                paths += [(*path, *target) for path in list(found)[:32] if target[0] and len(path) < 4]
-            fresh = [path for path in paths if path not in found]
-            found.update(dict.fromkeys(fresh))
-            pending += [one for one in self._directives if one.end < 0 and one.within in fresh and one not in pending]
-        return list(found)
+                paths = self.meanings(target, directive.within, directive.position, steps=0)
+                is_relative = target[0] != ""
+                if is_relative:
+                    prefixes = list(opened)[:_MOST_PREFIXES]
+                    paths += [(*prefix, *target) for prefix in prefixes if len(prefix) <= _LONGEST_PREFIX]
+            new_paths = [path for path in paths if path not in opened]
+            opened.update(dict.fromkeys(new_paths))
+            pending += [
+                nested
+                for nested in self._directives
+                if nested.block_end < 0 and nested.within in new_paths and nested not in pending
+            ]
+        return list(opened)
 
-    def free(self, name: str) -> list[Definition]:
-        """The declarations of this name that are no members."""
-        if name not in self._free:
-            self._free[name] = [one for one in self._outline.named(name) if not self.is_member(one)]
-        return self._free[name]
+    def non_members(self, name: str) -> list[Definition]:
+        """Returns the declarations of this name that are not members of a class."""
+        if name not in self._non_members:
+            definitions = self._outline.named(name)
+            self._non_members[name] = [definition for definition in definitions if not self.is_member(definition)]
+        return self._non_members[name]
 
     def is_member(self, definition: Definition) -> bool:
         if definition.qualifier:
             return self.is_class(definition.class_name)
         return definition.record is not None and "friend" not in definition.specifiers
 
-    def _inside(self, name: str, paths: Sequence[Path], steps: int) -> list[Definition]:
-        found = []
-        for one in self.free(name):
-            is_scoped = one.kind is Kind.ENUMERATOR and one.of_type and one.of_type.specifiers & {"class", "struct"}
-            if self.of(one) in paths and not is_scoped:
-                named = (
-                    self.find(path_of(one.signature), one.namespace, one.start, steps - 1)
-                    if one.kind is Kind.USING
-                    else []
-                )
-                found += named or [one]
-        return found
+    def _declared_in(self, name: str, paths: Sequence[Path], steps: int) -> list[Definition]:
+        """Returns the declarations of the name in these namespaces, with using-declarations resolved."""
+        definitions = []
+        for definition in self.non_members(name):
+            if self.of(definition) not in paths or _is_scoped_enumerator(definition):
+                continue
+            if definition.kind is Kind.USING:
+                targets = self.find(path_of(definition.signature), definition.namespace, definition.start, steps - 1)
+                definitions += targets or [definition]
+            else:
+                definitions.append(definition)
+        return definitions
 
     def find(self, qualified: Path, here: Path, position: int, steps: int = _MOST_STEPS) -> list[Definition]:
-        """A using-declaration stays in the result only if it names something that is not the unit's."""
+        """Returns the declarations that a name, with or without a qualifier, refers to at this position.
+
+        A using-declaration stays in the result only if it names something that the unit does not declare.
+        """
         *qualifier, name = qualified
-        if not steps or not self.free(name):
+        if not steps or not self.non_members(name):
             return []
         if qualifier:
             for path in self.meanings(tuple(qualifier), here, position):
-                opened = self._nominated(tuple(one for one in self._directives if one.end < 0 and one.within == path))
-                if found := self._inside(name, [path], steps) or self._inside(name, opened, steps):
-                    return found
+                directives = tuple(
+                    directive for directive in self._directives if directive.block_end < 0 and directive.within == path
+                )
+                opened = self._opened_by(directives)
+                definitions = self._declared_in(name, [path], steps) or self._declared_in(name, opened, steps)
+                if definitions:
+                    return definitions
             return []
         opened = self.opened(here, position)
         for length in range(len(here), -1, -1):
-            # What a directive opens appears in the innermost namespace that holds both the directive and that.
-            level = [here[:length], *(path for path in opened if path[:length] == here[:length])]
-            found = self._inside(name, level, steps)
-            if any(one.start <= position for one in found):
-                return found
+            # An opened namespace's names appear in the innermost namespace that contains both it and the directive.
+            searched = [here[:length], *(path for path in opened if path[:length] == here[:length])]
+            definitions = self._declared_in(name, searched, steps)
+            if any(definition.start <= position for definition in definitions):
+                return definitions
         return []

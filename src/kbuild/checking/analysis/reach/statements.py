@@ -1,4 +1,4 @@
-"""The control statements of a function's body, read only along the paths that are asked about."""
+"""Parses the control statements of a function's body, only along the paths that are asked about."""
 
 from __future__ import annotations
 
@@ -19,13 +19,17 @@ _END_OF_STATEMENT = re.compile(r"[;{}]")
 _RETURN_TYPE = re.compile(r"->[\w\s:<>,*&]*$|->\s*decltype\s*\(.*\)\s*$", re.S)
 _LAMBDA_WORDS = ("mutable", "constexpr", "noexcept", "__device__", "__host__")
 # A macro of a header that was not read, such as PyTorch's GPU_LAMBDA. It may stand for `__device__`.
-UNEXPANDED = re.compile(r"_*[A-Z][A-Z0-9_]{2,}\b")
-_FOR_THE_DEVICE = re.compile(rf"__device__|\]\s*{UNEXPANDED.pattern}")
+UNEXPANDED_MACRO = re.compile(r"_*[A-Z][A-Z0-9_]{2,}\b")
+_FOR_THE_DEVICE = re.compile(rf"__device__|\]\s*{UNEXPANDED_MACRO.pattern}")
 _START = operator.attrgetter("start")
-_LOOKED_BACK = 4000
+_LONGEST_STATEMENT = 4000
+_LONGEST_BEFORE_CONDITION = 200
+_MOST_LAMBDA_PARTS = 8
 
 
 class Construct(enum.Enum):
+    """Tells what sort of statement a `Statement` is. The values appear in messages."""
+
     BLOCK = "{"
     IF = "if"
     CONSTEXPR = "if constexpr"
@@ -43,123 +47,149 @@ LOOPS = (Construct.FOR, Construct.WHILE, Construct.DO)
 
 @dataclass(eq=False, slots=True)
 class Statement:
+    """Describes a statement, or a pair of braces inside one, by its offsets in the unit's text."""
+
     form: Construct
     start: int
     end: int
-    header: tuple[int, int] = (0, 0)  # what is in its parentheses; all that precedes a lambda's brace
-    branches: tuple[Statement, ...] = ()
-    children: list[Statement] | None = None  # once they have been read
+    header: tuple[int, int] = (0, 0)  # the span inside its parentheses; for a lambda, from `[` to the body
+    branches: tuple[Statement, ...] = ()  # the body of a control statement, then its `else` branch
+    children: list[Statement] | None = None  # None until they have been parsed
 
 
-def holding(statements: Sequence[Statement], position: int) -> Statement | None:
+def statement_at(statements: Sequence[Statement], position: int) -> Statement | None:
+    """Returns the statement that contains the position, from a sequence in the order of the text."""
     index = bisect.bisect_right(statements, position, key=_START) - 1
     return statements[index] if index >= 0 and position < statements[index].end else None
 
 
-def _body(text: str, start: int, end: int) -> Statement:
+def _body_statement(text: str, start: int, end: int) -> Statement:
     return Statement(Construct.BLOCK if text.startswith("{", start) else Construct.PLAIN, start, end)
 
 
 class Statements:
+    """Finds the statements in the functions of one unit."""
+
     def __init__(self, outline: Outline) -> None:
         self._text = outline.text
-        self._closer = outline.braces.closer
+        self._closing_brace = outline.braces.closer
 
     def start_of(self, position: int) -> int:
-        """Where the stretch with no `;` and no brace that holds this position starts."""
-        window = max(position - _LOOKED_BACK, 0)
+        """Returns the position after the last `;` or brace before this position."""
+        start = max(position - _LONGEST_STATEMENT, 0)
         for mark in ";{}":
-            window = max(window, self._text.rfind(mark, window, position) + 1)
-        return window
+            start = max(start, self._text.rfind(mark, start, position) + 1)
+        return start
 
     def end_of(self, position: int) -> int:
-        """Just after the `;` that ends the plain statement at this position."""
+        """Returns the position after the `;` that ends the plain statement here, or that of a `}` that comes first."""
         while (stop := _END_OF_STATEMENT.search(self._text, position)) and stop[0] == "{":
-            position = self._closer(stop.start()) + 1
-        return len(self._text) if stop is None else stop.end() - (stop[0] == "}")
+            position = self._closing_brace(stop.start()) + 1
+        if stop is None:
+            return len(self._text)
+        return stop.start() if stop[0] == "}" else stop.end()
 
     def lambda_start(self, brace: int) -> int | None:
-        """The `[` of the lambda whose body this brace opens."""
-        text, start = self._text, self.start_of(brace)
-        arrow = _RETURN_TYPE.search(text, start, brace) if text.find("->", start, brace) >= 0 else None
-        position = arrow.start() if arrow else brace
-        for _ in range(8):
+        """Returns the position of the `[` of the lambda whose body this brace opens, or None if it is no lambda."""
+        text = self._text
+        start = self.start_of(brace)
+        return_type = _RETURN_TYPE.search(text, start, brace) if text.find("->", start, brace) >= 0 else None
+        position = return_type.start() if return_type else brace
+        # Step backwards over the specifiers, the parameters and the template parameters, to the captures.
+        for _ in range(_MOST_LAMBDA_PARTS):
             word, word_start = syntax.name_before(text, position)
             before = syntax.skip_space_back(text, word_start)
-            last = text[before - 1 : before]
-            if word in _LAMBDA_WORDS or (last == "]" and UNEXPANDED.fullmatch(word)):
+            previous = text[before - 1 : before]
+            is_macro_after_captures = previous == "]" and UNEXPANDED_MACRO.fullmatch(word)
+            if word in _LAMBDA_WORDS or is_macro_after_captures:
                 position = word_start
-            elif word or last not in (")", ">", "]"):
+            elif word or previous not in (")", ">", "]"):
                 break
-            elif last == "]":
+            elif previous == "]":
                 bracket = syntax.opening(text, word_start - 1)
-                word, word_start = syntax.name_before(text, bracket)
-                is_subscript = (word and word != "return") or text.endswith(("]", ")"), 0, word_start)
-                return None if is_subscript and text[bracket + 1] not in "&=" else bracket
+                return None if self._is_subscript(bracket) else bracket
             else:
                 position = syntax.opening(text, word_start - 1)
         return None
 
-    def _braces(self, brace: int, is_branch: bool) -> Statement:
-        end = self._closer(brace) + 1
-        word, before = syntax.name_before(self._text, brace)
-        if is_branch or word == "try" or (not word and self._text[before - 1] in ";{}:"):
+    def _is_subscript(self, bracket: int) -> bool:
+        """Tells whether this `[` opens a subscript, as opposed to a lambda's captures."""
+        word, word_start = syntax.name_before(self._text, bracket)
+        follows_operand = word not in ("", "return") or self._text.endswith(("]", ")"), 0, word_start)
+        return follows_operand and self._text[bracket + 1] not in "&="
+
+    def _parse_braces(self, brace: int, is_branch: bool) -> Statement:
+        """Parses the block, the lambda's body or the other pair of braces that this brace opens."""
+        end = self._closing_brace(brace) + 1
+        word, word_start = syntax.name_before(self._text, brace)
+        starts_statement = not word and self._text[word_start - 1] in ";{}:"
+        if is_branch or word == "try" or starts_statement:
             return Statement(Construct.BLOCK, brace, end)
         if (start := self.lambda_start(brace)) is not None:
             return Statement(Construct.LAMBDA, brace, end, (start, brace))
         return Statement(Construct.BRACES, brace, end)
 
-    def _statement(self, position: int, is_branch: bool = True) -> Statement:
-        text, start = self._text, syntax.skip_space(self._text, position)
+    def _parse_statement(self, position: int, is_branch: bool = True) -> Statement:
+        """Parses the statement at this position. `is_branch` says that it is the body of a control statement."""
+        text = self._text
+        start = syntax.skip_space(text, position)
         control = _CONTROL.match(text, start)
         if control is None:
             return Statement(Construct.PLAIN, start, self.end_of(start))
         if control[0] == "{":
-            return self._braces(start, is_branch)
+            return self._parse_braces(start, is_branch)
         if control[0] == "do":
-            body = self._statement(control.end())
+            body = self._parse_statement(control.end())
             end = self.end_of(body.end)
-            header = (text.find("(", body.end, end) + 1, text.rfind(")", body.end, end))
-            return Statement(Construct.DO, start, end, header if header[0] else (end, end), (body,))
-        paren = text.find("(", start, start + 200)
+            paren = text.find("(", body.end, end)
+            header = (paren + 1, text.rfind(")", body.end, end)) if paren >= 0 else (end, end)
+            return Statement(Construct.DO, start, end, header, (body,))
+        paren = text.find("(", start, start + _LONGEST_BEFORE_CONDITION)
         if paren < 0:
             return Statement(Construct.PLAIN, start, control.end())
         header = (paren + 1, syntax.closing(text, paren))
-        branches = [self._statement(header[1] + 1)]
-        if control[0] == "if" and (otherwise := _ELSE.match(text, branches[0].end)):
-            branches.append(self._statement(otherwise.end()))
+        branches = [self._parse_statement(header[1] + 1)]
+        if control[0] == "if" and (else_keyword := _ELSE.match(text, branches[0].end)):
+            branches.append(self._parse_statement(else_keyword.end()))
         form = Construct.CONSTEXPR if "constexpr" in text[start:paren] else Construct(control[0])
         return Statement(form, start, max(branches[-1].end, control.end()), header, tuple(branches))
 
     def children(self, statement: Statement) -> Sequence[Statement]:
-        """The control statements and the braces directly in it; for a control statement, its branches."""
+        """Returns a control statement's branches, or the control statements and braces directly in any other."""
         if statement.branches:
             return statement.branches
         if statement.children is None:
-            found, position = [], statement.start + (statement.form is not Construct.PLAIN)
+            children = []
+            position = statement.start
+            if statement.form is not Construct.PLAIN:
+                position += 1  # past its own brace
             while control := _CONTROL.search(self._text, position, statement.end):
-                child = self._statement(control.start(), is_branch=False)
+                child = self._parse_statement(control.start(), is_branch=False)
+                position = control.end()
                 # In malformed code a keyword may start no statement, and must not become its own child.
                 if child.form is not Construct.PLAIN:
-                    found.append(child)
-                position = max(child.end if child.form is not Construct.PLAIN else 0, control.end())
-            statement.children = found
+                    children.append(child)
+                    position = max(child.end, position)
+            statement.children = children
         return statement.children
 
     def body(self, function: Definition) -> Statement:
-        return function.memo.once(_body, self._text, function.body, function.end)
+        return function.memo.once(_body_statement, self._text, function.body, function.end)
 
     def around(self, function: Definition, position: int) -> list[Statement]:
-        """The statements that hold this position, from the function's body inwards."""
-        found = [self.body(function)]
+        """Returns the statements that contain this position, from the function's body inwards."""
+        chain = [self.body(function)]
         while True:
-            statement = found[-1]
+            statement = chain[-1]
             is_in_header = statement.branches and statement.header[0] <= position < statement.header[1]
-            inner = self.children(Statement(Construct.PLAIN, *statement.header) if is_in_header else statement)
-            if (child := holding(inner, position)) is None:
-                return found
-            found.append(child)
+            children = self.children(Statement(Construct.PLAIN, *statement.header) if is_in_header else statement)
+            if (child := statement_at(children, position)) is None:
+                return chain
+            chain.append(child)
 
     def is_in_device_lambda(self, function: Definition, position: int) -> bool:
-        lambdas = (one for one in self.around(function, position) if one.form is Construct.LAMBDA)
-        return any(_FOR_THE_DEVICE.search(self._text, *one.header) for one in lambdas)
+        """Tells whether the position is inside a lambda that is, or may be, marked `__device__`."""
+        return any(
+            statement.form is Construct.LAMBDA and _FOR_THE_DEVICE.search(self._text, *statement.header)
+            for statement in self.around(function, position)
+        )

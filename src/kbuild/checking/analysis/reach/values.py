@@ -1,6 +1,9 @@
-"""What an expression is worth: a constant, a function of run-time inputs, or None where reading cannot tell.
+"""Models the value of an expression: a `Constant`, a `Term` over run-time inputs, or None if it is unknown.
 
-A branch is known to be emitted only when some inputs are found that lead to it. No compiler may drop such a branch.
+A witness is a choice of run-time inputs that makes all the conditions on the way to a branch true. No compiler may
+drop a branch that has a witness, and a branch is known to be emitted only when one is found.
+
+A value's `kind` is the name of an arithmetic type, or `POINTER`, or `AGGREGATE` for any other type.
 """
 
 from __future__ import annotations
@@ -20,46 +23,59 @@ AGGREGATE = "{}"
 _MOST_TRIALS = 1500
 _RESTARTS = 40
 _LARGEST_TERM = 2000
-_LARGE = 1 << 12
-_USUAL = (0, 1, 2, 32, 128, 1 << 12, 1 << 20, -1)
+_LARGE_SIZE = 1 << 12
+_USUAL_NUMBERS = (0, 1, 2, 32, 128, 1 << 12, 1 << 20, -1)
+_MOST_HINTS = 12
+_EXACT_IN_A_FLOAT = 1 << 24
+_FLOATING = ("float", "double")
+_SHIFTS = ("<<", ">>")
 
 
 class Constant(NamedTuple):
+    """Holds a value that the compiler knows."""
+
     number: int | float
     kind: str = "int"  # an arithmetic type, or POINTER
 
 
 @dataclass(frozen=True, eq=False)
 class Input:
-    """Something that the compiler cannot know, with the values that it surely may have."""
+    """Stands for a value that the compiler cannot know, such as a kernel's argument."""
 
-    choices: range
-    is_counter: bool
-    is_index: bool
+    choices: range  # values that it can certainly take; there may be others
+    is_counter: bool  # it counts the trips of a loop, so the search tries every choice
+    is_index: bool  # it is no size, so the search starts from 0
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _input(key: Hashable, choices: range, is_counter: bool, is_index: bool) -> Input:
-    """One object for each key, which makes it quick to hash."""
+def _interned_input(key: Hashable, choices: range, is_counter: bool, is_index: bool) -> Input:
+    """Returns one object for each key, so that inputs can be hashed by identity, which is quick."""
     return Input(choices, is_counter, is_index)
 
 
 Number = int | float | None
 
 
-class Witness(dict[Input, int]):
+class Trial(dict[Input, int]):
+    """Assigns a number to each input, as one candidate for a witness."""
+
     def __init__(self, numbers: dict[Input, int]) -> None:
         super().__init__(numbers)
-        self.computed: dict[Callable[[Witness], Number], Number] = {}
+        self.results: dict[Callable[[Trial], Number], Number] = {}  # of the memoised terms, for these numbers
 
 
 class Term:
-    """The compiler may or may not know its value. `compute` gives what it is on one run, or None if that is unclear."""
+    """Represents a value that the compiler may or may not know.
+
+    `compute` returns the value in one trial, or None if it is unknown there. `hints` are the constants that the term
+    is built from, which the search for a witness tries first. `size` counts the term's operations.
+    """
 
     __slots__ = ("compute", "hints", "inputs", "kind", "size")
 
-    def __init__(self, kind: str, compute: Callable[[Witness], Number], parts: Iterable[Value] = ()) -> None:
-        self.kind, self.compute = kind, compute
+    def __init__(self, kind: str, compute: Callable[[Trial], Number], parts: Iterable[Value] = ()) -> None:
+        self.kind = kind
+        self.compute = compute
         self.inputs: dict[Input, None] = {}
         self.hints: set[int] = set()
         self.size = 1
@@ -73,7 +89,8 @@ class Term:
 
 
 Value = Constant | Term | None
-TRUE, FALSE = Constant(1, "bool"), Constant(0, "bool")
+TRUE = Constant(1, "bool")
+FALSE = Constant(0, "bool")
 
 
 @functools.cache
@@ -81,70 +98,86 @@ def _range_of(kind: str) -> range:
     bits = 8 * (types.size(kind) or 8)
     if kind == "bool":
         return range(2)
-    return range(1 << bits) if kind.startswith("unsigned") or kind == POINTER else range(-1 << bits - 1, 1 << bits - 1)
+    if kind.startswith("unsigned") or kind == POINTER:
+        return range(1 << bits)
+    half = 1 << (bits - 1)
+    return range(-half, half)
 
 
-def free(
+def run_time_input(
     key: Hashable, kind: str, choices: range | None = None, *, is_counter: bool = False, is_index: bool = False
 ) -> Term:
-    """A floating-point or a wide input is tried only with small integers, which it holds exactly."""
+    """Returns a term for one run-time input. Equal arguments give the same input.
+
+    By default a floating-point or a wide input is tried only with small integers, which it holds exactly.
+    """
     if choices is None:
-        whole = _range_of("int" if kind in ("float", "double", AGGREGATE) else kind)
-        choices = range(max(whole.start, -1 << 24), min(whole.stop, 1 << 24))
-    one = _input(key, choices, is_counter, is_index)
-    term = Term(kind, lambda inputs: inputs[one])
-    term.inputs[one] = None
+        full_range = _range_of("int" if kind in ("float", "double", AGGREGATE) else kind)
+        choices = range(max(full_range.start, -_EXACT_IN_A_FLOAT), min(full_range.stop, _EXACT_IN_A_FLOAT))
+    variable = _interned_input(key, choices, is_counter, is_index)
+    term = Term(kind, lambda trial: trial[variable])
+    term.inputs[variable] = None
     return term
 
 
-def _computer(value: Value) -> Callable[[Witness], Number]:
+def _as_function(value: Value) -> Callable[[Trial], Number]:
     if isinstance(value, Term):
         return value.compute
-    number = value and value.number
+    number = None if value is None else value.number
     return lambda _: number
 
 
-def shared(value: Value) -> Value:
-    """The same value, computed once a trial however many terms it is a part of."""
+def memoised(value: Value) -> Value:
+    """Returns the same value, made to be computed once per trial however many terms it is a part of."""
     if not isinstance(value, Term) or value.size < 4:
         return value
     compute = value.compute
 
-    def remembered(inputs: Witness) -> Number:
-        if remembered not in inputs.computed:
-            inputs.computed[remembered] = compute(inputs)
-        return inputs.computed[remembered]
+    def compute_once(trial: Trial) -> Number:
+        if compute_once not in trial.results:
+            trial.results[compute_once] = compute(trial)
+        return trial.results[compute_once]
 
-    term = Term(value.kind, remembered, [value])
+    term = Term(value.kind, compute_once, [value])
     term.size = 1
     return term
 
 
 def on_some_run(value: Value) -> Value:
-    """A value that holds on the run that we follow, and perhaps on no other."""
-    return Term(value.kind, _computer(value), [value]) if isinstance(value, Constant) else value
+    """Turns a constant into a term, for a value that holds on the run that we follow but perhaps on no other.
+
+    The result can be part of a witness, but cannot prove a branch dead.
+    """
+    return Term(value.kind, _as_function(value), [value]) if isinstance(value, Constant) else value
 
 
-def _applied(kind: str, operation: Callable[..., Number], *operands: Value) -> Value:
+def _apply(kind: str, operation: Callable[..., Number], *operands: Value) -> Value:
+    """Applies an operation to one or two operands. The result is a constant if they all are."""
     if None in operands:
         return None
     constants = [operand.number for operand in operands if isinstance(operand, Constant)]
     if len(constants) == len(operands):
         number = operation(*constants)
         return None if number is None else Constant(number, kind)
-    first, second = _computer(operands[0]), _computer(operands[-1])
+    compute_left = _as_function(operands[0])
+    compute_right = _as_function(operands[-1])
 
-    def compute(inputs: Witness) -> Number:
-        if (left := first(inputs)) is None or len(operands) == 1:
-            return None if left is None else operation(left)
-        return None if (right := second(inputs)) is None else operation(left, right)
+    def compute(trial: Trial) -> Number:
+        left = compute_left(trial)
+        if left is None:
+            return None
+        if len(operands) == 1:
+            return operation(left)
+        right = compute_right(trial)
+        return None if right is None else operation(left, right)
 
     term = Term(kind, compute, operands)
     return term if term.size < _LARGEST_TERM else None
 
 
-def _wrapped(number: int | float, kind: str) -> int | float:
-    if kind in ("float", "double"):
+def _convert_number(number: int | float, kind: str) -> int | float:
+    """Converts a number as C++ does. An integer wraps around."""
+    if kind in _FLOATING:
         return float(number)
     if kind == "bool":
         return int(bool(number))
@@ -152,150 +185,202 @@ def _wrapped(number: int | float, kind: str) -> int | float:
     return (int(number) - span.start) % (span.stop - span.start) + span.start
 
 
-def converted(value: Value, kind: str | None) -> Value:
-    if value is None or kind is None or value.kind == kind:
-        return value if kind else None
+def convert(value: Value, kind: str | None) -> Value:
+    """Converts a value to this kind. The result is unknown if the value or the kind is."""
+    if value is None or not kind:
+        return None
+    if value.kind == kind:
+        return value
     if AGGREGATE in (kind, value.kind):
         return None
-    return _applied(kind, lambda number: _wrapped(number, kind), value)
+    return _apply(kind, lambda number: _convert_number(number, kind), value)
 
 
 @functools.cache
 def common_kind(left: str, right: str) -> str:
-    """The usual arithmetic conversions."""
+    """Returns the kind that the usual arithmetic conversions give two operands."""
     for kind in (POINTER, "double", "float"):
         if kind in (left, right):
             return kind
     promoted = [kind if (types.size(kind) or 0) >= 4 else "int" for kind in (left, right)]
     size = max(types.size(kind) or 0 for kind in promoted)
     widest = [kind for kind in promoted if types.size(kind) == size]
-    name = max((kind.removeprefix("unsigned ") for kind in widest), key=len)
+    name = max((kind.removeprefix("unsigned ") for kind in widest), key=len)  # `long long` outranks `long`
     return f"unsigned {name}" if any(kind.startswith("unsigned") for kind in widest) else name
 
 
 def _arithmetic(symbol: str, kind: str, left: int, right: int) -> Number:
-    if kind in ("float", "double"):
+    """Computes `left symbol right` as C++ does. Returns None if the result is undefined."""
+    if kind in _FLOATING:
         if symbol == "/":
             return left / right if right else None
         return ARITHMETIC[symbol](left, right) if symbol in "+-*" else None
-    if symbol in ("<<", ">>"):
+    if symbol in _SHIFTS:
         if not 0 <= right < 8 * (types.size(kind) or 8):
             return None
-        return _wrapped(left << right if symbol == "<<" else left >> right, kind)
+        return _convert_number(left << right if symbol == "<<" else left >> right, kind)
     if symbol in "/%":
         if not right:
             return None
-        quotient = abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
+        # C++ rounds towards zero, and Python rounds down.
+        quotient = abs(left) // abs(right)
+        if (left < 0) != (right < 0):
+            quotient = -quotient
         return quotient if symbol == "/" else left - quotient * right
     number = ARITHMETIC[symbol](left, right)
-    # The compiler may take signed overflow never to happen.
-    return _wrapped(number, kind) if number in _range_of(kind) or _range_of(kind).start == 0 else None
+    span = _range_of(kind)
+    if number not in span and span.start != 0:
+        return None  # the compiler may assume that signed overflow never happens
+    return _convert_number(number, kind)
 
 
 def binary(symbol: str, left: Value, right: Value) -> Value:
-    if symbol in ("&&", "||"):
-        return both(left, right) if symbol == "&&" else either(left, right)
+    """Applies a binary operator of C++."""
+    if symbol == "&&":
+        return logical_and(left, right)
+    if symbol == "||":
+        return logical_or(left, right)
     if left is None or right is None or AGGREGATE in (left.kind, right.kind):
         return None
-    kind = common_kind(left.kind, "int" if symbol in ("<<", ">>") else right.kind)
-    if symbol in ("<<", ">>") and right.kind in ("float", "double"):
+    is_shift = symbol in _SHIFTS
+    kind = common_kind(left.kind, "int" if is_shift else right.kind)
+    if is_shift and right.kind in _FLOATING:
         return None
-    if kind in ("float", "double") and isinstance(left, Constant) and isinstance(right, Constant):
+    if kind in _FLOATING and isinstance(left, Constant) and isinstance(right, Constant):
         return None  # rounding is not modelled
-    left, right = converted(left, kind), right if symbol in ("<<", ">>") else converted(right, kind)
+    left = convert(left, kind)
+    if not is_shift:
+        right = convert(right, kind)
     if symbol in COMPARISONS:
-        return _applied("bool", lambda a, b: int(COMPARISONS[symbol](a, b)), left, right)
-    return _applied(kind, functools.partial(_arithmetic, symbol, kind), left, right)
+        return _apply("bool", lambda a, b: int(COMPARISONS[symbol](a, b)), left, right)
+    return _apply(kind, functools.partial(_arithmetic, symbol, kind), left, right)
 
 
 def unary(symbol: str, operand: Value) -> Value:
+    """Applies `!`, `~`, `-` or `+`."""
     if symbol == "!":
-        return negated(operand)
+        return logical_not(operand)
     if symbol == "~":
         return binary("^", operand, Constant(-1))
-    if isinstance(operand, Constant) and operand.kind in ("float", "double"):
+    if isinstance(operand, Constant) and operand.kind in _FLOATING:
         return Constant(-operand.number if symbol == "-" else operand.number, operand.kind)
     return binary(symbol, Constant(0), operand)
 
 
-def negated(value: Value) -> Value:
-    return None if value and value.kind == AGGREGATE else _applied("bool", lambda number: int(not number), value)
-
-
-def chosen(condition: Value, yes: Value, no: Value) -> Value:
-    if yes and no and yes.kind != no.kind:
-        kind = None if AGGREGATE in (yes.kind, no.kind) else common_kind(yes.kind, no.kind)
-        yes, no = converted(yes, kind), converted(no, kind)
-    if isinstance(condition, Constant):
-        return yes if condition.number else no
-    if isinstance(yes, Constant) and yes == no:
-        return yes
-    known = yes or no
-    if condition is None or known is None or condition.kind == AGGREGATE:
+def logical_not(value: Value) -> Value:
+    if value is None or value.kind == AGGREGATE:
         return None
-    test, if_so, if_not = condition.compute, _computer(yes), _computer(no)
+    return _apply("bool", lambda number: int(not number), value)
 
-    def compute(inputs: Witness) -> Number:
-        holds = test(inputs)
-        return None if holds is None else if_so(inputs) if holds else if_not(inputs)
 
-    term = Term(known.kind, compute, (condition, yes, no))
+def select(condition: Value, if_true: Value, if_false: Value) -> Value:
+    """Returns `condition ? if_true : if_false`. If one side is unknown, the result is still known on the other."""
+    if if_true and if_false and if_true.kind != if_false.kind:
+        kind = None if AGGREGATE in (if_true.kind, if_false.kind) else common_kind(if_true.kind, if_false.kind)
+        if_true = convert(if_true, kind)
+        if_false = convert(if_false, kind)
+    if isinstance(condition, Constant):
+        return if_true if condition.number else if_false
+    if isinstance(if_true, Constant) and if_true == if_false:
+        return if_true
+    known_side = if_true or if_false
+    if condition is None or known_side is None or condition.kind == AGGREGATE:
+        return None
+    compute_condition = condition.compute
+    compute_true = _as_function(if_true)
+    compute_false = _as_function(if_false)
+
+    def compute(trial: Trial) -> Number:
+        holds = compute_condition(trial)
+        if holds is None:
+            return None
+        return compute_true(trial) if holds else compute_false(trial)
+
+    term = Term(known_side.kind, compute, (condition, if_true, if_false))
     return term if term.size < _LARGEST_TERM else None
 
 
-def both(left: Value, right: Value) -> Value:
-    left, right = converted(left, "bool"), converted(right, "bool")
-    return chosen(right, None, FALSE) if left is None else chosen(left, right, FALSE)
+def logical_and(left: Value, right: Value) -> Value:
+    """Returns `left && right`, which is false where one side is false, even if the other is unknown."""
+    left = convert(left, "bool")
+    right = convert(right, "bool")
+    return select(right, None, FALSE) if left is None else select(left, right, FALSE)
 
 
-def either(left: Value, right: Value) -> Value:
-    left, right = converted(left, "bool"), converted(right, "bool")
-    return chosen(right, TRUE, None) if left is None else chosen(left, TRUE, right)
+def logical_or(left: Value, right: Value) -> Value:
+    """Returns `left || right`, which is true where one side is true, even if the other is unknown."""
+    left = convert(left, "bool")
+    right = convert(right, "bool")
+    return select(right, TRUE, None) if left is None else select(left, TRUE, right)
 
 
-def _first_guess(one: Input) -> int:
-    """The first thread of the first block, in a large problem, gets through most code."""
-    is_size = one.choices.stop > _LARGE and not one.is_index
-    return _LARGE if is_size and _LARGE in one.choices else 0 if 0 in one.choices else one.choices[0]
+def _first_guess(variable: Input) -> int:
+    """Returns the number to try first. The first thread of the first block, in a large problem, reaches most code."""
+    is_size = variable.choices.stop > _LARGE_SIZE and not variable.is_index
+    if is_size and _LARGE_SIZE in variable.choices:
+        return _LARGE_SIZE
+    return 0 if 0 in variable.choices else variable.choices[0]
 
 
-def _candidates(one: Input, condition: Term, inputs: Witness) -> list[int]:
-    if one.is_counter:
-        return list(one.choices)
-    hints = sorted(condition.hints)[:12]
-    around = (hint + step for hint in (*hints, *(inputs[other] for other in condition.inputs)) for step in (0, 1, -1))
-    combined = (made for a, b in itertools.combinations_with_replacement(hints, 2) for made in (a * b, a + b))
-    numbers = (*around, *_USUAL, one.choices[0], one.choices[-1], *combined)
-    return [number for number in dict.fromkeys(numbers) if number in one.choices]
+def _candidates(variable: Input, condition: Term, trial: Trial) -> list[int]:
+    """Returns the numbers to try for one input of a condition, the most promising first."""
+    if variable.is_counter:
+        return list(variable.choices)
+    hints = sorted(condition.hints)[:_MOST_HINTS]
+    current_numbers = [trial[operand] for operand in condition.inputs]
+    numbers: list[int] = []
+    for number in hints + current_numbers:
+        numbers += (number, number + 1, number - 1)
+    numbers += (*_USUAL_NUMBERS, variable.choices[0], variable.choices[-1])
+    for left, right in itertools.combinations_with_replacement(hints, 2):
+        numbers += (left * right, left + right)
+    return [number for number in dict.fromkeys(numbers) if number in variable.choices]
 
 
 def has_witness(conditions: Sequence[Term]) -> bool:
-    """Were inputs found on which all of these hold? The search is short, so False proves nothing."""
-    inputs = Witness({one: _first_guess(one) for condition in conditions for one in condition.inputs})
-    dice, trials = None, 0
+    """Searches for inputs that make all the conditions true. The search is short, so False proves nothing.
 
-    def progress() -> int:
-        nonlocal trials
-        trials += 1
-        inputs.computed.clear()
-        return next((index for index, one in enumerate(conditions) if not one.compute(inputs)), len(conditions))
+    It changes one input at a time to satisfy the first condition that fails, and restarts at random when stuck.
+    """
+    trial = Trial({variable: _first_guess(variable) for condition in conditions for variable in condition.inputs})
+    generator = None
+    trial_count = 0
 
-    def improved(reached: int) -> bool:
-        for one in reversed(conditions[reached].inputs):
-            before = inputs[one]
-            for inputs[one] in _candidates(one, conditions[reached], inputs):  # noqa: B020
-                if progress() > reached:
+    def count_satisfied() -> int:
+        """Returns how many conditions hold before the first that fails."""
+        nonlocal trial_count
+        trial_count += 1
+        trial.results.clear()
+        for index, condition in enumerate(conditions):
+            if not condition.compute(trial):
+                return index
+        return len(conditions)
+
+    def improve(satisfied: int) -> bool:
+        """Changes one input so that more conditions hold. Returns False if no candidate does that."""
+        failing = conditions[satisfied]
+        for variable in reversed(failing.inputs):
+            previous = trial[variable]
+            for number in _candidates(variable, failing, trial):
+                trial[variable] = number
+                if count_satisfied() > satisfied:
                     return True
-            inputs[one] = before
+            trial[variable] = previous
         return False
 
     for restart in range(_RESTARTS):
-        while (reached := progress()) < len(conditions) and trials < _MOST_TRIALS and improved(reached):
-            pass
-        if reached == len(conditions) or not inputs or trials >= _MOST_TRIALS:
-            return reached == len(conditions)
-        dice = dice or random.Random(0)
-        for one in conditions[reached].inputs if restart % 2 else list(inputs):
-            if dice.random() < 0.5:
-                inputs[one] = dice.choice(_candidates(one, conditions[reached], inputs))
+        satisfied = count_satisfied()
+        while satisfied < len(conditions) and trial_count < _MOST_TRIALS and improve(satisfied):
+            satisfied = count_satisfied()
+        if satisfied == len(conditions):
+            return True
+        if not trial or trial_count >= _MOST_TRIALS:
+            return False
+        generator = generator or random.Random(0)
+        failing = conditions[satisfied]
+        # Restarts alternate between changing any input and changing only those of the failing condition.
+        variables = failing.inputs if restart % 2 else list(trial)
+        for variable in variables:
+            if generator.random() < 0.5:
+                trial[variable] = generator.choice(_candidates(variable, failing, trial))
     return False
