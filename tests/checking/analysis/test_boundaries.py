@@ -5,7 +5,7 @@ from kbuild.project.manifest.model import Entry, Flags, Source
 from kbuild.project.sources.reader import Reader
 from kbuild.verifying.classes import classes_of
 
-EACH = "13.0 13.1 13.2 13.3 13.4 13.5"
+EVERY_RELEASE = "13.0 13.1 13.2 13.3 13.4 13.5"
 
 
 @pytest.mark.parametrize(
@@ -22,14 +22,14 @@ EACH = "13.0 13.1 13.2 13.3 13.4 13.5"
         ("#define V (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__)\nstatic_assert(V > 1300);", "13.0 13.1"),
         ('void f() { printf("CUDART_VERSION %d", CUDART_VERSION); }', "13.0"),
         ("#define AT_LEAST(v) (CUDART_VERSION >= (v))\nint unused;", "13.0"),
-        ("#define AT_LEAST(v) (CUDART_VERSION >= (v))\nstatic_assert(AT_LEAST(13020));", EACH),
-        ("constexpr int version = CUDART_VERSION;", EACH),
-        ("Traits<CUDART_VERSION> traits;", EACH),
-        ("static_assert(CUDART_VERSION > limit + 1);", EACH),
+        ("#define AT_LEAST(v) (CUDART_VERSION >= (v))\nstatic_assert(AT_LEAST(13020));", EVERY_RELEASE),
+        ("constexpr int version = CUDART_VERSION;", EVERY_RELEASE),
+        ("Traits<CUDART_VERSION> traits;", EVERY_RELEASE),
+        ("static_assert(CUDART_VERSION > limit + 1);", EVERY_RELEASE),
     ],
 )
 def test_the_first_release_of_each_class(text, firsts, tmp_path):
     (tmp_path / "k.cu").write_text(text + "\n")
     entry = Entry(str(tmp_path / "m.json"), "k", "sm_110a", (Source("k.cu"),), Flags(), (), None)
-    found = [where.oldest for where in classes_of(entry, Reader()) if where.oldest <= releases.named("13.5")]
-    assert " ".join(map(str, found)) == firsts
+    oldest = [release_class.oldest for release_class in classes_of(entry, Reader())]
+    assert " ".join(str(release) for release in oldest if release <= releases.named("13.5")) == firsts

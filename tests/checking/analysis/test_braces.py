@@ -6,14 +6,13 @@ from kbuild.checking.analysis.segment import Segment
 
 
 def test_braces_match_alike_however_the_text_is_cut():
-    dice = random.Random(0)
+    rng = random.Random(0)
     for _ in range(200):
-        text = "".join(dice.choices("{{}} ", k=30))
-        cuts = [0, *sorted(dice.choices(range(30), k=4)), 30]
-        whole, cut = (
-            Outline([Segment(text)]).braces,
-            Outline([Segment(text[a:b]) for a, b in itertools.pairwise(cuts)]).braces,
-        )
+        text = "".join(rng.choices("{{}} ", k=30))
+        cuts = [0, *sorted(rng.choices(range(30), k=4)), 30]
+        uncut = Outline([Segment(text)]).braces
+        joined = Outline([Segment(text[start:end]) for start, end in itertools.pairwise(cuts)]).braces
         for position, character in enumerate(text):
-            assert cut.open_at(position) == whole.open_at(position), (text, cuts)
-            assert character != "{" or cut.closer(position) == whole.closer(position)
+            assert joined.open_at(position) == uncut.open_at(position), (text, cuts)
+            if character == "{":
+                assert joined.closer(position) == uncut.closer(position)

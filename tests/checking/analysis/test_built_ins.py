@@ -1,4 +1,4 @@
-"""Built-in functions whose number of arguments changed, against the real compilers."""
+"""Checks the verdicts on built-in functions whose number of arguments changed against the real compilers."""
 
 import subprocess
 

@@ -71,4 +71,4 @@ def test_many_functions_are_looked_up_in_an_index(is_called, assess):
 
 def test_many_guards_each_get_their_warning(assess):
     guards = "".join(f"#if CUDA_VERSION >= 12090\nint v{n};\n#endif\n" for n in range(3000))
-    assert [found.location.line for found in assess(guards).diagnostics] == list(range(1, 9000, 3))
+    assert [diagnostic.location.line for diagnostic in assess(guards).diagnostics] == list(range(1, 9000, 3))

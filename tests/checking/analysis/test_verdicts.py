@@ -1,4 +1,4 @@
-"""The static verdicts, against what the real compilers say."""
+"""Checks the static verdicts against the recorded verdicts of the real compilers."""
 
 import json
 
@@ -30,10 +30,13 @@ UNDECIDED_PROBES = {
 
 
 def grade(result, labels):
+    """Compares a result with the releases on which the compilers built the case and failed to."""
     builds_on = set(map(str, releases.members(result.builds_on)))
     if not builds_on >= set(labels["builds_on"]):
         return "false error"
-    return "uncertain" if not result.certain else "silent miss" if builds_on & set(labels["fails_on"]) else "exact"
+    if not result.certain:
+        return "uncertain"
+    return "silent miss" if builds_on & set(labels["fails_on"]) else "exact"
 
 
 @pytest.mark.parametrize("entry", [*ENTRIES, *entries("probes")], ids=lambda entry: entry.name)

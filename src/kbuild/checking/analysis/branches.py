@@ -1,4 +1,4 @@
-"""Which way each release goes at the conditions around some changed lines."""
+"""Finds which branches each release takes at the `#if` conditions around some changed lines."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ from kbuild.errors import SourceError
 from kbuild.project.sources.reader import Reader
 from kbuild.project.sources.text import SourceFile
 
-# The conditions that hold, each as its file and its offset.
+# The conditions that are true on one release, each as the path of its file and its offset.
 View = frozenset[tuple[str, int]]
 
 
-def _guarding(source: SourceFile, spans: Sequence[range]) -> Iterator[range]:
-    """The directives whose branch, or a later one of the same `#if`, holds a changed line."""
-    directives, following = source.directives, source.next_branch
-    for index in following:
+def _guarding_directives(source: SourceFile, spans: Sequence[range]) -> Iterator[range]:
+    """Yields the offsets of each directive whose branch, or a later branch of the same `#if`, holds a changed line."""
+    directives = source.directives
+    next_branch = source.next_branch
+    for index in next_branch:
         last = index
-        while last in following:
-            last = following[last]
+        while last in next_branch:
+            last = next_branch[last]
         if any(span.start <= directives[last].end and directives[index].start < span.stop for span in spans):
             yield range(directives[index].start, directives[index].end + 1)
 
@@ -36,14 +37,19 @@ def views(
     changed: Mapping[str, Sequence[range]],
 ) -> dict[Release, View]:
     """Returns the conditions that hold on each release, on the device pass and the host pass together."""
-    found: dict[Release, set[tuple[str, int]]] = defaultdict(set)
+    true_conditions: dict[Release, set[tuple[str, int]]] = defaultdict(set)
     try:
-        guards = {name: list(_guarding(one, spans)) for name, spans in changed.items() if (one := reader.text_of(name))}
-        for run in boundaries.passes_of(reader, path, root, target, variants) if any(guards.values()) else ():
-            for place, truth, _ in run.tests:
+        guards: dict[str, list[range]] = {}
+        for changed_path, spans in changed.items():
+            if source := reader.text_of(changed_path):
+                guards[changed_path] = list(_guarding_directives(source, spans))
+        if not any(guards.values()):
+            return {}
+        for run in boundaries.all_passes(reader, path, root, target, variants):
+            for place, result, _ in run.conditions:
                 if any(place.start in guard for guard in guards.get(place.file.path, ())):
-                    for release in truth.true_on & run.releases:
-                        found[release].add((place.file.path, place.start))
+                    for release in result.true_on & run.releases:
+                        true_conditions[release].add((place.file.path, place.start))
     except (SourceError, RecursionError):
         return {}
-    return {release: frozenset(held) for release, held in found.items()}
+    return {release: frozenset(places) for release, places in true_conditions.items()}

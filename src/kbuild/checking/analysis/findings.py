@@ -1,4 +1,8 @@
-"""What the analysis of a unit yields. Everything here survives a round trip through JSON."""
+"""Defines the results of analysing a unit. They all survive a round trip through JSON.
+
+A *doubt* is a short phrase that says why a conclusion is not certain, such as "its `#if` could not be evaluated". It is
+the empty string for a conclusion that is certain. Only a requirement without a doubt can cause an error.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from kbuild.system.files import digest
 
 
 class Cause(Word):
-    """What kind of thing a requirement comes from."""
+    """Says what kind of thing a requirement comes from."""
 
     TARGET = "target"
     FLAG = "flag"
@@ -23,23 +27,23 @@ class Cause(Word):
     NAME = "name"
     ERROR = "error"  # `#error`, `static_assert`, or code that was not followed
     PROOF = "proof"  # a verdict in the lock
-    UNTRIED = "untried"  # the nearest verdict in the lock is a failure that reading does not explain
+    UNTRIED = "untried"  # the nearest verdict in the lock is a failure that the analysis does not explain
     CHIP_SPECIFIC = "chip-specific"  # it rules nothing out, and only the guard lints care
 
 
 class Requirement(NamedTuple):
-    """Something that rules out releases."""
+    """Describes something in a source or a manifest that rules out releases."""
 
     kind: Cause
     subject: str
-    reason: str  # reads on from the subject
+    reason: str  # completes a sentence that starts with the subject
     fails_on: ReleaseSet
     doubt: str = ""  # empty if it is certain
     location: Location | None = None
-    chain: tuple[str, ...] = ()  # from a kernel to the function that holds it
+    chain: tuple[str, ...] = ()  # the calls from a kernel to the function that holds it
     isa: str = ""
-    inferred: ReleaseSet = NONE  # the part of `fails_on` that rests on neighbouring releases
-    live_on: ReleaseSet = NONE  # releases that see the very text in which it was found
+    inferred: ReleaseSet = NONE  # the part of `fails_on` that is inferred from neighbouring releases
+    live_on: ReleaseSet = NONE  # the releases that see exactly the text in which it was found
     mnemonic: str = ""  # of an instruction whose text is known; `%1` stands for a number
 
     def __str__(self) -> str:
@@ -47,18 +51,22 @@ class Requirement(NamedTuple):
 
     @property
     def tag(self) -> str:
-        """A short name for it in the lock, which outlasts edits that move it."""
+        """Returns the requirement's short name in the lock file. An edit that moves the code does not change it."""
         return digest(str(self).encode(errors="surrogatepass"))[:4]
 
     @classmethod
     def from_json(cls, value: Any) -> Requirement:
         kind, subject, reason, fails_on, doubt, place, chain, isa, inferred, live_on, mnemonic = value
         fails_on, inferred, live_on = map(releases.decode, (fails_on, inferred, live_on))
-        place = place and Location(*place)
-        return cls(Cause(kind), subject, reason, fails_on, doubt, place, tuple(chain), isa, inferred, live_on, mnemonic)
+        location = Location(*place) if place else None
+        return cls(
+            Cause(kind), subject, reason, fails_on, doubt, location, tuple(chain), isa, inferred, live_on, mnemonic
+        )
 
 
 class Lint(NamedTuple):
+    """Describes code that compiles but is probably wrong, and says how to fix it."""
+
     code: str
     message: str
     fix: str
@@ -66,19 +74,22 @@ class Lint(NamedTuple):
 
 
 class Ignore(NamedTuple):
-    """A `kbuild: ignore[code]` comment, and the lines that it covers."""
+    """Describes a `kbuild: ignore[code]` comment and the lines that it covers."""
 
     code: str
     location: Location
     last_line: int
 
     def covers(self, code: str, location: Location | None) -> bool:
-        here = self.location
-        inside = location is not None and location.path == here.path and here.line <= location.line <= self.last_line
-        return inside and self.code in (code, "")
+        """Tells whether the comment suppresses a diagnostic. A comment that names no code suppresses every code."""
+        if location is None or location.path != self.location.path:
+            return False
+        return self.location.line <= location.line <= self.last_line and self.code in (code, "")
 
 
 class Findings(NamedTuple):
+    """Holds everything that the analysis of one unit found."""
+
     requirements: tuple[Requirement, ...] = ()
     lints: tuple[Lint, ...] = ()
     ignores: tuple[Ignore, ...] = ()
@@ -87,12 +98,13 @@ class Findings(NamedTuple):
     entered: Mapping[str, int] = {}  # for each header, a bit for each directive whose branch was read
 
     def moved(self, place: Callable[[Location], Location]) -> Findings:
-        return self._replace(
-            requirements=tuple(
-                one._replace(location=one.location and place(one.location)) for one in self.requirements
-            ),
-            lints=tuple(one._replace(location=place(one.location)) for one in self.lints),
+        """Returns a copy in which `place` has mapped the location of each requirement and lint."""
+        requirements = tuple(
+            requirement._replace(location=place(requirement.location)) if requirement.location else requirement
+            for requirement in self.requirements
         )
+        lints = tuple(lint._replace(location=place(lint.location)) for lint in self.lints)
+        return self._replace(requirements=requirements, lints=lints)
 
     @classmethod
     def from_json(cls, value: Any) -> Findings:

@@ -15,12 +15,27 @@ TOKEN = re.compile(
 )
 _INTEGER = re.compile(r"(0[xX][0-9a-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9][0-9]{0,19})([uUlL]{0,3})")
 _ESCAPES = {"n": 10, "t": 9, "r": 13, "0": 0, "\\": 92, "'": 39}
-ALTERNATIVE_TOKENS = {"and": "&&", "or": "||", "not": "!", "not_eq": "!=", "bitand": "&", "bitor": "|", "xor": "^"}
-ALTERNATIVE_TOKENS["compl"] = "~"
+ALTERNATIVE_TOKENS = {
+    "and": "&&",
+    "or": "||",
+    "not": "!",
+    "not_eq": "!=",
+    "bitand": "&",
+    "bitor": "|",
+    "xor": "^",
+    "compl": "~",
+}
+# The binary operators, from the loosest to the tightest.
 _LEVELS = ("||", "&&", "|", "^", "&", "== !=", "< > <= >=", "<< >>", "+ -", "* / %")
 PRECEDENCE = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol in symbols.split()}
-COMPARISONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, ">": operator.gt}
-COMPARISONS |= {"<=": operator.le, ">=": operator.ge}
+COMPARISONS = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    ">": operator.gt,
+    "<=": operator.le,
+    ">=": operator.ge,
+}
 ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -29,10 +44,12 @@ ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "|": operator.or_,
     "^": operator.xor,
 }
-_WORD = 1 << 64
+_WORD = 1 << 64  # the preprocessor computes modulo this number
 
 
 class Unknown(enum.Enum):
+    """Gives `UNKNOWN` a type of its own."""
+
     UNKNOWN = "the compiler knows the value; we do not"
 
 
@@ -41,11 +58,11 @@ Value = int | Unknown
 
 
 class Unsigned(int):
-    pass
+    """Marks a value as having an unsigned type."""
 
 
 class MalformedError(Exception):
-    pass
+    """Signals that the tokens do not form an expression."""
 
 
 def is_name(token: str) -> bool:
@@ -53,25 +70,37 @@ def is_name(token: str) -> bool:
 
 
 def _wrapped(value: int, unsigned: bool) -> int:
+    """Wraps a value into the range of a 64-bit integer."""
     return Unsigned(value % _WORD) if unsigned else (value + _WORD // 2) % _WORD - _WORD // 2
 
 
+def _character_value(body: str) -> Value:
+    if len(body) == 1:
+        return ord(body)
+    if body.startswith("\\"):
+        return _ESCAPES.get(body[1:], UNKNOWN)
+    return UNKNOWN
+
+
 def literal(token: str) -> Value:
+    """Returns the value of an integer or character literal, or `UNKNOWN` for any other literal."""
     if token[0] == "'":
-        body = token[1:-1]
-        return ord(body) if len(body) == 1 else _ESCAPES.get(body[1:], UNKNOWN) if body[:1] == "\\" else UNKNOWN
+        return _character_value(token[1:-1])
     match = _INTEGER.fullmatch(token.replace("'", ""))
     if match is None:
         return UNKNOWN
-    value = int(match[1], 8 if match[1][0] == "0" and match[1].isdigit() else 0)
-    return _wrapped(value, "u" in match[2].lower() or value >= _WORD // 2)
+    digits, suffix = match.groups()
+    is_octal = digits[0] == "0" and digits.isdigit()
+    value = int(digits, 8 if is_octal else 0)
+    return _wrapped(value, "u" in suffix.lower() or value >= _WORD // 2)
 
 
 def _logical(symbol: str, left: Value, right: Value) -> Value:
-    decisive = symbol == "||"
-    if any(isinstance(side, int) and bool(side) == decisive for side in (left, right)):
-        return int(decisive)
-    return UNKNOWN if UNKNOWN in (left, right) else int(not decisive)
+    """Evaluates `&&` or `||`. One known operand may decide the result, even if the other is unknown."""
+    deciding_value = symbol == "||"
+    if any(isinstance(side, int) and bool(side) == deciding_value for side in (left, right)):
+        return int(deciding_value)
+    return UNKNOWN if UNKNOWN in (left, right) else int(not deciding_value)
 
 
 def _binary(symbol: str, left: Value, right: Value) -> Value:
@@ -93,18 +122,22 @@ def _binary(symbol: str, left: Value, right: Value) -> Value:
         return _wrapped(ARITHMETIC[symbol](left, right), unsigned)
     if right == 0:
         return UNKNOWN
-    quotient = abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
+    # C rounds a quotient towards zero, and Python rounds it down.
+    quotient = abs(left) // abs(right)
+    if (left < 0) != (right < 0):
+        quotient = -quotient
     return _wrapped(quotient if symbol == "/" else left - quotient * right, unsigned)
 
 
 class Parser:
-    """The operators and literals. A subclass says what names mean."""
+    """Evaluates operators and literals by recursive descent. A subclass says what names mean."""
 
     def __init__(self, tokens: Sequence[str]) -> None:
         self.tokens = [ALTERNATIVE_TOKENS.get(token, token) for token in tokens]
         self.position = 0
 
     def value(self) -> Value:
+        """Returns the value of the whole expression, or `UNKNOWN` if it is malformed."""
         try:
             result = self.conditional()
         except (MalformedError, RecursionError):
@@ -116,7 +149,8 @@ class Parser:
 
     def take(self, expected: str = "") -> str:
         token = self.peek()
-        if not token or (expected and token != expected):
+        is_unexpected = expected and token != expected
+        if not token or is_unexpected:
             raise MalformedError
         self.position += 1
         return token
@@ -126,16 +160,17 @@ class Parser:
         if self.peek() != "?":
             return condition
         self.take()
-        yes = self.conditional()
+        if_true = self.conditional()
         self.take(":")
-        no = self.conditional()
+        if_false = self.conditional()
         if isinstance(condition, Unknown):
-            return yes if yes == no else condition
-        chosen = yes if condition else no
-        unsigned = isinstance(yes, Unsigned) or isinstance(no, Unsigned)
+            return if_true if if_true == if_false else condition
+        chosen = if_true if condition else if_false
+        unsigned = isinstance(if_true, Unsigned) or isinstance(if_false, Unsigned)
         return chosen if isinstance(chosen, Unknown) else _wrapped(chosen, unsigned)
 
     def _operators(self, lowest: int) -> Value:
+        """Evaluates a chain of binary operators whose precedence is at least `lowest`."""
         left = self.unary()
         while (level := PRECEDENCE.get(self.peek(), -1)) >= lowest:
             left = _binary(self.take(), left, self._operators(level + 1))
@@ -144,7 +179,8 @@ class Parser:
     def unary(self) -> Value:
         if self.peek() not in ("!", "~", "-", "+"):
             return self.primary()
-        symbol, operand = self.take(), self.unary()
+        symbol = self.take()
+        operand = self.unary()
         if isinstance(operand, Unknown) or symbol == "+":
             return operand
         if symbol == "!":
@@ -166,4 +202,5 @@ class Parser:
         raise MalformedError
 
     def name(self, token: str) -> Value:
+        """Returns the value of an identifier, and consumes any tokens that belong with it."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""What the preprocessor hands to the readers of C++."""
+"""Defines the piece of text that the preprocessor hands to the code that reads C++."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from kbuild.project.sources.text import words
 
 
 class Segment:
-    """A stretch of expanded text, with what every unit that holds it needs to know of it."""
+    """Holds a stretch of expanded text, and caches facts about it for all the units that contain it."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -19,11 +19,12 @@ class Segment:
 
     @functools.cached_property
     def masked(self) -> str:
+        """Returns the text with its literals, attributes and pragmas blanked."""
         return syntax.masked(self.text)
 
     @functools.cached_property
     def words(self) -> set[str]:
-        """Every word of the text, and perhaps some more."""
+        """Returns every word of the text. A subclass may give a superset."""
         return words(self.masked)
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""What a command line means to the preprocessor and to reachability."""
+"""Extracts from a command line the settings that affect preprocessing and reachability."""
 
 from __future__ import annotations
 
@@ -13,26 +13,30 @@ from kbuild.cuda.commandline import CommandLine, MacroOption
 from kbuild.project.dependencies.dependency import Dependency
 from kbuild.system.files import joined
 
-_OF_NVRTC = (
+_NVRTC_MACROS = (
     MacroOption("__CUDACC_RTC__", "__CUDACC_RTC__ 1"),
     MacroOption("__NVCC__", None),
     MacroOption("__GNUC__", None),
 )
-_OF_DEVICE_PASSES = ("__CUDACC__", "__CUDA_ARCH__", "__CUDA_ARCH_SPECIFIC__", "__CUDA_ARCH_FAMILY_SPECIFIC__")
-# What a host flag that was not measured may define.
-_BY_MACHINE_FLAG = r"__(?:AVX|SS+E|FMA|F16C|BMI|AMX|POPCNT|LZCNT|AES|ARM_)"
-_BY_OTHER_FLAG = r"__(?:SANITIZE|OPTIMIZE|FAST_MATH|FINITE_MATH|NO_MATH|SSP|PI[CE]|pi[ce]|CET|cpp_)|_OPEN"
+_DEVICE_PASS_MACROS = ("__CUDACC__", "__CUDA_ARCH__", "__CUDA_ARCH_SPECIFIC__", "__CUDA_ARCH_FAMILY_SPECIFIC__")
+# Patterns for the macros that a host flag may define, if the tables have not measured that flag.
+_MACHINE_FLAG_MACROS = r"__(?:AVX|SS+E|FMA|F16C|BMI|AMX|POPCNT|LZCNT|AES|ARM_)"
+_OTHER_FLAG_MACROS = r"__(?:SANITIZE|OPTIMIZE|FAST_MATH|FINITE_MATH|NO_MATH|SSP|PI[CE]|pi[ce]|CET|cpp_)|_OPEN"
+_NON_GCC_MACROS = "__clang|__llvm|__NVCOMPILER|__INTEL"
+# The options that may keep a deprecation warning from being given.
 _SILENCERS = ("--diag-suppress", "--diag-warn", "-Xcudafe", "--system-include")
 
 
 class Deprecations(enum.Enum):
+    """Says whether the use of a deprecated name fails the build."""
+
     PASS = enum.auto()
     MAY_FAIL = enum.auto()
     FAIL = enum.auto()
 
 
 class Compiler(enum.Enum):
-    """Which one reads the source."""
+    """Says which compiler reads the source."""
 
     NVCC = enum.auto()
     NVRTC = enum.auto()
@@ -41,10 +45,12 @@ class Compiler(enum.Enum):
 
 
 class Settings(NamedTuple):
-    predefined: tuple[str, ...]  # what flags add to the compilers' own macros, as the tables spell it
+    """Holds all that the analysis needs to know about a command line."""
+
+    predefined: tuple[str, ...]  # the definitions that flags add to the compilers' own, as the tables spell them
     not_predefined: tuple[str, ...]
     macros: tuple[MacroOption, ...]  # in the preprocessor's order
-    unsure_macros: str  # a pattern for the predefined ones that these flags may change unmeasured
+    unsure_macros: str  # a pattern for the predefined macros that flags outside the tables may change
     include_dirs: tuple[str, ...]  # absolute
     forced_includes: tuple[str, ...]
     dialect: str
@@ -55,26 +61,35 @@ class Settings(NamedTuple):
     dependencies: tuple[Dependency, ...]
 
 
-def _changes(line: CommandLine) -> tuple[list[headers.MacroEffect], list[str]]:
-    """What the flags do to the predefined macros, and patterns for what they may do. Of rival flags the last wins."""
-    last = {"-O" if word.startswith("-O") else word.replace("-fno-", "-f"): word for word in line.of_host.words}
-    by_name = {option.name: option for option in line}
-    if "--optimize" in by_name:
-        last.pop("-O", None)
-    changes, unsure = [], []
-    for word in last.values():
-        if change := headers.change_by(word, of_host_compiler=True):
-            changes.append(change)
-        elif word.startswith(("-m", "-f", "-O")):
-            unsure.append(_BY_MACHINE_FLAG if word.startswith("-m") else _BY_OTHER_FLAG)
-    for name, option in by_name.items():
-        if change := headers.change_by(option.joined):
-            changes.append(change)
+def _macro_effects(line: CommandLine) -> tuple[list[headers.MacroEffect], list[str]]:
+    """Returns the flags' known effects on the predefined macros, and patterns for other macros that they may affect.
+
+    Of two flags that conflict, such as `-O1` and `-O2`, the last wins.
+    """
+    host_flags: dict[str, str] = {}
+    for word in line.of_host.words:
+        family = "-O" if word.startswith("-O") else word.replace("-fno-", "-f")
+        host_flags[family] = word
+    options = {option.name: option for option in line}
+    if "--optimize" in options:
+        host_flags.pop("-O", None)
+    effects = []
+    unsure_patterns = []
+    for word in host_flags.values():
+        if effect := headers.change_by(word, of_host_compiler=True):
+            effects.append(effect)
+        elif word.startswith("-m"):
+            unsure_patterns.append(_MACHINE_FLAG_MACROS)
+        elif word.startswith(("-f", "-O")):
+            unsure_patterns.append(_OTHER_FLAG_MACROS)
+    for name, option in options.items():
+        if effect := headers.change_by(option.joined):
+            effects.append(effect)
         elif name == "--optimize":
-            unsure.append(_BY_OTHER_FLAG)
+            unsure_patterns.append(_OTHER_FLAG_MACROS)
         elif name == "--compiler-bindir" and not re.search(r"g(?:cc|\+\+)", os.path.basename(option.value or "")):
-            unsure.append("__clang|__llvm|__NVCOMPILER|__INTEL")
-    return changes, unsure
+            unsure_patterns.append(_NON_GCC_MACROS)
+    return effects, unsure_patterns
 
 
 def _deprecations(line: CommandLine) -> Deprecations:
@@ -82,31 +97,39 @@ def _deprecations(line: CommandLine) -> Deprecations:
         return Deprecations.PASS
     if {"all-warnings", "deprecated-declarations"}.intersection(line.items("--Werror")):
         return Deprecations.MAY_FAIL if line.has(*_SILENCERS) else Deprecations.FAIL
-    of_host = line.of_host.words
-    is_strict = "-Werror" in of_host or "-Werror=deprecated-declarations" in of_host
-    is_excused = "-Wno-deprecated-declarations" in of_host or "-Wno-error=deprecated-declarations" in of_host
+    host_flags = line.of_host.words
+    is_strict = "-Werror" in host_flags or "-Werror=deprecated-declarations" in host_flags
+    is_excused = "-Wno-deprecated-declarations" in host_flags or "-Wno-error=deprecated-declarations" in host_flags
     return Deprecations.MAY_FAIL if is_strict and not is_excused else Deprecations.PASS
 
 
-def _withheld(compiler: Compiler) -> tuple[MacroOption, ...]:
-    """Turns the macros of nvcc's device pass into those of this compiler."""
-    if compiler in (Compiler.NVCC, Compiler.NVRTC):
-        return _OF_NVRTC if compiler is Compiler.NVRTC else ()
+def _macro_overrides(compiler: Compiler) -> tuple[MacroOption, ...]:
+    """Returns the options that turn the macros of nvcc's device pass into the macros of this compiler."""
+    if compiler is Compiler.NVCC:
+        return ()
+    if compiler is Compiler.NVRTC:
+        return _NVRTC_MACROS
     names = headers.names_of_nvcc()
     if compiler is Compiler.HOST_THROUGH_NVCC:
-        names = [name for name in names if name in _OF_DEVICE_PASSES or name.startswith("__CUDA_ARCH_FEAT_")]
+        names = [name for name in names if name in _DEVICE_PASS_MACROS or name.startswith("__CUDA_ARCH_FEAT_")]
     return tuple(MacroOption(name, None) for name in names)
 
 
-def on_the_host_pass(settings: Settings) -> Settings:
-    """nvcc reads a CUDA source a second time, without the macros that tell of the target."""
-    names = (one for one in _withheld(Compiler.HOST_THROUGH_NVCC) if one.name != "__CUDACC__")
-    return settings if settings.nvrtc else settings._replace(macros=(*names, *settings.macros))
+def for_host_pass(settings: Settings) -> Settings:
+    """Returns the settings of nvcc's second pass over a CUDA source, which lacks the macros that name the target."""
+    if settings.nvrtc:
+        return settings
+    overrides = (option for option in _macro_overrides(Compiler.HOST_THROUGH_NVCC) if option.name != "__CUDACC__")
+    return settings._replace(macros=(*overrides, *settings.macros))
 
 
 def _dialect(line: CommandLine, compiler: Compiler) -> str:
-    of_host = line.of_host.last("--std") if compiler in (Compiler.HOST, Compiler.HOST_THROUGH_NVCC) else None
-    return of_host.replace("gnu", "c") if of_host and "++" in of_host else line.dialect
+    """Returns the C++ dialect. In host code, the host compiler's own `--std` overrides nvcc's."""
+    if compiler in (Compiler.HOST, Compiler.HOST_THROUGH_NVCC):
+        host_dialect = line.of_host.last("--std")
+        if host_dialect and "++" in host_dialect:
+            return host_dialect.replace("gnu", "c")
+    return line.dialect
 
 
 @functools.lru_cache(maxsize=1024)
@@ -117,23 +140,27 @@ def of_flags(
     compiler: Compiler = Compiler.NVCC,
     dependencies: tuple[Dependency, ...] = (),
 ) -> Settings:
+    """Returns the settings for a command line. Relative include folders are taken from `root`."""
     line = commandline.parse(words)
-    changes, unsure = _changes(line)
-    if (dialect := _dialect(line, compiler)) != line.dialect:
-        changes += filter(None, [headers.change_by(f"--std={dialect}")])
-    folders = (*line.include_dirs, *include_dirs, *line.system_include_dirs)
-    folders += tuple(folder for one in dependencies if not one.is_host for folder in one.include_dirs)
+    effects, unsure_patterns = _macro_effects(line)
+    dialect = _dialect(line, compiler)
+    if dialect != line.dialect and (dialect_effect := headers.change_by(f"--std={dialect}")):
+        effects.append(dialect_effect)
+    folders = [*line.include_dirs, *include_dirs, *line.system_include_dirs]
+    for dependency in dependencies:
+        if not dependency.is_host:
+            folders += dependency.include_dirs
     return Settings(
-        tuple(definition for change in changes for definition in change.defines),
-        tuple(name for change in changes for name in change.undefines),
-        (*_withheld(compiler), *line.macros),
-        "|".join(sorted(set(unsure))),
-        tuple(joined(root, folder.strip('"')) for folder in folders),
-        tuple(line.forced_includes),
-        dialect,
-        _deprecations(line),
-        line.keeps_visible_functions,
-        not line.is_debug or line.last("--dopt") == "on",
-        compiler is Compiler.NVRTC,
-        dependencies,
+        predefined=tuple(definition for effect in effects for definition in effect.defines),
+        not_predefined=tuple(name for effect in effects for name in effect.undefines),
+        macros=(*_macro_overrides(compiler), *line.macros),
+        unsure_macros="|".join(sorted(set(unsure_patterns))),
+        include_dirs=tuple(joined(root, folder.strip('"')) for folder in folders),
+        forced_includes=tuple(line.forced_includes),
+        dialect=dialect,
+        deprecations=_deprecations(line),
+        keeps_visible_functions=line.keeps_visible_functions,
+        folds_constants=not line.is_debug or line.last("--dopt") == "on",
+        nvrtc=compiler is Compiler.NVRTC,
+        dependencies=dependencies,
     )

@@ -1,4 +1,7 @@
-"""Analyses one source for one target: once per class of releases that the source can tell apart."""
+"""Analyses a unit: one source, with the headers that it includes, as it is compiled for one target.
+
+The releases that the unit cannot tell apart form a *class*, and the unit is analysed once for each class.
+"""
 
 from __future__ import annotations
 
@@ -33,115 +36,178 @@ from kbuild.project.sources.reader import Reader
 from kbuild.project.sources.text import SourceFile
 
 _IGNORE = re.compile(r"kbuild: ?ignore(?:\[([\w, -]*)\])?")
+# The next directive, the next `asm` statement, which may span lines, or else the next line.
+_NEXT_STATEMENT = re.compile(r"\s*(?:#[^\n]*|[^;\n]*asm[^;\"]*(?:\"[^\n]*\"[^;\"]*)*|[^\n]*)")
 
 
 def _ignores(file: SourceFile) -> Iterator[Ignore]:
-    """A comment after code covers its line. One on a line of its own covers the next statement or directive."""
-    if "kbuild:" in file.text:
-        for match in _IGNORE.finditer(file.text):
-            if not file.code[match.start()].isspace():
-                continue
-            end = match.start()
-            if not file.code[file.text.rfind("\n", 0, end) + 1 : end].strip():
-                following = re.compile(r"\s*(?:#[^\n]*|[^;\n]*asm[^;\"]*(?:\"[^\n]*\"[^;\"]*)*|[^\n]*)").match(
-                    file.code, end
-                )
-                end = following.end() if following else end
-            location = Place(file, *match.span()).location
-            for code in (match[1] or "").split(","):
-                yield Ignore(code.strip(), location, file.line_and_column(end)[0])
+    """Yields the file's `kbuild: ignore` comments.
 
-
-def _of_ptx_file(file: SourceFile, target: str, thorough: bool) -> Iterator[Requirement]:
-    for need in ptx_needs.of_module(file.text, target):
-        if need.fails_on or (thorough and need.isa):
-            location = Place(file, need.offset, need.offset + need.length).location
-            yield asm_sites.requirement(need)._replace(location=location)
+    A comment after code covers its own line. A comment on a line of its own covers the next statement or directive.
+    """
+    if "kbuild:" not in file.text:
+        return
+    for match in _IGNORE.finditer(file.text):
+        is_in_comment = file.code[match.start()].isspace()
+        if not is_in_comment:
+            continue
+        end = match.start()
+        line_start = file.text.rfind("\n", 0, end) + 1
+        is_on_its_own_line = not file.code[line_start:end].strip()
+        if is_on_its_own_line and (statement := _NEXT_STATEMENT.match(file.code, end)):
+            end = statement.end()
+        location = Place(file, *match.span()).location
+        for code in (match[1] or "").split(","):
+            yield Ignore(code.strip(), location, file.line_and_column(end)[0])
 
 
 def _distinct_ignores(file: SourceFile) -> dict[Ignore, None]:
     return dict.fromkeys(_ignores(file))
 
 
-def _merged(requirements: Iterable[Requirement], every_place: bool) -> tuple[Requirement, ...]:
-    """One requirement for each thing said, and no doubt about what is certain anyway."""
-    merged: dict[tuple[str, str, bool, Location | bool | None], Requirement] = {}
+def _ptx_file_requirements(file: SourceFile, target: str, thorough: bool) -> Iterator[Requirement]:
+    for need in ptx_needs.of_module(file.text, target):
+        if asm_sites.is_reported(need, thorough):
+            location = Place(file, need.offset, need.offset + need.length).location
+            yield asm_sites.to_requirement(need)._replace(location=location)
+
+
+def _merge_requirements(requirements: Iterable[Requirement], by_location: bool) -> tuple[Requirement, ...]:
+    """Merges the requirements that say the same thing, and drops doubtful ones that add nothing to a certain one.
+
+    With `by_location`, requirements at different locations stay separate.
+    """
+    merged: dict[tuple[str, str, bool, Location | None], Requirement] = {}
     for requirement in requirements:
-        key = (requirement.subject, requirement.reason, bool(requirement.doubt), every_place and requirement.location)
+        location = requirement.location if by_location else None
+        key = (requirement.subject, requirement.reason, bool(requirement.doubt), location)
         first = merged.setdefault(key, requirement)
         merged[key] = first._replace(fails_on=first.fails_on | requirement.fails_on)
-    certain = {(one.subject, one.reason): one.fails_on for one in merged.values() if not one.doubt}
-    return tuple(
-        one for one in merged.values() if not one.doubt or one.fails_on - certain.get((one.subject, one.reason), NONE)
-    )
+    certain_failures: dict[tuple[str, str], ReleaseSet] = {}
+    for requirement in merged.values():
+        if not requirement.doubt:
+            certain_failures[requirement.subject, requirement.reason] = requirement.fails_on
+    kept = []
+    for requirement in merged.values():
+        certainly_fails_on = certain_failures.get((requirement.subject, requirement.reason), NONE)
+        if not requirement.doubt or requirement.fails_on - certainly_fails_on:
+            kept.append(requirement)
+    return tuple(kept)
 
 
-class _Looks:
-    """The closer looks at one pass. Each is taken only if it is asked for."""
+def _distinct_lints(lints: Sequence[Lint]) -> tuple[Lint, ...]:
+    """Keeps the first lint of each code and location, and orders them by their last occurrence."""
+    by_place = {(lint.code, lint.location): lint for lint in reversed(lints)}
+    return tuple(reversed(by_place.values()))
 
-    def __init__(self, run: Pass, on_another_target: Callable[[str], Pass]) -> None:
+
+def _entered_branches(passes: Iterable[Pass]) -> dict[str, int]:
+    """Returns a mask for each file, with a bit for each directive whose branch some pass read."""
+    branches: set[tuple[str, int]] = set()
+    for run in passes:
+        branches.update(run.entered)
+    masks: dict[str, int] = {}
+    for path, index in branches:
+        masks[path] = masks.get(path, 0) | (1 << index)
+    return masks
+
+
+def _dependencies(path: str, passes: Iterable[Pass]) -> tuple[str, ...]:
+    """Returns the source's path, and then every other path that a pass read or looked for."""
+    paths: dict[str, object] = {path: None}
+    for run in passes:
+        paths.update(run.dependencies)
+    return tuple(paths)
+
+
+class _LazyViews:
+    """Builds the expansion and the views of one pass on demand, because most passes need neither."""
+
+    def __init__(self, run: Pass, preprocess_for: Callable[[str], Pass]) -> None:
+        """`preprocess_for` returns a pass over the same source for another target."""
         self._run = run
-        self._on_another_target = on_another_target
+        self._preprocess_for = preprocess_for
         self._expansion: Expansion | None = None
         self._views: dict[str, View] = {}
 
     def expansion(self) -> Expansion:
-        self._expansion = self._expansion or Expansion(self._run)
+        if self._expansion is None:
+            self._expansion = Expansion(self._run)
         return self._expansion
 
     def view(self, target: str) -> View:
         if target not in self._views:
-            is_own = target == self._run.target
-            self._views[target] = View(self.expansion() if is_own else Expansion(self._on_another_target(target)))
+            expansion = self.expansion() if target == self._run.target else Expansion(self._preprocess_for(target))
+            self._views[target] = View(expansion)
         return self._views[target]
 
-    def alike(self) -> ReleaseSet:
-        """The releases for which all that was seen stands."""
+    def equivalent_releases(self) -> ReleaseSet:
+        """Returns the releases on which everything that was examined so far is the same."""
         if view := self._views.get(self._run.target):
-            return view.alike()
+            return view.equivalent_releases()
         return (self._expansion or self._run).releases
 
 
 class _Analysis:
+    """Collects the findings of one unit, one class of releases at a time."""
+
     def __init__(self, reader: Reader, path: str, root: str, target: str, thorough: bool) -> None:
         self._reader = reader
         self._path = path
         self._root = root
         self._target = target
         self._thorough = thorough
-        self._walks = judgement.Walks()
+        self._walk_cache = judgement.WalkCache()
         self.requirements: list[Requirement] = []
         self.lints: list[Lint] = []
         self.ignores: dict[Ignore, None] = {}
         self.passes: list[Pass] = []
 
-    def _preprocessed(self, settings: Settings, target: str, releases: ReleaseSet) -> Pass:
-        self.passes.append(run := Pass(self._reader, settings, target, releases, self._path, self._root))
+    def _preprocess(self, settings: Settings, target: str, candidates: ReleaseSet) -> Pass:
+        run = Pass(self._reader, settings, target, candidates, self._path, self._root)
+        self.passes.append(run)
         return run
 
-    def one_class(self, settings: Settings, candidates: ReleaseSet) -> ReleaseSet:
-        """Analyse the newest of the candidates, and return all for which the result stands."""
-        run = self._preprocessed(settings, self._target, candidates)
+    def analyse_newest(self, settings: Settings, candidates: ReleaseSet) -> ReleaseSet:
+        """Analyses the unit on the newest candidate, and returns all the candidates for which the result holds."""
+        run = self._preprocess(settings, self._target, candidates)
         for file in run.files.values():
             self.ignores.update(file.memo.once(_distinct_ignores, file))
 
-        looks = _Looks(run, lambda target: self._preprocessed(settings, target, targets.available(target)))
-        found = [*directive_sites.requirements(run), *standard_names.requirements(run)]
-        ruled_out = union(one.fails_on for one in found if not one.doubt)
-        is_open = run.releases - ruled_out or self.ignores
-        if run.chunks and (self._thorough or (is_open and screen.needs_a_closer_look(run, looks.expansion))):
-            # A suppression must not hide a second cause, so with one about, every cause is needed.
-            found += self._closely(looks.view(self._target), None if self._thorough or self.ignores else ruled_out)
-        self.lints += [*guards.of_conditions(run), *guards.emptied_kernels(run, looks.view)]
-        alike = looks.alike()
-        for requirement in found:
-            if requirement.fails_on & alike or (self._thorough and not requirement.fails_on):
-                self.requirements.append(requirement._replace(fails_on=requirement.fails_on & alike, live_on=alike))
-        return alike
+        views = _LazyViews(run, lambda target: self._preprocess(settings, target, targets.available(target)))
+        requirements = [*directive_sites.requirements(run), *standard_names.requirements(run)]
+        ruled_out: ReleaseSet | None
+        if self._thorough or self.ignores:
+            # A suppression must not hide a second cause, so a unit that has one needs every cause.
+            ruled_out = None
+        else:
+            ruled_out = union(requirement.fails_on for requirement in requirements if not requirement.doubt)
+        if self._needs_full_analysis(run, views, ruled_out):
+            requirements += self._judge_sites(views.view(self._target), ruled_out)
+        self.lints += guards.lint_conditions(run)
+        self.lints += guards.lint_emptied_kernels(run, views.view)
 
-    def _closely(self, view: View, ruled_out: ReleaseSet | None) -> Iterator[Requirement]:
-        suspects = screen.suspects(view.run, view.expansion.blocks)
-        # The cheapest come first: once every release is ruled out, the others are not even looked for.
+        covered = views.equivalent_releases()
+        for requirement in requirements:
+            fails_on = requirement.fails_on & covered
+            is_kept_though_met = self._thorough and not requirement.fails_on
+            if fails_on or is_kept_though_met:
+                self.requirements.append(requirement._replace(fails_on=fails_on, live_on=covered))
+        return covered
+
+    def _needs_full_analysis(self, run: Pass, views: _LazyViews, ruled_out: ReleaseSet | None) -> bool:
+        if not run.chunks:
+            return False
+        if self._thorough:
+            return True
+        if ruled_out is not None and not run.releases - ruled_out:
+            return False
+        return screen.needs_full_analysis(run, views.expansion)
+
+    def _judge_sites(self, view: View, ruled_out: ReleaseSet | None) -> Iterator[Requirement]:
+        """Yields the requirements of the sites that count, and records a lint for each guard that is too wide."""
+        suspects = screen.find_suspects(view.run, view.expansion.blocks)
+        # The cheapest searches come first: once every release is ruled out, the others do not run.
         sites = itertools.chain(
             feature_sites.find(view),
             name_sites.find(view, suspects.names),
@@ -150,15 +216,15 @@ class _Analysis:
             asm_sites.find(view, self._thorough),
         )
         try:
-            judged = judgement.judge(view, sites, ruled_out, self._walks)
+            judged = judgement.judge(view, sites, ruled_out, self._walk_cache)
         except RecursionError:
             doubt = "it nests too deeply to follow"
             judged = [(Requirement(Cause.ERROR, "this unit", "may not build", view.names.available, doubt), 0)]
         for requirement, offset in judged:
             if requirement.kind is not Cause.CHIP_SPECIFIC:
                 yield requirement
-            elif not requirement.doubt and (guard := view.expansion.origin(offset, 1)[1].open_guard):
-                self.lints.append(guards.too_wide(requirement, guard))
+            elif not requirement.doubt and (guard := view.expansion.context_at(offset).open_guard):
+                self.lints.append(guards.too_wide_lint(requirement, guard))
 
 
 def analyse(
@@ -170,30 +236,31 @@ def analyse(
     *,
     thorough: bool = False,
 ) -> Findings:
-    """`variants` gives the settings on each release. `thorough` skips the cheap pass, and keeps what is met too."""
+    """Returns the findings of one source on one target.
+
+    `variants` pairs each distinct `Settings` with the releases that use it. `thorough` skips the cheap pass, and also
+    keeps the requirements that every release meets.
+    """
     analysis = _Analysis(reader, path, root, target, thorough)
     problem = ""
     try:
         if path.lower().endswith(".ptx"):
             if file := reader.open(path):
-                analysis.requirements += _of_ptx_file(file, target, thorough)
-                analysis.ignores.update(dict.fromkeys(_ignores(file)))
+                analysis.requirements += _ptx_file_requirements(file, target, thorough)
+                analysis.ignores.update(_distinct_ignores(file))
         else:
             for settings, remaining in variants:
                 while remaining:
-                    remaining -= analysis.one_class(settings, remaining)
+                    remaining -= analysis.analyse_newest(settings, remaining)
     except SourceError as error:
         problem = str(error)
     except RecursionError:
         problem = "it nests too deeply to analyse"
-    entered: dict[str, int] = {}
-    for header, index in set[tuple[str, int]]().union(*(run.entered for run in analysis.passes)):
-        entered[header] = entered.get(header, 0) | 1 << index
     return Findings(
-        _merged(analysis.requirements, bool(analysis.ignores)),
-        tuple({(lint.code, lint.location): lint for lint in reversed(analysis.lints)}.values())[::-1],
+        _merge_requirements(analysis.requirements, by_location=bool(analysis.ignores)),
+        _distinct_lints(analysis.lints),
         tuple(analysis.ignores),
-        tuple({path: None, **{looked_for: None for run in analysis.passes for looked_for in run.dependencies}}),
+        _dependencies(path, analysis.passes),
         problem,
-        entered,
+        _entered_branches(analysis.passes),
     )

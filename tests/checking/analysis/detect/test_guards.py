@@ -32,5 +32,5 @@ MAJOR, MINOR = "__CUDACC_VER_MAJOR__", "__CUDACC_VER_MINOR__"
     ],
 )
 def test_guard_lints(condition, body, arch, expected, assess):
-    found = assess(kernel(f"#if {condition}\n{body}\n#endif"), arch).diagnostics
-    assert [diagnostic.code for diagnostic in found] == expected
+    diagnostics = assess(kernel(f"#if {condition}\n{body}\n#endif"), arch).diagnostics
+    assert [diagnostic.code for diagnostic in diagnostics] == expected

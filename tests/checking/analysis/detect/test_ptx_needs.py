@@ -21,17 +21,17 @@ def test_labelled_forms_get_the_set_of_ptxas():
 
 def test_fresh_forms_get_the_set_of_ptxas(release):
     toolkits = [release("12.3"), release("12.8"), release("12.9")]
-    found = list(accuracy.compare(accuracy.fresh_forms(300, 7, toolkits[-1]), ["sm_90a", "sm_100a"], toolkits))
-    assert not [one for one in found if one.is_false_error]
-    assert sum(one.is_exact for one in found) >= 0.99 * len(found) > 500
+    comparisons = list(accuracy.compare(accuracy.fresh_forms(300, 7, toolkits[-1]), ["sm_90a", "sm_100a"], toolkits))
+    assert not [comparison for comparison in comparisons if comparison.is_false_error]
+    assert sum(comparison.is_exact for comparison in comparisons) >= 0.99 * len(comparisons) > 500
 
 
 def test_ptxas_12_8_rejects_what_check_flags_and_12_9_accepts_it(release, assess):
     statement = "st.global.v8.b32 [rd0], {r0, r0, r0, r0, r0, r0, r0, r0};"
     assert spelled(assess(kernel("WIDE"))) == "12.9-"
-    accepted, said = Ptxas(release("12.8")).assembles(statement, "sm_100a")
+    accepted, log = Ptxas(release("12.8")).assembles(statement, "sm_100a")
     assert not accepted
-    assert "Illegal vector size: 8" in said
+    assert "Illegal vector size: 8" in log
     assert Ptxas(release("12.9")).assembles(statement, "sm_100a")[0]
 
 

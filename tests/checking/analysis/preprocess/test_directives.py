@@ -8,7 +8,7 @@ from kbuild.project.sources.reader import Reader
 
 
 @pytest.mark.parametrize(
-    ("source", "of_the_pass", "of_the_text"),
+    ("source", "pass_releases", "text_releases"),
     [
         ("int x;", "11.8-", "11.8-"),
         ("#if __CUDACC_VER_MAJOR__ >= 12\nint x;\n#endif", "12.0-", "12.0-"),
@@ -16,9 +16,9 @@ from kbuild.project.sources.reader import Reader
     ],
 )
 def test_a_pass_stands_for_the_releases_that_agree_and_expanding_does_not_change_it(
-    source, of_the_pass, of_the_text, project
+    source, pass_releases, text_releases, project
 ):
     path = str(project.write("k.cu", source))
     run = Pass(Reader(), settings.of_flags((), "/", ()), "sm_80", releases.everything(), path, "/")
-    assert releases.encode(Expansion(run).releases) == of_the_text
-    assert releases.encode(run.releases) == of_the_pass
+    assert releases.encode(Expansion(run).releases) == text_releases
+    assert releases.encode(run.releases) == pass_releases

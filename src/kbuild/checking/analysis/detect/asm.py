@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from kbuild.project.sources.text import CHARACTER, SHOW_RAW, STRING
 
-# Starts with a literal, which makes the search fast; `find` checks what comes before it.
-ASM = re.compile(rf"asm(?:__)?\b\s*(?:(?:__)?(?:volatile|inline)(?:__)?\s*)*\(\s*((?:{STRING}\s*)*)([:)]?)")
+# The pattern starts with a literal, which makes the search fast. `find` checks what comes before a match.
+_ASM = re.compile(rf"asm(?:__)?\b\s*(?:(?:__)?(?:volatile|inline)(?:__)?\s*)*\(\s*((?:{STRING}\s*)*)([:)]?)")
 _STRING = re.compile(STRING)
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{1,2}|[0-7]{1,3}|.)")
 _CONTROL = {"n": "\n", "t": "\t", "r": "\r"}
@@ -19,20 +19,29 @@ _WIDTH_OF_CONSTRAINT = {"h": "16", "r": "32", "f": "32", "l": "64", "d": "64", "
 
 
 class Operand(NamedTuple):
+    """Holds one operand of an `asm` statement, such as `"=r"(x)`."""
+
     constraint: str
     expression: str
     is_output: bool
 
 
 class InlineAsm(NamedTuple):
+    """Locates an `asm` statement. Its *template* is the PTX text in its string literals."""
+
     start: int  # of the keyword
     literals_at: int
     literals: str  # the adjacent string literals as written
     complete: bool  # false if something other than a literal is part of the template
 
+    @property
+    def literals_end(self) -> int:
+        return self.literals_at + len(self.literals)
+
 
 def find(code: str, start: int = 0, end: int | None = None) -> Iterator[InlineAsm]:
-    for match in ASM.finditer(code, start, len(code) if end is None else end):
+    """Yields the `asm` statements between two offsets."""
+    for match in _ASM.finditer(code, start, len(code) if end is None else end):
         keyword = match.start()
         if code.endswith("__", 0, keyword):
             keyword -= 2
@@ -43,20 +52,24 @@ def find(code: str, start: int = 0, end: int | None = None) -> Iterator[InlineAs
 
 def _unescaped(match: re.Match[str]) -> str:
     body = match[1]
-    if len(body) > 1 or body.isdigit():
-        return chr(int(body[1:], 16) if body[0] == "x" else int(body, 8) & 0xFF) if body not in "89" else body
-    return _CONTROL.get(body, body)
+    if len(body) == 1 and not body.isdigit():
+        return _CONTROL.get(body, body)
+    if body in ("8", "9"):
+        return body
+    if body[0] == "x":
+        return chr(int(body[1:], 16))
+    return chr(int(body, 8) & 0xFF)
 
 
 @functools.lru_cache(maxsize=4096)
 def template(literals: str) -> str:
-    """The text of the template; `%%` is still doubled."""
+    """Joins and unescapes the literals. `%%` stays doubled."""
     text = "".join(literal[1:-1] for literal in _STRING.findall(literals))
     return _ESCAPE.sub(_unescaped, text).translate(SHOW_RAW)
 
 
-def written_at(literals: str, offset: int) -> int:
-    """Where the template's character number `offset` stands among the literals."""
+def offset_in_literals(literals: str, offset: int) -> int:
+    """Converts an offset in the template to an offset in the literals as they are written."""
     for literal in _STRING.finditer(literals):
         length = len(_ESCAPE.sub("x", literal[0])) - 2
         if offset < length:
@@ -70,27 +83,31 @@ def written_at(literals: str, offset: int) -> int:
 
 
 def operands(code: str, asm: InlineAsm) -> list[Operand]:
-    """The outputs and then the inputs, in the order that `%0`, `%1`... count them."""
-    found, depth, constraint, opened = [], 0, "", 0
-    for mark in _OPERAND_MARK.finditer(code, asm.literals_at + len(asm.literals)):
+    """Returns the outputs and then the inputs, in the order that `%0`, `%1`... count them."""
+    result = []
+    depth = expression_start = 0
+    constraint = ""
+    for mark in _OPERAND_MARK.finditer(code, asm.literals_end):
         if mark[0] == "(":
             depth += 1
-            opened = mark.end() if depth == 1 else opened
+            if depth == 1:
+                expression_start = mark.end()
         elif mark[0] == ")":
             depth -= 1
             if depth < 0:
                 break
             if depth == 0:
                 is_output = "=" in constraint or "+" in constraint
-                found.append(Operand(constraint.strip('"=+&'), code[opened : mark.start()], is_output))
+                result.append(Operand(constraint.strip('"=+&'), code[expression_start : mark.start()], is_output))
         elif depth == 0:
             constraint = mark[0]
-    return found
+    return result
 
 
-def widths(found: list[Operand]) -> dict[str, str]:
+def widths(asm_operands: list[Operand]) -> dict[str, str]:
+    """Maps `%0`, `%1`... to a width in bits, or to "imm". A constraint such as "0" takes that operand's width."""
     result: dict[str, str] = {}
-    for index, operand in enumerate(found):
+    for index, operand in enumerate(asm_operands):
         if width := _WIDTH_OF_CONSTRAINT.get(operand.constraint) or result.get(f"%{operand.constraint}"):
             result[f"%{index}"] = width
     return result

@@ -1,4 +1,4 @@
-"""Lints for guards that compile, and are silently wrong."""
+"""Lints the `#if` guards that compile but are silently wrong."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kbuild.checking.analysis.detect.sites import View
 from kbuild.checking.analysis.findings import Lint, Requirement
 from kbuild.checking.analysis.preprocess import environment
-from kbuild.checking.analysis.preprocess.conditions import Truth
+from kbuild.checking.analysis.preprocess.conditions import ConditionResult
 from kbuild.checking.analysis.preprocess.directives import Pass
 from kbuild.checking.analysis.preprocess.trace import Place
 from kbuild.checking.analysis.reach.definitions import Definition, Kind
@@ -20,25 +20,32 @@ _LOOKS_LIKE_A_VERSION = re.compile(
     r"_*(?:CUDA|CUDART|CUDACC|NVCC|CUB|THRUST|CCCL|CUBLAS|CUFFT|CURAND|CUSPARSE|CUSOLVER)"
     r"(?:_MAJOR|_MINOR)?_VER(?:SION)?(?:_MAJOR|_MINOR)?_*|_{0,2}CUDA_ARCH_?"
 )
-_ONE_CHIP = re.compile(r"__CUDA_ARCH_FEAT_SM(\d+)_ALL")
+_CHIP_FEATURE_MACRO = re.compile(r"__CUDA_ARCH_FEAT_SM(\d+)_ALL")
+# An `asm`, an increment or decrement, or an assignment through a subscript or a pointer.
 _EFFECT = re.compile(r"\basm\b|__asm__|(?:\]|->\s*\w+|[;{})]\s*\*[^;=]*)[\w\s.]*(?:[-+*/|&^]|<<|>>)?=(?!=)|\+\+|--")
 _STATEMENT_CALL = re.compile(r"(?:[;{})]|else)\s*(?:[\w$]+(?:::|\.|->))*([\w$]+)\s*(?:<[^;(){}]*>\s*)?\(")
 _NO_EFFECT = {"if", "for", "while", "switch", "static_assert", "return", "__syncthreads", "__syncwarp"}
 
 
 class _Encoding(NamedTuple):
+    """Says how a macro encodes a version, and which numbers it makes sense to compare the macro with."""
+
     example: str
     is_possible: Callable[[int], bool]
 
 
-# A bound just under a release, as in `< 12999`, is an idiom, and 0 and 1 only ask whether there is a version.
-_OF_CUDA = _Encoding("12040 for 12.4", lambda n: 2000 <= n < 100_000 and (n % 10 == 9 or n % 1000 in range(0, 100, 10)))
-_OF_CUB = _Encoding("200800 for 2.8", lambda n: 100_000 <= n < 2_000_000 and (n % 100 == 99 or n % 100_000 < 3000))
+# Each encoding accepts a bound just under a release, as in `< 12999`, because that is an idiom.
+_CUDA_ENCODING = _Encoding(
+    "12040 for 12.4", lambda n: 2000 <= n < 100_000 and (n % 10 == 9 or n % 1000 in range(0, 100, 10))
+)
+_CUB_ENCODING = _Encoding(
+    "200800 for 2.8", lambda n: 100_000 <= n < 2_000_000 and (n % 100 == 99 or n % 100_000 < 3000)
+)
 _ENCODINGS = {
-    "CUDA_VERSION": _OF_CUDA,
-    "CUDART_VERSION": _OF_CUDA,
-    "CUB_VERSION": _OF_CUB,
-    "THRUST_VERSION": _OF_CUB,
+    "CUDA_VERSION": _CUDA_ENCODING,
+    "CUDART_VERSION": _CUDA_ENCODING,
+    "CUB_VERSION": _CUB_ENCODING,
+    "THRUST_VERSION": _CUB_ENCODING,
     "CCCL_VERSION": _Encoding(
         "2008000 for 2.8", lambda n: n >= 1_000_000 and (n % 100 == 99 or n % 1_000_000 < 30_000)
     ),
@@ -53,95 +60,129 @@ _COMPARISON = re.compile(
 
 @functools.lru_cache(maxsize=4096)
 def _impossible_comparisons(directive: str) -> list[tuple[str, int]]:
-    pairs = (sorted(operands) for operands in _COMPARISON.findall(directive))
-    compared = ((name, int(number)) for number, name in pairs if name in _ENCODINGS and number.isdigit())
-    return [(name, number) for name, number in compared if number > 1 and not _ENCODINGS[name].is_possible(number)]
+    """Returns each version macro that the directive compares with a number that it can never be, and the number."""
+    impossible = []
+    for operands in _COMPARISON.findall(directive):
+        digits, name = sorted(operands)  # a number sorts before a name
+        if name not in _ENCODINGS or not digits.isdigit():
+            continue
+        number = int(digits)
+        # A comparison with 0 or 1 only asks whether there is a version.
+        if number > 1 and not _ENCODINGS[name].is_possible(number):
+            impossible.append((name, number))
+    return impossible
 
 
-def _impossible_versions(place: Place, truth: Truth, run: Pass) -> Iterator[Lint]:
-    if not any(macro and name in _ENCODINGS and name not in run.environment.own for name, macro in truth.consulted):
+def _impossible_version_lints(place: Place, result: ConditionResult, run: Pass) -> Iterator[Lint]:
+    unit_macros = run.environment.unit_macros
+    if not any(macro and name in _ENCODINGS and name not in unit_macros for name, macro in result.consulted):
         return
     for name, number in _impossible_comparisons(place.file.code[place.start : place.end]):
         message = f"{name} is never {number}, so this guard does not test what it seems to"
         yield Lint("guard-impossible-version", message, f"{name} is {_ENCODINGS[name].example}", place.location)
 
 
-def of_conditions(run: Pass) -> Iterator[Lint]:
-    for place, truth, doubt in run.tests:
-        if truth.is_versioned:
-            yield from _impossible_versions(place, truth, run)
-        if truth.misjudged_on & run.releases:
-            wrong = truth.misjudged_on.before(releases.known()[-1])
-            where = f"CUDA {truth.misjudged_on}" if wrong else "the next major release"
-            message = f"this guard tests the major and the minor version apart, so it is wrong on {where}"
-            fix = "compare one number, as in `__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1203`"
-            yield Lint("guard-major-minor", message, fix, place.location)
-        if not doubt:
-            for name in sorted(truth.zeroed):
-                if _LOOKS_LIKE_A_VERSION.fullmatch(name) and dict(truth.consulted).get(name) is None:
-                    home = environment.home_of(name)
-                    fix = (
-                        f"include <{home}> first"
-                        if home
-                        else "use CUDART_VERSION, __CUDACC_VER_MAJOR__ or __CUDA_ARCH__"
-                    )
-                    message = f"{name} is not defined here, so this guard compares 0 on every release"
-                    yield Lint("guard-undefined-macro", message, fix, place.location)
+def _major_minor_lint(place: Place, result: ConditionResult) -> Lint:
+    is_wrong_before_newest = result.misjudged_on.before(releases.known()[-1])
+    where = f"CUDA {result.misjudged_on}" if is_wrong_before_newest else "the next major release"
+    message = f"this guard tests the major and the minor version apart, so it is wrong on {where}"
+    fix = "compare one number, as in `__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1203`"
+    return Lint("guard-major-minor", message, fix, place.location)
 
 
-def too_wide(requirement: Requirement, guard: Place) -> Lint:
+def _undefined_macro_lints(place: Place, result: ConditionResult) -> Iterator[Lint]:
+    for name in sorted(result.undefined_names):
+        if _LOOKS_LIKE_A_VERSION.fullmatch(name) and dict(result.consulted).get(name) is None:
+            if header := environment.header_defining(name):
+                fix = f"include <{header}> first"
+            else:
+                fix = "use CUDART_VERSION, __CUDACC_VER_MAJOR__ or __CUDA_ARCH__"
+            message = f"{name} is not defined here, so this guard compares 0 on every release"
+            yield Lint("guard-undefined-macro", message, fix, place.location)
+
+
+def lint_conditions(run: Pass) -> Iterator[Lint]:
+    """Yields the lints for the version tests that the pass evaluated."""
+    for place, result, doubt in run.conditions:
+        if result.is_versioned:
+            yield from _impossible_version_lints(place, result, run)
+        if result.misjudged_on & run.releases:
+            yield _major_minor_lint(place, result)
+        if result.undefined_names and not doubt:
+            yield from _undefined_macro_lints(place, result)
+
+
+def too_wide_lint(requirement: Requirement, guard: Place) -> Lint:
+    """Returns the lint for a guard that lets every later target through to a chip-specific instruction."""
     message = f"this guard lets every later target through, but only `a` or `f` targets have {requirement.subject}"
     fix = "test the target's feature macro, such as __CUDA_ARCH_FEAT_SM90_ALL, or __CUDA_ARCH_FAMILY_SPECIFIC__"
     return Lint("guard-arch-too-wide", message, fix, guard.location)
 
 
-def _functions(view: View, name: str) -> list[Definition]:
-    return [one for one in view.outline.named(name) if one.kind is Kind.FUNCTION]
+def _functions_named(view: View, name: str) -> list[Definition]:
+    return [definition for definition in view.outline.named(name) if definition.kind is Kind.FUNCTION]
 
 
-def _does_something(function: Definition, view: View, depth: int = 0) -> bool:
+def _may_have_effect(function: Definition, view: View, depth: int = 0) -> bool:
+    """Tells whether a function, or a function that it calls, may do anything."""
     body = view.text[function.body : function.end]
     if depth > 4 or _EFFECT.search(re.sub(r"\bfor\s*\([^()]*\)", "", body)):
         return True
     for name in set(_STATEMENT_CALL.findall(body)) - _NO_EFFECT:
-        callees = _functions(view, name)
-        if not callees or any(_does_something(callee, view, depth + 1) for callee in callees):
+        callees = _functions_named(view, name)
+        if not callees or any(_may_have_effect(callee, view, depth + 1) for callee in callees):
             return True
     return False
 
 
-def _siblings(run: Pass) -> dict[str, tuple[Place, str]]:
-    """The other chips whose own macro a guard tests, each with the first such guard."""
-    found: dict[str, tuple[Place, str]] = {}
-    for place, truth, _ in run.tests:
-        for name, macro in truth.consulted:
-            chip = _ONE_CHIP.fullmatch(name) if macro is None else None
+def _other_tested_targets(run: Pass) -> dict[str, tuple[Place, str]]:
+    """Returns the other targets that a guard singles out, each with the first such guard and the macro it tests."""
+    guards: dict[str, tuple[Place, str]] = {}
+    for place, result, _ in run.conditions:
+        for name, macro in result.consulted:
             if name == "__CUDA_ARCH_SPECIFIC__":
                 chip = re.search(r"==\s*(\d+)0\b", place.file.code[place.start : place.end])
-            if chip and targets.is_known(sibling := f"sm_{chip[1]}a") and sibling != run.target:
-                found.setdefault(sibling, (place, name))
-    return found
-
-
-def emptied_kernels(run: Pass, look: Callable[[str], View]) -> Iterator[Lint]:
-    """`look` gives the unit as some target sees it."""
-    siblings = _siblings(run)
-    if not siblings:
-        return
-    here = look(run.target)
-    holders = map(here.outline.at, here.outline.occurrences("__global__"))
-    kernels = [one for one in holders if one and one.kind is Kind.FUNCTION and one.is_kernel]
-    empty = [kernel for kernel in kernels if not _does_something(kernel, here)]
-    if empty:
-        for sibling, (place, macro) in siblings.items():
-            # Beside kernels that work, an empty one for another family of chips is there on purpose.
-            if len(empty) < len(kernels) and sibling[:-2] != run.target.rstrip("af")[:-1]:
+            else:
+                chip = _CHIP_FEATURE_MACRO.fullmatch(name) if macro is None else None
+            if chip is None:
                 continue
-            there = look(sibling)
-            for kernel in empty:
-                twins = (twin for twin in _functions(there, kernel.name) if twin.signature == kernel.signature)
-                if any(twin.is_kernel and _does_something(twin, there) for twin in twins):
-                    message = f"{macro} selects {sibling} alone, so on {run.target} kernel {kernel.name} does nothing"
-                    fix = f"add {run.target} to the guard, or add an #else with a fallback or an #error"
-                    yield Lint("guard-empties-kernel", message, fix, place.location)
-                    return
+            target = f"sm_{chip[1]}a"
+            if targets.is_known(target) and target != run.target:
+                guards.setdefault(target, (place, name))
+    return guards
+
+
+def _has_effect_in(view: View, kernel: Definition) -> bool:
+    """Tells whether the kernel with this name and signature may do anything in another target's view."""
+    return any(
+        function.signature == kernel.signature and function.is_kernel and _may_have_effect(function, view)
+        for function in _functions_named(view, kernel.name)
+    )
+
+
+def lint_emptied_kernels(run: Pass, view_for: Callable[[str], View]) -> Iterator[Lint]:
+    """Yields a lint if a guard for another chip leaves a kernel empty on this target.
+
+    `view_for` returns the unit as a given target sees it.
+    """
+    other_targets = _other_tested_targets(run)
+    if not other_targets:
+        return
+    view = view_for(run.target)
+    holders = filter(None, map(view.outline.at, view.outline.occurrences("__global__")))
+    kernels = [holder for holder in holders if holder.kind is Kind.FUNCTION and holder.is_kernel]
+    empty_kernels = [kernel for kernel in kernels if not _may_have_effect(kernel, view)]
+    if not empty_kernels:
+        return
+    for other_target, (place, macro) in other_targets.items():
+        # If some kernels work, then an empty one for another family of chips is there on purpose.
+        is_same_family = other_target[:-2] == run.target.rstrip("af")[:-1]
+        if len(empty_kernels) < len(kernels) and not is_same_family:
+            continue
+        other_view = view_for(other_target)
+        for kernel in empty_kernels:
+            if _has_effect_in(other_view, kernel):
+                message = f"{macro} selects {other_target} alone, so on {run.target} kernel {kernel.name} does nothing"
+                fix = f"add {run.target} to the guard, or add an #else with a fallback or an #error"
+                yield Lint("guard-empties-kernel", message, fix, place.location)
+                return

@@ -1,4 +1,4 @@
-"""Where a type could not be worked out, says whether it could at least be one of a few."""
+"""Tells whether an expression of unknown type could have one of a few types, from the declarations behind it."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from kbuild.project.sources.text import words
 _MOST_WORDS = 400
 
 
-def _spellings(word: str, scope: Scope) -> list[str] | None:
-    """The text that the type of this name follows from; None if it could be any type."""
+def _type_sources(word: str, scope: Scope) -> list[str] | None:
+    """Returns the pieces of text that determine the type of a name, or None if it could have any type."""
     if local := scope.local(word):
         if "auto" in local.type or not local.type:
             return None if local.initialiser is None else [local.initialiser]
@@ -21,31 +21,33 @@ def _spellings(word: str, scope: Scope) -> list[str] | None:
     if parameter := scope.parameter(word):
         return None if "auto" in parameter.type else [parameter.type]
     if scope.is_template_parameter(word):
-        bound = scope.bindings.get(word)
-        if isinstance(bound, Type):
-            return None if bound.arguments else [bound.name]
+        argument = scope.bindings.get(word)
+        if isinstance(argument, Type):
+            return None if argument.arguments else [argument.name]
         declared = scope.program.template_parameters(scope.definition)[word]
         return None if declared.type.startswith(("typename", "class", "template")) else []
-    found = []
-    for one in scope.program.outline.named(word):
-        if one.kind is Kind.ALIAS or "auto" in one.specifiers:
-            found.append(one.signature if one.kind is not Kind.FUNCTION else scope.program.text[one.start : one.end])
+    sources = []
+    for definition in scope.program.outline.named(word):
+        if definition.kind is not Kind.ALIAS and "auto" not in definition.specifiers:
+            sources.append(definition.head)
+        elif definition.kind is Kind.FUNCTION:
+            sources.append(scope.program.text[definition.start : definition.end])
         else:
-            found.append(one.head)
-    return found
+            sources.append(definition.signature)
+    return sources
 
 
 def may_involve(expression: str, types: re.Pattern[str], scope: Scope) -> bool:
-    """Do the declarations behind this expression mention one of the types?"""
+    """Tells whether the declarations behind this expression mention one of the types."""
     seen = words(re.sub(r"\[[^\[\]]*\]", "", expression))
     pending = sorted(seen)
     for word in pending:
         if types.search(word):
             return True
-        spellings = _spellings(word, scope) if len(seen) < _MOST_WORDS else None
-        if spellings is None:
+        sources = _type_sources(word, scope) if len(seen) < _MOST_WORDS else None
+        if sources is None:
             return scope.program.holds(types)
-        fresh = words(" ".join(spellings)) - seen
-        seen |= fresh
-        pending += sorted(fresh)
+        new_words = words(" ".join(sources)) - seen
+        seen |= new_words
+        pending += sorted(new_words)
     return False

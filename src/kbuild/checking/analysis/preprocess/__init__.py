@@ -1,1 +1,1 @@
-"""Source to live text: directives, macros, and what is predefined."""
+"""Preprocesses a source: follows its directives, expands its macros, and knows the predefined ones."""

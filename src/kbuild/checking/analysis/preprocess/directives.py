@@ -1,6 +1,7 @@
 """Follows a unit's directives to find its live text. Macros in that text are left for `expansion`.
 
-A pass runs for one release, the newest of its candidates, and stands for all on which it would have gone the same way.
+Text is *live* if no `#if` excludes it. A *pass* is one run of the preprocessor over a unit. It runs for the newest of
+its candidate releases, and its result holds for every candidate that would have taken the same branches.
 """
 
 from __future__ import annotations
@@ -8,14 +9,14 @@ from __future__ import annotations
 import copy
 import os
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from kbuild.checking.analysis.preprocess import conditions, environment, macros
-from kbuild.checking.analysis.preprocess.conditions import Truth
+from kbuild.checking.analysis.preprocess.conditions import ConditionResult
 from kbuild.checking.analysis.preprocess.environment import Environment
 from kbuild.checking.analysis.preprocess.macros import Budget, Expander, Macro
-from kbuild.checking.analysis.preprocess.predefined import Opaque, agreeing_on, on_release
+from kbuild.checking.analysis.preprocess.predefined import OpaqueMacro, agreeing_releases, on_release
 from kbuild.checking.analysis.preprocess.trace import Chunk, Context, Event, Place, Trace
 from kbuild.checking.analysis.settings import Settings
 from kbuild.cuda import catalog, headers, releases
@@ -31,18 +32,20 @@ MAX_INCLUDE_DEPTH = 200
 MAX_DIRECTIVES = 2_000_000
 MAX_LIVE_BYTES = 128 << 20
 
-_MOST_INCLUSIONS = 128  # of one header
+_MOST_INCLUSIONS = 128  # how many are remembered for one header
 _HEADER_NAME = re.compile(r'"([^"]*)"|<([^>]*)>')
 _WORD = re.compile(r"[\w$]*")
 _MACRO_STACK = re.compile(r'(push|pop)_macro\s*\(\s*"([\w$]+)"')
-FEATURE_MACRO = re.compile(r"__CUDA_ARCH_(?:FEAT|SPECIFIC|FAMILY)")
+_FEATURE_MACRO = re.compile(r"__CUDA_ARCH_(?:FEAT|SPECIFIC|FAMILY)")
+_DEVICE_CODE = re.compile(r"\basm\b|__asm__|__global__")
+_LONGEST_DROPPED_BLANK = 200  # longer text is kept as a chunk without checking whether it is blank
 
 
 @dataclass
-class _Tally:
-    """The little that a pass keeps, beside its trace and its macros."""
+class _PassState:
+    """Holds the state of a pass other than its trace and its macros."""
 
-    agreeing: ReleaseSet  # the releases that would have made each choice that was made
+    agreeing: ReleaseSet  # the releases that would have made every choice that the pass made
     directives_left: int = MAX_DIRECTIVES
     bytes_left: int = MAX_LIVE_BYTES
     has_unread_kernels: bool = False
@@ -51,20 +54,22 @@ class _Tally:
 
 @dataclass(eq=False)
 class _Inclusion:
-    """What a header did in a pass that had done nothing but include other headers."""
+    """Records the effect of a header on a pass that had only included other headers, so that it can be replayed."""
 
     trace: Trace
-    texts: set[str]  # of the files that it opened
-    once: set[str]
-    environment: Environment  # with only the macros that it set
-    tally: _Tally
+    texts: set[str]  # the contents of the files that it opened
+    pragma_once_texts: set[str]
+    environment: Environment  # its `unit_macros` are only the macros that the header set
+    state: _PassState
 
 
 class _Inclusions(dict[Hashable, _Inclusion]):
-    """What including a header did, by what had come before it."""
+    """Maps the history of a pass to the effect that one header had after that history."""
 
 
 class Pass(Trace):
+    """Preprocesses a unit when it is constructed. `releases` holds the candidates for which the result is valid."""
+
     def __init__(
         self, reader: Reader, settings: Settings, target: str, candidates: ReleaseSet, path: str, root: str
     ) -> None:
@@ -74,248 +79,327 @@ class Pass(Trace):
         self.release = candidates.newest
         self.environment = Environment(settings, target)
         self._reader = reader
-        self._budget = Budget(of_directives=True)
-        self._tally = _Tally(releases.everything())
-        self._once: set[str] = set()
+        self._budget = Budget(for_directives=True)
+        self._state = _PassState(releases.everything())
+        self._pragma_once_texts: set[str] = set()
         self._open_texts: list[str] = []
-        # All that has happened so far, for as long as that is only the inclusion of headers.
-        self._past: object = None
+        # A key that identifies all that the pass has done so far. It is None once the pass has done anything but
+        # include headers, and then no inclusion is replayed or recorded.
+        self._history: object = None
         self._run(path, root)
-        self.releases = candidates & self._tally.agreeing
+        self.releases = candidates & self._state.agreeing
         self.dependencies = dict(self.looked_for)  # every path that was looked for, found or not
         self.files = {path: file for path, file in self.dependencies.items() if file}
-        self.has_unread_kernels = self._tally.has_unread_kernels  # in the `.cuh` files of a host library
-        self.tunes_diagnostics = self._tally.tunes_diagnostics
+        self.has_unread_kernels = self._state.has_unread_kernels  # in the `.cuh` files of a host library
+        self.tunes_diagnostics = self._state.tunes_diagnostics
 
     def _run(self, path: str, root: str) -> None:
-        for name, macro in environment.of_command_line(self.settings):
-            self._set(name, macro)
-        self._past = (self.settings, self.target, self.release)
-        if main := self._open(path):
+        for name, macro in environment.command_line_macros(self.settings):
+            self._set_macro(name, macro)
+        self._history = (self.settings, self.target, self.release)
+        if source := self._open(path):
             for name in self.settings.forced_includes:
-                self._include(name, root, Place(main, 0, 0), Context(), 0)
-            self._process(main, Context(), 0)
+                self._include(name, root, Place(source, 0, 0), Context(), 0)
+            self._process(source, Context(), 0)
 
-    def meaning(self, macro: Macro | None) -> Macro | None:
-        """The macro on this pass's release. Whoever asks must allow for `agreeing_on`."""
+    def resolve(self, macro: Macro | None) -> Macro | None:
+        """Returns the definition to expand on this pass's release, or None if there is none.
+
+        The answer holds only on the macro's `agreeing_releases`, so the caller must narrow its own result to those.
+        """
         macro = on_release(macro, self.release)
-        return None if isinstance(macro, Opaque) else macro
+        return None if isinstance(macro, OpaqueMacro) else macro
 
-    def agreeing_on(self, consulted: Iterable[Macro | None]) -> ReleaseSet:
-        """The releases on which these macros mean what they do on this pass's."""
-        return agreeing_on(consulted, self.release)
+    def agreeing_releases(self, consulted: Iterable[Macro | None]) -> ReleaseSet:
+        """Returns the releases on which these macros mean the same as on this pass's release."""
+        return agreeing_releases(consulted, self.release)
 
-    def _meaning_in_a_directive(self, name: str) -> Macro | None:
+    def _resolve_in_directive(self, name: str) -> Macro | None:
         macro = self.environment.lookup(name)
-        self._past = None
-        self._tally.agreeing &= self.agreeing_on([macro])
-        return self.meaning(macro)
+        self._history = None
+        self._state.agreeing &= self.agreeing_releases([macro])
+        return self.resolve(macro)
 
-    def _agree(self, where: ReleaseSet) -> bool:
-        holds = self.release in where
-        self._tally.agreeing &= where if holds else releases.everything() - where
+    def _decide(self, true_on: ReleaseSet) -> bool:
+        """Tells whether the pass's release is in the set, and narrows the pass to the releases on the same side."""
+        holds = self.release in true_on
+        if holds:
+            self._state.agreeing &= true_on
+        else:
+            self._state.agreeing -= true_on
         return holds
 
-    def _set(self, name: str, macro: Macro | None) -> None:
-        self.environment.own[name] = macro
+    def _set_macro(self, name: str, macro: Macro | None) -> None:
+        self.environment.unit_macros[name] = macro
         self.definitions.append((len(self.chunks), name, macro))
 
     def _open(self, path: str) -> SourceFile | None:
-        self.looked_for.append((path, source := self._reader.open(path)))
+        source = self._reader.open(path)
+        self.looked_for.append((path, source))
         return source
 
-    def _find(self, name: str, beside: str | None, after: str = "") -> SourceFile | None:
+    def _search_folders(self, local_dir: str | None, after_path: str) -> Sequence[str]:
+        folders = self.settings.include_dirs
+        if after_path:
+            for index, folder in enumerate(folders):
+                if after_path.startswith(folder + os.sep):
+                    return folders[index + 1 :]
+            return folders
+        return folders if local_dir is None else (local_dir, *folders)
+
+    def _find_header(self, name: str, local_dir: str | None, after_path: str = "") -> SourceFile | None:
+        """Searches the include folders for a header.
+
+        `local_dir` is searched first, as for a name in quotes. For `#include_next`, `after_path` is the including
+        file, and the search starts after the folder that holds it.
+        """
         if "\0" in name:
             return None
-        if not name.isascii():
-            name = encoding.to_path(name) if max(name) <= "\xff" else name
-        folders = list(self.settings.include_dirs)
-        if after:
-            folders = folders[
-                next((n + 1 for n, folder in enumerate(folders) if after.startswith(folder + os.sep)), 0) :
-            ]
-        elif beside is not None:
-            folders.insert(0, beside)
-        paths = (joined(folder, name) for folder in ([os.sep] if os.path.isabs(name) else folders))
-        return next(filter(None, map(self._open, paths)), None)
+        if not name.isascii() and max(name) <= "\xff":
+            name = encoding.to_path(name)
+        folders = (os.sep,) if os.path.isabs(name) else self._search_folders(local_dir, after_path)
+        for folder in folders:
+            if source := self._open(joined(folder, name)):
+                return source
+        return None
 
     def _include(
-        self, name: str, beside: str | None, place: Place, context: Context, depth: int, after: str = ""
+        self, name: str, local_dir: str | None, place: Place, context: Context, depth: int, after_path: str = ""
     ) -> None:
-        if source := self._find(name, beside, after):
+        """Follows a header of the project, or records that a header belongs to someone else or is missing."""
+        if source := self._find_header(name, local_dir, after_path):
             if depth >= MAX_INCLUDE_DEPTH:
                 raise SourceError(f"includes nest deeper than the limit of {MAX_INCLUDE_DEPTH}; is a guard missing?")
-            if source.text not in self._once:
+            if source.text not in self._pragma_once_texts:
                 self._include_file(source, context, depth + 1)
             return
-        self._past = None
+        self._history = None
         if headers.is_system(name):
             self.environment.include_system(name)
         elif catalog.shipped(name):
             self.toolkit_headers.append(Event(name, place, context.doubt))
             self.environment.seen_headers = self.environment.seen_headers.plus(name)
         elif (dependency := owner_of(name, self.settings.dependencies)) and dependency.is_host:
-            self._trust(dependency, name)
+            self._include_host_dependency(dependency, name)
         else:
-            self._miss(Event(f'"{name}"' if beside else f"<{name}>", place, context.doubt))
+            self._record_missing(Event(f'"{name}"' if local_dir else f"<{name}>", place, context.doubt))
 
     def _include_file(self, source: SourceFile, context: Context, depth: int) -> None:
-        """Most units start with the same few headers, which are followed once for all of them."""
-        if (past := self._past) is None:
+        """Follows a header, or replays its recorded effect.
+
+        Most units start with the same few headers, so those are followed once for all the units.
+        """
+        history = self._history
+        if history is None:
             self._process(source, context, depth)
             return
-        known = source.memo.part(_Inclusions)
-        if (earlier := known.get(past)) and earlier.texts.isdisjoint(self._open_texts):
-            self.extend(earlier.trace)
-            self._once |= earlier.once
-            self.environment = earlier.environment.having(self.environment.own | earlier.environment.own)
-            self._tally, self._past = copy.copy(earlier.tally), earlier
+        inclusions = source.memo.part(_Inclusions)
+        earlier = inclusions.get(history)
+        if earlier and earlier.texts.isdisjoint(self._open_texts):
+            self._replay(earlier)
             return
-        lengths, once = self.lengths(), set(self._once)
+        lengths_before = self.lengths()
+        once_before = set(self._pragma_once_texts)
         self._process(source, context, depth)
-        trace, self._past = self.since(lengths), None
+        trace = self.since(lengths_before)
+        self._history = None
         texts = {source.text, *(file.text for _, file in trace.looked_for if file)}
-        # A header that includes one of its includers may go another way in another unit.
-        if texts.isdisjoint(self._open_texts):
-            if len(known) >= _MOST_INCLUSIONS:
-                del known[next(iter(known))]
-            after = self.environment.having({name: macro for _, name, macro in trace.definitions})
-            self._past = known[past] = _Inclusion(trace, texts, self._once - once, after, copy.copy(self._tally))
+        # A header that includes one of its includers may take other branches in another unit.
+        if not texts.isdisjoint(self._open_texts):
+            return
+        if len(inclusions) >= _MOST_INCLUSIONS:
+            oldest = next(iter(inclusions))
+            del inclusions[oldest]
+        snapshot = self.environment.copy_with({name: macro for _, name, macro in trace.definitions})
+        inclusion = _Inclusion(trace, texts, self._pragma_once_texts - once_before, snapshot, copy.copy(self._state))
+        inclusions[history] = inclusion
+        self._history = inclusion
 
-    def _trust(self, dependency: Dependency, header: str) -> None:
+    def _replay(self, inclusion: _Inclusion) -> None:
+        self.extend(inclusion.trace)
+        self._pragma_once_texts |= inclusion.pragma_once_texts
+        unit_macros = self.environment.unit_macros | inclusion.environment.unit_macros
+        self.environment = inclusion.environment.copy_with(unit_macros)
+        self._state = copy.copy(inclusion.state)
+        self._history = inclusion
+
+    def _include_host_dependency(self, dependency: Dependency, header: str) -> None:
+        """Applies the known effects of a host library's header, which is trusted and not read."""
         environment = self.environment
-        self._tally.has_unread_kernels |= header.endswith(".cuh")
+        if header.endswith(".cuh"):
+            self._state.has_unread_kernels = True
         if dependency not in environment.dependencies:
             environment.dependencies.add(dependency)
-            for macro in filter(None, map(macros.define, dependency.models)):
-                if macro.name not in environment.own:
-                    self._set(macro.name, macro)
-        for own, brought in dependency.brings:
-            if own == header:
-                environment.seen_headers = environment.seen_headers.plus(brought)
+            for macro in map(macros.define, dependency.models):
+                if macro and macro.name not in environment.unit_macros:
+                    self._set_macro(macro.name, macro)
+        for library_header, toolkit_header in dependency.brings:
+            if library_header == header:
+                environment.seen_headers = environment.seen_headers.plus(toolkit_header)
         environment.seen_headers = environment.seen_headers.blurred()
 
-    def _miss(self, header: Event) -> None:
-        self._past = None
+    def _record_missing(self, header: Event) -> None:
+        self._history = None
         self.missing_headers.append(header)
-        self.environment.missing.append(header.text)
+        self.environment.missing_headers.append(header.text)
         self.environment.seen_headers = self.environment.seen_headers.blurred(is_lost=True)
 
     def _include_directive(self, directive: Directive, place: Place, context: Context, depth: int) -> None:
         match = _HEADER_NAME.match(directive.rest)
         if match is None:
-            expander = Expander(self._meaning_in_a_directive, budget=self._budget)
+            expander = Expander(self._resolve_in_directive, budget=self._budget)
             tokens = expander.expand(list(macros.tokenize(directive.rest)))
             match = _HEADER_NAME.match("".join(token.text for token in tokens))
         if match is None:
-            self._miss(Event('"(computed)"', place, context.doubt))
+            self._record_missing(Event('"(computed)"', place, context.doubt))
             return
-        beside = os.path.dirname(place.file.path) if match[1] is not None else None
-        after = place.file.path if directive.keyword == "include_next" else ""
-        self._include(match[1] or match[2] or "", beside, place, context, depth, after)
+        in_quotes, in_angles = match.groups()
+        local_dir = os.path.dirname(place.file.path) if in_quotes is not None else None
+        after_path = place.file.path if directive.keyword == "include_next" else ""
+        self._include(in_quotes or in_angles or "", local_dir, place, context, depth, after_path)
 
-    def _has_include(self, spelled: str, file: SourceFile) -> ReleaseSet | None:
-        name = spelled[1:-1]
-        if self._find(name, os.path.dirname(file.path) if spelled[:1] == '"' else None):
+    def _has_include(self, spelling: str, file: SourceFile) -> ReleaseSet | None:
+        """Returns the releases on which `__has_include` finds a header, or None if that is not known."""
+        name = spelling[1:-1]
+        is_quoted = spelling.startswith('"')
+        if self._find_header(name, os.path.dirname(file.path) if is_quoted else None):
             return releases.everything()
         if headers.is_system(name):
             return releases.everything()
         if owner_of(name, self.settings.dependencies):
             return None
-        return catalog.shipped(name) or (releases.NONE if spelled[:1] == '"' else None)
+        if shipped := catalog.shipped(name):
+            return shipped
+        return releases.NONE if is_quoted else None
 
-    def _test(self, directive: Directive, place: Place, outer_doubt: str) -> tuple[bool, str, Truth]:
-        text = directive.rest
-        if directive.keyword.endswith("def"):
-            text = f"{'!' if directive.keyword.endswith('ndef') else ''}defined {_first_word(text)}"
-        lookup = self.environment.lookup
-        truth = conditions.evaluate(
-            text, self.target, lookup, lambda name: self._has_include(name, place.file), self._budget
+    def _evaluate_condition(
+        self, directive: Directive, place: Place, outer_doubt: str
+    ) -> tuple[bool, str, ConditionResult]:
+        """Returns whether the condition holds on this pass, any doubt about that, and the result on all releases."""
+        text = _condition_text(directive)
+        result = conditions.evaluate(
+            text, self.target, self.environment.lookup, lambda name: self._has_include(name, place.file), self._budget
         )
-        doubt = "its `#if` could not be evaluated" if self._agree(truth.unknown_on) else ""
-        if truth.assumed:
-            doubt = f"{truth.assumed} depends on the host compiler"
-        doubts = {name: why for name, macro in truth.consulted if (why := self.environment.doubt(name, macro))}
-        if doubts and conditions.depends_on(frozenset(doubts), text, truth, self.release):
-            doubt = next(iter(doubts.values()))
-        for name, where in truth.called:
+        doubt = "its `#if` could not be evaluated" if self._decide(result.unknown_on) else ""
+        if result.deciding_host_macro:
+            doubt = f"{result.deciding_host_macro} depends on the host compiler"
+        macro_doubts = {}
+        for name, macro in result.consulted:
+            if macro_doubt := self.environment.doubt_about(name, macro):
+                macro_doubts[name] = macro_doubt
+        if macro_doubts and conditions.depends_on(frozenset(macro_doubts), text, result, self.release):
+            doubt = next(iter(macro_doubts.values()))
+        for name, undefined_on in result.undefined_calls:
             if any(self.environment.seen_headers.macro_homes(name)):
-                self.bad_calls.append((Event(name, place, outer_doubt or doubts.get(name, "")), where))
-        self.tests.append((place, truth, doubt))
-        return self._agree(truth.true_on), doubt, truth
+                call = Event(name, place, outer_doubt or macro_doubts.get(name, ""))
+                self.undefined_calls.append((call, undefined_on))
+        self.conditions.append((place, result, doubt))
+        return self._decide(result.true_on), doubt, result
 
-    def _enter_group(self, file: SourceFile, index: int, outer: Context) -> tuple[int, Context | None]:
-        """Find the live branch: the directive that opens it and its context, or the `#endif` and None."""
+    def _may_exclude_targets(self, result: ConditionResult) -> bool:
+        """Tells whether a condition tests a target's feature macro, or a macro of the unit that may stand for one."""
+        unit_macros = self.environment.unit_macros
+        return any(_FEATURE_MACRO.match(name) or unit_macros.get(name) for name, _ in result.consulted)
+
+    def _enter_conditional(self, file: SourceFile, first: int, outer: Context) -> tuple[int, Context | None]:
+        """Finds the live branch of the `#if` whose directive has the index `first`.
+
+        Returns the index of the directive that opens the branch and the branch's context. If no branch is live,
+        returns the index of the `#endif` and None.
+        """
         directives = file.directives
-        doubt, guard, fenced, on_old, on_future = "", None, outer.fenced, True, True
-        passed_over, chosen, first, versioned = [], None, index, outer.versioned
+        doubt = ""
+        arch_guard = None
+        fenced = outer.fenced
+        versioned = outer.versioned
+        same_on_old_target = same_on_future_target = True
+        doubtful_branches = []
+        chosen = None
+        index = first
         while (directive := directives[index]).keyword != "endif":
             if chosen is None:
                 holds = True
                 if directive.keyword != "else":
                     place = Place(file, directive.start, directive.end)
-                    holds, why, truth = self._test(directive, place, outer.doubt or doubt)
-                    doubt = doubt or ("" if _is_include_guard(directives, index) else why)
-                    versioned = versioned or truth.is_versioned
-                    if truth.by_arch:
-                        guard = place
-                        on_old &= truth.by_arch[0] == holds
-                        on_future &= truth.by_arch[1] == holds
-                    fenced = fenced or any(
-                        FEATURE_MACRO.match(name) or self.environment.own.get(name) for name, _ in truth.consulted
-                    )
-                chosen = index if holds else None
+                    holds, new_doubt, result = self._evaluate_condition(directive, place, outer.doubt or doubt)
+                    if new_doubt and not doubt and not _is_include_guard(directives, index):
+                        doubt = new_doubt
+                    versioned = versioned or result.is_versioned
+                    if result.by_arch:
+                        arch_guard = place
+                        on_old_target, on_future_target = result.by_arch
+                        same_on_old_target &= on_old_target == holds
+                        same_on_future_target &= on_future_target == holds
+                    fenced = fenced or self._may_exclude_targets(result)
+                if holds:
+                    chosen = index
             if chosen != index and doubt:
-                passed_over.append(index)
+                doubtful_branches.append(index)
             index = file.next_branch[index]
-        for branch in passed_over:
-            self._pass_over(file, branch, doubt)
+        for branch in doubtful_branches:
+            self._skip_doubtful_branch(file, branch, doubt)
         if chosen is None:
             return index, None
         self.entered.append((file.path, chosen))
         if chosen == first and doubt and directives[first + 1].keyword == "define":
-            # `#ifndef X / #define X 1`: the default may not be the value.
-            self.environment.tainted[_first_word(directives[first + 1].rest)] = doubt
-        open_guard = guard if not on_old else outer.open_guard
-        return chosen, Context(outer.doubt or doubt, open_guard, fenced or not on_future, versioned)
+            # In `#ifndef X / #define X 1`, the compiler may see another value than this default.
+            self.environment.macro_doubts[_first_word(directives[first + 1].rest)] = doubt
+        open_guard = outer.open_guard if same_on_old_target else arch_guard
+        return chosen, Context(outer.doubt or doubt, open_guard, fenced or not same_on_future_target, versioned)
 
-    def _pass_over(self, file: SourceFile, index: int, doubt: str) -> None:
+    def _skip_doubtful_branch(self, file: SourceFile, index: int, doubt: str) -> None:
+        """Records a branch that the compiler may take though the pass does not, and puts its macros in doubt."""
         end = file.next_branch[index]
-        self.passed_over.append(Chunk(file, file.directives[index].end, file.directives[end].start, Context(doubt)))
+        directives = file.directives
+        self.skipped_branches.append(Chunk(file, directives[index].end, directives[end].start, Context(doubt)))
         self.entered += ((file.path, inner) for inner in range(index, end))
-        for directive in file.directives[index + 1 : end]:
+        for directive in directives[index + 1 : end]:
             if directive.keyword in ("define", "undef"):
-                self.environment.tainted[_first_word(directive.rest)] = doubt
-            elif directive.keyword == "include" and (name := _HEADER_NAME.match(directive.rest)):
-                header = self._find(name[1] or name[2] or "", os.path.dirname(file.path) if name[1] else None)
-                self.entered += ((header.path, inner) for inner in range(len(header.directives))) if header else ()
-                if header and re.search(r"\basm\b|__asm__|__global__", header.code):
-                    self.skipped_headers.append(Event(header.path, Place(file, directive.start, directive.end), doubt))
+                self.environment.macro_doubts[_first_word(directive.rest)] = doubt
+            elif directive.keyword == "include":
+                self._skip_doubtful_include(file, directive, doubt)
+
+    def _skip_doubtful_include(self, file: SourceFile, directive: Directive, doubt: str) -> None:
+        match = _HEADER_NAME.match(directive.rest)
+        if match is None:
+            return
+        in_quotes, in_angles = match.groups()
+        header = self._find_header(in_quotes or in_angles or "", os.path.dirname(file.path) if in_quotes else None)
+        if header is None:
+            return
+        self.entered += ((header.path, index) for index in range(len(header.directives)))
+        if _DEVICE_CODE.search(header.code):
+            self.skipped_headers.append(Event(header.path, Place(file, directive.start, directive.end), doubt))
 
     def _pragma(self, file: SourceFile, text: str) -> None:
         if text == "once":
-            self._once.add(file.text)
-        elif stack := _MACRO_STACK.match(text):
-            if stack[1] == "push":
-                self.environment.push(stack[2])
+            self._pragma_once_texts.add(file.text)
+        elif match := _MACRO_STACK.match(text):
+            action, name = match.groups()
+            if action == "push":
+                self.environment.push(name)
             else:
-                self._set(stack[2], self.environment.pop(stack[2]))
+                self._set_macro(name, self.environment.pop(name))
         elif "diag" in text or "system_header" in text:
-            self._tally.tunes_diagnostics = True
+            self._state.tunes_diagnostics = True
 
     def _process(self, file: SourceFile, context: Context, depth: int) -> None:
-        directives, code, next_branch = file.directives, file.code, file.next_branch
-        outer: list[Context] = []
+        """Follows the directives of one file, and records the live text between them."""
+        directives = file.directives
+        code = file.code
+        next_branch = file.next_branch
+        outer_contexts: list[Context] = []
         index = position = 0
         self._open_texts.append(file.text)
         while True:
             end = directives[index].start if index < len(directives) else len(code)
-            if end - position > 1 and (end - position > 200 or not code[position:end].isspace()):
+            length = end - position
+            if length > 1 and (length > _LONGEST_DROPPED_BLANK or not code[position:end].isspace()):
                 self.chunks.append(Chunk(file, position, end, context))
-                self._tally.bytes_left -= end - position
-                self._past = None
-            self._tally.directives_left -= 1
-            if self._tally.directives_left < 0 or self._tally.bytes_left < 0:
+                self._state.bytes_left -= length
+                self._history = None
+            self._state.directives_left -= 1
+            if self._state.directives_left < 0 or self._state.bytes_left < 0:
                 limits = f"{MAX_DIRECTIVES:,} directives or {MAX_LIVE_BYTES >> 20} MiB"
                 raise SourceError(f"with its includes it is past the limit of {limits}")
             if index == len(directives):
@@ -324,22 +408,23 @@ class Pass(Trace):
             directive = directives[index]
             keyword = directive.keyword
             if keyword != "include" and (keyword, directive.rest) != ("pragma", "once"):
-                self._past = None
+                self._history = None
             if keyword == "define" or keyword == "undef":
                 macro = macros.define(directive.rest) if keyword == "define" else None
                 name = macro.name if macro else _first_word(directive.rest)
-                self._set(name, macro)
+                self._set_macro(name, macro)
                 if context.doubt:
-                    self.environment.tainted[name] = context.doubt
+                    self.environment.macro_doubts[name] = context.doubt
             elif keyword.startswith("if") and index in next_branch:
-                index, inner = self._enter_group(file, index, context)
-                if inner is not None:
-                    outer.append(context)
-                    context = inner
+                index, inner_context = self._enter_conditional(file, index, context)
+                if inner_context is not None:
+                    outer_contexts.append(context)
+                    context = inner_context
             elif keyword == "endif" or index in next_branch:
+                # The live branch ends here, so the remaining branches are skipped.
                 while index in next_branch:
                     index = next_branch[index]
-                context = outer.pop()
+                context = outer_contexts.pop()
             elif keyword in ("include", "include_next"):
                 self._include_directive(directive, Place(file, directive.start, directive.end), context, depth)
             elif keyword == "error":
@@ -355,6 +440,16 @@ def _first_word(text: str) -> str:
     return match[0] if match else ""
 
 
+def _condition_text(directive: Directive) -> str:
+    """Returns a directive's condition, with `#ifdef` and the like rewritten to use `defined`."""
+    if directive.keyword.endswith("ndef"):
+        return f"!defined {_first_word(directive.rest)}"
+    if directive.keyword.endswith("def"):
+        return f"defined {_first_word(directive.rest)}"
+    return directive.rest
+
+
 def _is_include_guard(directives: list[Directive], index: int) -> bool:
+    """Tells whether the next directive defines, with no value, a macro that this directive tests."""
     following = directives[index + 1]
     return following.keyword == "define" and following.rest in re.findall(r"\w+", directives[index].rest)

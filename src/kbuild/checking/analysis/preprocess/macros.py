@@ -1,4 +1,4 @@
-"""Macro definitions and their expansion."""
+"""Parses macro definitions and expands macros."""
 
 from __future__ import annotations
 
@@ -21,9 +21,11 @@ _NOTHING: frozenset[str] = frozenset()
 
 
 class Token(NamedTuple):
+    """Holds one preprocessing token."""
+
     text: str
-    spaced: bool = False  # is there white space before it?
-    hidden: frozenset[str] = _NOTHING  # the macros that made it, which must not expand again
+    spaced: bool = False  # whether white space precedes it
+    hidden: frozenset[str] = _NOTHING  # its hide set: the macros that produced it, which must not expand again
 
 
 def tokenize(text: str, start: int = 0) -> Iterator[Token]:
@@ -33,7 +35,7 @@ def tokenize(text: str, start: int = 0) -> Iterator[Token]:
 
 
 class Macro:
-    """Definitions are interned, so `is` compares them."""
+    """Holds one macro definition. `define` interns them, so `is` compares them."""
 
     def __init__(self, name: str, parameters: str | None, body: str) -> None:
         self.name = name
@@ -50,7 +52,7 @@ class Macro:
 
     @functools.cached_property
     def is_number(self) -> bool:
-        """Such a macro can stay in C++ text as if it were a constant."""
+        """Tells whether the body is arithmetic on literals. Such a macro can stay in C++ text, like a constant."""
         return self.parameters is None and _ARITHMETIC.fullmatch(self.body) is not None
 
 
@@ -61,43 +63,53 @@ def define(definition: str) -> Macro | None:
     return Macro(*match.groups()) if match else None
 
 
-def _stringified(tokens: Sequence[Token], spaced: bool) -> Token:
-    text = "".join(
-        (" " if token.spaced and index else "")
-        + (token.text.replace("\\", "\\\\").replace('"', '\\"') if token.text[0] in "\"'" else token.text)
-        for index, token in enumerate(tokens)
-    )
+def _stringify(tokens: Sequence[Token], spaced: bool) -> Token:
+    """Applies the `#` operator to an argument."""
+    parts = []
+    for index, token in enumerate(tokens):
+        if token.spaced and index:
+            parts.append(" ")
+        if token.text[0] in "\"'":
+            parts.append(token.text.replace("\\", "\\\\").replace('"', '\\"'))
+        else:
+            parts.append(token.text)
+    text = "".join(parts)
     return Token(f'"{text}"', spaced)
 
 
-def spelled(tokens: Sequence[Token]) -> str:
-    """Text that reads back as these tokens."""
-    parts, last = [], ""
+def tokens_to_text(tokens: Sequence[Token]) -> str:
+    """Returns text that tokenizes back into these tokens."""
+    parts = []
+    previous = ""
     for token in tokens:
-        if token.spaced or (last and TOKEN.findall(last + token.text)[0] != last):
+        if token.spaced:
             parts.append(" ")
+        elif previous and TOKEN.findall(previous + token.text)[0] != previous:
+            parts.append(" ")  # without it, the two tokens would run together
         parts.append(token.text)
-        last = token.text
+        previous = token.text
     return "".join(parts)
 
 
+# A macro that is implemented in Python. It takes the unexpanded arguments and returns the replacement.
 Builtin = Callable[[list[list[Token]]], list[Token]]
 
 
 class Budget:
-    """How much more may be expanded. One serves a whole unit, however many places expand something."""
+    """Limits the number of tokens that expansion may produce. All the expansions of a unit share the limit."""
 
-    def __init__(self, *, of_directives: bool = False) -> None:
-        self._limit = self._tokens = MAX_TOKENS_IN_DIRECTIVES if of_directives else MAX_EXPANDED_TOKENS
+    def __init__(self, *, for_directives: bool = False) -> None:
+        self._limit = MAX_TOKENS_IN_DIRECTIVES if for_directives else MAX_EXPANDED_TOKENS
+        self._tokens_left = self._limit
 
     def spend(self, tokens: int) -> None:
-        self._tokens -= tokens
-        if self._tokens < 0:
+        self._tokens_left -= tokens
+        if self._tokens_left < 0:
             raise SourceError(f"macros expand to more than the limit of {self._limit:,} tokens")
 
 
 class Expander:
-    """The standard's algorithm, with hide sets."""
+    """Expands macros by the standard's algorithm, with hide sets."""
 
     def __init__(
         self,
@@ -111,11 +123,12 @@ class Expander:
         self._depth = 0
 
     def expand(self, tokens: Sequence[Token], more: Iterator[Token] | None = None) -> list[Token]:
-        """A call that is still open at the end of `tokens` takes its arguments from `more`."""
+        """Expands the tokens. A call that is still open at the end of `tokens` takes its arguments from `more`."""
         if self._depth >= MAX_EXPANSION_DEPTH:
             raise SourceError(f"macro calls nest deeper than the limit of {MAX_EXPANSION_DEPTH}")
         self._depth += 1
-        pending, output = list(reversed(tokens)), []
+        pending = list(reversed(tokens))
+        output = []
         while pending:
             token = pending.pop()
             replacement = self._replacement(token, pending, more) if is_name(token.text) else None
@@ -127,6 +140,7 @@ class Expander:
         return output
 
     def _replacement(self, token: Token, pending: list[Token], more: Iterator[Token] | None) -> list[Token] | None:
+        """Returns the tokens that replace a name, or None if it stays. Any arguments are removed from `pending`."""
         if token.text in token.hidden:
             return None
         macro = self._lookup(token.text)
@@ -139,37 +153,49 @@ class Expander:
                 pending.append(following)
             if not pending or pending[-1].text != "(":
                 return None
-            most = len(macro.parameters or ()) if macro and macro.variadic else -1
-            arguments, closing = self._arguments(pending, more, most)
+            max_arguments = len(macro.parameters or ()) if macro and macro.variadic else None
+            arguments, closing = self._take_arguments(pending, more, max_arguments)
             hidden &= closing.hidden
         if macro is None:
             return self._builtins[token.text](arguments)
-        result = self._substituted(macro.tokens, macro, dict(zip(macro.parameters or (), arguments, strict=False)))
+        result = self._substitute(macro.tokens, macro, dict(zip(macro.parameters or (), arguments, strict=False)))
         hidden |= {macro.name}
+        # A large hide set makes each token dearer to copy.
         self._spend((len(result) + 1) * (1 + len(hidden) // 32))
-        return [
-            Token(made.text, made.spaced if index else token.spaced, made.hidden | hidden if made.hidden else hidden)
-            for index, made in enumerate(result)
-        ]
+        replacement: list[Token] = []
+        for text, spaced, already_hidden in result:
+            if not replacement:
+                spaced = token.spaced
+            replacement.append(Token(text, spaced, (already_hidden | hidden) if already_hidden else hidden))
+        return replacement
 
-    def _arguments(
-        self, pending: list[Token], more: Iterator[Token] | None, most: int
+    def _take_arguments(
+        self, pending: list[Token], more: Iterator[Token] | None, max_arguments: int | None
     ) -> tuple[list[list[Token]], Token]:
+        """Consumes a list of arguments in parentheses, and returns the arguments and the closing parenthesis.
+
+        Once there are `max_arguments`, further commas belong to the last argument.
+        """
         pending.pop()
         arguments: list[list[Token]] = [[]]
         depth = 0
-        while token := pending.pop() if pending else next(more, None) if more else None:
-            if token.text == ")" and depth == 0:
-                break
-            depth += (token.text == "(") - (token.text == ")")
-            if token.text == "," and depth == 0 and len(arguments) != most:
+        more = more or iter(())
+        while token := (pending.pop() if pending else next(more, None)):
+            if token.text == "(":
+                depth += 1
+            elif token.text == ")":
+                if depth == 0:
+                    break
+                depth -= 1
+            if token.text == "," and depth == 0 and len(arguments) != max_arguments:
                 arguments.append([])
             else:
                 arguments[-1].append(token)
         self._spend(sum(map(len, arguments)))
         return arguments, token or Token(")")
 
-    def _substituted(self, body: Sequence[Token], macro: Macro, arguments: dict[str, list[Token]]) -> list[Token]:
+    def _substitute(self, body: Sequence[Token], macro: Macro, arguments: dict[str, list[Token]]) -> list[Token]:
+        """Puts the arguments into a macro's body, and applies `#`, `##` and `__VA_OPT__`."""
         parameters = macro.parameters or []
         expanded: dict[str, list[Token]] = {}
 
@@ -179,7 +205,9 @@ class Expander:
             return expanded[name]
 
         output: list[Token] = []
-        index, pasting, left_is_empty = 0, False, True
+        index = 0
+        pasting = False  # whether the previous token was `##`
+        left_is_empty = True  # whether the left operand of a `##` here would have no tokens
         while index < len(body):
             token = body[index]
             index += 1
@@ -188,26 +216,37 @@ class Expander:
                 pasting = True
                 continue
             if token.text == "#" and following in parameters:
-                piece, index = [_stringified(arguments.get(following, ()), token.spaced)], index + 1
+                piece = [_stringify(arguments.get(following, ()), token.spaced)]
+                index += 1
             elif token.text == "__VA_OPT__" and macro.variadic and following == "(":
                 rest = list(reversed(body[index:]))
-                inside = self._arguments(rest, None, 1)[0][0]
-                piece = self._substituted(inside, macro, arguments) if expansion(parameters[-1]) else []
+                (optional_tokens,), _ = self._take_arguments(rest, None, 1)
+                piece = self._substitute(optional_tokens, macro, arguments) if expansion(parameters[-1]) else []
                 index = len(body) - len(rest)
             elif token.text in parameters:
-                piece = arguments.get(token.text, []) if pasting or following == "##" else expansion(token.text)
-                piece = [piece[0]._replace(spaced=token.spaced), *piece[1:]] if piece else []
+                is_pasted = pasting or following == "##"
+                piece = arguments.get(token.text, []) if is_pasted else expansion(token.text)
+                if piece:
+                    piece = [piece[0]._replace(spaced=token.spaced), *piece[1:]]
             else:
                 piece = [token]
             self._spend(len(piece))
-            if pasting and macro.variadic and token.text == parameters[-1] and output and output[-1].text == ",":
+            pastes_variadic = pasting and macro.variadic and token.text == parameters[-1]
+            if pastes_variadic and output and output[-1].text == ",":
                 # GNU: `, ##__VA_ARGS__` drops the comma if there are no arguments.
-                output[-1:] = [output[-1], *piece] if piece else []
+                if piece:
+                    output += piece
+                else:
+                    output.pop()
             elif pasting and piece and not left_is_empty and output:
                 output[-1:] = [Token(output[-1].text + piece[0].text, output[-1].spaced), *piece[1:]]
             else:
                 output += piece
             if output and len(output[-1].text) > _MAX_TOKEN_LENGTH:
                 raise SourceError(f"a macro makes a token longer than the limit of {_MAX_TOKEN_LENGTH:,} characters")
-            left_is_empty, pasting = not piece and (left_is_empty or not pasting), False
+            if piece:
+                left_is_empty = False
+            elif not pasting:
+                left_is_empty = True
+            pasting = False
         return output

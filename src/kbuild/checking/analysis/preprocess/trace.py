@@ -1,11 +1,11 @@
-"""What a pass of the preprocessor leaves behind."""
+"""Defines the records that a pass of the preprocessor produces."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kbuild.checking.analysis.preprocess.conditions import Truth
+from kbuild.checking.analysis.preprocess.conditions import ConditionResult
 from kbuild.checking.analysis.preprocess.macros import Macro
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.project.sources.location import Location
@@ -13,6 +13,8 @@ from kbuild.project.sources.text import SourceFile
 
 
 class Place(NamedTuple):
+    """Identifies a span of a source file by its offsets."""
+
     file: SourceFile
     start: int
     end: int
@@ -23,15 +25,22 @@ class Place(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What the conditionals around some text say about it."""
+    """Sums up the `#if` conditions around some text."""
 
-    doubt: str = ""  # why it may be live, or not
+    doubt: str = ""  # why the compiler may take another branch
     open_guard: Place | None = None  # a test of __CUDA_ARCH__ that every future target passes
-    fenced: bool = False  # some other test may keep those targets out
-    versioned: bool = False  # whether it is live depends on the release or the target
+    fenced: bool = False  # whether some other test may keep those targets out
+    versioned: bool = False  # whether the conditions depend on the release or the target
+
+    @property
+    def is_loosely_guarded(self) -> bool:
+        """Tells whether the text is kept from old targets, and nothing keeps it from future ones."""
+        return self.open_guard is not None and not self.fenced
 
 
 class Chunk(NamedTuple):
+    """Identifies a span of text between directives, with the conditions around it."""
+
     file: SourceFile
     start: int
     end: int
@@ -39,7 +48,7 @@ class Chunk(NamedTuple):
 
 
 class Event(NamedTuple):
-    """A directive that bears on the verdict."""
+    """Records a directive that may rule out releases, such as an `#include` or an `#error`."""
 
     text: str
     place: Place
@@ -47,31 +56,34 @@ class Event(NamedTuple):
 
 
 class Trace:
-    """Its lists only grow, so what one header added can be cut out, and added to another pass."""
+    """Holds the records of a pass. The lists only grow, so one header's records can be copied to another pass."""
 
     def __init__(self) -> None:
         self.chunks: list[Chunk] = []
-        self.passed_over: list[Chunk] = []  # branches that a doubtful condition skipped
-        self.definitions: list[tuple[int, str, Macro | None]] = []  # with the chunk that each precedes
+        self.skipped_branches: list[Chunk] = []  # the branches that a doubtful condition skipped
+        self.definitions: list[tuple[int, str, Macro | None]] = []  # with the index of the next chunk
         self.toolkit_headers: list[Event] = []
         self.missing_headers: list[Event] = []
-        self.skipped_headers: list[Event] = []  # of the project, in branches that were passed over
+        self.skipped_headers: list[Event] = []  # the project's headers with device code that a skipped branch includes
         self.errors: list[Event] = []
-        self.bad_calls: list[tuple[Event, ReleaseSet]] = []  # of toolkit macros in an `#if`, where they are none
-        self.tests: list[tuple[Place, Truth, str]] = []
+        # The toolkit macros that an `#if` calls, with the releases on which they are not defined.
+        self.undefined_calls: list[tuple[Event, ReleaseSet]] = []
+        self.conditions: list[tuple[Place, ConditionResult, str]] = []  # each evaluated condition, with any doubt
         self.looked_for: list[tuple[str, SourceFile | None]] = []
         self.entered: list[tuple[str, int]] = []  # each branch that is read: its file, and the index of its directive
         self._lists: list[list[Any]] = list(vars(self).values())
 
     def lengths(self) -> list[int]:
+        """Returns the current length of each list, to pass to `since` later."""
         return list(map(len, self._lists))
 
     def since(self, lengths: Sequence[int]) -> Trace:
-        cut = Trace()
-        for theirs, ours, length in zip(cut._lists, self._lists, lengths, strict=True):
-            theirs += ours[length:]
-        return cut
+        """Returns the records that were added since the lists had these lengths."""
+        tail = Trace()
+        for destination, records, length in zip(tail._lists, self._lists, lengths, strict=True):
+            destination.extend(records[length:])
+        return tail
 
-    def extend(self, other: Trace) -> None:
-        for ours, theirs in zip(self._lists, other._lists, strict=True):
-            ours += theirs
+    def extend(self, tail: Trace) -> None:
+        for destination, records in zip(self._lists, tail._lists, strict=True):
+            destination.extend(records)
