@@ -1,4 +1,4 @@
-"""Puts one entry's requirements together, and judges it."""
+"""Collects an entry's requirements from its target, flags, sources and lock, and applies the rules to them."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from kbuild.checking.analysis.findings import Cause, Findings, Ignore, Requireme
 from kbuild.checking.reading import workers
 from kbuild.checking.reading.budget import UNLIMITED, Budget
 from kbuild.checking.reading.findings_cache import Reading
-from kbuild.checking.reading.units import Units
+from kbuild.checking.reading.units import UnitFactory
 from kbuild.checking.results import EntryResult
 from kbuild.checking.rules import structural, support
 from kbuild.checking.rules.diagnostic import Diagnostic, location_of
 from kbuild.checking.rules.support import Support
-from kbuild.checking.rules.suppress import Comments
+from kbuild.checking.rules.suppress import IgnoreComments
 from kbuild.cuda import targets
 from kbuild.cuda.releases import NONE
 from kbuild.project.lock.freshness import UNLOCKED, Standing
@@ -27,42 +27,54 @@ from kbuild.system import files
 
 
 class Assessment(NamedTuple):
+    """Holds everything that `check` concludes about one entry."""
+
     entry: Entry
     result: EntryResult
     requirements: list[Requirement]
     diagnostics: list[Diagnostic]
-    ignores: dict[Ignore, bool]  # and whether each hid something
+    ignores: dict[Ignore, bool]  # for each suppression comment, whether it hid something
     findings: Sequence[Findings]
     paths: set[str]  # every file that was read or looked for
-    standing: Standing
+    lock_status: Standing
 
 
-class _ManifestJudge:
-    def __init__(self, reader: Reader, units: Units, document: Document | None) -> None:
-        """Loose sources have no `document`."""
+def _has_valid_declaration(entry: Entry) -> bool:
+    """Tells whether the entry's target exists, and its min_cuda and max_cuda, where given, are releases."""
+    bounds = [bound for bound in (entry.min_cuda, entry.max_cuda) if bound]
+    return targets.is_known(entry.arch) and all(map(structural.is_release, bounds))
+
+
+class _ManifestAssessor:
+    """Assesses the entries of one manifest. For sources that have no manifest, `document` is None."""
+
+    def __init__(self, reader: Reader, unit_factory: UnitFactory, document: Document | None) -> None:
         self._reader = reader
-        self._units = units
+        self._unit_factory = unit_factory
         self._document = document
 
-    def _of_flags(self, entry: Entry) -> Iterator[Requirement]:
-        for words, where in self._units.command_lines(entry):
-            yield from support.of_flags(words, where, entry.arch)
+    def _flag_requirements(self, entry: Entry) -> Iterator[Requirement]:
+        for words, live_on in self._unit_factory.command_lines(entry):
+            yield from support.flag_requirements(words, live_on, entry.arch)
 
     def _how_to_settle(self, entry: Entry, requirements: Sequence[Requirement]) -> str:
-        if support.may_await_a_header(entry, requirements):
+        """Returns the advice for a possibly-fails warning."""
+        if support.may_lack_generated_header(entry, requirements):
             return "configure the build, so that it generates its headers, and check again"
         command = f"verify '{files.shown(entry.manifest)}#{entry.name}'" if self._document else "scan --verify"
         return f"settle it with `kbuild {command}`"
 
-    def _placed(self, entry: Entry, diagnostic: Diagnostic, requirements: Sequence[Requirement]) -> Diagnostic:
+    def _add_details(self, entry: Entry, diagnostic: Diagnostic, requirements: Sequence[Requirement]) -> Diagnostic:
+        """Adds the location of the entry's min_cuda to a diagnostic, and for a doubt, how to settle it."""
         if diagnostic.code == "possibly-fails" and diagnostic.kind not in (Cause.PROOF, Cause.UNTRIED):
             diagnostic = diagnostic._replace(fix=self._how_to_settle(entry, requirements))
         if self._document is None or entry.min_cuda is None:
             return diagnostic
-        declared = location_of(self._document, entry.min_cuda.at)
-        return diagnostic._replace(declared_at=declared, location=diagnostic.location or declared)
+        declared_at = location_of(self._document, entry.min_cuda.at)
+        return diagnostic._replace(declared_at=declared_at, location=diagnostic.location or declared_at)
 
-    def _of_source(self, entry: Entry, findings: Findings, comments: Comments) -> Iterator[Diagnostic]:
+    def _source_diagnostics(self, entry: Entry, findings: Findings, comments: IgnoreComments) -> Iterator[Diagnostic]:
+        """Reports a source's lints, and the problem that stopped its analysis, if there was one."""
         if findings.problem:
             place = location_of(self._document, entry.at) if self._document else None
             headline = f"{files.shown(findings.dependencies[0])} cannot be analysed: {findings.problem}"
@@ -71,83 +83,102 @@ class _ManifestJudge:
             if not comments.hide(code, location):
                 yield Diagnostic.of(code, "", entry.manifest, entry.name, location, message, fix)
 
-    def _requirements(self, entry: Entry, found: Sequence[Findings], standing: Standing) -> list[Requirement]:
-        of_sources = [requirement for findings in found for requirement in findings.requirements]
-        of_sources = support.with_absent_headers_in_doubt(entry, of_sources)
-        by_reading = support.with_inferences_in_doubt(entry, [*self._of_flags(entry), *of_sources])
-        found_so = lock_verdicts.requirements(entry, standing.fresh, by_reading) if standing.fresh else by_reading
-        return [*support.of_targets(entry), *lock_verdicts.earlier_failures(entry, standing), *found_so]
+    def _requirements(self, entry: Entry, all_findings: Sequence[Findings], lock_status: Standing) -> list[Requirement]:
+        from_sources = [requirement for findings in all_findings for requirement in findings.requirements]
+        from_sources = support.with_absent_headers_in_doubt(entry, from_sources)
+        requirements = support.with_inferences_in_doubt(entry, [*self._flag_requirements(entry), *from_sources])
+        if lock_status.fresh:
+            requirements = list(lock_verdicts.requirements(entry, lock_status.fresh, requirements))
+        return [*support.target_requirements(entry), *lock_verdicts.earlier_failures(entry, lock_status), *requirements]
 
-    def assess(self, entry: Entry, read: Sequence[Findings | None], standing: Standing) -> Assessment:
-        """`read` is empty if a proof made reading needless, and has None for each source that the budget left."""
-        found, is_left = [one for one in read if one], None in read
-        requirements, proof = self._requirements(entry, found, standing), standing.fresh
-        comments = Comments(ignore for findings in found for ignore in findings.ignores)
-        is_read = bool(found) and all(not one.problem and self._reader.digest(one.dependencies[0]) for one in found)
-        is_whole = (is_read and not is_left) or (proof is not None and not proof.untried(entry.arch))
+    def _was_analysed(self, findings: Findings) -> bool:
+        """Tells whether the source exists, and its analysis ran to the end."""
+        return not findings.problem and bool(self._reader.digest(findings.dependencies[0]))
+
+    def assess(self, entry: Entry, source_findings: Sequence[Findings | None], lock_status: Standing) -> Assessment:
+        all_findings = [findings for findings in source_findings if findings]
+        is_unread = None in source_findings
+        proof = lock_status.fresh
+        requirements = self._requirements(entry, all_findings, lock_status)
+        comments = IgnoreComments(ignore for findings in all_findings for ignore in findings.ignores)
+        is_fully_analysed = bool(all_findings) and all(map(self._was_analysed, all_findings)) and not is_unread
+        is_fully_proved = proof is not None and not proof.untried(entry.arch)
+        is_complete = is_fully_analysed or is_fully_proved
+
         diagnostics = []
-        bounds = [bound for bound in (entry.min_cuda, entry.max_cuda) if bound]
-        if targets.is_known(entry.arch) and all(map(structural.is_release, bounds)):
-            judged = comments.judge(entry, lock_verdicts.worth_reporting(requirements, standing))
-            judged = [one for one in judged if is_whole or one.code != "floor-too-high"]
-            diagnostics += [self._placed(entry, one, requirements) for one in judged]
-        for findings in found:
-            diagnostics += self._of_source(entry, findings, comments)
+        if _has_valid_declaration(entry):
+            for diagnostic in comments.judge(entry, lock_verdicts.worth_reporting(requirements, lock_status)):
+                if is_complete or diagnostic.code != "floor-too-high":
+                    diagnostics.append(self._add_details(entry, diagnostic, requirements))
+        for findings in all_findings:
+            diagnostics += self._source_diagnostics(entry, findings, comments)
         if proof:
             # A comment that hid a doubt is needed again as soon as the proof is stale.
-            comments.used.update((ignore, True) for ignore in comments.used if ignore.code in ("", "possibly-fails"))
+            for ignore in comments.used:
+                if ignore.code in ("", "possibly-fails"):
+                    comments.used[ignore] = True
+
         builds_on, doubtful = Support.of(requirements)
         result = EntryResult(
             entry.manifest,
             entry.name,
             entry.arch,
-            str(entry.floor or entry.min_cuda.text) if entry.min_cuda else None,
-            builds_on,
-            is_whole and not doubtful,
-            entry.declared_range,
-            standing.freshness,
-            proof.tried if proof else NONE,
-            proof is not None and proof.proves_floor_of(entry),
-            is_left,
+            declared=str(entry.floor or entry.min_cuda.text) if entry.min_cuda else None,
+            builds_on=builds_on,
+            certain=is_complete and not doubtful,
+            declared_range=entry.declared_range,
+            freshness=lock_status.freshness,
+            proved=proof.tried if proof else NONE,
+            is_floor_proved=proof is not None and proof.proves_floor_of(entry),
+            is_unread=is_unread,
         )
-        paths = self._units.named_files(entry).union(*(findings.dependencies for findings in found))
-        return Assessment(entry, result, requirements, diagnostics, comments.used, found, paths, standing)
+        paths = self._unit_factory.named_files(entry).union(*(findings.dependencies for findings in all_findings))
+        return Assessment(entry, result, requirements, diagnostics, comments.used, all_findings, paths, lock_status)
 
 
-class Judge:
-    """Assesses the entries of any manifest, from what has been read and proved of them."""
+class Assessor:
+    """Assesses the entries of any manifest, from their findings and their proofs."""
 
-    def __init__(self, documents: Mapping[str, Document], reader: Reader, units: Units | None = None) -> None:
+    def __init__(
+        self, documents: Mapping[str, Document], reader: Reader, unit_factory: UnitFactory | None = None
+    ) -> None:
         self._documents = documents
         self._reader = reader
-        self._units = units or Units(reader)
+        self._unit_factory = unit_factory or UnitFactory(reader)
 
-    def assess(self, entry: Entry, read: Sequence[Findings | None] = (), standing: Standing = UNLOCKED) -> Assessment:
-        return _ManifestJudge(self._reader, self._units, self._documents.get(entry.manifest)).assess(
-            entry, read, standing
-        )
+    def assess(
+        self, entry: Entry, source_findings: Sequence[Findings | None] = (), lock_status: Standing = UNLOCKED
+    ) -> Assessment:
+        """Assesses one entry.
+
+        `source_findings` is empty if a proof made the analysis needless. It has None for each source that the budget
+        did not reach.
+        """
+        assessor = _ManifestAssessor(self._reader, self._unit_factory, self._documents.get(entry.manifest))
+        return assessor.assess(entry, source_findings, lock_status)
 
 
 def assess_all(
     entries: Sequence[Entry],
     documents: Mapping[str, Document],
     reader: Reader | None = None,
-    standing_of: Callable[[Entry], Standing] = lambda _: UNLOCKED,
+    lock_status_of: Callable[[Entry], Standing] = lambda _: UNLOCKED,
     *,
     thorough: bool = False,
     budget: Budget = UNLIMITED,
 ) -> list[Assessment]:
-    """Reads the entries and judges them. `thorough` finds the requirements that are met too, and remembers nothing."""
+    """Analyses and assesses the entries. `thorough` also finds the requirements that are met, and uses no cache."""
     reader = reader or Reader()
-    standings = {entry: standing_of(entry) for entry in entries}
-    read: dict[Entry, Sequence[Findings | None]]
+    lock_statuses = {entry: lock_status_of(entry) for entry in entries}
+    findings: dict[Entry, Sequence[Findings | None]]
     if thorough:
-        units = Units(reader)
+        unit_factory = UnitFactory(reader)
         analyse = functools.cache(functools.partial(workers.analyse, reader=reader, thorough=True))
-        read = {entry: [analyse(unit) for unit in units.of(entry)] for entry in entries}
+        findings = {entry: [analyse(unit) for unit in unit_factory.units_of(entry)] for entry in entries}
     else:
-        reading = Reading(lock_verdicts.to_read(standings), reader)
+        reading = Reading(lock_verdicts.entries_to_read(lock_statuses), reader)
         reading.read(reading.unread(), budget)
-        units, read = reading.units, {entry: reading.findings(entry) for entry in entries}
-    judge = Judge(documents, reader, units)
-    return [judge.assess(entry, read[entry], standings[entry]) for entry in entries]
+        unit_factory = reading.unit_factory
+        findings = {entry: reading.findings(entry) for entry in entries}
+    assessor = Assessor(documents, reader, unit_factory)
+    return [assessor.assess(entry, findings[entry], lock_statuses[entry]) for entry in entries]

@@ -1,4 +1,4 @@
-"""Says why a compile failed, where reading knows."""
+"""Explains a failed compile with the findings of the static analysis."""
 
 from __future__ import annotations
 
@@ -9,12 +9,16 @@ from kbuild.system import files
 
 
 def of_failure(entry: Entry, release: Release) -> str:
-    """Returns the cause as reading knows it; empty if it does not."""
+    """Returns why the entry fails on the release, or an empty string if the analysis knows no certain cause."""
     (assessment,) = assess_all([entry], {})
-    failing = [one for one in assessment.requirements if release in one.fails_on and not one.doubt]
-    if not failing:
+    causes = [
+        requirement
+        for requirement in assessment.requirements
+        if release in requirement.fails_on and not requirement.doubt
+    ]
+    if not causes:
         return ""
-    cause = max(failing, key=lambda one: one.fails_on.lateness)
+    cause = max(causes, key=lambda requirement: requirement.fails_on.lateness)
     place = f", at {files.shown(cause.location.path)}:{cause.location.line}" if cause.location else ""
-    later = assessment.result.builds_on.since(release)
-    return f"needs CUDA {later.oldest}: {cause}{place}" if later else f"{cause}{place}"
+    later_releases = assessment.result.builds_on.since(release)
+    return f"needs CUDA {later_releases.oldest}: {cause}{place}" if later_releases else f"{cause}{place}"

@@ -1,4 +1,4 @@
-"""Knows the files of the commit that `check --changed` is asked about, and the entries that read them."""
+"""Finds the files of the commit that `check --changed` is asked about, and the entries that read them."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ def _compared_revisions() -> list[str]:
     return [start, end] if start and end else ["HEAD"]
 
 
-def _lacking_a_file(summary: Summary, is_in_git: bool) -> Iterator[str]:
-    """Names the entries that miss a file. Where git cannot be asked, nothing else tells that one was deleted."""
+def _entries_missing_a_file(summary: Summary, is_in_git: bool) -> Iterator[str]:
+    """Yields the names of the entries that lack a file. Outside git, this is the only sign that a file was deleted."""
     for diagnostic in summary.diagnostics:
         may_be_deleted = diagnostic.kind is Cause.MISSING_HEADER and not is_in_git
         if diagnostic.code != "missing-source" and not may_be_deleted:
@@ -34,29 +34,29 @@ def _lacking_a_file(summary: Summary, is_in_git: bool) -> Iterator[str]:
 
 
 class Commit:
-    """The files that are being committed or pushed."""
+    """Holds the files that are being committed or pushed."""
 
-    def __init__(self, named: Sequence[str], config: Config) -> None:
-        """Adds what git sees changed to the `named` files: pre-commit names no deleted file, link or submodule."""
+    def __init__(self, named_paths: Sequence[str], config: Config) -> None:
+        """Adds what git sees changed to `named_paths`, because pre-commit names no deleted file, link or submodule."""
         revisions = _compared_revisions()
-        by_git = differing(config.root, "...".join(revisions))
+        paths_from_git = differing(config.root, "...".join(revisions))
         self.base = revisions[0]
-        self.paths = {*map(os.path.abspath, named), *(by_git or ())}
-        self.is_unknown = by_git is None and not named  # then anything may have changed
+        self.paths = {*map(os.path.abspath, named_paths), *(paths_from_git or ())}
+        self.is_unknown = paths_from_git is None and not named_paths  # then anything may have changed
         self.changes = Changes(self.paths)
-        self._settings = [os.path.join(config.root, "pyproject.toml"), config.absolute(DEFAULT_BASELINE)]
+        self._config_files = [os.path.join(config.root, "pyproject.toml"), config.absolute(DEFAULT_BASELINE)]
         if config.baseline:
-            self._settings.append(config.baseline)
+            self._config_files.append(config.baseline)
         self._touches_all_of: dict[str, bool] = {}
 
     def includes(self, path: str) -> bool:
         return self.is_unknown or path in self.paths
 
     def touches_all_of(self, manifest: str) -> bool:
-        """Tells whether a file changed that every entry of the manifest rests on."""
+        """Tells whether a file changed that every entry of the manifest depends on."""
         if manifest not in self._touches_all_of:
-            shared = map(os.path.realpath, (manifest, path_for(manifest), *self._settings))
-            self._touches_all_of[manifest] = self.is_unknown or any(map(self.changes.touch, shared))
+            shared_files = map(os.path.realpath, (manifest, path_for(manifest), *self._config_files))
+            self._touches_all_of[manifest] = self.is_unknown or any(map(self.changes.touch, shared_files))
         return self._touches_all_of[manifest]
 
     def affected(self, summaries: Mapping[str, Summary], arches: Sequence[str]) -> Selection:
@@ -68,8 +68,9 @@ class Commit:
                 if not arches:
                     selection.whole.add(path)
                 continue
-            changed = filter(self.changes.touch, summary.users)
-            users = (summary.entries[index].name for file in changed for index in summary.users[file])
             is_in_git = os.path.exists(os.path.join(project_of(path), ".git"))
-            selection.names[path] = {*users, *_lacking_a_file(summary, is_in_git)}
+            names = set(_entries_missing_a_file(summary, is_in_git))
+            for changed_file in filter(self.changes.touch, summary.users):
+                names.update(summary.entries[index].name for index in summary.users[changed_file])
+            selection.names[path] = names
         return selection

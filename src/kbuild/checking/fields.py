@@ -14,23 +14,24 @@ from kbuild.system import files
 
 
 @functools.cache
-def release_names(where: ReleaseSet) -> list[str]:
-    return list(map(str, where))
+def _release_names(releases: ReleaseSet) -> list[str]:
+    return list(map(str, releases))
 
 
-def manifest_name(path: str, shown: Callable[[str], str] = files.shown) -> str | None:
-    return None if path.endswith(COMMAND_LINE) else shown(path)
+def _manifest_name(path: str, display_path: Callable[[str], str]) -> str | None:
+    """Returns the manifest's path as it is displayed, or None for sources that were named on the command line."""
+    return None if path.endswith(COMMAND_LINE) else display_path(path)
 
 
-def diagnostic_fields(diagnostic: Diagnostic, shown: Callable[[str], str] = files.shown) -> dict[str, Any]:
+def diagnostic_fields(diagnostic: Diagnostic, display_path: Callable[[str], str] = files.shown) -> dict[str, Any]:
     path, line, column, _ = diagnostic.location or (diagnostic.manifest, 1, 1, 0)
     return {
         "code": diagnostic.code,
         "severity": str(diagnostic.severity),
         "message": diagnostic.message,
-        "manifest": manifest_name(diagnostic.manifest, shown),
+        "manifest": _manifest_name(diagnostic.manifest, display_path),
         "entry": diagnostic.entry,
-        "path": shown(path),
+        "path": display_path(path),
         "line": line,
         "column": column,
         "fix": diagnostic.fix or None,
@@ -38,19 +39,20 @@ def diagnostic_fields(diagnostic: Diagnostic, shown: Callable[[str], str] = file
 
 
 def report_fields(report: Report) -> dict[str, Any]:
-    shown = functools.cache(files.shown)
+    display_path = functools.cache(files.shown)
     entries = [
         {
-            "manifest": manifest_name(entry.manifest, shown),
+            "manifest": _manifest_name(entry.manifest, display_path),
             "name": entry.name,
             "arch": entry.arch,
             "declared": entry.declared,
-            "floor": next(iter(release_names(entry.builds_on)), None),
-            "builds_on": release_names(entry.builds_on),
+            "floor": next(iter(_release_names(entry.builds_on)), None),
+            "builds_on": _release_names(entry.builds_on),
             "certain": entry.certain,
-            "read": not entry.is_left,
-            "proved": release_names(entry.proved),
+            "read": not entry.is_unread,
+            "proved": _release_names(entry.proved),
         }
         for entry in report.entries
     ]
-    return {"entries": entries, "diagnostics": [diagnostic_fields(found, shown) for found in report.diagnostics]}
+    diagnostics = [diagnostic_fields(diagnostic, display_path) for diagnostic in report.diagnostics]
+    return {"entries": entries, "diagnostics": diagnostics}

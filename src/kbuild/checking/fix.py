@@ -1,4 +1,4 @@
-"""`--fix`: from diagnostics to edits."""
+"""Turns diagnostics into edits of their manifests, for `--fix`."""
 
 from __future__ import annotations
 
@@ -15,21 +15,27 @@ from kbuild.system.locks import folder_locked
 
 
 def plan(diagnostics: Iterable[Diagnostic], *, digests: bool = False, write: bool = False) -> list[Edit]:
+    """Returns an edit for each manifest that can be fixed.
+
+    `digests` also updates the stale digests of sources, and `write` applies the edits.
+    """
     floors: dict[str, dict[str, Release]] = defaultdict(dict)
-    stale: dict[str, set[str]] = defaultdict(set)
+    stale_digests: dict[str, set[str]] = defaultdict(set)
     for diagnostic in diagnostics:
-        if diagnostic.needs:
-            needs, known = diagnostic.needs, floors[diagnostic.manifest]
+        if needs := diagnostic.needs:
+            # This lookup also adds the manifest when the diagnostic names no entry, so that it is edited too.
+            entry_floors = floors[diagnostic.manifest]
             if diagnostic.entry:
-                known[diagnostic.entry] = max(needs, known.get(diagnostic.entry, needs))
+                entry_floors[diagnostic.entry] = max(needs, entry_floors.get(diagnostic.entry, needs))
         elif digests and diagnostic.code == "digest-mismatch" and diagnostic.entry:
-            stale[diagnostic.manifest].add(diagnostic.entry)
+            stale_digests[diagnostic.manifest].add(diagnostic.entry)
     edits = []
-    for path in sorted({*floors, *stale}):
+    for path in sorted({*floors, *stale_digests}):
         # Another run may be fixing other entries of the same file, so it is read and written under one lock.
         with folder_locked(os.path.dirname(os.path.realpath(path))):
-            if (one := edit.plan(load(path), floors[path], frozenset(stale[path]))).changes:
-                edits.append(one)
+            manifest_edit = edit.plan(load(path), floors[path], frozenset(stale_digests[path]))
+            if manifest_edit.changes:
+                edits.append(manifest_edit)
                 if write:
-                    one.write()
+                    manifest_edit.write()
     return edits

@@ -1,4 +1,4 @@
-"""What a fresh proof makes of an entry's requirements, and what `check` says of the locks themselves."""
+"""Applies the proofs in a lock file to an entry's requirements, and reports problems with the lock files."""
 
 from __future__ import annotations
 
@@ -20,72 +20,97 @@ from kbuild.system import files
 _RENEW = "run `kbuild verify --lock`"
 
 
-def _needs_reading(entry: Entry, standing: Standing) -> bool:
-    proof = standing.fresh
+def _needs_reading(entry: Entry, lock_status: Standing) -> bool:
+    proof = lock_status.fresh
     return proof is None or proof.read or bool(proof.faults) or bool(proof.untried(entry.arch))
 
 
-def to_read(standings: Mapping[Entry, Standing]) -> list[Entry]:
-    """Returns the entries whose proof, if they have one, leaves something for reading to tell."""
-    return [entry for entry, standing in standings.items() if _needs_reading(entry, standing)]
+def entries_to_read(lock_statuses: Mapping[Entry, Standing]) -> list[Entry]:
+    """Returns the entries that have no fresh proof, or whose proof leaves something for the analysis to find."""
+    return [entry for entry, lock_status in lock_statuses.items() if _needs_reading(entry, lock_status)]
 
 
-def _of_fault(entry: Entry, fault: Fault) -> Requirement:
-    said = f"the compiler says: {fault.error}"
-    place = fault.at and fault.at._replace(path=entry.locate(fault.at.path))
-    return Requirement(Cause.PROOF, f"{fault.why} ({said})" if fault.why else said, "", fault.on, location=place)
+def fault_location(entry: Entry, fault: Fault) -> Location | None:
+    """Returns the location of a recorded failure, with its path resolved against the manifest's folder."""
+    return fault.at._replace(path=entry.locate(fault.at.path)) if fault.at else None
 
 
-def earlier_failures(entry: Entry, standing: Standing) -> Iterator[Requirement]:
-    """Keeps a failure in view, as a doubt, until a compiler has built that release."""
-    if recorded := standing.recorded:
-        doubt = f"that was before the last change, and no compiler has cleared it; {_RENEW}"
-        for fault in (*recorded.earlier, *(() if standing.fresh else recorded.faults)):
-            yield _of_fault(entry, fault)._replace(doubt=doubt)
+def _fault_requirement(entry: Entry, fault: Fault) -> Requirement:
+    quote = f"the compiler says: {fault.error}"
+    subject = f"{fault.why} ({quote})" if fault.why else quote
+    return Requirement(Cause.PROOF, subject, "", fault.on, location=fault_location(entry, fault))
 
 
-def _untried_beside(failed: ReleaseSet, proof: Recorded, arch: str) -> ReleaseSet:
-    """Returns the untried releases whose nearest tried one, on either side, is among `failed`."""
-    found = []
+def earlier_failures(entry: Entry, lock_status: Standing) -> Iterator[Requirement]:
+    """Yields a doubt for each failure that was recorded for older inputs, until a compiler has built that release."""
+    recorded = lock_status.recorded
+    if not recorded:
+        return
+    faults = list(recorded.earlier)
+    if not lock_status.fresh:
+        faults += recorded.faults
+    doubt = f"that was before the last change, and no compiler has cleared it; {_RENEW}"
+    for fault in faults:
+        yield _fault_requirement(entry, fault)._replace(doubt=doubt)
+
+
+def _untried_neighbours(failed: ReleaseSet, proof: Recorded, arch: str) -> ReleaseSet:
+    """Returns the untried releases whose nearest tried release, on either side, is among `failed`."""
+    neighbours = []
     for release in proof.untried(arch):
-        nearest = [*proof.tried.before(release)][-1:] + [*proof.tried.after(release)][:1]
-        if any(other in failed for other in nearest):
-            found.append(release)
-    return releases.set_of(found)
+        tried_before = proof.tried.before(release)
+        tried_after = proof.tried.after(release)
+        follows_failure = bool(tried_before) and tried_before.newest in failed
+        precedes_failure = bool(tried_after) and tried_after.oldest in failed
+        if follows_failure or precedes_failure:
+            neighbours.append(release)
+    return releases.set_of(neighbours)
 
 
-def _overruled(requirement: Requirement, proof: Recorded) -> Requirement:
-    """Takes out the releases that were built. Reading was wrong about those, so it may be about the others."""
-    if not (built := requirement.fails_on & proof.built):
+def _without_built_releases(requirement: Requirement, proof: Recorded) -> Requirement:
+    """Removes the releases that a compiler built from those that the requirement rules out.
+
+    The analysis was wrong about those releases, so its verdict on the others becomes a doubt.
+    """
+    built = requirement.fails_on & proof.built
+    if not built:
         return requirement
     doubt = requirement.doubt or f"CUDA {built.oldest} builds it all the same"
     return requirement._replace(fails_on=requirement.fails_on - built, doubt=doubt)
 
 
-def requirements(entry: Entry, proof: Recorded, by_reading: Sequence[Requirement]) -> Iterator[Requirement]:
-    """Combines a fresh proof with reading. A compiler's verdict overrides reading in both directions."""
-    left = [_overruled(one, proof) for one in by_reading]
-    explained = releases.union(one.fails_on for one in left if not one.doubt)
+def requirements(entry: Entry, proof: Recorded, from_analysis: Sequence[Requirement]) -> Iterator[Requirement]:
+    """Combines a fresh proof with the analysis. A compiler's verdict overrides the analysis in both directions."""
+    remaining = [_without_built_releases(requirement, proof) for requirement in from_analysis]
+    explained = releases.union(requirement.fails_on for requirement in remaining if not requirement.doubt)
     for fault in proof.faults:
-        yield (failure := _of_fault(entry, fault))
-        if beside := _untried_beside(fault.on - explained, proof, entry.arch):
+        failure = _fault_requirement(entry, fault)
+        yield failure
+        if neighbours := _untried_neighbours(fault.on - explained, proof, entry.arch):
             doubt = f"that was on CUDA {fault.on}, and no compiler has tried the releases next to that"
-            yield failure._replace(kind=Cause.UNTRIED, fails_on=beside, doubt=doubt)
-    yield from left
+            yield failure._replace(kind=Cause.UNTRIED, fails_on=neighbours, doubt=doubt)
+    yield from remaining
 
 
-def worth_reporting(found: Sequence[Requirement], standing: Standing) -> list[Requirement]:
-    """Keeps a doubt that the compilers have settled only for the untried releases whose nvcc could still settle it."""
-    if not (recorded := standing.recorded):
-        return list(found)
+def worth_reporting(all_requirements: Sequence[Requirement], lock_status: Standing) -> list[Requirement]:
+    """Narrows each doubt that the compilers have settled to the untried releases that have an nvcc.
+
+    On any other release, the user could do nothing more to settle it.
+    """
+    recorded = lock_status.recorded
+    if not recorded:
+        return list(all_requirements)
     open_releases = flags.with_nvcc() - recorded.tried
-    return [
-        one._replace(fails_on=one.fails_on & open_releases) if one.doubt and one.tag in recorded.settled else one
-        for one in found
-    ]
+    result = []
+    for requirement in all_requirements:
+        if requirement.doubt and requirement.tag in recorded.settled:
+            requirement = requirement._replace(fails_on=requirement.fails_on & open_releases)
+        result.append(requirement)
+    return result
 
 
-def damage(manifest: str, lock: Lock | None) -> Iterator[Diagnostic]:
+def report_damage(manifest: str, lock: Lock | None) -> Iterator[Diagnostic]:
+    """Reports the manifest's lock file if it cannot be used."""
     if lock and lock.damage:
         path = file.path_for(manifest)
         headline = f"{files.shown(path)} is not used: {lock.damage.what}"
@@ -93,17 +118,17 @@ def damage(manifest: str, lock: Lock | None) -> Iterator[Diagnostic]:
         yield Diagnostic.of("damaged-lock", headline, manifest, None, Location(path, lock.damage.line, 1, 0), fix=fix)
 
 
-def staleness(results: Sequence[EntryResult]) -> Iterator[Diagnostic]:
-    """One line for the whole run."""
-    if stale := [one for one in results if one.freshness in (Freshness.STALE, Freshness.ABSENT)]:
+def report_stale_proofs(results: Sequence[EntryResult]) -> Iterator[Diagnostic]:
+    """Reports the stale and the missing proofs, in one diagnostic for the whole run."""
+    stale = [result for result in results if result.freshness in (Freshness.STALE, Freshness.ABSENT)]
+    if stale:
         count = f"{len(stale):,} proofs are" if len(stale) > 1 else "1 proof is"
-        yield Diagnostic.of(
-            "stale-proof", f"{count} stale or missing in {file.NAME}; {_RENEW}", stale[0].manifest, None, None
-        )
+        headline = f"{count} stale or missing in {file.NAME}; {_RENEW}"
+        yield Diagnostic.of("stale-proof", headline, stale[0].manifest, None, None)
 
 
 def _why_not_locked(result: EntryResult) -> tuple[str, str]:
-    """Returns the cause and the fix."""
+    """Returns the reason why the entry has no fresh proof on its floor, and the fix."""
     if result.freshness is Freshness.STALE:
         return "its inputs have changed", _RENEW
     if result.freshness is not Freshness.FRESH:
@@ -116,9 +141,10 @@ def _why_not_locked(result: EntryResult) -> tuple[str, str]:
     return "no release in its range has an nvcc that kbuild can install", f"{_RENEW} with an nvcc of your own"
 
 
-def unproved_floors(results: Sequence[EntryResult]) -> Iterator[Diagnostic]:
+def report_unproved_floors(results: Sequence[EntryResult]) -> Iterator[Diagnostic]:
     """Reports, for `--locked`, each entry that has no fresh proof on its floor."""
-    for one in results:
-        if not one.is_floor_proved:
-            headline = f"{one.name} has no fresh proof on its floor"
-            yield Diagnostic.of("not-locked", headline, one.manifest, one.name, None, *_why_not_locked(one))
+    for result in results:
+        if not result.is_floor_proved:
+            headline = f"{result.name} has no fresh proof on its floor"
+            cause, fix = _why_not_locked(result)
+            yield Diagnostic.of("not-locked", headline, result.manifest, result.name, None, cause, fix)

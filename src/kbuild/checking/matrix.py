@@ -1,4 +1,4 @@
-"""What a CI matrix of (target, release) cells leaves untested, and the fewest cells that would test it."""
+"""Finds what a CI matrix leaves untested, and the fewest cells that would test it. A cell is a (target, release)."""
 
 from __future__ import annotations
 
@@ -14,71 +14,94 @@ from kbuild.project.config import Cell
 
 
 class Coverage(NamedTuple):
+    """Says how well a CI matrix covers some entries."""
+
     counts: dict[str, Counter[releases.Release]]  # for each target, how many entries build on each release
-    cells: list[Cell]
-    unbuilt: list[EntryResult]
+    cells: list[Cell]  # the cells that CI runs
+    unbuilt: list[EntryResult]  # the entries that none of those cells builds
     untested_floors: dict[Cell, list[EntryResult]]
-    proposal: list[Cell]  # to add
-    newest: list[Cell]  # for each entry, the last release that it declares
+    proposal: list[Cell]  # the cells to add
+    newest: list[Cell]  # for each entry, the last declared release that has an nvcc
 
 
 def usable(entry: EntryResult) -> ReleaseSet:
-    """A bulk build skips an entry outside its declared range, whatever it would build on."""
+    """Returns the releases on which a bulk build compiles the entry. It skips an entry outside its declared range."""
     return entry.builds_on & entry.declared_range
 
 
 def compilable(floor: Cell) -> Cell:
-    """The cell that tests a floor: the next release that has an nvcc, if the floor's own is not known to be had."""
+    """Returns the cell that tests a floor: the first release from the floor on that is known to have an nvcc."""
     arch, release = floor
-    following = (flags.with_nvcc() & targets.available(arch)).since(release)
-    return arch, following.oldest if following else release
+    with_nvcc = (flags.with_nvcc() & targets.available(arch)).since(release)
+    return arch, with_nvcc.oldest if with_nvcc else release
 
 
-def _ordered(cells: Iterable[Cell]) -> list[Cell]:
+def _sorted_cells(cells: Iterable[Cell]) -> list[Cell]:
     return sorted(set(cells), key=lambda cell: (gpus.preference(cell[0]), cell[1]))
 
 
-def _fewest(sets: Collection[ReleaseSet]) -> tuple[releases.Release, ...]:
-    """The fewest releases that hit every set. There are few enough releases to search exactly."""
-    newest_first = sorted(releases.known(), key=lambda release: (release in flags.with_nvcc(), release))[::-1]
-    choices = (choice for size in range(len(sets) + 1) for choice in itertools.combinations(newest_first, size))
-    return next(choice for choice in choices if all(one & releases.set_of(choice) for one in sets))
+def _smallest_hitting_set(sets: Collection[ReleaseSet]) -> tuple[releases.Release, ...]:
+    """Returns the fewest releases that include a member of every set. No set may be empty.
+
+    There are few enough releases for an exact search. It prefers releases that have an nvcc, and then newer ones.
+    """
+    candidates = sorted(releases.known(), key=lambda release: (release in flags.with_nvcc(), release), reverse=True)
+    choices = itertools.chain.from_iterable(itertools.combinations(candidates, size) for size in range(len(sets) + 1))
+
+    def hits_every_set(choice: Iterable[releases.Release]) -> bool:
+        chosen_releases = releases.set_of(choice)
+        return all(release_set & chosen_releases for release_set in sets)
+
+    return next(filter(hits_every_set, choices))
+
+
+def _releases_by_target(cells: Iterable[Cell]) -> dict[str, ReleaseSet]:
+    result: dict[str, ReleaseSet] = defaultdict(lambda: releases.NONE)
+    for arch, release in cells:
+        result[arch] |= releases.only(release)
+    return result
+
+
+def _cells_for_unbuilt_entries(entries: Sequence[EntryResult], cells: Iterable[Cell]) -> list[Cell]:
+    """Returns the fewest cells to add to `cells`, so that every entry that can be built is built at least once."""
+    tested = _releases_by_target(cells)
+    unbuilt_sets = defaultdict(set)
+    for entry in entries:
+        usable_releases = usable(entry)
+        if usable_releases and not (usable_releases & tested[entry.arch]):
+            unbuilt_sets[entry.arch].add(usable_releases)
+    new_cells = []
+    for arch, sets in unbuilt_sets.items():
+        new_cells += [(arch, release) for release in _smallest_hitting_set(sets)]
+    return new_cells
 
 
 def coverage(entries: Sequence[EntryResult], cells: Sequence[Cell]) -> Coverage:
+    """Works out which entries and floors the cells test, and proposes cells for the rest."""
     counts: dict[str, Counter[releases.Release]] = {}
-    untested, newest = defaultdict(list), []
+    untested_floors = defaultdict(list)
+    newest_cells = []
     for entry in sorted(entries, key=lambda entry: gpus.preference(entry.arch)):
         counts.setdefault(entry.arch, Counter()).update(usable(entry))
-        # A floor from before its target existed can be no cell; `check` reports it.
+        # A floor that is older than its target cannot be a cell. `check` reports such a floor.
         testable = entry.declared_range & targets.available(entry.arch)
         if not testable:
             continue
-        if (floor := (entry.arch, testable.oldest)) not in cells and compilable(floor) not in cells:
-            untested[floor].append(entry)
-        newest += [(entry.arch, release) for release in testable & flags.with_nvcc()][-1:]
+        floor = (entry.arch, testable.oldest)
+        if floor not in cells and compilable(floor) not in cells:
+            untested_floors[floor].append(entry)
+        if with_nvcc := testable & flags.with_nvcc():
+            newest_cells.append((entry.arch, with_nvcc.newest))
 
-    def tested(listed: Iterable[Cell]) -> dict[str, ReleaseSet]:
-        result: dict[str, ReleaseSet] = defaultdict(lambda: releases.NONE)
-        for arch, release in listed:
-            result[arch] |= releases.only(release)
-        return result
-
-    now, then = tested(cells), tested([*cells, *map(compilable, untested)])
-    left = defaultdict(set)
-    for entry in entries:
-        if usable(entry) and not usable(entry) & then[entry.arch]:
-            left[entry.arch].add(usable(entry))
-    proposal = [
-        *map(compilable, untested),
-        *((arch, release) for arch, sets in left.items() for release in _fewest(sets)),
-    ]
-    unbuilt = [entry for entry in entries if not usable(entry) & now[entry.arch]]
+    floor_cells = list(map(compilable, untested_floors))
+    proposal = floor_cells + _cells_for_unbuilt_entries(entries, [*cells, *floor_cells])
+    tested = _releases_by_target(cells)
+    unbuilt = [entry for entry in entries if not (usable(entry) & tested[entry.arch])]
     return Coverage(
         counts,
-        _ordered(cells),
+        _sorted_cells(cells),
         unbuilt,
-        {cell: untested[cell] for cell in _ordered(untested)},
-        _ordered(proposal),
-        _ordered(newest),
+        {cell: untested_floors[cell] for cell in _sorted_cells(untested_floors)},
+        _sorted_cells(proposal),
+        _sorted_cells(newest_cells),
     )

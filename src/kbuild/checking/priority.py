@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 from kbuild.checking.commit import Commit
 from kbuild.errors import SelectionError
@@ -19,14 +19,14 @@ from kbuild.project.sources.reader import Reader
 from kbuild.system.privacy import project_of
 
 
-def _revision(repository: str, name: str) -> Revision | None:
+def _open_revision(repository: str, name: str) -> Revision | None:
     try:
         return Revision(repository, name)
     except SelectionError:
         return None
 
 
-def _by_kernel(entries: Sequence[Entry]) -> list[list[Entry]]:
+def _group_by_kernel(entries: Sequence[Entry]) -> list[list[Entry]]:
     """Groups the entries that differ only in their target. They use the same files, and are read together."""
     kernels: dict[Hashable, list[Entry]] = defaultdict(list)
     for entry in entries:
@@ -35,11 +35,12 @@ def _by_kernel(entries: Sequence[Entry]) -> list[list[Entry]]:
 
 
 def _change_of(kernel: Sequence[Entry], finder: ChangeFinder) -> Change:
-    first = kernel[0]
-    changed = finder.changed_files(first)
-    sources = changed.intersection(first.locate(source.path) for source in first.sources)
-    is_direct = bool(sources) or any(map(finder.is_redeclared, kernel))
-    return Change(is_direct, {path: finder.spans(path) for path in sorted(changed - sources)})
+    """Describes how the commit changes the files and the declaration of one kernel's entries."""
+    first_entry = kernel[0]
+    changed_files = finder.changed_files(first_entry)
+    changed_sources = changed_files.intersection(first_entry.locate(source.path) for source in first_entry.sources)
+    is_direct = bool(changed_sources) or any(map(finder.is_redeclared, kernel))
+    return Change(is_direct, {path: finder.spans(path) for path in sorted(changed_files - changed_sources)})
 
 
 def reading_order(
@@ -50,18 +51,25 @@ def reading_order(
     *,
     affected_only: bool = False,
 ) -> list[Entry]:
-    """Returns the entries in the order to read them. `affected_only` drops those that cannot use the commit."""
+    """Returns the entries in the order to read them. `affected_only` drops entries that the commit cannot affect."""
     fingerprinter = Fingerprinter(Scanner(reader))
-    finder_in: Callable[[str], ChangeFinder] = functools.cache(
-        lambda repository: ChangeFinder(commit.changes, fingerprinter, _revision(repository, commit.base), resolve)
-    )
-    changes, kernels = {}, {}
-    for kernel in _by_kernel(entries):
-        first = kernel[0]
-        finder = finder_in(project_of(first.manifest))
-        if not affected_only or commit.touches_all_of(first.manifest) or finder.may_use_a_change(first):
-            changes[first] = _change_of(kernel, finder)
-            kernels[first] = kernel
-    # The rest go by path, as neighbours share their headers.
+
+    @functools.cache
+    def finder_for(repository: str) -> ChangeFinder:
+        return ChangeFinder(commit.changes, fingerprinter, _open_revision(repository, commit.base), resolve)
+
+    # A kernel's first entry stands for all its entries.
+    changes = {}
+    kernels = {}
+    for kernel in _group_by_kernel(entries):
+        first_entry = kernel[0]
+        finder = finder_for(project_of(first_entry.manifest))
+        if affected_only:
+            may_be_affected = commit.touches_all_of(first_entry.manifest) or finder.may_use_a_change(first_entry)
+            if not may_be_affected:
+                continue
+        changes[first_entry] = _change_of(kernel, finder)
+        kernels[first_entry] = kernel
+    # The kernels that the ranker leaves out stay in the order of their paths, because neighbours share headers.
     order = dict.fromkeys([*ChangeRanker(changes, fingerprinter).entries(), *changes])
-    return [entry for first in order for entry in kernels[first]]
+    return [entry for first_entry in order for entry in kernels[first_entry]]

@@ -1,4 +1,4 @@
-"""What a check yields."""
+"""Defines the results of a check."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from kbuild.project.lock.freshness import Freshness
 
 
 class EntryResult(NamedTuple):
+    """Says which releases one entry builds on, and how sure that verdict is."""
+
     manifest: str
     name: str
     arch: str
@@ -20,9 +22,9 @@ class EntryResult(NamedTuple):
     certain: bool
     declared_range: ReleaseSet
     freshness: Freshness = Freshness.NO_LOCK
-    proved: ReleaseSet = NONE  # where the verdict is a compiler's
+    proved: ReleaseSet = NONE  # the releases whose verdict comes from a compiler
     is_floor_proved: bool = False
-    is_left: bool = False  # unread, as the budget ran out
+    is_unread: bool = False  # the budget ran out before all its sources were analysed
 
     @property
     def floor(self) -> Release | None:
@@ -30,24 +32,38 @@ class EntryResult(NamedTuple):
 
     @classmethod
     def from_json(cls, manifest: str, value: Any) -> EntryResult:
-        name, arch, declared, builds_on, certain, in_range, freshness, proved, is_floor_proved, _ = value
-        builds_on, in_range, proved = map(releases.decode, (builds_on, in_range, proved))
+        name, arch, declared, builds_on, certain, declared_range, freshness, proved, is_floor_proved, _ = value
         return cls(
-            manifest, name, arch, declared, builds_on, certain, in_range, Freshness(freshness), proved, is_floor_proved
+            manifest,
+            name,
+            arch,
+            declared,
+            releases.decode(builds_on),
+            certain,
+            releases.decode(declared_range),
+            Freshness(freshness),
+            releases.decode(proved),
+            is_floor_proved,
         )
 
 
 class Report(NamedTuple):
+    """Holds the results and the diagnostics of one run."""
+
     entries: list[EntryResult]
     diagnostics: list[Diagnostic]
-    baselined: int = 0
+    baselined: int = 0  # how many diagnostics the baseline hid
 
     @property
     def left(self) -> int:
-        return sum(entry.is_left for entry in self.entries)
+        """Counts the entries that the budget left unread."""
+        return sum(entry.is_unread for entry in self.entries)
 
     def count(self, severity: Severity) -> int:
         return sum(diagnostic.severity is severity for diagnostic in self.diagnostics)
 
     def fails(self, strict: bool = False) -> bool:
-        return bool(self.count(Severity.ERROR) or (strict and (self.count(Severity.WARNING) or self.left)))
+        """Tells whether the run fails. Errors always fail it; under `strict`, so do warnings and unread entries."""
+        if self.count(Severity.ERROR):
+            return True
+        return strict and bool(self.count(Severity.WARNING) or self.left)

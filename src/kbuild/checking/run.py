@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from kbuild.checking import lock_verdicts, summary, unlisted
+from kbuild.checking import lock_verdicts, unlisted
 from kbuild.checking.analysis.findings import Ignore
-from kbuild.checking.assess import Judge
+from kbuild.checking.assess import Assessor
 from kbuild.checking.commit import Commit
 from kbuild.checking.priority import reading_order
 from kbuild.checking.reading.budget import UNLIMITED, Budget
@@ -15,7 +15,7 @@ from kbuild.checking.reading.findings_cache import Reading
 from kbuild.checking.results import Report
 from kbuild.checking.rules import suppress
 from kbuild.checking.rules.diagnostic import Diagnostic
-from kbuild.checking.summary import Summary
+from kbuild.checking.summary import Summary, recall_summary, summarise
 from kbuild.project.config import Config
 from kbuild.project.lock.freshness import Locks
 from kbuild.project.manifest import search
@@ -31,76 +31,95 @@ from kbuild.system.privacy import Boundary
 
 
 class _Batch:
-    """The entries of one run that have no stored summary, and so need reading and judging."""
+    """Holds the entries of one run that have no stored summary, and so need to be analysed and assessed."""
 
-    def __init__(self, manifests: Sequence[Loaded], chosen: Selection | None = None) -> None:
+    def __init__(self, manifests: Sequence[Loaded], selection: Selection | None = None) -> None:
         self._manifests = manifests
         self.reader = Reader()
         self._locks = Locks(Scanner(self.reader), (loaded.manifest for loaded in manifests))
         entries = (entry for loaded in manifests for entry in loaded.manifest.entries)
-        self._standings = {entry: self._locks.standing(entry) for entry in entries if not chosen or chosen.has(entry)}
-        self.reading = Reading(lock_verdicts.to_read(self._standings), self.reader)
+        if selection:
+            entries = (entry for entry in entries if selection.has(entry))
+        self._lock_statuses = {entry: self._locks.standing(entry) for entry in entries}
+        self.reading = Reading(lock_verdicts.entries_to_read(self._lock_statuses), self.reader)
 
-    def judge(self) -> dict[str, Summary]:
-        """Judges the entries by what has been read, and returns a summary of each manifest."""
+    def summarise(self) -> dict[str, Summary]:
+        """Assesses the entries by what has been read, and returns a summary of each manifest."""
         documents = {manifest.path: manifest.document for manifest, _ in self._manifests}
-        judge, summaries = Judge(documents, self.reader, self.reading.units), {}
+        assessor = Assessor(documents, self.reader, self.reading.unit_factory)
+        summaries = {}
         for loaded in self._manifests:
             path = loaded.manifest.path
-            entries = filter(self._standings.__contains__, loaded.manifest.entries)
             assessments = [
-                judge.assess(entry, self.reading.findings(entry), self._standings[entry]) for entry in entries
+                assessor.assess(entry, self.reading.findings(entry), self._lock_statuses[entry])
+                for entry in loaded.manifest.entries
+                if entry in self._lock_statuses
             ]
-            summaries[path] = summary.summarise(loaded, assessments, self._locks.beside(path), self.reader)
+            summaries[path] = summarise(loaded, assessments, self._locks.beside(path), self.reader)
         return summaries
 
 
-def _open(paths: Iterable[str], config: Config) -> tuple[dict[str, Summary], Manifests]:
-    """Returns the stored summaries that still hold, and loads only the other manifests."""
-    opened, stored = Manifests(config), {}
+def _recall_or_load(paths: Iterable[str], config: Config) -> tuple[dict[str, Summary], Manifests]:
+    """Returns the stored summaries that are still valid, and loads only the other manifests."""
+    manifests = Manifests(config)
+    stored_summaries = {}
     for path in paths:
-        if recalled := summary.recall(path, opened.resolve):
-            stored[path] = recalled
+        if summary := recall_summary(path, manifests.resolve):
+            stored_summaries[path] = summary
         else:
-            opened.load([path])
-    return stored, opened
+            manifests.load([path])
+    return stored_summaries, manifests
 
 
-def _passed_over(path: str) -> Diagnostic:
+def _foreign_file_note(path: str) -> Diagnostic:
     message = f"{files.shown(path)} belongs to some other tool, and was passed over"
     return Diagnostic.of("foreign-file", message, path, None, Location(path, 1, 1, 0))
 
 
-def _report(summaries: Mapping[str, Summary], chosen: Selection) -> Report:
+def _build_report(summaries: Mapping[str, Summary], selection: Selection) -> Report:
+    """Collects the results and the diagnostics of the selected entries, and reports unused suppression comments."""
     report = Report([], [])
-    idle: dict[Ignore, str] = {}
-    needed: set[Ignore] = set()
-    for path, known in sorted(summaries.items()):
-        entries = [entry for entry in known.entries if chosen.holds(path, entry.name, entry.arch)]
+    unused_ignores: dict[Ignore, str] = {}
+    needed_ignores: set[Ignore] = set()
+    for path, summary in sorted(summaries.items()):
+        entries = [entry for entry in summary.entries if selection.holds(path, entry.name, entry.arch)]
         names: set[str | None] = {entry.name for entry in entries}
-        if entries or path in chosen.whole:
-            names.add(None)
+        if entries or path in selection.whole:
+            names.add(None)  # the diagnostics about the manifest itself
         report.entries.extend(entries)
-        report.diagnostics.extend(found for found in known.diagnostics if found.entry in names)
-        for ignore, used in known.ignores.items():
-            if used or path not in chosen.whole or not known.is_whole:
-                needed.add(ignore)
+        report.diagnostics.extend(diagnostic for diagnostic in summary.diagnostics if diagnostic.entry in names)
+        for ignore, is_used in summary.ignores.items():
+            # An entry that was not checked may need the comment.
+            if is_used or path not in selection.whole or not summary.is_fully_read:
+                needed_ignores.add(ignore)
             else:
-                idle[ignore] = path
-    for ignore, path in idle.items():
-        # A dependency's suppression is not ours to remove.
-        if ignore not in needed and Boundary.around(path).holds(ignore.location.path):
-            report.diagnostics.append(suppress.unused(ignore.code, path, ignore.location))
+                unused_ignores[ignore] = path
+    for ignore, path in unused_ignores.items():
+        # The user cannot remove a suppression that is in a dependency.
+        if ignore not in needed_ignores and Boundary.around(path).holds(ignore.location.path):
+            report.diagnostics.append(suppress.unused_suppression(ignore.code, path, ignore.location))
     return report
 
 
-def _configured(report: Report, config: Config, whole: Sequence[str], locked: bool) -> Report:
-    # Two manifests of one folder share a lock, and what is wrong with it is said once.
-    numbered = enumerate(report.diagnostics)
-    found = list({one.location if one.code == "damaged-lock" else n: one for n, one in numbered}.values())
-    whole = [] if report.left else whole
-    found += lock_verdicts.unproved_floors(report.entries) if locked else lock_verdicts.staleness(report.entries)
-    diagnostics = suppress.apply_config_ignores(config, found, whole)
+def _without_repeated_lock_damage(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+    """Keeps one diagnostic for each damaged lock file. All the manifests of its folder report it."""
+    unique: dict[Location | int | None, Diagnostic] = {}
+    for index, diagnostic in enumerate(diagnostics):
+        key = diagnostic.location if diagnostic.code == "damaged-lock" else index
+        unique[key] = diagnostic
+    return list(unique.values())
+
+
+def _finish_report(report: Report, config: Config, fully_checked: Sequence[str], locked: bool) -> Report:
+    """Adds the diagnostics about stale proofs, and applies the configuration's suppressions and severities."""
+    diagnostics = _without_repeated_lock_damage(report.diagnostics)
+    if locked:
+        diagnostics += lock_verdicts.report_unproved_floors(report.entries)
+    else:
+        diagnostics += lock_verdicts.report_stale_proofs(report.entries)
+    if report.left:
+        fully_checked = []
+    diagnostics = suppress.apply_config_ignores(config, diagnostics, fully_checked)
     return Report(report.entries, suppress.with_severities(diagnostics, config.rules))
 
 
@@ -116,57 +135,60 @@ def check(
     """Checks the entries that the arguments select."""
     suppress.check_codes(config)
     request = Request.parse(arguments, arches, config)
-    stored, opened = _open(request.manifests, config)
-    listings = opened.listings(request.files) | {path: known.listing(request.files) for path, known in stored.items()}
-    chosen = choose.select(request, listings, opened.foreign)
+    stored_summaries, manifests = _recall_or_load(request.manifests, config)
+    stored_listings = {path: summary.listing(request.files) for path, summary in stored_summaries.items()}
+    listings = manifests.listings(request.files) | stored_listings
+    selection = choose.select(request, listings, manifests.foreign)
 
-    batch = _Batch([loaded for path, loaded in opened.loaded.items() if chosen.touches(path)], chosen)
+    batch = _Batch([loaded for path, loaded in manifests.loaded.items() if selection.touches(path)], selection)
     to_read = batch.reading.unread()
     if to_read and budget.deadline is not None:
-        to_read = reading_order(to_read, Commit((), config), batch.reader, opened.resolve)
+        to_read = reading_order(to_read, Commit((), config), batch.reader, manifests.resolve)
     batch.reading.read(to_read, budget)
-    judged = batch.judge()
+    new_summaries = batch.summarise()
 
     if request.files:
-        # Scanning finds every entry that could use a file. Reading has now shown which do.
-        listings |= {path: known.listing(request.files) for path, known in judged.items()}
-        chosen = choose.select(request, listings, opened.foreign)
-    summaries = stored | judged
-    report = _report(summaries, chosen)
+        # Scanning finds every entry that could use a file. The analysis shows which of them do.
+        listings |= {path: summary.listing(request.files) for path, summary in new_summaries.items()}
+        selection = choose.select(request, listings, manifests.foreign)
+    summaries = stored_summaries | new_summaries
+    report = _build_report(summaries, selection)
     if not arches and all(map(os.path.isdir, arguments)):
-        report.diagnostics.extend(unlisted.findings(summaries, config))
-    report.diagnostics[:0] = map(_passed_over, opened.foreign)
-    whole = list(chosen.whole)
+        report.diagnostics.extend(unlisted.find_unlisted_sources(summaries, config))
+    foreign_notes = [_foreign_file_note(path) for path in manifests.foreign]
+    report = report._replace(diagnostics=foreign_notes + report.diagnostics)
+    fully_checked = list(selection.whole)
     if not arches and _is_whole_project(arguments, config):
-        whole.append(config.root)
-    return _configured(report, config, whole, locked)
+        fully_checked.append(config.root)
+    return _finish_report(report, config, fully_checked, locked)
 
 
 def check_commit(
     changed: Sequence[str], arches: Sequence[str], config: Config, *, locked: bool = False, budget: Budget = UNLIMITED
 ) -> Report:
-    """Checks the entries that a commit affects. `changed` are its files; those that no entry uses are passed over."""
+    """Checks the entries that a commit affects. `changed` are its files; files that no entry uses are ignored."""
     suppress.check_codes(config)
     arches = valid_arches(arches)
-    manifests = (path for root in choose.roots_of(config) for path in search.under(root, config.exclude))
-    stored, opened = _open(dict.fromkeys(manifests), config)
+    manifest_paths = (path for root in choose.roots_of(config) for path in search.under(root, config.exclude))
+    stored_summaries, manifests = _recall_or_load(dict.fromkeys(manifest_paths), config)
     commit = Commit(changed, config)
 
-    batch = _Batch(list(opened.loaded.values()))
+    batch = _Batch(list(manifests.loaded.values()))
     to_read = batch.reading.unread()
     if to_read and budget.deadline is not None:
-        to_read = [entry for entry in to_read if not arches or entry.arch in arches]
-        to_read = reading_order(to_read, commit, batch.reader, opened.resolve, affected_only=True)
+        if arches:
+            to_read = [entry for entry in to_read if entry.arch in arches]
+        to_read = reading_order(to_read, commit, batch.reader, manifests.resolve, affected_only=True)
     batch.reading.read(to_read, budget)
-    summaries = stored | batch.judge()
+    summaries = stored_summaries | batch.summarise()
 
-    chosen = commit.affected(summaries, arches)
-    # Only reading would have shown that an entry which the budget left does not use the change.
+    selection = commit.affected(summaries, arches)
+    # An entry that the budget did not reach counts as affected, because only its analysis could show otherwise.
     for entry in set(batch.reading.unread()).intersection(to_read):
-        chosen.names[entry.manifest].add(entry.name)
-    report = _report(summaries, chosen)
+        selection.names[entry.manifest].add(entry.name)
+    report = _build_report(summaries, selection)
     if commit.is_unknown or any(path.lower().endswith(".cu") for path in commit.paths):
-        for diagnostic in unlisted.findings(summaries, config):
+        for diagnostic in unlisted.find_unlisted_sources(summaries, config):
             if diagnostic.location and commit.includes(diagnostic.location.path):
                 report.diagnostics.append(diagnostic)
-    return _configured(report, config, list(chosen.whole), locked)
+    return _finish_report(report, config, list(selection.whole), locked)

@@ -1,4 +1,4 @@
-"""Everything that the rules say of one manifest, kept until a file that it rests on changes."""
+"""Sums up the results of checking one manifest, and caches the summary until a file that it depends on changes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from kbuild.checking.rules.suppress import apply_entry_ignores
 from kbuild.project.dependencies.dependency import Dependency
 from kbuild.project.dependencies.known import Resolver
 from kbuild.project.lock.file import Lock, path_for
-from kbuild.project.manifest.model import Manifest
+from kbuild.project.manifest.model import Entry, Manifest
 from kbuild.project.selection.manifests import Listing, Loaded
 from kbuild.project.sources.location import Location
 from kbuild.project.sources.reader import Reader, Seen
@@ -29,81 +29,118 @@ _ABSENT = "absent"
 
 
 class Summary(NamedTuple):
+    """Holds the results of checking one manifest."""
+
     entries: list[EntryResult]
     diagnostics: list[Diagnostic]
     users: dict[str, list[int]]  # for the real path of each file read or looked for, the entries' indexes
-    ignores: dict[Ignore, bool]
-    source_dirs: list[str]  # where its .cu files are, unless it is generated
+    ignores: dict[Ignore, bool]  # for each suppression comment, whether it hid something
+    source_dirs: list[str]  # the folders of its .cu files; empty for a generated manifest
 
     @property
-    def is_whole(self) -> bool:
-        return not any(entry.is_left for entry in self.entries)
+    def is_fully_read(self) -> bool:
+        return not any(entry.is_unread for entry in self.entries)
 
     def listing(self, used_files: Iterable[str]) -> Listing:
-        """Lists the entries, and those that use each of the files. An entry that was left unread may use any."""
-        left = {entry.name for entry in self.entries if entry.is_left}
-        users = {
-            file: left.union(self.entries[index].name for index in self.users.get(file, ())) for file in used_files
-        }
+        """Lists the entries, and which of them use each of the files. An entry that was left unread may use any."""
+        unread_names = {entry.name for entry in self.entries if entry.is_unread}
+        users = {}
+        for file in used_files:
+            users[file] = unread_names.union(self.entries[index].name for index in self.users.get(file, ()))
         return Listing({entry.name: entry.arch for entry in self.entries}, users)
 
 
-def _state(path: str) -> str | None:
-    return files.stamp(path) or (None if os.path.lexists(path) else _ABSENT)
+def _current_state(path: str) -> str | None:
+    """Returns the file's stamp, `_ABSENT` if there is no such file, or None if the file has no usable stamp."""
+    if stamp := files.stamp(path):
+        return stamp
+    return None if os.path.lexists(path) else _ABSENT
 
 
-def _surroundings(manifest: str) -> list[str]:
+def _state_when_read(seen: Seen) -> str | None:
+    """Returns the value that `_current_state` had for the file when it was read."""
+    if seen.stamp:
+        return seen.stamp
+    return _ABSENT if seen.is_absent else None
+
+
+def _context_dirs(manifest: str) -> list[str]:
+    """Returns the folders that a summary depends on: they decide how it spells paths, and which text it quotes."""
     return [os.getcwd(), project_of(manifest), *trusted_dirs()]
 
 
-def _as_found(dependency: Dependency | None) -> str:
+def _dependency_digest(dependency: Dependency | None) -> str:
     return files.digest(repr(dependency).encode(errors="surrogatepass"))
 
 
-def recall(manifest: str, resolve: Resolver) -> Summary | None:
+def recall_summary(manifest: str, resolve: Resolver) -> Summary | None:
+    """Returns the manifest's stored summary, or None if there is none or it is stale."""
     stored = notes.recall("summary", manifest)
-    if not stored or stored["seen_from"] != _surroundings(manifest):
+    if not stored or stored["seen_from"] != _context_dirs(manifest):
         return None
-    if any(state is None or _state(path) != state for path, state in stored["states"].items()):
+    if any(state is None or _current_state(path) != state for path, state in stored["states"].items()):
         return None
-    if any(_as_found(resolve(name)) != found for name, found in stored["dependencies"].items()):
+    if any(_dependency_digest(resolve(name)) != digest for name, digest in stored["dependencies"].items()):
         return None
+    ignores = {
+        Ignore(code, Location(*location), last_line): is_used
+        for (code, location, last_line), is_used in stored["ignores"]
+    }
     return Summary(
         [EntryResult.from_json(manifest, fields) for fields in stored["entries"]],
         list(map(Diagnostic.from_json, stored["diagnostics"])),
         stored["users"],
-        {Ignore(code, Location(*place), last): used for (code, place, last), used in stored["ignores"]},
+        ignores,
         stored["source_dirs"],
     )
 
 
-def _summarise(manifest: Manifest, assessments: Sequence[Assessment], reader: Reader) -> Summary:
-    entries, boundary = [one.entry for one in assessments], Boundary.around(manifest.path)
+def _source_dirs(manifest: Manifest, entries: Sequence[Entry]) -> list[str]:
+    if not manifest.format.is_kept_by_hand:
+        return []
     sources = (entry.locate(source.path) for entry in entries for source in entry.sources)
-    folders = set(map(os.path.dirname, sources)) if manifest.format.is_kept_by_hand else set()
-    summary = Summary([], list(structural.findings(manifest, entries, reader)), defaultdict(list), {}, sorted(folders))
+    return sorted(set(map(os.path.dirname, sources)))
+
+
+def _used_paths(assessment: Assessment) -> set[str]:
+    """Returns the files that an entry uses. If its proof made the analysis needless, the proof knows them."""
+    is_spared_by_proof = not assessment.findings and not assessment.result.is_unread
+    if is_spared_by_proof:
+        return assessment.paths | assessment.lock_status.paths
+    return assessment.paths
+
+
+def _build_summary(manifest: Manifest, assessments: Sequence[Assessment], reader: Reader) -> Summary:
+    entries = [assessment.entry for assessment in assessments]
+    boundary = Boundary.around(manifest.path)
+    summary = Summary(
+        entries=[],
+        diagnostics=list(structural.findings(manifest, entries, reader)),
+        users=defaultdict(list),
+        ignores={},
+        source_dirs=_source_dirs(manifest, entries),
+    )
     for index, assessment in enumerate(assessments):
         summary.entries.append(assessment.result)
         summary.diagnostics.extend(assessment.diagnostics)
-        for ignore, used in assessment.ignores.items():
-            summary.ignores[ignore] = used or summary.ignores.get(ignore, False)
-        is_spared_by_its_proof = not assessment.findings and not assessment.result.is_left
-        for path in assessment.paths | assessment.standing.paths if is_spared_by_its_proof else assessment.paths:
+        for ignore, is_used in assessment.ignores.items():
+            summary.ignores[ignore] = is_used or summary.ignores.get(ignore, False)
+        for path in _used_paths(assessment):
             summary.users[boundary.real_path(path)].append(index)
-    is_whole = summary.is_whole and len(entries) == len(manifest.entries)
-    return summary._replace(diagnostics=apply_entry_ignores(manifest, entries, summary.diagnostics, is_whole))
+    is_fully_checked = summary.is_fully_read and len(entries) == len(manifest.entries)
+    return summary._replace(diagnostics=apply_entry_ignores(manifest, entries, summary.diagnostics, is_fully_checked))
 
 
-def _remember(
-    manifest: str, stamp: str | None, summary: Summary, seen: Mapping[str, Seen], dependencies: Mapping[str, str]
+def _store(
+    manifest: str, stamp: str | None, summary: Summary, inputs: Mapping[str, Seen], dependencies: Mapping[str, str]
 ) -> None:
-    states = {path: state.stamp or (_ABSENT if state.is_absent else None) for path, state in seen.items()}
+    states = {path: _state_when_read(seen) for path, seen in inputs.items()}
     record = {
-        "seen_from": _surroundings(manifest),
+        "seen_from": _context_dirs(manifest),
         "states": {manifest: stamp, **states},
         "dependencies": dependencies,
         "source_dirs": summary.source_dirs,
-        "entries": [result[1:] for result in summary.entries],
+        "entries": [result[1:] for result in summary.entries],  # without the manifest's path
         "diagnostics": summary.diagnostics,
         "users": summary.users,
         "ignores": list(summary.ignores.items()),
@@ -111,23 +148,23 @@ def _remember(
     notes.remember("summary", manifest, record)
 
 
-def _dependencies(manifest: Manifest) -> dict[str, str]:
+def _dependency_digests(manifest: Manifest) -> dict[str, str]:
     """Returns a digest of how each of the manifest's dependencies was resolved."""
-    distinct = {entry.dependencies for entry in manifest.entries}
-    found = {dependency.name: dependency for dependencies in distinct for dependency in dependencies}
-    declared = {name for entry in manifest.entries for name in entry.dependency_names}
-    return {name: _as_found(found.get(name)) for name in declared.union(found)}
+    distinct_lists = {entry.dependencies for entry in manifest.entries}
+    resolved = {dependency.name: dependency for dependencies in distinct_lists for dependency in dependencies}
+    declared_names = {name for entry in manifest.entries for name in entry.dependency_names}
+    return {name: _dependency_digest(resolved.get(name)) for name in declared_names.union(resolved)}
 
 
 def summarise(loaded: Loaded, assessments: Sequence[Assessment], lock: Lock | None, reader: Reader) -> Summary:
     """Sums up the assessments of a manifest's entries, and stores the summary if it covers them all."""
     manifest = loaded.manifest
-    summary = _summarise(manifest, assessments, reader)
-    summary.diagnostics.extend(lock_verdicts.damage(manifest.path, lock))
-    if len(assessments) == len(manifest.entries) and summary.is_whole:
+    summary = _build_summary(manifest, assessments, reader)
+    summary.diagnostics.extend(lock_verdicts.report_damage(manifest.path, lock))
+    if len(assessments) == len(manifest.entries) and summary.is_fully_read:
         paths = {path_for(manifest.path), *manifest.searched}
         for assessment in assessments:
-            paths.update(assessment.paths, assessment.standing.paths)
-        seen = {path: reader.look(path) for path in paths}
-        _remember(manifest.path, loaded.stamp, summary, seen, _dependencies(manifest))
+            paths.update(assessment.paths, assessment.lock_status.paths)
+        inputs = {path: reader.look(path) for path in paths}
+        _store(manifest.path, loaded.stamp, summary, inputs, _dependency_digests(manifest))
     return summary

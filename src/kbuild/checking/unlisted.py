@@ -1,4 +1,4 @@
-"""The `.cu` files that lie among a project's sources, and that nothing checks."""
+"""Finds the `.cu` files that lie among a project's sources, and that no entry lists or includes."""
 
 from __future__ import annotations
 
@@ -15,15 +15,24 @@ from kbuild.system import files
 from kbuild.system.privacy import Boundary
 
 
-def findings(summaries: Mapping[str, Summary], config: Config) -> Iterator[Diagnostic]:
-    """The summaries are of all the manifests that could list them."""
-    homes = {os.path.join(folder, ""): path for path, known in summaries.items() for folder in known.source_dirs}
-    used, searched = set[str]().union(*(known.users for known in summaries.values())), None
-    for folder, manifest in sorted(homes.items()):
-        if (searched and folder.startswith(searched)) or not Boundary.around(manifest).holds(folder):
+def find_unlisted_sources(summaries: Mapping[str, Summary], config: Config) -> Iterator[Diagnostic]:
+    """Reports each unlisted source. `summaries` must cover all the manifests that could list one."""
+    manifest_by_folder = {}
+    used_paths: set[str] = set()
+    for manifest, summary in summaries.items():
+        used_paths.update(summary.users)
+        for folder in summary.source_dirs:
+            manifest_by_folder[os.path.join(folder, "")] = manifest
+    last_searched = None
+    for folder, manifest in sorted(manifest_by_folder.items()):
+        # The search is recursive, and a folder sorts just before its subfolders.
+        if last_searched and folder.startswith(last_searched):
             continue
-        searched = folder
+        if not Boundary.around(manifest).holds(folder):
+            continue
+        last_searched = folder
         for path in sources_under(os.path.dirname(folder), (".cu",)):
-            if not excluded(path, config.exclude) and os.path.realpath(path) not in used:
-                headline, fix = f"no entry lists {files.shown(path)}", "run `kbuild init --update`, or exclude it"
+            if not excluded(path, config.exclude) and os.path.realpath(path) not in used_paths:
+                headline = f"no entry lists {files.shown(path)}"
+                fix = "run `kbuild init --update`, or exclude it"
                 yield Diagnostic.of("unlisted-source", headline, manifest, None, Location(path, 1, 1, 0), fix=fix)

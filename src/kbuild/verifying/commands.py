@@ -1,4 +1,4 @@
-"""Makes a trial of one target stand for its part in the project's own command, which may build several."""
+"""Makes a trial of one target match that target's part of the project's own command, which may build several."""
 
 from __future__ import annotations
 
@@ -17,65 +17,78 @@ from kbuild.system import processes
 _ARCH_LIST = "__CUDA_ARCH_LIST__"
 
 
-class _Plan(NamedTuple):
-    """What nvcc would do with some target flags."""
+class _DryRun(NamedTuple):
+    """Describes what nvcc would do with some target flags."""
 
     error: str
-    arch_list: str
-    passes: frozenset[str]  # the virtual targets that it would compile for
+    arch_list: str = ""  # the value of __CUDA_ARCH_LIST__
+    passes: frozenset[str] = frozenset()  # the virtual targets that it would compile for
 
 
-class InCommand(NamedTuple):
+class TargetFlags(NamedTuple):
+    """Says how to compile one entry so that it sees what it would see in the project's command."""
+
     entry: Entry  # with the target flags to compile it with
-    flags: tuple[str, ...] = ()
+    extra_flags: tuple[str, ...] = ()
     error: str = ""  # why nvcc refuses the targets together
 
 
-class Commands:
-    """For one toolkit. nvcc's dry run answers, so the other targets cost no compile."""
+class TargetFlagResolver:
+    """Works out entries' target flags for one toolkit. It asks nvcc's dry run, so the other targets cost no compile."""
 
     def __init__(self, compilers: Compilers) -> None:
         self._compilers = compilers
-        self._plans: dict[tuple[str, ...], _Plan] = {}
+        self._dry_runs: dict[tuple[str, ...], _DryRun] = {}
 
-    def _dry_run(self, words: tuple[str, ...]) -> _Plan:
+    def _ask_nvcc(self, words: tuple[str, ...]) -> _DryRun:
         command = [str(self._compilers.toolkit.nvcc), "--dryrun", "-c", *words, "-x", "cu", os.devnull]
         if host := self._compilers.chosen_host():
             command += ["-ccbin", host]
-        done = processes.ask(command, environment=self._compilers.environment)
-        if done.status:
-            return _Plan(logs.failure(done.log).line or f"nvcc ended with status {done.status}", "", frozenset())
+        result = processes.ask(command, environment=self._compilers.environment)
+        if result.status:
+            return _DryRun(logs.failure(result.log).line or f"nvcc ended with status {result.status}")
         try:
-            script = dryrun.parse(done.stderr, is_strict=False)
+            script = dryrun.parse(result.stderr, is_strict=False)
         except dryrun.NotUnderstood as error:
-            return _Plan(str(error), "", frozenset())
+            return _DryRun(str(error))
         step_words = (word for step in script.steps for word in step.words)
         arch_list = next((word.partition("=")[2] for word in step_words if word.startswith(f"-D{_ARCH_LIST}=")), "")
-        return _Plan("", arch_list, frozenset(step.value("-arch") or "" for step in script.of_kind(dryrun.Kind.DEVICE)))
+        passes = frozenset(step.value("-arch") or "" for step in script.of_kind(dryrun.Kind.DEVICE))
+        return _DryRun("", arch_list, passes)
 
-    def _plan(self, words: tuple[str, ...]) -> _Plan:
-        if words not in self._plans:
-            self._plans[words] = self._dry_run(words)
-        return self._plans[words]
+    def _dry_run(self, words: tuple[str, ...]) -> _DryRun:
+        if words not in self._dry_runs:
+            self._dry_runs[words] = self._ask_nvcc(words)
+        return self._dry_runs[words]
 
-    def of(self, entry: Entry) -> InCommand:
-        """A project chooses its targets by the toolkit, so those that this release lacks are left out."""
+    def resolve(self, entry: Entry) -> TargetFlags:
+        """Returns the flags for the entry's trial.
+
+        A project chooses its targets by the toolkit, so its command is taken without those that this release lacks.
+        """
         release = self._compilers.toolkit.release
         line = commandline.parse(entry.command)
-        is_there = {arch: release in targets.available(line.virtual_target(arch) or arch) for arch in line.targets}
-        if not is_there.get(entry.arch) or lacks_target(entry, release):
-            return InCommand(entry)
-        present = [arch for arch in is_there if is_there[arch] and release in targets.available(arch)]
-        own = entry.gencodes[0][0] if entry.gencodes else (targets.gencode(entry.arch),)
-        whole, alone = self._plan(gencode.restricted(entry.command, present)), self._plan(own)
-        if alone.error:
-            raise MissingTool(f"nvcc does not work here: {alone.error}")
-        if whole.error:
-            return InCommand(entry, error=whole.error)
+        with_ptx = [
+            arch
+            for arch in dict.fromkeys(line.targets)
+            if release in targets.available(line.virtual_target(arch) or arch)
+        ]
+        if entry.arch not in with_ptx or lacks_target(entry, release):
+            return TargetFlags(entry)
+        supported_targets = [arch for arch in with_ptx if release in targets.available(arch)]
+        gencodes = entry.gencodes[0][0] if entry.gencodes else (targets.gencode(entry.arch),)
+        full_run = self._dry_run(gencode.restricted(entry.command, supported_targets))
+        single_run = self._dry_run(gencodes)
+        if single_run.error:
+            raise MissingTool(f"nvcc does not work here: {single_run.error}")
+        if full_run.error:
+            return TargetFlags(entry, error=full_run.error)
         if targets.normalise(line.last("--gpu-architecture") or "") == entry.arch:
-            # -arch=sm_90a brings a pass for compute_90, which is no entry of its own.
-            unlisted = sorted(whole.passes - alone.passes - {virtual for virtual, _ in line.images})
-            own += tuple(f"-gencode=arch={virtual},code={virtual}" for virtual in unlisted)
-        listed = whole.arch_list.replace(",", "\\,")
-        flags = () if whole.arch_list == alone.arch_list else (f"-Xcompiler=-U{_ARCH_LIST},-D{_ARCH_LIST}={listed}",)
-        return InCommand(entry._replace(gencodes=((own, entry.at),)), flags)
+            # -arch=sm_90a brings a pass for compute_90, which has no entry of its own.
+            implicit_passes = sorted(full_run.passes - single_run.passes - {virtual for virtual, _ in line.images})
+            gencodes += tuple(f"-gencode=arch={virtual},code={virtual}" for virtual in implicit_passes)
+        extra_flags: tuple[str, ...] = ()
+        if full_run.arch_list != single_run.arch_list:
+            escaped_list = full_run.arch_list.replace(",", "\\,")
+            extra_flags = (f"-Xcompiler=-U{_ARCH_LIST},-D{_ARCH_LIST}={escaped_list}",)
+        return TargetFlags(entry._replace(gencodes=((gencodes, entry.at),)), extra_flags)

@@ -17,31 +17,34 @@ from kbuild.project.sources.reader import Reader
 from kbuild.verifying.case import Case
 from kbuild.verifying.search import Search
 from kbuild.verifying.toolkits import Toolkits
-from kbuild.verifying.trials import Lack, Verdict
+from kbuild.verifying.trials import Missing, Verdict
 
-Wanted = Callable[[Case], Iterable[Release]]
+# Returns the releases to try a case on, given its trials so far.
+ReleaseChooser = Callable[[Case], Iterable[Release]]
 
 
-class _Edit(NamedTuple):
+class _EditedFile(NamedTuple):
+    """Names a changed file that must be compiled at least once."""
+
     path: str
     is_source: bool  # an entry that may only include a source does not stand in for the one that compiles it
 
 
-def _in_rounds(cases: Sequence[Case], wanted: Wanted, toolkits: Toolkits) -> None:
-    """Tries what each case wants, and asks again with the results, until none wants more."""
-    active = dict(enumerate(cases))
-    while active:
-        entries: dict[Release, dict[int, Entry]] = defaultdict(dict)
-        for index, case in active.items():
-            for release in set(wanted(case)) - case.trials.keys() - case.left:
-                entries[release][index] = case.entry
-        for release in sorted(entries):
-            for index, trial in toolkits.try_all(release, entries[release]).items():
-                if trial.lack is Lack.TIME:
+def _try_in_rounds(cases: Sequence[Case], choose: ReleaseChooser, toolkits: Toolkits) -> None:
+    """Tries the releases that `choose` picks for each case, and asks again with the results, until it picks no more."""
+    active_cases = dict(enumerate(cases))
+    while active_cases:
+        entries_by_release: dict[Release, dict[int, Entry]] = defaultdict(dict)
+        for index, case in active_cases.items():
+            for release in set(choose(case)) - case.trials.keys() - case.left:
+                entries_by_release[release][index] = case.entry
+        for release in sorted(entries_by_release):
+            for index, trial in toolkits.try_all(release, entries_by_release[release]).items():
+                if trial.missing is Missing.TIME:
                     cases[index].left.add(release)
                 else:
                     cases[index].trials[release] = trial
-        active = {index: cases[index] for listed in entries.values() for index in listed}
+        active_cases = {index: cases[index] for entries in entries_by_release.values() for index in entries}
 
 
 def _was_compiled(case: Case) -> bool:
@@ -53,6 +56,8 @@ def _count_trials(cases: Iterable[Case]) -> int:
 
 
 class Driver:
+    """Holds the shared state of one run of `verify`, and runs its trials within the budget."""
+
     def __init__(
         self, manifests: Mapping[str, Manifest], search: Search, options: Options, changes: Mapping[Entry, Change]
     ) -> None:
@@ -63,49 +68,57 @@ class Driver:
         self.options = options
         self.changes = changes
         self.scanner = Scanner()
-        # The analysis drops a source's text when it is done, which the scanner's reader must not.
+        # The analysis has a reader of its own, because it drops each source's text when it is done with it.
         self.reader = Reader()
         links = {path: Links(manifest) for path, manifest in manifests.items()}
         self.toolkits = Toolkits(
             options, self.scanner, links, search.nvcc, may_install=search.install, device_only=search.device_only
         )
 
-    def read(self, entries: Sequence[Entry]) -> list[Case]:
-        """Returns a case for each entry, with what reading says of it."""
+    def analyse(self, entries: Sequence[Entry]) -> list[Case]:
+        """Runs the static analysis, and returns a new case for each entry."""
         return [Case(assessment) for assessment in assess_all(entries, self.documents, self.reader)]
 
-    def prove(self, cases: Sequence[Case], *passes: Wanted, has_started: bool = False) -> None:
-        """Tries the releases that each pass wants, one pass after another, as far as the budget goes."""
-        known = _count_trials(cases)
-        for wanted in passes:
-            _in_rounds(cases, wanted, self.toolkits)
-        self._compile_the_minimum(cases, has_started=has_started or _count_trials(cases) > known)
+    def prove(self, cases: Sequence[Case], *choosers: ReleaseChooser, has_started: bool = False) -> None:
+        """Tries the releases that each chooser picks, one chooser after another, as far as the budget goes.
 
-    def note_saved_files(self, case: Case, also: Iterable[str] = ()) -> None:
+        `has_started` says that this run has already made a trial by other means.
+        """
+        count_before = _count_trials(cases)
+        for choose in choosers:
+            _try_in_rounds(cases, choose, self.toolkits)
+        self._compile_the_minimum(cases, has_started=has_started or _count_trials(cases) > count_before)
+
+    def note_saved_files(self, case: Case, extra_paths: Iterable[str] = ()) -> None:
         """Notes the files that were saved during the run, as the case's trials may then be of different texts."""
-        paths = case.static.paths.union(also, *(trial.reads.paths for trial in case.trials.values()))
-        case.saved = self.scanner.reader.saved_since_read(paths)
+        paths = case.assessment.paths.union(extra_paths, *(trial.reads.paths for trial in case.trials.values()))
+        case.saved_files = self.scanner.reader.saved_since_read(paths)
 
-    def _edits(self, entry: Entry) -> set[_Edit]:
+    def _edited_files(self, entry: Entry) -> set[_EditedFile]:
         if entry not in self.changes:
             return set()
         sources = {entry.locate(source.path) for source in entry.sources}
-        return {_Edit(path, path in sources) for path in self.changes[entry].spans}
+        return {_EditedFile(path, path in sources) for path in self.changes[entry].spans}
 
-    def _best_left(self, case: Case) -> Release:
-        """Returns the oldest release that was left and has an nvcc at hand, or else the oldest that was left."""
+    def _best_release_left(self, case: Case) -> Release:
+        """Returns the oldest release that the budget left and that has an nvcc at hand, or else the oldest it left."""
         at_hand = self.toolkits.with_nvcc & self.toolkits.within_reach
-        return min([release for release in case.left if release in at_hand] or case.left)
+        preferred = [release for release in case.left if release in at_hand]
+        return min(preferred or case.left)
 
     def _compile_the_minimum(self, cases: Sequence[Case], *, has_started: bool) -> None:
         """Compiles each edited file once, though the budget is spent. If nothing was tried yet, tries one case."""
-        compiled = set[_Edit]().union(*(self._edits(case.entry) for case in cases if _was_compiled(case)))
-        chosen: dict[Case, Release] = {}
+        compiled_files: set[_EditedFile] = set()
+        for case in filter(_was_compiled, cases):
+            compiled_files |= self._edited_files(case.entry)
+        forced_trials: dict[Case, Release] = {}
         for case in cases:
-            uncompiled = self._edits(case.entry) - compiled
-            is_first_trial = not has_started and not chosen
-            if case.left and (uncompiled or is_first_trial):
-                chosen[case] = self._best_left(case)
-                case.left.remove(chosen[case])
-                compiled |= uncompiled
-        _in_rounds(list(chosen), lambda case: [chosen[case]], self.toolkits.without_deadline())
+            if not case.left:
+                continue
+            uncompiled_files = self._edited_files(case.entry) - compiled_files
+            is_first_trial = not has_started and not forced_trials
+            if uncompiled_files or is_first_trial:
+                forced_trials[case] = self._best_release_left(case)
+                case.left.remove(forced_trials[case])
+                compiled_files |= uncompiled_files
+        _try_in_rounds(list(forced_trials), lambda case: [forced_trials[case]], self.toolkits.without_deadline())

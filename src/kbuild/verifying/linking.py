@@ -1,14 +1,13 @@
-"""Links a trial's objects with those that the manifest says go with them.
+"""Links a trial's objects with those of the kernels that the manifest links it with.
 
-A host symbol may come from anywhere in the project, so the host's side is settled from the objects' symbol tables, and
-only kernels count. Relocatable device code goes through nvcc's own device link.
+A host symbol may come from anywhere in the project, so the host link is checked from the objects' symbol tables, and
+only for kernels. Relocatable device code goes through nvcc's own device link.
 """
 
 from __future__ import annotations
 
-import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,140 +24,207 @@ from kbuild.system import scratch as scratches
 from kbuild.system.checksummed import Notes
 from kbuild.system.processes import Processes
 
-# For each of some entries, its objects; None if they could not be compiled.
+# Compiles some entries, and returns each one's objects, or None if it did not build.
 Compile = Callable[[Sequence[Entry]], Mapping[Entry, list[Proved] | None]]
+# For each kernel's name, its objects, or None if it did not build.
+_KernelObjects = dict[str, list[Proved] | None]
 
 
-class Linked(NamedTuple):
+class LinkResult(NamedTuple):
+    """Says whether an entry links."""
+
     error: str = ""
-    needs: frozenset[str] = frozenset()  # the other kernels that this verdict rests on
-    is_unproved: bool = False  # the error is not the entry's
+    needs: frozenset[str] = frozenset()  # the other kernels that this verdict depends on
+    is_unproved: bool = False  # the error is not the entry's fault
 
 
-def _gives(objects: Iterable[Proved], symbol: str, *, is_shared: bool = False) -> bool:
-    allowed = ("exported",) if is_shared else ("exported", "hidden")
-    return any(one.symbols.defined.get(symbol) in allowed for one in objects)
+def _provides(objects: Iterable[Proved], symbol: str, *, is_shared: bool = False) -> bool:
+    """Tells whether the objects define a kernel so that others can link to it. A shared library must export it."""
+    visibilities = ("exported",) if is_shared else ("exported", "hidden")
+    return any(obj.symbols.defined.get(symbol) in visibilities for obj in objects)
 
 
-def _twice(objects: Iterable[Proved]) -> str | None:
+def _duplicate_symbol(objects: Iterable[Proved]) -> str | None:
+    """Returns a kernel that two of the objects define, though only one may."""
     seen: set[str] = set()
-    for one in objects:
-        if again := seen.intersection(one.symbols.unique):
-            return min(again)
-        seen.update(one.symbols.unique)
+    for obj in objects:
+        if duplicates := seen.intersection(obj.symbols.unique):
+            return min(duplicates)
+        seen.update(obj.symbols.unique)
     return None
 
 
-def _device_needs(objects: Iterable[Proved]) -> set[str]:
-    listed = [one.symbols for one in objects]
-    return {name for one in listed for name in one.needed_on_device}.difference(*(o.defined_on_device for o in listed))
+def _undefined_on_host(objects: Sequence[Proved]) -> list[str]:
+    needed = {name for obj in objects for name in obj.symbols.needed}
+    return sorted(name for name in needed if not _provides(objects, name))
+
+
+def _undefined_on_device(objects: Sequence[Proved]) -> set[str]:
+    needed = {name for obj in objects for name in obj.symbols.needed_on_device}
+    return needed.difference(*(obj.symbols.defined_on_device for obj in objects))
+
+
+def _all_objects(entry_objects: Sequence[Proved], kernels: _KernelObjects) -> list[Proved]:
+    objects = list(entry_objects)
+    for kernel_objects in kernels.values():
+        objects += kernel_objects or ()
+    return objects
+
+
+def _host_provider(symbol: str, kernels: _KernelObjects, link: Link) -> str | None:
+    """Returns the name of the first kernel whose objects provide the host symbol."""
+    for name, objects in kernels.items():
+        if _provides(objects or (), symbol, is_shared=name in link.shared):
+            return name
+    return None
+
+
+def _device_provider(symbols: set[str], kernels: _KernelObjects, skip: Container[str]) -> str | None:
+    """Returns the name of the first kernel, other than those to skip, that defines one of the device symbols."""
+    for name, objects in kernels.items():
+        if name not in skip and any(symbols.intersection(obj.symbols.defined_on_device) for obj in objects or ()):
+            return name
+    return None
+
+
+def _has_unknown_providers(link: Link, kernels: _KernelObjects) -> bool:
+    """Tells whether a symbol could come from something that was not seen.
+
+    That may be a library that the manifest does not list, or a kernel that did not compile and gets its own error.
+    """
+    return link.is_open or None in kernels.values()
 
 
 class Linker:
-    """For one release. Other kernels are compiled only if an entry cannot be linked without them."""
+    """Checks the links of entries on one release. It compiles other kernels only if an entry needs them to link."""
 
-    def __init__(self, builder: Builder, at_hand: Mapping[Entry, list[Proved] | None], compile_: Compile) -> None:
+    def __init__(self, builder: Builder, objects: Mapping[Entry, list[Proved] | None], compile_: Compile) -> None:
         self._builder = builder
-        self._objects = dict(at_hand)
+        self._objects = dict(objects)
         self._compile = compile_
         self._notes = Notes(builder.caches.store.root, "links")
-        self._device_links: dict[str, Linked] = {}
+        self._device_links: dict[str, LinkResult] = {}
 
-    def _of_kernels(self, kernels: Iterable[str], entry: Entry, links: Links) -> dict[str, list[Proved] | None]:
-        entries = {name: one for name in sorted(kernels) if (one := links.entry_of(name, entry.arch))}
-        self._objects |= self._compile([one for one in entries.values() if one not in self._objects])
-        return {name: self._objects[one] for name, one in entries.items()}
+    def _compile_kernels(self, names: Iterable[str], entry: Entry, links: Links) -> _KernelObjects:
+        """Returns the objects of the named kernels for the entry's target, and compiles the ones that have none yet."""
+        kernel_entries = {}
+        for name in sorted(names):
+            if kernel_entry := links.entry_of(name, entry.arch):
+                kernel_entries[name] = kernel_entry
+        uncompiled = [kernel_entry for kernel_entry in kernel_entries.values() if kernel_entry not in self._objects]
+        self._objects |= self._compile(uncompiled)
+        return {name: self._objects[kernel_entry] for name, kernel_entry in kernel_entries.items()}
 
-    def _duplicate(self, entry: Entry, own: list[Proved], link: Link, links: Links) -> Linked:
-        """Among the kernels that this run has compiled anyway."""
-        mates = {name: links.entry_of(name, entry.arch) for name in link.objects if entry.program in link.objects}
-        for name, mate in sorted(mates.items()) if any(one.symbols.unique for one in own) else ():
-            theirs = [] if name == entry.program else (mate and self._objects.get(mate)) or []
-            if (symbol := _twice([*own, *theirs])) and (theirs or name == entry.program) and not _twice(theirs):
-                where = f"here and in {name}" if theirs else "in two of its sources"
-                return Linked(f"link: {demangle(symbol)} is defined {where}", frozenset([name]) - {entry.program})
-        return Linked()
+    def _check_duplicates(self, entry: Entry, objects: list[Proved], link: Link, links: Links) -> LinkResult:
+        """Looks for a kernel that is defined twice, in the entry and the kernels that this run compiled anyway."""
+        if entry.program not in link.objects or not any(obj.symbols.unique for obj in objects):
+            return LinkResult()
+        for name in sorted(link.objects):
+            if name == entry.program:
+                if symbol := _duplicate_symbol(objects):
+                    return LinkResult(f"link: {demangle(symbol)} is defined in two of its sources")
+                continue
+            kernel_entry = links.entry_of(name, entry.arch)
+            kernel_objects = self._objects.get(kernel_entry) if kernel_entry else None
+            if not kernel_objects:
+                continue
+            symbol = _duplicate_symbol([*objects, *kernel_objects])
+            # A duplicate within the other kernel is that kernel's fault.
+            if symbol and not _duplicate_symbol(kernel_objects):
+                return LinkResult(f"link: {demangle(symbol)} is defined here and in {name}", frozenset([name]))
+        return LinkResult()
 
-    def _on_the_host(self, entry: Entry, own: list[Proved], link: Link, links: Links) -> Linked:
-        if (duplicate := self._duplicate(entry, own, link, links)).error:
-            return duplicate
-        if not (missing := sorted({name for one in own for name in one.symbols.needed if not _gives(own, name)})):
-            return Linked()
-        others, needs = self._of_kernels(link.kernels - {entry.program}, entry, links), set()
-        for symbol in missing:
-            giving = (name for name, o in others.items() if _gives(o or (), symbol, is_shared=name in link.shared))
-            if giver := next(giving, None):
-                needs.add(giver)
+    def _check_host_link(self, entry: Entry, objects: list[Proved], link: Link, links: Links) -> LinkResult:
+        """Checks that every kernel that the entry launches is defined, and that none of its own is defined twice."""
+        duplicate_result = self._check_duplicates(entry, objects, link, links)
+        if duplicate_result.error:
+            return duplicate_result
+        undefined_symbols = _undefined_on_host(objects)
+        if not undefined_symbols:
+            return LinkResult()
+        kernels = self._compile_kernels(link.kernels - {entry.program}, entry, links)
+        needs = set()
+        for symbol in undefined_symbols:
+            if provider := _host_provider(symbol, kernels, link):
+                needs.add(provider)
                 continue
             needs.add(EVERY_KERNEL)
-            is_kept = any(symbol in one.symbols.defined for listed in (own, *others.values()) for one in listed or ())
-            # A kernel that does not compile may be the one that has it, and that failure is reported by itself.
-            if is_kept or not (link.is_open or None in others.values()):
-                why = "its definition is not visible from here" if is_kept else "nothing that is linked defines it"
-                return Linked(f"link: undefined reference to the kernel {demangle(symbol)}; {why}", frozenset(needs))
-        return Linked(needs=frozenset(needs))
+            if any(symbol in obj.symbols.defined for obj in _all_objects(objects, kernels)):
+                reason = "its definition is not visible from here"
+            elif _has_unknown_providers(link, kernels):
+                continue
+            else:
+                reason = "nothing that is linked defines it"
+            return LinkResult(f"link: undefined reference to the kernel {demangle(symbol)}; {reason}", frozenset(needs))
+        return LinkResult(needs=frozenset(needs))
 
     def _run_device_link(self, entry: Entry, objects: Sequence[bytes]) -> tuple[int, str]:
-        builder, processes = self._builder, Processes(self._builder.options.timeout)
+        """Runs `nvcc -dlink` on the objects, and returns its exit status and its log."""
+        builder = self._builder
+        processes = Processes(builder.options.timeout)
         host = builder.compilers.chosen_host(entry.flags.on(builder.release))
         command = [str(builder.toolkit.nvcc), "-dlink", "-cubin", "-allow-unsupported-compiler"]
         command += [targets.gencode(entry.arch), *(f"-L{folder}" for folder in builder.toolkit.library_dirs)]
-        command += ["-ccbin", host] if host else []
+        if host:
+            command += ["-ccbin", host]
         with scratches.folder() as scratch:
             for index, content in enumerate(objects):
-                command.append(path := os.path.join(scratch, f"{index}.o"))
+                path = os.path.join(scratch, f"{index}.o")
                 Path(path).write_bytes(content)
+                command.append(path)
             environment = {**builder.compilers.environment, "TMPDIR": scratch}
             try:
-                done = processes.run([*command, "-o", f"{scratch}/linked"], entry.root, environment)
+                result = processes.run([*command, "-o", f"{scratch}/linked"], entry.root, environment)
             finally:
                 processes.close()
-        return done.status, done.log.replace(scratch + os.sep, "")
+        return result.status, result.log.replace(scratch + os.sep, "")
 
-    def _device_link(self, entry: Entry, objects: Iterable[Proved]) -> Linked:
-        contents = [one.relocatable for one in objects if one.relocatable]
+    def _device_link(self, entry: Entry, objects: Iterable[Proved]) -> LinkResult:
+        """Links the relocatable objects. A success is cached on disk, and a failure only for this run."""
+        contents = [obj.relocatable for obj in objects if obj.relocatable]
         key = " ".join([self._builder.toolkit.version, entry.arch, *sorted(map(files.digest, contents))])
         if key not in self._device_links:
             status, log = (0, "") if self._notes.recall(key, key) else self._run_device_link(entry, contents)
-            failure = logs.failure(log)
-            if not status:
+            if status:
+                failure = logs.failure(log)
+                self._device_links[key] = LinkResult(failure.line, is_unproved=not failure.is_diagnostic)
+            else:
                 self._notes.remember(key, True, key)
-            self._device_links[key] = (
-                Linked(failure.line, is_unproved=not failure.is_diagnostic) if status else Linked()
-            )
+                self._device_links[key] = LinkResult()
         return self._device_links[key]
 
-    def _on_the_device(self, entry: Entry, own: list[Proved], link: Link, links: Links) -> Linked:
-        is_alone = link.objects <= {entry.program}
-        if is_alone and (not (alone := self._device_link(entry, own)).error or not _device_needs(own)):
-            return alone
-        others = self._of_kernels((link.objects | link.archived) - {entry.program}, entry, links)
-        taken = {name: objects for name, objects in others.items() if name in link.objects}
+    def _check_device_link(self, entry: Entry, objects: list[Proved], link: Link, links: Links) -> LinkResult:
+        """Links the entry's device code with the link's other objects, and with the archived kernels that it needs."""
+        is_only_object = link.objects <= {entry.program}
+        if is_only_object:
+            result = self._device_link(entry, objects)
+            if not result.error or not _undefined_on_device(objects):
+                return result
+        kernels = self._compile_kernels((link.objects | link.archived) - {entry.program}, entry, links)
+        linked_kernels = {name: kernels[name] for name in kernels if name in link.objects}
+        # As a linker does, take a member of an archive only if it defines a symbol that is still undefined.
+        while undefined_symbols := _undefined_on_device(_all_objects(objects, linked_kernels)):
+            provider = _device_provider(undefined_symbols, kernels, skip=linked_kernels)
+            if not provider:
+                break
+            linked_kernels[provider] = kernels[provider]
+        result = self._device_link(entry, _all_objects(objects, linked_kernels))
+        needs = frozenset(linked_kernels if is_only_object and not result.error else [EVERY_KERNEL])
+        if _has_unknown_providers(link, kernels) and logs.lacks_a_symbol(result.error):
+            return LinkResult(needs=needs)
+        return result._replace(needs=needs)
 
-        def whole() -> list[Proved]:
-            return [*own, *(one for objects in taken.values() for one in objects or ())]
-
-        def gives_one_of(name: str, needed: set[str]) -> bool:
-            return any(needed.intersection(one.symbols.defined_on_device) for one in others[name] or ())
-
-        while (needed := _device_needs(whole())) and (
-            giver := next((name for name in others if name not in taken and gives_one_of(name, needed)), None)
-        ):
-            taken[giver] = others[giver]
-        linked = self._device_link(entry, whole())
-        needs = frozenset(taken if is_alone and not linked.error else [EVERY_KERNEL])
-        may_come_from_elsewhere = link.is_open or None in others.values()
-        return (
-            Linked(needs=needs)
-            if may_come_from_elsewhere and logs.lacks_a_symbol(linked.error)
-            else linked._replace(needs=needs)
-        )
-
-    def link(self, entry: Entry, links: Links) -> Linked:
-        own, needs = self._objects[entry] or [], frozenset[str]()
-        sides = [self._on_the_host, *[self._on_the_device] * any(one.relocatable for one in own)]
-        for link, side in itertools.product(links.of(entry), sides):
-            if (linked := side(entry, own, link, links)).error:
-                return linked
-            needs |= linked.needs
-        return Linked(needs=needs)
+    def link(self, entry: Entry, links: Links) -> LinkResult:
+        """Checks every link that the entry is part of, and stops at the first error."""
+        objects = self._objects[entry] or []
+        checks = [self._check_host_link]
+        if any(obj.relocatable for obj in objects):
+            checks.append(self._check_device_link)
+        needs: frozenset[str] = frozenset()
+        for link in links.of(entry):
+            for check in checks:
+                result = check(entry, objects, link, links)
+                if result.error:
+                    return result
+                needs |= result.needs
+        return LinkResult(needs=needs)

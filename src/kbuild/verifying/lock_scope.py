@@ -11,44 +11,44 @@ from kbuild.verifying.search import Search
 from kbuild.verifying.toolkits import Toolkits
 
 
-def _known(listed: Iterable[Release]) -> ReleaseSet:
-    return releases.set_of(release for release in listed if release in releases.known())
+def _known_among(candidates: Iterable[Release]) -> ReleaseSet:
+    return releases.set_of(release for release in candidates if release in releases.known())
 
 
-def _oldest(where: ReleaseSet) -> ReleaseSet:
-    return releases.only(where.oldest) if where else NONE
+def oldest_and_newest(candidates: ReleaseSet) -> ReleaseSet:
+    """Returns the oldest and the newest release of the set, which are the likeliest to fail."""
+    return releases.set_of((candidates.oldest, candidates.newest)) if candidates else NONE
 
 
-def ends(where: ReleaseSet) -> ReleaseSet:
-    """Returns the oldest and the newest, which are the likeliest to fail."""
-    return releases.set_of((where.oldest, where.newest)) if where else NONE
+class LockScope:
+    """Chooses each entry's releases from the options, the configuration and the toolkits at hand."""
 
-
-class Scope:
-    def __init__(self, search: Search, configured: Sequence[Release], toolkits: Toolkits) -> None:
-        """`configured` are the `releases` of `[tool.kbuild]`."""
+    def __init__(self, search: Search, configured_releases: Sequence[Release], toolkits: Toolkits) -> None:
+        """Takes the `releases` of `[tool.kbuild]` as `configured_releases`."""
         self._search = search
-        self._configured = configured
+        self._configured_releases = configured_releases
         self._toolkits = toolkits
-        self.named = search.only or configured  # by the user
+        self.requested = search.only or configured_releases  # the releases that the user named
 
-    def wanted(self, entry: Entry, claimed: ReleaseSet = NONE) -> ReleaseSet:
-        """Returns the releases to try. `claimed` are those whose recorded verdict needs checking."""
+    def wanted(self, entry: Entry, to_recheck: ReleaseSet = NONE) -> ReleaseSet:
+        """Returns the releases to try. `to_recheck` are the releases whose recorded verdict needs checking."""
         if self._search.only:
-            return _known(self._search.only) & (entry.declared_releases | claimed)
-        return self._by_default(entry) | claimed
+            return _known_among(self._search.only) & (entry.declared_releases | to_recheck)
+        return self._default_releases(entry) | to_recheck
 
-    def _by_default(self, entry: Entry) -> ReleaseSet:
-        declared, toolkits = entry.declared_releases, self._toolkits
+    def _default_releases(self, entry: Entry) -> ReleaseSet:
+        """Returns the releases to try when `--cuda` names none. They include the oldest declared one with an nvcc."""
         if self._search.all_releases:
             return targets.available(entry.arch)
-        with_nvcc = declared & toolkits.with_nvcc
-        if self._configured:
-            return _oldest(with_nvcc) | (_known(self._configured) & declared)
-        return _oldest(with_nvcc) | (with_nvcc & toolkits.within_reach)
+        declared = entry.declared_releases
+        with_nvcc = declared & self._toolkits.with_nvcc
+        floor = releases.only(with_nvcc.oldest) if with_nvcc else NONE
+        if self._configured_releases:
+            return floor | (_known_among(self._configured_releases) & declared)
+        return floor | (with_nvcc & self._toolkits.within_reach)
 
     def not_installed(self, entry: Entry) -> ReleaseSet:
         """Returns the releases that are left out only because their nvcc is not on this machine."""
-        if self.named or self._search.nvcc:
+        if self.requested or self._search.nvcc:
             return NONE
         return (entry.declared_releases & flags.with_nvcc()) - self.wanted(entry)

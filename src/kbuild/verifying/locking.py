@@ -1,4 +1,8 @@
-"""`verify --lock` renews the proofs that are stale, and `verify --locked` holds them against the compilers."""
+"""Renews the stale proofs for `verify --lock`, and checks the recorded ones against the compilers for `--locked`.
+
+A record is one entry's line in a lock file. An entry can have several, from the sides of a merge conflict or from the
+files that `--merge` names.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,8 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from kbuild.checking.assess import Judge, assess_all
+from kbuild.checking.assess import Assessor, assess_all
+from kbuild.checking.lock_verdicts import fault_location
 from kbuild.compiling import logs
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import Release, ReleaseSet
@@ -25,122 +30,158 @@ from kbuild.system.locks import folder_locked
 from kbuild.verifying import recording
 from kbuild.verifying.case import Case
 from kbuild.verifying.driver import Driver
-from kbuild.verifying.lock_scope import Scope, ends
-from kbuild.verifying.reads import together
+from kbuild.verifying.lock_scope import LockScope, oldest_and_newest
+from kbuild.verifying.reads import merge_reads
 from kbuild.verifying.trials import Trial, Verdict
 
-_ANSWERED = (Verdict.BUILDS, Verdict.FAILS, Verdict.PARTIAL)
+_COMPILED_VERDICTS = (Verdict.BUILDS, Verdict.FAILS, Verdict.PARTIAL)
 
 
-def _uncleared(lines: Iterable[Recorded], where: ReleaseSet) -> tuple[Fault, ...]:
-    """Returns the failures that earlier lines record for these releases."""
-    faults = (fault for line in lines for fault in (*line.faults, *line.earlier))
-    return tuple({one._replace(on=one.on & where): None for one in faults if one.on & where})
+def _recorded_faults(records: Iterable[Recorded], on: ReleaseSet) -> tuple[Fault, ...]:
+    """Returns the distinct failures that the records hold for the releases `on`."""
+    faults = []
+    for record in records:
+        for fault in (*record.faults, *record.earlier):
+            if fault.on & on:
+                faults.append(fault._replace(on=fault.on & on))
+    return tuple(dict.fromkeys(faults))
 
 
-def _trials_of(entry: Entry, proof: Recorded) -> dict[Release, Trial]:
-    """Returns the trials that need no repeating. A header that was missing may have been installed since."""
-    found = dict.fromkeys(proof.built, Trial(Verdict.BUILDS, cached=True))
-    for fault in proof.faults:
-        failure, place = logs.failure(fault.error), fault.at and fault.at._replace(path=entry.locate(fault.at.path))
-        if not failure.missing_header:
-            trial = Trial(Verdict.FAILS, fault.error, cached=True, blamed=place, is_of_ptxas=failure.is_of_ptxas)
-            found |= dict.fromkeys(fault.on, trial)
-    return found
+def _reusable_trials(entry: Entry, proofs: Iterable[Recorded]) -> dict[Release, Trial]:
+    """Returns the trials in these fresh proofs that need no repeating.
+
+    A failure for a missing header is tried again, because the header may have been installed since.
+    """
+    trials: dict[Release, Trial] = {}
+    for proof in proofs:
+        trials |= dict.fromkeys(proof.built, Trial(Verdict.BUILDS, cached=True))
+        for fault in proof.faults:
+            failure = logs.failure(fault.error)
+            if failure.missing_header:
+                continue
+            location = fault_location(entry, fault)
+            trial = Trial(
+                Verdict.FAILS, fault.error, cached=True, error_location=location, is_ptxas_error=failure.is_of_ptxas
+            )
+            trials |= dict.fromkeys(fault.on, trial)
+    return trials
 
 
-def _lines_for(folder: str, others: Sequence[str]) -> dict[Key, list[Recorded]]:
-    """From the folder's own file, and from others: lock files, or trees that mirror the working directory."""
-    own = os.path.join(folder, file.NAME)
-    found = defaultdict(list)
-    for path in (
-        own,
-        *(os.path.join(other, os.path.relpath(own)) if os.path.isdir(other) else other for other in others),
-    ):
-        for key, recorded in file.salvage(path):
-            found[key].append(recorded)
-    return found
+def _read_records(folder: str, merge_paths: Sequence[str]) -> dict[Key, list[Recorded]]:
+    """Reads the records of the folder's lock file, and of the files to merge into it.
+
+    Each of `merge_paths` is a lock file, or a tree that mirrors the working directory.
+    """
+    lock_path = os.path.join(folder, file.NAME)
+    paths = [lock_path]
+    for path in merge_paths:
+        paths.append(os.path.join(path, os.path.relpath(lock_path)) if os.path.isdir(path) else path)
+    records = defaultdict(list)
+    for path in paths:
+        for key, record in file.salvage(path):
+            records[key].append(record)
+    return records
 
 
-class Locking:
+class LockRun:
+    """Carries out one run of `verify --lock` or `verify --locked`."""
+
     def __init__(self, entries: Sequence[Entry], driver: Driver) -> None:
         self._entries = entries
         self._driver = driver
         self._options = driver.options
         self._toolkits = driver.toolkits
-        self._lines: dict[Entry, list[Recorded]] = {}  # whatever the files say of each, fresh or not
-        self._fresh: dict[Entry, list[Recorded]] = {}
+        self._records: dict[Entry, list[Recorded]] = {}  # all that the files hold, fresh or not
+        self._fresh_records: dict[Entry, list[Recorded]] = {}
         self._recorded_trials: dict[Entry, dict[Release, Trial]] = {entry: {} for entry in entries}
-        self._proved: dict[Entry, Case] = {}
+        self._proved_cases: dict[Entry, Case] = {}
         self.locks = Locks(driver.scanner, driver.manifests.values())
         self.proofs: dict[Entry, Recorded] = {}
-        self.scope = Scope(driver.search, driver.options.config.releases, driver.toolkits)
+        self.scope = LockScope(driver.search, driver.options.config.releases, driver.toolkits)
         for manifest in driver.manifests:
             file.refuse_if_newer(file.path_for(manifest))
 
     def _basis(self, case: Case) -> Basis:
-        """From its trials, and from the fresh lines that some of those came from."""
-        entry, fingerprinter, trials = case.entry, self.locks.fingerprinter, case.trials.values()
-        earlier = [one.basis for one in self._fresh.get(entry, ())]
-        needs = set[str]().union(*(trial.needs for trial in trials), *(one.needs for one in earlier))
+        """Works out what the case's proof depends on, from its trials and from the fresh records that it reuses."""
+        entry = case.entry
+        fingerprinter = self.locks.fingerprinter
+        old_bases = [record.basis for record in self._fresh_records.get(entry, ())]
+        needs: set[str] = set()
+        needs.update(*(trial.needs for trial in case.trials.values()))
+        needs.update(*(old_basis.needs for old_basis in old_bases))
         basis = Basis(needs=(EVERY_KERNEL,) if EVERY_KERNEL in needs else tuple(sorted(needs)))
-        reads = together(trial.reads for trial in trials)
-        # A compiler lists no file that it missed. Reading knows those that a computed include asks for.
-        paths = reads.paths | (case.static.paths if reads.has_gaps and fingerprinter.scanned(entry).computed else set())
-        also = fingerprinter.unscanned(
-            [entry, *fingerprinter.mates(entry, basis, self.locks.links[entry.manifest])], paths
-        )
+
+        reads = merge_reads(trial.reads for trial in case.trials.values())
+        paths = reads.paths
+        if reads.has_gaps and fingerprinter.scanned(entry).computed:
+            # A compiler does not list the files that it failed to find. For a computed include, the analysis does.
+            paths |= case.assessment.paths
+        linked_entries = [entry, *fingerprinter.mates(entry, basis, self.locks.links[entry.manifest])]
+        unscanned_files = fingerprinter.unscanned(linked_entries, paths)
         return basis._replace(
-            also=tuple(sorted(also.union(*(one.also for one in earlier)))),
-            outside=tuple(sorted(reads.outside.union(*(one.outside for one in earlier)))),
+            also=tuple(sorted(unscanned_files.union(*(old_basis.also for old_basis in old_bases)))),
+            outside=tuple(sorted(reads.outside.union(*(old_basis.outside for old_basis in old_bases)))),
         )
 
-    def _record(self, case: Case) -> Recorded | None:
-        entry, basis, recorded = case.entry, self._basis(case), recording.record(case)
+    def _make_record(self, case: Case) -> Recorded | None:
+        """Returns the case's record, or None if no trial was conclusive or a file was saved during the run."""
+        entry = case.entry
+        basis = self._basis(case)
+        record = recording.record_trials(case)
         fingerprint = self.locks.fingerprinter.of(entry, basis, self.locks.links[entry.manifest])
         self._driver.note_saved_files(case, (*fingerprint.paths, entry.manifest))
-        if not recorded.tried or case.saved:
+        if not record.tried or case.saved_files:
             return None
-        recorded = recorded._replace(
+        uncompiled = entry.declared_releases - case.releases_with(*_COMPILED_VERDICTS)
+        record = record._replace(
             inputs=fingerprint.digest,
             basis=basis,
             versions=fingerprint.versions,
-            faults=tuple(self.locks.anchored(entry, fault) for fault in recorded.faults),
-            earlier=_uncleared(self._lines.get(entry, ()), entry.declared_releases - case.where(*_ANSWERED)),
+            faults=tuple(self.locks.anchored(entry, fault) for fault in record.faults),
+            earlier=_recorded_faults(self._records.get(entry, ()), uncompiled),
         )
-        return next((one for one in self._fresh.get(entry, ()) if one._replace(written={}) == recorded), recorded)
+        # An equal record from the file is kept, because its line may hold fields that only a newer kbuild knows.
+        for old_record in self._fresh_records.get(entry, ()):
+            if old_record._replace(written={}) == record:
+                return old_record
+        return record
 
     def _announce(self, untried: Mapping[Entry, ReleaseSet]) -> None:
-        if count := sum(len(entry.sources) * len(where) for entry, where in untried.items()):
+        """Logs how many compiles the run may take."""
+        count = sum(len(entry.sources) * len(entry_releases) for entry, entry_releases in untried.items())
+        if count:
             compiles = "1 compile" if count == 1 else f"{count:,} compiles"
             advice = "for fewer, use --cuda, --budget or `releases` in [tool.kbuild]"
             self._options.log(f"up to {compiles}, on CUDA {releases.union(untried.values())}; {advice}")
 
     def _prove(self, wanted: Mapping[Entry, ReleaseSet]) -> None:
-        """Tries each entry on those of its wanted releases that have no recorded verdict, and records it."""
+        """Tries each entry on those of its wanted releases that have no recorded verdict, and records the results."""
         for entry in wanted:
-            # So that a file which is saved from now on is seen to differ.
+            # Reading the files before any compile makes it possible to notice one that is saved during the run.
             self._driver.scanner.reader.look(entry.manifest)
             self.locks.fingerprinter.scanned(entry)
-        untried = {entry: where - releases.set_of(self._recorded_trials[entry]) for entry, where in wanted.items()}
+        untried = {entry: wanted[entry] - releases.set_of(self._recorded_trials[entry]) for entry in wanted}
         if any(untried.values()):
             self._toolkits.require_any()
         self._announce(untried)
-        cases = self._driver.read(list(wanted))
+        cases = self._driver.analyse(list(wanted))
         for case in cases:
             case.trials.update(self._recorded_trials[case.entry])
-        self._driver.prove(cases, lambda case: ends(wanted[case.entry]), lambda case: wanted[case.entry])
+        self._driver.prove(cases, lambda case: oldest_and_newest(wanted[case.entry]), lambda case: wanted[case.entry])
         for case in cases:
-            self._proved[case.entry] = case
-            if recorded := self._record(case):
-                self.proofs[case.entry] = recorded
+            self._proved_cases[case.entry] = case
+            if record := self._make_record(case):
+                self.proofs[case.entry] = record
 
-    def _holding(self, entry: Entry, lines: Iterable[Recorded]) -> list[Recorded]:
-        return [fresh for one in lines if (fresh := self.locks.judge(entry, one).fresh)]
+    def _fresh_among(self, entry: Entry, records: Iterable[Recorded]) -> list[Recorded]:
+        """Returns the records that hold for the entry's current inputs."""
+        statuses = (self.locks.judge(entry, record) for record in records)
+        return [status.fresh for status in statuses if status.fresh]
 
-    def _entries_of(self, folder: str, name: str) -> dict[Key, Entry] | None:
-        """None for a manifest that is there and cannot be read, whose proofs may still be wanted."""
-        if not os.path.lexists(path := os.path.join(folder, name)):
+    def _load_entries(self, folder: str, manifest_name: str) -> dict[Key, Entry] | None:
+        """Loads a manifest's entries. Returns None if it exists but cannot be read: its proofs may still be wanted."""
+        path = os.path.join(folder, manifest_name)
+        if not os.path.lexists(path):
             return {}
         try:
             manifest = load(path, Resolver(self._options.config.dependencies))
@@ -149,20 +190,30 @@ class Locking:
         self.locks.links.setdefault(path, Links(manifest))
         return {Key.of(entry): entry for entry in manifest.entries}
 
-    def _write(self, folder: str, renewed: Mapping[Key, Recorded]) -> bool:
-        """The other entries' lines stay, whoever wrote them meanwhile. Returns whether the file changed."""
+    def _resolve_conflict(self, entry: Entry | None, records: Sequence[Recorded]) -> Recorded:
+        """Picks one of an entry's records: a fresh one if possible, with the most failures, then the most trials."""
+        if entry and len(records) > 1:
+            records = self._fresh_among(entry, records) or records
+        return max(records, key=lambda record: (len(record.faults + record.earlier), len(record.tried)))
+
+    def _write(self, folder: str, new_records: Mapping[Key, Recorded]) -> bool:
+        """Updates the folder's lock file, and returns whether it changed.
+
+        The records of other entries stay, even if another run wrote them meanwhile, unless their entry is gone.
+        """
         path = os.path.join(folder, file.NAME)
         with folder_locked(folder):
-            lines = _lines_for(folder, ()) | {key: [one] for key, one in renewed.items()}
-            present = {name: self._entries_of(folder, name) for name in {key.manifest for key in lines}}
-            kept = {}
-            for key, sides in lines.items():
-                entry = (entries := present[key.manifest]) and entries.get(key)
-                if entry or entries is None:
-                    # Of the sides of a conflict, one that holds; or else one that has a failure to keep in view.
-                    holding = self._holding(entry, sides) if entry and len(sides) > 1 else []
-                    kept[key] = max(holding or sides, key=lambda one: (len(one.faults + one.earlier), len(one.tried)))
-            content = file.spelled(kept)
+            records_by_key = _read_records(folder, ()) | {key: [record] for key, record in new_records.items()}
+            manifest_names = {key.manifest for key in records_by_key}
+            entries_by_manifest = {name: self._load_entries(folder, name) for name in manifest_names}
+            final_records = {}
+            for key, records in records_by_key.items():
+                entries = entries_by_manifest[key.manifest]
+                if entries is None:
+                    final_records[key] = self._resolve_conflict(None, records)
+                elif key in entries:
+                    final_records[key] = self._resolve_conflict(entries[key], records)
+            content = file.spelled(final_records)
             with contextlib.suppress(OSError):
                 if files.read_file(path).replace(b"\r\n", b"\n") == content:
                     return False
@@ -170,59 +221,70 @@ class Locking:
         return True
 
     def _is_complete(self, entry: Entry, wanted: ReleaseSet) -> bool:
-        """Tells whether one fresh line has every wanted release, and all that the other lines know."""
-        proof, known = self.proofs.get(entry), releases.set_of(self._recorded_trials[entry])
-        return proof is not None and known == proof.tried and not wanted - known
+        """Tells whether one fresh record has every wanted release, and every release that the other records have."""
+        proof = self.proofs.get(entry)
+        recorded_releases = releases.set_of(self._recorded_trials[entry])
+        return proof is not None and recorded_releases == proof.tried and not (wanted - recorded_releases)
 
-    def renew(self, others: Sequence[str]) -> list[str]:
-        """Returns the files that changed."""
-        for other in others:
-            if not os.path.exists(other):
-                raise SelectionError(f"--merge {other}: no such file or folder")
-        lines = {folder: _lines_for(folder, others) for folder in map(os.path.dirname, self._driver.manifests)}
+    def _reuse_records(self, entry: Entry, records: list[Recorded]) -> None:
+        """Notes the entry's records, and takes its proof and its trials from the fresh ones."""
+        fresh_records = self._fresh_among(entry, records)
+        self._records[entry] = records
+        self._fresh_records[entry] = fresh_records
+        self._recorded_trials[entry] = _reusable_trials(entry, fresh_records)
+        if fresh_records:
+            self.proofs[entry] = max(fresh_records, key=lambda record: len(record.tried))
+
+    def renew(self, merge_paths: Sequence[str]) -> list[str]:
+        """Proves what the lock files lack, and writes them. Returns the paths of the files that changed."""
+        for path in merge_paths:
+            if not os.path.exists(path):
+                raise SelectionError(f"--merge {path}: no such file or folder")
+        folders = map(os.path.dirname, self._driver.manifests)
+        records_by_folder = {folder: _read_records(folder, merge_paths) for folder in folders}
         wanted = {}
         for entry in self._entries:
-            self._lines[entry] = lines[entry.root][Key.of(entry)]
-            self._fresh[entry] = fresh = self._holding(entry, self._lines[entry])
-            self._recorded_trials[entry] = {r: trial for one in fresh for r, trial in _trials_of(entry, one).items()}
-            if fresh:
-                self.proofs[entry] = max(fresh, key=lambda one: len(one.tried))
+            self._reuse_records(entry, records_by_folder[entry.root][Key.of(entry)])
             if targets.is_known(entry.arch):
-                failed = _uncleared(self._lines[entry], entry.declared_releases & self._toolkits.within_reach)
-                wanted[entry] = self.scope.wanted(entry, releases.union(fault.on for fault in failed))
-        self._prove({entry: where for entry, where in wanted.items() if not self._is_complete(entry, where)})
-        renewed: dict[str, dict[Key, Recorded]] = {folder: {} for folder in lines}
+                faults = _recorded_faults(self._records[entry], entry.declared_releases & self._toolkits.within_reach)
+                wanted[entry] = self.scope.wanted(entry, releases.union(fault.on for fault in faults))
+        self._prove({entry: wanted[entry] for entry in wanted if not self._is_complete(entry, wanted[entry])})
+
+        new_records: dict[str, dict[Key, Recorded]] = {folder: {} for folder in records_by_folder}
         for entry, proof in self.proofs.items():
-            renewed[entry.root][Key.of(entry)] = proof
-        return [os.path.join(folder, file.NAME) for folder, records in renewed.items() if self._write(folder, records)]
+            new_records[entry.root][Key.of(entry)] = proof
+        changed_files = []
+        for folder, records in new_records.items():
+            if self._write(folder, records):
+                changed_files.append(os.path.join(folder, file.NAME))
+        return changed_files
 
     def audit(self) -> None:
         """Proves every entry afresh, and on every release that the file says was tried."""
         wanted = {}
         for entry in self._entries:
-            claimed = self.locks.standing(entry).fresh
+            record = self.locks.standing(entry).fresh
             if targets.is_known(entry.arch):
-                wanted[entry] = self.scope.wanted(entry, claimed.tried if claimed else releases.NONE)
+                wanted[entry] = self.scope.wanted(entry, record.tried if record else releases.NONE)
         self._prove(wanted)
 
-    def _standing(self, entry: Entry) -> Standing:
-        """Returns the entry's standing by what this run has found.
-
-        Where it proved nothing, the recorded failures stay in view.
-        """
+    def _lock_status(self, entry: Entry) -> Standing:
+        """Returns the entry's lock status after this run. If it has no proof, its recorded failures are still shown."""
         if proof := self.proofs.get(entry):
             return Standing(Freshness.FRESH, proof)
-        earlier = _uncleared(self._lines.get(entry, ()), entry.declared_releases)
-        return Standing(Freshness.NO_LOCK, Recorded("", earlier=earlier))
+        faults = _recorded_faults(self._records.get(entry, ()), entry.declared_releases)
+        return Standing(Freshness.NO_LOCK, Recorded("", earlier=faults))
 
     def cases(self) -> list[Case]:
-        """Returns each entry's case, judged as `check` would judge it with the new proofs."""
-        driver, cases = self._driver, dict(self._proved)
-        judge = Judge(driver.documents, driver.reader)
+        """Returns each entry's case, assessed as `check` would assess it with the new proofs."""
+        driver = self._driver
+        cases = dict(self._proved_cases)
+        assessor = Assessor(driver.documents, driver.reader)
         for entry, case in cases.items():
-            case.static = judge.assess(entry, case.static.findings, self._standing(entry))
-        others = [entry for entry in self._entries if entry not in cases]
-        for assessment in assess_all(others, driver.documents, driver.reader, self._standing):
-            cases[assessment.entry] = Case(assessment)
-            cases[assessment.entry].trials.update(self._recorded_trials[assessment.entry])
+            case.assessment = assessor.assess(entry, case.assessment.findings, self._lock_status(entry))
+        remaining_entries = [entry for entry in self._entries if entry not in cases]
+        for assessment in assess_all(remaining_entries, driver.documents, driver.reader, self._lock_status):
+            case = Case(assessment)
+            case.trials.update(self._recorded_trials[case.entry])
+            cases[case.entry] = case
         return [cases[entry] for entry in self._entries]

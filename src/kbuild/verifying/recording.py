@@ -18,47 +18,70 @@ from kbuild.system.privacy import Boundary
 from kbuild.verifying.case import Case
 from kbuild.verifying.trials import Trial, Verdict
 
-_FOLDERS = re.compile(r"""(?<![\w./])/(?:[^\s/"'():]+/)+""")
+# The folders of an absolute path, which differ from one machine to the next.
+_ABSOLUTE_FOLDERS = re.compile(r"""(?<![\w./])/(?:[^\s/"'():]+/)+""")
 
 
-def _relative(location: Location | None, entry: Entry) -> Location | None:
+def _relative_location(location: Location | None, entry: Entry) -> Location | None:
+    """Makes a location relative to the manifest's folder. Returns None for a location outside the project."""
     if location is None or not Boundary.around(entry.manifest).holds(location.path):
         return None
     return location._replace(path=files.portable(files.relative(location.path, entry.root)))
 
 
-def _place(trial: Trial, where: ReleaseSet, requirements: list[Requirement]) -> Location | None:
-    """Returns the line to blame. ptxas names a temporary file, so for its errors that is an `asm` in doubt."""
-    if trial.blamed or not trial.is_of_ptxas:
-        return trial.blamed
-    suspects = (one.location for one in requirements if one.kind is Cause.PTX and not where - one.fails_on)
-    return next(suspects, None)
+def _error_location(trial: Trial, failing: ReleaseSet, requirements: list[Requirement]) -> Location | None:
+    """Returns the line to blame for a failed trial.
+
+    ptxas names a temporary file, so its errors are blamed on an `asm` that may rule out all the `failing` releases.
+    """
+    if trial.error_location or not trial.is_ptxas_error:
+        return trial.error_location
+    for requirement in requirements:
+        if requirement.kind is Cause.PTX and not (failing - requirement.fails_on):
+            return requirement.location
+    return None
 
 
 def _faults(case: Case, failed: ReleaseSet) -> Iterator[Fault]:
-    """Groups the failures by the cause that reading found, or else by the compiler's error."""
-    requirements = [one for one in case.requirements() if one.kind is not Cause.TARGET]
-    groups: dict[Requirement | str, list[Release]] = defaultdict(list)
+    """Groups the failed releases by the cause that the analysis found, or else by the compiler's error."""
+    requirements = [requirement for requirement in case.requirements() if requirement.kind is not Cause.TARGET]
+    certain_requirements = [requirement for requirement in requirements if not requirement.doubt]
+    releases_by_cause: dict[Requirement | str, list[Release]] = defaultdict(list)
     for release in failed:
-        causes = [one for one in requirements if release in one.fails_on and not one.doubt]
-        groups[main_cause(causes, failed) if causes else case.trials[release].reason].append(release)
-    for cause, listed in groups.items():
-        where, trial = releases.set_of(listed), case.trials[listed[-1]]
-        why, place = "", _place(trial, where, requirements)
+        causes = [requirement for requirement in certain_requirements if release in requirement.fails_on]
+        cause = main_cause(causes, failed) if causes else case.trials[release].reason
+        releases_by_cause[cause].append(release)
+    for cause, group in releases_by_cause.items():
+        failing = releases.set_of(group)
+        newest_trial = case.trials[group[-1]]
+        explanation = ""
+        location = _error_location(newest_trial, failing, requirements)
         if isinstance(cause, Requirement):
-            why, place = str(cause), cause.location or place
-        yield Fault(where, _FOLDERS.sub("", trial.reason), _FOLDERS.sub("", why), _relative(place, case.entry))
+            explanation = str(cause)
+            location = cause.location or location
+        yield Fault(
+            failing,
+            _ABSOLUTE_FOLDERS.sub("", newest_trial.reason),
+            _ABSOLUTE_FOLDERS.sub("", explanation),
+            _relative_location(location, case.entry),
+        )
 
 
-def record(case: Case) -> Recorded:
-    """Returns the line for the lock, without its fingerprint."""
+def record_trials(case: Case) -> Recorded:
+    """Returns the case's line for the lock, without its fingerprint."""
     available = targets.available(case.entry.arch)
-    built, failed = case.where(Verdict.BUILDS) & available, case.where(Verdict.FAILS) & available
-    settled = (one for one in case.static.requirements if one.fails_on & (built | failed if one.doubt else built))
+    built = case.releases_with(Verdict.BUILDS) & available
+    failed = case.releases_with(Verdict.FAILS) & available
+    settled_tags = set()
+    for requirement in case.assessment.requirements:
+        # Any verdict settles a doubt. A certain requirement is settled only by a build that refutes it.
+        deciding_releases = (built | failed) if requirement.doubt else built
+        if requirement.fails_on & deciding_releases:
+            settled_tags.add(requirement.tag)
     return Recorded(
         "",
         built,
         tuple(_faults(case, failed)),
-        settled=frozenset(requirement.tag for requirement in settled),
-        read=any(findings.lints or findings.ignores for findings in case.static.findings),
+        settled=frozenset(settled_tags),
+        read=any(findings.lints or findings.ignores for findings in case.assessment.findings),
     )

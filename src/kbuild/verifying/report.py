@@ -15,79 +15,88 @@ from kbuild.project.manifest.dispatch import out_of_range
 from kbuild.project.manifest.document import Document
 from kbuild.verifying import lock_findings
 from kbuild.verifying.case import Case
-from kbuild.verifying.conclude import Conclusions, listed
-from kbuild.verifying.locking import Locking
+from kbuild.verifying.conclude import CaseReporter, join_releases
+from kbuild.verifying.locking import LockRun
 from kbuild.verifying.trials import Verdict
 
-_MOST_NAMED = 5
+_MAX_NAMED_ENTRIES = 5
 
 
-def _result(case: Case) -> EntryResult:
+def _entry_result(case: Case) -> EntryResult:
+    """Returns the result of the static analysis, corrected by the trials."""
     builds_on, doubtful = case.support()
-    static = case.static.result
-    is_settled = case.requirements() != case.static.requirements
-    proved = case.where(Verdict.BUILDS, Verdict.FAILS)
-    return static._replace(builds_on=builds_on, certain=not doubtful if is_settled else static.certain, proved=proved)
+    proved = case.releases_with(Verdict.BUILDS, Verdict.FAILS)
+    result = case.assessment.result._replace(builds_on=builds_on, proved=proved)
+    if case.requirements() != case.assessment.requirements:
+        result = result._replace(certain=not doubtful)
+    return result
 
 
-def _not_installed(cases: Sequence[Case]) -> list[Release]:
-    return sorted(
-        {
-            release
-            for case in cases
-            for release, trial in case.trials.items()
-            if trial.lacks_toolkit and not out_of_range(case.entry, release)
-        }
+def _missing_toolkits(cases: Sequence[Case]) -> list[Release]:
+    """Returns the declared releases that could not be tried because they are not installed."""
+    missing = set()
+    for case in cases:
+        for release, trial in case.trials.items():
+            if trial.lacks_toolkit and not out_of_range(case.entry, release):
+                missing.add(release)
+    return sorted(missing)
+
+
+def _report_over_budget(cases: Sequence[Case]) -> Iterator[Diagnostic]:
+    """Reports the trials that the budget did not reach, in one diagnostic for the whole run."""
+    unfinished_cases = [case for case in cases if case.left]
+    if not unfinished_cases:
+        return
+    trial_count = sum(len(case.left) for case in unfinished_cases)
+    examples = "; ".join(
+        f"{case.entry.name} on {join_releases(sorted(case.left))}" for case in unfinished_cases[:_MAX_NAMED_ENTRIES]
     )
+    headline = f"the budget did not reach {trial_count:,} of the trials: {examples}"
+    if len(unfinished_cases) > _MAX_NAMED_ENTRIES:
+        headline += f"; and those of {len(unfinished_cases) - _MAX_NAMED_ENTRIES:,} more entries"
+    fix = "run it again, which goes on from the cache; `--format json` lists them all"
+    yield Diagnostic.of("over-budget", headline, unfinished_cases[0].entry.manifest, None, None, fix=fix)
 
 
-def _over_budget(cases: Sequence[Case]) -> Iterator[Diagnostic]:
-    """Reports the trials that the budget did not reach, in one line for the whole run."""
-    if left := [case for case in cases if case.left]:
-        count = sum(len(case.left) for case in left)
-        named = [f"{case.entry.name} on {listed(sorted(case.left))}" for case in left[:_MOST_NAMED]]
-        others = f"; and those of {len(left) - _MOST_NAMED:,} more entries" if left[_MOST_NAMED:] else ""
-        headline = f"the budget did not reach {count:,} of the trials: {'; '.join(named)}{others}"
-        fix = "run it again, which goes on from the cache; `--format json` lists them all"
-        yield Diagnostic.of("over-budget", headline, left[0].entry.manifest, None, None, fix=fix)
-
-
-def _findings(
-    case: Case, document: Document | None, missing: Sequence[Release], locking: Locking | None
+def _case_diagnostics(
+    case: Case, document: Document | None, missing_toolkits: Sequence[Release], lock_run: LockRun | None
 ) -> Iterator[Diagnostic]:
-    conclusions = Conclusions(case, document)
-    if locking:
-        yield from case.static.diagnostics
-        yield from lock_findings.gaps(case, locking, document, missing)
-        yield from conclusions.of_the_run()
-        yield from lock_findings.untried(case, locking)
+    reporter = CaseReporter(case, document)
+    if lock_run:
+        yield from case.assessment.diagnostics
+        yield from lock_findings.report_unproved(case, lock_run, document, missing_toolkits)
+        yield from reporter.run_warnings()
+        yield from lock_findings.report_untried(case, lock_run)
     else:
-        yield from conclusions.failures()
-        yield from conclusions.from_the_tables()
-        yield from conclusions.disagreements()
-        yield from conclusions.gaps(missing)
-        yield from conclusions.of_the_run()
+        yield from reporter.failures()
+        yield from reporter.predictions()
+        yield from reporter.disagreements()
+        yield from reporter.unproved_trials(missing_toolkits)
+        yield from reporter.run_warnings()
 
 
-def report(
+def build_report(
     cases: Sequence[Case],
     documents: Mapping[str, Document],
     config: Config,
-    locking: Locking | None = None,
+    lock_run: LockRun | None = None,
     *,
-    audited: bool = False,
+    is_audit: bool = False,
 ) -> Report:
-    """Reports on the cases. `audited` adds where the lock files disagree with this run."""
-    missing = _not_installed(cases)
-    found: list[Diagnostic] = []
+    """Reports on the cases. `is_audit` adds where the lock files disagree with this run."""
+    missing_toolkits = _missing_toolkits(cases)
+    diagnostics: list[Diagnostic] = []
     for case in cases:
-        findings = _findings(case, documents.get(case.entry.manifest), missing, locking)
-        found += [diagnostic for diagnostic in findings if diagnostic.code not in case.entry.ignore]
-        if locking and audited:
-            found += lock_findings.disagreements(case.entry, locking)
-    found += _over_budget(cases)
-    if locking and audited:
-        for manifest in {file.path_for(path): path for path in documents}.values():
-            found += lock_verdicts.damage(manifest, locking.locks.beside(manifest))
-    found = suppress.with_severities(suppress.apply_config_ignores(config, found, ()), config.rules)
-    return Report([case.static.result if locking else _result(case) for case in cases], found)
+        for diagnostic in _case_diagnostics(case, documents.get(case.entry.manifest), missing_toolkits, lock_run):
+            if diagnostic.code not in case.entry.ignore:
+                diagnostics.append(diagnostic)
+        if lock_run and is_audit:
+            diagnostics += lock_findings.report_disagreements(case.entry, lock_run)
+    diagnostics += _report_over_budget(cases)
+    if lock_run and is_audit:
+        manifest_by_lock = {file.path_for(manifest): manifest for manifest in documents}
+        for manifest in manifest_by_lock.values():
+            diagnostics += lock_verdicts.report_damage(manifest, lock_run.locks.beside(manifest))
+    diagnostics = suppress.with_severities(suppress.apply_config_ignores(config, diagnostics, ()), config.rules)
+    results = [case.assessment.result if lock_run else _entry_result(case) for case in cases]
+    return Report(results, diagnostics)

@@ -12,45 +12,62 @@ from kbuild.verifying.toolkits import Toolkits
 
 
 class Search(NamedTuple):
+    """Holds the options of `verify` that decide which releases are tried, and how."""
+
     all_releases: bool = False
-    find: bool = False
-    install: bool = False
+    find: bool = False  # search for the true floor
+    install: bool = False  # fetch the toolkits that are missing
     device_only: bool = False
     nvcc: str | None = None
-    only: tuple[Release, ...] = ()
+    only: tuple[Release, ...] = ()  # the releases that `--cuda` names
 
 
-def _searching(case: Case) -> list[Release]:
-    """Upwards until one builds, and again from the declared floor, so that `--fix` has a release to raise it to."""
-    available, found = targets.available(case.entry.arch), []
-    for start in {releases.known()[0], case.entry.floor or releases.known()[0]}:
+def _next_in_floor_search(case: Case) -> list[Release]:
+    """Returns the next releases to try in the search for the true floor.
+
+    The search goes upwards until a release builds. It starts from the oldest release, and also from the declared floor,
+    so that `--fix` has a release to raise the floor to.
+    """
+    available = targets.available(case.entry.arch)
+    oldest = releases.known()[0]
+    next_releases = []
+    for start in {oldest, case.entry.floor or oldest}:
         end = case.lowest_that_builds(start)
-        untried = (r for r in available.since(start) if r not in case.trials and (end is None or r < end))
-        found += list(untried)[:1]
-    return found
+        first_untried = next((release for release in available.since(start) if release not in case.trials), None)
+        if first_untried is None:
+            continue
+        if end is None or first_untried < end:
+            next_releases.append(first_untried)
+    return next_releases
 
 
-def wanted_of(case: Case, search: Search, toolkits: Toolkits) -> list[Release]:
-    entry, available = case.entry, targets.available(case.entry.arch)
+def releases_to_try(case: Case, search: Search, toolkits: Toolkits) -> list[Release]:
+    """Returns the releases to try an entry on, given its trials so far. Some may have been tried already."""
+    entry = case.entry
+    available = targets.available(entry.arch)
     if search.only:
         return [release for release in search.only if not out_of_range(entry, release)]
+    floor = entry.floor or case.assessment.result.floor
     # Beyond the tables, a release is taken to have the targets of the last one in them.
-    newest = max((r for r in toolkits.found if r in available and not out_of_range(entry, r)), default=None)
-    found = list(filter(None, (entry.floor or case.static.result.floor, newest)))
+    installed = (release for release in toolkits.installed if release in available and not out_of_range(entry, release))
+    newest = max(installed, default=None)
+    wanted = [release for release in (floor, newest) if release]
     if search.all_releases:
-        found += available
+        wanted += available
     if search.find and case.trials:
-        found += _searching(case)
-    # A floor that has no nvcc is proved only in part, so the next release that has one is tried too.
-    if entry.floor in case.trials and entry.floor not in toolkits.with_nvcc and not case.trials[entry.floor].is_whole:
-        found += [*(toolkits.with_nvcc & toolkits.within_reach & entry.declared_range & available)][:1]
-    # Where the declared floor fails, the one that reading gives is the likeliest to be right.
-    likely = case.floor_by_reading()
-    if (
-        likely
-        and likely in toolkits.within_reach
-        and entry.floor in case.trials
-        and not case.trials[entry.floor].verdict.passed
-    ):
-        found.append(likely)
-    return found
+        wanted += _next_in_floor_search(case)
+    if entry.floor not in case.trials:
+        return wanted
+
+    floor_trial = case.trials[entry.floor]
+    if entry.floor not in toolkits.with_nvcc and not floor_trial.is_conclusive:
+        # A floor that has no nvcc is proved only in part, so the next release that has one is tried too.
+        candidates = toolkits.with_nvcc & toolkits.within_reach & entry.declared_range & available
+        if candidates:
+            wanted.append(candidates.oldest)
+    if not floor_trial.verdict.passed:
+        # If the declared floor fails, the floor that the analysis predicts is the likeliest to be right.
+        predicted_floor = case.predicted_floor()
+        if predicted_floor and predicted_floor in toolkits.within_reach:
+            wanted.append(predicted_floor)
+    return wanted

@@ -1,1 +1,4 @@
-"""Runs the analysis over units, on all cores, and keeps its findings."""
+"""Runs the static analysis on all cores, and caches its findings.
+
+"Reading" is the project's word for this analysis, as opposed to "proof", which runs a real compiler.
+"""

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Budget(NamedTuple):
+    """Holds the limits that `--jobs` and `--budget` set."""
+
     jobs: int | None = None  # None means one for each core
     deadline: float | None = None  # by `time.monotonic`
 

@@ -1,4 +1,7 @@
-"""Each unit's findings, kept on disk until a file that they rest on changes. Every command that analyses uses them."""
+"""Caches each unit's findings on disk, until a file that they depend on changes.
+
+Every command that analyses sources goes through this cache.
+"""
 
 from __future__ import annotations
 
@@ -11,102 +14,125 @@ from typing import Any
 from kbuild.checking.analysis.findings import Findings
 from kbuild.checking.reading import notes, workers
 from kbuild.checking.reading.budget import UNLIMITED, Budget
-from kbuild.checking.reading.headers import Headers
-from kbuild.checking.reading.units import Unit, Units
+from kbuild.checking.reading.headers import HeaderTracker
+from kbuild.checking.reading.units import Unit, UnitFactory
 from kbuild.project.manifest.model import Entry
 from kbuild.project.sources.reader import Reader, Seen
 
-_MOST_UNITS_PER_FOLDER = 10_000
+_MAX_UNITS_PER_FOLDER = 10_000
 
 
-class _Store:
-    """The units whose sources are in one folder. They share most of their headers, so each path is stored once."""
+class _FolderCache:
+    """Caches the findings of the units whose sources are in one folder.
+
+    Those units share most of their headers, so each path is stored once, and a record refers to it by index.
+    """
 
     def __init__(self, folder: str, reader: Reader) -> None:
-        self._folder, self._reader = folder, reader
+        self._folder = folder
+        self._reader = reader
         stored = notes.recall("units", folder) or {"seen": {}, "findings": {}, "headers": {}}
-        self._seen = {path: Seen(*state) for path, state in stored["seen"].items()}
-        self._paths = list(self._seen)
+        self._stored_states = {path: Seen(*state) for path, state in stored["seen"].items()}
+        self._paths = list(self._stored_states)
         self._records = stored["findings"]
-        self._headers = Headers(stored["headers"], reader)
-        self._is_same: dict[int, bool] = {}
-        self._has_moved = False
-        reader.earlier.update(self._seen)
+        self._headers = HeaderTracker(stored["headers"], reader)
+        self._is_unchanged_by_index: dict[int, bool] = {}
+        self._has_outdated_states = False
+        reader.earlier.update(self._stored_states)
 
-    def _holds(self, index: int) -> bool:
-        if index not in self._is_same:
+    def _is_unchanged(self, index: int) -> bool:
+        """Tells whether the file with this index has the same content, or the same live lines, as when stored."""
+        if index not in self._is_unchanged_by_index:
             path = self._paths[index]
-            now = self._reader.look(path)
-            self._is_same[index] = now.has_content_of(self._seen[path]) or self._headers.reads_as_before(path)
-            self._has_moved |= now != self._seen[path]
-        return self._is_same[index]
+            state = self._reader.look(path)
+            stored_state = self._stored_states[path]
+            is_unchanged = state.has_content_of(stored_state) or self._headers.has_same_live_lines(path)
+            self._is_unchanged_by_index[index] = is_unchanged
+            self._has_outdated_states |= state != stored_state
+        return self._is_unchanged_by_index[index]
 
-    def _as_of_now(self, stored: Any) -> Findings:
+    def _decode(self, stored: Any) -> Findings:
+        """Decodes stored findings, and updates their line numbers in the headers that were edited since."""
         findings = Findings.from_json(stored)
-        return findings.moved(self._headers.place) if self._headers.have_moved else findings
+        return findings.moved(self._headers.relocate) if self._headers.has_edits else findings
 
     def recall(self, unit: Unit) -> Findings | None:
+        """Returns the unit's cached findings, or None if there are none or they are stale."""
         if not self._records or unit.key not in self._records:
             return None
         stored, indexes = self._records[unit.key]
-        if not all(map(self._holds, indexes)):
+        if not all(map(self._is_unchanged, indexes)):
             return None
-        return self._as_of_now(stored)._replace(dependencies=tuple(self._paths[index] for index in indexes))
+        return self._decode(stored)._replace(dependencies=tuple(self._paths[index] for index in indexes))
 
-    def save(self, fresh: Mapping[Unit, Findings]) -> None:
-        if not fresh and not self._has_moved:
+    def _surviving_records(self, changed_indexes: set[int]) -> dict[str, tuple[Any, list[str]]]:
+        """Returns the findings and the paths of the newest records that depend on no changed file."""
+        records = {}
+        for key, (findings, indexes) in list(self._records.items())[-_MAX_UNITS_PER_FOLDER:]:
+            if not changed_indexes.isdisjoint(indexes):
+                continue
+            if self._headers.has_edits:
+                findings = self._decode(findings)
+            records[key] = (findings, [self._paths[index] for index in indexes])
+        return records
+
+    def save(self, new_findings: Mapping[Unit, Findings]) -> None:
+        """Adds the new findings to the cache, and drops the records that are known to be stale."""
+        if not new_findings and not self._has_outdated_states:
             return
-        read = self._reader.seen
-        changed = {index for index, path in enumerate(self._paths) if path in read and not self._holds(index)}
-        records = {
-            key: (self._as_of_now(found) if self._headers.have_moved else found, [self._paths[n] for n in indexes])
-            for key, (found, indexes) in list(self._records.items())[-_MOST_UNITS_PER_FOLDER:]
-            if changed.isdisjoint(indexes)
+        current_states = self._reader.seen
+        changed_indexes = {
+            index for index, path in enumerate(self._paths) if path in current_states and not self._is_unchanged(index)
         }
-        records.update(
-            (unit.key, (found._replace(dependencies=(), entered={}), list(found.dependencies)))
-            for unit, found in fresh.items()
-        )
-        numbers: dict[str, int] = {}
-        findings = {
-            key: (found, [numbers.setdefault(path, len(numbers)) for path in paths])
-            for key, (found, paths) in records.items()
+        records = self._surviving_records(changed_indexes)
+        for unit, findings in new_findings.items():
+            records[unit.key] = (findings._replace(dependencies=(), entered={}), list(findings.dependencies))
+
+        path_indexes: dict[str, int] = {}
+        indexed_records = {}
+        for key, (findings, paths) in records.items():
+            indexed_records[key] = (findings, [path_indexes.setdefault(path, len(path_indexes)) for path in paths])
+        states = {path: current_states.get(path) or self._stored_states[path] for path in path_indexes}
+        unchanged_paths = {
+            path for index, path in enumerate(self._paths) if index not in changed_indexes and path in path_indexes
         }
-        seen = {path: read.get(path) or self._seen[path] for path in numbers}
-        unchanged = {path for index, path in enumerate(self._paths) if index not in changed and path in numbers}
-        headers = self._headers.to_store(unchanged, fresh)
-        notes.remember("units", self._folder, {"seen": seen, "findings": findings, "headers": headers})
+        headers = self._headers.to_json(unchanged_paths, new_findings)
+        notes.remember("units", self._folder, {"seen": states, "findings": indexed_records, "headers": headers})
 
 
 class Reading:
-    """The findings of some entries' sources: first those that are remembered, then those that `read` adds."""
+    """Collects the findings of some entries' sources: first from the cache, then from the analyses that `read` runs."""
 
     def __init__(self, entries: Iterable[Entry], reader: Reader) -> None:
         self._reader = reader
-        self.units = Units(reader)
-        self._units_of = {entry: self.units.of(entry) for entry in entries}
-        self._by_folder: dict[str, list[Unit]] = defaultdict(list)
-        for unit in dict.fromkeys(itertools.chain.from_iterable(self._units_of.values())):
-            self._by_folder[os.path.dirname(unit.path)].append(unit)
-        self._stores = {folder: _Store(folder, reader) for folder in self._by_folder}
-        self._found: dict[Unit, Findings] = {}
-        for folder, units in self._by_folder.items():
+        self.unit_factory = UnitFactory(reader)
+        self._units_by_entry = {entry: self.unit_factory.units_of(entry) for entry in entries}
+        self._units_by_folder: dict[str, list[Unit]] = defaultdict(list)
+        for unit in dict.fromkeys(itertools.chain.from_iterable(self._units_by_entry.values())):
+            self._units_by_folder[os.path.dirname(unit.path)].append(unit)
+        self._caches = {folder: _FolderCache(folder, reader) for folder in self._units_by_folder}
+        self._findings: dict[Unit, Findings] = {}
+        for folder, units in self._units_by_folder.items():
             for unit in units:
-                if findings := self._stores[folder].recall(unit):
-                    self._found[unit] = findings
+                if findings := self._caches[folder].recall(unit):
+                    self._findings[unit] = findings
 
     def unread(self) -> list[Entry]:
         """Returns the entries that have a source with no findings yet."""
-        return [entry for entry, units in self._units_of.items() if not all(unit in self._found for unit in units)]
+        return [
+            entry for entry, units in self._units_by_entry.items() if any(unit not in self._findings for unit in units)
+        ]
 
     def read(self, entries: Iterable[Entry], budget: Budget = UNLIMITED) -> None:
         """Analyses the entries' sources in this order, as far as the budget goes, and stores the findings."""
-        wanted = [unit for entry in entries for unit in self._units_of[entry] if unit not in self._found]
-        fresh = workers.analyse_all(wanted, self._reader, budget)
-        for folder, units in self._by_folder.items():
-            self._stores[folder].save({unit: fresh[unit] for unit in units if unit in fresh})
-        self._found |= fresh
+        unread_units: list[Unit] = []
+        for entry in entries:
+            unread_units += [unit for unit in self._units_by_entry[entry] if unit not in self._findings]
+        new_findings = workers.analyse_all(unread_units, self._reader, budget)
+        for folder, units in self._units_by_folder.items():
+            self._caches[folder].save({unit: new_findings[unit] for unit in units if unit in new_findings})
+        self._findings |= new_findings
 
     def findings(self, entry: Entry) -> list[Findings | None]:
-        """Returns the findings of each of the entry's sources, or None for one that was not read."""
-        return [self._found.get(unit) for unit in self._units_of.get(entry, ())]
+        """Returns the findings of each of the entry's sources, or None for a source that was not read."""
+        return [self._findings.get(unit) for unit in self._units_by_entry.get(entry, ())]

@@ -1,4 +1,4 @@
-"""Keeps what `check` has worked out, for as long as the code and the tables that did so stay the same."""
+"""Stores the results of `check` on disk. They stay valid until kbuild's code or tables change."""
 
 from __future__ import annotations
 
@@ -12,17 +12,20 @@ from kbuild.system import files
 from kbuild.system.checksummed import Notes
 from kbuild.system.folders import cache_dir
 
-_DECIDING_PACKAGES = ("checking", "cuda", "project", "system")
+_PACKAGES_THAT_AFFECT_RESULTS = ("checking", "cuda", "project", "system")
 
 
 @functools.cache
-def _version() -> str:
-    """It moves between two commits that share a version number too."""
-    home = os.path.dirname(os.path.dirname(checking.__file__))
-    pending = [os.path.join(home, name) for name in _DECIDING_PACKAGES]
+def _code_version() -> str:
+    """Returns a digest of the names, sizes and times of kbuild's own files.
+
+    The version number would not do, because two commits can share one.
+    """
+    package_root = os.path.dirname(os.path.dirname(checking.__file__))
+    pending = [os.path.join(package_root, name) for name in _PACKAGES_THAT_AFFECT_RESULTS]
     listing = []
-    for folder in pending:
-        for item in os.scandir(folder):
+    while pending:
+        for item in os.scandir(pending.pop()):
             if item.is_file():
                 listing.append((item.name, item.stat().st_size, item.stat().st_mtime_ns))
             elif item.name != "__pycache__":
@@ -35,8 +38,10 @@ def _notes() -> Notes:
 
 
 def recall(kind: str, subject: str) -> Any:
-    return _notes().recall(f"{kind} {subject}", _version())
+    """Returns the value that this version of the code stored, or None."""
+    return _notes().recall(f"{kind} {subject}", _code_version())
 
 
 def remember(kind: str, subject: str, value: Any) -> None:
-    _notes().remember(f"{kind} {subject}", value, _version())
+    """Stores a value as JSON. `subject` is the path of the folder or the manifest that the value describes."""
+    _notes().remember(f"{kind} {subject}", value, _code_version())

@@ -1,4 +1,4 @@
-"""Lets the command line watch the analysis, wherever that was started from."""
+"""Lets the command line show the progress of the analysis, whichever code started it."""
 
 from __future__ import annotations
 
@@ -11,14 +11,17 @@ from dataclasses import dataclass
 
 @dataclass
 class Progress:
+    """Counts the items of work in a run, and how many of them are done."""
+
     total: int = 0
     done: int = 0
 
     def set(self, done: int, total: int) -> None:
-        self.done, self.total = done, total
+        self.done = done
+        self.total = total
 
 
-# Given the progress, it returns a context that lasts as long as the analysis.
+# The analysis calls this with its `Progress`, and runs inside the context manager that the call returns.
 watcher: ContextVar[Callable[[Progress], AbstractContextManager[object]]] = ContextVar(
     "watcher", default=contextlib.nullcontext
 )

@@ -11,29 +11,38 @@ from kbuild.system.privacy import Boundary
 _WITHHELD = "details are withheld, because it reads hidden files or ones outside the project; see KBUILD_TRUSTED_DIRS"
 
 
-def _requirement(found: Requirement, boundary: Boundary, source: str) -> Requirement:
-    subject, mnemonic = "#error" if found.kind is Cause.ERROR else "code", ""
-    if found.kind in (Cause.HEADER, Cause.NAME):
-        subject = found.subject.partition("(")[0]  # the types of a call's arguments are the caller's
-    elif found.kind is Cause.PTX and not found.doubt:
-        subject, mnemonic = found.subject, found.mnemonic
-    # An outside file may have spelled the path too.
-    place = (
-        found.location if found.location is None or boundary.holds(found.location.path) else Location(source, 1, 1, 0)
+def _redact_requirement(requirement: Requirement, boundary: Boundary, source: str) -> Requirement:
+    subject = "#error" if requirement.kind is Cause.ERROR else "code"
+    mnemonic = ""
+    if requirement.kind in (Cause.HEADER, Cause.NAME):
+        subject = requirement.subject.partition("(")[0]  # a call's argument types come from the source, not a table
+    elif requirement.kind is Cause.PTX and not requirement.doubt:
+        subject = requirement.subject
+        mnemonic = requirement.mnemonic
+    location = requirement.location
+    if location is not None and not boundary.holds(location.path):
+        # The path itself may be text from an outside file.
+        location = Location(source, 1, 1, 0)
+    doubt = _WITHHELD if requirement.doubt else ""
+    return requirement._replace(subject=subject, mnemonic=mnemonic, doubt=doubt, chain=(), location=location)
+
+
+def redact_findings(findings: Findings, boundary: Boundary, reader: Reader) -> Findings:
+    """Removes source text from the findings, if the unit read any file outside the boundary.
+
+    Every analysis ends here, before its result is cached or shown.
+    """
+    if not (findings.requirements or findings.lints or findings.ignores or findings.problem):
+        return findings
+    if all(boundary.holds(path) for path in findings.dependencies if not reader.look(path).is_absent):
+        return findings
+    requirements = (
+        _redact_requirement(requirement, boundary, findings.dependencies[0]) for requirement in findings.requirements
     )
-    return found._replace(subject=subject, mnemonic=mnemonic, doubt=found.doubt and _WITHHELD, chain=(), location=place)
-
-
-def findings(found: Findings, boundary: Boundary, reader: Reader) -> Findings:
-    """Every analysis ends here, before its result is remembered or seen by anything else."""
-    if not (found.requirements or found.lints or found.ignores or found.problem):
-        return found
-    if all(boundary.holds(path) for path in found.dependencies if not reader.look(path).is_absent):
-        return found
-    own = (lint for lint in found.lints if boundary.holds(lint.location.path))
-    return found._replace(
-        requirements=tuple(_requirement(one, boundary, found.dependencies[0]) for one in found.requirements),
-        lints=tuple(lint._replace(message=RULES[lint.code].summary) for lint in own),
-        ignores=tuple(ignore for ignore in found.ignores if boundary.holds(ignore.location.path)),
-        problem=found.problem and _WITHHELD,
+    project_lints = (lint for lint in findings.lints if boundary.holds(lint.location.path))
+    return findings._replace(
+        requirements=tuple(requirements),
+        lints=tuple(lint._replace(message=RULES[lint.code].summary) for lint in project_lints),
+        ignores=tuple(ignore for ignore in findings.ignores if boundary.holds(ignore.location.path)),
+        problem=_WITHHELD if findings.problem else "",
     )

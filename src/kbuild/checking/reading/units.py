@@ -1,4 +1,8 @@
-"""A unit is one source, as one entry compiles it. Entries that compile it alike share one."""
+"""Splits entries into units, which are the items that the analysis works on.
+
+A unit is one source file with the target and the flags that an entry compiles it with. Entries that compile a source
+in the same way share one unit.
+"""
 
 from __future__ import annotations
 
@@ -15,91 +19,111 @@ from kbuild.project.sources.reader import Reader
 from kbuild.system import files
 from kbuild.system.privacy import Boundary
 
+# Each distinct command line, with the releases that get it.
 Variants = tuple[tuple[tuple[str, ...], ReleaseSet], ...]
 
 
 class Unit(NamedTuple):
+    """Describes one source file, and how it is compiled."""
+
     path: str
     root: str
     target: str
-    variants: Variants  # each distinct command line, with the releases that get it
+    variants: Variants
     include_dirs: tuple[str, ...]
     compiler: Compiler
     dependencies: tuple[Dependency, ...]
-    quotable: tuple[str, ...]  # the folders whose text its findings may hold
+    quotable: tuple[str, ...]  # the folders whose text its findings may quote
 
     @property
     def key(self) -> str:
-        plain = self._replace(dependencies=tuple(one._replace(models=()) for one in self.dependencies))
-        return files.digest(repr(plain).encode(errors="surrogatepass"))[:24]
+        """Returns the key under which the unit's findings are cached."""
+        dependencies = tuple(dependency._replace(models=()) for dependency in self.dependencies)
+        description = repr(self._replace(dependencies=dependencies))
+        return files.digest(description.encode(errors="surrogatepass"))[:24]
 
     def settings(self) -> list[tuple[Settings, ReleaseSet]]:
-        found: dict[Settings, ReleaseSet] = defaultdict(lambda: NONE)
-        for words, where in self.variants:
-            is_passed_on = self.compiler is Compiler.NVCC and commandline.parse(words).is_host_code(self.path)
-            compiler = Compiler.HOST_THROUGH_NVCC if is_passed_on else self.compiler
-            found[of_flags(words, self.root, self.include_dirs, compiler, self.dependencies)] |= where
-        return list(found.items())
+        """Returns the distinct analysis settings that the command lines give, each with the releases that get it."""
+        releases_by_settings: dict[Settings, ReleaseSet] = defaultdict(lambda: NONE)
+        for words, live_on in self.variants:
+            goes_to_host = self.compiler is Compiler.NVCC and commandline.parse(words).is_host_code(self.path)
+            compiler = Compiler.HOST_THROUGH_NVCC if goes_to_host else self.compiler
+            settings = of_flags(words, self.root, self.include_dirs, compiler, self.dependencies)
+            releases_by_settings[settings] |= live_on
+        return list(releases_by_settings.items())
 
 
 @functools.lru_cache(maxsize=4096)
-def _command_lines(listed: Flags, arch: str) -> Variants:
+def _command_lines(flags: Flags, arch: str) -> Variants:
     variants: dict[tuple[str, ...], ReleaseSet] = defaultdict(lambda: NONE)
     for release in targets.available(arch):
-        variants[listed.on(release)] |= releases.only(release)
+        variants[flags.on(release)] |= releases.only(release)
     return tuple(variants.items())
 
 
-class Units:
-    """Of the entries of one run."""
+class UnitFactory:
+    """Makes the units of the entries of one run."""
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._boundaries: dict[tuple[str, tuple[str, ...]], Boundary] = {}
 
-    def boundary(self, entry: Entry) -> Boundary:
-        if (key := (entry.manifest, entry.quotable_dirs)) not in self._boundaries:
+    def _boundary(self, entry: Entry) -> Boundary:
+        key = (entry.manifest, entry.quotable_dirs)
+        if key not in self._boundaries:
             self._boundaries[key] = Boundary.around(*key)
         return self._boundaries[key]
 
-    def _expanded(self, entry: Entry) -> tuple[Variants, set[str]]:
-        named = set()
+    def _expand_options_files(self, entry: Entry) -> tuple[Variants, set[str]]:
+        """Returns the entry's command lines with their options files expanded, and the paths of those files."""
+        options_files = set()
 
         def read(name: str) -> str | None:
-            named.add(path := entry.locate(name))
-            return self._reader.options(path, self.boundary(entry))
+            path = entry.locate(name)
+            options_files.add(path)
+            return self._reader.options(path, self._boundary(entry))
 
         variants = _command_lines(entry.flags, entry.arch)
-        return tuple((commandline.expanded(words, read, as_nvcc=True), where) for words, where in variants), named
+        expanded = tuple((commandline.expanded(words, read, as_nvcc=True), live_on) for words, live_on in variants)
+        return expanded, options_files
 
     def command_lines(self, entry: Entry) -> Variants:
-        return self._expanded(entry)[0]
+        """Returns the entry's distinct command lines, with their options files expanded."""
+        variants, _ = self._expand_options_files(entry)
+        return variants
 
     def named_files(self, entry: Entry) -> set[str]:
-        """Its sources, and its files of options."""
-        return self._expanded(entry)[1] | {entry.locate(source.path) for source in entry.sources}
+        """Returns the paths of the entry's sources and options files."""
+        _, options_files = self._expand_options_files(entry)
+        return options_files | {entry.locate(source.path) for source in entry.sources}
 
-    def of(self, entry: Entry) -> list[Unit]:
+    def units_of(self, entry: Entry) -> list[Unit]:
+        """Returns a unit for each of the entry's sources, or no units if its target is unknown."""
         if not targets.is_known(entry.arch):
             return []
         target = entry.virtual_arch if targets.is_known(entry.virtual_arch) else entry.arch
         available = targets.available(target)
         # A host library is trusted, so the verdict is the same whether or not it is installed.
-        dependencies = tuple(one.wherever() if one.is_host else one for one in entry.dependencies)
-        shared = Unit(
-            "",
-            entry.root,
-            target,
-            tuple((words, where & available) for words, where in self.command_lines(entry) if where & available),
-            entry.include_dirs,
-            Compiler.HOST if entry.by_host else Compiler.NVCC,
-            dependencies,
-            self.boundary(entry).folders,
+        dependencies = tuple(
+            dependency.wherever() if dependency.is_host else dependency for dependency in entry.dependencies
         )
-        found = []
+        variants = tuple(
+            (words, live_on & available) for words, live_on in self.command_lines(entry) if live_on & available
+        )
+        template = Unit(
+            path="",
+            root=entry.root,
+            target=target,
+            variants=variants,
+            include_dirs=entry.include_dirs,
+            compiler=Compiler.HOST if entry.by_host else Compiler.NVCC,
+            dependencies=dependencies,
+            quotable=self._boundary(entry).folders,
+        )
+        units = []
         for source in entry.sources:
-            unit = shared._replace(path=entry.locate(source.path))
+            unit = template._replace(path=entry.locate(source.path))
             if source.nvrtc_options is not None:
                 unit = unit._replace(variants=((source.nvrtc_options, available),), compiler=Compiler.NVRTC)
-            found.append(unit)
-        return found
+            units.append(unit)
+        return units

@@ -22,49 +22,62 @@ from kbuild.project.sources.reader import Reader, Seen
 from kbuild.system.limits import usable_cores
 from kbuild.system.privacy import Boundary
 
-_UNITS_PER_BATCH = 48
+_MAX_UNITS_PER_BATCH = 48
 _SECONDS_PER_BATCH = 0.1
-_UNITS_PER_WORKER = 12
-# Sharing a source out repeats some of its work, so it is done only for those that a budget puts first.
-_SOURCES_SHARED_OUT = 4
+_MIN_UNITS_PER_WORKER = 12
+# Splitting a source's units among workers repeats some work, so under a budget only the first few sources are split.
+_SOURCES_TO_SPLIT = 4
 
 
 class _Task(NamedTuple):
-    units: Sequence[Unit]  # of one source
-    is_whole: bool = True
+    """Holds units of one source, for one worker to analyse together."""
+
+    units: Sequence[Unit]
+    finishes_source: bool = True  # no other task needs the source's text
 
 
-class _Batch(NamedTuple):
-    found: list[tuple[Unit, Findings]]
-    seen: dict[str, Seen]
+class _BatchResult(NamedTuple):
+    """Holds what a worker sends back for a batch of tasks."""
+
+    results: list[tuple[Unit, Findings]]
+    file_states: dict[str, Seen]
     seconds_per_unit: float
 
 
 def analyse(unit: Unit, reader: Reader, *, thorough: bool = False) -> Findings:
-    # A run that remembers every unit never needs the analysis, which takes longer to import than it does to finish.
+    """Analyses one unit in this process, and returns its redacted findings."""
+    # A run that finds every unit in the cache takes less time than this import does.
     from kbuild.checking.analysis.unit import analyse
 
-    found = analyse(reader, unit.path, unit.root, unit.target, unit.settings(), thorough=thorough)
-    # Its cycles hold megabytes of text in few objects, so the collector, which counts objects, would come too late.
+    findings = analyse(reader, unit.path, unit.root, unit.target, unit.settings(), thorough=thorough)
+    # The analysis leaves reference cycles that hold megabytes of text in few objects. The garbage collector counts
+    # objects, so by itself it would run too late.
     gc.collect(0)
-    return redact.findings(found, Boundary(unit.quotable), reader)
+    return redact.redact_findings(findings, Boundary(unit.quotable), reader)
 
 
 def _analyse_task(task: _Task, reader: Reader) -> list[tuple[Unit, Findings]]:
-    """A source that is done is let go, so that the headers stay in memory."""
-    found = [(unit, analyse(unit, reader)) for unit in task.units]
-    if task.is_whole:
+    """Analyses the task's units. Then it drops a finished source's text, to leave room in memory for the headers."""
+    results = [(unit, analyse(unit, reader)) for unit in task.units]
+    if task.finishes_source:
         reader.let_go(task.units[0].path)
         gc.collect(1)
-    return found
+    return results
 
 
-def _analyse_batch(tasks: Sequence[_Task]) -> _Batch:
-    reader, started = _worker_reader(), time.perf_counter()
+def _analyse_in_this_process(tasks: Sequence[_Task], reader: Reader) -> Iterator[tuple[Unit, Findings]]:
+    for task in tasks:
+        yield from _analyse_task(task, reader)
+
+
+def _analyse_batch(tasks: Sequence[_Task]) -> _BatchResult:
+    """Analyses some tasks. This runs in a worker process."""
+    reader = _worker_reader()
+    start_time = time.perf_counter()
     gc.set_threshold(200_000, 20, 20)
-    found = [pair for task in tasks for pair in _analyse_task(task, reader)]
-    seen = {path: reader.seen[path] for _, findings in found for path in findings.dependencies}
-    return _Batch(found, seen, (time.perf_counter() - started) / len(found))
+    results = list(_analyse_in_this_process(tasks, reader))
+    file_states = {path: reader.seen[path] for _, findings in results for path in findings.dependencies}
+    return _BatchResult(results, file_states, (time.perf_counter() - start_time) / len(results))
 
 
 @functools.cache
@@ -72,77 +85,99 @@ def _worker_reader() -> Reader:
     return Reader()
 
 
-def _end_with(parent: int) -> None:
-    """A worker outlives no parent, however that ends, and leaves an interrupt to it."""
+def _init_worker(parent_pid: int) -> None:
+    """Makes this worker exit when its parent does, however the parent ends, and leaves Ctrl-C to the parent."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def watch() -> None:
-        while os.getppid() == parent:
+        while os.getppid() == parent_pid:
             time.sleep(0.2)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _take(pending: deque[_Task], units: int) -> Iterator[_Task]:
-    while pending and units > 0:
-        units -= len(pending[0].units)
-        yield pending.popleft()
+def _take_batch(pending: deque[_Task], unit_count: int) -> list[_Task]:
+    """Removes and returns the first pending tasks, up to the one that makes `unit_count` units."""
+    batch = []
+    while pending and unit_count > 0:
+        task = pending.popleft()
+        unit_count -= len(task.units)
+        batch.append(task)
+    return batch
 
 
-def _in_workers(
-    tasks: Sequence[_Task], workers: int, reader: Reader, budget: Budget
+def _analyse_in_workers(
+    tasks: Sequence[_Task], worker_count: int, reader: Reader, budget: Budget
 ) -> Iterator[tuple[Unit, Findings]]:
-    """A batch is sized to take a moment, so that progress moves and little is lost at the deadline."""
+    """Runs the tasks in worker processes until the deadline, and yields the results as they arrive.
+
+    Each batch is sized to take only a moment, so that the progress display moves and little is lost at the deadline.
+    """
     import multiprocessing
     from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
 
     context = multiprocessing.get_context("fork" if _can_fork() else "spawn")
-    pending, size, others = deque(tasks), 1, set(multiprocessing.active_children())
-    running: set[Future[_Batch]] = set()
-    with ProcessPoolExecutor(workers, context, _end_with, (os.getpid(),)) as pool:
+    pending = deque(tasks)
+    batch_size = 1
+    unrelated_children = set(multiprocessing.active_children())
+    running: set[Future[_BatchResult]] = set()
+    with ProcessPoolExecutor(worker_count, context, _init_worker, (os.getpid(),)) as pool:
         try:
             while (pending or running) and budget.seconds_left != 0:
-                while pending and len(running) <= workers:
-                    running.add(pool.submit(_analyse_batch, list(_take(pending, size))))
-                done, running = wait(running, budget.seconds_left, FIRST_COMPLETED)
-                for batch in (future.result() for future in done):
-                    size = min(int(_SECONDS_PER_BATCH / batch.seconds_per_unit) + 1, 2 * size, _UNITS_PER_BATCH)
-                    reader.learn(batch.seen)
-                    yield from batch.found
+                while pending and len(running) <= worker_count:
+                    running.add(pool.submit(_analyse_batch, _take_batch(pending, batch_size)))
+                finished, running = wait(running, budget.seconds_left, FIRST_COMPLETED)
+                for future in finished:
+                    batch = future.result()
+                    ideal_size = int(_SECONDS_PER_BATCH / batch.seconds_per_unit) + 1
+                    batch_size = min(ideal_size, 2 * batch_size, _MAX_UNITS_PER_BATCH)
+                    reader.learn(batch.file_states)
+                    yield from batch.results
         except BrokenExecutor:
             raise KbuildError("an analysis worker was killed, perhaps for want of memory; run it again") from None
         finally:
-            for worker in set(multiprocessing.active_children()) - others if running else ():
-                worker.kill()
+            if running:
+                for worker in set(multiprocessing.active_children()) - unrelated_children:
+                    worker.kill()
 
 
 def _can_fork() -> bool:
-    """Forking is what makes workers cheap to start, and it is safe only while there is one thread."""
+    """Tells whether workers can be forked. That makes them cheap to start, but is safe only with one thread."""
     return sys.platform == "linux" and threading.active_count() == 1
 
 
+def _split_first_sources(tasks: list[_Task]) -> list[_Task]:
+    """Gives each unit of the first few sources a task of its own.
+
+    That lets a slow source use every core, and keeps those of its units that are done by the deadline.
+    """
+    split_tasks = []
+    for task in tasks[:_SOURCES_TO_SPLIT]:
+        split_tasks += [_Task([unit], finishes_source=False) for unit in task.units]
+    return split_tasks + tasks[_SOURCES_TO_SPLIT:]
+
+
 def analyse_all(units: Sequence[Unit], reader: Reader, budget: Budget) -> dict[Unit, Findings]:
-    """Analyses the units in their order, source by source. Those that are not done by the deadline are left out."""
-    by_source: dict[str, list[Unit]] = defaultdict(list)
+    """Analyses the units in their order, source by source. Units that are not done by the deadline are left out."""
+    units_by_source: dict[str, list[Unit]] = defaultdict(list)
     for unit in dict.fromkeys(units):
-        by_source[unit.path].append(unit)
-    tasks, jobs = [_Task(listed) for listed in by_source.values()], budget.jobs or usable_cores()
-    state = progress.Progress(sum(len(task.units) for task in tasks))
-    workers = min(jobs, len(tasks), state.total // _UNITS_PER_WORKER)
+        units_by_source[unit.path].append(unit)
+    tasks = [_Task(source_units) for source_units in units_by_source.values()]
+    jobs = budget.jobs or usable_cores()
+    counter = progress.Progress(sum(len(task.units) for task in tasks))
+    worker_count = min(jobs, len(tasks), counter.total // _MIN_UNITS_PER_WORKER)
     if tasks and budget.deadline is not None:
-        # Target by target, a slow source uses every core, and what was read of it by the deadline is kept.
-        first = tasks[:_SOURCES_SHARED_OUT]
-        tasks[: len(first)] = [_Task([unit], is_whole=False) for task in first for unit in task.units]
-        # Only another process can be stopped in the middle of a unit.
-        results = _in_workers(tasks, min(jobs, len(tasks)), reader, budget)
-    elif workers > 1 and _can_fork():
-        results = _in_workers(tasks, workers, reader, budget)
+        tasks = _split_first_sources(tasks)
+        # A deadline always needs workers, because only another process can be stopped in the middle of a unit.
+        results = _analyse_in_workers(tasks, min(jobs, len(tasks)), reader, budget)
+    elif worker_count > 1 and _can_fork():
+        results = _analyse_in_workers(tasks, worker_count, reader, budget)
     else:
-        results = (pair for task in tasks for pair in _analyse_task(task, reader))
-    found = {}
-    with progress.watcher.get()(state):
+        results = _analyse_in_this_process(tasks, reader)
+    findings_by_unit = {}
+    with progress.watcher.get()(counter):
         for unit, findings in results:
-            found[unit] = findings
-            state.done += 1
-    return found
+            findings_by_unit[unit] = findings
+            counter.done += 1
+    return findings_by_unit

@@ -1,1 +1,1 @@
-"""Entries and requirements in, diagnostics out."""
+"""Defines the rules, which turn entries and their requirements into diagnostics."""

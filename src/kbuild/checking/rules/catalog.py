@@ -1,4 +1,4 @@
-"""Every rule: its code, its default severity, and the text that `explain` and the docs show."""
+"""Lists every rule: its code, its default severity, and the text that `explain` and the docs show."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from kbuild.system.enums import Word
 
 
 class Severity(Word):
+    """Says how a diagnostic is shown, and whether it fails the run."""
+
     ERROR = "error"
     WARNING = "warning"
     NOTE = "note"
@@ -15,6 +17,8 @@ class Severity(Word):
 
 
 class Rule(NamedTuple):
+    """Holds the default severity of a rule, and its documentation."""
+
     severity: Severity
     summary: str
     details: str

@@ -1,4 +1,4 @@
-"""One finding, as every report format receives it."""
+"""Defines the diagnostic, which is what every report format receives."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from kbuild.project.sources.location import Location
 
 
 class Diagnostic(NamedTuple):
+    """Describes one problem: its rule, its place, its cause and its fix."""
+
     code: str
     severity: Severity
     headline: str  # what is wrong with this entry; empty if the cause says it all
@@ -21,16 +23,18 @@ class Diagnostic(NamedTuple):
     location: Location | None  # of the cause
     cause: str = ""  # entries with one code and one cause are shown together
     fix: str = ""
-    declared_at: Location | None = None
-    chain: tuple[str, ...] = ()
+    declared_at: Location | None = None  # of the entry's min_cuda
+    chain: tuple[str, ...] = ()  # the calls from a kernel to the function that holds the cause
     needs: Release | None = None  # the min_cuda that fixes it
     kind: Cause | None = None
     quotable: tuple[str, ...] = ()  # folders outside the project whose lines may be shown
-    marks: tuple[str, ...] = ()  # each of its causes, as a baseline lists it
+    cause_ids: tuple[str, ...] = ()  # each of its causes, as a baseline lists it
 
     @property
     def message(self) -> str:
-        return f"{self.headline}: {self.cause}" if self.headline and self.cause else self.headline or self.cause
+        if self.headline and self.cause:
+            return f"{self.headline}: {self.cause}"
+        return self.headline or self.cause
 
     @classmethod
     def of(
@@ -43,20 +47,32 @@ class Diagnostic(NamedTuple):
         cause: str = "",
         fix: str = "",
     ) -> Diagnostic:
-        """Makes a diagnostic with its rule's own severity."""
+        """Makes a diagnostic with its rule's default severity."""
         return cls(code, RULES[code].severity, headline, manifest, entry, location, cause, fix)
 
     @classmethod
     def from_json(cls, value: Any) -> Diagnostic:
-        code, severity, headline, manifest, entry, place, cause, fix, *details = value
-        declared, chain, needs, kind, quotable, marks = details
-        place, declared = place and Location(*place), declared and Location(*declared)
-        found = cls(code, Severity(severity), headline, manifest, entry, place, cause, fix, declared, tuple(chain))
-        return found._replace(
-            needs=needs and Release(*needs), kind=kind and Cause(kind), quotable=tuple(quotable), marks=tuple(marks)
+        code, severity, headline, manifest, entry, location, cause, fix, *details = value
+        declared_at, chain, needs, kind, quotable, cause_ids = details
+        return cls(
+            code,
+            Severity(severity),
+            headline,
+            manifest,
+            entry,
+            Location(*location) if location else None,
+            cause,
+            fix,
+            Location(*declared_at) if declared_at else None,
+            tuple(chain),
+            Release(*needs) if needs else None,
+            Cause(kind) if kind else None,
+            tuple(quotable),
+            tuple(cause_ids),
         )
 
 
 def location_of(document: Document, where: Pointer | Span) -> Location:
+    """Returns the line and column of a value in a manifest or a configuration file."""
     span = where if isinstance(where, Span) else document.span(where)
     return Location(document.path, *document.line_and_column(span.start), max(span.end - span.start, 1))

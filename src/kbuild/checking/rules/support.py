@@ -1,4 +1,8 @@
-"""An entry's support set, and the requirements that its target and its flags add to those of its sources."""
+"""Works out which releases an entry builds on, and the requirements that come from its target and its flags.
+
+A requirement rules out some releases. A doubt is a requirement that the analysis is not certain of: its `doubt` field
+says why, and it can cause a warning but never an error.
+"""
 
 from __future__ import annotations
 
@@ -18,34 +22,41 @@ from kbuild.project.manifest.model import Entry
 from kbuild.system import files
 from kbuild.system.privacy import project_of
 
-_OF_CCCL = re.compile(r"<?(?:thrust|cub|cuda)[:/]")
+_CCCL_NAME = re.compile(r"<?(?:thrust|cub|cuda)[:/]")
 
 
 class Support(NamedTuple):
-    builds_on: ReleaseSet  # all but those that are certain to fail
-    doubtful: ReleaseSet  # those of them that may fail
+    """Holds the releases that an entry builds on."""
+
+    builds_on: ReleaseSet  # every release that is not certain to fail
+    doubtful: ReleaseSet  # the part of `builds_on` that may fail
 
     @classmethod
     def of(cls, requirements: Sequence[Requirement]) -> Support:
-        builds_on = releases.everything() - union(r.fails_on for r in requirements if not r.doubt)
-        return cls(builds_on, builds_on & union(r.fails_on for r in requirements if r.doubt))
+        """Combines an entry's requirements."""
+        failing = union(requirement.fails_on for requirement in requirements if not requirement.doubt)
+        possibly_failing = union(requirement.fails_on for requirement in requirements if requirement.doubt)
+        builds_on = releases.everything() - failing
+        return cls(builds_on, builds_on & possibly_failing)
 
 
 @functools.cache
-def of_target(arch: str) -> Requirement:
+def _target_requirement(arch: str) -> Requirement:
     available = targets.available(arch)
     return Requirement(
         Cause.TARGET, f"the target {arch}", wording.availability(available), releases.everything() - available
     )
 
 
-def of_targets(entry: Entry) -> list[Requirement]:
-    """Returns the requirements of its own target, and of the one whose PTX it is assembled from."""
-    has_another = entry.virtual_arch != entry.arch and targets.is_known(entry.virtual_arch)
-    return [of_target(entry.arch), *([of_target(entry.virtual_arch)] if has_another else [])]
+def target_requirements(entry: Entry) -> list[Requirement]:
+    """Returns the requirements of the entry's target, and of the virtual target whose PTX it is assembled from."""
+    requirements = [_target_requirement(entry.arch)]
+    if entry.virtual_arch != entry.arch and targets.is_known(entry.virtual_arch):
+        requirements.append(_target_requirement(entry.virtual_arch))
+    return requirements
 
 
-def _of_option(option: Option, tool: str, live_on: ReleaseSet, arch: str) -> Requirement:
+def _option_requirement(option: Option, tool: str, live_on: ReleaseSet, arch: str) -> Requirement:
     subject = f"the flag {option}" if tool == "nvcc" else f"the {tool} flag {option}"
     if option.name == "--options-file":
         doubt = "it is missing, outside the project, or names too many others"
@@ -61,22 +72,26 @@ def _of_option(option: Option, tool: str, live_on: ReleaseSet, arch: str) -> Req
 
 
 @functools.lru_cache(maxsize=4096)
-def of_flags(words: tuple[str, ...], live_on: ReleaseSet, arch: str) -> tuple[Requirement, ...]:
+def flag_requirements(words: tuple[str, ...], live_on: ReleaseSet, arch: str) -> tuple[Requirement, ...]:
+    """Returns the requirements of the nvcc and ptxas flags in a command line that the releases `live_on` get."""
     line = commandline.parse(words)
-    own = (_of_option(option, "nvcc", live_on, arch) for option in line if not line.forwards(option))
-    passed_on = (_of_option(option, "ptxas", live_on, arch) for option in line.of_ptxas)
-    return tuple(requirement for requirement in (*own, *passed_on) if requirement.fails_on)
+    requirements = [_option_requirement(option, "nvcc", live_on, arch) for option in line if not line.forwards(option)]
+    requirements += [_option_requirement(option, "ptxas", live_on, arch) for option in line.of_ptxas]
+    return tuple(requirement for requirement in requirements if requirement.fails_on)
 
 
 def with_inferences_in_doubt(entry: Entry, requirements: Sequence[Requirement]) -> list[Requirement]:
-    """A verdict on a release whose nvcc could not be measured is never grounds for an error."""
+    """Turns a failure into a doubt if, within the declared range, it rests only on inferred verdicts.
+
+    A verdict is inferred for a release whose nvcc could not be measured, and is never grounds for an error.
+    """
     result = []
     for requirement in requirements:
-        weak = requirement.inferred & requirement.fails_on & entry.declared_range
-        if weak and not requirement.fails_on & entry.declared_range - weak:
-            doubt = f"nvcc {weak} could not be measured"
-            result.append(requirement._replace(fails_on=weak, doubt=doubt))
-            requirement = requirement._replace(fails_on=requirement.fails_on - weak)
+        failing = requirement.fails_on & entry.declared_range
+        if failing and not (failing - requirement.inferred):
+            doubt = f"nvcc {failing} could not be measured"
+            result.append(requirement._replace(fails_on=failing, doubt=doubt))
+            requirement = requirement._replace(fails_on=requirement.fails_on - failing)
         result.append(requirement)
     return result
 
@@ -88,34 +103,47 @@ def _is_in_an_empty_submodule(folder: str) -> bool:
         return False
     project = project_of(folder)
     with contextlib.suppress(OSError):
-        paths = re.findall(r"^\s*path\s*=\s*(.*\S)", os.fsdecode(files.read_file(f"{project}/.gitmodules")), re.M)
-        return files.portable(files.relative(os.path.realpath(folder), project)) in paths
+        gitmodules = os.fsdecode(files.read_file(f"{project}/.gitmodules"))
+        submodule_paths = re.findall(r"^\s*path\s*=\s*(.*\S)", gitmodules, re.M)
+        return files.portable(files.relative(os.path.realpath(folder), project)) in submodule_paths
     return False
 
 
-def may_await_a_header(entry: Entry, requirements: Sequence[Requirement]) -> bool:
+def may_lack_generated_header(entry: Entry, requirements: Sequence[Requirement]) -> bool:
     """Tells whether a header that was not found may be one that the build has yet to generate."""
-    for one in requirements:
-        if one.kind is Cause.MISSING_HEADER and entry.generated:
-            beside = [os.path.dirname(one.location.path)] if one.location else []
-            if generated.place_of(entry, one.subject.strip('<>"'), releases.known()[-1], beside):
+    for requirement in requirements:
+        if requirement.kind is Cause.MISSING_HEADER and entry.generated:
+            includer_dirs = [os.path.dirname(requirement.location.path)] if requirement.location else []
+            if generated.place_of(entry, requirement.subject.strip('<>"'), releases.known()[-1], includer_dirs):
                 return True
     return False
 
 
+def _is_about_cccl(requirement: Requirement) -> bool:
+    return requirement.kind in (Cause.NAME, Cause.HEADER) and bool(_CCCL_NAME.match(requirement.subject))
+
+
 def with_absent_headers_in_doubt(entry: Entry, requirements: list[Requirement]) -> list[Requirement]:
-    """A fresh clone lacks generated headers, which may define any macro, and submodules, which may replace CCCL."""
-    of_cccl = [one for one in requirements if one.kind in (Cause.NAME, Cause.HEADER) and _OF_CCCL.match(one.subject)]
-    lacks_a_header = entry.generated and any(one.kind is Cause.MISSING_HEADER for one in requirements)
-    if not (of_cccl or lacks_a_header):
+    """Turns requirements into doubts if headers that a fresh clone lacks could change them.
+
+    A generated header may define any macro, and a submodule may bring its own copy of CCCL.
+    """
+    uses_cccl = any(map(_is_about_cccl, requirements))
+    lacks_a_header = entry.generated and any(requirement.kind is Cause.MISSING_HEADER for requirement in requirements)
+    if not (uses_cccl or lacks_a_header):
         return requirements
     line = commandline.parse(entry.flags.on(releases.known()[-1]))
-    searched = (*entry.include_dirs, *line.searched_dirs)
-    if lacks_a_header and (
-        absent := next(filter(entry.is_yet_to_be_generated, (*searched, *line.forced_includes)), "")
-    ):
-        return [one._replace(doubt=f"the build has yet to generate {absent}") for one in requirements]
-    if absent := next((folder for folder in searched if _is_in_an_empty_submodule(entry.locate(folder))), ""):
-        doubt = f"{absent} may have its own; run `git submodule update --init`"
-        return [one._replace(doubt=doubt) if one in of_cccl else one for one in requirements]
+    search_dirs = (*entry.include_dirs, *line.searched_dirs)
+    if lacks_a_header:
+        absent_path = next(filter(entry.is_yet_to_be_generated, (*search_dirs, *line.forced_includes)), "")
+        if absent_path:
+            doubt = f"the build has yet to generate {absent_path}"
+            return [requirement._replace(doubt=doubt) for requirement in requirements]
+    absent_dir = next((folder for folder in search_dirs if _is_in_an_empty_submodule(entry.locate(folder))), "")
+    if absent_dir:
+        doubt = f"{absent_dir} may have its own; run `git submodule update --init`"
+        return [
+            requirement._replace(doubt=doubt) if _is_about_cccl(requirement) else requirement
+            for requirement in requirements
+        ]
     return requirements

@@ -1,4 +1,4 @@
-"""Suppressions: comments in sources, a manifest's `ignore` lists, and the configuration's."""
+"""Applies suppressions: comments in sources, and the `ignore` lists of manifests and of the configuration."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from kbuild.project.manifest.search import excluded
 from kbuild.project.sources.location import Location
 
 
-def unused(code: str, manifest: str, location: Location) -> Diagnostic:
+def unused_suppression(code: str, manifest: str, location: Location) -> Diagnostic:
+    """Returns the warning for a suppression that hides nothing. `code` is empty if it suppresses every rule."""
     if not code:
         message = "this suppression hides nothing"
     elif code in RULES:
@@ -29,85 +30,118 @@ def unused(code: str, manifest: str, location: Location) -> Diagnostic:
     return Diagnostic.of("unused-suppression", message, manifest, None, location, fix="remove it")
 
 
-class Comments:
-    """The `kbuild: ignore` comments in one entry's sources."""
+class IgnoreComments:
+    """Applies the `kbuild: ignore` comments in one entry's sources, and records which of them were used."""
 
     def __init__(self, ignores: Iterable[Ignore]) -> None:
         self.used = dict.fromkeys(ignores, False)
-        self._in_order = sorted(self.used, key=lambda ignore: ignore.location)
-        ends = ((ignore.location.path, ignore.last_line) for ignore in self._in_order)
-        self._reach = list(itertools.accumulate(ends, max))  # of each one and those before it
+        self._sorted_ignores = sorted(self.used, key=lambda ignore: ignore.location)
+        ends = ((ignore.location.path, ignore.last_line) for ignore in self._sorted_ignores)
+        # For each comment, the last line that it or an earlier comment covers. This is sorted, so it can be bisected.
+        self._furthest_ends = list(itertools.accumulate(ends, max))
 
     def hide(self, code: str, location: Location | None) -> bool:
+        """Tells whether a comment suppresses the rule at this location, and marks each such comment as used."""
         if location is None:
             return False
-        first = bisect.bisect_left(self._reach, location[:2])
-        last = bisect.bisect_right(self._in_order, location[:2], key=lambda ignore: ignore.location[:2])
-        covering = [ignore for ignore in self._in_order[first:last] if ignore.covers(code, location)]
+        position = (location.path, location.line)
+        start = bisect.bisect_left(self._furthest_ends, position)
+        stop = bisect.bisect_right(self._sorted_ignores, position, key=lambda ignore: ignore.location[:2])
+        covering = [ignore for ignore in self._sorted_ignores[start:stop] if ignore.covers(code, location)]
         self.used.update(dict.fromkeys(covering, True))
         return bool(covering)
 
     def judge(self, entry: Entry, requirements: Sequence[Requirement]) -> list[Diagnostic]:
-        """A suppressed cause is set aside and the entry judged again, so that it cannot hide another."""
+        """Returns the diagnostics about the entry's declared range that no comment suppresses.
+
+        A suppressed cause is removed and the entry is judged again, so that one cause cannot hide another.
+        """
         while True:
             judgements = declaration.judge(entry, requirements)
-            # Those that rule out the same releases would each be the next cause.
-            hidden = {
-                (cause.fails_on, bool(cause.doubt)): found.code
-                for found, cause in judgements
-                if cause and self.hide(found.code, cause.location)
-            }
-            if not hidden:
+            hidden_codes = {}
+            for diagnostic, cause in judgements:
+                if cause and self.hide(diagnostic.code, cause.location):
+                    hidden_codes[cause.fails_on, bool(cause.doubt)] = diagnostic.code
+            if not hidden_codes:
                 return [diagnostic for diagnostic, _ in judgements]
-            codes = (hidden.get((one.fails_on, bool(one.doubt))) for one in requirements)
-            pairs = zip(requirements, codes, strict=True)
-            requirements = [one for one, code in pairs if not (code and self.hide(code, one.location))]
+            # Requirements that rule out the same releases would each be the next cause, so one round handles them all.
+            remaining = []
+            for requirement in requirements:
+                code = hidden_codes.get((requirement.fails_on, bool(requirement.doubt)))
+                if not (code and self.hide(code, requirement.location)):
+                    remaining.append(requirement)
+            requirements = remaining
 
 
 def with_severities(diagnostics: Iterable[Diagnostic], severities: Mapping[str, str]) -> list[Diagnostic]:
-    rated = (
-        one._replace(severity=Severity(severities[one.code])) if one.code in severities else one for one in diagnostics
-    )
-    return [diagnostic for diagnostic in rated if diagnostic.severity is not Severity.OFF]
+    """Applies the configured severity of each rule, and drops the diagnostics whose rule is off."""
+    result = []
+    for diagnostic in diagnostics:
+        if diagnostic.code in severities:
+            diagnostic = diagnostic._replace(severity=Severity(severities[diagnostic.code]))
+        if diagnostic.severity is not Severity.OFF:
+            result.append(diagnostic)
+    return result
 
 
 def apply_entry_ignores(
-    manifest: Manifest, entries: Sequence[Entry], diagnostics: list[Diagnostic], is_whole: bool
+    manifest: Manifest, entries: Sequence[Entry], diagnostics: list[Diagnostic], is_fully_checked: bool
 ) -> list[Diagnostic]:
-    """The targets of one kernel share its list, so a code is in use if any of them needs it."""
-    listed = {(entry.name, code): (*entry.at, "ignore", n) for entry in entries for n, code in enumerate(entry.ignore)}
-    used = {listed.get((diagnostic.entry or "", diagnostic.code)) for diagnostic in diagnostics}
-    kept = [diagnostic for diagnostic in diagnostics if (diagnostic.entry, diagnostic.code) not in listed]
-    idle = {at: code for (_, code), at in listed.items() if at not in used and is_whole}
-    return kept + [unused(code, manifest.path, location_of(manifest.document, at)) for at, code in idle.items()]
+    """Drops the diagnostics that the entries' `ignore` lists name, and reports the codes there that hide nothing.
+
+    The targets of one kernel share its list, so a code is in use if any of them needs it. Unused codes are reported
+    only if the whole manifest was checked.
+    """
+    pointers = {}
+    for entry in entries:
+        for index, code in enumerate(entry.ignore):
+            pointers[entry.name, code] = (*entry.at, "ignore", index)
+    result = [diagnostic for diagnostic in diagnostics if (diagnostic.entry, diagnostic.code) not in pointers]
+    if is_fully_checked:
+        used_pointers = {pointers.get((diagnostic.entry or "", diagnostic.code)) for diagnostic in diagnostics}
+        unused_codes = {at: code for (_, code), at in pointers.items() if at not in used_pointers}
+        for at, code in unused_codes.items():
+            result.append(unused_suppression(code, manifest.path, location_of(manifest.document, at)))
+    return result
 
 
 def check_codes(config: Config) -> None:
-    named: list[tuple[tuple[str | int, ...], str]] = [(("rules", code), code) for code in config.rules]
-    named += [(("ignore", key, n), code) for key, codes in config.ignore.items() for n, code in enumerate(codes)]
-    for at, code in named:
+    """Raises an error if the configuration names a rule that does not exist."""
+    mentions: list[tuple[tuple[str | int, ...], str]] = [(("rules", code), code) for code in config.rules]
+    for key, codes in config.ignore.items():
+        mentions += [(("ignore", key, index), code) for index, code in enumerate(codes)]
+    for at, code in mentions:
         if code not in RULES and config.document:
             raise config.document.error((*AT, *at), f"there is no rule {code!r}{did_you_mean(code, RULES)}")
 
 
-def apply_config_ignores(config: Config, diagnostics: Iterable[Diagnostic], whole: Sequence[str]) -> list[Diagnostic]:
-    """`whole` are the manifests that were checked in full: only these can show that a suppression is unused."""
-    kept = list(diagnostics)
+def _matches(diagnostic: Diagnostic, code: str, path_pattern: str, entry_pattern: str) -> bool:
+    """Tells whether one item of the configuration's `ignore` table covers the diagnostic."""
+    return (
+        diagnostic.code == code
+        and excluded(diagnostic.manifest, [path_pattern])
+        and fnmatch.fnmatchcase(diagnostic.entry or "", f"*{entry_pattern}*")
+    )
+
+
+def apply_config_ignores(
+    config: Config, diagnostics: Iterable[Diagnostic], fully_checked: Sequence[str]
+) -> list[Diagnostic]:
+    """Drops the diagnostics that the configuration's `ignore` table covers, and reports its items that hide nothing.
+
+    `fully_checked` are the manifests that were checked in full, and the project's root if all of them were. Only these
+    can show that a suppression is unused.
+    """
+    result = list(diagnostics)
     for key, codes in config.ignore.items():
-        path, _, entry = key.partition("#")
-        places = [config.absolute(path)]
+        relative_path, _, entry_pattern = key.partition("#")
+        path = config.absolute(relative_path)
         for index, code in enumerate(codes):
-            before = len(kept)
-            kept = [
-                diagnostic
-                for diagnostic in kept
-                if diagnostic.code != code
-                or not excluded(diagnostic.manifest, places)
-                or not fnmatch.fnmatchcase(diagnostic.entry or "", f"*{entry}*")
-            ]
-            names_one = os.path.isfile(places[0]) and places[0] in whole
-            if len(kept) == before and config.document and (names_one or config.root in whole):
-                kept.append(
-                    unused(code, config.document.path, location_of(config.document, (*AT, "ignore", key, index)))
-                )
-    return kept
+            count_before = len(result)
+            result = [diagnostic for diagnostic in result if not _matches(diagnostic, code, path, entry_pattern)]
+            names_checked_manifest = os.path.isfile(path) and path in fully_checked
+            is_scope_checked = names_checked_manifest or config.root in fully_checked
+            if len(result) == count_before and is_scope_checked and config.document:
+                location = location_of(config.document, (*AT, "ignore", key, index))
+                result.append(unused_suppression(code, config.document.path, location))
+    return result
