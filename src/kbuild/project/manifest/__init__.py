@@ -1,1 +1,1 @@
-"""Formats in, entries out; selecting; edits that keep every other byte."""
+"""Reads each manifest format into entries, and edits manifests without disturbing their other bytes."""

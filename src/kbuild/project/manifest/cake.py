@@ -7,40 +7,43 @@ from typing import Any
 
 from kbuild.cuda import targets
 from kbuild.project.manifest.document import Document
-from kbuild.project.manifest.model import Bound, Entry, Flags, Format, Manifest, Objection, Source, as_path
+from kbuild.project.manifest.model import Bound, Entry, Flags, Format, Incompatibility, Manifest, Source, as_path
 from kbuild.project.manifest.spans import Pointer, Span
 from kbuild.project.manifest.validate import validate
 
 
 def _sources(library: Mapping[str, Any], at: Pointer) -> tuple[Source, ...]:
+    """Returns a library's sources. The one that NVRTC compiles, if there is one, comes first."""
     digests = library.get("sha256", {})
     sources = [
         Source(as_path(path), (*at, "sources", index), digests.get(path), (*at, "sha256", path))
         for index, path in enumerate(library["sources"])
     ]
     if record := library.get("nvrtc"):
-        at, options = (*at, "nvrtc"), tuple(record.get("options", ()))
+        at = (*at, "nvrtc")
+        options = tuple(record.get("options", ()))
         path = as_path(record["source"])
         sources.insert(0, Source(path, (*at, "source"), record.get("sha256"), (*at, "sha256"), options))
     return tuple(sources)
 
 
-def _objections(manifest: Manifest) -> Iterator[Objection]:
-    """kbuild reads more than a package's own loader does."""
-    document, code = manifest.document, "loader-rejects"
-    if irregularity := document.irregularity:
-        yield Objection(code, Span(0, 0), f"its loader cannot read {irregularity}", "save it as plain JSON in UTF-8")
+def _incompatibilities(manifest: Manifest) -> Iterator[Incompatibility]:
+    """Yields what kbuild accepts in the manifest but the package's own loader does not."""
+    document = manifest.document
+    code = "loader-rejects"
+    if feature := document.nonstandard_json:
+        yield Incompatibility(code, Span(0, 0), f"its loader cannot read {feature}", "save it as plain JSON in UTF-8")
     for entry, library in zip(manifest.entries, document.data["libraries"], strict=True):
         if library["arch"] != entry.arch:
             message = f"its loader takes {library['arch']!r} for another target than {entry.arch}"
-            yield Objection(code, (*entry.at, "arch"), message, f'write "{entry.arch}"', entry.name)
+            yield Incompatibility(code, (*entry.at, "arch"), message, f'write "{entry.arch}"', entry.name)
         for source in entry.sources:
             if source.sha256 is None:
                 message = f"its loader compiles no source without a digest, and {source.path} has none"
-                yield Objection(code, source.at, message, "export the package again", entry.name)
+                yield Incompatibility(code, source.at, message, "export the package again", entry.name)
 
 
-FORMAT = Format(links_each_entry_alone=True, is_kept_by_hand=False, objections=_objections)
+FORMAT = Format(links_each_entry_alone=True, is_kept_by_hand=False, objections=_incompatibilities)
 
 
 def read(document: Document) -> Manifest:
@@ -51,8 +54,8 @@ def read(document: Document) -> Manifest:
     flags = Flags().plus(common.get("nvcc_flags", ()), common.get("nvcc_flags_if", ()))
     include_dirs = tuple(map(as_path, common.get("include_dirs", ())))
     arch_flags = {
-        targets.normalise(arch): (tuple(listed), ("arch_flags", arch))
-        for arch, listed in data.get("arch_flags", {}).items()
+        targets.normalise(arch): (tuple(words), ("arch_flags", arch))
+        for arch, words in data.get("arch_flags", {}).items()
     }
     entries = []
     for index, library in enumerate(data["libraries"]):
@@ -76,6 +79,6 @@ def read(document: Document) -> Manifest:
             include_functions=tuple(requires.get("tvm_ffi", {}).get("include_dirs", ())),
         )
         entries.append(entry)
-    lowest = requires.get("cuda_toolkit", {}).get("min")
-    toolkit_min = None if lowest is None else Bound.of(lowest, ("common", "requires", "cuda_toolkit", "min"))
+    minimum = requires.get("cuda_toolkit", {}).get("min")
+    toolkit_min = None if minimum is None else Bound.of(minimum, ("common", "requires", "cuda_toolkit", "min"))
     return Manifest(document, tuple(entries), FORMAT, "generator" in data, toolkit_min)

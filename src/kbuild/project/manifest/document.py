@@ -1,4 +1,4 @@
-"""A JSON or TOML file as people save it: its data, where each value stands, and how to write it back."""
+"""Reads a JSON or TOML file in any common encoding, locates its values, and encodes edited text the same way."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kbuild.system import files, privacy
 MAX_NESTING = 64
 
 # UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
     (codecs.BOM_UTF8, "utf-8"),
@@ -30,7 +30,7 @@ _JSON_LAST_COMMA = re.compile(rf"{_JSON_STRING}|(,)(?=\s*[\]}}])")
 
 
 class Number(float):
-    """A number that remembers its spelling, because the release 12.10 is not 12.1."""
+    """Holds a float together with its spelling, because the release 12.10 is not 12.1."""
 
     text: str
 
@@ -40,8 +40,9 @@ class Number(float):
         return number
 
 
-def _encoding(content: bytes) -> tuple[bytes, str]:
-    for mark, encoding in _MARKS:
+def _detect_encoding(content: bytes) -> tuple[bytes, str]:
+    """Returns the content's byte order mark, which may be empty, and the name of its codec."""
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if content.startswith(mark):
             return mark, encoding
     if content[:4].count(0) == 2:
@@ -49,36 +50,40 @@ def _encoding(content: bytes) -> tuple[bytes, str]:
     return b"", "utf-8"
 
 
-def _blanked(match: re.Match[str]) -> str:
+def _blank_if_captured(match: re.Match[str]) -> str:
+    """Replaces a matched comment or comma with spaces, so offsets stay. A matched string is kept."""
     return re.sub(r"[^\n]", " ", match[0]) if match[1] else match[0]
 
 
-def _deeper_than(value: Any, limit: int) -> bool:
+def _is_deeper_than(value: Any, limit: int) -> bool:
+    """Tells whether tables and lists are nested more than `limit` levels deep."""
     level = [value]
     for _ in range(limit):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) in (dict, list)
-        ]
-        if not level:
+        next_level = []
+        for parent in level:
+            for child in parent.values() if type(parent) is dict else parent:
+                if type(child) in (dict, list):
+                    next_level.append(child)
+        if not next_level:
             return False
+        level = next_level
     return True
 
 
 class Document:
+    """Holds a JSON or TOML file's bytes, text and parsed data. JSON may have comments and trailing commas."""
+
     def __init__(self, path: str, content: bytes) -> None:
         self.path = path
         self.content = content
         self.is_toml = path.lower().endswith(".toml")
-        self._mark, self._codec = _encoding(content)
+        self._mark, self._codec = _detect_encoding(content)
         self._errors = "surrogateescape" if self._codec == "utf-8" else "strict"
         try:
             self.text = content[len(self._mark) :].decode(self._codec, self._errors)
         except UnicodeError:
             raise ManifestError(f"{files.shown(path)}: damaged {self._codec} text; save it as UTF-8") from None
-        self._strict_text = self.text
+        self._strict_text = self.text  # parsing blanks out JSON's comments and trailing commas here
         self._has_repeats = False
 
     @classmethod
@@ -89,11 +94,12 @@ class Document:
             raise ManifestError(f"{files.shown(path)}: cannot be read: {error.strerror}") from None
 
     def encode(self, text: str) -> bytes:
-        """`text` in this file's own encoding."""
+        """Encodes the text in this file's encoding, with its byte order mark."""
         return self._mark + text.encode(self._codec, self._errors)
 
     @functools.cached_property
     def data(self) -> Any:
+        """Returns the parsed content, or raises ManifestError."""
         try:
             data = self._parse_toml() if self.is_toml else self._parse_json()
         except RecursionError:
@@ -101,22 +107,25 @@ class Document:
         except ValueError as error:
             raise self.error_at(0, f"cannot be parsed: {error}") from None
         else:
-            too_deep = isinstance(data, dict | list) and _deeper_than(data, MAX_NESTING)
+            too_deep = isinstance(data, dict | list) and _is_deeper_than(data, MAX_NESTING)
         if too_deep:
             raise self.error_at(0, f"nested deeper than the limit of {MAX_NESTING} levels")
         return data
 
-    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def _make_object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """Builds a JSON object, and notes whether it repeats a key."""
         result = dict(pairs)
         self._has_repeats |= len(result) != len(pairs)
         return result
 
     def _parse_json(self) -> Any:
-        decoder = json.JSONDecoder(object_pairs_hook=self._object, parse_float=Number)
+        decoder = json.JSONDecoder(object_pairs_hook=self._make_object, parse_float=Number)
         try:
             return decoder.decode(self.text)
         except json.JSONDecodeError:
-            self._strict_text = _JSON_LAST_COMMA.sub(_blanked, _JSON_COMMENT.sub(_blanked, self.text))
+            self._strict_text = _JSON_LAST_COMMA.sub(
+                _blank_if_captured, _JSON_COMMENT.sub(_blank_if_captured, self.text)
+            )
         try:
             return decoder.decode(self._strict_text)
         except json.JSONDecodeError as error:
@@ -139,9 +148,11 @@ class Document:
         return spans.TomlSpans(self.text) if self.is_toml else spans.JsonSpans(self._strict_text)
 
     def span(self, pointer: Pointer) -> Span:
-        """Where the value stands or, if it is absent, the nearest value that would hold it."""
-        found = (self._spans.find(pointer[:length]) for length in range(len(pointer), 0, -1))
-        return next(filter(None, found), Span(0, 0))
+        """Returns the span of the value or, if it is absent, of the nearest value that would contain it."""
+        for length in range(len(pointer), 0, -1):
+            if span := self._spans.find(pointer[:length]):
+                return span
+        return Span(0, 0)
 
     def has(self, pointer: Pointer) -> bool:
         return self._spans.find(pointer) is not None
@@ -151,14 +162,19 @@ class Document:
         return "\r\n" if "\r\n" in self.text else "\n"
 
     @property
-    def irregularity(self) -> str:
-        """What about this JSON file Python's own `json` module would not read; empty if there is nothing."""
-        if self._mark or self._codec != "utf-8":
-            return "a byte-order mark" if self._codec == "utf-8" else f"{self._codec} text"
-        return "a comment or a trailing comma" if self.data is not None and self._strict_text is not self.text else ""
+    def nonstandard_json(self) -> str:
+        """Describes what Python's `json` module would reject in this JSON file, or returns "" if it would read it."""
+        if self._codec != "utf-8":
+            return f"{self._codec} text"
+        if self._mark:
+            return "a byte-order mark"
+        # Reading `data` parses the file, which sets `_strict_text`.
+        if self.data is not None and self._strict_text is not self.text:
+            return "a comment or a trailing comma"
+        return ""
 
     def repeated_keys(self) -> list[tuple[Pointer, Span]]:
-        """JSON lets a later key silently win; TOML refuses."""
+        """Returns the repeated keys of a JSON file, where the later one silently wins. TOML has none."""
         return list(spans.JsonSpans(self._strict_text).repeats()) if self._has_repeats else []
 
     @functools.cached_property
@@ -170,8 +186,10 @@ class Document:
         return line, offset - self._line_starts[line - 1] + 1
 
     def error_at(self, offset: int, message: str) -> ManifestError:
+        """Returns an error that names the line and column of the offset."""
         line, column = self.line_and_column(offset)
         return ManifestError(f"{files.shown(self.path)}:{line}:{column}: {message}")
 
     def error(self, pointer: Pointer, message: str) -> ManifestError:
+        """Returns an error that names the line and column of the value."""
         return self.error_at(self.span(pointer).start, message)

@@ -12,7 +12,7 @@ from kbuild.system import files
 
 
 def place_of(entry: Entry, header: str, release: Release, including_dirs: Iterable[str]) -> str:
-    """Returns the item of the entry's `generated` where a compiler looks for the header; empty if there is none."""
+    """Returns the item of the entry's `generated` in which a compiler would look for the header, or ""."""
     line = commandline.parse(entry.flags.on(release))
     for folder in (*including_dirs, "", *entry.include_dirs, *line.searched_dirs):
         path = entry.locate(os.path.join(folder, header))

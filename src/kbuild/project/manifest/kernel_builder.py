@@ -15,11 +15,11 @@ from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.errors import near_misses
 from kbuild.project.manifest import builder_capabilities
 from kbuild.project.manifest.document import Document
-from kbuild.project.manifest.model import Bound, Entry, Flags, Format, Manifest, Objection, Source, as_path
+from kbuild.project.manifest.model import Bound, Entry, Flags, Format, Incompatibility, Manifest, Source, as_path
 from kbuild.project.manifest.spans import Pointer
 from kbuild.project.manifest.validate import validate
 
-_OLDEST = Release(12, 6)  # that it builds with
+_OLDEST_RELEASE = Release(12, 6)  # that kernel-builder builds with
 _FLAGS_FOR_TORCH = (
     "-forward-unknown-to-host-compiler",
     "-DUSE_CUDA=1",
@@ -39,26 +39,32 @@ _DEPENDENCY = re.compile(r"torch|cutlass_\d+_\d+|sycl_tla|metal-cpp")
 _REJECTS = "builder-rejects"
 
 
-def _general(data: Mapping[str, Any], key: str) -> Bound | None:
+def _general_bound(data: Mapping[str, Any], key: str) -> Bound | None:
+    """Returns the package's `minver` or `maxver`, which is spelled `general.cuda-KEY` or `general.cuda.KEY`."""
     general = data["general"]
     if f"cuda-{key}" in general:
         return Bound.of(general[f"cuda-{key}"], ("general", f"cuda-{key}"))
-    return Bound.of(general["cuda"][key], ("general", "cuda", key)) if key in general.get("cuda", {}) else None
+    if key in general.get("cuda", {}):
+        return Bound.of(general["cuda"][key], ("general", "cuda", key))
+    return None
 
 
 def _builders_flags(data: Mapping[str, Any]) -> list[str]:
+    """Returns the flags that kernel-builder adds to every CUDA source of the package."""
     name = re.sub(r"\W", "_", data["general"].get("name", "kernel"))
     if "tvm-ffi" in data:
         return [*_FLAGS_FOR_TVM_FFI, f"-DTVM_FFI_EXTENSION_NAME=_{name}"]
     flags = [*_FLAGS_FOR_TORCH, f"-DTORCH_EXTENSION_NAME=_{name}"]
-    stable = data.get("torch", {}).get("stable-abi")
-    if abi := releases.parse(str(stable.get("cuda") if isinstance(stable, dict) else stable)):
+    stable_abi = data.get("torch", {}).get("stable-abi")
+    if isinstance(stable_abi, dict):
+        stable_abi = stable_abi.get("cuda")
+    if abi := releases.parse(str(stable_abi)):
         flags.append(f"-DTORCH_TARGET_VERSION=0x{abi.major:02x}{abi.minor:02x}000000000000")
     return flags
 
 
 class _Kernel:
-    """One `[kernel.NAME]` table for CUDA. The builder makes a single CMake target of them all."""
+    """Reads one `[kernel.NAME]` table for CUDA. The builder makes a single CMake target of all such tables."""
 
     def __init__(self, document: Document, name: str) -> None:
         self._document = document
@@ -67,60 +73,85 @@ class _Kernel:
         self._table = document.data["kernel"][name]
         self._capabilities = self._table.get("cuda-capabilities", ())
         self._built_on = builder_capabilities.built_on(self._capabilities)
-        self._floor, self._ceiling = self._lowest(), _general(document.data, "maxver")
+        self._floor = self._read_floor()
+        self._ceiling = _general_bound(document.data, "maxver")
 
-    def _lowest(self) -> Bound:
-        common = _general(self._document.data, "minver")
+    def _read_floor(self) -> Bound:
+        """Returns the higher of the package's floor and the kernel's."""
+        package_floor = _general_bound(self._document.data, "minver")
         if "cuda-minver" not in self._table:
-            return common or Bound(str(_OLDEST), ("general", "cuda", "minver"))
-        own = Bound.of(self._table["cuda-minver"], (*self._at, "cuda-minver"))
-        # The higher of the two holds. It is the kernel's own that `--fix` raises.
-        is_overruled = common and common.release and own.release and common.release > own.release
-        return own._replace(text=common.text) if common and is_overruled else own
+            return package_floor or Bound(str(_OLDEST_RELEASE), ("general", "cuda", "minver"))
+        floor = Bound.of(self._table["cuda-minver"], (*self._at, "cuda-minver"))
+        if package_floor and package_floor.release and floor.release and package_floor.release > floor.release:
+            # The bound keeps pointing at the kernel's value, because that is the one that `--fix` raises.
+            return floor._replace(text=package_floor.text)
+        return floor
 
     @property
-    def _range(self) -> ReleaseSet | None:
-        """None if a bound is no release, which is reported of its entries."""
-        floor, ceiling = self._floor.release, self._ceiling
-        if floor and releases.exists(floor) and (ceiling is None or ceiling.release):
-            return releases.between(floor, ceiling and ceiling.release)
-        return None
+    def _declared_range(self) -> ReleaseSet | None:
+        """Returns the declared releases, or None if a bound is invalid. That error is reported on the entries."""
+        floor = self._floor.release
+        if not floor or not releases.exists(floor):
+            return None
+        if self._ceiling is None:
+            return releases.between(floor, None)
+        return releases.between(floor, self._ceiling.release) if self._ceiling.release else None
 
     def _bounds(self, arch: str) -> tuple[Bound, Bound | None] | None:
-        """None if the builder builds it on no release of the kernel's range."""
-        floor, ceiling = self._floor, self._ceiling
-        if (declared := self._range) is None or floor.release is None:
+        """Returns the target's floor and ceiling, or None if the builder builds it on no declared release."""
+        floor = self._floor
+        ceiling = self._ceiling
+        declared = self._declared_range
+        if declared is None or floor.release is None:
             return floor, ceiling
-        if not (built := self._built_on[arch] & declared):
+        built_on = self._built_on[arch] & declared
+        if not built_on:
             return None
-        if built.oldest > floor.release:
-            floor = floor._replace(text=str(built.oldest))
-        if built.newest < (ceiling.release if ceiling and ceiling.release else releases.known()[-1]):
-            ceiling = Bound(str(built.newest), (*self._at, "cuda-capabilities"))
+        if built_on.oldest > floor.release:
+            floor = floor._replace(text=str(built_on.oldest))
+        newest_declared = ceiling.release if ceiling and ceiling.release else releases.known()[-1]
+        if built_on.newest < newest_declared:
+            ceiling = Bound(str(built_on.newest), (*self._at, "cuda-capabilities"))
         return floor, ceiling
 
     def _flags(self) -> Flags:
-        own = [word for flag in self._table.get("cuda-flags", ()) for word in flag.split(";")]
-        newer = [word for word in own if _DROPPED_BEFORE_12_8 in word]
-        always = [*_builders_flags(self._document.data), *(word for word in own if word not in newer)]
-        return Flags().plus(always, [{"cuda": ">=12.8", "flags": newer}])
+        unconditional = _builders_flags(self._document.data)
+        since_12_8 = []
+        for flag in self._table.get("cuda-flags", ()):
+            for word in flag.split(";"):
+                if _DROPPED_BEFORE_12_8 in word:
+                    since_12_8.append(word)
+                else:
+                    unconditional.append(word)
+        return Flags().plus(unconditional, [{"cuda": ">=12.8", "flags": since_12_8}])
 
     def _depends(self) -> tuple[tuple[str, Pointer], ...]:
         return tuple((name, (*self._at, "depends", index)) for index, name in enumerate(self._table.get("depends", ())))
 
-    def _shares(self) -> tuple[str, ...]:
-        """The framework, and another kernel's CUTLASS if it names none."""
+    def _shared_dependencies(self) -> tuple[str, ...]:
+        """Returns the package's framework, and the kernel's CUTLASS. If it names none, it gets another kernel's."""
         data = self._document.data
-        named = (name for table in (self._table, *data["kernel"].values()) for name in table.get("depends", ()))
-        cutlass = [name for name in named if name.startswith("cutlass")][:1]
-        return (*sorted(data.keys() & {"torch", "tvm-ffi"}), *cutlass)
+        frameworks = sorted(data.keys() & {"torch", "tvm-ffi"})
+        names: list[str] = []
+        for table in (self._table, *data["kernel"].values()):
+            names += table.get("depends", ())
+        cutlass_names = [name for name in names if name.startswith("cutlass")]
+        return (*frameworks, *cutlass_names[:1])
 
     def entries(self, common_dirs: tuple[str, ...]) -> Iterator[Entry]:
-        listed = enumerate(self._table["src"])
-        sources = [Source(as_path(path), (*self._at, "src", n)) for n, path in listed if path.lower().endswith(".cu")]
-        flags, with_ptx = self._flags(), builder_capabilities.embedding_ptx(self._capabilities)
-        for arch in self._built_on if sources else ():
+        """Yields an entry for each target that the builder builds, if the kernel has a `.cu` source."""
+        sources = [
+            Source(as_path(path), (*self._at, "src", index))
+            for index, path in enumerate(self._table["src"])
+            if path.lower().endswith(".cu")
+        ]
+        if not sources:
+            return
+        flags = self._flags()
+        with_ptx = builder_capabilities.targets_with_ptx(self._capabilities)
+        for arch in self._built_on:
             if bounds := self._bounds(arch):
+                floor, ceiling = bounds
                 yield Entry(
                     manifest=self._document.path,
                     name=f"{self._name}_{arch}",
@@ -128,66 +159,80 @@ class _Kernel:
                     sources=tuple(sources),
                     flags=flags,
                     include_dirs=tuple(dict.fromkeys((*map(as_path, self._table.get("include", ())), *common_dirs))),
-                    min_cuda=bounds[0],
-                    max_cuda=bounds[1],
+                    min_cuda=floor,
+                    max_cuda=ceiling,
                     at=self._at,
                     library=f"aot/{self._name}_{arch}.so",
                     link_flags=("-lcudart",),
                     depends=self._depends(),
-                    shares=self._shares(),
+                    shares=self._shared_dependencies(),
                     asks_for_ptx=arch in with_ptx,
                     has_its_builds_flags=True,
                 )
 
-    def _of_capabilities(self) -> Iterator[Objection]:
+    def _capability_problems(self) -> Iterator[Incompatibility]:
+        """Yields misspelt capabilities, and the declared releases on which the builder has nothing to build."""
         at = (*self._at, "cuda-capabilities")
-        for index, spelled in enumerate(self._capabilities):
-            if not builder_capabilities.SPELLING.fullmatch(spelled):
-                message = f"kernel-builder does not read {spelled!r} as a capability"
-                yield Objection(_REJECTS, (*at, index), message, 'write one such as "9.0", "9.0a" or "9.0+PTX"')
-        served = releases.union(self._built_on.values())
-        if self._range and (empty := self._range - served):
-            message = f"kernel-builder stops on CUDA {empty}, where it offers none of the capabilities of {self._name}"
-            fix = "list one of " + ", ".join(map(gpus.spelled, builder_capabilities.offered(empty.oldest)))
-            if (left := self._range & served) and left.oldest > empty.newest:
-                fix = f'give the kernel cuda-minver = "{left.oldest}"'
-            yield Objection(_REJECTS, at, message, fix)
+        for index, capability in enumerate(self._capabilities):
+            if not builder_capabilities.SPELLING.fullmatch(capability):
+                message = f"kernel-builder does not read {capability!r} as a capability"
+                yield Incompatibility(_REJECTS, (*at, index), message, 'write one such as "9.0", "9.0a" or "9.0+PTX"')
+        declared = self._declared_range
+        if not declared:
+            return
+        working = declared & releases.union(self._built_on.values())
+        failing = declared - working
+        if not failing:
+            return
+        message = f"kernel-builder stops on CUDA {failing}, where it offers none of the capabilities of {self._name}"
+        if working and working.oldest > failing.newest:
+            fix = f'give the kernel cuda-minver = "{working.oldest}"'
+        else:
+            fix = "list one of " + ", ".join(map(gpus.spelled, builder_capabilities.offered_gpus(failing.oldest)))
+        yield Incompatibility(_REJECTS, at, message, fix)
 
-    def _of_keys(self) -> Iterator[Objection]:
-        """A project pins its builder, and a newer one may know more, so these are doubts."""
+    def _key_problems(self) -> Iterator[Incompatibility]:
+        """Yields misspelt keys, missing keys and unknown dependencies.
+
+        None is certain, because a project pins its own version of the builder, and a newer one may accept more.
+        """
         for key in self._table.keys() - _KEYS:
-            for meant in near_misses(key, _KEYS)[:1]:
+            if suggestions := near_misses(key, _KEYS):
                 message = f"kernel-builder refuses the key {key!r}"
-                yield Objection(_REJECTS, (*self._at, key), message, f"write {meant}", is_certain=False)
-        for key in ("backend", "depends") if "backends" in self._document.data["general"] else ():
-            if key not in self._table:
-                message = f"kernel-builder refuses a kernel without {key!r}"
-                yield Objection(_REJECTS, self._at, message, "add it", is_certain=False)
+                yield Incompatibility(_REJECTS, (*self._at, key), message, f"write {suggestions[0]}", is_certain=False)
+        if "backends" in self._document.data["general"]:
+            for key in ("backend", "depends"):
+                if key not in self._table:
+                    message = f"kernel-builder refuses a kernel without {key!r}"
+                    yield Incompatibility(_REJECTS, self._at, message, "add it", is_certain=False)
         for index, name in enumerate(self._table.get("depends", ())):
             if not _DEPENDENCY.fullmatch(name):
-                message, fix = f"kernel-builder has no dependency {name!r}", "write torch, or one such as cutlass_3_8"
-                yield Objection(_REJECTS, (*self._at, "depends", index), message, fix, is_certain=False)
+                message = f"kernel-builder has no dependency {name!r}"
+                fix = "write torch, or one such as cutlass_3_8"
+                yield Incompatibility(_REJECTS, (*self._at, "depends", index), message, fix, is_certain=False)
 
-    def objections(self) -> Iterator[Objection]:
-        yield from self._of_keys()
-        yield from self._of_capabilities()
+    def incompatibilities(self) -> Iterator[Incompatibility]:
+        yield from self._key_problems()
+        yield from self._capability_problems()
 
 
-def _kernels(document: Document) -> list[_Kernel]:
+def _cuda_kernels(document: Document) -> list[_Kernel]:
     tables = document.data.get("kernel", {})
     return [_Kernel(document, name) for name, table in tables.items() if table.get("backend", "cuda") == "cuda"]
 
 
-def _objections(manifest: Manifest) -> Iterator[Objection]:
-    return (objection for kernel in _kernels(manifest.document) for objection in kernel.objections())
+def _incompatibilities(manifest: Manifest) -> Iterator[Incompatibility]:
+    for kernel in _cuda_kernels(manifest.document):
+        yield from kernel.incompatibilities()
 
 
-FORMAT = Format(has_a_floor_for_each_target=False, objections=_objections)
+FORMAT = Format(has_a_floor_for_each_target=False, objections=_incompatibilities)
 
 
 def read(document: Document) -> Manifest:
     validate(document, "kernel-builder")
-    common = os.path.join(os.path.dirname(document.path), _COMMON_FOLDER)
-    common_dirs = (_COMMON_FOLDER,) if "tvm-ffi" not in document.data and os.path.isdir(common) else ()
-    entries = tuple(entry for kernel in _kernels(document) for entry in kernel.entries(common_dirs))
-    return Manifest(document, entries, FORMAT, searched=(common,))
+    common_folder = os.path.join(os.path.dirname(document.path), _COMMON_FOLDER)
+    has_common_folder = "tvm-ffi" not in document.data and os.path.isdir(common_folder)
+    common_dirs = (_COMMON_FOLDER,) if has_common_folder else ()
+    entries = tuple(entry for kernel in _cuda_kernels(document) for entry in kernel.entries(common_dirs))
+    return Manifest(document, entries, FORMAT, searched=(common_folder,))

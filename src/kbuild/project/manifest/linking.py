@@ -1,4 +1,4 @@
-"""What a manifest says is linked together."""
+"""Works out which kernels are linked together, from a manifest's `links` and `linked_into`."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from kbuild.project.manifest.model import Entry, Manifest
 
-_OF_THE_RUNTIME = ("-lcudart", "-lcudart_static", "-lcuda", "-lcudadevrt", "-shared")
+_RUNTIME_LINK_FLAGS = ("-lcudart", "-lcudart_static", "-lcuda", "-lcudadevrt", "-shared")
 
 
 class Link(NamedTuple):
-    """The kernels, by name, that may supply one another's symbols."""
+    """Names the kernels of one program or library, which may supply one another's symbols."""
 
     name: str  # of the program or the library; empty where the manifest names none
-    objects: frozenset[str]  # they are surely part of it
-    archived: frozenset[str]  # they are part of it if it needs them
+    objects: frozenset[str]  # always linked in
+    archived: frozenset[str]  # in static libraries, so linked in only when needed
     shared: frozenset[str] = frozenset()  # in shared libraries, which give only what they export
     is_open: bool = False  # something that the manifest does not list may supply symbols too
 
@@ -26,6 +26,8 @@ class Link(NamedTuple):
 
 
 class Links:
+    """Finds the links that each of a manifest's entries takes part in."""
+
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._entries: dict[str, list[Entry]] = defaultdict(list)
@@ -36,32 +38,46 @@ class Links:
                 self._members[name].add(entry.program)
 
     @functools.cached_property
-    def _everything(self) -> frozenset[str]:
+    def _all_kernels(self) -> frozenset[str]:
         return frozenset(self._entries)
 
     @functools.cached_property
-    def _listed(self) -> list[Link]:
-        found, links = [], self._manifest.links
-        for name, taken in links.items():
-            archived = frozenset(kernel for one in taken if one not in links for kernel in self._members.get(one, ()))
-            inside_shared = (inner for one in taken if one in links for inner in (one, *links[one]))
-            shared = frozenset(kernel for one in inside_shared for kernel in self._members.get(one, ()))
-            is_open = any(one not in links and one not in self._members for one in taken)
-            found.append(Link(name, frozenset(self._members.get(name, ())), archived, shared - archived, is_open))
-        return found
+    def _declared_links(self) -> list[Link]:
+        """Returns a link for each program or shared library in the manifest's `links`."""
+        libraries_by_link = self._manifest.links
+        links = []
+        for name, libraries in libraries_by_link.items():
+            archived: set[str] = set()
+            shared: set[str] = set()
+            is_open = False
+            for library in libraries:
+                if library in libraries_by_link:  # it is linked itself, so it is a shared library
+                    for part in (library, *libraries_by_link[library]):
+                        shared.update(self._members.get(part, ()))
+                elif library in self._members:
+                    archived.update(self._members[library])
+                else:
+                    is_open = True
+            objects = frozenset(self._members.get(name, ()))
+            links.append(Link(name, objects, frozenset(archived), frozenset(shared - archived), is_open))
+        return links
 
     def of(self, entry: Entry) -> list[Link]:
         """Lists the links that the entry is part of."""
-        own = frozenset([entry.program])
+        objects = frozenset([entry.program])
         if self._manifest.format.links_each_entry_alone:
-            return [Link("", own, frozenset())]
-        if listed := [link for link in self._listed if entry.program in link.objects | link.archived]:
-            return listed
-        # Nothing says what it is linked with, so any kernel may be. Whoever takes an archive may bring more.
-        is_open = bool(entry.linked_into) or any(flag not in _OF_THE_RUNTIME for flag in entry.link_flags)
-        return [Link("", own, self._everything, is_open=is_open)]
+            return [Link("", objects, frozenset())]
+        if links := [link for link in self._declared_links if entry.program in link.objects | link.archived]:
+            return links
+        # The manifest does not say what the entry is linked with, so it may be any kernel.
+        # A program that takes an archive may also bring objects that the manifest does not list.
+        is_open = bool(entry.linked_into) or any(flag not in _RUNTIME_LINK_FLAGS for flag in entry.link_flags)
+        return [Link("", objects, self._all_kernels, is_open=is_open)]
 
     def entry_of(self, kernel: str, arch: str) -> Entry | None:
-        """The kernel's entry for this target, or else its first."""
-        listed = self._entries.get(kernel, [])
-        return next((entry for entry in listed if entry.arch == arch), listed[0] if listed else None)
+        """Returns the kernel's entry for this target, or else its first entry, or None if it has none."""
+        entries = self._entries.get(kernel, [])
+        for entry in entries:
+            if entry.arch == arch:
+                return entry
+        return entries[0] if entries else None

@@ -1,4 +1,4 @@
-"""Tells the manifest formats apart, and ours from other tools' files of the same name."""
+"""Loads a manifest in any supported format, and recognises other tools' files that have a manifest's name."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ _LOOKS_LIKE_KERNEL_BUILDER = re.compile(r"^\[(?:kernel\.|torch(?:-noarch)?\]|gen
 
 
 class ForeignFileError(ManifestError):
-    """The file has a manifest's name, and belongs to some other tool."""
+    """Reports a file that has a manifest's name, but belongs to some other tool."""
 
 
 def _read(document: Document) -> Manifest:
+    """Detects the document's format, and reads it."""
     formats = " or ".join(f'"{name}"' for name in FORMATS)
     if not document.text.strip("\0 \t\r\n"):
         raise ManifestError(f"{files.shown(document.path)}: it is empty; restore it, or remove it")
@@ -29,8 +30,8 @@ def _read(document: Document) -> Manifest:
         if document.is_toml and _LOOKS_LIKE_KERNEL_BUILDER.search(document.text):
             return kernel_builder.read(document)
         # No other tool has a file of kbuild's own name.
-        kind = ManifestError if os.path.basename(document.path) == "kbuild.toml" else ForeignFileError
-        raise kind(f'{files.shown(document.path)}: not a manifest: it has no "schema" of {formats}')
+        error_type = ManifestError if os.path.basename(document.path) == "kbuild.toml" else ForeignFileError
+        raise error_type(f'{files.shown(document.path)}: not a manifest: it has no "schema" of {formats}')
     name = document.data.get("schema") if isinstance(document.data, dict) else None
     if isinstance(name, str) and name in FORMATS:
         return FORMATS[name](document)
@@ -40,14 +41,15 @@ def _read(document: Document) -> Manifest:
 
 
 def parse(document: Document, resolve: Resolver | None = None) -> Manifest:
-    manifest, resolve = _read(document), resolve or Resolver()
-    found = {
-        names: tuple(filter(None, map(resolve, dict.fromkeys([*names, IMPLICIT]))))
-        for names in {entry.dependency_names for entry in manifest.entries}
-    }
-    return manifest._replace(
-        entries=tuple(entry._replace(dependencies=found[entry.dependency_names]) for entry in manifest.entries)
-    )
+    """Reads a document as a manifest, and resolves the dependencies of its entries."""
+    manifest = _read(document)
+    resolve = resolve or Resolver()
+    dependencies_by_names = {}
+    for names in {entry.dependency_names for entry in manifest.entries}:
+        unique_names = dict.fromkeys([*names, IMPLICIT])
+        dependencies_by_names[names] = tuple(filter(None, map(resolve, unique_names)))
+    entries = (entry._replace(dependencies=dependencies_by_names[entry.dependency_names]) for entry in manifest.entries)
+    return manifest._replace(entries=tuple(entries))
 
 
 def load(path: str, resolve: Resolver | None = None) -> Manifest:

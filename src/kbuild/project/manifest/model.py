@@ -1,4 +1,8 @@
-"""The one model that every manifest format loads into."""
+"""Defines the model that every manifest format loads into.
+
+An entry is one kernel built for one target. Its floor and ceiling are the oldest and the newest CUDA release that the
+manifest declares for it (`min_cuda` and `max_cuda`). Every field called `at` points to a value in the manifest.
+"""
 
 from __future__ import annotations
 
@@ -17,50 +21,60 @@ from kbuild.system import files
 COMMAND_LINE = "(command line)"
 
 
-class Conditional(NamedTuple):
-    """Flags for one release (`==`), or for it and all later ones."""
+class FlagGroup(NamedTuple):
+    """Holds flags that apply to one release (`exact`, written `==`), or to that release and all later ones."""
 
     exact: bool
     release: Release
     flags: tuple[str, ...]
 
-    def holds(self, release: Release) -> bool:
+    def applies_to(self, release: Release) -> bool:
         return release == self.release if self.exact else release >= self.release
 
 
 class Flags(NamedTuple):
-    """Groups of flags in command-line order. An unconditional group holds from release 0.0."""
+    """Holds groups of flags in command-line order. An unconditional group applies from release 0.0."""
 
-    groups: tuple[Conditional, ...] = ()
+    groups: tuple[FlagGroup, ...] = ()
 
     def on(self, release: Release) -> tuple[str, ...]:
-        return tuple(flag for group in self.groups if group.holds(release) for flag in group.flags)
+        """Returns the flags that apply to the release."""
+        flags: list[str] = []
+        for group in self.groups:
+            if group.applies_to(release):
+                flags += group.flags
+        return tuple(flags)
 
     def plus(self, flags: Iterable[str], conditional: Iterable[Mapping[str, Any]] = ()) -> Flags:
-        groups = [*self.groups, Conditional(False, Release(0, 0), tuple(map(files.from_utf8, flags)))]
+        """Returns these flags, followed by `flags` and by the `conditional` items of a manifest's `flags_if`."""
+        groups = [*self.groups, FlagGroup(False, Release(0, 0), tuple(map(files.from_utf8, flags)))]
         for item in conditional:
             constraint = item["cuda"].strip()
-            groups.append(Conditional(constraint[0] == "=", releases.named(constraint[2:]), tuple(item["flags"])))
+            groups.append(FlagGroup(constraint[0] == "=", releases.named(constraint[2:]), tuple(item["flags"])))
         return Flags(tuple(group for group in groups if group.flags))
 
 
 class Bound(NamedTuple):
-    """A `min_cuda` or `max_cuda` value."""
+    """Holds a `min_cuda` or `max_cuda` value as the manifest spells it."""
 
     text: str
     at: Pointer
 
     @classmethod
     def of(cls, value: str | float, at: Pointer) -> Bound:
+        """Makes a bound from a manifest's string or number. A bare major version, such as 13, means 13.0."""
         text = value.text if isinstance(value, Number) else str(value).strip()
         return cls(f"{text}.0" if text.isdigit() else text, at)
 
     @property
     def release(self) -> Release | None:
+        """Returns the parsed release, or None if the text is not a release."""
         return releases.parse(self.text)
 
 
 class Source(NamedTuple):
+    """Describes one source file of an entry."""
+
     path: str  # relative to the manifest
     at: Pointer = ()
     sha256: str | None = None
@@ -74,7 +88,7 @@ class Source(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One library: sources, built for one target."""
+    """Describes one library: a list of sources, built for one target."""
 
     manifest: str  # absolute
     name: str
@@ -85,34 +99,38 @@ class Entry(NamedTuple):
     min_cuda: Bound | None
     max_cuda: Bound | None = None
     at: Pointer = ()
-    gencodes: tuple[tuple[tuple[str, ...], Pointer], ...] = ()  # each place that spells out the target's flags
+    gencodes: tuple[tuple[tuple[str, ...], Pointer], ...] = ()  # the target's flags, wherever they are spelled out
     library: str = ""  # where `--emit so` writes it, relative to the manifest
     link_flags: tuple[str, ...] = ()
     include_functions: tuple[str, ...] = ()  # a cake loader calls them for include folders
     ignore: tuple[str, ...] = ()
     depends: tuple[tuple[str, Pointer], ...] = ()  # each name, and where it is declared
-    shares: tuple[str, ...] = ()  # what its build offers every source; it needs one only if it includes its headers
-    dependencies: tuple[Dependency, ...] = ()  # those of both that are known, and the implicit one, as found here
+    shares: tuple[str, ...] = ()  # dependencies offered to every source; needed only if their headers are included
+    dependencies: tuple[Dependency, ...] = ()  # the known names of `depends` and `shares`, and tvm-ffi, resolved
     by_host: bool = False  # the project's build gives its sources to the host compiler, and not to nvcc
     command: tuple[str, ...] = ()  # the target flags of the command that builds it, with the other targets'
     asks_for_ptx: bool = False  # its target is spelled like 8.0+PTX
     linked_into: tuple[str, ...] = ()
     generated: tuple[str, ...] = ()  # the files and folders that the build makes, relative to the manifest
-    has_its_builds_flags: bool = False  # all of them, so its dependencies add none
+    has_its_builds_flags: bool = False  # `flags` holds every flag of the project's build, so dependencies add none
 
     @property
     def root(self) -> str:
+        """Returns the manifest's folder."""
         return os.path.dirname(self.manifest)
 
     @property
     def program(self) -> str:
-        """The name less the target."""
+        """Returns the kernel's name, which is the entry's name without the target suffix."""
         return self.name.removesuffix(f"_{self.arch}")
 
     @property
     def virtual_arch(self) -> str:
-        """The target whose PTX it is assembled from, and which sets `__CUDA_ARCH__`."""
-        return (self.gencodes and commandline.parse(self.gencodes[0][0]).virtual_target(self.arch)) or self.arch
+        """Returns the target whose PTX the entry is assembled from, and which sets `__CUDA_ARCH__`."""
+        if not self.gencodes:
+            return self.arch
+        target_flags, _ = self.gencodes[0]
+        return commandline.parse(target_flags).virtual_target(self.arch) or self.arch
 
     @property
     def dependency_names(self) -> tuple[str, ...]:
@@ -136,35 +154,41 @@ class Entry(NamedTuple):
 
     @property
     def declared_releases(self) -> ReleaseSet:
-        """The releases of its declared range that have its target."""
+        """Returns the releases of the declared range that support the entry's target."""
         return self.declared_range & targets.available(self.arch)
 
     @property
     def quotable_dirs(self) -> tuple[str, ...]:
-        """The folders of its dependencies, whose text is no secret."""
-        return tuple(
-            folder for one in self.dependencies if one.is_recognised and not one.is_host for folder in one.include_dirs
-        )
+        """Returns the folders of recognised device dependencies. Their text is public, so messages may quote it."""
+        folders: list[str] = []
+        for dependency in self.dependencies:
+            if dependency.is_recognised and not dependency.is_host:
+                folders += dependency.include_dirs
+        return tuple(folders)
 
     def locate(self, path: str) -> str:
+        """Returns the absolute form of a path that is relative to the manifest."""
         return files.joined(self.root, path)
 
     def is_yet_to_be_generated(self, path: str) -> bool:
-        """Is this one of the build's own files or folders, which a fresh clone lacks?"""
+        """Tells whether the project's build generates this file or folder, and has not done so yet."""
         located = self.locate(path)
-        return any(files.is_within(located, self.locate(one)) for one in self.generated) and not os.path.exists(located)
+        is_generated = any(files.is_within(located, self.locate(place)) for place in self.generated)
+        return is_generated and not os.path.exists(located)
 
     @property
     def awaited(self) -> str:
-        """Why it cannot be compiled before the project's build has run; empty if it can."""
-        absent = (source.path for source in self.sources if self.is_yet_to_be_generated(source.path))
-        return (
-            next((f"{path} is generated; configure the build first" for path in absent), "") if self.generated else ""
-        )
+        """Returns why the entry cannot be compiled before the project's build has run, or "" if it can."""
+        if not self.generated:
+            return ""
+        for source in self.sources:
+            if self.is_yet_to_be_generated(source.path):
+                return f"{source.path} is generated; configure the build first"
+        return ""
 
 
-class Objection(NamedTuple):
-    """Something that kbuild can read, and the tool that owns the format cannot."""
+class Incompatibility(NamedTuple):
+    """Describes something in a manifest that kbuild accepts, but the tool that owns the format rejects."""
 
     code: str
     at: Pointer | Span
@@ -175,15 +199,17 @@ class Objection(NamedTuple):
 
 
 class Format(NamedTuple):
-    """What the rest of kbuild needs to know of a manifest's format."""
+    """Describes what the rest of kbuild needs to know about a manifest's format."""
 
     has_a_floor_for_each_target: bool = True
     links_each_entry_alone: bool = False
     is_kept_by_hand: bool = True  # so a source beside the listed ones may have been forgotten
-    objections: Callable[[Manifest], Iterable[Objection]] = lambda _: ()
+    objections: Callable[[Manifest], Iterable[Incompatibility]] = lambda _: ()
 
 
 class Manifest(NamedTuple):
+    """Holds a loaded manifest: its text, its entries and its top-level settings."""
+
     document: Document
     entries: tuple[Entry, ...]
     format: Format
@@ -198,5 +224,5 @@ class Manifest(NamedTuple):
 
 
 def as_path(path: str) -> str:
-    """A path typed on Windows names the same file."""
+    """Converts a manifest's path to a file system path. Backslashes, as typed on Windows, become slashes."""
     return files.from_utf8(path.replace("\\", "/"))

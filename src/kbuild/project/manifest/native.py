@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kbuild.cuda import commandline, gencode, releases, targets
@@ -20,26 +20,34 @@ FORMAT = Format()
 
 
 def _arches(kernel: Mapping[str, Any]) -> list[str]:
-    listed = (targets.meant_by(one) if one in targets.ALL else targets.expand(one) for one in kernel["targets"])
-    return [arch for arches in listed for arch in arches]
+    """Returns the kernel's targets, with lists, `all` and `all-major` expanded."""
+    arches: list[str] = []
+    for spelling in kernel["targets"]:
+        arches += targets.meant_by(spelling) if spelling in targets.ALL else targets.expand(spelling)
+    return arches
 
 
-def _of_all(kernel: Mapping[str, Any]) -> dict[str, ReleaseSet]:
-    """The targets that `all` or `all-major` names, each with the releases on which it does."""
-    return {
-        arch: where for one in kernel["targets"] if one in targets.ALL for arch, where in targets.meant_by(one).items()
-    }
+def _wildcard_targets(kernel: Mapping[str, Any]) -> dict[str, ReleaseSet]:
+    """Returns the targets that `all` or `all-major` stands for, each with the releases on which it does."""
+    wildcard_targets: dict[str, ReleaseSet] = {}
+    for spelling in kernel["targets"]:
+        if spelling in targets.ALL:
+            wildcard_targets.update(targets.meant_by(spelling))
+    return wildcard_targets
 
 
-def _within(entry: Entry, where: ReleaseSet) -> list[Entry]:
-    """The entry, with its range cut down to these releases."""
-    if entry.min_cuda is None or not (where := where & entry.declared_range):
-        return []
-    if entry.floor and entry.floor < where.oldest:
-        entry = entry._replace(min_cuda=Bound.of(str(where.oldest), entry.min_cuda.at))
-    if where.newest < entry.declared_range.newest and entry.min_cuda:
-        entry = entry._replace(max_cuda=Bound.of(str(where.newest), (entry.max_cuda or entry.min_cuda).at))
-    return [entry]
+def _narrow_range(entry: Entry, allowed: ReleaseSet) -> Entry | None:
+    """Returns the entry with its declared range cut down to the allowed releases, or None if no release is left."""
+    if entry.min_cuda is None:
+        return None
+    remaining = allowed & entry.declared_range
+    if not remaining:
+        return None
+    if entry.floor and entry.floor < remaining.oldest:
+        entry = entry._replace(min_cuda=Bound.of(str(remaining.oldest), entry.min_cuda.at))
+    if remaining.newest < entry.declared_range.newest and entry.min_cuda:
+        entry = entry._replace(max_cuda=Bound.of(str(remaining.newest), (entry.max_cuda or entry.min_cuda).at))
+    return entry
 
 
 def _depends(table: Mapping[str, Any], at: Pointer) -> list[tuple[str, Pointer]]:
@@ -47,10 +55,12 @@ def _depends(table: Mapping[str, Any], at: Pointer) -> list[tuple[str, Pointer]]
 
 
 def _is_recorded(top: Mapping[str, Any], kernel: Mapping[str, Any]) -> bool:
+    """Tells whether the kernel's flags were recorded from the project's build, and so are complete."""
     return bool(top.get("recorded") or kernel.get("recorded"))
 
 
 def _flags(top: Mapping[str, Any], kernel: Mapping[str, Any]) -> Flags:
+    """Returns the manifest's common flags followed by the kernel's own."""
     if kernel.get("host"):
         common = Flags().plus(top.get("host_flags", ()))
     else:
@@ -61,7 +71,7 @@ def _flags(top: Mapping[str, Any], kernel: Mapping[str, Any]) -> Flags:
 
 
 def _bounds(document: Document, kernel: Mapping[str, Any], at: Pointer, key: str) -> dict[str, Bound]:
-    """The value of `min_cuda` or `max_cuda` for each target that has one."""
+    """Returns the value of `min_cuda` or `max_cuda` for each target that has one."""
     arches = _arches(kernel)
     value = kernel.get(key, {})
     if not isinstance(value, dict):
@@ -74,59 +84,77 @@ def _bounds(document: Document, kernel: Mapping[str, Any], at: Pointer, key: str
 
 
 def _with_command(entry: Entry, document: Document, arches: list[str]) -> Entry:
-    """A kernel's own `gencode` replaces the common one. A target that no command builds is built alone."""
+    """Returns the entry with the target flags of the first `gencode` command that builds its target.
+
+    A kernel's own `gencode` replaces the common one. A target that no command builds is built alone.
+    """
     kernel = document.data["kernels"][entry.at[1]]
     at: Pointer = (*entry.at, "gencode") if kernel.get("gencode") else ("gencode",)
-    for index, listed in enumerate(kernel.get("gencode") or document.data.get("gencode", ())):
-        line = commandline.parse(tuple(listed))
+    for index, words in enumerate(kernel.get("gencode") or document.data.get("gencode", ())):
+        line = commandline.parse(tuple(words))
         if line.without(*commandline.TARGET_OPTIONS).words or not line.targets:
             example = '["-gencode=arch=compute_80,code=sm_86", "-arch=sm_90a"]'
             raise document.error((*at, index), f"a command in gencode lists target flags alone, such as {example}")
         if entry.arch in line.targets and not entry.by_host:
-            share = gencode.share_of(line.words, entry.arch)
+            target_flags = gencode.share_of(line.words, entry.arch)
             command = gencode.restricted(gencode.of_command(line, embeds=True), arches)
-            return entry._replace(gencodes=((share, (*at, index)),) if share else (), command=command)
+            gencodes = ((target_flags, (*at, index)),) if target_flags else ()
+            return entry._replace(gencodes=gencodes, command=command)
     return entry
+
+
+def _kernel_entries(document: Document, index: int, globber: Globber) -> Iterator[Entry]:
+    """Yields an entry for each target of the kernel at this index."""
+    data = document.data
+    kernel = data["kernels"][index]
+    at: Pointer = ("kernels", index)
+    floors = _bounds(document, kernel, at, "min_cuda")
+    ceilings = _bounds(document, kernel, at, "max_cuda")
+    sources: dict[str, Source] = {}
+    for n, pattern in enumerate(kernel["sources"]):
+        for path in globber.expand(as_path(pattern)):
+            sources.setdefault(path, Source(path, (*at, "sources", n)))
+    include_dirs = (*data.get("include_dirs", ()), *kernel.get("include_dirs", ()))
+    template = Entry(
+        manifest=document.path,
+        name="",
+        arch="",
+        sources=tuple(sources.values()),
+        flags=_flags(data, kernel),
+        include_dirs=tuple(map(as_path, include_dirs)),
+        min_cuda=None,
+        at=at,
+        link_flags=tuple(data.get("link_flags", ("-lcudart",))),
+        depends=(*_depends(data, ()), *_depends(kernel, at)),
+        ignore=tuple(kernel.get("ignore", ())),
+        by_host=kernel.get("host", False),
+        linked_into=tuple(kernel.get("linked_into", ())),
+        generated=tuple(map(as_path, data.get("generated", ()))),
+        has_its_builds_flags=_is_recorded(data, kernel),
+    )
+    arches = _arches(kernel)
+    with_ptx = targets.with_ptx(" ".join(kernel["targets"]))
+    wildcard_targets = _wildcard_targets(kernel)
+    for arch in arches:
+        if arch not in floors:
+            # A target that `all` no longer covers on the newest release may go without a floor.
+            if arch in wildcard_targets and releases.known()[-1] not in wildcard_targets[arch]:
+                continue
+            raise document.error((*at, "min_cuda"), f"min_cuda has no value for {arch}; add one")
+        name = f"{kernel['name']}_{arch}"
+        entry = _with_command(template._replace(name=name, arch=arch, library=f"aot/{name}.so"), document, arches)
+        entry = entry._replace(min_cuda=floors[arch], max_cuda=ceilings.get(arch), asks_for_ptx=arch in with_ptx)
+        if arch not in wildcard_targets:
+            yield entry
+        elif narrowed := _narrow_range(entry, wildcard_targets[arch]):
+            yield narrowed
 
 
 def read(document: Document) -> Manifest:
     validate(document, "kbuild-1")
     data = document.data
-    entries, globber = [], Globber(os.path.dirname(document.path))
-    for index, kernel in enumerate(data["kernels"]):
-        at: Pointer = ("kernels", index)
-        floors, ceilings = (_bounds(document, kernel, at, key) for key in ("min_cuda", "max_cuda"))
-        sources: dict[str, Source] = {}
-        for n, pattern in enumerate(kernel["sources"]):
-            for path in globber.expand(as_path(pattern)):
-                sources.setdefault(path, Source(path, (*at, "sources", n)))
-        include_dirs = (*data.get("include_dirs", ()), *kernel.get("include_dirs", ()))
-        shared = Entry(
-            manifest=document.path,
-            name="",
-            arch="",
-            sources=tuple(sources.values()),
-            flags=_flags(data, kernel),
-            include_dirs=tuple(map(as_path, include_dirs)),
-            min_cuda=None,
-            at=at,
-            link_flags=tuple(data.get("link_flags", ("-lcudart",))),
-            depends=(*_depends(data, ()), *_depends(kernel, at)),
-            ignore=tuple(kernel.get("ignore", ())),
-            by_host=kernel.get("host", False),
-            linked_into=tuple(kernel.get("linked_into", ())),
-            generated=tuple(map(as_path, data.get("generated", ()))),
-            has_its_builds_flags=_is_recorded(data, kernel),
-        )
-        arches, with_ptx = _arches(kernel), targets.with_ptx(" ".join(kernel["targets"]))
-        of_all = _of_all(kernel)
-        for arch in arches:
-            if arch not in floors and arch in of_all and releases.known()[-1] not in of_all[arch]:
-                continue
-            if arch not in floors:
-                raise document.error((*at, "min_cuda"), f"min_cuda has no value for {arch}; add one")
-            name = f"{kernel['name']}_{arch}"
-            entry = _with_command(shared._replace(name=name, arch=arch, library=f"aot/{name}.so"), document, arches)
-            entry = entry._replace(min_cuda=floors[arch], max_cuda=ceilings.get(arch), asks_for_ptx=arch in with_ptx)
-            entries += _within(entry, of_all[arch]) if arch in of_all else [entry]
+    globber = Globber(os.path.dirname(document.path))
+    entries: list[Entry] = []
+    for index in range(len(data["kernels"])):
+        entries += _kernel_entries(document, index, globber)
     return Manifest(document, tuple(entries), FORMAT, searched=tuple(globber.searched), links=data.get("links", {}))

@@ -1,4 +1,4 @@
-"""Sets, removes and adds a `kbuild/1` manifest's keys and kernels in its text. Comments and all other bytes stay."""
+"""Sets, removes and adds keys and kernels in a `kbuild/1` manifest's text, and keeps comments and all other bytes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from kbuild.project.manifest import toml
 from kbuild.project.manifest.document import Document
-from kbuild.project.manifest.edit import Splice, changed
+from kbuild.project.manifest.edit import Splice, apply_splices
 from kbuild.project.manifest.spans import Pointer, Span
 
 _COMMA = re.compile(r"\s*,[ \t]*")
@@ -19,7 +19,7 @@ _BLANK_LINES = re.compile(r"(?:\r?\n)?(?:[ \t]*\r?\n)*")
 
 
 class Rewriter:
-    """It collects changes to the document as it was read. `text` applies them."""
+    """Collects changes to a document, all relative to its original text. `text` returns the result."""
 
     def __init__(self, document: Document) -> None:
         self._document = document
@@ -28,9 +28,10 @@ class Rewriter:
 
     @property
     def text(self) -> str:
-        return changed(self._text, self._splices)
+        return apply_splices(self._text, self._splices)
 
     def _replace(self, start: int, end: int, new: str = "") -> None:
+        """Records a replacement, with its newlines converted to the document's."""
         self._splices.append(Splice(Span(start, end), new.replace("\n", self._document.newline)))
 
     def _data(self, at: Pointer) -> Any:
@@ -45,65 +46,88 @@ class Rewriter:
     def _line_end(self, position: int) -> int:
         return position + len(_REST_OF_LINE.findall(self._text, position)[0])
 
-    def _is_header(self, at: Pointer) -> bool:
-        """Is it a TOML table whose keys have a line each: under a header, or dotted?"""
-        is_table = self._document.is_toml and isinstance(self._data(at), dict)
-        return is_table and not (self._document.has(at) and self._text[self._document.span(at).start] == "{")
+    def _is_block_table(self, at: Pointer) -> bool:
+        """Tells whether the value is a TOML table with a line for each key: under a header or dotted, not inline."""
+        if not self._document.is_toml or not isinstance(self._data(at), dict):
+            return False
+        is_inline = self._document.has(at) and self._text[self._document.span(at).start] == "{"
+        return not is_inline
 
-    def _lines_of(self, at: Pointer) -> Iterator[Span]:
-        """Of a TOML key or table, and of all that it holds."""
+    def _line_spans(self, at: Pointer) -> Iterator[Span]:
+        """Yields the span of a TOML key or table, and of all that it holds, each from its line's start."""
         if self._document.has(at):
             start, end = self._document.span(at)
             yield Span(self._line_start(start), end)
-        if self._is_header(at):
+        if self._is_block_table(at):
             for key in self._data(at):
-                yield from self._lines_of((*at, key))
+                yield from self._line_spans((*at, key))
 
-    def _spelled(self, value: Any) -> str:
+    def _format(self, value: Any) -> str:
         return toml.value(value) if self._document.is_toml else json.dumps(value, ensure_ascii=False)
 
     def _gaps(self, at: Pointer) -> list[str]:
-        """The text of a list before each item, and after the last."""
-        whole = self._document.span(at)
+        """Returns the text before each item of a list, and the text after the last item."""
+        list_span = self._document.span(at)
         items = (self._document.span((*at, index)) for index in range(len(self._data(at))))
-        edges = [whole.start + 1, *(edge for item in items for edge in item), whole.end - 1]
+        edges = [list_span.start + 1, *(edge for item in items for edge in item), list_span.end - 1]
         return [self._text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
 
     def _has_comments(self, at: Pointer) -> bool:
         return isinstance(self._data(at), list) and any(map(_COMMENT.search, self._gaps(at)))
 
-    def _with_comments(self, at: Pointer, items: Sequence[Any]) -> str:
-        """The new list, an item to a line. A comment stays with its item, and outlasts one that goes."""
-        gaps = [gap.partition("\n") for gap in self._gaps(at)]
-        above = [
-            _COMMENT.findall(rest if index else first + "\n" + rest) for index, (first, _, rest) in enumerate(gaps)
-        ]
-        beside = [_COMMENT.findall(first) for first, _, _ in gaps[1:]]
-        unused, lines = dict(enumerate(self._data(at))), []
+    def _list_comments(self, at: Pointer) -> tuple[list[list[str]], list[list[str]]]:
+        """Returns the comments above each item of a list, and the comments after each item on its line.
+
+        The first result has one more element, for the comments below the last item.
+        """
+        first_gap, *later_gaps = self._gaps(at)
+        above = [_COMMENT.findall(first_gap)]
+        beside = []
+        for gap in later_gaps:
+            same_line, _, later_lines = gap.partition("\n")
+            beside.append(_COMMENT.findall(same_line))
+            above.append(_COMMENT.findall(later_lines))
+        return above, beside
+
+    def _format_commented_list(self, at: Pointer, items: Sequence[Any]) -> str:
+        """Formats a list's new items, one to a line.
+
+        A comment stays with its item. The comments of a removed item move to the end of the list.
+        """
+        above, beside = self._list_comments(at)
+        unmatched_items = dict(enumerate(self._data(at)))
+        lines = []
         for position, item in enumerate(items, 1):
-            spelled = self._spelled(item) + ("," if self._document.is_toml or position < len(items) else "")
-            if (index := next((n for n, old in unused.items() if old == item), None)) is None:
-                lines.append(spelled)
+            item_text = self._format(item)
+            if self._document.is_toml or position < len(items):
+                item_text += ","
+            old_index = next((index for index, old_item in unmatched_items.items() if old_item == item), None)
+            if old_index is None:
+                lines.append(item_text)
             else:
-                del unused[index]
-                lines += [*above[index], "  ".join([spelled, *beside[index]])]
-        lines += [*(comment for index in unused for comment in (*above[index], *beside[index])), *above[-1]]
-        line = self._text[self._line_start(self._document.span(at).start) :]
-        indent = line[: len(line) - len(line.lstrip(" \t"))]
+                del unmatched_items[old_index]
+                lines += [*above[old_index], "  ".join([item_text, *beside[old_index]])]
+        for old_index in unmatched_items:
+            lines += [*above[old_index], *beside[old_index]]
+        lines += above[-1]
+        from_line_start = self._text[self._line_start(self._document.span(at).start) :]
+        indent = from_line_start[: len(from_line_start) - len(from_line_start.lstrip(" \t"))]
         return "".join(["[\n", *(f"{indent}  {line}\n" for line in lines), f"{indent}]"])
 
     def _insert(self, table: Pointer, key: str, value: Any) -> None:
-        """After a key that every such table has, and that therefore stays."""
+        """Inserts a key after `targets` in a kernel, or after `schema` at the top: those are never removed."""
         end = self._document.span((*table, "targets" if table else "schema")).end
-        if self._is_header(table):
+        if self._is_block_table(table):
             self._replace(self._line_end(end), self._line_end(end), "\n" + toml.assignment(key, value).rstrip("\n"))
         elif self._document.is_toml:
-            self._replace(end, end, f", {key} = {self._spelled(value)}")
+            self._replace(end, end, f", {key} = {self._format(value)}")
         else:
-            self._replace(end, end, f',\n{"      " if table else "  "}"{key}": {self._spelled(value)}')
+            indent = "      " if table else "  "
+            self._replace(end, end, f',\n{indent}"{key}": {self._format(value)}')
 
     def _remove_lines(self, at: Pointer) -> None:
-        for start, end in self._lines_of(at):
+        """Removes the lines of a TOML key or table, but keeps a comment at the end of a line."""
+        for start, end in self._line_spans(at):
             rest = self._text[end : self._line_end(end)]
             if rest.strip():
                 self._replace(start, end + len(rest) - len(rest.lstrip()))
@@ -111,46 +135,58 @@ class Rewriter:
                 self._replace(start, self._text.find("\n", end) + 1 or len(self._text))
 
     def set(self, table: Pointer, key: str, value: Any) -> None:
-        """An empty list or table takes the key out, where it has a line of its own."""
+        """Sets a key of a table. An empty list or table removes the key, if the key has a line of its own."""
         at = (*table, key)
         if key not in self._data(table):
             self._insert(table, key, value)
         elif self._has_comments(at):
-            self._replace(*self._document.span(at), self._with_comments(at, value))
-        elif self._is_header(at) or (self._is_header(table) and not value):
+            self._replace(*self._document.span(at), self._format_commented_list(at, value))
+        elif self._is_block_table(at) or (self._is_block_table(table) and not value):
             self._remove_lines(at)
             if value:
                 self._insert(table, key, value)
-        elif self._is_header(table):
+        elif self._is_block_table(table):
             start, end = self._document.span(at)
             self._replace(self._line_start(start), end, toml.assignment(key, value).rstrip("\n"))
         else:
-            self._replace(*self._document.span(at), self._spelled(value))
+            self._replace(*self._document.span(at), self._format(value))
 
     @property
     def _has_kernel_tables(self) -> bool:
-        """As `[[kernels]]`, rather than as the items of one list."""
+        """Tells whether the kernels are `[[kernels]]` tables, rather than the items of one list."""
         return self._document.is_toml and not self._document.has(("kernels",))
 
     def _remove_table(self, at: Pointer) -> None:
-        """With the comments inside it and right above it. Those below may be about anything."""
-        lines = list(self._lines_of(at))
-        start, end = lines[0].start, self._line_end(max(line.end for line in lines))
+        """Removes a TOML table, with the comments inside it and right above it.
+
+        Comments below the table stay, because they may be about something else.
+        """
+        lines = list(self._line_spans(at))
+        start = lines[0].start
+        end = self._line_end(max(line.end for line in lines))
         while start and self._text[self._line_start(start - 1) : start].lstrip(" \t").startswith("#"):
             start = self._line_start(start - 1)
         self._replace(start, end + len(_BLANK_LINES.findall(self._text, end)[0]))
 
-    def _remove_items(self, at: Pointer, gone: Collection[int]) -> None:
-        """Each goes with the comma after it, and the last that stays loses its own if nothing follows any more."""
-        text, count = self._text, len(self._data(at))
+    def _remove_item(self, start: int, end: int) -> None:
+        """Removes a list item's text. If nothing else is on its line, the line goes too."""
+        text = self._text
+        newline = text.rfind("\n", 0, start)
+        starts_line = not text[newline + 1 : start].strip()
+        ends_line = text[end : end + 1] in ("\n", "\r")
+        if starts_line and ends_line:
+            start = newline - 1 if text.endswith("\r", 0, newline) else newline
+        self._replace(start, end)
+
+    def _remove_items(self, at: Pointer, indexes: Collection[int]) -> None:
+        """Removes list items, each with the comma after it. An item that becomes the last one loses its comma."""
+        count = len(self._data(at))
         for index in range(count):
             start, end = self._document.span((*at, index))
-            comma = _COMMA.match(text, end)
-            if index in gone:
-                end, line = comma.end() if comma else end, text.rfind("\n", 0, start)
-                is_alone = not text[line + 1 : start].strip() and text[end : end + 1] in ("\n", "\r")
-                self._replace(line - text.endswith("\r", 0, line) if is_alone else start, end)
-            elif comma and index < count - 1 and all(later in gone for later in range(index + 1, count)):
+            comma = _COMMA.match(self._text, end)
+            if index in indexes:
+                self._remove_item(start, comma.end() if comma else end)
+            elif comma and index < count - 1 and all(later in indexes for later in range(index + 1, count)):
                 self._replace(comma.end() - len(comma[0].lstrip()), comma.end())
 
     def remove_kernels(self, indexes: Collection[int]) -> None:
@@ -162,14 +198,19 @@ class Rewriter:
         if len(indexes) == len(self._document.data["kernels"]):
             self._insert((), "kernels", [])
 
+    def _format_kernel_item(self, kernel: Mapping[str, Any]) -> str:
+        return toml.value(kernel) if self._document.is_toml else json.dumps(kernel, indent=2, ensure_ascii=False)
+
     def add_kernels(self, kernels: Sequence[tuple[Mapping[str, Any], str]]) -> None:
-        """Each comes with its text as a TOML table."""
+        """Appends kernels, each given as its data and as the text of a `[[kernels]]` table."""
         if self._has_kernel_tables:
-            tables = "".join(f"\n{spelled}" for _, spelled in kernels)
+            tables = "".join(f"\n{table_text}" for _, table_text in kernels)
             self._replace(len(self._text.rstrip("\r\n")), len(self._text), f"\n{tables}")
             return
-        spell = toml.value if self._document.is_toml else lambda table: json.dumps(table, indent=2, ensure_ascii=False)
-        items = ",".join(f"\n{spell(table)}" for table, _ in kernels).replace("\n", "\n    ")
-        count = len(self._document.data["kernels"])
-        end = self._document.span(("kernels", count - 1)).end if count else self._document.span(("kernels",)).start + 1
-        self._replace(end, end, ("," if count else "") + items)
+        items = ",".join(f"\n{self._format_kernel_item(kernel)}" for kernel, _ in kernels).replace("\n", "\n    ")
+        if count := len(self._document.data["kernels"]):
+            position = self._document.span(("kernels", count - 1)).end
+            self._replace(position, position, f",{items}")
+        else:
+            position = self._document.span(("kernels",)).start + 1
+            self._replace(position, position, items)

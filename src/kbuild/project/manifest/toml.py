@@ -1,4 +1,4 @@
-"""Spells values as TOML. tomli only reads, and the writers reflow what we want on one line."""
+"""Formats values as TOML. tomli only reads, and TOML writers break up values that we want on one line."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_WIDEST = 120
+_MAX_WIDTH = 120
 
 
 def key(name: str) -> str:
+    """Formats a key, with quotes if it needs them."""
     return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else value(name)
 
 
 def value(data: Any) -> str:
+    """Formats a value on one line."""
     if isinstance(data, Mapping):
         return "{ " + ", ".join(f"{key(name)} = {value(item)}" for name, item in data.items()) + " }"
     if isinstance(data, list | tuple):
@@ -22,20 +24,21 @@ def value(data: Any) -> str:
     return json.dumps(data, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")
 
 
-def _within(data: Any, used: int, indent: str) -> str:
-    if used + len(value(data)) < _WIDEST or not isinstance(data, list | tuple):
+def _wrap(data: Any, used_width: int, indent: str) -> str:
+    """Formats a value, and gives each item of a list its own line if the list does not fit after `used_width`."""
+    if used_width + len(value(data)) < _MAX_WIDTH or not isinstance(data, list | tuple):
         return value(data)
     inner = f"{indent}  "
-    return "".join(["[\n", *(f"{inner}{_within(item, len(inner) + 1, inner)},\n" for item in data), f"{indent}]"])
+    return "".join(["[\n", *(f"{inner}{_wrap(item, len(inner) + 1, inner)},\n" for item in data), f"{indent}]"])
 
 
 def assignment(name: str, data: Any) -> str:
-    """A list or a table that is too long for a line gets one for each item, so that a change to it can be reviewed."""
+    """Formats `name = data`, with a final newline.
+
+    A list, or a table of lists, that is too long for one line gets a line for each item, so diffs are easy to review.
+    """
     start = f"{key(name)} = "
-    if (
-        isinstance(data, Mapping)
-        and len(start + value(data)) >= _WIDEST
-        and isinstance(next(iter(data.values())), list)
-    ):
-        return "".join(f"{key(name)}.{assignment(inner, item)}" for inner, item in data.items())
-    return f"{start}{_within(data, len(start), '')}\n"
+    is_long_table = isinstance(data, Mapping) and len(start + value(data)) >= _MAX_WIDTH
+    if is_long_table and isinstance(next(iter(data.values())), list):
+        return "".join(f"{key(name)}.{assignment(inner_name, item)}" for inner_name, item in data.items())
+    return f"{start}{_wrap(data, len(start), '')}\n"
