@@ -1,1 +1,1 @@
-"""What a user's project holds: manifests, configuration, sources, dependencies, the lock, and its changes."""
+"""Reads a user's project: its manifests, configuration, sources, dependencies, lock file and changes."""

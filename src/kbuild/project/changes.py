@@ -15,10 +15,10 @@ from kbuild.project.revisions import Changes, Revision, changed_spans
 
 
 class Change(NamedTuple):
-    """A change, as one entry sees it."""
+    """Describes how a change affects one entry."""
 
-    is_direct: bool  # one of its sources changed, or what the manifest says of it
-    spans: Mapping[str, Sequence[range]]  # the changed places in each of its changed files
+    is_direct: bool  # one of the entry's sources changed, or its declaration in the manifest did
+    spans: Mapping[str, Sequence[range]]  # the changed offsets in each changed file that the entry may read
 
 
 class ChangeFinder:
@@ -66,7 +66,7 @@ class ChangeFinder:
         return self._manifests[path]
 
     def is_redeclared(self, entry: Entry) -> bool:
-        """Tells whether the manifest says something new of the entry."""
+        """Tells whether the entry's declaration in the manifest differs from the revision's."""
         path = entry.manifest
         if self._revision is None or not self.is_changed(path):
             return False

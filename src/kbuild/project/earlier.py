@@ -1,4 +1,4 @@
-"""What a manifest said before a change, so that the entries which were edited can be told from the rest."""
+"""Reads what a manifest said before a change, so that edited entries can be told from the rest."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kbuild.project.revisions import Revision
 
 
 def manifest_at(revision: Revision, path: str, resolve: Resolver | None) -> Manifest | None:
-    """Returns None if it was not there, or not valid."""
+    """Returns the manifest as the revision has it, or None if it was absent or invalid there."""
     with contextlib.suppress(ManifestError):
         if content := revision.content(os.path.realpath(path)):
             return parse(Document(path, content), resolve)
@@ -23,11 +23,12 @@ def manifest_at(revision: Revision, path: str, resolve: Resolver | None) -> Mani
 
 
 def declared(entry: Entry) -> list[object]:
-    """All that the manifest says of it which a verdict depends on."""
+    """Returns every setting of the entry that a verdict depends on, for comparison."""
     depends = sorted(name for name, _ in entry.depends)
-    own = [entry.by_host, entry.command, entry.linked_into, entry.link_flags, entry.floor, entry.ceiling, depends]
-    return [*fingerprint.command_of(entry), *own]
+    settings = [entry.by_host, entry.command, entry.linked_into, entry.link_flags, entry.floor, entry.ceiling, depends]
+    return [*fingerprint.compile_settings(entry), *settings]
 
 
 def declarations(manifest: Manifest | None) -> dict[str, list[object]]:
+    """Returns the settings of each of the manifest's entries, by name."""
     return {entry.name: declared(entry) for entry in manifest.entries} if manifest else {}

@@ -1,4 +1,4 @@
-"""The files that differ from a git revision, and how."""
+"""Finds the files that differ from a git revision, and the places in them that changed."""
 
 from __future__ import annotations
 
@@ -14,25 +14,27 @@ from kbuild.system.privacy import project_of
 _DIFF = ("diff", "--name-only", "-z", "--no-renames", "--no-ext-diff", "--no-relative", "--ignore-submodules=untracked")
 
 
-def _paths(listed: bytes, folder: str) -> set[str]:
+def _parse_paths(output: bytes, folder: str) -> set[str]:
+    """Converts git's NUL-separated names, which are relative to the repository, to absolute paths."""
     top = project_of(os.path.join(folder, "file"))
-    return {os.path.normpath(os.path.join(top, name)) for name in os.fsdecode(listed).split("\0") if name}
+    return {os.path.normpath(os.path.join(top, name)) for name in os.fsdecode(output).split("\0") if name}
 
 
 def differing(folder: str, compared: str) -> set[str] | None:
-    """The tracked files that `git diff` names; None if git cannot say."""
-    listed = git.output(folder, *_DIFF, "--end-of-options", compared, "--")
-    return None if listed is None else _paths(listed, folder)
+    """Returns the tracked files that `git diff COMPARED` names, or None if git fails."""
+    output = git.output(folder, *_DIFF, "--end-of-options", compared, "--")
+    return None if output is None else _parse_paths(output, folder)
 
 
 class Changes:
-    """A submodule, or a link to a folder, stands for all that is in it."""
+    """Holds a set of changed paths. A folder, such as a submodule or a link's target, covers everything in it."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.paths = set(map(os.path.realpath, paths))
         self._folders: dict[str, bool] = {}
 
     def touch(self, real_path: str) -> bool:
+        """Tells whether the path, or a folder above it, is among the changes."""
         folder = os.path.dirname(real_path)
         if folder not in self._folders:
             self._folders[folder] = folder != real_path and self.touch(folder)
@@ -40,29 +42,31 @@ class Changes:
 
 
 class Revision:
-    """Beside the working tree of one repository, with the files that git has not been told of."""
+    """Compares one repository's working tree with a commit. Untracked files count as changed."""
 
     def __init__(self, top: str, name: str) -> None:
-        found = git.output(top, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
-        self._top, self._commit = top, os.fsdecode(found or b"").strip()
-        tracked = differing(top, self._commit) if found else None
+        commit = git.output(top, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
+        self._top = top
+        self._commit = os.fsdecode(commit or b"").strip()
+        tracked = differing(top, self._commit) if commit else None
         if tracked is None:
             raise SelectionError(f"--since {name}: git knows no such revision here; in a shallow clone, fetch it first")
         untracked = git.output(top, "ls-files", "-z", "--others", "--exclude-standard") or b""
-        self.changes = Changes(tracked | _paths(untracked, top))
+        self.changes = Changes(tracked | _parse_paths(untracked, top))
         self._contents: dict[str, bytes | None] = {}
 
     @functools.cached_property
     def ignored(self) -> Changes:
-        """The files that git ignores. Nothing says what they held at that revision."""
-        listed = git.output(self._top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-        return Changes(_paths(listed or b"", self._top))
+        """Returns the files that git ignores. Their content at the revision is unknown."""
+        output = git.output(self._top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+        return Changes(_parse_paths(output or b"", self._top))
 
     def is_outside(self, real_path: str) -> bool:
+        """Tells whether the path is outside the repository."""
         return not files.is_within(real_path, self._top)
 
     def content(self, real_path: str) -> bytes | None:
-        """Returns the file as it was then; None if it was not there."""
+        """Returns the file's content at the revision, or None if it did not exist."""
         if real_path not in self._contents:
             name = os.path.relpath(real_path, self._top).replace(os.sep, "/")
             self._contents[real_path] = git.output(self._top, "cat-file", "blob", f"{self._commit}:{name}")
@@ -73,19 +77,27 @@ class Revision:
         return None if content is None else encoding.to_text(content)
 
 
+def _normalised_lines(code: str) -> tuple[list[str], list[int]]:
+    """Returns the lines that are not blank, with white space collapsed, and the offset of each line's first word.
+
+    Two more offsets mark the end of the code, so that a removal at the very end still has a range.
+    """
+    lines = []
+    starts = []
+    offset = 0
+    for line in code.split("\n"):
+        if words := line.split():
+            lines.append(" ".join(words))
+            starts.append(offset + len(line) - len(line.lstrip()))
+        offset += len(line) + 1
+    return lines, [*starts, len(code), len(code)]
+
+
 def changed_spans(before: str, source: SourceFile) -> list[range]:
-    """The offsets of the lines whose code is new. Where code was only removed, those of the line that follows."""
+    """Returns the offsets of the lines whose code is new. Where code was only removed, the next line counts."""
     import difflib  # `check` does not need it
 
-    def lines(code: str) -> tuple[list[str], list[int]]:
-        found, starts, offset = [], [], 0
-        for line in code.split("\n"):
-            if words := line.split():
-                found.append(" ".join(words))
-                starts.append(offset + len(line) - len(line.lstrip()))
-            offset += len(line) + 1
-        return found, [*starts, len(code), len(code)]
-
-    (old, _), (new, starts) = lines(clean(before)), lines(source.code)
-    edits = difflib.SequenceMatcher(None, old, new).get_opcodes()
+    old_lines, _ = _normalised_lines(clean(before))
+    new_lines, starts = _normalised_lines(source.code)
+    edits = difflib.SequenceMatcher(None, old_lines, new_lines).get_opcodes()
     return [range(starts[first], starts[max(last, first + 1)]) for kind, _, _, first, last in edits if kind != "equal"]

@@ -1,6 +1,7 @@
 """Finds the entries whose proof a change can affect, for `verify --since`.
 
-To the changed files that an entry may use, it adds generated files and links, and takes out edits of layout alone.
+It starts from the changed files that an entry may use. It also considers generated files and linking, and it ignores
+edits that change only comments and white space.
 """
 
 from __future__ import annotations
@@ -41,33 +42,35 @@ class _Comparison:
         self._links = Links(manifest)
         self._finder = ChangeFinder(revision.changes, fingerprinter, revision, Resolver(config.dependencies))
         before = self._finder.earlier_manifest(manifest.path) if self._finder.is_changed(manifest.path) else manifest
-        self._is_linked_alike = before is not None and before.links == manifest.links
-        self._has_lost_a_kernel = earlier.declarations(before) != earlier.declarations(manifest)
-        self._is_configured_anew = self._finder.is_changed(os.path.join(config.root, "pyproject.toml"))
+        self._has_same_links = before is not None and before.links == manifest.links
+        self._may_have_lost_a_kernel = earlier.declarations(before) != earlier.declarations(manifest)
+        self._has_config_changed = self._finder.is_changed(os.path.join(config.root, "pyproject.toml"))
         self._lock_path = file.path_for(manifest.path)
-        self._not_sources = {os.path.realpath(path) for path in (manifest.path, self._lock_path)}
+        self._manifest_and_lock = {os.path.realpath(path) for path in (manifest.path, self._lock_path)}
         self._spans: dict[str, Sequence[range] | None] = {}
         self._prototypes: dict[str, set[str]] = {}
-        self._old_words: set[str] = set()
+        self._old_words: set[str] = set()  # the identifiers in the old text of the changed files seen so far
         self._real_path = functools.cache(os.path.realpath)
 
-    def _where(self, path: str) -> Sequence[range] | None:
+    def _changed_spans(self, path: str) -> Sequence[range] | None:
         """Returns the changed places in a file, or None if only its layout changed."""
         if path not in self._spans:
-            before, source = self._revision.text(os.path.realpath(path)), self._reader.text_of(path)
-            self._old_words |= text.words(before or "")
-            was = None if before is None else layout.bare(before)
-            if source and was is not None and was == layout.bare(source.text) and not os.path.islink(path):
+            old_text = self._revision.text(os.path.realpath(path))
+            source = self._reader.text_of(path)
+            self._old_words |= text.words(old_text or "")
+            old_code = None if old_text is None else layout.bare(old_text)
+            has_same_code = source and old_code is not None and old_code == layout.bare(source.text)
+            if has_same_code and not os.path.islink(path):
                 self._spans[path] = None
             else:
                 self._spans[path] = self._finder.spans(path)
         return self._spans[path]
 
-    def _unscanned(self, entry: Entry) -> Iterator[str]:
+    def _unscanned_changes(self, entry: Entry) -> Iterator[str]:
         """Yields the changed files that a computed include may name, or that hid a toolkit or system header."""
         folders = [os.path.realpath(entry.locate(folder)) for folder in self._fingerprinter.named_by(entry).folders]
         is_computed = self._fingerprinter.scanned(entry).computed
-        for path in self._revision.changes.paths - self._not_sources:
+        for path in self._revision.changes.paths - self._manifest_and_lock:
             names = (files.relative(path, folder) for folder in folders if files.is_within(path, folder))
             if is_computed or any(not outside_names.to_record([name], entry) for name in names):
                 yield path
@@ -78,45 +81,60 @@ class _Comparison:
         if not self._reader.digest(path):
             return is_generated and any(map(entry.is_yet_to_be_generated, entry.generated))
         real_path = self._real_path(path)
-        return self._revision.ignored.touch(real_path) or (is_generated and self._revision.is_outside(real_path))
+        if self._revision.ignored.touch(real_path):
+            return True
+        return is_generated and self._revision.is_outside(real_path)
 
-    def of(self, entry: Entry) -> Change | None:
+    def change_for(self, entry: Entry) -> Change | None:
+        """Returns how the change affects the entry's compile, or None if it cannot."""
         paths = self._fingerprinter.of(entry, Basis(), self._links).paths
-        touched = {*filter(self._finder.is_changed, paths), *self._unscanned(entry)}
-        strict = set(touched if touched and self._fingerprinter.minds_layout(entry) else ())
-        strict |= touched.intersection(self._fingerprinter.named_by(entry).files)
-        spans = {
-            path: found or () for path in sorted(touched) if (found := self._where(path)) is not None or path in strict
-        }
-        is_direct = self._finder.is_redeclared(entry) or any(
-            entry.locate(source.path) in spans for source in entry.sources
-        )
-        may_depend_anew = self._is_configured_anew and any(dependency.is_mapped for dependency in entry.dependencies)
-        if spans or is_direct or may_depend_anew or any(self._is_unknown_to_git(path, entry) for path in paths):
+        changed_paths = {*filter(self._finder.is_changed, paths), *self._unscanned_changes(entry)}
+        # In these files, even a change of layout counts.
+        if changed_paths and self._fingerprinter.minds_layout(entry):
+            layout_sensitive = changed_paths
+        else:
+            layout_sensitive = changed_paths.intersection(self._fingerprinter.named_by(entry).files)
+        spans = {}
+        for path in sorted(changed_paths):
+            file_spans = self._changed_spans(path)
+            if file_spans is not None or path in layout_sensitive:
+                spans[path] = file_spans or ()
+        has_changed_source = any(entry.locate(source.path) in spans for source in entry.sources)
+        is_direct = self._finder.is_redeclared(entry) or has_changed_source
+        may_be_remapped = self._has_config_changed and any(dependency.is_mapped for dependency in entry.dependencies)
+        if spans or is_direct or may_be_remapped or any(self._is_unknown_to_git(path, entry) for path in paths):
             return Change(is_direct, spans)
         return None
 
     @functools.cached_property
     def rewritten_proofs(self) -> set[Key]:
-        """The lines of the lock that are new or have changed."""
-        now = file.read(self._lock_path) or Lock({})
-        before = file.parse(self._revision.content(os.path.realpath(self._lock_path)) or b"")
-        return {key for key, line in now.records.items() if before.records.get(key) != line}
+        """Returns the keys of the lock's lines that are new or have changed."""
+        new_lock = file.read(self._lock_path) or Lock({})
+        old_lock = file.parse(self._revision.content(os.path.realpath(self._lock_path)) or b"")
+        return {key for key, line in new_lock.records.items() if old_lock.records.get(key) != line}
 
     def _kernels_declared_in(self, path: str) -> set[str]:
+        """Returns the names in the file's `__global__` prototypes."""
         if path not in self._prototypes:
             source = self._reader.text_of(path)
             code = source.code if source and "__global__" in source.text else ""
-            self._prototypes[path] = {name for one in _PROTOTYPE.findall(code) for name in _NAME.findall(one)}
+            self._prototypes[path] = {
+                name for prototype in _PROTOTYPE.findall(code) for name in _NAME.findall(prototype)
+            }
         return self._prototypes[path]
 
-    def may_not_link(self, entry: Entry) -> bool:
-        """Could a kernel that it declares, or a device function, have gone from another entry? Ask this last."""
-        is_relinked = self._has_lost_a_kernel or not self._is_linked_alike
+    def may_fail_to_link(self, entry: Entry) -> bool:
+        """Tells whether another entry may have lost a kernel or a device function that this entry needs.
+
+        Call `change_for` on every entry first, because that collects the old text of the changed files.
+        """
+        is_relinked = self._may_have_lost_a_kernel or not self._has_same_links
         if is_relinked and self._fingerprinter.named_by(entry).is_relocatable:
             return True
-        declared = set[str]().union(*map(self._kernels_declared_in, self._fingerprinter.scanned(entry).files))
-        return bool(declared) and (is_relinked or not declared.isdisjoint(self._old_words))
+        kernels = set[str]().union(*map(self._kernels_declared_in, self._fingerprinter.scanned(entry).files))
+        if not kernels:
+            return False
+        return is_relinked or not kernels.isdisjoint(self._old_words)
 
 
 def affected(
@@ -129,20 +147,20 @@ def affected(
         path: _Comparison(manifest, revisions[project_of(path)], fingerprinter, config)
         for path, manifest in manifests.items()
     }
-    found = {entry: comparisons[entry.manifest].of(entry) for entry in entries}
+    compile_changes = {entry: comparisons[entry.manifest].change_for(entry) for entry in entries}
     changes = {}
-    for entry, change in found.items():
+    for entry, change in compile_changes.items():
         comparison = comparisons[entry.manifest]
         has_new_proof = with_proofs and Key.of(entry) in comparison.rewritten_proofs
-        if change or has_new_proof or comparison.may_not_link(entry):
+        if change or has_new_proof or comparison.may_fail_to_link(entry):
             changes[entry] = change or Change(False, {})
     return changes
 
 
 def uncommitted(entries: Sequence[Entry], manifests: Mapping[str, Manifest], config: Config) -> dict[Entry, Change]:
-    """Takes every entry as changed, with the edits that git sees since the last commit, if there is one."""
+    """Returns every entry as changed, with the edits that git sees since the last commit, if there is one."""
     try:
-        found = affected("HEAD", entries, manifests, config)
+        changes = affected("HEAD", entries, manifests, config)
     except SelectionError:
-        found = {}
-    return {entry: Change(True, found[entry].spans if entry in found else {}) for entry in entries}
+        changes = {}
+    return {entry: Change(True, changes[entry].spans if entry in changes else {}) for entry in entries}

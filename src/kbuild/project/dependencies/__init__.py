@@ -1,1 +1,1 @@
-"""All that kbuild knows of other projects: the libraries that kernels depend on, and the cake loader."""
+"""Holds all that kbuild knows about other projects: the libraries that kernels depend on, and the cake loader."""

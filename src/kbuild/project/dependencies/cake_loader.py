@@ -1,4 +1,4 @@
-"""What the loader of a `cake-build/1` package expects to find."""
+"""Describes what the loader of a `cake-build/1` package expects to find."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ _INCLUDE_FUNCTIONS = ("tvm_ffi.libinfo.find_include_path()", "tvm_ffi.libinfo.fi
 
 
 def build_info(arches: Sequence[str], version: str, cudart_version: int) -> dict[str, Any]:
+    """Returns the content of the package's `build_info.json`."""
     return {
         "arches": arches,
         "cuda": version,
@@ -22,15 +23,16 @@ def build_info(arches: Sequence[str], version: str, cudart_version: int) -> dict
 
 
 def objection_to(include_functions: Iterable[str]) -> str:
-    """Why kbuild cannot supply the folders that a manifest requires; empty if it can."""
-    unknown = next((name for name in include_functions if name not in _INCLUDE_FUNCTIONS), None)
-    return (
-        ""
-        if unknown is None
-        else f"requires.tvm_ffi names {unknown!r}; kbuild knows {' and '.join(_INCLUDE_FUNCTIONS)}"
-    )
+    """Returns why kbuild cannot supply the include folders that a manifest requires, or "" if it can."""
+    for name in include_functions:
+        if name not in _INCLUDE_FUNCTIONS:
+            return f"requires.tvm_ffi names {name!r}; kbuild knows {' and '.join(_INCLUDE_FUNCTIONS)}"
+    return ""
 
 
 def closure_digest(source_digests: Iterable[str]) -> str:
-    """The generator's formula is not published. The loader needs only a value that moves with the sources."""
+    """Returns a value for `closure_sha256`.
+
+    The generator's formula is not published. The loader needs only a value that changes when the sources do.
+    """
     return files.digest("".join(source_digests).encode())

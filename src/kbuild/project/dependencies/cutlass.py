@@ -1,4 +1,4 @@
-"""CUTLASS and CuTe."""
+"""Finds CUTLASS and CuTe."""
 
 from __future__ import annotations
 
@@ -27,32 +27,42 @@ _TAGS = {"3.5": "3.5.1", "3.9": "3.9.2", "4.4": "4.4.2", "4.5": "4.5.2"}
 
 
 def _version(include_dir: str) -> str | None:
-    """Before 3.4 it is stated only in the CMakeLists.txt of a checkout."""
+    """Returns CUTLASS's version, or None. Before 3.4, only the CMakeLists.txt of a checkout states it."""
     with contextlib.suppress(OSError):
         header = files.read_file(os.path.join(include_dir, "cutlass", "version.h"))
         return b".".join(re.findall(rb"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", header)).decode() or None
     with contextlib.suppress(OSError):
         script = files.read_file(os.path.join(os.path.dirname(include_dir), "CMakeLists.txt"))
-        if stated := re.search(rb"project\(CUTLASS VERSION ([\d.]+)", script):
-            return stated[1].decode()
+        if match := re.search(rb"project\(CUTLASS VERSION ([\d.]+)", script):
+            return match[1].decode()
     return None
 
 
 def at(folders: Sequence[str]) -> Dependency:
-    tools = os.path.join(os.path.dirname(folders[0]), "tools", "util", "include")
-    include_dirs = tuple(dict.fromkeys((*folders, *filter(os.path.isdir, [tools]))))
-    return CUTLASS._replace(include_dirs=include_dirs, version=_version(folders[0]))
+    """Describes the CUTLASS in these folders. It adds the checkout's utility headers, if there are any."""
+    include_dirs = list(folders)
+    utilities = os.path.join(os.path.dirname(folders[0]), "tools", "util", "include")
+    if os.path.isdir(utilities):
+        include_dirs.append(utilities)
+    return CUTLASS._replace(include_dirs=tuple(dict.fromkeys(include_dirs)), version=_version(folders[0]))
 
 
 def installed(series: str = "") -> Dependency:
-    """`series`, such as "3.6", is the only one that will do: another's templates would give other verdicts."""
-    homes = [os.path.join(home, "include") for name in _VARIABLES if (home := os.environ.get(name))]
-    if found := packages.find(_PACKAGE, f"cutlass_library/source/include/{MARKER}"):
-        homes.append(os.path.join(found[0], "cutlass_library", "source", "include"))
-    for home in homes:
-        if os.path.isfile(os.path.join(home, MARKER)):
-            cutlass = at([os.path.abspath(home)])
+    """Finds CUTLASS through the environment variables, or else as a Python package.
+
+    If a `series` such as "3.6" is given, no other will do, because its templates could give different verdicts.
+    """
+    checkouts = filter(None, map(os.environ.get, _VARIABLES))
+    include_dirs = [os.path.join(checkout, "include") for checkout in checkouts]
+    if package := packages.find(_PACKAGE, f"cutlass_library/source/include/{MARKER}"):
+        site, _ = package
+        include_dirs.append(os.path.join(site, "cutlass_library", "source", "include"))
+    for include_dir in include_dirs:
+        if os.path.isfile(os.path.join(include_dir, MARKER)):
+            cutlass = at([os.path.abspath(include_dir)])
             if not series or f"{cutlass.version}.".startswith(f"{series}."):
                 return cutlass
+    if not series:
+        return CUTLASS
     clone = f"git clone --depth 1 -b v{_TAGS.get(series, f'{series}.0')} https://github.com/NVIDIA/cutlass"
-    return CUTLASS._replace(source=f"run `{clone}` and set CUTLASS_PATH to it") if series else CUTLASS
+    return CUTLASS._replace(source=f"run `{clone}` and set CUTLASS_PATH to it")

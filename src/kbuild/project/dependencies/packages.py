@@ -13,16 +13,18 @@ from kbuild.system import files
 
 
 def prefixes() -> list[str]:
-    """kbuild may have an environment of its own, as under pipx, beside the one that is active."""
+    """Returns the active environments, and then the virtual environments on PATH.
+
+    They may differ from kbuild's own environment, as under pipx.
+    """
     active = [os.environ.get(name, "") for name in ("VIRTUAL_ENV", "CONDA_PREFIX")]
-    on_path = [os.path.dirname(folder) for folder in os.get_exec_path() if os.path.isabs(folder)]
-    return list(
-        dict.fromkeys([*filter(None, active), *(p for p in on_path if os.path.isfile(os.path.join(p, "pyvenv.cfg")))])
-    )
+    parents = [os.path.dirname(folder) for folder in os.get_exec_path() if os.path.isabs(folder)]
+    on_path = [parent for parent in parents if os.path.isfile(os.path.join(parent, "pyvenv.cfg"))]
+    return list(dict.fromkeys([*filter(None, active), *on_path]))
 
 
 def sites() -> Iterator[str]:
-    """The folders of packages: kbuild's own, and then the active environment's."""
+    """Yields the folders that hold packages: kbuild's own, and then those of the user's environments."""
     # Not the working directory, where a pull request could put anything under a package's name.
     yield from (site for site in sys.path if os.path.isabs(site) and site != os.getcwd())
     for prefix in prefixes():
@@ -31,19 +33,21 @@ def sites() -> Iterator[str]:
 
 
 def find(distribution: str, marker: str) -> tuple[str, str | None] | None:
-    """The first folder of packages that holds the file `marker`, and the distribution's version there."""
+    """Returns the first package folder that holds the file `marker`, and the distribution's version there."""
     site = next((site for site in sites() if os.path.isfile(os.path.join(site, marker))), None)
     if site is None:
         return None
     stem = distribution.replace("-", "_") + "-"
-    names = (name for name, _ in files.listing(site) if name.lower().startswith(stem) and name.endswith(".dist-info"))
-    return site, next((name[len(stem) : -len(".dist-info")].partition("+")[0] for name in names), None)
+    for name, _ in files.listing(site):
+        if name.lower().startswith(stem) and name.endswith(".dist-info"):
+            version = name[len(stem) : -len(".dist-info")]
+            return site, version.partition("+")[0]
+    return site, None
 
 
 def dialect_named_in(build_tool: str) -> str:
-    """The newest C++ standard that a package's tool for building extensions passes; empty if there is no such file."""
+    """Returns the newest C++ standard that a package's build script passes, or "" if there is no script or no flag."""
     with contextlib.suppress(OSError):
-        return bytes(
-            max(re.findall(rb"""['"]-std=(c\+\+[12]\d)['"]""", files.read_file(build_tool)), default=b"")
-        ).decode()
+        dialects: list[bytes] = re.findall(rb"""['"]-std=(c\+\+[12]\d)['"]""", files.read_file(build_tool))
+        return max(dialects, default=b"").decode()
     return ""

@@ -1,4 +1,4 @@
-"""Python's own headers, and pybind11's."""
+"""Finds the headers of Python and of pybind11."""
 
 from __future__ import annotations
 
@@ -21,19 +21,22 @@ PYBIND11 = Dependency(
 
 
 def python() -> Dependency:
-    """It has no version: a hook and CI seldom run the same Python, and every proof would be stale in one of them."""
+    """Finds Python's headers.
+
+    The result has no version. A hook and CI seldom run the same Python, so every proof would be stale in one of them.
+    """
     for prefix in (sys.base_prefix, *packages.prefixes()):
-        for header in glob.glob(
-            os.path.join(glob.escape(prefix), "include", f"python3.{sys.version_info.minor}*", "Python.h")
-        ):
-            return PYTHON._replace(include_dirs=(os.path.dirname(header),))
+        pattern = os.path.join(glob.escape(prefix), "include", f"python3.{sys.version_info.minor}*", "Python.h")
+        if headers := glob.glob(pattern):
+            return PYTHON._replace(include_dirs=(os.path.dirname(headers[0]),))
     return PYTHON
 
 
 def pybind11() -> Dependency:
-    found = packages.find("pybind11", "pybind11/include/pybind11/pybind11.h")
-    if found is None:
+    """Finds pybind11's headers, and adds Python's."""
+    package = packages.find("pybind11", "pybind11/include/pybind11/pybind11.h")
+    if package is None:
         return PYBIND11
-    return PYBIND11._replace(
-        include_dirs=(os.path.join(found[0], "pybind11", "include"), *python().include_dirs), version=found[1]
-    )
+    site, version = package
+    include_dirs = (os.path.join(site, "pybind11", "include"), *python().include_dirs)
+    return PYBIND11._replace(include_dirs=include_dirs, version=version)

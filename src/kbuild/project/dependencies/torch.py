@@ -1,4 +1,4 @@
-"""PyTorch, as an extension's CUDA sources see it."""
+"""Finds PyTorch, and models the macros that an extension's CUDA sources use from it."""
 
 from __future__ import annotations
 
@@ -32,18 +32,21 @@ _FAMILIES = {
 
 
 def _dispatch_models() -> Iterator[str]:
-    """Each runs its lambda once for each type. For a type that is named by an enumerator, `scalar_t` is unknown."""
+    """Yields simplified definitions of the `AT_DISPATCH_*` macros.
+
+    Each macro runs its lambda once for each type. For a type that is named by an enumerator, `scalar_t` is unknown.
+    """
     yield "AT_DISPATCH_SWITCH(type, name, ...) { __VA_ARGS__ }"
     yield "AT_DISPATCH_CASE(type, ...) { using scalar_t = c10::impl::ScalarTypeToCPPTypeT<type>; __VA_ARGS__(); }"
-    indexes = " ".join(f"{{ using index_t = {kind}; __VA_ARGS__(); }}" for kind in ("int", "long"))
+    indexes = " ".join(f"{{ using index_t = {type_name}; __VA_ARGS__(); }}" for type_name in ("int", "long"))
     yield f"AT_DISPATCH_INDEX_TYPES(type, name, ...) {{ {indexes} }}"
-    for family, kinds in _FAMILIES.items():
-        cases = " ".join(f"{{ using scalar_t = {kind}; __VA_ARGS__(); }}" for kind in kinds)
+    for family, type_names in _FAMILIES.items():
+        cases = " ".join(f"{{ using scalar_t = {type_name}; __VA_ARGS__(); }}" for type_name in type_names)
         for count, suffix in enumerate(("", "_AND", "_AND2", "_AND3", "_AND4")):
-            more = "".join(f"extra{n}, " for n in range(count))
-            extra = "".join(f" AT_DISPATCH_CASE(extra{n}, __VA_ARGS__)" for n in range(count))
-            yield f"AT_DISPATCH_CASE_{family}{suffix}({more}...) {cases}{extra}"
-            yield f"AT_DISPATCH_{family}{suffix}({more}type, name, ...) {{ {cases}{extra} }}"
+            extra_parameters = "".join(f"extra{n}, " for n in range(count))
+            extra_cases = "".join(f" AT_DISPATCH_CASE(extra{n}, __VA_ARGS__)" for n in range(count))
+            yield f"AT_DISPATCH_CASE_{family}{suffix}({extra_parameters}...) {cases}{extra_cases}"
+            yield f"AT_DISPATCH_{family}{suffix}({extra_parameters}type, name, ...) {{ {cases}{extra_cases} }}"
 
 
 TORCH = Dependency(
@@ -81,21 +84,30 @@ TORCH = Dependency(
 
 
 def at(folders: Sequence[str]) -> Dependency:
-    """Describes the PyTorch in these folders, by what the headers in the first one say of themselves."""
-    home, dialect, version = folders[0], "", None
+    """Describes the PyTorch in these folders. It reads the version and the C++ standard from the first folder."""
+    include_dir = folders[0]
+    dialect = ""
+    version = None
     with contextlib.suppress(OSError):
-        if demand := re.search(rb"#error C\+\+(\d\d)", files.read_file(os.path.join(home, MARKER))):
-            dialect = f"c++{demand[1].decode()}"
-    api = os.path.join(home, "torch", "csrc", "api", "include")
-    for header in (os.path.join(home, "torch", "headeronly", "version.h"), os.path.join(api, "torch", "version.h")):
+        if match := re.search(rb"#error C\+\+(\d\d)", files.read_file(os.path.join(include_dir, MARKER))):
+            dialect = f"c++{match[1].decode()}"
+    api = os.path.join(include_dir, "torch", "csrc", "api", "include")
+    for header in (
+        os.path.join(include_dir, "torch", "headeronly", "version.h"),
+        os.path.join(api, "torch", "version.h"),
+    ):
         with contextlib.suppress(OSError):
             parts = re.findall(rb"#define TORCH_VERSION_(?:MAJOR|MINOR|PATCH) (\d+)", files.read_file(header))
             version = version or b".".join(parts).decode() or None
     include_dirs = tuple(dict.fromkeys((*folders, api, *python().include_dirs)))
-    usual = packages.dialect_named_in(os.path.join(os.path.dirname(home), "utils", "cpp_extension.py"))
-    return TORCH._replace(include_dirs=include_dirs, version=version, dialect=dialect, usual_dialect=usual)
+    usual_dialect = packages.dialect_named_in(os.path.join(os.path.dirname(include_dir), "utils", "cpp_extension.py"))
+    return TORCH._replace(include_dirs=include_dirs, version=version, dialect=dialect, usual_dialect=usual_dialect)
 
 
 def installed() -> Dependency:
-    found = packages.find("torch", f"torch/include/{MARKER}")
-    return at([os.path.join(found[0], "torch", "include")]) if found else TORCH
+    """Finds PyTorch in the user's Python environment."""
+    package = packages.find("torch", f"torch/include/{MARKER}")
+    if package is None:
+        return TORCH
+    site, _ = package
+    return at([os.path.join(site, "torch", "include")])

@@ -1,4 +1,4 @@
-"""tvm-ffi, which the bindings of cake packages use."""
+"""Finds tvm-ffi, which the bindings of cake packages use."""
 
 from __future__ import annotations
 
@@ -26,14 +26,16 @@ MARKER = "tvm/ffi/function.h"
 
 
 def installed() -> Dependency:
-    found = packages.find(_PACKAGE, f"tvm_ffi/include/{MARKER}")
-    if found is None:
+    """Finds tvm-ffi in the user's Python environment."""
+    package = packages.find(_PACKAGE, f"tvm_ffi/include/{MARKER}")
+    if package is None:
         return TVM_FFI
-    home = os.path.join(found[0], "tvm_ffi")
-    usual = packages.dialect_named_in(os.path.join(home, "cpp", "extension.py"))
-    return TVM_FFI._replace(include_dirs=(os.path.join(home, "include"),), version=found[1], usual_dialect=usual)
+    site, version = package
+    home = os.path.join(site, "tvm_ffi")
+    dialect = packages.dialect_named_in(os.path.join(home, "cpp", "extension.py"))
+    return TVM_FFI._replace(include_dirs=(os.path.join(home, "include"),), version=version, usual_dialect=dialect)
 
 
 def embedding(program: str, cubin_path: str) -> str:
-    """Assembly that puts a cubin where the program's binding looks for it."""
+    """Returns assembly code that embeds a cubin under the symbols that the program's binding looks for."""
     return _EMBEDDED.format(name=re.sub(r"\W", "_", program), path=cubin_path)

@@ -1,4 +1,4 @@
-"""The file itself: TOML, with a table for each kernel and a line for each of its entries.
+"""Parses and formats the lock file: TOML, with a table for each kernel and a line for each of its entries.
 
 A table's header and the blank line before it never change, so git merges edits to different kernels.
 """
@@ -22,11 +22,13 @@ NAME = "kbuild.lock"
 SCHEMA = "kbuild-lock/1"
 _START = f'# Written by `kbuild verify --lock`, and checked by `kbuild verify --locked`.\nschema = "{SCHEMA}"\n\n'
 _END = "# end\n"
-_FORMAT = re.compile(r"""^\s*schema\s*=\s*["']kbuild-lock/(?!1["'])([\w.]{1,9})""", re.M)
+_NEWER_FORMAT = re.compile(r"""^\s*schema\s*=\s*["']kbuild-lock/(?!1["'])([\w.]{1,9})""", re.M)
 _CONFLICT = re.compile(r"^(?:<{7}|={7}|>{7})(?: |\r?$)", re.M)
 
 
 class Key(NamedTuple):
+    """Identifies an entry's line in the lock."""
+
     kernel: str  # the manifest's file name, `#`, and the kernel's name
     entry: str
 
@@ -36,45 +38,52 @@ class Key(NamedTuple):
 
     @property
     def manifest(self) -> str:
+        """Returns the manifest's file name."""
         return self.kernel.partition("#")[0]
 
 
 class Damage(NamedTuple):
+    """Says where and why a lock file cannot be used."""
+
     line: int
     what: str
     is_newer: bool = False
 
 
 class Lock(NamedTuple):
+    """Holds the parsed content of a lock file."""
+
     records: dict[Key, Recorded]  # none, if it is damaged
     damage: Damage | None = None
 
 
 def path_for(manifest: str) -> str:
+    """Returns the path of the lock file that belongs to a manifest."""
     return os.path.join(os.path.dirname(manifest), NAME)
 
 
 def _records(data: Mapping[str, Any]) -> Iterator[tuple[Key, Recorded]]:
     for kernel, table in data.items():
         if isinstance(table, dict):
-            yield from ((Key(kernel, name), Recorded.of_table(fields)) for name, fields in table.items())
+            yield from ((Key(kernel, name), Recorded.from_table(fields)) for name, fields in table.items())
 
 
-def _parsed(text: str) -> dict[str, Any]:
+def _parse_toml(text: str) -> dict[str, Any]:
     import tomli
 
     return tomli.loads(text)
 
 
 def parse(content: bytes) -> Lock:
+    """Parses a lock file. A file that cannot be used gives a lock with `damage` set, and no records."""
     text = content.decode("utf-8-sig", "replace")
-    if newer := _FORMAT.search(text):
-        what = f"a newer kbuild wrote it, in the format kbuild-lock/{newer[1]}"
-        return Lock({}, Damage(text.count("\n", 0, newer.end()) + 1, what, is_newer=True))
+    if newer := _NEWER_FORMAT.search(text):
+        message = f"a newer kbuild wrote it, in the format kbuild-lock/{newer[1]}"
+        return Lock({}, Damage(text.count("\n", 0, newer.end()) + 1, message, is_newer=True))
     if conflict := _CONFLICT.search(text):
         return Lock({}, Damage(text.count("\n", 0, conflict.start()) + 1, "it holds a merge conflict"))
     try:
-        data = _parsed(text)
+        data = _parse_toml(text)
         if data.get("schema") != SCHEMA:
             return Lock({}, Damage(1, f"it is not a {SCHEMA} file"))
         if not text.rstrip().endswith(_END.strip()):
@@ -85,7 +94,7 @@ def parse(content: bytes) -> Lock:
 
 
 def read(path: str) -> Lock | None:
-    """Reads a lock; None if there is no such file."""
+    """Reads a lock file, or returns None if there is no such file."""
     try:
         return parse(privacy.read_own(path))
     except OSError as error:
@@ -93,12 +102,13 @@ def read(path: str) -> Lock | None:
 
 
 def refuse_if_newer(path: str) -> None:
+    """Raises ManifestError if a newer kbuild wrote the lock file."""
     if (lock := read(path)) and lock.damage and lock.damage.is_newer:
         raise ManifestError(f"{files.shown(path)}:{lock.damage.line}: {lock.damage.what}; upgrade kbuild")
 
 
 def salvage(path: str) -> Iterator[tuple[Key, Recorded]]:
-    """Every line that can be read, of both sides of a conflict."""
+    """Yields every record that can still be read from a lock file, including both sides of a merge conflict."""
     refuse_if_newer(path)
     try:
         text = privacy.read_own(path).decode("utf-8-sig", "replace")
@@ -110,10 +120,11 @@ def salvage(path: str) -> Iterator[tuple[Key, Recorded]]:
             header = line
         elif header and "inputs" in line:
             with contextlib.suppress(ValueError, RecursionError):
-                yield from list(_records(_parsed(f"{header}\n{line}")))
+                yield from list(_records(_parse_toml(f"{header}\n{line}")))
 
 
 def spelled(records: Mapping[Key, Recorded]) -> bytes:
+    """Formats the records as the content of a lock file."""
     parts = [_START]
     for kernel, keys in itertools.groupby(sorted(records), lambda key: key.kernel):
         lines = (f"{toml.key(key.entry)} = {toml.value(records[key].to_table())}\n" for key in keys)

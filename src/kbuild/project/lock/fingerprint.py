@@ -1,7 +1,11 @@
-"""One digest of all that a proof rests on. It needs no compiler, and is the same in every checkout.
+"""Computes an entry's fingerprint: one digest of every input that a proof depends on.
 
-As in the compile cache, that is every file that the sources could include, every file that the compiler said it read,
-and every file that could shadow one of those. Scanning finds most of them again, so the lock holds only the rest.
+It needs no compiler, and is the same in every checkout. As in the compile cache, the inputs are every file that the
+sources could include, every file that the compiler reported reading, and every file that could shadow one of those.
+Scanning the includes finds most of them again, so the lock lists only the rest, as the proof's `Basis`.
+
+An external folder is an include folder that another machine may lack: one that the flags give as an absolute path, or
+one of a dependency that is identified by its contents.
 """
 
 from __future__ import annotations
@@ -15,7 +19,7 @@ from typing import NamedTuple
 from kbuild.cuda import commandline
 from kbuild.project.dependencies.dependency import Dependency, owner_of
 from kbuild.project.lock.outside_names import OutsideNames
-from kbuild.project.lock.record import DIGITS, EVERY_KERNEL, Basis
+from kbuild.project.lock.record import EVERY_KERNEL, FINGERPRINT_DIGITS, Basis
 from kbuild.project.manifest.linking import Links
 from kbuild.project.manifest.model import Entry
 from kbuild.project.sources import layout
@@ -24,213 +28,301 @@ from kbuild.project.sources.shadowing import Search, Shadowing
 from kbuild.system import encoding, files
 from kbuild.system.files import joined
 
-_STRICT_FLAG = re.compile("Werror|warning-as-error|promote_warnings|pedantic-errors|traditional")
+_LAYOUT_SENSITIVE_FLAG = re.compile("Werror|warning-as-error|promote_warnings|pedantic-errors|traditional")
 
 
 class Fingerprint(NamedTuple):
+    """Holds the digest of an entry's inputs, and the versions of its dependencies."""
+
     digest: str
-    paths: set[str]  # it stays the same for as long as these files and folders do
-    versions: dict[str, str]  # of the dependencies that it uses, as far as they are here
+    paths: set[str]  # the fingerprint cannot change unless one of these files or folders does
+    versions: dict[str, str]  # of the dependencies that the entry uses and this machine has
 
 
-class Named(NamedTuple):
-    """What an entry's flags name."""
+class FlagInputs(NamedTuple):
+    """Holds the files and folders that an entry's flags name, and two properties of the flags."""
 
-    files: list[str]  # of options, and the like
-    folders: list[str]  # as spelled
-    forced: list[str]
+    files: list[str]  # options files and the like
+    folders: list[str]  # include folders, as spelled
+    forced: list[str]  # headers that the flags include, as with `-include`
     is_relocatable: bool
-    minds_layout: bool  # a warning of a comment or of indentation could be an error
+    minds_layout: bool  # a warning about a comment or about indentation could be an error
 
 
-class _Code(NamedTuple):
+class _CodeDigest(NamedTuple):
+    """Holds the digest of a file without its layout, and whether the layout could still affect the build."""
+
     digest: str | None
     minds_layout: bool
 
 
 def digest(value: object, digits: int) -> str:
+    """Returns the first `digits` digits of the digest of a JSON value."""
     return files.digest(json.dumps(value).encode())[:digits]
 
 
-def command_of(entry: Entry) -> list[object]:
+def compile_settings(entry: Entry) -> list[object]:
+    """Returns the entry's target, sources, flags and include folders, as a JSON value."""
     sources = [(source.path, source.nvrtc_options) for source in entry.sources]
     return [entry.arch, [words for words, _ in entry.gencodes], sources, entry.flags, entry.include_dirs]
 
 
 def is_known_by_contents(dependency: Dependency) -> bool:
-    """A folder of the project's choosing has no version but its contents."""
-    return dependency.is_mapped and bool(dependency.include_dirs) and not (dependency.is_host and dependency.version)
+    """Tells whether a digest of the dependency's files stands in for its version.
+
+    That is so when the project maps it to folders of its own choosing, unless it is a host library with a version.
+    """
+    if dependency.is_host and dependency.version:
+        return False
+    return dependency.is_mapped and bool(dependency.include_dirs)
 
 
-def released_versions(entry: Entry, outside: Collection[str]) -> dict[str, str]:
-    declared = {name for name, _ in entry.depends}
-    return {
-        one.name: one.version
-        for one in entry.dependencies
-        if one.version and not is_known_by_contents(one)
-        if one.name in declared or any(owner_of(name, (one,)) for name in outside)
-    }
+def _released_versions(entry: Entry, outside_names: Collection[str]) -> dict[str, str]:
+    """Returns the version number of each dependency that the entry declares, or whose headers it includes."""
+    declared_names = {name for name, _ in entry.depends}
+    versions = {}
+    for dependency in entry.dependencies:
+        if not dependency.version or is_known_by_contents(dependency):
+            continue
+        if dependency.name in declared_names or any(owner_of(name, (dependency,)) for name in outside_names):
+            versions[dependency.name] = dependency.version
+    return versions
 
 
-def _name(path: str, root: str) -> str:
-    """A file outside the folder may be at any distance from it in another checkout."""
+def _portable_name(path: str, root: str) -> str:
+    """Returns a name for the file that is the same in every checkout.
+
+    A file outside `root` goes by its base name, because it may be at any distance from `root` in another checkout.
+    """
     return files.portable(files.relative(path, root)) if files.is_within(path, root) else os.path.basename(path)
 
 
 class Fingerprinter:
+    """Computes the fingerprints of entries, and caches the work that they share. Make one for each run."""
+
     def __init__(self, scanner: Scanner) -> None:
         self.scanner = scanner
         self._reader = scanner.reader
         self._shadowing = Shadowing()
         self._outside = OutsideNames(scanner.reader)
-        self._digests: dict[str, str | None] = {}
-        self._codes: dict[str, _Code] = {}
-        self._named: dict[Entry, Named] = {}
-        self._unaided: dict[Entry, tuple[Closure, Closure]] = {}
-        self._alone: dict[tuple[Entry, Basis], Fingerprint] = {}
+        self._content_digests: dict[str, str | None] = {}
+        self._code_digests: dict[str, _CodeDigest] = {}
+        self._flag_inputs: dict[Entry, FlagInputs] = {}
+        self._scan_only_closures: dict[Entry, tuple[Closure, Closure]] = {}
+        self._unlinked_fingerprints: dict[tuple[Entry, Basis], Fingerprint] = {}
 
     def content(self, path: str) -> str | None:
-        """Its digest, as it would be with Unix line endings."""
-        if path not in self._digests:
+        """Returns the digest that the file would have with Unix line endings, or None if it is absent."""
+        if path not in self._content_digests:
             source = self._reader.text_of(path)
             if source and "\r" in source.text:
-                self._digests[path] = files.digest(encoding.to_bytes(source.text.replace("\r\n", "\n")))
+                self._content_digests[path] = files.digest(encoding.to_bytes(source.text.replace("\r\n", "\n")))
             else:
-                self._digests[path] = self._reader.digest(path)
-        return self._digests[path]
+                self._content_digests[path] = self._reader.digest(path)
+        return self._content_digests[path]
 
-    def _code(self, path: str) -> _Code:
-        if path not in self._codes:
+    def _code_digest(self, path: str) -> _CodeDigest:
+        """Digests a file without its layout, or as it is if the layout cannot be removed safely."""
+        if path not in self._code_digests:
             source = self._reader.text_of(path)
             if source and (bare := layout.bare(source.text)) is not None:
-                self._codes[path] = _Code(files.digest(bare), layout.minds_layout(bare))
+                self._code_digests[path] = _CodeDigest(files.digest(bare), layout.minds_layout(bare))
             else:
-                self._codes[path] = _Code(self.content(path), bool(source and "__LINE__" in source.text))
-        return self._codes[path]
+                self._code_digests[path] = _CodeDigest(self.content(path), bool(source and "__LINE__" in source.text))
+        return self._code_digests[path]
 
     def _minds_layout(self, entry: Entry, paths: Iterable[str]) -> bool:
-        return self.named_by(entry).minds_layout or any(self._code(path).minds_layout for path in paths)
+        return self.named_by(entry).minds_layout or any(self._code_digest(path).minds_layout for path in paths)
 
     def minds_layout(self, entry: Entry) -> bool:
-        """Could a comment, a blank line or indentation decide whether it builds?"""
-        return self._minds_layout(entry, self._closures(entry, Basis())[0].files)
+        """Tells whether a comment, a blank line or indentation could decide if the entry builds."""
+        project_closure, _ = self._closures(entry, Basis())
+        return self._minds_layout(entry, project_closure.files)
 
-    def named_by(self, entry: Entry) -> Named:
-        if entry not in self._named:
-            self._named[entry] = self._read_flags(entry)
-        return self._named[entry]
+    def named_by(self, entry: Entry) -> FlagInputs:
+        """Returns the files and folders that the entry's flags name."""
+        if entry not in self._flag_inputs:
+            self._flag_inputs[entry] = self._read_flags(entry)
+        return self._flag_inputs[entry]
 
-    def _read_flags(self, entry: Entry) -> Named:
-        named: list[str] = []
+    def _read_flags(self, entry: Entry) -> FlagInputs:
+        named_files: list[str] = []
 
-        def read(name: str) -> str | None:
-            named.append(entry.locate(name))
-            return self._reader.options(named[-1], None)
+        def read_options_file(name: str) -> str | None:
+            path = entry.locate(name)
+            named_files.append(path)
+            return self._reader.options(path, None)
 
         words = [word for group in entry.flags.groups for word in group.flags]
-        words += [word for spelled, _ in entry.gencodes for word in spelled]
-        words += [word for source in entry.sources for word in source.nvrtc_options or ()]
-        line = commandline.parse(commandline.expanded(tuple(words), read))
-        named += map(entry.locate, line.named_files)
+        for target_flags, _ in entry.gencodes:
+            words += target_flags
+        for source in entry.sources:
+            words += source.nvrtc_options or ()
+        line = commandline.parse(commandline.expanded(tuple(words), read_options_file))
+        named_files += map(entry.locate, line.named_files)
         is_relocatable = "true" in line.items("--relocatable-device-code") or line.is_relocatable
-        is_strict = any(_STRICT_FLAG.search(word) or "__LINE__" in word for word in line.words)
+        minds_layout = any(_LAYOUT_SENSITIVE_FLAG.search(word) or "__LINE__" in word for word in line.words)
         folders = [*line.searched_dirs, *entry.include_dirs]
-        return Named(named, folders, line.forced_includes, is_relocatable, is_strict)
+        return FlagInputs(named_files, folders, line.forced_includes, is_relocatable, minds_layout)
 
-    def _folders(self, entry: Entry) -> tuple[list[str], dict[str, Sequence[str]]]:
-        """The project's include folders; and by name, those that another machine may lack."""
-        spelled = self.named_by(entry).folders
-        foreign: dict[str, Sequence[str]] = {one: [os.path.normpath(one)] for one in spelled if os.path.isabs(one)}
-        foreign = {name: folders for name, folders in foreign.items() if os.path.isdir(folders[0])}
-        foreign |= {one.name: one.include_dirs for one in entry.dependencies if is_known_by_contents(one)}
-        return list(dict.fromkeys(entry.locate(one) for one in spelled if not os.path.isabs(one))), foreign
+    def _include_folders(self, entry: Entry) -> tuple[list[str], dict[str, Sequence[str]]]:
+        """Returns the project's include folders, and the external ones by their spelling or their dependency's name."""
+        project_dirs = []
+        external: dict[str, Sequence[str]] = {}
+        for folder in self.named_by(entry).folders:
+            if not os.path.isabs(folder):
+                project_dirs.append(entry.locate(folder))
+            elif os.path.isdir(path := os.path.normpath(folder)):
+                external[folder] = [path]
+        for dependency in entry.dependencies:
+            if is_known_by_contents(dependency):
+                external[dependency.name] = dependency.include_dirs
+        return list(dict.fromkeys(project_dirs)), external
 
-    def _closure(self, entry: Entry, basis: Basis, folders: Sequence[str], also: Iterable[str]) -> Closure:
-        """`tried` has the folders too in which a new file would count."""
-        scanner, forced = self.scanner, self.named_by(entry).forced
+    def _closure(self, entry: Entry, basis: Basis, folders: Sequence[str], extra_files: Iterable[str]) -> Closure:
+        """Returns the files that the sources and `extra_files` could include, and the files that could shadow them.
+
+        The result's `tried` also holds the folders in which a new file would change the result.
+        """
+        scanner = self.scanner
+        forced = self.named_by(entry).forced
         sources = [entry.locate(source.path) for source in entry.sources]
-        optional = [joined(folder, name) for name in forced for folder in (entry.root, *folders)]
-        scanned = scanner.closure([*sources, *filter(self._reader.digest, optional)], folders)
-        # Scanning has seen to whatever could shadow the files that it finds.
-        inputs = [*also, *filter(scanner.has_computed_include, scanned.files)]
+        candidates = [joined(folder, name) for name in forced for folder in (entry.root, *folders)]
+        scanned = scanner.closure([*sources, *filter(self._reader.digest, candidates)], folders)
+        # Scanning already covers whatever could shadow the files that it finds by name.
+        inputs = [*extra_files, *filter(scanner.has_computed_include, scanned.files)]
         search = Search(entry.root, folders, [files.relative(path, entry.root) for path in inputs], scanned.computed)
-        searched, own_names = search.own()
-        names, watched = self._outside.held_in(searched if search.is_computed else folders, entry, basis.outside)
-        optional += [*inputs, *self._shadowing.rivals(search, names)]
-        closure = scanner.closure([*sources, *filter(self._reader.digest, optional)], folders)
-        places = (joined(folder, name) for folder in searched for name in (*own_names, "cuda_runtime.h"))
-        return closure._replace(tried=closure.tried.union(optional, watched, places))
+        searched_dirs, input_names = search.folders_and_names()
+        shadowing_dirs = searched_dirs if search.is_computed else folders
+        outside_names, watched_dirs = self._outside.find_in(shadowing_dirs, entry, basis.outside)
+        candidates += [*inputs, *self._shadowing.rivals(search, outside_names)]
+        closure = scanner.closure([*sources, *filter(self._reader.digest, candidates)], folders)
+        places = (joined(folder, name) for folder in searched_dirs for name in (*input_names, "cuda_runtime.h"))
+        return closure._replace(tried=closure.tried.union(candidates, watched_dirs, places))
 
     def _closures(self, entry: Entry, basis: Basis) -> tuple[Closure, Closure]:
-        """Of the project alone, and on through the folders that another machine may lack."""
-        if (is_unaided := not (basis.also or basis.outside)) and entry in self._unaided:
-            return self._unaided[entry]
-        folders, foreign = self._folders(entry)
-        theirs = [folder for listed in foreign.values() for folder in listed]
-        own = [entry.locate(name) for name in basis.also if not name.startswith("<")]
-        inside = [joined(folder, name[1:-1]) for name in basis.also if name.startswith("<") for folder in theirs]
-        alone = self._closure(entry, basis, folders, own)
-        found = alone, self._closure(entry, basis, [*folders, *theirs], own + inside) if theirs else alone
-        return self._unaided.setdefault(entry, found) if is_unaided else found
+        """Returns the entry's closure in the project alone, and its full closure, which covers external folders too."""
+        is_scan_only = not (basis.also or basis.outside)
+        if is_scan_only and entry in self._scan_only_closures:
+            return self._scan_only_closures[entry]
+        project_dirs, external = self._include_folders(entry)
+        external_dirs = [folder for folders in external.values() for folder in folders]
+        project_files = []
+        external_files: list[str] = []
+        for name in basis.also:
+            if name.startswith("<"):
+                external_files += (joined(folder, name[1:-1]) for folder in external_dirs)
+            else:
+                project_files.append(entry.locate(name))
+        project_closure = self._closure(entry, basis, project_dirs, project_files)
+        full_closure = project_closure
+        if external_dirs:
+            full_closure = self._closure(entry, basis, [*project_dirs, *external_dirs], project_files + external_files)
+        if is_scan_only:
+            return self._scan_only_closures.setdefault(entry, (project_closure, full_closure))
+        return project_closure, full_closure
 
-    def _of_one(self, entry: Entry, basis: Basis) -> Fingerprint:
-        if (entry, basis) not in self._alone:
-            (alone, whole), named = self._closures(entry, basis), self.named_by(entry)
-            is_exact = self._minds_layout(entry, alone.files)
-            digests = {path: self.content(path) if is_exact else self._code(path).digest for path in alone.files}
-            others = [(path, self.content(path)) for path in named.files if path not in digests]
-            contents = [(_name(path, entry.root), found) for path, found in (*digests.items(), *others)]
-            command = [*command_of(entry), entry.by_host, entry.command, sorted({name for name, _ in entry.depends})]
-            versions = released_versions(entry, whole.outside)
-            for name, folders in self._folders(entry)[1].items():
-                inside = [path for path in whole.files if any(files.is_within(path, folder) for folder in folders)]
-                versions[name] = digest([(_name(path, folders[0]), self.content(path)) for path in inside], 8)
-            paths = {*alone.tried, *whole.tried, *named.files}
-            self._alone[entry, basis] = Fingerprint(digest([command, contents], DIGITS), paths, versions)
-        return self._alone[entry, basis]
+    def _file_digests(self, entry: Entry, paths: Sequence[str]) -> list[tuple[str, str | None]]:
+        """Returns the portable name and the digest of each of these files, and of each file that the flags name."""
+        if self._minds_layout(entry, paths):
+            digests = {path: self.content(path) for path in paths}
+        else:
+            digests = {path: self._code_digest(path).digest for path in paths}
+        flag_files = [(path, self.content(path)) for path in self.named_by(entry).files if path not in digests]
+        return [(_portable_name(path, entry.root), value) for path, value in (*digests.items(), *flag_files)]
 
-    def _linked_with(self, entry: Entry, basis: Basis, links: Links) -> Iterator[tuple[object, Entry | None]]:
-        """How it is linked, as far as its verdict rests on that, and with which other entries."""
+    def _dependency_versions(self, entry: Entry, closure: Closure) -> dict[str, str]:
+        """Returns each dependency's version. For external folders, that is a digest of the closure's files there."""
+        versions = _released_versions(entry, closure.outside)
+        _, external = self._include_folders(entry)
+        for name, folders in external.items():
+            paths = [path for path in closure.files if any(files.is_within(path, folder) for folder in folders)]
+            versions[name] = digest([(_portable_name(path, folders[0]), self.content(path)) for path in paths], 8)
+        return versions
+
+    def _unlinked_fingerprint(self, entry: Entry, basis: Basis) -> Fingerprint:
+        """Returns the fingerprint of the entry alone, without the entries that it is linked with."""
+        if (entry, basis) not in self._unlinked_fingerprints:
+            project_closure, full_closure = self._closures(entry, basis)
+            contents = self._file_digests(entry, project_closure.files)
+            dependency_names = sorted({name for name, _ in entry.depends})
+            settings = [*compile_settings(entry), entry.by_host, entry.command, dependency_names]
+            self._unlinked_fingerprints[entry, basis] = Fingerprint(
+                digest=digest([settings, contents], FINGERPRINT_DIGITS),
+                paths={*project_closure.tried, *full_closure.tried, *self.named_by(entry).files},
+                versions=self._dependency_versions(entry, full_closure),
+            )
+        return self._unlinked_fingerprints[entry, basis]
+
+    def _link_roles(self, entry: Entry, basis: Basis, links: Links) -> Iterator[tuple[object, Entry | None]]:
+        """Yields the facts about linking that the entry's verdict depends on, each with the entry that it is about.
+
+        A fact about a whole link comes with None.
+        """
         is_relocatable = self.named_by(entry).is_relocatable
-        for link in links.of(entry) if basis.needs or is_relocatable else ():
+        if not basis.needs and not is_relocatable:
+            return
+        for link in links.of(entry):
             yield [link.is_open, is_relocatable and len(link.objects) > 1], None
-            for name in sorted(link.kernels if EVERY_KERNEL in basis.needs else link.kernels.intersection(basis.needs)):
+            needed_kernels = link.kernels if EVERY_KERNEL in basis.needs else link.kernels.intersection(basis.needs)
+            for name in sorted(needed_kernels):
                 if name != entry.program:
                     yield [name in link.objects, name in link.shared], links.entry_of(name, entry.arch)
 
     def mates(self, entry: Entry, basis: Basis, links: Links) -> list[Entry]:
-        """The other entries that its verdict rests on."""
-        return [other for _, other in self._linked_with(entry, basis, links) if other]
+        """Returns the linked entries that this entry's verdict depends on."""
+        return [linked_entry for _, linked_entry in self._link_roles(entry, basis, links) if linked_entry]
 
     def of(self, entry: Entry, basis: Basis, links: Links) -> Fingerprint:
-        own = self._of_one(entry, basis._replace(needs=()))
-        parts: list[object] = [own.digest]
-        paths, versions = set(own.paths), {name: {version} for name, version in own.versions.items()}
-        for role, other in self._linked_with(entry, basis, links):
-            theirs = self._of_one(other, basis._replace(needs=())) if other else Fingerprint("", set(), {})
-            parts.append([role, theirs.digest])
-            paths |= theirs.paths
-            for name, version in theirs.versions.items():
-                versions.setdefault(name, set()).add(version)
-        merged = {name: min(found) if len(found) == 1 else digest(sorted(found), 8) for name, found in versions.items()}
-        return Fingerprint(digest(parts, DIGITS), paths, merged)
+        """Returns the fingerprint of the entry, together with the linked entries that its verdict depends on."""
+        unlinked_basis = basis._replace(needs=())
+        fingerprint = self._unlinked_fingerprint(entry, unlinked_basis)
+        parts: list[object] = [fingerprint.digest]
+        paths = set(fingerprint.paths)
+        versions_by_name = {name: {version} for name, version in fingerprint.versions.items()}
+        for role, linked_entry in self._link_roles(entry, basis, links):
+            if linked_entry is None:
+                parts.append([role, ""])
+                continue
+            linked_fingerprint = self._unlinked_fingerprint(linked_entry, unlinked_basis)
+            parts.append([role, linked_fingerprint.digest])
+            paths |= linked_fingerprint.paths
+            for name, version in linked_fingerprint.versions.items():
+                versions_by_name.setdefault(name, set()).add(version)
+        merged_versions = {
+            name: min(versions) if len(versions) == 1 else digest(sorted(versions), 8)
+            for name, versions in versions_by_name.items()
+        }
+        return Fingerprint(digest(parts, FINGERPRINT_DIGITS), paths, merged_versions)
 
     def scanned(self, entry: Entry) -> Closure:
-        """All that scanning alone finds, in the project and on through its dependencies."""
-        return self._closures(entry, Basis())[1]
+        """Returns the files that scanning alone finds for the entry, in the project and in external folders."""
+        _, full_closure = self._closures(entry, Basis())
+        return full_closure
 
     def unscanned(self, entries: Sequence[Entry], read: Iterable[str]) -> set[str]:
-        """The `also` for entries that are linked together: what was read or missed, and scanning would not find."""
-        closures = [self._closures(entry, Basis()) for entry in entries]
-        theirs = [folder for entry in entries for listed in self._folders(entry)[1].values() for folder in listed]
-        in_the_project = set[str]().union(*(alone.files for alone, _ in closures))
-        through_dependencies = set[str]().union(*(whole.files for _, whole in closures))
-        watched = set[str]().union(*(whole.tried for _, whole in closures))
-        found = set()
-        for path in through_dependencies.union(read) - in_the_project:
-            home = next((folder for folder in theirs if files.is_within(path, folder)), None)
-            if home and path not in watched:
-                found.add(f"<{_name(path, home)}>")
-            elif not home and (path in through_dependencies or path not in watched):
-                found.add(files.portable(files.relative(path, entries[0].root)))
-        return found
+        """Returns the `Basis.also` of entries that are linked together.
+
+        `read` holds the files that their compiles read or looked for. The result names those that scanning would miss.
+        """
+        project_files: set[str] = set()
+        all_files: set[str] = set()
+        tried_paths: set[str] = set()
+        external_dirs: list[str] = []
+        for entry in entries:
+            project_closure, full_closure = self._closures(entry, Basis())
+            project_files.update(project_closure.files)
+            all_files.update(full_closure.files)
+            tried_paths.update(full_closure.tried)
+            _, external = self._include_folders(entry)
+            for folders in external.values():
+                external_dirs += folders
+        names = set()
+        for path in all_files.union(read) - project_files:
+            external_dir = next((folder for folder in external_dirs if files.is_within(path, folder)), None)
+            if external_dir:
+                if path not in tried_paths:
+                    names.add(f"<{_portable_name(path, external_dir)}>")
+            elif path in all_files or path not in tried_paths:
+                names.add(files.portable(files.relative(path, entries[0].root)))
+        return names

@@ -1,4 +1,4 @@
-"""Which entries have a proof that holds for their inputs as they are now."""
+"""Decides which entries have a proof that holds for their current inputs."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from kbuild.system.enums import Word
 
 
 class Freshness(Word):
+    """Says whether the lock has a proof for an entry, and whether that proof still holds."""
+
     NO_LOCK = "no lock"
     ABSENT = "absent"
     STALE = "stale"
@@ -24,12 +26,15 @@ class Freshness(Word):
 
 
 class Standing(NamedTuple):
+    """Holds an entry's status in the lock, and its record if it has one."""
+
     freshness: Freshness
     recorded: Recorded | None = None
-    paths: frozenset[str] = frozenset()  # it stays the same for as long as these do
+    paths: frozenset[str] = frozenset()  # the status cannot change unless one of these files or folders does
 
     @property
     def fresh(self) -> Recorded | None:
+        """Returns the record if it is fresh, or else None."""
         return self.recorded if self.freshness is Freshness.FRESH else None
 
 
@@ -37,7 +42,7 @@ UNLOCKED = Standing(Freshness.NO_LOCK)
 
 
 class Locks:
-    """The lock files of one run."""
+    """Reads the lock files of one run, each once, and judges entries against them."""
 
     def __init__(self, scanner: Scanner, manifests: Iterable[Manifest]) -> None:
         self.fingerprinter = Fingerprinter(scanner)
@@ -46,6 +51,7 @@ class Locks:
         self._files: dict[str, Lock | None] = {}
 
     def beside(self, manifest: str) -> Lock | None:
+        """Returns the lock in the manifest's folder, or None if there is none."""
         path = file.path_for(manifest)
         if path not in self._files:
             self._reader.look(path)
@@ -53,30 +59,41 @@ class Locks:
         return self._files[path]
 
     def anchored(self, entry: Entry, fault: Fault) -> Fault:
+        """Returns the fault with the anchor of its place in the current source."""
         if fault.at and (source := self._reader.text_of(entry.locate(fault.at.path))):
             return fault._replace(anchor=layout.anchor(source, fault.at.line, fault.at.column))
         return fault
 
-    def _on_its_line(self, entry: Entry, fault: Fault) -> Fault:
-        """A fresh proof's code may have moved."""
-        if not (fault.at and fault.anchor) or self.anchored(entry, fault) == fault:
+    def _relocate(self, entry: Entry, fault: Fault) -> Fault:
+        """Updates the fault's line and column. A change of layout keeps a proof fresh, but may move its code."""
+        if not fault.at or not fault.anchor:
+            return fault
+        if self.anchored(entry, fault) == fault:
             return fault
         source = self._reader.text_of(entry.locate(fault.at.path))
-        moved = source and layout.place(source, fault.anchor)
-        return fault._replace(at=fault.at._replace(line=moved[0], column=moved[1])) if moved else fault
+        position = layout.place(source, fault.anchor) if source else None
+        if position is None:
+            return fault
+        line, column = position
+        return fault._replace(at=fault.at._replace(line=line, column=column))
 
     def judge(self, entry: Entry, recorded: Recorded) -> Standing:
-        """A dependency that is not installed, as in a hook's bare environment, is taken to be the recorded one."""
+        """Compares a record with the entry's current inputs.
+
+        A dependency that is not installed, as in a hook's bare environment, is assumed to have the recorded version.
+        """
         fingerprint = self.fingerprinter.of(entry, recorded.basis, self.links[entry.manifest])
-        here = fingerprint.versions
-        has_moved = any(here.get(name, version) != version for name, version in recorded.versions.items())
-        is_fresh = fingerprint.digest == recorded.inputs and not has_moved
+        installed = fingerprint.versions
+        has_new_version = any(installed.get(name, version) != version for name, version in recorded.versions.items())
+        is_fresh = fingerprint.digest == recorded.inputs and not has_new_version
         if is_fresh:
-            recorded = recorded._replace(faults=tuple(self._on_its_line(entry, one) for one in recorded.faults))
+            recorded = recorded._replace(faults=tuple(self._relocate(entry, fault) for fault in recorded.faults))
         return Standing(Freshness.FRESH if is_fresh else Freshness.STALE, recorded, frozenset(fingerprint.paths))
 
     def standing(self, entry: Entry) -> Standing:
-        if (lock := self.beside(entry.manifest)) is None or lock.damage:
+        """Looks the entry up in its lock, and judges the record. A damaged lock counts as no lock."""
+        lock = self.beside(entry.manifest)
+        if lock is None or lock.damage:
             return UNLOCKED
         recorded = lock.records.get(Key.of(entry))
         return self.judge(entry, recorded) if recorded else Standing(Freshness.ABSENT)

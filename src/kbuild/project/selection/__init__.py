@@ -1,1 +1,1 @@
-"""From a command's arguments to entries. Every command selects here."""
+"""Turns a command's arguments into the entries to work on. Every command selects through this package."""

@@ -18,18 +18,22 @@ from kbuild.system import files
 
 
 class Loaded(NamedTuple):
+    """Holds a manifest, and its file's stamp."""
+
     manifest: Manifest
     stamp: str | None  # from before it was read
 
 
 class Listing(NamedTuple):
-    """All that selecting needs to know of a manifest."""
+    """Holds all that selecting needs to know about a manifest."""
 
     arches: Mapping[str, str]  # each entry's target, by its name
     users: Mapping[str, set[str]]  # for each file that was asked about, the names of the entries that use it
 
 
 class Manifests:
+    """Loads manifests with one shared resolver of dependencies."""
+
     def __init__(self, config: Config) -> None:
         self.resolve = Resolver(config.dependencies)
         self.loaded: dict[str, Loaded] = {}

@@ -1,1 +1,1 @@
-"""The one reader of sources, and what each may include."""
+"""Reads source files, and finds the files that each may include."""

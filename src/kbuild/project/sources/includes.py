@@ -1,6 +1,6 @@
-"""Every file that a source could include under any flags, found without evaluating a single condition.
+"""Finds every file that a source could include under any flags, without evaluating a single condition.
 
-Too many is harmless to its users, which is what makes it both simple and safe.
+Finding too many files is harmless to its callers, which is what makes it both simple and safe.
 """
 
 from __future__ import annotations
@@ -20,22 +20,28 @@ _INCLUDE = re.compile(
 
 
 class Scan(NamedTuple):
+    """Holds the `#include` and `__has_include` names of one file."""
+
     includes: list[tuple[str, bool]]  # each name, and whether it is in quotes
-    computed: bool
+    computed: bool  # some `#include` names a macro
 
 
 class Closure(NamedTuple):
+    """Holds the files that some sources could include, directly or indirectly, with the sources first."""
+
     files: tuple[str, ...]
     outside: tuple[str, ...]  # the names that no folder has
-    computed: bool  # does some `#include` name a macro, or is the source itself missing?
+    computed: bool  # some `#include` names a macro, or a source is missing
     tried: frozenset[str] = frozenset()  # every path that was looked at
 
 
 def scan_text(text: str) -> Scan:
     """Finds the names that the text could include."""
-    includes, computed = [], False
+    includes = []
+    computed = False
     for match in _INCLUDE.finditer(text):
-        if not text[max(match.start() - 40, 0) : match.start()].rstrip(" \t").endswith(("#", "__has_")):
+        before = text[max(match.start() - 40, 0) : match.start()]
+        if not before.rstrip(" \t").endswith(("#", "__has_")):
             continue
         if match.lastindex:
             includes.append((encoding.to_path(match[match.lastindex]), match.lastindex == 1))
@@ -45,6 +51,8 @@ def scan_text(text: str) -> Scan:
 
 
 class Scanner:
+    """Follows includes, and caches each file's scan and each search."""
+
     def __init__(self, reader: Reader | None = None) -> None:
         self.reader = reader or Reader()
         self._scans: dict[str, Scan | None] = {}
@@ -60,15 +68,19 @@ class Scanner:
                 self._scans[path] = None
         return self._scans[path]
 
+    def _scan_existing(self, paths: Sequence[str]) -> dict[str, Scan]:
+        """Returns the scan of each of the paths that is a readable file."""
+        return {path: scan for path in paths if (scan := self._scan(path))}
+
     def _search(self, name: str, folders: tuple[str, ...]) -> tuple[list[str], dict[str, Scan]]:
-        """The paths to look at, and the files among them."""
+        """Returns the name's path in each folder, and the scans of those that exist."""
         if (name, folders) not in self._searches:
             places = [joined(folder, name) for folder in folders]
-            self._searches[name, folders] = (places, {place: scan for place in places if (scan := self._scan(place))})
+            self._searches[name, folders] = (places, self._scan_existing(places))
         return self._searches[name, folders]
 
     def includes_of(self, path: str) -> list[tuple[str, bool]]:
-        """Each name that the file includes, and whether it is in quotes."""
+        """Returns each name that the file includes, and whether it is in quotes."""
         return scan.includes if (scan := self._scan(path)) else []
 
     def has_computed_include(self, path: str) -> bool:
@@ -76,20 +88,26 @@ class Scanner:
         return scan is not None and scan.computed
 
     def closure(self, sources: Sequence[str], include_dirs: Sequence[str]) -> Closure:
+        """Returns the files that the sources could include. It follows every match of a name, not just the first."""
         key = (tuple(sources), tuple(include_dirs))
         if key not in self._closures:
-            found = {path: scan for path in sources if (scan := self._scan(path))}
-            outside: dict[str, None] = {}
-            pending, tried = list(found), set(sources)
-            for path in pending:
-                beside = (os.path.dirname(path), *include_dirs)
-                for name, quoted in found[path].includes:
-                    places, scans = self._search(name, beside if quoted else key[1])
-                    tried.update(places)
-                    pending += [place for place in scans if place not in found]
-                    found.update(scans)
-                    if not scans:
-                        outside[name] = None
-            computed = any(scan.computed for scan in found.values()) or not found.keys() >= set(sources)
-            self._closures[key] = Closure(tuple(found), tuple(outside), computed, frozenset(tried))
+            self._closures[key] = self._follow_includes(*key)
         return self._closures[key]
+
+    def _follow_includes(self, sources: tuple[str, ...], include_dirs: tuple[str, ...]) -> Closure:
+        scans = self._scan_existing(sources)
+        outside: dict[str, None] = {}
+        pending = list(scans)
+        tried = set(sources)
+        for path in pending:
+            quoted_dirs = (os.path.dirname(path), *include_dirs)
+            for name, is_quoted in scans[path].includes:
+                places, matches = self._search(name, quoted_dirs if is_quoted else include_dirs)
+                tried.update(places)
+                pending += [place for place in matches if place not in scans]
+                scans.update(matches)
+                if not matches:
+                    outside[name] = None
+        lacks_a_source = not scans.keys() >= set(sources)
+        computed = lacks_a_source or any(scan.computed for scan in scans.values())
+        return Closure(tuple(scans), tuple(outside), computed, frozenset(tried))

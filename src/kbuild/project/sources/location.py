@@ -1,4 +1,4 @@
-"""A place in a source or a manifest."""
+"""Defines a place in a source or a manifest."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Location(NamedTuple):
+    """Identifies `length` characters of a file. Lines and columns count from 1."""
+
     path: str
     line: int
     column: int

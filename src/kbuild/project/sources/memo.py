@@ -1,4 +1,4 @@
-"""Keeps what later stages learn about a text beside that text, so that both go away together."""
+"""Caches the results of later stages beside the text that they came from, so that both are freed together."""
 
 from __future__ import annotations
 
@@ -11,24 +11,28 @@ T = TypeVar("T")
 
 
 class Memo:
-    """Each value is filed under the function or the class that made it, which gives it its type."""
+    """Caches values under the function or the class that made them, which gives each value its type."""
 
-    __slots__ = ("_known",)
+    __slots__ = ("_values",)
 
     def __init__(self) -> None:
-        self._known: dict[object, object] = {}
+        self._values: dict[object, object] = {}
 
-    def once(self, work_out: Callable[Concatenate[S, P], T], text: S, /, *args: P.args, **_: P.kwargs) -> T:
-        """Calls the function once for each `args`. `text` stands for the memo's own text, and is no part of the key."""
-        if (key := (work_out, args)) not in self._known:
-            self._known[key] = work_out(text, *args, **_)
-        return cast(T, self._known[key])
+    def once(self, compute: Callable[Concatenate[S, P], T], text: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Returns `compute(text, *args)`, and calls it only once for each `args`.
+
+        `text` stands for the memo's own text, so it is not part of the key. Neither are keyword arguments.
+        """
+        key = (compute, args)
+        if key not in self._values:
+            self._values[key] = compute(text, *args, **kwargs)
+        return cast(T, self._values[key])
 
     def part(self, kind: type[T]) -> T:
         """Returns the memo's one instance of a class, for a stage that fills it in by itself."""
-        if kind not in self._known:
-            self._known[kind] = kind()
-        return cast(T, self._known[kind])
+        if kind not in self._values:
+            self._values[kind] = kind()
+        return cast(T, self._values[kind])
 
     def clear(self) -> None:
-        self._known.clear()
+        self._values.clear()

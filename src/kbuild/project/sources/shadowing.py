@@ -1,6 +1,6 @@
-"""Which folders hold a file of each name that a compiler looked for. A new one may shadow the one that it read.
+"""Finds the files that could shadow a header: files of the same name in another folder that the compiler searches.
 
-The lock goes by this rule, since it has no compiler to ask. So do the cache records of earlier releases.
+The lock uses this rule, since it has no compiler to ask. So do the cache records of earlier kbuild releases.
 """
 
 from __future__ import annotations
@@ -13,36 +13,47 @@ from typing import NamedTuple
 from kbuild.system import files
 
 # nvcc includes it with `-include`, which looks in the working directory first.
-_IMPLICIT = "cuda_runtime.h"
+_IMPLICIT_HEADER = "cuda_runtime.h"
 
 
 class Search(NamedTuple):
-    """How one compile looked for its headers."""
+    """Describes how one compile looked for its headers."""
 
     root: str  # its working directory
-    dirs: Sequence[str]  # those that its flags add; absolute
+    dirs: Sequence[str]  # the include folders that its flags add; absolute
     inputs: Collection[str]  # the project's files that it read, relative to `root`
-    is_computed: bool  # does some `#include` name a macro?
+    is_computed: bool  # some `#include` names a macro
     looks_in_root: bool = True
 
-    def own(self) -> tuple[list[str], list[str]]:
-        """The project's folders that were searched, and the names by which its files may have been found in them."""
+    def folders_and_names(self) -> tuple[list[str], list[str]]:
+        """Returns the project's folders that were searched, and the names by which the inputs may have been found."""
         paths = [os.path.normpath(os.path.join(self.root, name)) for name in self.inputs]
-        folders = list(dict.fromkeys([*self.dirs, *map(os.path.dirname, paths), *[self.root] * self.looks_in_root]))
-        names = {path[len(folder) + 1 :] for path in paths for folder in folders if path.startswith(folder + os.sep)}
+        folders = [*self.dirs, *map(os.path.dirname, paths)]
+        if self.looks_in_root:
+            folders.append(self.root)
+        folders = list(dict.fromkeys(folders))
+        names: set[str] = set()
+        for folder in folders:
+            prefix = folder + os.sep
+            names.update(path[len(prefix) :] for path in paths if path.startswith(prefix))
         if self.is_computed:
-            # A name that climbs out of its folder. Scanning finds those that are spelled out.
-            climbing = (parts for name in self.inputs if ".." in (parts := name.split("/")))
-            names |= {"/".join(parts[n:]) for parts in climbing for n in range(len(parts))}
+            # A computed name may climb out of its folder with `..`. Scanning finds those that are spelled out.
+            for name in self.inputs:
+                parts = name.split("/")
+                if ".." in parts:
+                    names.update("/".join(parts[start:]) for start in range(len(parts)))
         return folders, sorted(names)
 
 
 class Shadowing:
+    """Looks for header names in folders, and lists each folder only once."""
+
     def __init__(self) -> None:
         self._listings: dict[str, frozenset[str]] = {}
-        self._holdings: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+        self._system_names_in: dict[tuple[str, tuple[str, ...]], list[str]] = {}
 
-    def _held_by(self, folder: str, names: Iterable[str]) -> list[str]:
+    def _names_in(self, folder: str, names: Iterable[str]) -> list[str]:
+        """Returns those of the names that are files in the folder."""
         if folder not in self._listings:
             self._listings[folder] = frozenset(("..", *(name for name, _ in files.listing(folder))))
         listing = self._listings[folder]
@@ -51,24 +62,28 @@ class Shadowing:
         ]
 
     def digest(self, search: Search, system_dirs: Sequence[str], system_names: tuple[str, ...]) -> str:
-        """It changes when any folder gains or loses a file of one of the names."""
-        folders, names = search.own()
-        found = []
+        """Returns a digest that changes when any searched folder gains or loses a file of one of the names."""
+        folders, names = search.folders_and_names()
+        names_per_folder = []
         for folder in (*folders, *system_dirs):
-            if (folder, system_names) not in self._holdings:
-                self._holdings[folder, system_names] = self._held_by(folder, system_names)
-            found.append([*self._holdings[folder, system_names], *self._held_by(folder, names)])
-        return files.digest(json.dumps(found).encode())
+            if (folder, system_names) not in self._system_names_in:
+                self._system_names_in[folder, system_names] = self._names_in(folder, system_names)
+            names_per_folder.append([*self._system_names_in[folder, system_names], *self._names_in(folder, names)])
+        return files.digest(json.dumps(names_per_folder).encode())
 
     def rivals(self, search: Search, system_names: Sequence[str], known: Iterable[str] = ()) -> list[str]:
-        """The project's files, other than `known`, that a compiler here could have read in the place of one it did.
+        """Returns the project's files, other than `known`, that a compiler here could read in place of an input.
 
-        It needs no toolkit, and no record of the other machine's folders.
+        This needs no toolkit, and no record of the folders on the machine that compiled.
         """
-        folders, names = search.own()
-        wanted = [(folder, names) for folder in folders]
-        wanted += ((folder, list(system_names)) for folder in (folders if search.is_computed else search.dirs))
-        wanted += [(search.root, [_IMPLICIT])] * search.looks_in_root
-        found = (files.joined(folder, name) for folder, listed in wanted for name in self._held_by(folder, listed))
-        accounted = {files.joined(search.root, name) for name in known}
-        return [path for path in found if path not in accounted]
+        folders, names = search.folders_and_names()
+        lookups: list[tuple[str, Sequence[str]]] = [(folder, names) for folder in folders]
+        system_lookup_dirs = folders if search.is_computed else search.dirs
+        lookups += ((folder, system_names) for folder in system_lookup_dirs)
+        if search.looks_in_root:
+            lookups.append((search.root, [_IMPLICIT_HEADER]))
+        paths: list[str] = []
+        for folder, wanted_names in lookups:
+            paths += (files.joined(folder, name) for name in self._names_in(folder, wanted_names))
+        known_paths = {files.joined(search.root, name) for name in known}
+        return [path for path in paths if path not in known_paths]

@@ -1,4 +1,4 @@
-"""One source file, scanned once whatever the target or flags.
+"""Cleans a source file's text and finds its directives, once for all targets and flags.
 
 Text is decoded as Latin-1 and only ever overwritten in place, so an offset is a byte offset in the file.
 """
@@ -21,7 +21,7 @@ CHARACTER = r"'(?<![0-9A-Fa-f]')(?:[^'\\\n]|\\.){1,10}'"
 _NEWLINE = re.compile("\n")
 _SPLICE = re.compile(r"\\[ \t]*\r?\n")
 _SPLICED_LINES = re.compile(r"(?:\\[ \t]*\r?\n(?:[^\\\n]+|\\(?![ \t]*\r?\n))*)+")
-# One that is never closed ends with its line. Searching on from each of its quotes would take quadratic time.
+# An unclosed string ends with its line. Searching on from each of its quotes would take quadratic time.
 _OPEN_STRING = f"{STRING}?"
 _UNCLOSED = re.compile(rf'{CHARACTER}|{STRING[:-1]}("?)')
 _LITERAL_OR_COMMENT = re.compile(rf"{_OPEN_STRING}|{CHARACTER}|/[/*]")
@@ -36,6 +36,8 @@ SHOW_RAW = str.maketrans("\x0b\x01\x02", '\n"\\')
 
 
 class Directive(NamedTuple):
+    """Holds one preprocessor line: its offsets, its keyword and the text after the keyword."""
+
     start: int
     end: int
     keyword: str
@@ -43,63 +45,76 @@ class Directive(NamedTuple):
 
 
 def words(text: str) -> set[str]:
-    """Every run of identifier characters, strings included."""
+    """Returns every run of identifier characters in the text, including those in strings."""
     return set(encoding.to_text(encoding.to_bytes(text).translate(_NOT_A_WORD)).split())
 
 
-def _plain_strings(text: str) -> str:
-    parts, done, position = [], 0, 0
+def _convert_raw_strings(text: str) -> str:
+    """Replaces each raw string with an ordinary string, padded to the same length."""
+    parts = []
+    copied_to = position = 0
     while match := _RAW_STRING_OR_OTHER.search(text, position):
         position = match.end()
         if match[1] is not None:
             close = text.find(f'){match[1]}"', position)
             if close < 0:
                 break
-            lead, tail = position - match.start() - 1, len(match[1]) + 1
-            parts += [text[done : match.start()], " " * lead, '"', text[position:close].translate(_HIDE_RAW)]
-            parts.append('"' + " " * tail)
-            done = position = close + tail + 1
-    return "".join(parts) + text[done:]
+            left_padding = position - match.start() - 1
+            right_padding = len(match[1]) + 1
+            parts += [
+                text[copied_to : match.start()],
+                " " * left_padding,
+                '"',
+                text[position:close].translate(_HIDE_RAW),
+            ]
+            parts.append('"' + " " * right_padding)
+            copied_to = position = close + right_padding + 1
+    return "".join(parts) + text[copied_to:]
 
 
-def _joined(match: re.Match[str]) -> str:
+def _join_continued_lines(match: re.Match[str]) -> str:
+    """Removes the line continuations from the match, and pads it to its old length."""
     return _SPLICE.sub("", match[0]).ljust(len(match[0]))
 
 
-def _without_comments(text: str) -> str:
-    parts, done, position = [], 0, 0
+def _blank_comments(text: str) -> str:
+    """Replaces each comment with spaces."""
+    parts = []
+    copied_to = position = 0
     while match := _COMMENT_START.search(text, position):
         start = match.start()
-        line = max(text.rfind("\n", position, start) + 1, position)
-        if '"' in text[line:start] or "'" in text[line:start]:
+        line_start = max(text.rfind("\n", position, start) + 1, position)
+        if '"' in text[line_start:start] or "'" in text[line_start:start]:
             # The slow way, only where the marker might be inside a literal.
-            token = next(token for token in _LITERAL_OR_COMMENT.finditer(text, line) if token.end() > start)
+            token = next(token for token in _LITERAL_OR_COMMENT.finditer(text, line_start) if token.end() > start)
             if token.start() != start:
                 position = token.end()
                 continue
         end = text.find("\n", start) if match[0] == "//" else text.find("*/", start + 2) + 2
         if end <= start + 1:
             end = len(text)
-        parts += [text[done:start], " " * (end - start)]
-        done = position = end
-    return "".join(parts) + text[done:]
+        parts += [text[copied_to:start], " " * (end - start)]
+        copied_to = position = end
+    return "".join(parts) + text[copied_to:]
 
 
 def clean(text: str) -> str:
-    """Join continued lines, blank comments and unclosed strings, make raw strings ordinary; the length stays."""
+    """Joins continued lines, blanks comments and unclosed strings, and makes raw strings ordinary. Offsets stay."""
     if text.startswith(encoding.BYTE_ORDER_MARK):
         text = "   " + text[3:]
     if 'R"' in text:
-        text = _plain_strings(text)
+        text = _convert_raw_strings(text)
     if _SPLICE.search(text):
-        text = _SPLICED_LINES.sub(_joined, text)
-    text = _without_comments(text)
+        text = _SPLICED_LINES.sub(_join_continued_lines, text)
+    text = _blank_comments(text)
     if '\\"' in text:
-        text = _UNCLOSED.sub(lambda found: " " * len(found[0]) if found[1] == "" else found[0], text)
+        text = _UNCLOSED.sub(lambda match: " " * len(match[0]) if match[1] == "" else match[0], text)
     return text
 
 
 class SourceFile:
+    """Holds a source file's text. It raises SourceError for content that a compiler could not read."""
+
     def __init__(self, path: str, content: bytes) -> None:
         if content[:2] in (b"\xff\xfe", b"\xfe\xff"):
             raise SourceError("it is UTF-16, which the compilers cannot read; save it as UTF-8")
@@ -111,6 +126,7 @@ class SourceFile:
 
     @functools.cached_property
     def code(self) -> str:
+        """Returns the text after `clean`."""
         return clean(self.text)
 
     @functools.cached_property
@@ -119,29 +135,30 @@ class SourceFile:
 
     @functools.cached_property
     def directives(self) -> list[Directive]:
-        """The preprocessor lines, less `#pragma unroll`: there are many, and they change nothing."""
-        code, found = self.code, []
+        """Returns the preprocessor lines, except `#pragma unroll`: there are many, and they change nothing."""
+        code = self.code
+        directives = []
         for match in _DIRECTIVE.finditer(code):
             start = match.start()
             if not code[code.rfind("\n", 0, start) + 1 : start].strip():
-                found.append(Directive(start, match.end(), match[1], match[2].strip()))
-        return found
+                directives.append(Directive(start, match.end(), match[1], match[2].strip()))
+        return directives
 
     @functools.cached_property
     def next_branch(self) -> dict[int, int]:
-        """The index of the directive that ends each branch, by that of its `#if`, `#elif` or `#else`."""
-        result: dict[int, int] = {}
-        opened: list[int] = []
+        """Maps the index of each `#if`, `#elif` or `#else` to that of the directive that ends its branch."""
+        branch_ends: dict[int, int] = {}
+        open_branches: list[int] = []
         for index, directive in enumerate(self.directives):
             if directive.keyword in ("elif", "elifdef", "elifndef", "else", "endif"):
-                if not opened:
+                if not open_branches:
                     raise self._error(directive, f"#{directive.keyword} has no #if")
-                result[opened.pop()] = index
+                branch_ends[open_branches.pop()] = index
             if directive.keyword in ("if", "ifdef", "ifndef", "elif", "elifdef", "elifndef", "else"):
-                opened.append(index)
-        if opened:
-            raise self._error(self.directives[opened[-1]], "this branch has no #endif")
-        return result
+                open_branches.append(index)
+        if open_branches:
+            raise self._error(self.directives[open_branches[-1]], "this branch has no #endif")
+        return branch_ends
 
     def _error(self, directive: Directive, message: str) -> SourceError:
         return SourceError(f"{files.shown(self.path)}:{self.line_and_column(directive.start)[0]}: {message}")
@@ -151,6 +168,7 @@ class SourceFile:
         return [0, *(match.end() for match in _NEWLINE.finditer(self.text))]
 
     def line_and_column(self, offset: int) -> tuple[int, int]:
+        """Returns the offset's line and column, from 1. Columns count UTF-8 characters, not bytes."""
         line = bisect.bisect_right(self._line_starts, offset)
         start = self._line_starts[line - 1]
         if self.text.isascii():
