@@ -1,1 +1,1 @@
-"""Helps a project start: entries from loose sources or from a build, and a CI matrix for them."""
+"""Writes and updates a project's manifest, from loose sources or from the commands of its build."""

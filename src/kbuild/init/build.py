@@ -1,4 +1,4 @@
-"""What a project's build amounts to for a manifest: its CUDA sources, how they are linked, and what it generates."""
+"""Summarises a project's build for a manifest: its CUDA sources, how they are linked, and the files it generates."""
 
 from __future__ import annotations
 
@@ -10,108 +10,166 @@ from kbuild.cuda import catalog, headers, releases, targets
 from kbuild.init import git
 from kbuild.init.call import Call
 from kbuild.init.compilation import Compilation, Translator
-from kbuild.init.links import Links
+from kbuild.init.links import LinkTracker
 from kbuild.project.dependencies import known
 from kbuild.project.manifest.search import excluded
 from kbuild.project.sources.includes import Scanner
 from kbuild.system import files
 
 
-class Generated(NamedTuple):
-    """Finds the files that a recorded build made, and that the project does not have."""
+class GeneratedFiles(NamedTuple):
+    """Finds the files that a recorded build generated, and that the project itself does not have."""
 
     project: str
-    made_in: str | None = None
+    mirror_dir: str | None = None  # it has the project's layout, and holds the generated files
 
-    def mirrored(self, path: str) -> str | None:
-        if not self.made_in or not files.is_within(path, self.project):
+    def mirror_of(self, path: str) -> str | None:
+        """Returns the mirror's counterpart of a path in the project, or None if it has none."""
+        if not self.mirror_dir or not files.is_within(path, self.project):
             return None
-        copy = self.made_in + path[len(self.project) :]
+        copy = self.mirror_dir + path[len(self.project) :]
         return copy if os.path.isdir(copy) or os.path.isfile(copy) else None
 
-    def readable(self, one: Compilation) -> Compilation:
-        """The compilation with paths at which all its files can be read now."""
-        if not self.made_in:
-            return one
+    def _readable_path(self, path: str) -> str:
+        if os.path.exists(path):
+            return path
+        return self.mirror_of(path) or path
 
-        def found(path: str) -> str:
-            return path if os.path.exists(path) else self.mirrored(path) or path
-
-        source, beside = found(one.source), os.path.dirname(one.source)
-        folders = [folder for real in one.searched_dirs for folder in (real, self.mirrored(real)) if folder]
-        return one._replace(
+    def with_readable_paths(self, compilation: Compilation) -> Compilation:
+        """Returns the compilation with paths at which all its files, the generated ones too, can be read."""
+        if not self.mirror_dir:
+            return compilation
+        source = self._readable_path(compilation.source)
+        include_dirs: list[str | None] = []
+        for folder in compilation.searched_dirs:
+            include_dirs += (folder, self.mirror_of(folder))
+        # The headers beside a source may lie in the project while it lies in the mirror, or the other way round.
+        source_dir = os.path.dirname(compilation.source)
+        include_dirs.append(self.mirror_of(source_dir) if source == compilation.source else source_dir)
+        return compilation._replace(
             source=source,
-            include_dirs=(*folders, *filter(None, [self.mirrored(beside) if source == one.source else beside])),
-            path_flags=tuple((flag, found(path)) for flag, path in one.path_flags),
+            include_dirs=tuple(filter(None, include_dirs)),
+            path_flags=tuple((flag, self._readable_path(path)) for flag, path in compilation.path_flags),
         )
 
 
 class Build(NamedTuple):
+    """Holds what a build compiles and links."""
+
     compilations: list[Compilation]
-    links: Mapping[str, list[str]] = {}
-    is_partial: bool = False  # it may have more sources than were seen
+    links: Mapping[str, list[str]] = {}  # for each program or shared library, the other files that it links
+    is_partial: bool = False  # the build may have more sources than were seen
 
 
-def _uses_cuda(one: Compilation, scanner: Scanner) -> bool:
-    forced = [path for flag, path in one.path_flags if flag == "-include"]
-    names = [*scanner.closure([one.source, *forced], one.searched_dirs).outside, *forced]
-    bringing = {header for dependency in known.PLAIN for header, _ in dependency.brings}
-    return any(name in bringing or (not headers.is_system(name) and catalog.shipped(name)) for name in names)
+def _uses_cuda(compilation: Compilation, scanner: Scanner) -> bool:
+    """Tells whether the source includes a CUDA header, itself or through a known dependency."""
+    forced_includes = [path for flag, path in compilation.path_flags if flag == "-include"]
+    closure = scanner.closure([compilation.source, *forced_includes], compilation.searched_dirs)
+    headers_bringing_cuda = {header for dependency in known.PLAIN for header, _ in dependency.brings}
+    for name in (*closure.outside, *forced_includes):
+        if name in headers_bringing_cuda:
+            return True
+        if not headers.is_system(name) and catalog.shipped(name):
+            return True
+    return False
 
 
-def of_calls(
-    calls: Iterable[Call], generated: Generated, seen_at: str, exclude: Sequence[str], warn: Callable[[str], object]
+def from_calls(
+    calls: Iterable[Call],
+    generated: GeneratedFiles,
+    apparent_root: str,
+    exclude: Sequence[str],
+    warn: Callable[[str], object],
 ) -> Build:
-    """`seen_at` is where the build saw the project."""
-    translator, scanner = Translator(generated.project, seen_at, warn), Scanner()
-    links, without_cuda = Links(translator, generated.project), set()
-    found: list[Compilation | None] = []
+    """Returns the build that the calls make up. `apparent_root` is the path at which the build saw the project."""
+    translator = Translator(generated.project, apparent_root, warn)
+    scanner = Scanner()
+    link_tracker = LinkTracker(translator, generated.project)
+    sources_without_cuda = set()
+    # None holds the place of one that is left out, since the link tracker refers to them by index.
+    compilations: list[Compilation | None] = []
     for call in calls:
-        compiled = []
-        for name, one in translator.compilations(call):
-            is_host_code = one.by_host or call.line.is_host_code(name)
-            is_plain = is_host_code and not _uses_cuda(generated.readable(one), scanner)
-            without_cuda |= {one.source} if is_plain else set()
-            compiled.append((name, len(found)))
-            found.append(None if is_plain or excluded(one.source, exclude) else one)
-        links.add(call, compiled)
-    if without_cuda and any(found):
-        warn(f"left out the host sources that include no header of CUDA's: {len(without_cuda):,}")
-    compilations, linked = links.applied(found)
-    return Build(sorted(compilations), linked)
+        indexed_sources = []
+        for name, compilation in translator.compilations(call):
+            indexed_sources.append((name, len(compilations)))
+            is_host_code = compilation.by_host or call.line.is_host_code(name)
+            if is_host_code and not _uses_cuda(generated.with_readable_paths(compilation), scanner):
+                sources_without_cuda.add(compilation.source)
+                compilations.append(None)
+            elif excluded(compilation.source, exclude):
+                compilations.append(None)
+            else:
+                compilations.append(compilation)
+        link_tracker.add(call, indexed_sources)
+    if sources_without_cuda and any(compilations):
+        warn(f"left out the host sources that include no header of CUDA's: {len(sources_without_cuda):,}")
+    linked_compilations, links = link_tracker.resolve(compilations)
+    return Build(sorted(linked_compilations), links)
 
 
 def host_targets(arches: Iterable[str]) -> tuple[str, ...]:
-    """Host code is the same for every target, so it gets the fewest that span the releases of them all."""
-    chosen, covered, left = [], releases.NONE, sorted(set(arches))
-    while left and targets.available(best := max(left, key=lambda a: len(targets.available(a) - covered))) - covered:
+    """Returns the fewest of the targets that span the releases of them all. Host code is the same for every target."""
+    candidates = sorted(set(arches))
+    chosen = []
+    covered = releases.NONE
+    while candidates:
+        gains = [len(targets.available(arch) - covered) for arch in candidates]
+        if max(gains) == 0:
+            break
+        best = candidates[gains.index(max(gains))]
         chosen.append(best)
         covered |= targets.available(best)
     return tuple(chosen)
 
 
-def _from_the_top(path: str, project: str) -> Iterator[str]:
-    """Each folder on the way down to the path, and the path, as git names them."""
+def _path_prefixes(path: str, project: str) -> Iterator[str]:
+    """Yields each folder on the way down to the path, and then the path, as git spells them.
+
+    A folder ends in a slash. A last name with no extension is taken for a folder.
+    """
     *folders, last = files.portable(files.relative(path, project)).split("/")
-    yield from ("".join(f"{name}/" for name in folders[:depth]) for depth in range(1, len(folders) + 1))
-    yield "/".join([*folders, last]) + ("" if os.path.splitext(last)[1] else "/")
+    prefix = ""
+    for name in folders:
+        prefix += f"{name}/"
+        yield prefix
+    has_extension = bool(os.path.splitext(last)[1])
+    yield f"{prefix}{last}" if has_extension else f"{prefix}{last}/"
 
 
-def generated_paths(compilations: Iterable[Compilation], generated: Generated) -> list[str]:
-    """The outermost files and folders that hold the build's inputs, and that a fresh clone would lack."""
+def _is_tracked(name: str, tracked: set[str]) -> bool:
+    """Tells whether git tracks the file, or any file in the folder."""
+    if name in tracked:
+        return True
+    return name.endswith("/") and any(path.startswith(name) for path in tracked)
+
+
+def generated_paths(compilations: Iterable[Compilation], generated: GeneratedFiles) -> list[str]:
+    """Returns the outermost files and folders that hold the build's inputs, and that a fresh clone would lack."""
     project = generated.project
-    inputs = {p for one in compilations for p in (one.source, *one.include_dirs, *(p for _, p in one.path_flags))}
-    ways = [list(_from_the_top(path, project)) for path in inputs if path != project and files.is_within(path, project)]
-    steps = {step for way in ways for step in way}
-    ignored, tracked = git.ignored(project, steps), git.tracked(project)
+    inputs: set[str] = set()
+    for compilation in compilations:
+        inputs.add(compilation.source)
+        inputs.update(compilation.include_dirs)
+        inputs.update(path for _, path in compilation.path_flags)
+    project_inputs = [path for path in inputs if path != project and files.is_within(path, project)]
+    prefix_lists = [list(_path_prefixes(path, project)) for path in project_inputs]
+    all_prefixes = {prefix for prefixes in prefix_lists for prefix in prefixes}
+    ignored = git.ignored(project, all_prefixes)
+    tracked = git.tracked(project)
 
-    def is_made(step: str) -> bool:
-        path = os.path.normpath(os.path.join(project, step))
-        is_configured = os.path.isfile(os.path.join(path, "CMakeCache.txt"))
-        is_new = not os.path.lexists(path) and generated.mirrored(path) is not None
-        is_in_git = step in tracked or any(name.startswith(step) for name in tracked if step.endswith("/"))
-        return (step in ignored or is_configured or is_new) and not is_in_git
+    def is_generated(prefix: str) -> bool:
+        if _is_tracked(prefix, tracked):
+            return False
+        path = os.path.normpath(os.path.join(project, prefix))
+        is_cmake_build_dir = os.path.isfile(os.path.join(path, "CMakeCache.txt"))
+        is_only_in_mirror = not os.path.lexists(path) and generated.mirror_of(path) is not None
+        return prefix in ignored or is_cmake_build_dir or is_only_in_mirror
 
-    made = set(filter(is_made, steps))
-    outermost = {next((step for step in way if step in made), "") for way in ways} - {""}
-    return sorted(os.path.normpath(os.path.join(project, step)) for step in outermost)
+    generated_prefixes = set(filter(is_generated, all_prefixes))
+    outermost = set()
+    for prefixes in prefix_lists:
+        for prefix in prefixes:
+            if prefix in generated_prefixes:
+                outermost.add(prefix)
+                break
+    return sorted(os.path.normpath(os.path.join(project, prefix)) for prefix in outermost)

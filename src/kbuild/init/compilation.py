@@ -1,4 +1,4 @@
-"""One source as a project's own build compiles it, less what is of that machine or that run."""
+"""Turns a build's calls into *compilations*: each source with its settings, less those of one machine or one run."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from kbuild.project.dependencies import known
 from kbuild.system import files
 
 # These name outputs, or bear on the link alone.
-_OF_THE_BUILD = with_role(Role.STAGE, Role.QUESTION, Role.DEPFILE, Role.FILES, Role.PARALLEL)
-_OF_THE_BUILD |= with_role(Role.LINK, Role.LANGUAGE, Role.TARGET) | {"-MP", "-Xlinker", "-S"}
-# Those of one installation of PyTorch.
-_OF_ONE_ABI = re.compile(r"-D(?:PYBIND11_(?:COMPILER_TYPE|STDLIB|BUILD_ABI)|_GLIBCXX_USE_CXX11_ABI)=")
+_DROPPED_OPTIONS = with_role(Role.STAGE, Role.QUESTION, Role.DEPFILE, Role.FILES, Role.PARALLEL)
+_DROPPED_OPTIONS |= with_role(Role.LINK, Role.LANGUAGE, Role.TARGET) | {"-MP", "-Xlinker", "-S"}
+# These macros describe one installation of PyTorch.
+_TORCH_ABI_MACRO = re.compile(r"-D(?:PYBIND11_(?:COMPILER_TYPE|STDLIB|BUILD_ABI)|_GLIBCXX_USE_CXX11_ABI)=")
 _PATH_OPTIONS = {"--include-path": "-I", "--system-include": "-isystem", "--pre-include": "-include"}
-_NAMES_A_PATH = ("-I", "-i")
-_LINKED = (".o", ".a", ".so", ".obj")
+_PATH_OPTION_PREFIXES = ("-I", "-i")
+_LINKER_INPUT_SUFFIXES = (".o", ".a", ".so", ".obj")
 
 
 class Compilation(NamedTuple):
-    """Paths are absolute."""
+    """Describes how one source is compiled. Its paths are absolute."""
 
     source: str
     targets: tuple[str, ...] = ()
@@ -37,7 +37,7 @@ class Compilation(NamedTuple):
     path_flags: tuple[tuple[str, str], ...] = ()  # such as -isystem, each with its path
     depends: tuple[str, ...] = ()
     gencode: tuple[tuple[str, ...], ...] = ()  # the target flags of each command that compiles it
-    by_host: bool = False  # the host compiler gets it, and not nvcc
+    by_host: bool = False  # the host compiler builds it, and not nvcc
     linked_into: tuple[str, ...] = ()
 
     @property
@@ -45,142 +45,162 @@ class Compilation(NamedTuple):
         return (*self.include_dirs, *(path for flag, path in self.path_flags if flag == "-isystem"))
 
 
-def _is_the_machines(folder: str) -> bool:
-    parent = os.path.dirname(folder) if os.path.basename(folder) == "cccl" else folder
-    is_the_toolkits = os.path.isfile(os.path.join(parent, "cuda_runtime.h")) or "NVIDIA GPU Computing Toolkit" in folder
-    is_of_a_venv = os.path.isfile(os.path.join(os.path.dirname(folder), "pyvenv.cfg"))
-    is_a_missing_toolkit = not os.path.isdir(folder) and re.search(r"/cuda[-\d.]*/(?:targets/[^/]+/)?include$", parent)
-    return (
-        is_the_toolkits
-        or is_of_a_venv
-        or bool(is_a_missing_toolkit)
-        or folder in ("/usr/include", "/usr/local/include")
-    )
+def _is_machine_include_dir(folder: str) -> bool:
+    """Tells whether an include folder belongs to the toolkit, a virtual environment or the system."""
+    base = os.path.dirname(folder) if os.path.basename(folder) == "cccl" else folder
+    is_in_toolkit = os.path.isfile(os.path.join(base, "cuda_runtime.h")) or "NVIDIA GPU Computing Toolkit" in folder
+    is_in_venv = os.path.isfile(os.path.join(os.path.dirname(folder), "pyvenv.cfg"))
+    is_named_like_toolkit = bool(re.search(r"/cuda[-\d.]*/(?:targets/[^/]+/)?include$", base))
+    is_in_missing_toolkit = is_named_like_toolkit and not os.path.isdir(folder)
+    return is_in_toolkit or is_in_venv or is_in_missing_toolkit or folder in ("/usr/include", "/usr/local/include")
 
 
 def _dependency_at(folder: str, project: str) -> str | None:
-    """A copy that the project keeps among its own files is an include folder like any other."""
-    is_its_own = files.is_within(folder, project) and "site-packages" not in folder
-    if is_its_own:
+    """Returns the name of the known dependency that an include folder belongs to.
+
+    A copy that the project keeps among its own files is an include folder like any other.
+    """
+    is_vendored = files.is_within(folder, project) and "site-packages" not in folder
+    if is_vendored:
         return None
-    is_of_its_tools = folder.endswith(os.path.join("tools", "util", "include"))
-    return known.name_at(
-        os.path.join(folder, os.pardir, os.pardir, os.pardir, "include") if is_of_its_tools else folder
-    )
+    if folder.endswith(os.path.join("tools", "util", "include")):  # CUTLASS's second include folder
+        return known.name_at(os.path.join(folder, os.pardir, os.pardir, os.pardir, "include"))
+    return known.name_at(folder)
 
 
 def _through_nvcc(option: Option) -> Option:
-    """One of the host compiler's, as nvcc is told to pass it on."""
-    if option.known or option.name in _OF_THE_BUILD or not option.name.startswith("-"):
+    """Wraps a host compiler's option in `-Xcompiler`, unless nvcc knows it, it is to be dropped, or it is an input."""
+    if option.known or option.name in _DROPPED_OPTIONS or not option.name.startswith("-"):
         return option
     value = ",".join(word.replace(",", "\\,") for word in option.words)
     return Option("--compiler-options", value, (f"-Xcompiler={value}",))
 
 
-def _options(call: Call) -> Iterator[Option]:
-    """As nvcc takes them. A path that is meant for the host compiler is brought out, to be made relative."""
-    if call.tool is Tool.HOST:
-        for index, option in enumerate(call.line.options):
-            # nvcc would move the -U of `-UX -DX=2` to the end.
-            later = (one.value or "" for one in call.line.options[index:] if one.name == "--define-macro")
-            is_undone = option.name == "--undefine-macro" and option.value in [one.partition("=")[0] for one in later]
-            if not (is_undone or option.name.startswith("-Wl,")):
-                yield _through_nvcc(option)
+def _defined_macros(options: Iterable[Option]) -> list[str]:
+    return [(option.value or "").partition("=")[0] for option in options if option.name == "--define-macro"]
+
+
+def _host_call_options(call: Call) -> Iterator[Option]:
+    """Yields the options of a call of the host compiler, as nvcc takes them."""
+    options = call.line.options
+    for index, option in enumerate(options):
+        # nvcc would move the -U of `-UX -DX=2` to the end.
+        is_redefined = option.name == "--undefine-macro" and option.value in _defined_macros(options[index:])
+        if not is_redefined and not option.name.startswith("-Wl,"):
+            yield _through_nvcc(option)
+
+
+def _nvcc_call_options(call: Call) -> Iterator[Option]:
+    """Yields the options of a call of nvcc. Paths meant for the host compiler are unwrapped, to be made relative."""
+    host_words = call.line.of_host.words
+    if not any(word.startswith(_PATH_OPTION_PREFIXES) for word in host_words):
+        yield from call.line
         return
-    of_host = call.line.of_host.words
-    if has_paths := any(word.startswith(_NAMES_A_PATH) for word in of_host):
-        for option in host_options(of_host):
-            yield option if option.name in _PATH_OPTIONS else _through_nvcc(option._replace(known=False))
+    for option in host_options(host_words):
+        yield option if option.name in _PATH_OPTIONS else _through_nvcc(option._replace(known=False))
     for option in call.line:
         is_forwarded = option.name == "--compiler-options" or call.line.forwards(option)
-        if not (has_paths and is_forwarded):
+        if not is_forwarded:
             yield option
 
 
-class Translator:
-    """From calls to compilations."""
+def _is_cuda_source(call: Call, name: str) -> bool:
+    if name.lower().endswith(CUDA_SUFFIXES):
+        return True
+    return call.line.forces_cuda and not name.endswith(_LINKER_INPUT_SUFFIXES)
 
-    def __init__(self, project: str, seen_at: str, warn: Callable[[str], object]) -> None:
-        """`seen_at` is where the build saw the project."""
+
+class Translator:
+    """Translates calls into compilations."""
+
+    def __init__(self, project: str, apparent_root: str, warn: Callable[[str], object]) -> None:
+        """`apparent_root` is the path at which the build saw the project. It differs if the build ran in a copy."""
         self._project = project
-        self._seen_at = seen_at
+        self._apparent_root = apparent_root
         self._warn = warn
 
-    def place(self, call: Call, path: str) -> str:
-        """Where a path of the build really lies."""
-        located, above = call.locate(path), os.path.dirname(self._seen_at)
-        if self._seen_at == self._project or not files.is_within(located, above):
+    def real_path(self, call: Call, path: str) -> str:
+        """Returns where a path of the call really lies, undoing the move into a copy of the project."""
+        located = call.locate(path)
+        apparent_parent = os.path.dirname(self._apparent_root)
+        if self._apparent_root == self._project or not files.is_within(located, apparent_parent):
             return located
-        return os.path.normpath(os.path.dirname(self._project) + located[len(above) :])
+        return os.path.normpath(os.path.dirname(self._project) + located[len(apparent_parent) :])
 
-    def _from_the_environment(self, call: Call) -> Iterator[Option]:
+    def _environment_options(self, call: Call) -> Iterator[Option]:
+        """Yields the options that the call's variables amount to, and warns of variables that are not translated."""
         for name, value in call.environment.items():
             if name in ("CPATH", "CPLUS_INCLUDE_PATH"):
-                kind = "--include-path" if name == "CPATH" else "--system-include"
-                yield from (Option(kind, folder or ".", ()) for folder in value.split(os.pathsep))
+                option_name = "--include-path" if name == "CPATH" else "--system-include"
+                for folder in value.split(os.pathsep):
+                    yield Option(option_name, folder or ".", ())
             elif name in variables.PROFILE_VARIABLES and call.tool is Tool.NVCC:
                 self._warn(f"left out {name}={shlex.quote(value)}, which nvcc reads; add its flags by hand")
 
-    def _settings(self, call: Call, options: Iterable[Option]) -> Compilation:
-        """Without a source."""
-        kept: list[str] = []
+    def _with_relative_root(self, word: str) -> str:
+        return re.sub(rf"{re.escape(self._apparent_root)}(?![\w.-])", ".", word)
+
+    def _shared_settings(self, call: Call, options: Iterable[Option]) -> Compilation:
+        """Returns the settings that all the call's sources share, as a compilation with no source."""
+        flags: list[str] = []
         paths: dict[tuple[str, str], None] = {}
         depends = []
         for option in options:
             if option.name == "--options-file" or option.name.startswith("@"):
-                name = files.shown(self.place(call, option.value or option.name[1:]))
+                name = files.shown(self.real_path(call, option.value or option.name[1:]))
                 raise ManifestError(f"{name}: this file of options cannot be read; configure the build again")
             if option.name == "--pre-include":
                 for item in option.items:
-                    is_a_path = os.path.exists(path := self.place(call, item)) or "/" in item
+                    path = self.real_path(call, item)
+                    is_a_path = os.path.exists(path) or "/" in item
                     paths["-include", path if is_a_path else item] = None
             elif option.name in _PATH_OPTIONS:
-                for path in (self.place(call, item) for item in option.items):
+                for item in option.items:
+                    path = self.real_path(call, item)
                     if dependency := _dependency_at(path, self._project):
                         depends.append(dependency)
-                    elif not _is_the_machines(path):
+                    elif not _is_machine_include_dir(path):
                         paths[_PATH_OPTIONS[option.name], path] = None
             elif option.name == "--device-c":
-                kept.append("-rdc=true")
-            elif option.name == "--compiler-bindir" or _OF_ONE_ABI.match(option.words[0]):
+                flags.append("-rdc=true")
+            elif option.name == "--compiler-bindir" or _TORCH_ABI_MACRO.match(option.words[0]):
                 self._warn(f"left out {option}, which is of this machine")
-            elif option.known and option.value is None and option.words[0] in kept:
-                continue
-            elif option.name.startswith("-") and option.name not in _OF_THE_BUILD:
-                kept += (re.sub(rf"{re.escape(self._seen_at)}(?![\w.-])", ".", word) for word in option.words)
-        # torch brings Python's headers and pybind11's with it.
-        depends = [name for name in depends if "torch" not in depends or name not in ("python", "pybind11")]
+            elif option.known and option.value is None and option.words[0] in flags:
+                continue  # a repeated flag adds nothing
+            elif option.name.startswith("-") and option.name not in _DROPPED_OPTIONS:
+                flags += map(self._with_relative_root, option.words)
+        if "torch" in depends:
+            # torch brings Python's headers and pybind11's with it.
+            depends = [name for name in depends if name not in ("python", "pybind11")]
         return Compilation(
             "",
-            flags=tuple(kept),
+            flags=tuple(flags),
             include_dirs=tuple(path for flag, path in paths if flag == "-I"),
-            path_flags=tuple(pair for pair in paths if pair[0] != "-I"),
+            path_flags=tuple((flag, path) for flag, path in paths if flag != "-I"),
             depends=tuple(dict.fromkeys(depends)),
             by_host=call.tool is Tool.HOST,
         )
 
     def compilations(self, call: Call) -> Iterator[tuple[str, Compilation]]:
-        """One for each source of the call, with the name that the call has for it."""
-        is_cuda = {
-            name: name.lower().endswith(CUDA_SUFFIXES) or (call.line.forces_cuda and not name.endswith(_LINKED))
-            for name in call.inputs
-        }
+        """Yields each source's name as the call spells it, with its compilation."""
+        is_cuda = {name: _is_cuda_source(call, name) for name in call.inputs}
         sources = [name for name in call.inputs if is_cuda[name] or name.lower().endswith(HOST_SUFFIXES)]
         if call.tool is Tool.ARCHIVER or not sources:
             return
-        shared = self._settings(call, [*_options(call), *self._from_the_environment(call)])
+        options = _host_call_options(call) if call.tool is Tool.HOST else _nvcc_call_options(call)
+        settings = self._shared_settings(call, [*options, *self._environment_options(call)])
         if call.tool is Tool.NVCC:
-            words = gencode.of_command(call.line, embeds=call.stage not in (".cubin", ".ptx"))
-            shared = shared._replace(targets=tuple(call.line.targets), gencode=(words,) if words else ())
+            words = gencode.of_command(call.line, embeds=call.compiled_suffix not in (".cubin", ".ptx"))
+            settings = settings._replace(targets=tuple(call.line.targets), gencode=(words,) if words else ())
         for name in sources:
-            one = shared._replace(source=self.place(call, name))
+            source = self.real_path(call, name)
             if call.tool is Tool.HOST and call.line.last("--x") in ("cuda", "hip"):
-                self._warn(f"left out {files.shown(one.source)}, whose device code another compiler than nvcc builds")
+                self._warn(f"left out {files.shown(source)}, whose device code another compiler than nvcc builds")
             elif call.tool is Tool.HOST and is_cuda[name]:
-                self._warn(f"left out {files.shown(one.source)} as the host compiler builds it")
+                self._warn(f"left out {files.shown(source)} as the host compiler builds it")
             elif call.line.has("--optix-ir"):
-                self._warn(f"left out {files.shown(one.source)} as it is built for OptiX, which gives no cubin")
+                self._warn(f"left out {files.shown(source)} as it is built for OptiX, which gives no cubin")
             elif is_cuda[name] and not name.lower().endswith(CUDA_SUFFIXES):
-                yield name, one._replace(flags=(*one.flags, "-x=cu"))
+                yield name, settings._replace(source=source, flags=(*settings.flags, "-x=cu"))
             else:
-                yield name, one
+                yield name, settings._replace(source=source)

@@ -1,4 +1,4 @@
-"""Entries for sources that have no manifest."""
+"""Makes entries for *loose* sources, which are named on the command line and have no manifest."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SUFFIXES = (".cu", ".ptx")
 
 
 def sources_in(paths: Sequence[str]) -> Iterator[str]:
-    """Absolute paths: the files named, and the CUDA sources under the folders named."""
+    """Yields the absolute paths of the files named, and of the CUDA sources under the folders named."""
     for path in paths:
         if not os.path.exists(path):
             raise arguments.no_such_file(path)
@@ -29,8 +29,9 @@ def sources_in(paths: Sequence[str]) -> Iterator[str]:
             yield os.path.abspath(path)
 
 
-def known_targets(typed: Sequence[str]) -> list[str]:
-    arches = arguments.valid_arches(typed)
+def known_targets(spellings: Sequence[str]) -> list[str]:
+    """Returns the targets that the user typed, and raises SelectionError for one that no release has."""
+    arches = arguments.valid_arches(spellings)
     for arch in arches:
         if not targets.is_known(arch):
             raise SelectionError(f"no known release has the target {arch}{did_you_mean(arch, targets.known())}")
@@ -38,6 +39,7 @@ def known_targets(typed: Sequence[str]) -> list[str]:
 
 
 def dependencies_of(names: Sequence[str], resolve: Resolver) -> tuple[Dependency, ...]:
+    """Resolves the names, and adds the implicit dependency. Raises SelectionError for an unknown name."""
     for name in names:
         if resolve(name) is None:
             raise SelectionError(f"there is no dependency {name!r}{did_you_mean(name, [*NAMES, *resolve.mapped])}")
@@ -52,11 +54,15 @@ def entries(
     floor: str | None,
     dependencies: tuple[Dependency, ...],
 ) -> list[Entry]:
+    """Returns an entry for each source under the paths and each target."""
     sources = list(dict.fromkeys(sources_in(paths)))
     if not sources:
         raise SelectionError(f"no {' or '.join(_SUFFIXES)} file is in {', '.join(paths)}")
-    manifest, bound = os.path.join(os.getcwd(), COMMAND_LINE), Bound.of(floor, ()) if floor else None
-    macros = torch.EXTENSION_MACROS if any(one.name == torch.TORCH.name for one in dependencies) else ()
+    manifest = os.path.join(os.getcwd(), COMMAND_LINE)
+    bound = Bound.of(floor, ()) if floor else None
+    uses_torch = any(dependency.name == torch.TORCH.name for dependency in dependencies)
+    macros = torch.EXTENSION_MACROS if uses_torch else ()
+    depends = tuple((dependency.name, ()) for dependency in dependencies if dependency.name != IMPLICIT)
     return [
         Entry(
             manifest,
@@ -66,7 +72,7 @@ def entries(
             Flags().plus(macros).plus(flags),
             tuple(include_dirs),
             bound,
-            depends=tuple((one.name, ()) for one in dependencies if one.name != IMPLICIT),
+            depends=depends,
             dependencies=dependencies,
         )
         for path in sources

@@ -1,8 +1,8 @@
-"""Merges what a build says now with a manifest that may have been edited by hand.
+"""Merges a build's current settings into a manifest that may have been edited by hand.
 
-The key `recorded` holds a short digest of each item that the build had the last time. An item of the manifest's that is
-not among them was added by hand, and one of the build's that is among them, but not in the manifest, was taken out.
-Digests, unlike a second copy of the settings, are left alone by a search and replace.
+The key `recorded` holds a *mark*, which is a short digest, for each item that the build had the last time. An item of
+the manifest that has no mark was added by hand. An item of the build that has a mark, but is not in the manifest, was
+removed by hand. Digests, unlike a second copy of the settings, are left alone by a search and replace.
 """
 
 from __future__ import annotations
@@ -15,12 +15,17 @@ from kbuild.init.settings import Item
 from kbuild.system import files
 
 KEY = "recorded"
-_OF_SUBJECT, _OF_TEXT = 5, 3  # digits
+_HOST_KEY = f"host_{KEY}"
+# A mark is a digest of the item's subject, followed by a digest of its text.
+_SUBJECT_DIGITS = 5
+_TEXT_DIGITS = 3
 
 
 class Difference(NamedTuple):
+    """Describes, for the user, one way in which the manifest differs from the project."""
+
     text: str
-    is_change: bool = True  # false for a standing disagreement, which `--check` passes
+    is_change: bool = True  # false for a lasting disagreement, which `--check` passes
 
 
 def _digest(text: str, digits: int) -> str:
@@ -28,48 +33,64 @@ def _digest(text: str, digits: int) -> str:
 
 
 def _mark(key: str, item: Item) -> str:
-    return _digest(f"{key} {item.subject}", _OF_SUBJECT) + _digest(item.text, _OF_TEXT)
+    return _digest(f"{key} {item.subject}", _SUBJECT_DIGITS) + _digest(item.text, _TEXT_DIGITS)
 
 
 def marks(table: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
-    return [_mark(key, item) for key in keys for item in settings.items(key, table.get(key, ()))]
+    """Returns a mark for each item under the given keys of the table."""
+    return [_mark(key, item) for key in keys for item in settings.to_items(key, table.get(key, ()))]
 
 
-def marks_of_kernel(whole: Mapping[str, Any]) -> list[str]:
-    return marks(whole, ("sources", *settings.OF_A_KERNEL))
+def marks_of_kernel(effective: Mapping[str, Any]) -> list[str]:
+    """Returns the marks of a kernel's effective settings. Its source's mark comes first."""
+    return marks(effective, ("sources", *settings.KERNEL_KEYS))
 
 
-def unrecorded(key: str, value: Any, base: Collection[str]) -> Any:
-    """The part of a value that the build did not have."""
-    return settings.value_of(key, (item for item in settings.items(key, value) if _mark(key, item) not in base))
+def added_by_hand(key: str, value: Any, recorded_marks: Collection[str]) -> Any:
+    """Returns the part of a value that the build did not have."""
+    items = settings.to_items(key, value)
+    return settings.to_value(key, (item for item in items if _mark(key, item) not in recorded_marks))
 
 
 def shared_key(kernel: Mapping[str, Any]) -> str:
-    """The top level's key for the marks that all such kernels have."""
-    return f"host_{KEY}" if kernel.get("host") else KEY
+    """Returns the top level's key for the marks that the kernel shares. Host kernels have a key of their own."""
+    return _HOST_KEY if kernel.get("host") else KEY
 
 
-def divided(
-    of_project: Sequence[str], kernels: Sequence[tuple[str, Sequence[str]]]
+def _common_marks(mark_lists: Sequence[Sequence[str]]) -> list[str]:
+    """Returns the marks that all the kernels have, apart from their sources'. A kernel with no marks does not count."""
+    setting_marks = [kernel_marks[1:] for kernel_marks in mark_lists if kernel_marks]
+    if not setting_marks:
+        return []
+    return [mark for mark in setting_marks[0] if all(mark in kernel_marks for kernel_marks in setting_marks)]
+
+
+def divide_marks(
+    project_marks: Sequence[str], kernels: Sequence[tuple[str, Sequence[str]]]
 ) -> tuple[dict[str, str], list[str]]:
-    """Divides the marks between the top level's keys and each kernel's `recorded`, given each one's `shared_key`.
+    """Divides the marks, and returns the top level's keys and the value of each kernel's `recorded`.
 
-    A kernel keeps its first mark, which is its source's.
+    Each of `kernels` is a kernel's `shared_key` and its marks. A kernel keeps its first mark, which is its source's.
     """
-    common: dict[str, list[str]] = {KEY: [], f"host_{KEY}": []}
-    for key in common:
-        lists = [listed[1:] for own, listed in kernels if own == key and listed]
-        common[key] = [mark for first in lists[:1] for mark in first if all(mark in listed for listed in lists)]
-    top = {key: " ".join([*(of_project if key == KEY else ()), *listed]) for key, listed in common.items()}
-    return top, [" ".join(mark for mark in listed if mark not in common[key]) for key, listed in kernels]
+    common = {}
+    for top_key in (KEY, _HOST_KEY):
+        common[top_key] = _common_marks([kernel_marks for key, kernel_marks in kernels if key == top_key])
+    top = {KEY: " ".join([*project_marks, *common[KEY]]), _HOST_KEY: " ".join(common[_HOST_KEY])}
+    kernel_values = []
+    for key, kernel_marks in kernels:
+        kernel_values.append(" ".join(mark for mark in kernel_marks if mark not in common[key]))
+    return top, kernel_values
 
 
-def _with_own_items(theirs: Sequence[Item], mine: Sequence[Item], own: set[str]) -> list[Item]:
-    """Each item that was added by hand follows the one that it followed before."""
-    spelled = {item.text: item for item in mine}
-    merged, position = [spelled.get(item.text, item) for item in theirs], 0
-    for item in mine:
-        if item.text in own:
+def _insert_manual_items(
+    build_items: Sequence[Item], manifest_items: Sequence[Item], manual_texts: set[str]
+) -> list[Item]:
+    """Returns the build's items in the manifest's spelling, with each manual item after the one that it followed."""
+    manifest_spellings = {item.text: item for item in manifest_items}
+    merged = [manifest_spellings.get(item.text, item) for item in build_items]
+    position = 0
+    for item in manifest_items:
+        if item.text in manual_texts:
             merged.insert(position, item)
             position += 1
         elif item in merged:
@@ -78,55 +99,88 @@ def _with_own_items(theirs: Sequence[Item], mine: Sequence[Item], own: set[str])
 
 
 class Merge:
-    """Of one key. `base` are the marks from the last time; with `is_partial`, the build may have left things out."""
+    """Merges the build's value of one key into the manifest's. `value` is the result."""
 
-    def __init__(self, key: str, mine: Any, theirs: Any, base: Sequence[str], *, is_partial: bool = False) -> None:
+    def __init__(
+        self,
+        key: str,
+        manifest_value: Any,
+        build_value: Any,
+        recorded_marks: Sequence[str],
+        *,
+        is_partial: bool = False,
+    ) -> None:
+        """With `is_partial`, the build may have left items out, so an item is dropped only if another replaces it."""
         self._key = key
-        self._base = base
-        self._mine, self._theirs = settings.items(key, mine), settings.items(key, theirs)
-        had, has = ({item.text for item in listed} for listed in (self._mine, self._theirs))
-        only_mine = [item for item in self._mine if item.text not in has]
-        self._new = [item for item in self._theirs if item.text not in had]
-        self._dropped = [item for item in only_mine if _mark(key, item) in base]
+        self._recorded_marks = recorded_marks
+        self._manifest_items = settings.to_items(key, manifest_value)
+        self._build_items = settings.to_items(key, build_value)
+        manifest_texts = {item.text for item in self._manifest_items}
+        build_texts = {item.text for item in self._build_items}
+        only_in_manifest = [item for item in self._manifest_items if item.text not in build_texts]
+        self._only_in_build = [item for item in self._build_items if item.text not in manifest_texts]
+        self._dropped = [item for item in only_in_manifest if self._is_recorded(item)]
         if is_partial:
-            self._dropped = [item for item in self._dropped if any(item.subject == new.subject for new in self._new)]
-        self._own = [item for item in only_mine if item not in self._dropped]
-        self._added = [item for item in self._new if not self._rival(item) and not self._was_taken_out(item)]
-        self.value = mine if (merged := self._merged()) is None else settings.value_of(key, merged)
-        self._is_reordered = merged is not None and not (self._added or self._dropped)
+            replaced_subjects = {item.subject for item in self._only_in_build}
+            self._dropped = [item for item in self._dropped if item.subject in replaced_subjects]
+        # These stay although the build lacks them. Unless the build was partial, they were added by hand.
+        self._manual = [item for item in only_in_manifest if item not in self._dropped]
+        self._added = [item for item in self._only_in_build if self._should_add(item)]
+        self._has_item_changes = bool(self._added or self._dropped)
+        merged = self._merged_items()
+        self.value = manifest_value if merged is None else settings.to_value(key, merged)
+        self._is_reordered = merged is not None and not self._has_item_changes
 
-    def _rival(self, item: Item) -> Item | None:
-        return next((own for own in self._own if own.subject == item.subject), None)
+    def _is_recorded(self, item: Item) -> bool:
+        return _mark(self._key, item) in self._recorded_marks
 
-    def _was_taken_out(self, item: Item) -> bool:
-        """Whatever its value: that is how to leave out a macro that changes with every commit."""
-        subject = _mark(self._key, item)[:_OF_SUBJECT]
-        is_still_there = any(one.subject == item.subject for one in self._mine)
-        return not is_still_there and any(mark.startswith(subject) for mark in self._base)
+    def _conflict_with(self, item: Item) -> Item | None:
+        """Returns the manual item that contradicts an item of the build, if any."""
+        return next((manual for manual in self._manual if manual.subject == item.subject), None)
 
-    def _merged(self) -> list[Item] | None:
-        """None if the manifest's value stands."""
-        taken = [item for item in self._theirs if item not in self._new or item in self._added]
-        merged = _with_own_items(taken, self._mine, {item.text for item in self._own})
-        if settings.meaning(self._key, merged) == settings.meaning(self._key, self._mine):
+    def _was_removed_by_hand(self, item: Item) -> bool:
+        """Tells whether the user removed the item's subject.
+
+        Its value plays no part: that is how to leave out a macro that changes with every commit.
+        """
+        if any(manifest_item.subject == item.subject for manifest_item in self._manifest_items):
+            return False
+        subject_digest = _mark(self._key, item)[:_SUBJECT_DIGITS]
+        return any(mark.startswith(subject_digest) for mark in self._recorded_marks)
+
+    def _should_add(self, item: Item) -> bool:
+        return not self._conflict_with(item) and not self._was_removed_by_hand(item)
+
+    def _merged_items(self) -> list[Item] | None:
+        """Returns the merged items, or None if the manifest's value is to stay as it is."""
+        accepted = [item for item in self._build_items if item not in self._only_in_build or item in self._added]
+        merged = _insert_manual_items(accepted, self._manifest_items, {item.text for item in self._manual})
+        if settings.canonical_form(self._key, merged) == settings.canonical_form(self._key, self._manifest_items):
             return None
-        now = [_mark(self._key, item) for item in self._theirs]
-        was_reordered_by_hand = not (self._added or self._dropped) and [m for m in self._base if m in now] == now
-        return None if was_reordered_by_hand else merged
+        if self._has_item_changes:
+            return merged
+        # Only the order differs. If the build's order is still the recorded one, the user changed the manifest's.
+        build_marks = [_mark(self._key, item) for item in self._build_items]
+        recorded_order = [mark for mark in self._recorded_marks if mark in build_marks]
+        return None if recorded_order == build_marks else merged
 
     def differences(self) -> Iterator[Difference]:
+        """Yields what the merge changed, and where the manifest still differs from the build."""
         key = self._key
-        yield from (Difference(f"{key}: added {item}") for item in self._added)
-        yield from (Difference(f"{key}: dropped {item}") for item in self._dropped)
+        for item in self._added:
+            yield Difference(f"{key}: added {item}")
+        for item in self._dropped:
+            yield Difference(f"{key}: dropped {item}")
         if self._is_reordered:
             yield Difference(f"{key}: took the build's order")
-        contested = [self._rival(item) for item in self._new]
-        for item, rival in zip(self._new, contested, strict=True):
-            if rival:
-                is_news = _mark(key, item) not in self._base
-                yield Difference(f"{key}: kept the manifest's {rival}, though the build has {item}", is_news)
+        conflicts = []
+        for item in self._only_in_build:
+            if conflict := self._conflict_with(item):
+                conflicts.append(conflict)
+                text = f"{key}: kept the manifest's {conflict}, though the build has {item}"
+                yield Difference(text, is_change=not self._is_recorded(item))
             elif item not in self._added:
-                yield Difference(f"{key}: the build has {item}, which the manifest leaves out", False)
-        for item in self._own:
-            if item not in contested and _mark(key, item) not in self._base:
-                yield Difference(f"{key}: kept the manifest's {item}, which the build does not have", False)
+                yield Difference(f"{key}: the build has {item}, which the manifest leaves out", is_change=False)
+        for item in self._manual:
+            if item not in conflicts and not self._is_recorded(item):
+                yield Difference(f"{key}: kept the manifest's {item}, which the build does not have", is_change=False)

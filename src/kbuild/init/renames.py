@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from kbuild.init import git
 from kbuild.system import files
 
-# Alike enough, as it is for git.
+# git takes two files for a rename from the same similarity on.
 _LEAST_SIMILARITY = 0.5
 
 
@@ -20,18 +20,34 @@ def _lines(path: str) -> list[str]:
         return []
 
 
-def among(gone: Sequence[str], new: Sequence[str], project: str) -> dict[str, str]:
-    """Pairs the paths by what git last had of each that is gone, or else by a file name that only one pair has."""
-    scores, texts = [], {path: _lines(path) for path in new if gone}
-    for old in gone:
-        before = git.last_text(project, files.portable(files.relative(old, project))).splitlines()
-        namesakes = [path for path in new if os.path.basename(path) == os.path.basename(old)]
-        for path, now in texts.items():
-            matcher = difflib.SequenceMatcher(None, before, now)
-            score = matcher.ratio() if before and matcher.quick_ratio() >= _LEAST_SIMILARITY else 0
-            scores.append((max(score, _LEAST_SIMILARITY * ([path] == namesakes)), path in namesakes, old, path))
-    found: dict[str, str] = {}
-    for score, _, old, path in sorted(scores, reverse=True):
-        if score >= _LEAST_SIMILARITY and old not in found and path not in found.values():
-            found[old] = path
-    return found
+def _similarity(old_lines: list[str], new_lines: list[str]) -> float:
+    """Returns the share of lines in common, or 0 if a quick estimate shows it to be too low."""
+    if not old_lines:
+        return 0
+    matcher = difflib.SequenceMatcher(None, old_lines, new_lines)
+    return matcher.ratio() if matcher.quick_ratio() >= _LEAST_SIMILARITY else 0
+
+
+def find(missing_paths: Sequence[str], new_paths: Sequence[str], project: str) -> dict[str, str]:
+    """Returns the new path of each missing file that was renamed.
+
+    A pair matches if the new file is like git's last text of the missing one, or is the only one with its file name.
+    """
+    if not missing_paths:
+        return {}
+    lines_by_path = {path: _lines(path) for path in new_paths}
+    candidates = []
+    for old_path in missing_paths:
+        old_lines = git.last_text(project, files.portable(files.relative(old_path, project))).splitlines()
+        namesakes = [path for path in new_paths if os.path.basename(path) == os.path.basename(old_path)]
+        for new_path, new_lines in lines_by_path.items():
+            score = _similarity(old_lines, new_lines)
+            if namesakes == [new_path]:
+                score = max(score, _LEAST_SIMILARITY)
+            if score >= _LEAST_SIMILARITY:
+                candidates.append((score, new_path in namesakes, old_path, new_path))
+    renamed: dict[str, str] = {}
+    for _, _, old_path, new_path in sorted(candidates, reverse=True):
+        if old_path not in renamed and new_path not in renamed.values():
+            renamed[old_path] = new_path
+    return renamed

@@ -1,130 +1,175 @@
-"""A kernel's settings as lists of items, and how a manifest divides them between its top level and its kernels."""
+"""Treats a kernel's settings as lists of items, and divides them between a manifest's top level and its kernels.
+
+A kernel's *effective* settings are those in its own table together with those that it inherits from the top level.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.cuda import commandline, targets
 from kbuild.cuda.commandline import Option
 
 Table = dict[str, Any]
-# What a build says of each source, and of the project as a whole.
-OF_A_KERNEL = ("depends", "include_dirs", "flags", "targets", "gencode", "linked_into")
-OF_THE_PROJECT = ("generated", "links")
-# The keys that the top level holds for its kernels, each with the kernels' name for it.
-SHARED = {"depends": "depends", "include_dirs": "include_dirs", "flags": "flags", "host_flags": "flags"}
-SHARED |= {"gencode": "gencode"}
-_MACROS = ("--define-macro", "--undefine-macro")
+# The keys that a build determines for each source, and for the project as a whole.
+KERNEL_KEYS = ("depends", "include_dirs", "flags", "targets", "gencode", "linked_into")
+PROJECT_KEYS = ("generated", "links")
+# The top level's keys that kernels inherit, each with the kernel's key that it adds to.
+INHERITED_KEYS = {
+    "depends": "depends",
+    "include_dirs": "include_dirs",
+    "flags": "flags",
+    "host_flags": "flags",
+    "gencode": "gencode",
+}
+_MACRO_OPTIONS = ("--define-macro", "--undefine-macro")
 # Each use of these adds to the others. Of any other option, the last use wins.
-_CUMULATIVE = (
+_CUMULATIVE_OPTIONS = (
     *("--compiler-options", "--ptxas-options", "--system-include", "--pre-include", "--include-path", "--Werror"),
     *("--diag-suppress", "--diag-warn", "--diag-error", *commandline.UNLISTED),
 )
 
 
 class Item(NamedTuple):
-    """One flag, folder, target or the like."""
+    """Stands for one flag, folder, target or the like in a setting."""
 
-    text: str  # the same however it is spelled
+    text: str  # the same however the item is spelled
     subject: str  # two items of one subject contradict each other
     value: Any  # as the manifest has it
 
     def __str__(self) -> str:
-        return " ".join(self.value) if isinstance(self.value, list) and isinstance(self.value[0], str) else self.text
+        is_list_of_words = isinstance(self.value, list) and isinstance(self.value[0], str)
+        return " ".join(self.value) if is_list_of_words else self.text
 
 
-def _ordering(option: Option) -> str:
-    """The order of two options matters only if this is the same for both."""
-    return (option.value or "").partition("=")[0] if option.name in _MACROS else option.name
+def _order_group(option: Option) -> str:
+    """Returns the option's macro, or else its name. The order of two options matters only if this is the same."""
+    if option.name in _MACRO_OPTIONS:
+        return (option.value or "").partition("=")[0]
+    return option.name
 
 
-def items(key: str, value: Any) -> list[Item]:
+def _flag_item(option: Option) -> Item:
+    subject = option.joined if option.name in _CUMULATIVE_OPTIONS else _order_group(option)
+    return Item(option.joined, subject, list(option.words))
+
+
+def to_items(key: str, value: Any) -> list[Item]:
+    """Splits the value of a manifest's key into items."""
     if key in ("flags", "host_flags"):
-        options = commandline.parse(tuple(value))
-        return [Item(o.joined, o.joined if o.name in _CUMULATIVE else _ordering(o), list(o.words)) for o in options]
+        return list(map(_flag_item, commandline.parse(tuple(value))))
     if key == "gencode":
         return [Item("; ".join(map(" ".join, value)), key, value)] if value else []
     if key == "links":
-        return [Item(" with ".join([name, *taken]), name, (name, taken)) for name, taken in dict(value).items()]
-    listed = [arch for spelled in value for arch in targets.expand(spelled)] if key == "targets" else value
-    return [Item(text, text, text) for text in listed]
+        return [Item(" with ".join([name, *inputs]), name, (name, inputs)) for name, inputs in dict(value).items()]
+    if key == "targets":
+        value = [arch for spelling in value for arch in targets.expand(spelling)]
+    return [Item(text, text, text) for text in value]
 
 
-def value_of(key: str, listed: Iterable[Item]) -> Any:
-    """The reverse of `items`."""
+def to_value(key: str, items: Iterable[Item]) -> Any:
+    """Joins items into the value of a manifest's key. It is the reverse of `to_items`."""
     if key in ("flags", "host_flags", "gencode"):
-        return [part for item in listed for part in item.value]
-    return dict(item.value for item in listed) if key == "links" else [item.value for item in listed]
+        return [part for item in items for part in item.value]
+    if key == "links":
+        return dict(item.value for item in items)
+    return [item.value for item in items]
 
 
-def meaning(key: str, listed: Sequence[Item]) -> list[str]:
-    """It is the same for two lists that differ only in ways that no compiler could tell."""
+def canonical_form(key: str, items: Sequence[Item]) -> list[str]:
+    """Returns a form that is equal for two lists of items if no compiler could tell them apart."""
     if key == "flags":
-        return [option.joined for option in sorted(commandline.parse(tuple(value_of(key, listed))), key=_ordering)]
-    texts = [item.text for item in listed]
+        options = commandline.parse(tuple(to_value(key, items)))
+        return [option.joined for option in sorted(options, key=_order_group)]
+    texts = [item.text for item in items]
     return texts if key == "include_dirs" else sorted(texts)
 
 
-def _applies(shared_key: str, kernel: Mapping[str, Any]) -> bool:
-    return shared_key not in (("flags", "gencode") if kernel.get("host") else ("host_flags",))
+def _inherits(kernel: Mapping[str, Any], top_key: str) -> bool:
+    if kernel.get("host"):
+        return top_key not in ("flags", "gencode")
+    return top_key != "host_flags"
 
 
-def in_effect(top: Mapping[str, Any], kernel: Mapping[str, Any]) -> Table:
-    """The kernel with what the top level gives it."""
-    whole = {**{key: [] for key in OF_A_KERNEL}, **kernel}
-    for shared_key, key in SHARED.items():
-        if _applies(shared_key, kernel) and not (key == "gencode" and kernel.get(key)):
-            whole[key] = [*top.get(shared_key, ()), *whole[key]]
-    return whole
+def with_inherited(top: Mapping[str, Any], kernel: Mapping[str, Any]) -> Table:
+    """Returns a kernel's effective settings. Its own `gencode` replaces the top level's, and other keys add to it."""
+    effective: Table = {key: [] for key in KERNEL_KEYS}
+    effective.update(kernel)
+    for top_key, key in INHERITED_KEYS.items():
+        is_overridden = key == "gencode" and kernel.get(key)
+        if _inherits(kernel, top_key) and not is_overridden:
+            effective[key] = [*top.get(top_key, ()), *effective[key]]
+    return effective
 
 
-def own_part(top: Mapping[str, Any], whole: Mapping[str, Any]) -> Table:
-    """The reverse of `in_effect`."""
-    own = dict(whole)
-    for shared_key, key in SHARED.items():
-        if _applies(shared_key, whole):
-            given = {item.text for item in items(key, top.get(shared_key, ()))}
-            own[key] = value_of(key, (item for item in items(key, whole[key]) if item.text not in given))
-    return own
+def without_inherited(top: Mapping[str, Any], effective: Mapping[str, Any]) -> Table:
+    """Returns the settings that a kernel's own table must hold. It is the reverse of `with_inherited`."""
+    table = dict(effective)
+    for top_key, key in INHERITED_KEYS.items():
+        if _inherits(effective, top_key):
+            inherited = {item.text for item in to_items(key, top.get(top_key, ()))}
+            table[key] = to_value(key, (item for item in to_items(key, effective[key]) if item.text not in inherited))
+    return table
 
 
-def _common_flags(lists: Sequence[list[Item]], wanted: Sequence[Item]) -> list[Item]:
-    """Those that every list has once, and could have first without a change of meaning."""
-    lines = [[option for item in listed for option in commandline.parse(tuple(item.value))] for listed in lists]
-    texts = [[option.joined for option in line] for line in lines]
-    common = [item for item in wanted if all(listed.count(item.text) == 1 for listed in texts)]
-    ordering = {option.joined: _ordering(option) for option in lines[0]}
-    unsafe = set()
-    for subject in {ordering[item.text] for item in common}:
-        first = [item.text for item in common if ordering[item.text] == subject]
-        if any([one.joined for one in line if _ordering(one) == subject][: len(first)] != first for line in lines):
-            unsafe.add(subject)
-    return [item for item in common if ordering[item.text] not in unsafe]
+def _common_flags(item_lists: Sequence[list[Item]], candidates: Sequence[Item]) -> list[Item]:
+    """Returns the candidates that every list has exactly once, and could have first without a change of meaning."""
+    option_lists = []
+    for items in item_lists:
+        option_lists.append([option for item in items for option in commandline.parse(tuple(item.value))])
+    text_lists = [[option.joined for option in options] for options in option_lists]
+    common = [item for item in candidates if all(texts.count(item.text) == 1 for texts in text_lists)]
+    group_of = {option.joined: _order_group(option) for option in option_lists[0]}
+    unsafe_groups = set()
+    for group in {group_of[item.text] for item in common}:
+        leading_texts = [item.text for item in common if group_of[item.text] == group]
+        for options in option_lists:
+            group_texts = [option.joined for option in options if _order_group(option) == group]
+            if group_texts[: len(leading_texts)] != leading_texts:
+                unsafe_groups.add(group)
+                break
+    return [item for item in common if group_of[item.text] not in unsafe_groups]
 
 
-def in_common(kernels: Sequence[Mapping[str, Any]], staying: Mapping[str, set[str]] = {}) -> Table:
-    """The top level for these whole kernels. `staying` are items that some kernel has as its own, and keeps so."""
+def _common_prefix(item_lists: Sequence[list[Item]]) -> list[Item]:
+    prefix = []
+    for column in zip(*item_lists, strict=False):
+        if len(set(column)) != 1:
+            break
+        prefix.append(column[0])
+    return prefix
+
+
+def _common_items(key: str, item_lists: Sequence[list[Item]], pinned_texts: Collection[str]) -> list[Item]:
+    """Returns the items of one key that can move from all the kernels to the top level."""
+    if not item_lists:
+        return []
+    candidates = [item for item in item_lists[0] if item.text not in pinned_texts]
+    if key == "flags":
+        return _common_flags(item_lists, candidates)
+    if key == "include_dirs":  # their order matters, and the top level's come first
+        return _common_prefix([candidates, *item_lists])
+    return [item for item in candidates if all(item in items for items in item_lists)]
+
+
+def in_common(kernels: Sequence[Mapping[str, Any]], pinned: Mapping[str, set[str]] = {}) -> Table:
+    """Returns the top level for kernels with these effective settings.
+
+    `pinned` are the items that some kernel's own table holds. They stay there, even if all the kernels have them.
+    """
     top = {}
-    for shared_key, key in SHARED.items():
-        lists = [items(key, kernel[key]) for kernel in kernels if _applies(shared_key, kernel)]
-        wanted = [item for listed in lists[:1] for item in listed if item.text not in staying.get(shared_key, ())]
-        if key == "flags" and lists:
-            wanted = _common_flags(lists, wanted)
-        elif key == "include_dirs":
-            columns = zip(wanted, *lists, strict=False)
-            wanted = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
-        else:
-            wanted = [item for item in wanted if all(item in listed for listed in lists)]
-        top[shared_key] = value_of(key, wanted)
+    for top_key, key in INHERITED_KEYS.items():
+        item_lists = [to_items(key, kernel[key]) for kernel in kernels if _inherits(kernel, top_key)]
+        top[top_key] = to_value(key, _common_items(key, item_lists, pinned.get(top_key, ())))
     return top
 
 
-def own_items(kernels: Iterable[Mapping[str, Any]]) -> dict[str, set[str]]:
-    """What `in_common` takes as `staying`, of kernels as a manifest has them."""
-    found: dict[str, set[str]] = {shared_key: set() for shared_key in SHARED}
-    for kernel, (shared_key, key) in itertools.product(kernels, SHARED.items()):
-        if _applies(shared_key, kernel) and key != "gencode":
-            found[shared_key].update(item.text for item in items(key, kernel.get(key, ())))
-    return found
+def pinned_items(kernels: Iterable[Mapping[str, Any]]) -> dict[str, set[str]]:
+    """Returns the texts of the items in the kernels' own tables, as `in_common` takes them."""
+    pinned: dict[str, set[str]] = {top_key: set() for top_key in INHERITED_KEYS}
+    for kernel in kernels:
+        for top_key, key in INHERITED_KEYS.items():
+            if _inherits(kernel, top_key) and key != "gencode":
+                pinned[top_key].update(item.text for item in to_items(key, kernel.get(key, ())))
+    return pinned

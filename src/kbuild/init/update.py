@@ -1,4 +1,4 @@
-"""`init --update`: brings a manifest in line with the project's sources and with its build."""
+"""Brings a manifest in line with the project's sources and with its build, for `init --update`."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from kbuild.init import draft, merge, renames, settings
 from kbuild.init.draft import Drafter, Kernel
 from kbuild.init.floors import Bounds
 from kbuild.init.merge import Difference, Merge
-from kbuild.init.settings import OF_A_KERNEL, OF_THE_PROJECT, SHARED, Table
+from kbuild.init.settings import INHERITED_KEYS, KERNEL_KEYS, PROJECT_KEYS, Table
 from kbuild.project.dependencies.known import Resolver
 from kbuild.project.manifest import native
 from kbuild.project.manifest.document import Document
 from kbuild.project.manifest.globs import is_glob
 from kbuild.project.manifest.load import parse
-from kbuild.project.manifest.model import Entry, Manifest
+from kbuild.project.manifest.model import Entry, Manifest, Source
 from kbuild.project.manifest.rewrite import Rewriter
 from kbuild.project.manifest.spans import Pointer
 from kbuild.project.sources.includes import Scanner
@@ -29,43 +29,72 @@ from kbuild.system.privacy import project_of
 
 
 def load(path: str, resolve: Resolver) -> Manifest:
+    """Loads the manifest to update, which must be a `kbuild/1` one."""
     manifest = parse(Document.read(path), resolve)
     if manifest.format is not native.FORMAT:
         raise ManifestError(f"{files.shown(path)}: only a kbuild/1 manifest can be updated")
     return manifest
 
 
-def usual_targets(manifest: Manifest) -> tuple[str, ...]:
-    by_kernel: dict[Pointer, list[str]] = {}
+def _entries_by_kernel(manifest: Manifest) -> dict[Pointer, list[Entry]]:
+    by_kernel: dict[Pointer, list[Entry]] = defaultdict(list)
     for entry in manifest.entries:
-        by_kernel.setdefault(entry.at, []).append(entry.arch)
-    return next((listed for listed, _ in Counter(map(tuple, by_kernel.values())).most_common(1)), ())
+        by_kernel[entry.at].append(entry)
+    return by_kernel
+
+
+def usual_targets(manifest: Manifest) -> tuple[str, ...]:
+    """Returns the list of targets that most of the manifest's kernels have."""
+    counts = Counter(tuple(entry.arch for entry in entries) for entries in _entries_by_kernel(manifest).values())
+    return counts.most_common(1)[0][0] if counts else ()
 
 
 def oldest_supported(manifest: Manifest) -> Release | None:
-    """The lowest floor, unless each kernel that has it could have no lower one for its target."""
+    """Returns the manifest's lowest floor, or None if that is only the first release with those entries' targets."""
     lowest = min((entry.floor for entry in manifest.entries if entry.floor), default=None)
-    at_lowest = (entry for entry in manifest.entries if entry.floor == lowest)
-    return lowest if lowest and any(targets.available(entry.arch).before(lowest) for entry in at_lowest) else None
+    if lowest is None:
+        return None
+    lowest_entries = (entry for entry in manifest.entries if entry.floor == lowest)
+    could_be_lower = any(targets.available(entry.arch).before(lowest) for entry in lowest_entries)
+    return lowest if could_be_lower else None
 
 
-class _Listed:
-    """A kernel that the manifest has."""
+def _is_same_value(key: str, old: Any, new: Any) -> bool:
+    """Tells whether two values of a key differ at most in their spelling, so that the text can stay."""
+    if key in INHERITED_KEYS or key == "targets":
+        old_texts = [item.text for item in settings.to_items(key, old or ())]
+        new_texts = [item.text for item in settings.to_items(key, new)]
+        return old_texts == new_texts
+    if key.endswith(merge.KEY):
+        return sorted((old or "").split()) == sorted(new.split())
+    if not old and not new:
+        return True
+    return bool(old == new)
+
+
+class _ExistingKernel:
+    """Tracks a kernel that the manifest already has, while it is updated."""
 
     def __init__(self, entries: Sequence[Entry], top: Table, written: Table) -> None:
         self.entries = entries
         self.at = entries[0].at
-        self.written = written
-        self.whole = settings.in_effect(top, written)
-        self.whole["sources"] = list(written["sources"])
-        self.paths = [entries[0].locate(source.path) for source in entries[0].sources]
-        own, shared = written.get(merge.KEY, "").split(), top.get(merge.shared_key(written), "").split()
-        self.marks = [*own[:1], *shared, *own[1:]] if own else []
         self.name: str = written["name"]
+        self.written = written  # its table in the file, which is never changed
+        self.effective = settings.with_inherited(top, written)  # the update edits this
+        self.effective["sources"] = list(written["sources"])
+        self.paths = [entries[0].locate(source.path) for source in entries[0].sources]
+        self.marks: list[str] = []  # none if it was written by hand
+        if kernel_marks := written.get(merge.KEY, "").split():
+            shared_marks = top.get(merge.shared_key(written), "").split()
+            self.marks = [kernel_marks[0], *shared_marks, *kernel_marks[1:]]
 
 
 class Update:
-    """Make one, let it follow the sources and perhaps the build, and take its `text`."""
+    """Plans the changes to one manifest.
+
+    Call `follow_sources`, then `follow_build` or `add_loose`, and read `text`. Their `drafts` are the kernels that
+    `init` would write for the project if it had no manifest.
+    """
 
     def __init__(self, manifest: Manifest, drafter: Drafter) -> None:
         self.differences: dict[Difference, list[str]] = defaultdict(list)  # each with the kernels that it concerns
@@ -76,225 +105,286 @@ class Update:
         self._root = os.path.dirname(manifest.path)
         self._written_top = {key: value for key, value in manifest.document.data.items() if key != "kernels"}
         self._top = dict(self._written_top)
-        by_kernel: dict[Pointer, list[Entry]] = defaultdict(list)
-        for entry in manifest.entries:
-            by_kernel[entry.at].append(entry)
-        written = manifest.document.data["kernels"]
-        self._kernels = [_Listed(entries, self._top, written[at[1]]) for at, entries in by_kernel.items()]
-        self._dropped: list[_Listed] = []
-        self._marks_before = {tuple(kernel.marks) for kernel in self._kernels}
+        tables = manifest.document.data["kernels"]
+        self._kernels = [
+            _ExistingKernel(entries, self._top, tables[at[1]]) for at, entries in _entries_by_kernel(manifest).items()
+        ]
+        self._dropped: list[_ExistingKernel] = []
+        self._recorded_marks = {mark for kernel in self._kernels for mark in kernel.marks}
         self._is_partial = False
 
-    def _say(self, text: str, name: str = "", *, is_change: bool = True) -> None:
-        self.differences[Difference(text, is_change)] += [name] if name else []
+    def _report(self, text: str, kernel_name: str = "", *, is_change: bool = True) -> None:
+        names = self.differences.setdefault(Difference(text, is_change), [])
+        if kernel_name:
+            names.append(kernel_name)
 
-    def _path_of(self, kernel: Kernel) -> str:
-        return files.joined(self._root, kernel.table["sources"][0])
+    def _source_path(self, drafted: Kernel) -> str:
+        return files.joined(self._root, drafted.table["sources"][0])
 
-    def _drop(self, kernel: _Listed, why: str) -> None:
-        own = " ".join(kernel.written.get("flags", ()))
-        self._say(f"dropped {kernel.name}: {why}" + (f"; its own flags were {own}" if own else ""))
+    def _drop(self, kernel: _ExistingKernel, reason: str) -> None:
+        text = f"dropped {kernel.name}: {reason}"
+        if flags := " ".join(kernel.written.get("flags", ())):
+            text += f"; its own flags were {flags}"
+        self._report(text)
         self._kernels.remove(kernel)
         self._dropped.append(kernel)
 
-    def _unlisted(self, found: Sequence[Kernel]) -> list[Kernel]:
-        listed = {os.path.realpath(path) for kernel in self._kernels for path in kernel.paths}
-        return [one for one in found if os.path.realpath(self._path_of(one)) not in listed]
+    def _unlisted_paths(self, drafts: Sequence[Kernel]) -> list[str]:
+        """Returns the drafts' sources that no kernel of the manifest lists."""
+        listed_paths = {os.path.realpath(path) for kernel in self._kernels for path in kernel.paths}
+        drafted_paths = dict.fromkeys(map(self._source_path, drafts))
+        return [path for path in drafted_paths if os.path.realpath(path) not in listed_paths]
 
-    def follow_sources(self, found: Sequence[Kernel]) -> None:
+    def _missing_sources(self, drafts: Sequence[Kernel]) -> dict[tuple[_ExistingKernel, Source], str]:
+        """Returns the path of each source in the manifest that does not exist, and that no build generates."""
+        drafted_paths = set(map(self._source_path, drafts))
+        missing = {}
+        for kernel in self._kernels:
+            entry = kernel.entries[0]
+            for source, path in zip(entry.sources, kernel.paths, strict=True):
+                if not (os.path.lexists(path) or path in drafted_paths or entry.is_yet_to_be_generated(source.path)):
+                    missing[kernel, source] = path
+        return missing
+
+    def follow_sources(self, drafts: Sequence[Kernel]) -> None:
         """Follows the sources that were renamed, and drops those that are gone."""
-        made = set(map(self._path_of, found))
-        gone = {
-            (kernel, source): path
-            for kernel in self._kernels
-            for source, path in zip(kernel.entries[0].sources, kernel.paths, strict=True)
-            if not (os.path.lexists(path) or path in made or kernel.entries[0].is_yet_to_be_generated(source.path))
-        }
-        old = [path for path in dict.fromkeys(gone.values()) if not is_glob(os.path.basename(path))]
-        new = list(dict.fromkeys(map(self._path_of, self._unlisted(found))))
-        renamed = renames.among(old, new, project_of(self._manifest.path))
-        for (kernel, source), path in gone.items():
-            sources, written = kernel.whole["sources"], kernel.written["sources"][source.at[-1]]
-            if path in renamed:
-                sources[sources.index(written)] = self._drafter.near(renamed[path])
-                kernel.paths[kernel.paths.index(path)] = renamed[path]
-                self._say(f"{source.path} was renamed to {self._drafter.near(renamed[path])}", kernel.name)
+        missing = self._missing_sources(drafts)
+        missing_files = [path for path in dict.fromkeys(missing.values()) if not is_glob(os.path.basename(path))]
+        new_paths = renames.find(missing_files, self._unlisted_paths(drafts), project_of(self._manifest.path))
+        for (kernel, source), path in missing.items():
+            sources = kernel.effective["sources"]
+            old_spelling = kernel.written["sources"][source.at[-1]]
+            if path in new_paths:
+                new_spelling = self._drafter.manifest_path(new_paths[path])
+                sources[sources.index(old_spelling)] = new_spelling
+                kernel.paths[kernel.paths.index(path)] = new_paths[path]
+                self._report(f"{source.path} was renamed to {new_spelling}", kernel.name)
                 continue
-            kernel.whole["sources"] = [one for one in sources if one != written]
+            kernel.effective["sources"] = [spelling for spelling in sources if spelling != old_spelling]
             kernel.paths.remove(path)
             if kernel.paths:
-                self._say(f"dropped {source.path}, which is gone", kernel.name)
+                self._report(f"dropped {source.path}, which is gone", kernel.name)
             else:
                 self._drop(kernel, f"{source.path} is gone")
 
-    def _add(self, kernels: Sequence[Kernel]) -> None:
-        taken = {kernel.name for kernel in self._kernels}
-        named = []
-        for kernel in kernels:
-            taken.add(name := draft.unused_name(kernel.table["sources"][0], taken))
-            named.append(kernel._replace(table={**kernel.table, "name": name}))
-        self.added += self._drafter.with_bounds(named, self._top.get("flags_if", ()))
+    def _add(self, drafts: Sequence[Kernel]) -> None:
+        """Adds new kernels, each with an unused name and with computed bounds."""
+        taken_names = {kernel.name for kernel in self._kernels}
+        named_drafts = []
+        for drafted in drafts:
+            name = draft.unused_name(drafted.table["sources"][0], taken_names)
+            taken_names.add(name)
+            named_drafts.append(drafted._replace(table={**drafted.table, "name": name}))
+        self.added += self._drafter.with_bounds(named_drafts, self._top.get("flags_if", ()))
         for kernel in self.added:
-            self._say(f"added {kernel.table['sources'][0]}, for {', '.join(kernel.table['targets'])}")
+            self._report(f"added {kernel.table['sources'][0]}, for {', '.join(kernel.table['targets'])}")
         if self.added:
-            self._say("to keep a source out, list it under `exclude` in [tool.kbuild]", is_change=False)
+            self._report("to keep a source out, list it under `exclude` in [tool.kbuild]", is_change=False)
 
-    def add_loose(self, found: Sequence[Kernel], *, only_beside_others: bool) -> None:
-        """Adds the sources that no kernel lists or includes, with the top level's settings."""
-        scanner, used = Scanner(), set[str]()
+    def add_loose(self, drafts: Sequence[Kernel], *, only_beside_others: bool) -> None:
+        """Adds the sources that no kernel lists or includes, with the top level's settings.
+
+        With `only_beside_others`, a source must lie under the folder of one that the manifest lists.
+        """
+        scanner = Scanner()
+        used_paths: set[str] = set()
         for kernel in self._kernels:
-            folders = [files.joined(self._root, folder) for folder in kernel.whole["include_dirs"]]
-            used.update(map(os.path.realpath, scanner.closure(kernel.paths, folders).files))
-        homes = {os.path.dirname(path) for kernel in self._kernels for path in kernel.paths}
-        new = []
-        for one in found:
-            if os.path.realpath(path := self._path_of(one)) in used:
+            include_dirs = [files.joined(self._root, folder) for folder in kernel.effective["include_dirs"]]
+            used_paths.update(map(os.path.realpath, scanner.closure(kernel.paths, include_dirs).files))
+        source_dirs = {os.path.dirname(path) for kernel in self._kernels for path in kernel.paths}
+        new_kernels = []
+        for drafted in drafts:
+            path = self._source_path(drafted)
+            if os.path.realpath(path) in used_paths:
                 continue
-            if only_beside_others and not any(files.is_within(path, home) for home in homes):
-                advice = "name it, or give the build's command"
-                self._say(f"left out {files.shown(path)}, which lies apart from the others; {advice}", is_change=False)
+            if only_beside_others and not any(files.is_within(path, folder) for folder in source_dirs):
+                problem = f"left out {files.shown(path)}, which lies apart from the others"
+                self._report(f"{problem}; name it, or give the build's command", is_change=False)
             else:
-                own = draft.without_empty(settings.own_part(self._top, one.table))
-                new.append(Kernel(settings.in_effect(self._top, own)))
-        self._add(new)
+                table = draft.without_empty(settings.without_inherited(self._top, drafted.table))
+                new_kernels.append(Kernel(settings.with_inherited(self._top, table)))
+        self._add(new_kernels)
 
-    def _pairs(self, found: Sequence[Kernel]) -> Iterator[tuple[_Listed, Kernel]]:
-        """Where a source is compiled in several ways, each goes to the kernel that is most like it."""
-        by_path = defaultdict(list)
+    def _match_drafts(self, drafts: Sequence[Kernel]) -> Iterator[tuple[_ExistingKernel, Kernel]]:
+        """Pairs the manifest's kernels with the drafts of their sources.
+
+        If a source is compiled in several ways, each draft goes to the kernel that is most like it.
+        """
+        kernels_by_path = defaultdict(list)
         for kernel in self._kernels:
             for path in kernel.paths:
-                by_path[os.path.realpath(path)].append(kernel)
-        offers = []
-        for index, one in enumerate(found):
-            for kernel in by_path[path := os.path.realpath(self._path_of(one))]:
-                unlike = set(one.marks[1:]) ^ set((kernel.marks or merge.marks_of_kernel(kernel.whole))[1:])
-                offers.append((len(unlike), kernel.at, index, path, kernel))
-        paired, taken = set(), set()
-        for _, at, index, path, kernel in sorted(offers, key=lambda offer: offer[:3]):
-            if index not in paired and (at, path) not in taken:
-                paired.add(index)
-                taken.add((at, path))
-                yield kernel, found[index]
+                kernels_by_path[os.path.realpath(path)].append(kernel)
+        candidates = []
+        for index, drafted in enumerate(drafts):
+            path = os.path.realpath(self._source_path(drafted))
+            for kernel in kernels_by_path[path]:
+                kernel_marks = kernel.marks or merge.marks_of_kernel(kernel.effective)
+                distance = len(set(drafted.marks[1:]) ^ set(kernel_marks[1:]))
+                candidates.append((distance, kernel.at, index, path, kernel))
+        matched_indexes = set()
+        matched_sources = set()
+        for _, at, index, path, kernel in sorted(candidates, key=lambda candidate: candidate[:3]):
+            if index not in matched_indexes and (at, path) not in matched_sources:
+                matched_indexes.add(index)
+                matched_sources.add((at, path))
+                yield kernel, drafts[index]
 
-    def _merged(self, table: Table, theirs: Table, keys: Sequence[str], base: Sequence[str], name: str) -> None:
+    def _merge_keys(
+        self, table: Table, build_table: Table, keys: Sequence[str], recorded_marks: Sequence[str], kernel_name: str
+    ) -> None:
+        """Merges the build's values of the keys into `table`, and reports the differences."""
         for key in keys:
-            is_partial = self._is_partial and key in ("linked_into", *OF_THE_PROJECT)
-            merged = Merge(key, table.get(key, []), theirs[key], base, is_partial=is_partial)
-            table[key] = merged.value
-            for difference in merged.differences():
-                self._say(difference.text, name, is_change=difference.is_change)
+            is_partial = self._is_partial and key in ("linked_into", *PROJECT_KEYS)
+            key_merge = Merge(key, table.get(key, []), build_table[key], recorded_marks, is_partial=is_partial)
+            table[key] = key_merge.value
+            for difference in key_merge.differences():
+                self._report(difference.text, kernel_name, is_change=difference.is_change)
 
-    def _merge_kernel(self, kernel: _Listed, built: Sequence[Kernel], keys: Sequence[str]) -> None:
-        first = built[0]
-        if any(one.marks[1:] != first.marks[1:] or one.table["host"] != first.table["host"] for one in built):
-            self._say("left as it is: the build compiles its sources in different ways", kernel.name, is_change=False)
+    def _merge_kernel(self, kernel: _ExistingKernel, drafts: Sequence[Kernel], keys: Sequence[str]) -> None:
+        """Merges the build's settings into a kernel, given a draft for each of its sources."""
+        first = drafts[0]
+        is_host = first.table["host"]
+        if any(drafted.marks[1:] != first.marks[1:] or drafted.table["host"] != is_host for drafted in drafts):
+            text = "left as it is: the build compiles its sources in different ways"
+            self._report(text, kernel.name, is_change=False)
             return
-        if first.table["host"] != kernel.whole.get("host", False):
-            kernel.whole["host"] = first.table["host"]
-            self._say(f"{'the host compiler' if first.table['host'] else 'nvcc'} builds it now", kernel.name)
-        self._merged(kernel.whole, first.table, keys, kernel.marks, kernel.name)
-        if not kernel.whole["targets"]:
-            kernel.whole["targets"] = first.table["targets"]
-        unknown = [mark for mark in merge.marks(kernel.whole, set(OF_A_KERNEL) - set(keys)) if mark in kernel.marks]
-        kernel.marks = [*first.marks, *(mark for mark in unknown if mark not in first.marks)]
+        if is_host != kernel.effective.get("host", False):
+            kernel.effective["host"] = is_host
+            self._report(f"{'the host compiler' if is_host else 'nvcc'} builds it now", kernel.name)
+        self._merge_keys(kernel.effective, first.table, keys, kernel.marks, kernel.name)
+        if not kernel.effective["targets"]:
+            kernel.effective["targets"] = first.table["targets"]
+        # The keys that were not merged keep the marks that they had.
+        unmerged_marks = merge.marks(kernel.effective, set(KERNEL_KEYS) - set(keys))
+        kept_marks = [mark for mark in unmerged_marks if mark in kernel.marks and mark not in first.marks]
+        kernel.marks = [*first.marks, *kept_marks]
 
-    def _bound_new_targets(self, readable: Mapping[_Listed, Mapping[str, Any]]) -> None:
-        """A floor that is declared is the maintainer's promise, and stays. `check` says if it no longer holds."""
-        changed = [kernel for kernel in readable if kernel.whole["targets"] != kernel.written["targets"]]
-        had = {kernel: {entry.arch: entry for entry in kernel.entries} for kernel in changed}
-        fresh = {kernel: [arch for arch in kernel.whole["targets"] if arch not in had[kernel]] for kernel in changed}
-        asked = [kernel for kernel in changed if fresh[kernel]]
-        tables = [{**kernel.whole, **readable[kernel], "targets": fresh[kernel]} for kernel in asked]
-        computed = dict(zip(asked, self._drafter.floors.of(tables, self._top.get("flags_if", ())), strict=True))
-        for kernel in changed:
-            new = computed.get(kernel, Bounds({}, {}, []))
-            kept = [entry for arch, entry in had[kernel].items() if arch in kernel.whole["targets"]]
-            floors = {entry.arch: entry.min_cuda.text for entry in kept if entry.min_cuda} | new.floors
-            ceilings = {entry.arch: entry.max_cuda.text for entry in kept if entry.max_cuda} | new.ceilings
-            kernel.whole |= {"targets": list(floors), **Bounds(floors, ceilings, []).keys()}
-            for reason in new.reasons:
-                self._say(reason, kernel.name)
+    def _bounds_of_new_targets(
+        self, kernels: Sequence[_ExistingKernel], readable_paths: Mapping[_ExistingKernel, Mapping[str, Any]]
+    ) -> dict[_ExistingKernel, Bounds]:
+        """Computes bounds for the targets that the kernels have gained. A kernel that gained none is left out."""
+        tables = {}
+        for kernel in kernels:
+            old_targets = {entry.arch for entry in kernel.entries}
+            if new_targets := [arch for arch in kernel.effective["targets"] if arch not in old_targets]:
+                tables[kernel] = {**kernel.effective, **readable_paths[kernel], "targets": new_targets}
+        all_bounds = self._drafter.floors.compute(list(tables.values()), self._top.get("flags_if", ()))
+        return dict(zip(tables, all_bounds, strict=True))
+
+    def _update_bounds(self, readable_paths: Mapping[_ExistingKernel, Mapping[str, Any]]) -> None:
+        """Gives bounds to the kernels' new targets, and removes those of the targets that are gone.
+
+        A declared floor is the maintainer's promise, and stays. `check` says if it no longer holds.
+        """
+        retargeted = [kernel for kernel in readable_paths if kernel.effective["targets"] != kernel.written["targets"]]
+        new_bounds = self._bounds_of_new_targets(retargeted, readable_paths)
+        for kernel in retargeted:
+            bounds = new_bounds.get(kernel, Bounds({}, {}, []))
+            old_entries = {entry.arch: entry for entry in kernel.entries}
+            kept_entries = [entry for arch, entry in old_entries.items() if arch in kernel.effective["targets"]]
+            floors = {entry.arch: entry.min_cuda.text for entry in kept_entries if entry.min_cuda} | bounds.floors
+            ceilings = {entry.arch: entry.max_cuda.text for entry in kept_entries if entry.max_cuda} | bounds.ceilings
+            kernel.effective |= {"targets": list(floors), **Bounds(floors, ceilings, []).as_table()}
+            for reason in bounds.reasons:
+                self._report(reason, kernel.name)
             if not floors:
                 self._drop(kernel, "it builds for none of its targets")
 
-    def _pass_over(self, kernel: _Listed, twins: set[tuple[str, ...]]) -> None:
-        """For a kernel that the build did not compile. `twins` are the marks of those that it did."""
-        if not kernel.marks or tuple(kernel.marks) in twins:
-            self._say("kept, though the build does not compile it so", kernel.name, is_change=False)
+    def _keep_or_drop_unbuilt(self, kernel: _ExistingKernel, built_marks: set[tuple[str, ...]]) -> None:
+        """Decides on a kernel that the build did not compile. `built_marks` has the marks of each one that it did."""
+        is_written_by_hand = not kernel.marks
+        is_copy_of_built_kernel = tuple(kernel.marks) in built_marks
+        if is_written_by_hand or is_copy_of_built_kernel:
+            self._report("kept, though the build does not compile it so", kernel.name, is_change=False)
         elif self._is_partial:
             self.unseen.append(kernel.name)
         else:
             self._drop(kernel, "the build no longer compiles it")
 
-    def follow_build(self, found: Sequence[Kernel], of_project: Table, *, is_partial: bool) -> None:
-        """Takes over the build's settings, and its sources. With `is_partial`, it may have more than were seen."""
+    def follow_build(self, drafts: Sequence[Kernel], project_settings: Table, *, is_partial: bool) -> None:
+        """Takes over the build's settings and its sources. With `is_partial`, it may have more than were seen."""
         self._is_partial = is_partial
-        # A compile_commands.json does not say what is linked, and that is no reason to forget it.
-        is_blind = bool(self._top.get("links")) and not of_project["links"]
-        keys = [key for key in OF_A_KERNEL if not (is_blind and key == "linked_into")]
-        built: dict[_Listed, list[Kernel]] = defaultdict(list)
-        for kernel, one in self._pairs(found):
-            built[kernel].append(one)
-        twins = {tuple(kernel.marks) for kernel in built}
+        kernel_keys = list(KERNEL_KEYS)
+        project_keys = list(PROJECT_KEYS)
+        if self._top.get("links") and not project_settings["links"]:
+            # A compile_commands.json does not say what is linked, and that is no reason to forget it.
+            kernel_keys.remove("linked_into")
+            project_keys.remove("links")
+
+        matches: dict[_ExistingKernel, list[Kernel]] = defaultdict(list)
+        for kernel, drafted in self._match_drafts(drafts):
+            matches[kernel].append(drafted)
+        built_marks = {tuple(kernel.marks) for kernel in matches}
         for kernel in list(self._kernels):
-            if kernel in built:
-                self._merge_kernel(kernel, built[kernel], keys)
+            if kernel in matches:
+                self._merge_kernel(kernel, matches[kernel], kernel_keys)
             else:
-                self._pass_over(kernel, twins)
-        self._bound_new_targets({kernel: ones[0].readable for kernel, ones in built.items()})
-        base = self._top.get(merge.KEY, "").split()
-        paired = {id(one) for ones in built.values() for one in ones}
-        self._add([self._with_common_edits(one) for one in found if id(one) not in paired])
-        self._merged(self._top, of_project, OF_THE_PROJECT[: 1 if is_blind else None], base, "")
-        still_there = [mark for mark in merge.marks(self._top, OF_THE_PROJECT) if mark in base]
-        self._arrange(list(dict.fromkeys([*merge.marks(of_project, OF_THE_PROJECT), *still_there])))
+                self._keep_or_drop_unbuilt(kernel, built_marks)
+        self._update_bounds({kernel: kernel_drafts[0].readable_paths for kernel, kernel_drafts in matches.items()})
+        matched_ids = {id(drafted) for kernel_drafts in matches.values() for drafted in kernel_drafts}
+        self._add([self._with_top_level_edits(drafted) for drafted in drafts if id(drafted) not in matched_ids])
 
-    def _with_common_edits(self, new: Kernel) -> Kernel:
-        """What was added to the top level by hand is meant for every kernel."""
-        if not (built := {mark for marks in self._marks_before for mark in marks}):
-            return new
-        table, given = dict(new.table), settings.in_effect(self._top, {"host": new.table["host"]})
+        top_marks = self._top.get(merge.KEY, "").split()
+        self._merge_keys(self._top, project_settings, project_keys, top_marks, kernel_name="")
+        kept_marks = [mark for mark in merge.marks(self._top, PROJECT_KEYS) if mark in top_marks]
+        self._redivide(list(dict.fromkeys([*merge.marks(project_settings, PROJECT_KEYS), *kept_marks])))
+
+    def _with_top_level_edits(self, drafted: Kernel) -> Kernel:
+        """Gives a new kernel the settings that were added to the top level by hand, since they are meant for all."""
+        if not self._recorded_marks:
+            return drafted
+        table = dict(drafted.table)
+        inherited = settings.with_inherited(self._top, {"host": table["host"]})
         for key in ("depends", "include_dirs", "flags"):
-            table[key] = Merge(key, merge.unrecorded(key, given[key], built), table[key], ()).value
-        return new._replace(table=table)
+            manual_value = merge.added_by_hand(key, inherited[key], self._recorded_marks)
+            table[key] = Merge(key, manual_value, table[key], recorded_marks=()).value
+        return drafted._replace(table=table)
 
-    def _arrange(self, of_project: Sequence[str]) -> None:
-        """Moves what is no longer common to the kernels that keep it, and what all have gained to the top."""
-        wholes = [*(kernel.whole for kernel in self._kernels), *(kernel.table for kernel in self.added)]
-        common = settings.in_common(wholes, settings.own_items(kernel.written for kernel in self._kernels))
+    def _redivide(self, project_marks: Sequence[str]) -> None:
+        """Divides the settings and the marks between the top level and the kernels again.
+
+        What all the kernels have gained moves to the top, and what is no longer common moves to those that keep it.
+        """
+        tables = [kernel.effective for kernel in self._kernels] + [kernel.table for kernel in self.added]
+        common = settings.in_common(tables, settings.pinned_items(kernel.written for kernel in self._kernels))
         if any(difference.is_change for difference in self.differences):
             self._top |= common
-        marks = [*(kernel.marks for kernel in self._kernels), *(kernel.marks for kernel in self.added)]
-        of_top, own = merge.divided(of_project, list(zip(map(merge.shared_key, wholes), marks, strict=True)))
-        self._top |= of_top
-        for whole, recorded in zip(wholes, own, strict=True):
-            whole[merge.KEY] = recorded
+        mark_lists = [*(kernel.marks for kernel in self._kernels), *(kernel.marks for kernel in self.added)]
+        keyed_marks = [(merge.shared_key(table), marks) for table, marks in zip(tables, mark_lists, strict=True)]
+        top_marks, kernel_marks = merge.divide_marks(project_marks, keyed_marks)
+        self._top |= top_marks
+        for table, marks in zip(tables, kernel_marks, strict=True):
+            table[merge.KEY] = marks
 
-    @staticmethod
-    def _is_same(key: str, old: Any, new: Any) -> bool:
-        if key in SHARED or key == "targets":
-            return [item.text for item in settings.items(key, old or ())] == [i.text for i in settings.items(key, new)]
-        if key.endswith(merge.KEY):
-            return sorted((old or "").split()) == sorted(new.split())
-        return bool((old or None) == (new or None))
+    def _text_with_new_values(self) -> str:
+        rewriter = Rewriter(self._manifest.document)
+        edits: list[tuple[Pointer, Table, Table]] = [((), self._written_top, self._top)]
+        for kernel in self._kernels:
+            edits.append((kernel.at, kernel.written, settings.without_inherited(self._top, kernel.effective)))
+        for at, old_table, new_table in edits:
+            for key, value in new_table.items():
+                if not _is_same_value(key, old_table.get(key), value):
+                    rewriter.set(at, key, value)
+        return rewriter.text
+
+    def _rewriter_for(self, text: str) -> Rewriter:
+        document = self._manifest.document
+        return Rewriter(Document(document.path, document.encode(text)))
 
     @property
     def text(self) -> str:
-        document = self._manifest.document
-        rewriter = Rewriter(document)
-        tables = [(kernel.at, kernel.written, settings.own_part(self._top, kernel.whole)) for kernel in self._kernels]
-        for at, old, new in [((), self._written_top, self._top), *tables]:
-            for key, value in new.items():
-                if not self._is_same(key, old.get(key), value):
-                    rewriter.set(at, key, value)
-        text = rewriter.text
+        """Returns the updated manifest's text. Comments and unchanged values stay as they are."""
+        text = self._text_with_new_values()
         if self.added:
-            rewriter = Rewriter(Document(document.path, document.encode(text)))
-            own = [(draft.without_empty(settings.own_part(self._top, one.table)), one.reasons) for one in self.added]
-            rewriter.add_kernels([(table, draft.spelled_kernel(table, reasons)) for table, reasons in own])
+            rewriter = self._rewriter_for(text)
+            new_kernels = []
+            for kernel in self.added:
+                table = draft.without_empty(settings.without_inherited(self._top, kernel.table))
+                new_kernels.append((table, draft.spelled_kernel(table, kernel.reasons)))
+            rewriter.add_kernels(new_kernels)
             text = rewriter.text
         if self._dropped:
-            rewriter = Rewriter(Document(document.path, document.encode(text)))
+            rewriter = self._rewriter_for(text)
             rewriter.remove_kernels([int(kernel.at[1]) for kernel in self._dropped])
             text = rewriter.text
         return text

@@ -1,14 +1,15 @@
-"""System calls that Python's `os` lacks."""
+"""Makes the system calls that Python's `os` lacks."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import glob
 import os
 import platform
 
 # These came after the architectures agreed on their numbers.
-_ON_EVERY_MACHINE = {
+_COMMON_NUMBERS = {
     "openat2": 437,
     "mount_setattr": 442,
     "landlock_create_ruleset": 444,
@@ -18,7 +19,7 @@ _ON_EVERY_MACHINE = {
     "setxattrat": 463,
     "removexattrat": 466,
 }
-_NUMBERS = {
+_NUMBERS_BY_MACHINE = {
     "x86_64": """open=2 connect=42 bind=49 truncate=76 rename=82 creat=85 link=86 unlink=87 openat=257
         unlinkat=263 renameat=264 linkat=265 renameat2=316 chmod=90 fchmod=91 chown=92 fchown=93 lchown=94 ptrace=101
         utime=132 prctl=157 mount=165 setxattr=188 lsetxattr=189 fsetxattr=190 removexattr=197 lremovexattr=198
@@ -30,8 +31,8 @@ _NUMBERS = {
         seccomp=277""",
 }
 _PR_SET_NO_NEW_PRIVS = 38
-# What any program may write to. They keep nothing.
-HARMLESS_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "nvidia*")
+# Any program may write to these, since they store nothing.
+_HARMLESS_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "nvidia*")
 
 SHARED_MEMORY = "/dev/shm"
 
@@ -39,13 +40,19 @@ Argument = int | str | bytes | ctypes.Array[ctypes.c_char] | None
 
 
 def is_supported() -> bool:
-    return platform.system() == "Linux" and platform.machine() in _NUMBERS
+    return platform.system() == "Linux" and platform.machine() in _NUMBERS_BY_MACHINE
 
 
 @functools.cache
 def numbers() -> dict[str, int]:
-    pairs = (item.split("=") for item in _NUMBERS[platform.machine()].split())
-    return {**_ON_EVERY_MACHINE, **{name: int(number) for name, number in pairs}}
+    """Returns this machine's number for each system call."""
+    pairs = (item.split("=") for item in _NUMBERS_BY_MACHINE[platform.machine()].split())
+    return {**_COMMON_NUMBERS, **{name: int(number) for name, number in pairs}}
+
+
+def harmless_devices() -> list[str]:
+    """Returns the paths of the devices that a confined build may write to."""
+    return [path for name in _HARMLESS_DEVICES for path in glob.glob(f"/dev/{name}")]
 
 
 @functools.cache
@@ -55,16 +62,23 @@ def _libc() -> ctypes.CDLL:
     return library
 
 
+def _to_c(argument: Argument) -> object:
+    if isinstance(argument, str):
+        return os.fsencode(argument)
+    if isinstance(argument, int):
+        return ctypes.c_long(argument)
+    return argument
+
+
 def call(name: str, *arguments: Argument) -> int:
     """Makes a system call, and raises OSError if it fails. Arguments that are left out are 0."""
-    padded = (numbers()[name], *arguments, *[0] * (6 - len(arguments)))
-    encoded = (os.fsencode(one) if isinstance(one, str) else one for one in padded)
-    result: int = _libc().syscall(*(ctypes.c_long(one) if isinstance(one, int) else one for one in encoded))
+    padding = [0] * (6 - len(arguments))
+    result: int = _libc().syscall(*map(_to_c, (numbers()[name], *arguments, *padding)))
     if result == -1:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
     return result
 
 
 def renounce_privileges() -> None:
-    """Landlock and seccomp serve only a process that cannot become root through a program such as sudo."""
+    """Keeps this process from becoming root through a program such as sudo. Landlock and seccomp require that."""
     call("prctl", _PR_SET_NO_NEW_PRIVS, 1)

@@ -17,57 +17,71 @@ from pathlib import Path
 from kbuild.init.recording import linux
 from kbuild.system import files
 
-_NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
-_BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
-_READ_ONLY, _NO_DEVICES = 1, 4
-_AT_CWD, _AT_RECURSIVE = -100, 0x8000
-_DROP_CAPABILITY, _MAY_MOUNT = 24, 21
-_OF_THE_KERNEL = ("/dev", "/proc", "/sys")
+# These are named as in Linux's headers.
+_CLONE_NEWNS = 0x20000
+_CLONE_NEWUSER = 0x10000000
+_MS_BIND = 0x1000
+_MS_REC = 0x4000
+_MS_PRIVATE = 0x40000
+_MOUNT_ATTR_RDONLY = 1
+_MOUNT_ATTR_NODEV = 4
+_AT_FDCWD = -100
+_AT_RECURSIVE = 0x8000
+_PR_CAPBSET_DROP = 24
+_CAP_SYS_ADMIN = 21
+
+_KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 
 
 def _enter_namespace() -> None:
+    """Moves this process into a mount namespace of its own, and if necessary into a user namespace."""
     user, group = os.geteuid(), os.getegid()
     try:
-        linux.call("unshare", _NEW_MOUNTS)  # root needs no more, and so keeps its access to other users' files
+        linux.call("unshare", _CLONE_NEWNS)  # root needs no more, and so keeps its access to other users' files
     except PermissionError:
-        linux.call("unshare", _NEW_MOUNTS | _NEW_USER)
-        for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
-            Path("/proc/self", name).write_text(text)
-    linux.call("mount", None, "/", None, _RECURSIVE | _PRIVATE)
+        linux.call("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    linux.call("mount", None, "/", None, _MS_REC | _MS_PRIVATE)
 
 
 def _change_mount(path: str, *, add: int = 0, remove: int = 0, flags: int = 0) -> None:
     attributes = struct.pack("4Q", add, remove, 0, 0)
-    linux.call("mount_setattr", _AT_CWD, path, flags, attributes, len(attributes))
+    linux.call("mount_setattr", _AT_FDCWD, path, flags, attributes, len(attributes))
 
 
 def _exempt(path: str, restriction: int) -> None:
-    linux.call("mount", path, path, None, _BIND)
+    """Lifts a restriction from one path, by making that a mount of its own."""
+    linux.call("mount", path, path, None, _MS_BIND)
     _change_mount(path, remove=restriction)
 
 
 def _mount_points() -> list[str]:
-    spelled = (line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
-    return [os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), path)) for path in spelled]
+    escaped_paths = (line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+    return [os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), path)) for path in escaped_paths]
 
 
-def _coverable(project: str) -> list[str]:
-    """The outermost first. An overlay would hide a mount that lies inside it."""
+def _folders_to_overlay(project: str) -> list[str]:
+    """Returns the folders that can get an overlay, the outermost first. An overlay would hide a mount inside it."""
     mounts = _mount_points()
-    wanted = {*glob.glob("/*"), os.path.expanduser("~"), os.path.dirname(project), project}
-    return [
-        folder
-        for folder in sorted(filter(os.path.isdir, set(map(os.path.realpath, wanted))), key=len)
-        if folder not in _OF_THE_KERNEL and not any(one != folder and files.is_within(one, folder) for one in mounts)
-    ]
+    candidates = {*glob.glob("/*"), os.path.expanduser("~"), os.path.dirname(project), project}
+    real_folders = filter(os.path.isdir, set(map(os.path.realpath, candidates)))
+    folders = []
+    for folder in sorted(real_folders, key=len):
+        has_inner_mount = any(mount != folder and files.is_within(mount, folder) for mount in mounts)
+        if folder not in _KERNEL_FOLDERS and not has_inner_mount:
+            folders.append(folder)
+    return folders
 
 
-def _held(folder: str) -> str:
-    """A name for the folder that outlasts a mount on top of it."""
+def _stable_path(folder: str) -> str:
+    """Returns a path that still leads to the folder after something is mounted on top of it."""
     return f"/proc/self/fd/{os.open(folder, os.O_PATH)}"
 
 
-def _cover(folder: str, original: str, layer: str) -> None:
+def _mount_overlay(folder: str, original: str, layer: str) -> None:
+    """Mounts an overlay on `folder` that shows `original`, and keeps its changes under `layer`."""
     for name in ("changes", "work"):
         os.makedirs(os.path.join(layer, name))
     os.chmod(f"{layer}/changes", stat.S_IMODE(os.stat(original).st_mode) | stat.S_IRWXU)
@@ -75,31 +89,33 @@ def _cover(folder: str, original: str, layer: str) -> None:
     linux.call("mount", "overlay", folder, "overlay", 0, options)
 
 
-def changes_in(layers: str) -> str:
-    """The folder that holds, afterwards, the files that were made in the project."""
-    return os.path.join(layers, "project", "changes")
+def changes_in(layers_dir: str) -> str:
+    """Returns the folder that holds, afterwards, the files that the build made in the project."""
+    return os.path.join(layers_dir, "project", "changes")
 
 
-def enter(project: str, layers: str, writable: str) -> None:
-    """Confines this process and its children. `writable` is the one folder that stays as it is. Raises OSError."""
+def enter(project: str, layers_dir: str, writable_dir: str) -> None:
+    """Confines this process and its children, or raises OSError. Only `writable_dir` can really be changed."""
     _enter_namespace()
-    folders = _coverable(project)
+    folders = _folders_to_overlay(project)
     if project not in folders:
         raise OSError(errno.EBUSY, "another file system is mounted inside the project")
-    _change_mount("/", add=_READ_ONLY | _NO_DEVICES, flags=_AT_RECURSIVE)
-    originals = {folder: _held(folder) for folder in folders}
-    for folder in (layers, writable):
-        _exempt(folder, _READ_ONLY)
-    held_layers, held_writable = _held(layers), _held(writable)
+    _change_mount("/", add=_MOUNT_ATTR_RDONLY | _MOUNT_ATTR_NODEV, flags=_AT_RECURSIVE)
+    originals = {folder: _stable_path(folder) for folder in folders}
+    for folder in (layers_dir, writable_dir):
+        _exempt(folder, _MOUNT_ATTR_RDONLY)
+    stable_layers_dir = _stable_path(layers_dir)
+    stable_writable_dir = _stable_path(writable_dir)
     for index, folder in enumerate(folders):
         if folder == project:
-            _cover(folder, originals[folder], f"{held_layers}/project")
+            _mount_overlay(folder, originals[folder], f"{stable_layers_dir}/project")
         elif not files.is_within(folder, project):
             with contextlib.suppress(OSError):  # then it stays read-only
-                _cover(folder, originals[folder], f"{held_layers}/{index}")
-    linux.call("mount", held_writable, writable, None, _BIND)
-    for device in (path for name in linux.HARMLESS_DEVICES for path in glob.glob(f"/dev/{name}")):
-        _exempt(device, _NO_DEVICES)
+                _mount_overlay(folder, originals[folder], f"{stable_layers_dir}/{index}")
+    linux.call("mount", stable_writable_dir, writable_dir, None, _MS_BIND)
+    for device in linux.harmless_devices():
+        _exempt(device, _MOUNT_ATTR_NODEV)
     if os.path.isdir("/dev/shm") and not files.is_within(project, "/dev/shm"):
         linux.call("mount", "tmpfs", "/dev/shm", "tmpfs")
-    linux.call("prctl", _DROP_CAPABILITY, _MAY_MOUNT)
+    # Without this capability, the build cannot undo the mounts.
+    linux.call("prctl", _PR_CAPBSET_DROP, _CAP_SYS_ADMIN)

@@ -19,19 +19,38 @@ from kbuild.errors import KbuildError
 from kbuild.init.recording import linux
 from kbuild.init.recording.guard import Guard
 
-_POKE, _CONTINUE, _DETACH, _SEIZE, _LISTEN, _SYSCALL_INFO = 4, 7, 17, 0x4206, 0x4208, 0x420E
-_GET_REGISTERS, _SET_REGISTERS, _GENERAL_REGISTERS, _ARM_CALL_NUMBER = 0x4204, 0x4205, 1, 0x404
-_X86_RESULT, _X86_CALL_NUMBER, _ARM_RESULT = 10, 15, 0
-_FOLLOW_CHILDREN_AND_EXECS, _STOP_AT_FILTERED_CALLS, _KILL_WITH_TRACER = 0x1E, 0x80, 0x100000
-_EXEC_EVENT, _FILTER_EVENT, _STOP_EVENT = 4, 7, 128
+# These are named as in Linux's headers.
+_PTRACE_POKETEXT = 4
+_PTRACE_CONT = 7
+_PTRACE_DETACH = 17
+_PTRACE_GETREGSET = 0x4204
+_PTRACE_SETREGSET = 0x4205
+_PTRACE_SEIZE = 0x4206
+_PTRACE_LISTEN = 0x4208
+_PTRACE_GET_SYSCALL_INFO = 0x420E
+_PTRACE_O_TRACESECCOMP = 0x80
+_PTRACE_O_EXITKILL = 0x100000
+_PTRACE_EVENT_EXEC = 4
+_PTRACE_EVENT_SECCOMP = 7
+_PTRACE_EVENT_STOP = 128
+_NT_PRSTATUS = 1
+_NT_ARM_SYSTEM_CALL = 0x404
+_WALL = 0x40000000  # waits for threads too
+
+# PTRACE_O_TRACEFORK, TRACEVFORK, TRACECLONE and TRACEEXEC.
+_FOLLOW_CHILDREN_AND_EXECS = 0x1E
+# Indexes among the general registers.
+_X86_RESULT = 10
+_X86_CALL_NUMBER = 15
+_ARM_RESULT = 0
+# The call's number and its arguments, in `struct ptrace_syscall_info`.
 _FILTERED_CALL = struct.Struct("24xQ6Q")
-_THREADS_TOO = 0x40000000
 # Machine code for exit_group(0).
-_EXIT = {"x86_64": "b8e7000000 31ff 0f05 90909090909090", "aarch64": "c80b80d2 000080d2 010000d4 1f2003d5"}
+_EXIT_INSTRUCTIONS = {"x86_64": "b8e7000000 31ff 0f05 90909090909090", "aarch64": "c80b80d2 000080d2 010000d4 1f2003d5"}
 
 
 class Program(NamedTuple):
-    """A process that has been loaded, and has not yet run."""
+    """Describes a process whose program has been loaded, and has not yet run."""
 
     pid: int
     words: list[str]
@@ -42,44 +61,52 @@ class Program(NamedTuple):
 
     @property
     def environment(self) -> dict[str, str]:
-        return dict(item.partition("=")[::2] for item in _strings(self.pid, "environ"))
+        assignments = (item.partition("=") for item in _proc_strings(self.pid, "environ"))
+        return {name: value for name, _, value in assignments}
 
 
-class Fate(enum.Enum):
-    FOLLOW = enum.auto()
+class Action(enum.Enum):
+    """Says what the tracer does with a program that is about to start."""
+
+    FOLLOW = enum.auto()  # it runs, and the programs that it starts are reported too
     RELEASE = enum.auto()  # it runs, and what it starts is of no interest
     SUCCEED = enum.auto()  # it exits with 0 before its first instruction
 
 
-def _strings(pid: int, name: str) -> list[str]:
+def _proc_strings(pid: int, name: str) -> list[str]:
     with open(f"/proc/{pid}/{name}", "rb") as stream:
         return os.fsdecode(stream.read()).split("\0")[:-1]
 
 
-def _succeed(pid: int) -> None:
+def _force_success(pid: int) -> None:
+    """Overwrites the program's first instructions with ones that exit with 0."""
     state = ctypes.create_string_buffer(16)
-    linux.call("ptrace", _SYSCALL_INFO, pid, len(state), state)
-    (start,) = struct.unpack_from("q", state, 8)
-    for index, (word,) in enumerate(struct.iter_unpack("q", bytes.fromhex(_EXIT[platform.machine()]))):
-        linux.call("ptrace", _POKE, pid, start + 8 * index, word)
+    linux.call("ptrace", _PTRACE_GET_SYSCALL_INFO, pid, len(state), state)
+    (entry_point,) = struct.unpack_from("q", state, 8)
+    code = bytes.fromhex(_EXIT_INSTRUCTIONS[platform.machine()])
+    for index, (word,) in enumerate(struct.iter_unpack("q", code)):
+        linux.call("ptrace", _PTRACE_POKETEXT, pid, entry_point + 8 * index, word)
 
 
-def _transfer(request: int, pid: int, kind: int, registers: ctypes.Array[Any]) -> None:
-    place = struct.pack("PN", ctypes.addressof(registers), ctypes.sizeof(registers))
-    linux.call("ptrace", request, pid, kind, ctypes.create_string_buffer(place))
+def _transfer_registers(request: int, pid: int, register_set: int, registers: ctypes.Array[Any]) -> None:
+    """Reads a set of the process's registers into `registers`, or writes it from there, as `request` says."""
+    iovec = struct.pack("PN", ctypes.addressof(registers), ctypes.sizeof(registers))
+    linux.call("ptrace", request, pid, register_set, ctypes.create_string_buffer(iovec))
 
 
 def _fail_call(pid: int, error: int) -> None:
     """Makes the kernel skip the system call that the process is stopped at, and return an error."""
     is_x86 = platform.machine() == "x86_64"
-    registers = (ctypes.c_long * (27 if is_x86 else 34))()
-    _transfer(_GET_REGISTERS, pid, _GENERAL_REGISTERS, registers)
+    register_count = 27 if is_x86 else 34
+    registers = (ctypes.c_long * register_count)()
+    _transfer_registers(_PTRACE_GETREGSET, pid, _NT_PRSTATUS, registers)
     if is_x86:
-        registers[_X86_RESULT], registers[_X86_CALL_NUMBER] = -error, -1
+        registers[_X86_RESULT] = -error
+        registers[_X86_CALL_NUMBER] = -1
     else:
         registers[_ARM_RESULT] = -error
-        _transfer(_SET_REGISTERS, pid, _ARM_CALL_NUMBER, (ctypes.c_int * 1)(-1))
-    _transfer(_SET_REGISTERS, pid, _GENERAL_REGISTERS, registers)
+        _transfer_registers(_PTRACE_SETREGSET, pid, _NT_ARM_SYSTEM_CALL, (ctypes.c_int * 1)(-1))
+    _transfer_registers(_PTRACE_SETREGSET, pid, _NT_PRSTATUS, registers)
 
 
 def _ancestors(pid: int) -> Iterator[int]:
@@ -94,45 +121,53 @@ def _ancestors(pid: int) -> Iterator[int]:
 
 
 class _Tracer:
-    def __init__(self, decide: Callable[[Program], Fate], guard: Guard | None) -> None:
+    """Handles the stops of the traced processes."""
+
+    def __init__(self, decide: Callable[[Program], Action], guard: Guard | None) -> None:
         self._decide = decide
         self._guard = guard
         self.released: set[int] = set()  # these stay traced, since the guard's filter fails calls that have no tracer
 
     def _on_exec(self, pid: int) -> int:
-        """Returns the request with which the process goes on."""
+        """Decides on a program that was just loaded, and returns the ptrace request that resumes it."""
         if self.released and not self.released.isdisjoint(_ancestors(pid)):
-            return _CONTINUE
-        fate = self._decide(Program(pid, _strings(pid, "cmdline")))
-        if fate is Fate.SUCCEED:
-            _succeed(pid)
-        elif fate is Fate.RELEASE and self._guard is None:
-            return _DETACH
-        elif fate is Fate.RELEASE:
+            return _PTRACE_CONT
+        action = self._decide(Program(pid, _proc_strings(pid, "cmdline")))
+        if action is Action.SUCCEED:
+            _force_success(pid)
+        elif action is Action.RELEASE and self._guard is None:
+            return _PTRACE_DETACH
+        elif action is Action.RELEASE:
             self.released.add(pid)
-        return _CONTINUE
+        return _PTRACE_CONT
 
     def _on_filtered_call(self, pid: int, guard: Guard) -> None:
         state = ctypes.create_string_buffer(_FILTERED_CALL.size)
-        linux.call("ptrace", _SYSCALL_INFO, pid, len(state), state)
+        linux.call("ptrace", _PTRACE_GET_SYSCALL_INFO, pid, len(state), state)
         number, *arguments = _FILTERED_CALL.unpack(state.raw)
         if error := guard.error_for(pid, number, arguments):
             _fail_call(pid, error)
 
     def resume(self, pid: int, status: int) -> None:
-        event, received, request = status >> 16, os.WSTOPSIG(status), _CONTINUE
-        if event == _STOP_EVENT and received != signal.SIGTRAP:
-            request = _LISTEN
-        elif event == _EXEC_EVENT:
+        """Handles one stop of a process, given its status from `waitpid`, and lets it go on."""
+        event = status >> 16
+        stop_signal = os.WSTOPSIG(status)
+        request = _PTRACE_CONT
+        if event == _PTRACE_EVENT_STOP and stop_signal != signal.SIGTRAP:
+            request = _PTRACE_LISTEN
+        elif event == _PTRACE_EVENT_EXEC:
             request = self._on_exec(pid)
-        elif event == _FILTER_EVENT and self._guard:
+        elif event == _PTRACE_EVENT_SECCOMP and self._guard:
             self._on_filtered_call(pid, self._guard)
-        linux.call("ptrace", request, pid, 0, 0 if event else received)
+        linux.call("ptrace", request, pid, 0, 0 if event else stop_signal)
 
 
-def _become(command: Sequence[str], environment: Mapping[str, str], guard: Guard | None, go: int) -> NoReturn:
+def _exec_when_traced(
+    command: Sequence[str], environment: Mapping[str, str], guard: Guard | None, ready_reader: int
+) -> NoReturn:
+    """Waits in the forked child until the tracer has attached, and then executes the command."""
     try:
-        if os.read(go, 1):
+        if os.read(ready_reader, 1):
             for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(ignored_by_python, signal.SIG_DFL)
             if guard:
@@ -147,33 +182,39 @@ def _become(command: Sequence[str], environment: Mapping[str, str], guard: Guard
 def follow(
     command: Sequence[str],
     environment: Mapping[str, str],
-    decide: Callable[[Program], Fate],
+    decide: Callable[[Program], Action],
     guard: Guard | None = None,
     *,
-    leave_nothing: bool,
+    kill_leftovers: bool,
 ) -> int:
-    """Runs the command, and returns its status. With `leave_nothing`, what it left running ends with this process."""
-    go, signal_go = os.pipe()
-    if (first := os.fork()) == 0:
-        os.close(signal_go)
-        _become(command, environment, guard, go)
+    """Runs the command, asks `decide` about each program that it starts, and returns its status.
+
+    With `kill_leftovers`, the processes that it leaves running end with this one.
+    """
+    ready_reader, ready_writer = os.pipe()
+    command_pid = os.fork()
+    if command_pid == 0:
+        os.close(ready_writer)
+        _exec_when_traced(command, environment, guard, ready_reader)
     options = _FOLLOW_CHILDREN_AND_EXECS
-    options |= _STOP_AT_FILTERED_CALLS if guard else 0
-    options |= _KILL_WITH_TRACER if leave_nothing else 0
+    if guard:
+        options |= _PTRACE_O_TRACESECCOMP
+    if kill_leftovers:
+        options |= _PTRACE_O_EXITKILL
     try:
-        linux.call("ptrace", _SEIZE, first, 0, options)
+        linux.call("ptrace", _PTRACE_SEIZE, command_pid, 0, options)
     except OSError as error:
         raise KbuildError(
             f"this machine does not let kbuild watch a build ({error.strerror}); pass a compile_commands.json instead"
         ) from None
-    os.write(signal_go, b".")
+    os.write(ready_writer, b".")
     tracer = _Tracer(decide, guard)
     while True:
-        pid, status = os.waitpid(-1, _THREADS_TOO)
+        pid, status = os.waitpid(-1, _WALL)
         if os.WIFSTOPPED(status):
             with contextlib.suppress(ProcessLookupError, FileNotFoundError):  # it was killed meanwhile
                 tracer.resume(pid, status)
-        elif pid == first:
+        elif pid == command_pid:
             return os.waitstatus_to_exitcode(status)
         else:
             tracer.released.discard(pid)
