@@ -1,4 +1,4 @@
-"""The kernels that are not meant to run on some GPUs: `accept` in `[tool.kbuild.audit]`."""
+"""Reads and writes `accept` in `[tool.kbuild.audit]`, which lists the kernels that need not run on some GPUs."""
 
 from __future__ import annotations
 
@@ -16,16 +16,20 @@ from kbuild.errors import ManifestError
 from kbuild.system import files
 
 # A template's name, and a compute capability as `gpus.spelled` gives it.
-Group = tuple[str, str]
+TemplateOnGpu = tuple[str, str]
 
 
 class Accepted(NamedTuple):
+    """Holds the files and kernels that the user accepts as not running."""
+
     globs: Sequence[str] = ()  # of files and kernels, on any GPU
-    counts: Mapping[Group, int] = {}  # how many of a template's kernels may be lacking on a GPU
+    counts: Mapping[TemplateOnGpu, int] = {}  # how many of a template's kernels may be lacking on a GPU
 
     @classmethod
     def of(cls, items: Iterable[str | Mapping[str, Any]]) -> Accepted:
-        globs, counts = [], {}
+        """Reads the items of `accept`. Each is a glob, or a table with `kernel`, `count` and `gpus`."""
+        globs = []
+        counts = {}
         for item in items:
             if isinstance(item, str):
                 globs.append(item)
@@ -33,29 +37,30 @@ class Accepted(NamedTuple):
                 counts.update({(item["kernel"], gpu): item["count"] for gpu in item["gpus"]})
         return cls(globs, counts)
 
-    def has_file(self, file: str) -> bool:
+    def matches_file(self, file: str) -> bool:
         return any(fnmatch.fnmatchcase(file, glob) or fnmatch.fnmatchcase(file, f"*/{glob}") for glob in self.globs)
 
-    def has_kernel(self, symbol: str) -> bool:
+    def matches_kernel(self, symbol: str) -> bool:
         return any(fnmatch.fnmatchcase(demangled(symbol), glob) for glob in self.globs)
 
     def allows(self, template: str, gpu: int, count: int) -> bool:
+        """Tells whether that many of a template's kernels may fail to run on the GPU."""
         return count <= self.counts.get((template, gpus.spelled(gpu)), 0)
 
 
-def _tables(counts: Mapping[Group, int]) -> list[dict[str, Any]]:
+def _tables(counts: Mapping[TemplateOnGpu, int]) -> list[dict[str, Any]]:
     """Returns one table for each template and count."""
-    listed: dict[tuple[str, int], list[str]] = defaultdict(list)
+    gpus_by_row: dict[tuple[str, int], list[str]] = defaultdict(list)
     for (template, gpu), count in counts.items():
-        listed[template, count].append(gpu)
+        gpus_by_row[template, count].append(gpu)
     return [
-        {"kernel": template, "count": count, "gpus": sorted(found, key=float)}
-        for (template, count), found in sorted(listed.items())
+        {"kernel": template, "count": count, "gpus": sorted(row_gpus, key=float)}
+        for (template, count), row_gpus in sorted(gpus_by_row.items())
     ]
 
 
-def write(path: str, found: Mapping[Group, int], judged: Set[Group]) -> None:
-    """Writes the counts into a pyproject.toml. Its globs stay, and so do the counts of groups that were not judged."""
+def write(path: str, counts: Mapping[TemplateOnGpu, int], judged: Set[TemplateOnGpu]) -> None:
+    """Writes the counts into a pyproject.toml. Its globs stay, and so do its counts for whatever was not judged."""
     try:
         document = tomlkit.parse(files.read_file(path).decode("utf-8-sig") if os.path.exists(path) else "")
     except ValueError as error:
@@ -64,12 +69,13 @@ def write(path: str, found: Mapping[Group, int], judged: Set[Group]) -> None:
     for key in ("tool", "kbuild", "audit"):
         table = table.setdefault(key, tomlkit.table(is_super_table=key != "audit"))
     items = table.setdefault("accept", tomlkit.array())
-    kept = {group: count for group, count in Accepted.of(items).counts.items() if group not in judged}
+    kept_counts = {key: count for key, count in Accepted.of(items).counts.items() if key not in judged}
     for index in reversed(range(len(items))):
         if not isinstance(items[index], str):
             del items[index]
-    for fields in _tables({**kept, **found}):
-        (item := tomlkit.inline_table()).update(fields)
+    for fields in _tables({**kept_counts, **counts}):
+        item = tomlkit.inline_table()
+        item.update(fields)
         items.append(item)
     items.multiline(True)
     files.rewrite(path, tomlkit.dumps(document).encode())

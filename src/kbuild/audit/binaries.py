@@ -9,19 +9,21 @@ from concurrent.futures import Executor
 from kbuild.audit import cubin, embedded, fatbin, hosts, joining, ptx
 from kbuild.audit.embedded import Form
 from kbuild.audit.fatbin import Span
-from kbuild.audit.hosts import Host
+from kbuild.audit.hosts import HostBinary
 from kbuild.audit.model import DamagedError, Image, Module
 from kbuild.cuda.releases import Release
 from kbuild.cuda.running import Code, Kind
 from kbuild.cuda.targets import Target
 
-ELF, WINDOWS, TILE_IR = b"\x7fELF", b"MZ", b"\x7fTileIR\0"
+ELF_MAGIC = b"\x7fELF"
+TILE_IR_MAGIC = b"\x7fTileIR\0"
+_WINDOWS_MAGIC = b"MZ"
 # Tile IR outside a fatbin names no target.
-_OLDEST_FOR_TILES = Target(80, "")
+_OLDEST_TILE_TARGET = Target(80, "")
 
 
 class Binary:
-    """Its methods raise DamagedError."""
+    """Reads the device code in one file. Its methods raise DamagedError."""
 
     def __init__(self, path: str, name: str, pool: Executor, *, with_resources: bool) -> None:
         self._path = path
@@ -29,7 +31,7 @@ class Binary:
         self._pool = pool
         self._with_resources = with_resources
         self._size = os.path.getsize(path)
-        self.needed: list[str] = []
+        self.needed_libraries: list[str] = []  # `modules` sets this
 
     def _content(self, span: Span) -> bytes:
         if span.end - span.start > fatbin.LARGEST_IMAGE:
@@ -38,64 +40,74 @@ class Binary:
             stream.seek(span.start)
             return stream.read(span.end - span.start)
 
-    def _fatbin(self, body: Span) -> Module:
-        with open(self._path, "rb") as stream:
-            return Module.of(self._name, fatbin.read(stream, body, with_resources=self._with_resources))
+    def _module(self, *images: Image) -> Module:
+        return Module.from_images(self._name, images)
 
-    def _fatbins(self, spans: Sequence[Span]) -> list[Module]:
+    def _read_fatbin(self, body: Span) -> Module:
+        with open(self._path, "rb") as stream:
+            return self._module(*fatbin.read(stream, body, with_resources=self._with_resources))
+
+    def _read_fatbins(self, spans: Sequence[Span]) -> list[Module]:
+        """Reads all the fatbins in the spans, in parallel."""
         if any(span.end > self._size for span in spans):
             raise DamagedError("it is cut short")
         with open(self._path, "rb") as stream:
             bodies = [body for span in spans for body in fatbin.bodies(stream, span)]
-        return list(self._pool.map(self._fatbin, bodies))
+        return list(self._pool.map(self._read_fatbin, bodies))
 
-    def _cubin(self, span: Span) -> Module:
-        return Module.of(self._name, [cubin.read(self._content(span), with_resources=self._with_resources)])
+    def _read_cubin(self, span: Span) -> Module:
+        return self._module(cubin.read(self._content(span), with_resources=self._with_resources))
 
-    def _kept_as_data(self, spans: Sequence[Span]) -> Iterator[Module]:
-        if sum(span.end - span.start for span in spans) > self._size:
+    def _embedded_modules(self, data_spans: Sequence[Span]) -> Iterator[Module]:
+        """Yields the modules that a program keeps in its data, as arrays or strings."""
+        if sum(span.end - span.start for span in data_spans) > self._size:
             raise DamagedError("its sections overlap, or it is cut short")
+        images: list[embedded.EmbeddedImage] = []
         with open(self._path, "rb") as stream:
-            found = [image for span in spans if span.start < self._size for image in embedded.find(stream, span)]
-        for form, span in found:
+            for span in data_spans:
+                if span.start < self._size:
+                    images += embedded.find(stream, span)
+        for form, span in images:
             if form is Form.FATBIN:
-                yield from self._fatbins([span])
+                yield from self._read_fatbins([span])
             elif form is Form.CUBIN:
-                yield self._cubin(span)
-            elif ptx.is_whole(text := self._content(span)):
-                # The others are pieces from which the program writes PTX at run time.
-                yield Module.of(self._name, [ptx.read(text)])
+                yield self._read_cubin(span)
+            elif ptx.is_complete(text := self._content(span)):
+                # Incomplete PTX is a piece from which the program writes PTX at run time.
+                yield self._module(ptx.read(text))
 
-    def _registered(self, host: Host) -> Iterator[Module]:
-        """Yields the modules that nvcc put there."""
-        relocatable = tuple(self._fatbins(host.relocatable))
-        symbols = dict.fromkeys(symbol for part in relocatable for symbol in part.symbols)
-        for module in self._fatbins(host.linked) or relocatable:
-            # A link of PTX alone is empty, and leaves it all to the driver.
-            module = module if module.images else module._replace(symbols=tuple(symbols))
-            is_linked = bool(host.linked) and not symbols.keys().isdisjoint(module.symbols)
-            yield module._replace(parts=relocatable if is_linked else ())
+    def _nvcc_modules(self, host: HostBinary) -> Iterator[Module]:
+        """Yields the modules in nvcc's own sections: the linked ones, or else the relocatable ones."""
+        relocatable = tuple(self._read_fatbins(host.relocatable))
+        relocatable_symbols = dict.fromkeys(symbol for part in relocatable for symbol in part.symbols)
+        for module in self._read_fatbins(host.linked) or relocatable:
+            if not module.images:
+                # A device link of PTX alone is empty, and leaves all the work to the driver.
+                module = module._replace(symbols=tuple(relocatable_symbols))
+            is_device_linked = bool(host.linked) and not relocatable_symbols.keys().isdisjoint(module.symbols)
+            yield module._replace(parts=relocatable if is_device_linked else ())
 
-    def _of_host(self, host: Host) -> list[Module]:
-        self.needed = host.needed
-        modules = [*self._registered(host), *joining.by_kernels(self._kept_as_data(host.data))]
+    def _host_modules(self, host: HostBinary) -> list[Module]:
+        self.needed_libraries = host.needed_libraries
+        modules = [*self._nvcc_modules(host), *joining.by_kernels(self._embedded_modules(host.data))]
         return [module._replace(runtime=host.runtime, is_for_x86=host.is_x86) for module in modules]
 
-    def modules(self, start: bytes) -> list[Module]:
-        """Reads it as what its first bytes say that it is."""
-        whole = Span(0, self._size)
-        if cubin.is_one(start):
-            return [self._cubin(whole)]
-        if start.startswith(fatbin.MAGIC):
-            return self._fatbins([whole])
-        if start.startswith(TILE_IR) and len(start) > len(TILE_IR) + 2:
-            code = Code(Kind.TILE, _OLDEST_FOR_TILES, Release(*start[len(TILE_IR) :][:2]))
-            return [Module.of(self._name, [Image(code, self._size, None)])]
-        if self._name.endswith(".ptx") or ptx.is_from_nvcc(start):
-            return [Module.of(self._name, [ptx.read(self._content(whole))])]
+    def modules(self, head: bytes) -> list[Module]:
+        """Returns the file's modules. `head` is its first bytes, which tell its format."""
+        file_span = Span(0, self._size)
+        if cubin.is_cubin(head):
+            return [self._read_cubin(file_span)]
+        if head.startswith(fatbin.MAGIC):
+            return self._read_fatbins([file_span])
+        if head.startswith(TILE_IR_MAGIC) and len(head) > len(TILE_IR_MAGIC) + 2:
+            major, minor = head.removeprefix(TILE_IR_MAGIC)[:2]
+            code = Code(Kind.TILE, _OLDEST_TILE_TARGET, Release(major, minor))
+            return [self._module(Image(code, self._size, None))]
+        if self._name.endswith(".ptx") or ptx.is_from_nvcc(head):
+            return [self._module(ptx.read(self._content(file_span)))]
         with open(self._path, "rb") as stream:
-            if start.startswith(ELF):
-                return self._of_host(hosts.of_elf(stream, self._size))
-            if start.startswith(WINDOWS) or hosts.is_windows_object(start):
-                return self._of_host(hosts.of_windows(stream))
+            if head.startswith(ELF_MAGIC):
+                return self._host_modules(hosts.read_elf(stream, self._size))
+            if head.startswith(_WINDOWS_MAGIC) or hosts.is_windows_object(head):
+                return self._host_modules(hosts.read_windows(stream))
         raise DamagedError("it is no wheel, library, object, fatbin, cubin or PTX")

@@ -14,12 +14,13 @@ from kbuild.cuda import drivers, gpus, running, targets
 from kbuild.cuda.running import Code, Kind, Need
 from kbuild.system.enums import Word
 
-# The GPUs that every table shows. It adds those that the binaries name.
-_USUAL = (70, 75, 80, 86, 89, 90, 100, 103, 107, 120, 121)
+# The GPUs that every table shows, besides those that the binaries name.
+_DEFAULT_GPUS = (70, 75, 80, 86, 89, 90, 100, 103, 107, 120, 121)
+_NO_NEED = Need(0, "")
 
 
 class Status(Word):
-    """From the best to the worst."""
+    """Says how well the binaries run on a GPU. The members go from the best to the worst."""
 
     NATIVE = "native"
     JIT = "jit"
@@ -32,11 +33,12 @@ class Status(Word):
 
     @property
     def rank(self) -> int:
+        """Returns a number that is larger for a worse status."""
         return list(Status).index(self)
 
 
 class Cause(Word):
-    """Why a kernel does not run."""
+    """Says why a kernel does not run."""
 
     NO_IMAGE = "no-image"
     ABSENT = "absent"
@@ -46,18 +48,18 @@ class Cause(Word):
 
 
 class Gap(NamedTuple):
-    """Kernels of one module that do not run, for one cause."""
+    """Lists the kernels of one module that do not run on a GPU, for one cause."""
 
     module: Module
     cause: Cause
     symbols: tuple[str, ...]
     reason: str
     fix: str
-    driver: int = 0  # one that would run them
+    driver: int = 0  # a newer driver that would run them; 0 if none would
 
 
-class _Fit(NamedTuple):
-    """One module on one GPU."""
+class _ModuleOutcome(NamedTuple):
+    """Says how one module loads on one GPU."""
 
     module: Module
     code: Code | None  # the image that the driver takes; None if the module does not load
@@ -66,101 +68,130 @@ class _Fit(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """Says whether the binaries run on one GPU, and if not, which kernels are lacking and why."""
+
     gpu: int
     status: Status
-    driver: int | None  # the oldest for whatever runs, or would with a newer driver
+    driver: int | None  # the oldest driver that runs all the code that any driver can run
     reason: str
     fix: str
     lacking: list[Gap]
-    accepted: list[Gap]  # they are lacking too, as they are meant to be
+    accepted: list[Gap]  # these kernels do not run either, but the user accepts that
     variants: Sequence[tuple[Variant, Verdict]] = ()
 
 
-def _most(needs: Iterable[Need]) -> Need:
-    return max(needs, key=lambda need: need.driver, default=Need(0, ""))
+def _why_no_image_fits(codes: Sequence[Code], gpu: int) -> str:
+    """Explains why the GPU can run none of a module's images."""
+    loadable_codes = [code for code in codes if code.kind is not Kind.LTO]
+    older_codes = [code for code in loadable_codes if code.target.number <= gpu]
+    if loadable_codes and not older_codes:
+        return f"the oldest target is {min(loadable_codes, key=lambda code: code.target.number)}"
+    reason = "it has no image"
+    if codes:
+        closest_code = max(older_codes or codes, key=lambda code: code.target)
+        reason = running.obstacle(closest_code, gpu)
+    has_ptx = any(code.kind is Kind.PTX for code in codes)
+    return f"{reason}, and {'no PTX fits' if has_ptx else 'there is no PTX'}"
 
 
-def _why_none_fits(codes: Sequence[Code], gpu: int) -> str:
-    below = [code for code in codes if code.target.number <= gpu and code.kind is not Kind.LTO]
-    if not below and (usable := [code for code in codes if code.kind is not Kind.LTO]):
-        return f"the oldest target is {min(usable, key=lambda code: code.target.number)}"
-    reason = running.obstacle(max(below or codes, key=lambda code: code.target), gpu) if codes else "it has no image"
-    return f"{reason}, and {'no PTX fits' if any(code.kind is Kind.PTX for code in codes) else 'there is no PTX'}"
+def _would_a_cubin_run(code: Code, gpu: int, driver: int) -> bool:
+    """Tells whether the release that made this PTX could make a cubin for the GPU, and the driver would take that."""
+    if code.kind is not Kind.PTX or code.version is None:
+        return False
+    release = drivers.release_for_ptx(code.version)
+    return drivers.of_major(release.major) <= driver and release in targets.available(f"sm_{gpu}")
 
 
 def _driver_fix(code: Code, need: Need, gpu: int, driver: int) -> str:
+    """Says what to do about a driver that refuses the code."""
     if drivers.has_dropped(driver, gpu):
         return f"install driver {drivers.last_for(gpu)}"
-    ways = [f"update the driver to {drivers.spelled(need.driver, gpu)}"]
+    fixes = [f"update the driver to {drivers.spelled(need.driver, gpu)}"]
     if driver >= drivers.first_for(gpu):
-        made_by = code.version and code.kind is Kind.PTX and drivers.release_for_ptx(code.version)
-        if made_by and drivers.of_major(made_by.major) <= driver and made_by in targets.available(f"sm_{gpu}"):
-            ways.append(f"build for sm_{gpu} too")
-        if (release := drivers.release_of(driver)) in targets.available(str(code.target)):
-            ways.append(f"build with CUDA {release}")
-    return ", or ".join(ways)
+        if _would_a_cubin_run(code, gpu, driver):
+            fixes.append(f"build for sm_{gpu} too")
+        driver_release = drivers.release_of(driver)
+        if driver_release in targets.available(str(code.target)):
+            fixes.append(f"build with CUDA {driver_release}")
+    return ", or ".join(fixes)
 
 
-def _absent(module: Module, present: dict[str, Body]) -> tuple[str, ...]:
-    absent = [symbol for symbol in module.symbols if symbol not in present]
+def _absent_symbols(module: Module, loaded_bodies: dict[str, Body]) -> tuple[str, ...]:
+    """Returns the module's kernels that are not in the image that the driver loads."""
+    absent = [symbol for symbol in module.symbols if symbol not in loaded_bodies]
     if not absent or not module.is_joined:
         return tuple(absent)
     # Separate compiles can give one kernel two symbols. A file for another target that has no kernel in common with
     # this one is another implementation, and no sign of a missing kernel.
-    names, found = set(map(demangled, present)), {}
+    loaded_names = set(map(demangled, loaded_bodies))
+    absent_by_name = {}
     for image in module.images:
-        theirs = {demangled(symbol): symbol for symbol in image.bodies or ()}
-        if not names.isdisjoint(theirs):
-            found.update({name: symbol for name, symbol in theirs.items() if name not in names})
-    return tuple(found.values())
+        symbol_by_name = {demangled(symbol): symbol for symbol in image.bodies or ()}
+        if not loaded_names.isdisjoint(symbol_by_name):
+            absent_by_name.update({name: symbol for name, symbol in symbol_by_name.items() if name not in loaded_names})
+    return tuple(absent_by_name.values())
 
 
 def kernel_gaps(module: Module, code: Code) -> Iterator[Gap]:
     """Yields the kernels that the chosen image lacks, and those that are stubs there and real in another."""
-    # With --relocatable-ptx there is one for each object, and the driver links them.
-    chosen = [image for image in module.images if str(image.code) == str(code)]
-    if any(image.bodies is None for image in chosen):
-        return
-    present = {symbol: body for image in chosen for symbol, body in (image.bodies or {}).items()}
+    loaded_bodies: dict[str, Body] = {}
+    # With --relocatable-ptx there is an image for each object, and the driver links them.
+    for image in module.images:
+        if str(image.code) == str(code):
+            if image.bodies is None:
+                return
+            loaded_bodies.update(image.bodies)
     fix = f"look for a test of __CUDA_ARCH__ that leaves out {code}"
-    if absent := _absent(module, present):
+    if absent := _absent_symbols(module, loaded_bodies):
         yield Gap(module, Cause.ABSENT, absent, f"absent from {code}", fix)
-    stubs = [symbol for symbol, body in present.items() if body is Body.STUB]
-    others = [image.bodies for image in module.images if image.bodies and image.code.target != code.target]
-    if hollow := tuple(symbol for symbol in stubs if any(bodies.get(symbol) is Body.REAL for bodies in others)):
-        yield Gap(module, Cause.STUB, hollow, f"a stub in {code}", fix)
+    other_targets = [image.bodies for image in module.images if image.bodies and image.code.target != code.target]
+
+    def is_real_elsewhere(symbol: str) -> bool:
+        return any(bodies.get(symbol) is Body.REAL for bodies in other_targets)
+
+    stubs = tuple(symbol for symbol, body in loaded_bodies.items() if body is Body.STUB and is_real_elsewhere(symbol))
+    if stubs:
+        yield Gap(module, Cause.STUB, stubs, f"a stub in {code}", fix)
 
 
-def _fit(module: Module, gpu: int, driver: int | None) -> _Fit:
-    def refused(cause: Cause, reason: str, fix: str, newer_driver: int = 0) -> _Fit:
-        return _Fit(module, None, _most(()), [Gap(module, cause, module.symbols, reason, fix, newer_driver)])
+def _judge_module(module: Module, gpu: int, driver: int | None) -> _ModuleOutcome:
+    """Works out which image of a module the driver loads on the GPU, and which kernels then do not run."""
+
+    def refused(cause: Cause, reason: str, fix: str, newer_driver: int = 0) -> _ModuleOutcome:
+        return _ModuleOutcome(module, None, _NO_NEED, [Gap(module, cause, module.symbols, reason, fix, newer_driver)])
 
     if module.is_for_x86 and gpus.needs_arm(gpu):
         return refused(Cause.PROCESSOR, "this GPU comes only with an Arm processor", "build for aarch64, not x86-64")
-    loaded = module.parts if module.parts and not running.chosen(module.codes, gpu) else (module,)
+    needs_relink = module.parts and not running.chosen(module.codes, gpu)
+    parts = module.parts if needs_relink else (module,)
     codes = []
-    for part in loaded:
-        if (chosen := running.chosen(part.codes, gpu)) is None:
+    for part in parts:
+        part_code = running.chosen(part.codes, gpu)
+        if part_code is None:
             fix = f"build for sm_{gpu} too, or embed PTX of a plain target up to it"
-            return refused(Cause.NO_IMAGE, _why_none_fits(part.codes, gpu), fix)
-        codes.append(chosen)
-    code, need = min(codes, key=running.preference), running.need_on(codes, gpu, module.runtime)
+            return refused(Cause.NO_IMAGE, _why_no_image_fits(part.codes, gpu), fix)
+        codes.append(part_code)
+    code = min(codes, key=running.preference)
+    need = running.need_on(codes, gpu, module.runtime)
     if driver and (obstacle := running.driver_obstacle(code, need, gpu, driver)):
-        newer = 0 if drivers.has_dropped(driver, gpu) else need.driver
-        return refused(Cause.DRIVER, obstacle, _driver_fix(code, need, gpu, driver), newer)
-    gaps = [gap for part, chosen in zip(loaded, codes, strict=True) for gap in kernel_gaps(part, chosen)]
-    return _Fit(module, code, need, gaps)
+        newer_driver = 0 if drivers.has_dropped(driver, gpu) else need.driver
+        return refused(Cause.DRIVER, obstacle, _driver_fix(code, need, gpu, driver), newer_driver)
+    gaps = [gap for part, part_code in zip(parts, codes, strict=True) for gap in kernel_gaps(part, part_code)]
+    return _ModuleOutcome(module, code, need, gaps)
 
 
-def _is_accepted_whole(module: Module, accepted: Accepted) -> bool:
-    return accepted.has_file(module.file) or (bool(accepted.globs) and any(map(accepted.has_kernel, module.symbols)))
+def _module_matches_glob(module: Module, accepted: Accepted) -> bool:
+    """Tells whether an accepted glob matches the module's file, or any of its kernels."""
+    if not accepted.globs:
+        return False
+    return accepted.matches_file(module.file) or any(map(accepted.matches_kernel, module.symbols))
 
 
-def _matches_a_glob(gap: Gap, accepted: Accepted) -> set[str]:
-    """Returns the gap's kernels that a glob accepts. For a module that does not load, one kernel names them all."""
-    if gap.cause in (Cause.ABSENT, Cause.STUB) and not accepted.has_file(gap.module.file):
-        return set(filter(accepted.has_kernel, gap.symbols))
-    return set(gap.symbols) if _is_accepted_whole(gap.module, accepted) else set()
+def _accepted_by_glob(gap: Gap, accepted: Accepted) -> set[str]:
+    """Returns the gap's kernels that a glob accepts. If the module does not load, a match of one accepts them all."""
+    if gap.cause in (Cause.ABSENT, Cause.STUB) and not accepted.matches_file(gap.module.file):
+        return set(filter(accepted.matches_kernel, gap.symbols))
+    return set(gap.symbols) if _module_matches_glob(gap.module, accepted) else set()
 
 
 def by_template(gaps: Iterable[Gap]) -> dict[str, set[str]]:
@@ -173,57 +204,87 @@ def by_template(gaps: Iterable[Gap]) -> dict[str, set[str]]:
     return groups
 
 
-def _split(gaps: Sequence[Gap], gpu: int, accepted: Accepted) -> tuple[list[Gap], list[Gap]]:
+def _accepted_by_count(gaps: Iterable[Gap], gpu: int, accepted: Accepted) -> set[str]:
+    """Returns the kernels of each template that lacks no more of them on the GPU than `accept` allows."""
+    accepted_symbols: set[str] = set()
+    if accepted.counts:
+        for template, symbols in by_template(gaps).items():
+            if accepted.allows(template, gpu, len(symbols)):
+                accepted_symbols |= symbols
+    return accepted_symbols
+
+
+def _split_by_acceptance(gaps: Sequence[Gap], gpu: int, accepted: Accepted) -> tuple[list[Gap], list[Gap]]:
     """Returns the gaps that are not accepted, and those that are."""
-    globbed = [_matches_a_glob(gap, accepted) for gap in gaps]
-    others = (gap._replace(symbols=tuple(set(gap.symbols) - meant)) for gap, meant in zip(gaps, globbed, strict=True))
-    groups = by_template(others) if accepted.counts else {}
-    counted = set[str]().union(*(found for name, found in groups.items() if accepted.allows(name, gpu, len(found))))
-    lacking: list[Gap] = []
-    excused: list[Gap] = []
-    for gap, meant in zip(gaps, globbed, strict=True):
+    glob_matches = [(gap, _accepted_by_glob(gap, accepted)) for gap in gaps]
+    unmatched_gaps = (gap._replace(symbols=tuple(set(gap.symbols) - matches)) for gap, matches in glob_matches)
+    count_matches = _accepted_by_count(unmatched_gaps, gpu, accepted)
+    lacking_gaps: list[Gap] = []
+    accepted_gaps: list[Gap] = []
+    for gap, matches in glob_matches:
+        if not gap.symbols:  # the kernels of IR are not known, so only its file can be accepted
+            if accepted.matches_file(gap.module.file):
+                accepted_gaps.append(gap)
+            else:
+                lacking_gaps.append(gap)
+            continue
         if gap.cause not in (Cause.DRIVER, Cause.PROCESSOR):
-            meant |= counted.intersection(gap.symbols)
-        if not gap.symbols:
-            (excused if accepted.has_file(gap.module.file) else lacking).append(gap)
-        if meant:
-            excused.append(gap._replace(symbols=tuple(symbol for symbol in gap.symbols if symbol in meant)))
-        if left := tuple(symbol for symbol in gap.symbols if symbol not in meant):
-            lacking.append(gap._replace(symbols=left))
-    return lacking, excused
+            matches |= count_matches.intersection(gap.symbols)
+        if matches:
+            accepted_gaps.append(gap._replace(symbols=tuple(symbol for symbol in gap.symbols if symbol in matches)))
+        if lacking_symbols := tuple(symbol for symbol in gap.symbols if symbol not in matches):
+            lacking_gaps.append(gap._replace(symbols=lacking_symbols))
+    return lacking_gaps, accepted_gaps
+
+
+def _strictest_need(outcomes: Sequence[_ModuleOutcome], accepted: Accepted) -> Need:
+    """Returns the need for the newest driver. Modules that a glob accepts count only if there are no others."""
+    required_outcomes = [outcome for outcome in outcomes if not _module_matches_glob(outcome.module, accepted)]
+    needs = [outcome.need for outcome in required_outcomes or outcomes]
+    return max(needs, key=lambda need: need.driver, default=_NO_NEED)
 
 
 def _judge_modules(modules: Sequence[Module], gpu: int, driver: int | None, accepted: Accepted) -> Verdict:
-    """A module with no kernel does not count: nothing is ever launched from it."""
-    fits = [_fit(module, gpu, driver) for module in modules if module.has_kernels]
-    loading, gaps = [fit for fit in fits if fit.code], [gap for fit in fits for gap in fit.gaps]
-    lacking, excused = _split(gaps, gpu, accepted) if loading else (gaps, [])
-    counted = [fit for fit in loading if not _is_accepted_whole(fit.module, accepted)] or loading
-    need = _most(fit.need for fit in counted)
-    if lacking:
-        worst = max(lacking, key=lambda gap: len(gap.symbols))
-        oldest = max(need.driver, *(gap.driver for gap in lacking))
-        status = Status.PARTIAL if loading else Status.NONE
-        return Verdict(gpu, status, oldest or None, worst.reason, worst.fix, lacking, excused)
-    codes = sorted({fit.code for fit in loading if fit.code}, key=running.preference)
+    """Returns the verdict on one variant's modules. One with no kernel does not count: nothing is launched from it."""
+    outcomes = [_judge_module(module, gpu, driver) for module in modules if module.has_kernels]
+    loaded_outcomes = [outcome for outcome in outcomes if outcome.code]
+    lacking_gaps = [gap for outcome in outcomes for gap in outcome.gaps]
+    accepted_gaps: list[Gap] = []
+    if loaded_outcomes:  # where nothing loads, nothing is accepted
+        lacking_gaps, accepted_gaps = _split_by_acceptance(lacking_gaps, gpu, accepted)
+    need = _strictest_need(loaded_outcomes, accepted)
+    if lacking_gaps:
+        largest_gap = max(lacking_gaps, key=lambda gap: len(gap.symbols))
+        oldest_driver = max(need.driver, *(gap.driver for gap in lacking_gaps))
+        status = Status.PARTIAL if loaded_outcomes else Status.NONE
+        return Verdict(
+            gpu, status, oldest_driver or None, largest_gap.reason, largest_gap.fix, lacking_gaps, accepted_gaps
+        )
+    codes = sorted({outcome.code for outcome in outcomes if outcome.code}, key=running.preference)
     status = Status.NATIVE if codes[0].kind is Kind.CUBIN else Status.JIT
     reason = f"uses {', '.join(dict.fromkeys(map(str, codes)))}"
     if need.driver > drivers.first_for(gpu):
         reason += f"; that driver is the first with {need.reason}"
-    return Verdict(gpu, status, need.driver, reason, "", [], excused)
+    return Verdict(gpu, status, need.driver, reason, "", [], accepted_gaps)
+
+
+def _status_rank(pair: tuple[Variant, Verdict]) -> int:
+    return pair[1].status.rank
 
 
 def judge(variants: Sequence[Variant], gpu: int, driver: int | None, accepted: Accepted) -> Verdict:
     """Returns the worst verdict of the variants that could serve the GPU. If none could, returns the best of all."""
-    judged = [(variant, _judge_modules(variant.modules, gpu, driver, accepted)) for variant in variants]
-    if len(judged) == 1:
-        return judged[0][1]
-    serving = [pair for pair in judged if pair[0].could_serve(gpu, driver)]
-    variant, verdict = (max if serving else min)(serving or judged, key=lambda pair: pair[1].status.rank)
-    return verdict._replace(reason=f"{variant.name}: {verdict.reason}", variants=judged)
+    pairs = [(variant, _judge_modules(variant.modules, gpu, driver, accepted)) for variant in variants]
+    if len(pairs) == 1:
+        return pairs[0][1]
+    serving_pairs = [(variant, verdict) for variant, verdict in pairs if variant.could_serve(gpu, driver)]
+    variant, verdict = max(serving_pairs, key=_status_rank) if serving_pairs else min(pairs, key=_status_rank)
+    return verdict._replace(reason=f"{variant.name}: {verdict.reason}", variants=pairs)
 
 
 def gpus_to_show(modules: Sequence[Module]) -> list[int]:
-    found = {*_USUAL, *(gpus.of_target(code.target.number) for module in modules for code in module.codes)}
-    is_for_x86 = all(module.is_for_x86 for module in modules)
-    return sorted(gpu for gpu in found if not (is_for_x86 and gpus.needs_arm(gpu)))
+    """Returns the default GPUs and those that the modules target. Binaries for x86 leave out the GPUs that need Arm."""
+    numbers = {*_DEFAULT_GPUS, *(gpus.of_target(code.target.number) for module in modules for code in module.codes)}
+    if all(module.is_for_x86 for module in modules):
+        return sorted(gpu for gpu in numbers if not gpus.needs_arm(gpu))
+    return sorted(numbers)

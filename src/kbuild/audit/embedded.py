@@ -10,48 +10,57 @@ from kbuild.audit import cubin, fatbin
 from kbuild.audit.fatbin import Span
 from kbuild.system.enums import Word
 
-_BLOCK, _LOOKAHEAD = 1 << 22, 4096
+_BLOCK_SIZE = 1 << 22
+_LOOKAHEAD = 4096
 _PTX_START = re.compile(rb"\.version[ \t]+\d{1,2}\.\d{1,2}\s+(?://[^\n]*\s+)*\.target[ \t]+sm_\d")
 _NOT_TEXT = re.compile(rb"[\0-\x08]")
 
 
 class Form(Word):
+    """Names the format of an embedded image."""
+
     FATBIN = "fatbin"
     CUBIN = "cubin"
     PTX = "ptx"
 
 
-class Found(NamedTuple):
+class EmbeddedImage(NamedTuple):
+    """Says where in a file an image lies, and in which format."""
+
     form: Form
     span: Span
 
 
-_MARKS = {fatbin.MAGIC: Form.FATBIN, b"\x7fELF\2": Form.CUBIN, b".version": Form.PTX}
+_SIGNATURES = {fatbin.MAGIC: Form.FATBIN, b"\x7fELF\2": Form.CUBIN, b".version": Form.PTX}
 
 
-def _marks_in(stream: BinaryIO, within: Span) -> Iterator[tuple[int, Form]]:
-    for start in range(within.start, within.end, _BLOCK):
+def _find_signatures(stream: BinaryIO, within: Span) -> Iterator[tuple[int, Form]]:
+    """Yields, in order, each offset at which an image might start."""
+    for start in range(within.start, within.end, _BLOCK_SIZE):
         stream.seek(start)
-        block, found = stream.read(min(_BLOCK + _LOOKAHEAD, within.end - start)), []
-        for mark, form in _MARKS.items():
-            offset = block.find(mark)
-            while 0 <= offset < _BLOCK:
-                found.append((start + offset, form))
-                offset = block.find(mark, offset + 1)
-        yield from sorted(found)
+        block = stream.read(min(_BLOCK_SIZE + _LOOKAHEAD, within.end - start))
+        matches = []
+        for signature, form in _SIGNATURES.items():
+            offset = block.find(signature)
+            while 0 <= offset < _BLOCK_SIZE:
+                matches.append((start + offset, form))
+                offset = block.find(signature, offset + 1)
+        yield from sorted(matches)
 
 
 def _end_of_text(stream: BinaryIO, start: int, end: int) -> int:
-    stream.seek(position := start)
+    """Returns the offset of the first byte from `start` on that cannot be text."""
+    stream.seek(start)
+    position = start
     while position < end and (block := stream.read(min(1 << 16, end - position))):
-        if found := _NOT_TEXT.search(block):
-            return position + found.start()
+        if match := _NOT_TEXT.search(block):
+            return position + match.start()
         position += len(block)
     return position
 
 
-def _end_of(form: Form, stream: BinaryIO, start: int, end: int) -> int | None:
-    """Returns where the image ends; None if the mark is there by chance."""
+def _end_of_image(form: Form, stream: BinaryIO, start: int, end: int) -> int | None:
+    """Returns where the image ends, or None if its signature is there by chance."""
     stream.seek(start)
     head = stream.read(min(_LOOKAHEAD, end - start))
     if form is Form.PTX:
@@ -60,8 +69,13 @@ def _end_of(form: Form, stream: BinaryIO, start: int, end: int) -> int | None:
     return None if size is None else start + size
 
 
-def find(stream: BinaryIO, within: Span) -> Iterator[Found]:
-    searched_to = within.start
-    for start, form in _marks_in(stream, within):
-        if start >= searched_to and (end := _end_of(form, stream, start, within.end)) is not None:
-            yield Found(form, Span(start, searched_to := end))
+def find(stream: BinaryIO, within: Span) -> Iterator[EmbeddedImage]:
+    """Yields the images in a span of the file, except for those that lie inside another."""
+    previous_end = within.start
+    for start, form in _find_signatures(stream, within):
+        if start < previous_end:
+            continue
+        end = _end_of_image(form, stream, start, within.end)
+        if end is not None:
+            yield EmbeddedImage(form, Span(start, end))
+            previous_end = end

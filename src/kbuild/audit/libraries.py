@@ -24,34 +24,43 @@ _LIBRARY = re.compile(rf"lib({'|'.join(_PACKAGES)})[\w-]*\.so(?:\.(\d{{1,3}}))?"
 # The number in these libraries' names is CUDA's major version.
 _NUMBERED_AS_CUDA = ("cudart", "cublas", "cupti", "nvrtc", "nvJitLink", "npp", "nvjpeg", "nvfatbin")
 _REQUIREMENT = re.compile(r"([\w.-]+)\s*(?:\[([^\]]*)\])?\s*\(?(?:[=~]=\s*(\d{1,3}))?")
+# From this major version of CUDA on, packages have no suffix such as `-cu12`.
 _FIRST_WITHOUT_SUFFIX = 13
 
 
-class Missing(NamedTuple):
+class MissingLibrary(NamedTuple):
+    """Names a CUDA library that some files need, and that nothing supplies."""
+
     library: str
     needed_by: list[str]
-    required_instead: str  # the package that is required, and has another release's; empty if there is none
+    required_instead: str  # a required package that has the library of another release; empty if there is none
 
 
 def _suppliers(library: str, requirements: list[str]) -> Iterator[tuple[str, int | None]]:
     """Yields the required packages that have some version of the library, each with its major version of CUDA."""
     package, extra = _PACKAGES[library]
     for requirement in filter(None, map(_REQUIREMENT.match, requirements)):
-        name, extras = requirement[1].lower().replace("_", "-"), re.findall(r"[\w-]+", requirement[2] or "")
-        if found := re.fullmatch(rf"nvidia-{package}(?:-cu(\d\d))?", name):
-            yield name, int(found[1] or _FIRST_WITHOUT_SUFFIX)
-        elif name == "cuda-toolkit" and (extra in extras or (extra and "all" in extras)):
-            yield name, int(requirement[3]) if requirement[3] else None
+        name = requirement[1].lower().replace("_", "-")
+        if match := re.fullmatch(rf"nvidia-{package}(?:-cu(\d\d))?", name):
+            yield name, int(match[1] or _FIRST_WITHOUT_SUFFIX)
+        elif name == "cuda-toolkit" and extra:
+            extras = re.findall(r"[\w-]+", requirement[2] or "")
+            if extra in extras or "all" in extras:
+                yield name, int(requirement[3]) if requirement[3] else None
 
 
-def missing(contents: Contents) -> list[Missing]:
-    found = []
-    for name, needed_by in sorted(contents.needed.items()):
-        library = _LIBRARY.match(name)
-        if library is None or name in contents.held:
+def missing(contents: Contents) -> list[MissingLibrary]:
+    """Returns the CUDA libraries that are needed, and that neither a file nor a required package supplies."""
+    missing_libraries = []
+    for file_name, needed_by in sorted(contents.needed_libraries.items()):
+        match = _LIBRARY.match(file_name)
+        if match is None or file_name in contents.file_names:
             continue
-        major = int(library[2]) if library[2] and library[1] in _NUMBERED_AS_CUDA else None
-        suppliers = dict(_suppliers(library[1], contents.requirements))
-        if not any(major is None or supplied in (None, major) for supplied in suppliers.values()):
-            found.append(Missing(name, needed_by, next(iter(suppliers), "")))
-    return found
+        library, number = match.groups()
+        needed_major = int(number) if number and library in _NUMBERED_AS_CUDA else None
+        major_by_package = dict(_suppliers(library, contents.requirements))
+        # A version that is not known, on either side, matches any.
+        is_supplied = any(needed_major is None or major in (None, needed_major) for major in major_by_package.values())
+        if not is_supplied:
+            missing_libraries.append(MissingLibrary(file_name, needed_by, next(iter(major_by_package), "")))
+    return missing_libraries

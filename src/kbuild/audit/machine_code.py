@@ -9,11 +9,15 @@ from kbuild.audit.model import Body
 
 # No stub is this long, and not looking at longer kernels saves most of the time.
 LONGEST_STUB = 8192
-_FIRST_MAXWELL, _FIRST_VOLTA = 50, 70
+_FIRST_MAXWELL = 50
+_FIRST_VOLTA = 70
 
 # From Volta on, an instruction has 16 bytes, and its low nine bits name the operation. Those below _FIRST_ACCESS
 # are arithmetic and control flow.
-_OPCODE, _FIRST_ACCESS, _CALL_ABSOLUTE = 0x1FF, 0x180, 0x143
+_OPCODE_MASK = 0x1FF
+_FIRST_ACCESS = 0x180
+_CALL_ABSOLUTE = 0x143
+# These change nothing outside the block.
 _PRIVATE_ACCESSES = {
     *(0x180, 0x181, 0x182, 0x183, 0x184, 0x1AC),  # LD, LDG, LDC, LDL, LDS, LDCU
     *(0x187, 0x188, 0x18C, 0x18D),  # STL, STS, ATOMS
@@ -22,7 +26,8 @@ _PRIVATE_ACCESSES = {
     *(0x1A7, 0x1B1, 0x1B2, 0x1C7),  # SYNCS, UCGABAR
 }
 _STORES = {0x185, 0x186, 0x18A, 0x18B, 0x18E, 0x1A6, 0x1A8, 0x1A9, 0x1B5}  # ST, STG, ATOM, RED, ATOMG, UTMASTG
-_STORING_WORDS = {word for opcode in _STORES for word in range(opcode, 1 << 16, _OPCODE + 1)}
+# Each value of an instruction's low 16 bits that makes it a store.
+_STORING_WORDS = {word for opcode in _STORES for word in range(opcode, 1 << 16, _OPCODE_MASK + 1)}
 
 # On Maxwell and Pascal, an instruction has 8 bytes, every fourth word is for the scheduler, and the top bits name
 # the operation.
@@ -30,25 +35,25 @@ _OLD_STORES = (range(0xA000, 0xC000), range(0xEA00, 0xEC00), range(0xED00, 0xEED
 _OLD_CALL_ABSOLUTE = range(0xE200, 0xE230)  # JMX, JMP, JCAL
 
 
-def _since_volta(code: bytes) -> tuple[Body, bool]:
+def _classify_since_volta(code: bytes) -> tuple[Body, bool]:
     words = memoryview(code).cast("H")[::8]
     if not _STORING_WORDS.isdisjoint(words):
         return Body.REAL, False
-    opcodes = {word & _OPCODE for word in set(words)}
+    opcodes = {word & _OPCODE_MASK for word in set(words)}
     if max(opcodes - _PRIVATE_ACCESSES, default=0) >= _FIRST_ACCESS:
         return Body.UNKNOWN, False
     return Body.STUB, _CALL_ABSOLUTE in opcodes
 
 
-def _before_volta(code: bytes) -> tuple[Body, bool]:
-    tops = {top for index, top in enumerate(memoryview(code).cast("H")[3::4]) if index % 4}
-    if any(top in stores for top in tops for stores in _OLD_STORES):
+def _classify_before_volta(code: bytes) -> tuple[Body, bool]:
+    top_words = {word for index, word in enumerate(memoryview(code).cast("H")[3::4]) if index % 4}
+    if any(word in stores for word in top_words for stores in _OLD_STORES):
         return Body.REAL, False
-    return Body.STUB, not tops.isdisjoint(_OLD_CALL_ABSOLUTE)
+    return Body.STUB, not top_words.isdisjoint(_OLD_CALL_ABSOLUTE)
 
 
 def classify(code: bytes, target: int) -> tuple[Body, bool]:
-    """Returns what the code itself does, and for a stub whether it calls functions outside it."""
+    """Classifies a function by its own code. For a stub, also tells whether it calls functions outside that code."""
     if target < _FIRST_MAXWELL or not code or len(code) % 8:
         return Body.UNKNOWN, False
-    return _since_volta(code) if target >= _FIRST_VOLTA else _before_volta(code)
+    return _classify_since_volta(code) if target >= _FIRST_VOLTA else _classify_before_volta(code)

@@ -1,4 +1,8 @@
-"""What was found in some binaries."""
+"""Describes the device code that was found in some binaries.
+
+An *image* is one cubin, PTX text or piece of IR, for one target. A *module* is one source's images, of which the driver
+loads one. A *stub* is a kernel that writes no global memory: it only returns, traps or prints.
+"""
 
 from __future__ import annotations
 
@@ -11,28 +15,33 @@ from kbuild.system.enums import Word
 
 # A stub may call these, to say that it was not built for this GPU.
 REPORTING_FUNCTIONS = frozenset(("vprintf", "__assertfail"))
-DEEPEST_CALL = 8
+# A function that lies deeper than this in a chain of calls is not classified.
+MAX_CALL_DEPTH = 8
 
 
 class DamagedError(Exception):
-    """Some bytes are not what they claim to be. Whoever knows the file adds its name."""
+    """Says that some bytes are not what they claim to be. The caller that knows the file adds its name."""
 
 
 class Body(Word):
-    """What a kernel does in one image."""
+    """Says whether a kernel does real work in one image, or is a stub."""
 
     REAL = "real"
-    STUB = "stub"  # it writes no global memory: it only returns, traps or prints
+    STUB = "stub"
     UNKNOWN = "unknown"
 
     @classmethod
-    def of_calls(cls, callees: Iterable[Body]) -> Body:
-        """Returns what a function does that writes nothing itself, and calls these."""
-        found = set(callees)
-        return next((body for body in (cls.REAL, cls.UNKNOWN) if body in found), cls.STUB)
+    def from_callees(cls, callees: Iterable[Body]) -> Body:
+        """Classifies a function that writes nothing itself, by the functions that it calls."""
+        bodies = set(callees)
+        if cls.REAL in bodies:
+            return cls.REAL
+        return cls.UNKNOWN if cls.UNKNOWN in bodies else cls.STUB
 
 
 class Kernel(NamedTuple):
+    """Holds the resources that a kernel uses in one cubin."""
+
     symbol: str
     registers: int
     stack: int | None  # bytes; None under recursion, or before the device link
@@ -43,6 +52,8 @@ class Kernel(NamedTuple):
 
 
 class Image(NamedTuple):
+    """Describes the device code for one target, and the kernels in it."""
+
     code: Code
     size: int  # as stored
     bodies: Mapping[str, Body] | None  # by each kernel's symbol; None for IR, whose kernels are not read
@@ -50,19 +61,20 @@ class Image(NamedTuple):
 
 
 class Module(NamedTuple):
-    """One source's images, of which the driver takes one."""
+    """Holds one source's images, of which the driver takes one."""
 
     file: str
     images: tuple[Image, ...]
     symbols: tuple[str, ...]  # of the kernels in any of its images
     runtime: int | None = None  # the major version of the shared CUDA runtime that its file needs
-    parts: tuple[Module, ...] = ()  # what it was device-linked from, which the driver can link again
+    parts: tuple[Module, ...] = ()  # the modules that it was device-linked from; the driver can link them again
     is_for_x86: bool = False
     is_joined: bool = False  # its images were kept apart, and the program picks one
 
     @classmethod
-    def of(cls, file: str, images: Sequence[Image]) -> Module:
-        return cls(file, tuple(images), tuple({symbol: None for image in images for symbol in image.bodies or ()}))
+    def from_images(cls, file: str, images: Sequence[Image]) -> Module:
+        symbols = {symbol: None for image in images for symbol in image.bodies or ()}
+        return cls(file, tuple(images), tuple(symbols))
 
     @property
     def codes(self) -> list[Code]:
@@ -70,11 +82,13 @@ class Module(NamedTuple):
 
     @property
     def has_kernels(self) -> bool:
-        """Takes a module that holds IR to have kernels."""
+        """Tells whether the module has kernels. One that holds IR is assumed to."""
         return bool(self.symbols) or any(image.bodies is None for image in self.images)
 
 
 class Unreadable(NamedTuple):
+    """Names a file that could not be read, and says why."""
+
     file: str
     reason: str
 
@@ -83,12 +97,12 @@ class Unreadable(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """All that was read."""
+    """Holds everything that was read from the paths of an audit."""
 
     modules: list[Module]
     unreadable: list[Unreadable]
-    needed: dict[str, list[str]]  # for each shared library that a file needs, those files
-    held: set[str]  # the names of the files, less their folders
+    needed_libraries: dict[str, list[str]]  # each shared library that is needed, with the files that need it
+    file_names: set[str]  # of all the files, without their folders
     requirements: list[str]  # from wheels' metadata
 
 
@@ -98,6 +112,7 @@ def bytes_by_target(modules: Sequence[Module]) -> Counter[str]:
     images = (image for module in modules for image in module.images)
     for image in sorted(images, key=lambda image: (image.code.kind, image.code.target)):
         sizes[str(image.code)] += image.size
-    for parts in {module.file: module.parts for module in modules if module.parts}.values():
+    parts_by_file = {module.file: module.parts for module in modules if module.parts}
+    for parts in parts_by_file.values():
         sizes["relocatable"] += sum(image.size for part in parts for image in part.images)
     return sizes

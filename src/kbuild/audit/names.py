@@ -1,4 +1,4 @@
-"""Kernels' names as people read them, and as they stay from one build to the next."""
+"""Turns kernels' symbols into names that people can read, and that stay the same from one build to the next."""
 
 from __future__ import annotations
 
@@ -20,4 +20,5 @@ def demangled(symbol: str) -> str:
 
 @functools.cache
 def template_of_symbol(symbol: str) -> str:
+    """Returns the kernel's qualified name, which all the instances of a template share."""
     return demangling.qualified_name(demangled(symbol))
