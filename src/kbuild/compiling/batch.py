@@ -1,4 +1,4 @@
-"""The entries of one `compile`, and what has become of each."""
+"""Tracks the entries of one `compile` command, and the result of each."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kbuild.project.manifest.model import Entry
 
 
 class Batch:
-    """Entries are known by their position, because two may have one name."""
+    """Holds the entries and their results. Entries are identified by position, because two may share a name."""
 
     def __init__(self, entries: Sequence[Entry], by_name: Collection[tuple[str, str]], builder: Builder) -> None:
         self.entries = entries
@@ -22,46 +22,48 @@ class Batch:
         self.results: dict[int, Built] = {}
         self.last_builds = LastBuilds(builder.caches.store.root)
         self._by_name = by_name
-        self._repeats = Counter((entry.manifest, entry.name) for entry in entries)
+        self._name_counts = Counter((entry.manifest, entry.name) for entry in entries)
 
-    def settle(self, index: int, status: Status, reason: str = "") -> Built:
+    def record_status(self, index: int, status: Status, reason: str = "") -> Built:
+        """Records and returns a result that has no outputs."""
         self.results[index] = Built(
             self.entries[index], status, self.builder.engine, self.builder.release, reason=reason
         )
         return self.results[index]
 
-    def _refuse_if_unsound(self, entry: Entry) -> None:
+    def _refuse_if_invalid(self, entry: Entry) -> None:
         if lacks_target(entry, self.builder.release):
             raise Refusal(f"CUDA {self.builder.release} has no target {entry.arch}; `kbuild check` says more")
         if entry.min_cuda and not entry.floor:
             raise Refusal(f"its min_cuda, {entry.min_cuda.text!r}, is not a CUDA release")
-        if self._repeats[entry.manifest, entry.name] > 1:
+        if self._name_counts[entry.manifest, entry.name] > 1:
             raise Refusal("another entry of its manifest has the same name")
 
     def plan(self, steps_of: Callable[[Entry], list[Step]]) -> dict[int, list[Step]]:
-        """The steps of the entries that can be built; the others are settled."""
+        """Returns the steps of each entry that can be built, and records the others as skipped or failed."""
         planned = {}
         self.builder.warn_of_dialects(self.entries)
         for index, entry in enumerate(self.entries):
             if reason := out_of_range(entry, self.builder.release) or entry.awaited:
                 is_named = (entry.manifest, entry.name) in self._by_name
-                self.settle(index, Status.FAILED if is_named else Status.SKIPPED, reason)
+                self.record_status(index, Status.FAILED if is_named else Status.SKIPPED, reason)
                 continue
             try:
-                self._refuse_if_unsound(entry)
+                self._refuse_if_invalid(entry)
                 if steps := self.builder.runnable(steps_of(entry)):
                     planned[index] = steps
                 else:
-                    self.settle(index, Status.SKIPPED, "has no device code")
+                    self.record_status(index, Status.SKIPPED, "has no device code")
             except Refusal as refusal:
-                self.settle(index, Status.FAILED, str(refusal))
+                self.record_status(index, Status.FAILED, str(refusal))
         return planned
 
-    def conclude(self, index: int, made: Made, paths: Sequence[str]) -> Built:
-        entry, builder = self.entries[index], self.builder
-        why = "; ".join(
-            dict.fromkeys(filter(None, (self.last_builds.note(entry, product) for product in made.products)))
-        )
+    def record_products(self, index: int, made: Made, paths: Sequence[str]) -> Built:
+        """Records and returns the result of an entry whose jobs have finished. `paths` are its output files."""
+        entry = self.entries[index]
+        builder = self.builder
+        reasons = [self.last_builds.note(entry, product) for product in made.products]
+        why = "; ".join(dict.fromkeys(filter(None, reasons)))
         status = Status.CACHED if made.cached else Status.COMPILED
         built = Built(entry, status, made.engine(builder.engine), builder.release, tuple(paths), log=made.log, why=why)
         if failed := made.failure:
@@ -69,6 +71,6 @@ class Batch:
                 status=Status.FAILED, outputs=(), reason=builder.reason(entry, failed), log=failed.log
             )
         elif rung := made.rung:
-            built = built._replace(rung=rung, why=why and f"{why}; {rung.sparing}")
+            built = built._replace(rung=rung, why=f"{why}; {rung.sparing}" if why else "")
         self.results[index] = built
         return built

@@ -1,4 +1,4 @@
-"""Where the caches are: the environment wins over `[tool.kbuild.cache]`."""
+"""Reads the settings of the local and the shared cache. The environment overrides `[tool.kbuild.cache]`."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from kbuild.system.folders import cache_dir
 
 
 def local(config: Config) -> Store:
+    """Opens the local cache."""
     return Store(cache_dir(), limit(config.cache.get("max-size")))
 
 
 def secret() -> bytes | None:
+    """Returns the secret that signs the shared cache's items, or None if none is set."""
     return os.fsencode(os.environ.get("KBUILD_CACHE_SECRET", "")) or None
 
 
@@ -24,11 +26,14 @@ def remote_url(config: Config) -> str:
 
 
 def is_read_only(config: Config) -> bool:
-    chosen = os.environ.get("KBUILD_REMOTE_CACHE_READ_ONLY")
-    return chosen.lower() not in ("0", "false", "no") if chosen else bool(config.cache.get("read-only"))
+    """Tells whether uploads to the shared cache are turned off."""
+    if setting := os.environ.get("KBUILD_REMOTE_CACHE_READ_ONLY"):
+        return setting.lower() not in ("0", "false", "no")
+    return bool(config.cache.get("read-only"))
 
 
 def remote(config: Config, warn: Callable[[str], object]) -> Remote | None:
+    """Opens the shared cache. Returns None if none is configured."""
     if not (url := remote_url(config)):
         return None
     return Remote(url, read_only=is_read_only(config), secret=secret(), warn=warn)

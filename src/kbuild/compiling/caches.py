@@ -1,4 +1,4 @@
-"""The local and the shared cache as a build uses them: results that hold come out, results that are fit go in."""
+"""Looks up and stores a build's results in the local and the shared cache."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from kbuild.cache.stats import Counts
 from kbuild.cache.steps import StepCache
 from kbuild.compiling import cache_settings, logs
 from kbuild.compiling.job import Emit, Job, Outcome
-from kbuild.compiling.keys.inputs import Gathered, Inputs
+from kbuild.compiling.keys.inputs import GatherResult, Inputs
 from kbuild.compiling.options import Options
 from kbuild.compiling.results import Product
 from kbuild.nvcc import validation
@@ -22,6 +22,8 @@ from kbuild.system import debug, files
 
 
 class Caches:
+    """Serves the cached results that are still valid, stores new ones, and counts hits and misses."""
+
     def __init__(self, inputs: Inputs, options: Options, *, keep_failures: bool) -> None:
         self.store = cache_settings.local(options.config)
         self.remote: Remote | None = None
@@ -34,11 +36,12 @@ class Caches:
         self._has_warned = False
 
     def connect(self) -> Remote | None:
-        """A build of local hits alone never opens the shared cache."""
+        """Opens the shared cache, if there is one. A build that has only local hits never calls this."""
         self.remote = self.remote or cache_settings.remote(self._options.config, self._options.warn)
         return self.remote
 
     def _hit(self, job: Job, item: Item, path: str | None) -> Product:
+        """Returns the product for a cache hit, and protects its files from this build's eviction."""
         record = item.record
         self._used |= {record.key, record.system, record.recipe}
         return Product(
@@ -57,44 +60,57 @@ class Caches:
         )
 
     def _keys(self, job: Job) -> tuple[str, str]:
-        return self._inputs.describe(job).key, self._inputs.bound_key(job)
+        """Returns the keys to try: the one for any folder, then the one for results that contain this folder's path."""
+        return self._inputs.describe(job).key, self._inputs.path_bound_key(job)
 
     def _is_wanted(self, item: Item) -> bool:
         return item.record.ok or self._keep_failures
 
-    def _migrated(self, job: Job) -> Product | None:
-        """Takes over a result that an earlier release stored, under today's key and with today's evidence."""
-        for item in filter(None, map(self.store.get, self._inputs.first_keys(job))):
+    def _migrate_legacy_result(self, job: Job) -> Product | None:
+        """Finds a result that an earlier kbuild stored, and stores it again with the current key and evidence."""
+        for item in filter(None, map(self.store.get, self._inputs.legacy_keys(job))):
             record = item.record
-            is_whole = not record.ok or job.emit is Emit.PROOF or validation.is_whole(record.suffix, item.output)
-            found = self._is_wanted(item) and is_whole and self._inputs.migrated(job, item.evidence, item.output)
-            if found:
-                outcome = Outcome(item.output or None, record.log, tuple(found[0]), False, record.signatures)
-                product = self.keep(job, self._inputs, outcome._replace(seconds=record.seconds), found[1])
+            has_binary = record.ok and job.emit is not Emit.PROOF
+            if has_binary and not validation.is_whole(record.suffix, item.output):
+                continue
+            if not self._is_wanted(item):
+                continue
+            if migrated := self._inputs.migrate(job, item.evidence, item.output):
+                read, gathered = migrated
+                outcome = Outcome(
+                    item.output or None, record.log, tuple(read), signatures=record.signatures, seconds=record.seconds
+                )
+                product = self.keep(job, self._inputs, outcome, gathered)
                 path = product.path or self.store.path(record.key, record.suffix)
                 return product._replace(cached=True, path=path, seconds_saved=record.seconds)
         return None
 
     def look_up(self, job: Job) -> Product | str:
-        """Returns the stored result, or else why there is none that holds."""
-        if reason := self._inputs.gap(job):
-            return reason
+        """Returns the job's result from the local cache, or else the reason for the miss, which may be empty."""
+        if gap := self._inputs.gap(job):
+            return gap
+        stale_reason = ""
         for item in filter(None, map(self.store.get, self._keys(job))):
-            if self._is_wanted(item) and not (reason := self._inputs.stale_reason(job, item.evidence)):
+            if not self._is_wanted(item):
+                continue
+            stale_reason = self._inputs.stale_reason(job, item.evidence)
+            if not stale_reason:
                 return self._hit(job, item, self.store.path(item.record.key, item.record.suffix))
-        return self._migrated(job) or reason
+        return self._migrate_legacy_result(job) or stale_reason
 
     def look_up_remotely(self, remote: Remote, job: Job) -> Product | None:
+        """Returns the job's result from the shared cache, if it has a valid one, and copies it to the local cache."""
         if self._inputs.gap(job):
             return None
         for key in self._keys(job):
             for item in remote.candidates(key):
                 if self._is_wanted(item) and not self._inputs.stale_reason(job, item.evidence):
                     # It can be fetched again, so it need not survive a power cut.
-                    return self._hit(job, item, self._stored(functools.partial(self.store.put, item, sync=False)))
+                    return self._hit(job, item, self._try_write(functools.partial(self.store.put, item, sync=False)))
         return None
 
-    def _stored(self, write: Callable[[], str]) -> str | None:
+    def _try_write(self, write: Callable[[], str]) -> str | None:
+        """Calls `write` and returns its path. If the cache cannot be written, warns once and returns None."""
         try:
             return write()
         except OSError as error:
@@ -103,18 +119,24 @@ class Caches:
                 self._options.warn(f"the cache {self.store.root} cannot be written: {error.strerror}")
             return None
 
-    def _without_a_record(self, product: Product, outcome: Outcome) -> Product:
-        """It is never a hit, but `compile` may need a path."""
-        job, output, path = product.job, product.output, None
-        if output and job.emit is not Emit.COMMAND:
-            self._used.add(name := files.digest(output))
-            path = self._stored(lambda: self.store.write(name, job.emit.suffix, output))
+    def _store_output_only(self, product: Product, outcome: Outcome) -> Product:
+        """Stores an output without a record. It can never be a hit, but `compile` may need a path to it."""
+        job = product.job
+        path = None
+        if product.output and job.emit is not Emit.COMMAND:
+            digest = files.digest(product.output)
+            self._used.add(digest)
+            path = self._try_write(lambda: self.store.write(digest, job.emit.suffix, product.output))
         outside = tuple(os.path.normpath(name) for name in outcome.read or () if os.path.isabs(name))
         return product._replace(path=path, read_outside=outside)
 
-    def keep(self, job: Job, inputs: Inputs, outcome: Outcome, gathered: Gathered) -> Product:
-        """`inputs` are those that the compiler saw."""
-        description, output = inputs.describe(job), outcome.output or b""
+    def keep(self, job: Job, inputs: Inputs, outcome: Outcome, gathered: GatherResult) -> Product:
+        """Turns a compile's outcome into a product, and stores it in both caches if it can be cached.
+
+        `inputs` must be the inputs that the compiler saw.
+        """
+        description = inputs.describe(job)
+        output = outcome.output or b""
         gap = "it uses the time of day" if logs.used_the_clock(outcome.log) else gathered.gap
         product = Product(
             job,
@@ -131,13 +153,17 @@ class Caches:
             rung=outcome.rung,
             seconds_saved=outcome.seconds_saved,
         )
-        # A wrapper's result is no hit here. It is still of use to a machine that has no compiler, and to a package.
-        is_of_use = (output or self._keep_failures) and not (job.call and product.uncacheable)
-        if gap or gathered.evidence is None or not is_of_use:
-            return self._without_a_record(product, outcome)
+        if gap or gathered.evidence is None:
+            return self._store_output_only(product, outcome)
+        is_unwanted_failure = not output and not self._keep_failures
+        # A result from a wrapped compiler is never a hit here, but a package or a machine with no compiler can still
+        # use its record. Neither uses the results of the launcher.
+        is_uncacheable_call = job.call and product.uncacheable
+        if is_unwanted_failure or is_uncacheable_call:
+            return self._store_output_only(product, outcome)
         evidence = inputs.to_store(job, outcome.read or (), gathered.evidence)
         record = Record(
-            key=inputs.bound_key(job) if gathered.holds_paths else description.key,
+            key=inputs.path_bound_key(job) if gathered.holds_paths else description.key,
             recipe=description.recipe,
             suffix=job.emit.suffix,
             output=files.digest(output),
@@ -153,21 +179,28 @@ class Caches:
         if self.remote:
             self.remote.upload(item)
         self._used |= {record.key, record.system, record.recipe}
-        return product._replace(path=self._stored(lambda: self.store.put(item)), evidence=evidence, key=record.key)
+        path = self._try_write(lambda: self.store.put(item))
+        return product._replace(path=path, evidence=evidence, key=record.key)
 
     def count(self, product: Product) -> None:
+        """Adds a product to the cache statistics and to the debug log."""
         if product.is_left:
             return
-        if rung := Rung.FILES if product.cached else product.rung:
+        rung = Rung.FILES if product.cached else product.rung
+        if rung:
             counts = Counts(hits={rung: 1})
+            message = f"hit by {rung}"
+        elif product.uncacheable:
+            counts = Counts(not_cached={product.uncacheable: 1})
+            message = product.uncacheable
         else:
-            counts = Counts(not_cached={product.uncacheable: 1}) if product.uncacheable else Counts(misses=1)
+            counts = Counts(misses=1)
+            message = product.miss or "miss"
         self._counts = self._counts.plus(counts._replace(seconds_saved=product.seconds_saved))
-        debug.log(
-            f"{product.job.source}: {f'hit by {rung}' if rung else product.uncacheable or product.miss or 'miss'}"
-        )
+        debug.log(f"{product.job.source}: {message}")
 
     def close(self) -> None:
+        """Saves the statistics, closes the shared cache, and trims the local one, keeping what this build used."""
         if self._counts != Counts():
             stats.add(self.store.root, self._counts)
         if self.remote:

@@ -1,4 +1,4 @@
-"""The environment variables that change what a compiler does."""
+"""Lists and applies the environment variables that change what a compiler does."""
 
 from __future__ import annotations
 
@@ -32,18 +32,18 @@ _NVCC_VARIABLES = (
 VARIABLES = (*_NVCC_VARIABLES, *_HOST_VARIABLES, *SHAPING)
 
 
-def seen_by(engine: Engine, environment: Mapping[str, str]) -> dict[str, str]:
+def key_variables(engine: Engine, environment: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables that go into the key of a job for this engine."""
     names = {Engine.NVCC: VARIABLES, Engine.HOST: (*_HOST_VARIABLES, *SHAPING)}.get(engine, SHAPING)
     return {name: environment[name] for name in names if environment.get(name)}
 
 
 def without_flags(environment: Mapping[str, str]) -> dict[str, str]:
-    """Drops the variables that would make a verdict this machine's alone. The choice of host compiler stays."""
+    """Drops the variables that would make a verdict specific to this machine, but keeps the host compiler choice."""
     dropped = (*_NVCC_VARIABLES, *_SEARCH_VARIABLES, *SHAPING)
     kept = {name: value for name, value in accountable(environment).items() if name not in dropped}
-    chosen = as_nvcc_sees((), environment).host_compiler or environment.get("NVCC_CCBIN")
-    return {**kept, "NVCC_CCBIN": chosen} if chosen else kept
+    host_compiler = as_nvcc_sees((), environment).host_compiler or environment.get("NVCC_CCBIN")
+    return {**kept, "NVCC_CCBIN": host_compiler} if host_compiler else kept
 
 
 def _split(text: str) -> tuple[str, ...]:
@@ -51,18 +51,24 @@ def _split(text: str) -> tuple[str, ...]:
 
 
 def as_nvcc_sees(words: tuple[str, ...], environment: Mapping[str, str]) -> CommandLine:
-    before, after = (environment.get(name) for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"))
+    """Parses the flags together with those that NVCC_PREPEND_FLAGS and NVCC_APPEND_FLAGS add."""
+    before = environment.get("NVCC_PREPEND_FLAGS", "")
+    after = environment.get("NVCC_APPEND_FLAGS", "")
     if before or after:
-        words = (*_split(before or ""), *words, *_split(after or ""))
+        words = (*_split(before), *words, *_split(after))
     return commandline.parse(words)
 
 
-def whole_line(job: Job, environment: Mapping[str, str]) -> CommandLine:
+def effective_line(job: Job, environment: Mapping[str, str]) -> CommandLine:
+    """Returns the job's command line, including any flags that the environment adds."""
     return as_nvcc_sees(job.flags, environment) if job.engine is Engine.NVCC else job.line
 
 
 def include_dirs(job: Job, environment: Mapping[str, str]) -> list[str]:
-    """The folders that the job's flags and these variables add to the search, as written."""
-    own = seen_by(job.engine, environment)
-    searched = (part for name in _SEARCH_VARIABLES if name in own for part in own[name].split(os.pathsep))
-    return [*whole_line(job, own).searched_dirs, *searched]
+    """Returns the include folders that the job's flags and the environment add, as they are written."""
+    variables = key_variables(job.engine, environment)
+    folders = list(effective_line(job, variables).searched_dirs)
+    for name in _SEARCH_VARIABLES:
+        if name in variables:
+            folders += variables[name].split(os.pathsep)
+    return folders

@@ -11,6 +11,7 @@ from kbuild.system import files
 
 
 def build_fields(results: Sequence[Built], why: bool) -> dict[str, Any]:
+    """Returns the fields for a build's results. With `why`, each entry also says why it was rebuilt."""
     shown = functools.cache(files.shown)
     entries = []
     for built in results:

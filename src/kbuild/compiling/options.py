@@ -1,4 +1,4 @@
-"""How a build runs, whatever it builds."""
+"""Defines the settings that control how a build runs."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ def _ignore(*_: object) -> str:
 
 
 class Options(NamedTuple):
+    """Holds a build's limits, environment and callbacks, which are independent of what it builds."""
+
     config: Config = Config()
     jobs: int | None = None
     timeout: float = DEFAULT_TIMEOUT
@@ -27,9 +29,9 @@ class Options(NamedTuple):
     log: Callable[[str], object] = _ignore
     warn: Callable[[str], object] = _ignore
     progress: Callable[[int, int], object] = _ignore  # done, total
-    cause_of: Callable[[Entry, Release], str] = _ignore  # why it failed there, if the caller can tell
+    cause_of: Callable[[Entry, Release], str] = _ignore  # explains an entry's failure on a release, if the caller can
     deadline: float | None = None  # by `time.monotonic`: no compile starts after it
-    processes: Processes | None = None  # of several builds at once, whose owner ends them
+    processes: Processes | None = None  # shared by concurrent builds; the caller must close it
 
     @property
     def is_out_of_time(self) -> bool:

@@ -1,4 +1,4 @@
-"""What is kept of an object that was compiled as a proof."""
+"""Defines what the cache keeps of an object that `verify` compiled as a proof."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from kbuild.cuda.symbols import Symbols
 
 
 class Proved(NamedTuple):
+    """Holds the facts that `verify` needs from a compiled object."""
+
     asm: list[str]  # the inline PTX that it emitted
     symbols: Symbols
     relocatable: bytes  # the object itself, if its device code has yet to be linked

@@ -1,4 +1,4 @@
-"""What a build yields: for a job, for an entry's jobs together, and for the entry."""
+"""Defines a build's results: `Product` for a job, `Made` for all of an entry's jobs, and `Built` for the entry."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from kbuild.system.enums import Word
 
 
 class Product(NamedTuple):
+    """Holds the result of one job, whether it was compiled or came from a cache."""
+
     job: Job
     ok: bool
     output: bytes
@@ -25,23 +27,26 @@ class Product(NamedTuple):
     path: str | None = None  # in the cache, unless that cannot be written
     evidence: StoredEvidence | None = None
     uncacheable: str = ""  # why it will never be a hit
-    miss: str = ""  # why a stored result did not hold
+    miss: str = ""  # why a stored result was stale
     transient: bool = False
     read: tuple[str, ...] = ()  # the project's files, as the compiler named them
     signatures: str = ""
     control_error: str = ""
-    read_outside: tuple[str, ...] = ()  # the other files, if no evidence lists them
-    rung: Rung | None = None  # that spared compiling its device code, though its files had changed
-    is_left: bool = False  # the time was up before it could start
-    key: str = ""  # under which it is stored
+    read_outside: tuple[str, ...] = ()  # the files read outside the project, if no evidence lists them
+    rung: Rung | None = None  # the stage at which cached device code was reused, though the files had changed
+    is_left: bool = False  # the job never started, because the deadline had passed
+    key: str = ""  # the key under which it is stored
     seconds_saved: float = 0.0
 
 
 class Made(NamedTuple):
+    """Holds the products of all of an entry's steps."""
+
     products: list[Product]  # one for each step
 
     @property
     def failure(self) -> Product | None:
+        """Returns the first product that failed, if any did."""
         return next((product for product in self.products if not product.ok), None)
 
     @property
@@ -54,15 +59,18 @@ class Made(NamedTuple):
 
     @property
     def rung(self) -> Rung | None:
-        return costliest(Rung.FILES if one.cached else one.rung for one in self.products)
+        """Returns the costliest rung that any step reached, or None if a step was compiled in full."""
+        return costliest(Rung.FILES if product.cached else product.rung for product in self.products)
 
     def engine(self, default: Engine) -> Engine:
-        """The one to report. ptxas and the host compiler work for either."""
+        """Returns the engine to report. ptxas and the host compiler do not count, since they work for either."""
         used = {product.job.engine for product in self.products}
         return next((engine for engine in (Engine.NVRTC, Engine.NVCC) if engine in used), default)
 
 
 class Status(Word):
+    """Says how an entry's build ended."""
+
     COMPILED = "compiled"
     CACHED = "cached"
     SKIPPED = "skipped"
@@ -70,6 +78,8 @@ class Status(Word):
 
 
 class Built(NamedTuple):
+    """Holds the result of one entry, as it is reported to the user."""
+
     entry: Entry
     status: Status
     engine: Engine | None  # None if there is no compiler, and none was asked for

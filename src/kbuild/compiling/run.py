@@ -1,4 +1,4 @@
-"""`compile`: builds a selection with one toolkit."""
+"""Implements `compile`, which builds the selected entries with one toolkit."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from kbuild.compiling.builder import Builder, without_output
 from kbuild.compiling.job import Emit, Job, Refusal
 from kbuild.compiling.options import Options
 from kbuild.compiling.package import libraries
-from kbuild.compiling.results import Built, Product, Status
+from kbuild.compiling.results import Built, Made, Product, Status
 from kbuild.cuda.releases import Release
 from kbuild.errors import ToolchainError
 from kbuild.nvcc.toolkits.choose import NoCompilerError, choose
@@ -26,16 +26,23 @@ _VERBOSE_PTXAS = ("-Xptxas=-v",)
 
 
 class Request(NamedTuple):
+    """Holds what the user asked `compile` to produce, and with which toolkit."""
+
     emit: Emit = Emit.CUBIN
     engine: Engine | None = None  # None for whichever the manifest implies, and can run
     out: str | None = None  # absolute
     nvcc: str | None = None
     cuda: Release | None = None
     resources: bool = False
-    overwrite: bool = False  # libraries that kbuild did not make
+    overwrite: bool = False  # allows replacing libraries that kbuild did not make
 
 
-def _into_the_cache(batch: Batch, emit: Emit) -> None:
+def _was_evicted(made: Made) -> bool:
+    return not all(os.path.exists(product.path) for product in made.products if product.path)
+
+
+def _build_into_cache(batch: Batch, emit: Emit) -> None:
+    """Builds the entries, and reports the files in the cache as their outputs."""
     builder = batch.builder
     planned = batch.plan(lambda entry: builder.planner.device_steps(emit, entry))
 
@@ -44,68 +51,78 @@ def _into_the_cache(batch: Batch, emit: Emit) -> None:
             raise outputs.unwritable_cache(builder.caches.store.root)
         return without_output(product)
 
-    made = builder.make(planned, take)
-    # Another process may have evicted what this one is about to point to.
-    lost = (index for index, one in made.items() if not all(os.path.exists(p.path) for p in one.products if p.path))
-    made |= builder.make({index: planned[index] for index in lost}, take)
-    for index, one in made.items():
-        batch.conclude(index, one, [product.path or "" for product in one.products])
+    results = builder.make(planned, take)
+    # Another process may have evicted the files that this one is about to point to.
+    evicted = {index: planned[index] for index, made in results.items() if _was_evicted(made)}
+    results |= builder.make(evicted, take)
+    for index, made in results.items():
+        batch.record_products(index, made, [product.path or "" for product in made.products])
 
 
-def _into_a_folder(batch: Batch, emit: Emit, out: str) -> None:
-    builder, names = batch.builder, outputs.FileNames(batch.entries, out, emit.suffix)
+def _build_into_folder(batch: Batch, emit: Emit, out: str) -> None:
+    """Builds the entries, writes their outputs under `out`, and removes their outputs from earlier builds."""
+    builder = batch.builder
+    names = outputs.FileNames(batch.entries, out, emit.suffix)
     planned = batch.plan(lambda entry: builder.planner.device_steps(emit, entry))
-    for job in (step.job for steps in planned.values() for step in steps):
-        names.protect(os.path.join(job.root, name) for name in builder.inputs.describe(job).files)
-    places: dict[int, list[str]] = {}
-    places_of: dict[Job, list[str]] = defaultdict(list)
+    for steps in planned.values():
+        for step in steps:
+            names.protect(os.path.join(step.job.root, name) for name in builder.inputs.describe(step.job).files)
+    entry_paths: dict[int, list[str]] = {}
+    job_paths: dict[Job, list[str]] = defaultdict(list)
     for index, steps in planned.items():
         try:
-            places[index] = names.of(batch.entries[index], [step.job.source for step in steps])
+            entry_paths[index] = names.paths_for(batch.entries[index], [step.job.source for step in steps])
         except Refusal as refusal:
-            batch.settle(index, Status.FAILED, str(refusal))
+            batch.record_status(index, Status.FAILED, str(refusal))
             continue
-        for step, place in zip(steps, places[index], strict=True):
-            places_of[step.job].append(place)
+        for step, output_path in zip(steps, entry_paths[index], strict=True):
+            job_paths[step.job].append(output_path)
 
     def take(product: Product) -> Product:
         if product.ok:
-            for place in places_of[product.job]:
-                outputs.write(place, product.output)
+            for output_path in job_paths[product.job]:
+                outputs.write(output_path, product.output)
         return without_output(product)
 
-    for index, made in builder.make({index: planned[index] for index in places}, take).items():
-        batch.conclude(index, made, places[index])
-    current = {path for built in batch.results.values() for path in built.outputs}
+    for index, made in builder.make({index: planned[index] for index in entry_paths}, take).items():
+        batch.record_products(index, made, entry_paths[index])
+    current_paths = {path for built in batch.results.values() for path in built.outputs}
     for built in batch.results.values():
         if built.status is not Status.SKIPPED:
-            names.clear(built.entry, keep=current)
+            names.clear(built.entry, keep=current_paths)
 
 
 def _add_resources(batch: Batch) -> None:
-    """`ptxas -v` is recorded in the cubin, so the figures come from a cached compile of their own."""
+    """Adds each kernel's resource usage to the results.
+
+    The `ptxas -v` flag is recorded in the cubin, so the figures come from a separate, cached compile.
+    """
     plans = {
         index: batch.builder.planner.device_steps(Emit.CUBIN, built.entry, _VERBOSE_PTXAS)
         for index, built in batch.results.items()
         if built.status in (Status.COMPILED, Status.CACHED)
     }
     for index, made in batch.builder.make(plans, without_output).items():
-        batch.results[index] = batch.results[index]._replace(kernels=tuple(logs.kernels_in(made.log)))
+        batch.results[index] = batch.results[index]._replace(kernels=tuple(logs.kernel_resources(made.log)))
 
 
-def _without_a_compiler(entries: Sequence[Entry], request: Request, options: Options) -> list[Built] | None:
+def _build_without_compiler(entries: Sequence[Entry], request: Request, options: Options) -> list[Built] | None:
+    """Serves the entries from the caches. Returns None if the request needs a compiler, or no entry is cached."""
     if request.emit is Emit.OBJECT or request.nvcc:
         return None
-    found = prebuilt.build(entries, request.emit, request.engine, request.cuda, request.out, options)
-    return found if any(built.status is Status.CACHED for built in found) else None
+    results = prebuilt.build(entries, request.emit, request.engine, request.cuda, request.out, options)
+    return results if any(built.status is Status.CACHED for built in results) else None
 
 
 def build(
     entries: Sequence[Entry], by_name: Collection[tuple[str, str]], request: Request, options: Options
 ) -> list[Built]:
-    """`by_name` are the (manifest, name) of the entries that must not be skipped."""
-    links = request.emit is Emit.OBJECT
-    if links and request.engine is Engine.NVRTC:
+    """Builds the entries and returns their results, in the same order.
+
+    `by_name` holds the (manifest, name) of the entries that the user named. Those fail where others would be skipped.
+    """
+    is_library = request.emit is Emit.OBJECT
+    if is_library and request.engine is Engine.NVRTC:
         raise ToolchainError(
             "--emit so needs nvcc for the host code; entries with an nvrtc record use NVRTC by themselves"
         )
@@ -113,23 +130,23 @@ def build(
         return []
     sources = [source.path for entry in entries for source in entry.sources]
     try:
-        choice = choose(Engine.NVCC if links else request.engine, request.nvcc, request.cuda, sources=sources)
+        choice = choose(Engine.NVCC if is_library else request.engine, request.nvcc, request.cuda, sources=sources)
     except NoCompilerError:
-        if (found := _without_a_compiler(entries, request, options)) is None:
+        if (cached_results := _build_without_compiler(entries, request, options)) is None:
             raise
         options.log("no compiler was found; using the cache alone")
-        return found
+        return cached_results
     options.log(f"using {choice.engine} from {choice.toolkit}")
     if choice.toolkit.mismatch:
         options.warn(choice.toolkit.mismatch)
-    with Builder(choice, options, explicit=request.engine is not None and not links) as builder:
+    with Builder(choice, options, explicit=request.engine is not None and not is_library) as builder:
         batch = Batch(entries, by_name, builder)
-        if links:
+        if is_library:
             libraries.build(batch, request.out, overwrite=request.overwrite)
         elif request.out:
-            _into_a_folder(batch, request.emit, request.out)
+            _build_into_folder(batch, request.emit, request.out)
         else:
-            _into_the_cache(batch, request.emit)
+            _build_into_cache(batch, request.emit)
         batch.last_builds.save()
         if request.resources:
             _add_resources(batch)

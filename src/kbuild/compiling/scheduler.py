@@ -1,4 +1,4 @@
-"""The one path from jobs to their results, for `compile`, `verify`, the JIT and the launcher."""
+"""Gets jobs' results from the caches or the compilers, for `compile`, `verify`, the JIT and the launcher alike."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from kbuild.compiling.caches import Caches
 from kbuild.compiling.compilers import Compilers
 from kbuild.compiling.engines.local import Engines, default_jobs
-from kbuild.compiling.job import Job
-from kbuild.compiling.keys.inputs import Gathered, Inputs
+from kbuild.compiling.job import Job, Outcome
+from kbuild.compiling.keys.inputs import GatherResult, Inputs
 from kbuild.compiling.options import Options
 from kbuild.compiling.results import Product
 from kbuild.nvcc.rungs import costliest
@@ -27,26 +27,29 @@ if TYPE_CHECKING:
     from kbuild.compiling.engines.cluster import Cluster
 
 _ATTEMPTS = 3
-# A binding is small, and its headers take as long as this many bytes of kernel.
+# A host binding's source is small, but its headers take as long to compile as this many bytes of kernel source.
 _COST_OF_A_BINDING = 1 << 20
 
 
 def _cost(job: Job) -> int:
+    """Estimates how long a job takes, in bytes of kernel source."""
     with contextlib.suppress(OSError):
         size = os.path.getsize(os.path.join(job.root, job.source))
         return size + _COST_OF_A_BINDING if job.engine is Engine.HOST else size
     return 0
 
 
-def _in_order(jobs: Sequence[Job], inputs: Inputs) -> list[Job]:
-    """Long jobs start first, so that none is left running alone at the end.
+def _in_start_order(jobs: Sequence[Job], inputs: Inputs) -> list[Job]:
+    """Sorts the jobs from the longest to the shortest, so that no long job is left running alone at the end.
 
-    Twin packages have equal jobs in different folders. Those go last, and find their twin's result in the cache.
+    Copies of a package have equal jobs in different folders. The duplicates go last, so that they hit the cache.
     """
-    copies: dict[str, list[Job]] = defaultdict(list)
+    jobs_by_key: dict[str, list[Job]] = defaultdict(list)
     for job in sorted(jobs, key=_cost, reverse=True):
-        copies[inputs.describe(job).key].append(job)
-    return [twins[0] for twins in copies.values()] + [job for twins in copies.values() for job in twins[1:]]
+        jobs_by_key[inputs.describe(job).key].append(job)
+    originals = [group[0] for group in jobs_by_key.values()]
+    duplicates = [job for group in jobs_by_key.values() for job in group[1:]]
+    return originals + duplicates
 
 
 def make(
@@ -60,8 +63,8 @@ def make(
     """Gets each job's result: from the local cache, from the shared one, or by compiling it."""
     misses = []
     for job in dict.fromkeys(jobs):
-        if isinstance(found := caches.look_up(job), Product):
-            deliver(found)
+        if isinstance(cached := caches.look_up(job), Product):
+            deliver(cached)
         else:
             misses.append(job)
     if misses:
@@ -80,37 +83,52 @@ class _Scheduler:
         self._engines = Engines(compilers, self._slots, options.processes or Processes(options.timeout))
         self._cluster: Cluster | None = None
 
+    def _run_engine(self, job: Job, inputs: Inputs) -> Outcome:
+        """Runs the job on the cluster if that is possible, and otherwise on this machine."""
+        if self._cluster and (outcome := self._cluster.run(job, inputs)):
+            return outcome
+        return self._engines.run(job, self._caches.steps)
+
     def _compile(self, job: Job) -> Product:
-        inputs, rungs, looked_at = self._inputs, [], list[str]()
+        """Compiles the job and stores its result. It tries again if an input changes during the compile."""
+        inputs = self._inputs
+        rungs = []
+        consulted_paths: list[str] = []
         for attempt in range(1, _ATTEMPTS + 1):
-            before = inputs.snapshot(job, looked_at)
-            outcome = (self._cluster and self._cluster.run(job, inputs)) or self._engines.run(job, self._caches.steps)
+            before = inputs.snapshot(job, consulted_paths)
+            outcome = self._run_engine(job, inputs)
             rungs.append(outcome.rung)
             outcome = outcome._replace(rung=costliest(rungs))
             gathered = inputs.gather(job, outcome)
-            present, absent = inputs.looked_at(job, outcome, gathered.evidence)
-            if outcome.transient or not inputs.has_moved(job, before, present, absent):
+            present, absent = inputs.consulted_paths(job, outcome, gathered.evidence)
+            if outcome.transient or not inputs.changed_during_compile(job, before, present, absent):
                 return self._caches.keep(job, inputs, outcome, gathered)
             if attempt < _ATTEMPTS:
-                # Someone changed a file meanwhile. Look at everything afresh, and before the compiler starts.
-                inputs, looked_at = Inputs(self._compilers), [*present, *absent]
-        return self._caches.keep(job, inputs, outcome, Gathered(None, "its inputs kept changing while it compiled"))
+                # A file changed meanwhile. Drop the remembered digests, and snapshot every path that this compile used.
+                inputs = Inputs(self._compilers)
+                consulted_paths = [*present, *absent]
+        return self._caches.keep(job, inputs, outcome, GatherResult(None, "its inputs kept changing while it compiled"))
 
     def _make(self, job: Job, lookup: Future[Product | None] | None) -> Product:
-        if self._caches.remote and lookup and (found := self._caches.remote.wait_for(lookup)):
-            return found
+        """Returns the result of `lookup`, the pending search of the shared cache, or else compiles the job."""
+        if self._caches.remote and lookup and (remote_hit := self._caches.remote.wait_for(lookup)):
+            return remote_hit
         if self._options.is_out_of_time:
             return Product(job, False, b"", "", False, self._inputs.describe(job), transient=True, is_left=True)
         deadline = time.monotonic() + self._options.timeout
         lock = self._caches.store.lock_path(self._inputs.describe(job).key)
         with work_locked(lock, lambda: not self._engines.processes.cancelled and time.monotonic() < deadline):
-            stored = self._caches.look_up(job)
-            return stored if isinstance(stored, Product) else self._compile(job)._replace(miss=stored)
+            # Another process may have compiled the job while this one waited for the lock.
+            hit_or_reason = self._caches.look_up(job)
+            if isinstance(hit_or_reason, Product):
+                return hit_or_reason
+            return self._compile(job)._replace(miss=hit_or_reason)
 
     def run(self, jobs: Sequence[Job], deliver: Callable[[Product], None]) -> None:
-        """`deliver` is called on this thread, as soon as each result is there."""
+        """Runs the jobs in parallel, and calls `deliver` on this thread as soon as each result is ready."""
         options = self._options
-        jobs = jobs if options.deadline else _in_order(jobs, self._inputs)
+        if not options.deadline:
+            jobs = _in_start_order(jobs, self._inputs)
         options.progress(0, len(jobs))
         with contextlib.ExitStack() as stack:
             if not options.processes:
@@ -136,7 +154,7 @@ class _Scheduler:
                 pool.shutdown(wait=False, cancel_futures=True)
                 if not options.processes:
                     self._engines.processes.cancel()
-                for part in (remote, self._cluster):
-                    if part:
-                        part.abandon()
+                for service in (remote, self._cluster):
+                    if service:
+                        service.abandon()
                 raise

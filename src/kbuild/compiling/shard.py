@@ -1,4 +1,4 @@
-"""`--shard I/N`: the same even split on every machine."""
+"""Implements `--shard I/N`, which splits the entries evenly and in the same way on every machine."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ def _cost(entry: Entry) -> int:
 
 
 def take(entries: Sequence[Entry], index: int, count: int) -> list[Entry]:
-    """`index` counts from 1. Each entry, the largest first, goes to the shard with the least work so far."""
+    """Returns the entries of shard `index`, which counts from 1.
+
+    Each entry, starting with the largest, goes to the shard with the least work so far.
+    """
     loads = [(0, shard) for shard in range(1, min(count, len(entries)) + 1)]
-    mine = set()
-    for negated, position in sorted((-_cost(entry), position) for position, entry in enumerate(entries)):
+    chosen_positions = set()
+    for negated_cost, position in sorted((-_cost(entry), position) for position, entry in enumerate(entries)):
         load, shard = heapq.heappop(loads)
-        heapq.heappush(loads, (load - negated, shard))
+        heapq.heappush(loads, (load - negated_cost, shard))
         if shard == index:
-            mine.add(position)
-    return [entry for position, entry in enumerate(entries) if position in mine]
+            chosen_positions.add(position)
+    return [entry for position, entry in enumerate(entries) if position in chosen_positions]

@@ -12,55 +12,62 @@ from kbuild.system.checksummed import Notes
 
 
 def _differences(old: Description, new: Description) -> list[str]:
-    found = [f"{name} changed" for name in new.files if old.files.get(name, new.files[name]) != new.files[name]]
-    found += [f"{name} is now included" for name in new.files if name not in old.files]
-    found += [f"{name} is no longer included" for name in old.files if name not in new.files]
-    found += [f"the flag {flag} was added" for flag in new.flags if flag not in old.flags]
-    found += [f"the flag {flag} was removed" for flag in old.flags if flag not in new.flags]
-    if old.flags != new.flags and set(old.flags) == set(new.flags):
-        found.append("the flags were reordered")
-    names = sorted({*old.environment, *new.environment})
-    found += [f"{name} changed" for name in names if old.environment.get(name) != new.environment.get(name)]
+    """Lists what changed between two builds of a source, as phrases for the user."""
     if old.engine != new.engine:
         return [f"the engine changed from {old.engine} to {new.engine}"]
+    changes = [f"{name} changed" for name in new.files if name in old.files and old.files[name] != new.files[name]]
+    changes += [f"{name} is now included" for name in new.files if name not in old.files]
+    changes += [f"{name} is no longer included" for name in old.files if name not in new.files]
+    changes += [f"the flag {flag} was added" for flag in new.flags if flag not in old.flags]
+    changes += [f"the flag {flag} was removed" for flag in old.flags if flag not in new.flags]
+    if old.flags != new.flags and set(old.flags) == set(new.flags):
+        changes.append("the flags were reordered")
+    names = sorted({*old.environment, *new.environment})
+    changes += [f"{name} changed" for name in names if old.environment.get(name) != new.environment.get(name)]
     if old.release != new.release:
-        return [f"the toolkit changed from CUDA {old.release} to {new.release}", *found]
-    # The setup holds the flags too, so it tells something only if they are the same.
-    is_set_up_anew = old.setup != new.setup and (old.flags, old.environment) == (new.flags, new.environment)
-    if old.toolchain != new.toolchain or is_set_up_anew:
-        found.append("the toolkit or the host compiler changed")
-    return found
+        return [f"the toolkit changed from CUDA {old.release} to {new.release}", *changes]
+    # The setup digest covers the flags too, so it points to the tools only if the flags are the same.
+    has_same_flags = old.flags == new.flags and old.environment == new.environment
+    has_new_setup = has_same_flags and old.setup != new.setup
+    if old.toolchain != new.toolchain or has_new_setup:
+        changes.append("the toolkit or the host compiler changed")
+    return changes
 
 
 class LastBuilds:
+    """Keeps the description of each source's last successful build, in one note for each manifest."""
+
     def __init__(self, cache: Path) -> None:
         self._notes = Notes(cache, "history", Description.to_json)
-        self._books: dict[str, dict[str, Description]] = {}
-        self._changed: set[str] = set()
+        self._histories: dict[str, dict[str, Description]] = {}
+        self._changed_manifests: set[str] = set()
+
+    def _history(self, manifest: str) -> dict[str, Description]:
+        if manifest not in self._histories:
+            stored = self._notes.recall(manifest, versions.NOTES) or {}
+            self._histories[manifest] = {name: Description(*fields) for name, fields in stored.items()}
+        return self._histories[manifest]
 
     def note(self, entry: Entry, product: Product) -> str:
-        """Record this build, and return why it was needed."""
-        if entry.manifest not in self._books:
-            stored = self._notes.recall(entry.manifest, versions.NOTES) or {}
-            self._books[entry.manifest] = {name: Description(*fields) for name, fields in stored.items()}
-        book, new = self._books[entry.manifest], product.description
+        """Records this build, and returns why it was needed. Returns an empty string for a cache hit."""
+        history = self._history(entry.manifest)
         name = f"{entry.name} {product.job.source} {product.job.emit}"
-        old = book.get(name)
-        if product.ok and (old is None or old.key != new.key):
-            book[name] = new
-            self._changed.add(entry.manifest)
+        old = history.get(name)
+        new = product.description
+        has_new_key = old is None or old.key != new.key
+        if product.ok and has_new_key:
+            history[name] = new
+            self._changed_manifests.add(entry.manifest)
         if product.cached:
             return ""
         if product.uncacheable:
             return f"it cannot be cached: {product.uncacheable}"
         if old is None:
             return product.miss or "it was not built before"
-        return (
-            "; ".join(_differences(old, new))
-            or product.miss
-            or "its cache entry was evicted or damaged, or it cannot be cached"
-        )
+        if changes := _differences(old, new):
+            return "; ".join(changes)
+        return product.miss or "its cache entry was evicted or damaged, or it cannot be cached"
 
     def save(self) -> None:
-        for manifest in self._changed:
-            self._notes.remember(manifest, self._books[manifest], versions.NOTES)
+        for manifest in self._changed_manifests:
+            self._notes.remember(manifest, self._histories[manifest], versions.NOTES)

@@ -24,8 +24,8 @@ _DEFAULT_WAIT = 60.0
 _SMALLEST_WINDOW = 64
 
 
-def _patience() -> float:
-    """How long to go without a suitable worker. Those that a batch system starts may sit in its queue."""
+def _worker_wait_seconds() -> float:
+    """Returns how long to wait for a suitable worker. Workers that a batch system starts may sit in its queue."""
     with contextlib.suppress(ValueError):
         return float(os.environ.get("KBUILD_CLUSTER_WAIT", _DEFAULT_WAIT))
     return _DEFAULT_WAIT
@@ -45,12 +45,14 @@ def _connect(address: str) -> Any:
 
 
 class Cluster:
+    """Sends one build's jobs to Dask. `window` is the number of jobs to keep in flight."""
+
     def __init__(self, address: str, compilers: Compilers, timeout: float, jobs: Sequence[Job]) -> None:
         self._compilers = compilers
         self._timeout = timeout
         self._address = address
         self._blobs: dict[str, Any] = {}
-        self._guard = threading.Lock()
+        self._lock = threading.Lock()
         self._abandoned = False
         self._priority = {job: -rank for rank, job in enumerate(jobs)}
         self._environment = {name: compilers.environment[name] for name in VARIABLES if name in compilers.environment}
@@ -70,21 +72,26 @@ class Cluster:
             ) from None
         self._last_seen = self._last_asked = time.monotonic()
         # Enough jobs in flight to keep every slot busy, within what this process may hold open.
-        most = min(os.sysconf("SC_OPEN_MAX") // 2, 4096)
-        self.window = min(max(2 * self._slots(), _SMALLEST_WINDOW), most)
+        largest_window = min(os.sysconf("SC_OPEN_MAX") // 2, 4096)
+        self.window = min(max(2 * self._slots(), _SMALLEST_WINDOW), largest_window)
 
     def _slots(self) -> int:
-        """Of the workers that have every toolchain in this build."""
+        """Returns the number of job slots on offer for the build's least available toolchain."""
         workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
         offers = [worker["resources"] for worker in workers]
-        return min(
-            sum(int(offer.get(cluster_worker.SLOT, 0)) for offer in offers if cluster_worker.tag(identity) in offer)
-            for identity in self._identities
-        )
+
+        def slots_for(identity: str) -> int:
+            tag = cluster_worker.tag(identity)
+            return sum(int(offer.get(cluster_worker.SLOT, 0)) for offer in offers if tag in offer)
+
+        return min(map(slots_for, self._identities))
 
     def _blob(self, path: str, digest: str) -> Any:
-        """A task, not scattered data: the scheduler keeps it, so a lost worker's inputs need not be sent again."""
-        with self._guard:
+        """Uploads a file once, and returns its future. Returns None if the file no longer has this digest.
+
+        The upload is a task, not scattered data: the scheduler keeps it, so a lost worker's inputs need not be resent.
+        """
+        with self._lock:
             if digest not in self._blobs:
                 content = files.read_file(path)
                 if files.digest(content) != digest:
@@ -93,18 +100,21 @@ class Cluster:
             return self._blobs[digest]
 
     def _check_for_workers(self) -> None:
-        with self._guard:
+        """Raises ToolchainError if there has been no suitable worker for too long. It asks at most once a second."""
+        with self._lock:
             now = time.monotonic()
             if now - self._last_asked > 1:
                 self._last_asked = now
-                self._last_seen = now if self._slots() else self._last_seen
-            if now - self._last_seen > max(_patience(), 1.5):
+                if self._slots():
+                    self._last_seen = now
+            if now - self._last_seen > max(_worker_wait_seconds(), 1.5):
                 raise ToolchainError(
                     f"no worker at {self._address} has the same {self._compilers.toolkit} and host compiler; "
                     "install them there, or set KBUILD_CLUSTER_WAIT to wait longer for workers"
                 )
 
     def _result(self, future: Any) -> cluster_worker.Reply | None:
+        """Waits for a worker's reply. Returns None if the job killed its workers, or the worker declined it."""
         import distributed
 
         # Dask's own timeout is not safe to hit from many threads at once.
@@ -125,8 +135,8 @@ class Cluster:
 
         Returns None if it has to run here: its inputs cannot all be named in advance, or the worker's differ.
         """
-        is_of_this_machine = os.path.isabs(job.source) or any(one.is_mapped for one in job.dependencies)
-        if is_of_this_machine or inputs.gap(job) or inputs.closure(job).computed:
+        uses_local_paths = os.path.isabs(job.source) or any(dependency.is_mapped for dependency in job.dependencies)
+        if uses_local_paths or inputs.gap(job) or inputs.closure(job).computed:
             return None
         digests = inputs.describe(job).files
         blobs = {
@@ -152,22 +162,30 @@ class Cluster:
             raise
         except Exception as error:
             raise ToolchainError(f"the cluster at {self._address} failed: {type(error).__name__}: {error}") from None
-        if reply is None or reply.evidence is None:
-            # Without a list of what was read, a failure may be for want of a file that did not travel.
-            return reply.outcome if reply and reply.outcome.transient else None
+        if reply is None:
+            return None
+        if reply.evidence is None:
+            # Without a list of the files read, a failure may be due to a file that was not sent.
+            return reply.outcome if reply.outcome.transient else None
         # The worker had only the files that were sent. Here, another might have been found first.
         if inputs.stale_reason(job, reply.evidence):
             return None
-        site, listed = inputs.site(job), evidence.unpacked(reply.evidence.listing).files
-        read = (*reply.evidence.inputs, *(site.locate(path) for path in listed if path.startswith(("<", "/"))))
-        # A result with the worker's paths in it is good to use, and is not what a compile here would give.
+        site = inputs.site(job)
+        listed_files = evidence.unpacked(reply.evidence.listing).files
+        outside_files = [site.locate(path) for path in listed_files if path.startswith(("<", "/"))]
+        read = (*reply.evidence.inputs, *outside_files)
+        # A result that contains the worker's paths is usable, but differs from a local compile's, so it is not cached.
         return reply.outcome._replace(read=None if reply.has_paths else read)
 
     def abandon(self) -> None:
+        """Makes the threads that wait for a worker raise CancelledError."""
         self._abandoned = True
 
     def close(self) -> None:
-        """A plugin that stayed would be set up on every worker that joins, for as long as the scheduler lives."""
+        """Unregisters the plugin and disconnects.
+
+        A plugin left behind would be set up on every worker that joins, for as long as the scheduler lives.
+        """
         with contextlib.suppress(Exception):
             self._client.unregister_worker_plugin(self._name)
         self._client.close()

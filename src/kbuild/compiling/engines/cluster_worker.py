@@ -1,4 +1,4 @@
-"""What runs on a Dask worker: it says which toolchains it has, and compiles jobs in scratch folders."""
+"""Runs on a Dask worker: advertises the worker's toolchains, and compiles jobs in scratch folders."""
 
 from __future__ import annotations
 
@@ -33,78 +33,89 @@ from kbuild.version import VERSION
 SLOT = "kbuild-slot"
 _UNLIMITED = 1 << 20
 
-_TOOLKITS = "kbuild-toolkits"  # among a worker's extensions: for each identity that it offers, the toolkit
+_TOOLKITS = "kbuild-toolkits"  # the key in `worker.extensions` of a map from toolchain identity to toolkit
 
 
 class Order(NamedTuple):
+    """Holds a job that the client sends to a worker, with the settings to run it under."""
+
     job: Job
     identity: str
     environment: dict[str, str]  # the client's values of the variables that are in keys
     timeout: float
-    names: list[str]  # of the files that come with it, relative to the job's folder
+    names: list[str]  # the paths of the files sent with it, relative to the job's folder
 
 
 class Reply(NamedTuple):
+    """Holds the result that a worker sends back."""
+
     outcome: Outcome
     evidence: StoredEvidence | None
-    has_paths: bool
+    has_paths: bool  # the output contains the worker's paths or file times
 
 
 def tag(identity: str) -> str:
-    """The resource that a worker with this toolchain offers."""
+    """Returns the name of the Dask resource that a worker with this toolchain offers."""
     return f"kbuild-{identity[:24]}"
 
 
 def pickled(order: Order) -> bytes:
-    """Dask would otherwise search the order's tuples and strings for the keys of other tasks."""
+    """Pickles an order, because Dask would otherwise search its tuples and strings for the keys of other tasks."""
     return pickle.dumps(order)
 
 
 def _compilers(toolkit: Toolkit, environment: Mapping[str, str]) -> Compilers:
-    return Compilers(
-        toolkit, {**{name: value for name, value in os.environ.items() if name not in VARIABLES}, **environment}
-    )
+    """Returns the worker's compilers, with the client's values for every variable that is in a key."""
+    worker_environment = {name: value for name, value in os.environ.items() if name not in VARIABLES}
+    return Compilers(toolkit, {**worker_environment, **environment})
 
 
-def _has(toolkit: Toolkit, environment: Mapping[str, str], job: Job, identity: str) -> bool:
+def _has_identity(toolkit: Toolkit, environment: Mapping[str, str], job: Job, identity: str) -> bool:
     try:
         return _compilers(toolkit, environment).identity(job) == identity
     except ToolchainError:
         return False
 
 
-def _find(
+def _matching_toolkits(
     client_version: str, version: str, samples: Mapping[str, Job], environment: Mapping[str, str]
 ) -> dict[str, Toolkit]:
+    """Maps each of the client's toolchain identities to the first toolkit on this worker that has it.
+
+    `client_version` is kbuild's version and `version` is the toolkit's. `samples` has one job for each identity.
+    """
     if client_version != VERSION:
         return {}
     toolkits = [toolkit for toolkit in discover.candidates() if toolkit and toolkit.version == version]
-    return {
-        identity: toolkit
-        for identity, job in samples.items()
-        for toolkit in reversed(toolkits)
-        if _has(toolkit, environment, job, identity)
-    }
+    matches = {}
+    for identity, job in samples.items():
+        for toolkit in reversed(toolkits):
+            if _has_identity(toolkit, environment, job, identity):
+                matches[identity] = toolkit
+    return matches
 
 
 def slots(threads: int, memory_limit: int | None) -> int:
-    """Dask's memory monitor does not see child processes, so compilers are budgeted here."""
-    return max(min(threads, default_jobs(), (memory_limit or _UNLIMITED * MEMORY_PER_JOB) // MEMORY_PER_JOB), 1)
+    """Returns how many compilers a worker may run at once. Dask's memory monitor does not see child processes."""
+    jobs_in_memory = memory_limit // MEMORY_PER_JOB if memory_limit else _UNLIMITED
+    return max(min(threads, default_jobs(), jobs_in_memory), 1)
 
 
 def plugin(client_version: str, version: str, samples: dict[str, Job], environment: dict[str, str]) -> Any:
+    """Returns a Dask plugin that makes each worker offer its slots and its matching toolchains as resources."""
     import distributed
 
     class Offer(distributed.WorkerPlugin):  # type: ignore[misc,unused-ignore]
+        """Sets a worker's resources when the worker joins."""
+
         async def setup(self, worker: Any) -> None:
-            found = await asyncio.to_thread(_find, client_version, version, samples, environment)
-            worker.extensions.setdefault(_TOOLKITS, {}).update(found)
-            offer = dict.fromkeys(map(tag, found), _UNLIMITED) | {
-                SLOT: slots(worker.state.nthreads, worker.memory_manager.memory_limit)
-            }
-            # An operator's own `--resources kbuild-slot=N` stands.
+            toolkits = await asyncio.to_thread(_matching_toolkits, client_version, version, samples, environment)
+            worker.extensions.setdefault(_TOOLKITS, {}).update(toolkits)
+            offer = dict.fromkeys(map(tag, toolkits), _UNLIMITED)
+            offer[SLOT] = slots(worker.state.nthreads, worker.memory_manager.memory_limit)
+            # An operator's own `--resources kbuild-slot=N` takes precedence.
             await worker.set_resources(
-                **{name: n for name, n in offer.items() if name not in worker.state.total_resources}
+                **{name: amount for name, amount in offer.items() if name not in worker.state.total_resources}
             )
 
     return Offer()
@@ -112,7 +123,7 @@ def plugin(client_version: str, version: str, samples: dict[str, Job], environme
 
 @functools.cache
 def _engines(identity: str, timeout: float, environment: frozenset[tuple[str, str]]) -> Engines:
-    """They last as long as the worker, since NVRTC's processes are slow to start."""
+    """Returns the engines for a toolchain. They live as long as the worker, since NVRTC's processes start slowly."""
     engines = Engines(_compilers(_toolkit(identity), dict(environment)), _UNLIMITED, Processes(timeout))
     atexit.register(engines.processes.cancel)
     return engines
@@ -127,11 +138,9 @@ def _toolkit(identity: str) -> Toolkit:
 
 @contextlib.contextmanager
 def _step_cache() -> Iterator[StepCache]:
-    """The worker's own caches, as its environment names them."""
-    store, remote = (
-        cache_settings.local(Config()),
-        cache_settings.remote(Config(), logging.getLogger("distributed.worker").warning),
-    )
+    """Opens the worker's own caches, as its environment configures them."""
+    store = cache_settings.local(Config())
+    remote = cache_settings.remote(Config(), logging.getLogger("distributed.worker").warning)
     try:
         yield StepCache(store, lambda: remote)
     finally:
@@ -156,17 +165,17 @@ def run(order_bytes: bytes, *contents: bytes) -> Reply | None:
         root = os.path.join(os.path.realpath(scratch), *["project"] * (depth + 1))
         os.makedirs(root)
         for name, content in zip(order.names, contents, strict=True):
-            os.makedirs(os.path.dirname(path := os.path.normpath(os.path.join(root, name))), exist_ok=True)
+            path = os.path.normpath(os.path.join(root, name))
+            os.makedirs(os.path.dirname(path), exist_ok=True)
             files.write_atomically(path, content, sync=False)
         resolve = Resolver()
-        job = order.job._replace(
-            root=root, dependencies=tuple(resolve(one.name) or one for one in order.job.dependencies)
-        )
+        dependencies = tuple(resolve(dependency.name) or dependency for dependency in order.job.dependencies)
+        job = order.job._replace(root=root, dependencies=dependencies)
         with _step_cache() as steps:
             outcome = engines.run(job, steps)
         inputs = Inputs(compilers)
-        found, _, has_paths = inputs.gather(job, outcome)
-        if found is None or inputs.gap(job):
+        evidence, _, has_paths = inputs.gather(job, outcome)
+        if evidence is None or inputs.gap(job):
             return Reply(outcome, None, has_paths)
-        stored = inputs.to_store(job, outcome.read or (), found._replace(links={}, times={}))
+        stored = inputs.to_store(job, outcome.read or (), evidence._replace(links={}, times={}))
         return Reply(outcome._replace(read=()), stored, has_paths or bool(outcome.dated))

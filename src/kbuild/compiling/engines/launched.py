@@ -1,4 +1,4 @@
-"""Runs a launcher's command down the ladder. Its output is all that nvcc would have written and printed."""
+"""Runs a launcher's command through the step cache. The output is all that nvcc would have written and printed."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kbuild.nvcc.step_context import Command
 from kbuild.system import files, jobserver, scratch
 from kbuild.system.processes import Processes
 
-_OF_NVCC_ITSELF = re.compile(rb"\A(?:nvcc .*\n)*")
+_NVCC_MESSAGES = re.compile(rb"\A(?:nvcc .*\n)*")
 DOES_NOT_COMPILE = "it does not compile"
 
 
@@ -35,24 +35,29 @@ def _refuse_streams(paths: Iterable[str]) -> None:
 
 
 def _depfile(command: Command, job: Job, call: NvccCall, processes: Processes) -> tuple[bytes, bytes]:
-    """Returns nvcc's own depfile, since its format and its choice of passes are nvcc's, and what those passes said."""
+    """Returns the depfile, and the messages of the preprocessor passes that made it.
+
+    nvcc itself writes the depfile, since the format and the choice of passes are its own.
+    """
     path = os.path.join(command.scratch, "listed")
     words = [call.nvcc, *call.words, job.source, *call.listing, "-MF", path]
-    listed = processes.run(words, job.root, command.environment)
-    if listed.status:
+    finished = processes.run(words, job.root, command.environment)
+    if finished.status:
         raise NotUnderstood(DOES_NOT_COMPILE)
     depfile = files.read_file(path, limit=None)
     if not depfile.endswith(b"\n") or not scratch.has_room(command.scratch):
         raise NotUnderstood("the temporary folder is full")
-    return depfile, _OF_NVCC_ITSELF.sub(b"", listed.stderr)
+    return depfile, _NVCC_MESSAGES.sub(b"", finished.stderr)
 
 
 def _run(
     job: Job, call: NvccCall, environment: Mapping[str, str], steps: StepCache, processes: Processes, folder: str
 ) -> Outcome:
+    """Runs the command in the scratch `folder`. Raises NotUnderstood if nvcc must be run directly instead."""
     output = os.path.join(folder, f"output{call.suffix}")
     words = [call.nvcc, *call.words, job.source, call.mode, "-o", output]
-    with jobserver.slots(call.threads, environment.get("MAKEFLAGS", "") if call.uses_jobserver else "") as threads:
+    make_flags = environment.get("MAKEFLAGS", "") if call.uses_jobserver else ""
+    with jobserver.slots(call.threads, make_flags) as threads:
         command = Command(
             words, job.root, {**environment, "TMPDIR": folder}, folder, threads, call.output, is_strict=True
         )
@@ -60,11 +65,14 @@ def _run(
     if result.finished.status:
         raise NotUnderstood(DOES_NOT_COMPILE)
     _refuse_streams(result.reads.paths or ())
-    parts = [result.finished.stdout, result.finished.stderr, files.read_file(output, limit=None)]
+    content = files.read_file(output, limit=None)
     if call.listing:
         # Asked for a depfile, nvcc preprocesses as it does for the listing: in another order, and for the host too.
-        (depfile, of_passes), (notices, later) = _depfile(command, job, call, processes), result.other_messages
-        parts = [parts[0], notices + of_passes + later, parts[2], depfile]
+        depfile, preprocessor_messages = _depfile(command, job, call, processes)
+        notices, later_messages = result.other_messages
+        parts = [result.finished.stdout, notices + preprocessor_messages + later_messages, content, depfile]
+    else:
+        parts = [result.finished.stdout, result.finished.stderr, content]
     if any(files.digest_of(name) != digest for name, digest in call.option_files):
         raise NotUnderstood("a file of options changed while it compiled")
     return Outcome(
@@ -82,7 +90,7 @@ def _run(
 
 
 def run(job: Job, call: NvccCall, environment: Mapping[str, str], steps: StepCache, processes: Processes) -> Outcome:
-    """Where only nvcc's own run can give the result, the outcome has no output, and its gap says why."""
+    """Runs the command. If only a direct run of nvcc can give the result, the outcome has a gap and no output."""
     try:
         with scratch.folder() as folder:
             return _run(job, call, environment, steps, processes, folder)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from kbuild.cache.steps import StepCache
 from kbuild.compiling.compilers import Compilers
 from kbuild.compiling.engines import launched, nvrtc
-from kbuild.compiling.engines.blame import Blame
+from kbuild.compiling.engines.blame import FailureClassifier
 from kbuild.compiling.engines.commands import Commands
 from kbuild.compiling.job import Job, Outcome
 from kbuild.nvcc.toolkits.engines import Engine
@@ -20,19 +20,23 @@ MEMORY_PER_JOB = 1 << 30
 
 
 def default_jobs(root: str = "/") -> int:
+    """Returns how many compiles this machine can run at once, given its cores and its memory."""
     return max(min(usable_cores(root), usable_memory(root) // MEMORY_PER_JOB), 1)
 
 
 class Engines:
+    """Hands each job to its engine, and runs at most `slots` jobs at once."""
+
     def __init__(self, compilers: Compilers, slots: int, processes: Processes) -> None:
         self.processes = processes
         self._compilers = compilers
         self._commands = Commands(compilers, self.processes)
-        self._blame = Blame(compilers, self.processes)
+        self._classifier = FailureClassifier(compilers, self.processes)
         self._nvrtc = nvrtc.Workers(compilers, self.processes)
         self._slots = threading.Semaphore(slots)
 
     def expect(self, jobs: Iterable[Job]) -> None:
+        """Announces the jobs that will run, so that they can share precompiled headers."""
         self._commands.expect(jobs)
 
     def run(self, job: Job, steps: StepCache) -> Outcome:
@@ -42,7 +46,7 @@ class Engines:
                     return self._nvrtc.run(job)
                 if job.call:
                     return launched.run(job, job.call, self._compilers.environment, steps, self.processes)
-                return self._blame.settled(job, lambda: self._commands.run(job, steps))
+                return self._classifier.run_and_classify(job, lambda: self._commands.run(job, steps))
             except OSError as error:
                 return Outcome(None, f"error: {error}", None, transient=True)
 

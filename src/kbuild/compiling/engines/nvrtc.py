@@ -1,4 +1,7 @@
-"""The NVRTC engine. It runs in warm worker processes: one process can load one NVRTC, and a crash must not be ours."""
+"""Runs NVRTC in reusable worker processes.
+
+A process can load only one NVRTC, and a crash in NVRTC must not take kbuild down with it.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +24,15 @@ _FIRST_WITH_OWN_CACHE = Release(12, 9)
 
 
 class Workers:
+    """Keeps a pool of NVRTC processes, which grows on demand."""
+
     def __init__(self, compilers: Compilers, processes: Processes) -> None:
         self._compilers = compilers
         self._processes = processes
         self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
 
     def _worker(self) -> subprocess.Popen[bytes]:
+        """Takes an idle worker from the pool, or starts a new one."""
         with contextlib.suppress(queue.Empty):
             return self._idle.get_nowait()
         command = [sys.executable, _WORKER, *map(str, identity.nvrtc_libraries(self._compilers.toolkit))]
@@ -34,25 +40,24 @@ class Workers:
         return self._processes.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
 
     def run(self, job: Job) -> Outcome:
-        folders = (*self._compilers.own_include_dirs(job), *self._compilers.library_dirs(job))
+        folders = (*self._compilers.added_include_dirs(job), *self._compilers.library_dirs(job))
         options = [*job.flags, *(f"-I{folder}" for folder in folders)]
         if self._compilers.toolkit.release >= _FIRST_WITH_OWN_CACHE:
             options.append("--no-cache")
         worker = self._worker()
         assert worker.stdin and worker.stdout
-        with self._processes.deadline(worker) as late:
+        with self._processes.deadline(worker) as timed_out:
             try:
-                ending = instances.source(job.instances) if job.instances else ""
-                pickle.dump((job.root, job.source, ending, options, job.emit.value), worker.stdin)
+                appended_source = instances.source(job.instances) if job.instances else ""
+                pickle.dump((job.root, job.source, appended_source, options, job.emit.value), worker.stdin)
                 worker.stdin.flush()
                 output, log, read, transient, ptx = pickle.load(worker.stdout)
             except (OSError, EOFError, pickle.UnpicklingError):
                 self._processes.finish(worker)
-                problem = (
-                    self._processes.timed_out()
-                    if late.is_set()
-                    else f"error: NVRTC crashed (status {worker.returncode})"
-                )
+                if timed_out.is_set():
+                    problem = self._processes.timed_out()
+                else:
+                    problem = f"error: NVRTC crashed (status {worker.returncode})"
                 return Outcome(None, problem, None, transient=True)
         self._idle.put(worker)
         return Outcome(output, log, read, transient, signatures.of_ptx(ptx))

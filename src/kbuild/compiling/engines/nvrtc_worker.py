@@ -13,50 +13,55 @@ import pickle
 import tempfile
 from typing import Any
 
-# The front end's own list of the files that it opens: NVRTC's equal of a depfile.
+# Makes the front end print the files that it opens to stderr. NVRTC has no depfile.
 _LIST_INCLUDES = "-Xcudafe=-H"
 _BUILT_IN = "__nv_"
 
+# The output (None on failure), the log, the files read, whether a failure is transient, and the PTX of a cubin.
 Reply = tuple[bytes | None, str, tuple[str, ...] | None, bool, bytes]
 
 
-def _fetched(program: Any, size_of: Any, get: Any) -> bytes:
+def _fetch(program: Any, size_of: Any, get: Any) -> bytes:
+    """Reads one of a program's buffers, given NVRTC's functions for its size and its content."""
     buffer = bytearray(size_of(program)[1])
     get(program, buffer)
     return bytes(buffer)
 
 
-def _compile(nvrtc: Any, root: str, source: str, ending: str, options: list[str], emit: str) -> Reply:
+def _compile(nvrtc: Any, root: str, source: str, appended_source: str, options: list[str], emit: str) -> Reply:
     os.chdir(root)
     with open(source, "rb") as stream:
-        text = stream.read().removeprefix(b"\xef\xbb\xbf") + ending.encode()
+        text = stream.read().removeprefix(b"\xef\xbb\xbf") + appended_source.encode()
     program = nvrtc.nvrtcCreateProgram(text, os.fsencode(source), 0, [], [])[1]
-    encoded = [os.fsencode(option) for option in (*options, _LIST_INCLUDES)]
+    encoded_options = [os.fsencode(option) for option in (*options, _LIST_INCLUDES)]
     with tempfile.TemporaryFile() as listing:
         os.dup2(listing.fileno(), 2)
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded_options), encoded_options)
         listing.seek(0)
         lines = [line.lstrip(" ") for line in os.fsdecode(listing.read()).splitlines()]
-    log = (
-        _fetched(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
-    )
+    raw_log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+    log = raw_log.rstrip(b"\0").decode(errors="replace")
     output = ptx = b""
     if status == 0:
-        ptx = _fetched(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0")
-        output = ptx if emit == "ptx" else _fetched(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        ptx = _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0")
+        output = ptx if emit == "ptx" else _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     nvrtc.nvrtcDestroyProgram(program)
     read = (source, *(line for line in lines if not line.startswith(_BUILT_IN)))
-    is_listed = any(line.startswith(_BUILT_IN) for line in lines) and "cannot open source file" not in log
+    is_list_complete = any(line.startswith(_BUILT_IN) for line in lines) and "cannot open source file" not in log
+    if not output and not log:
+        log = f"error: {status.name}"
     return (
         output or None,
-        log if output or log else f"error: {status.name}",
-        read if is_listed else None,
+        log,
+        read if is_list_complete else None,
         "MEMORY" in status.name,
         b"" if emit == "ptx" else ptx,
     )
 
 
 def main() -> None:
+    """Loads the NVRTC libraries named in the arguments, and answers requests until stdin closes."""
+    # Replies get a private copy of stdout, so that nothing NVRTC prints can corrupt them.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     try:

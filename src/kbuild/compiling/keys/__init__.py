@@ -1,1 +1,1 @@
-"""What a result rests on, before and after the compile."""
+"""Tracks what a result depends on: its key before the compile, and its evidence afterwards."""

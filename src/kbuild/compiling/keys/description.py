@@ -1,4 +1,4 @@
-"""What goes into a key: all that is known of a job before it runs."""
+"""Builds a job's cache key from everything that is known about the job before it runs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 from kbuild.cache import versions
 from kbuild.compiling import environment as variables
 from kbuild.compiling.job import Emit, Job
-from kbuild.compiling.keys.search_paths import Account
+from kbuild.compiling.keys.search_paths import SearchPaths
 from kbuild.cuda.releases import Release
 from kbuild.nvcc.toolkits.variables import FOR_MESSAGES, among
 from kbuild.project.dependencies.known import IMPLICIT
@@ -23,14 +23,14 @@ from kbuild.system.privacy import project_of
 
 @dataclass(frozen=True)
 class Description:
-    """`--why` compares two of these."""
+    """Holds the parts of a job's cache key. `--why` compares two descriptions."""
 
-    command: list[Any]  # in the order of `describe`, which the stored keys fix
+    command: list[Any]  # filled in by `describe`; changing the order would change every key
     flags: list[str]
     environment: dict[str, str]
     files: dict[str, str | None]
-    toolchain: str  # the toolkit's and the host compiler's main programs
-    setup: str  # all else that the tools' work depends on: which parts they find, their libraries and settings
+    toolchain: str  # a digest of the toolkit's and the host compiler's main programs
+    setup: str  # a digest of all else that affects the tools: the subprograms they find, their libraries and settings
 
     @property
     def engine(self) -> str:
@@ -45,7 +45,7 @@ class Description:
 
     @functools.cached_property
     def recipe(self) -> str:
-        """The key less the toolchain's identity."""
+        """Returns a digest of everything but the toolchain, which a machine with no compiler can compute too."""
         return digest(json.dumps([versions.RESULTS, self.command, self.flags, self.environment, self.files]).encode())
 
     @functools.cached_property
@@ -54,17 +54,19 @@ class Description:
 
     @property
     def first_key(self) -> str:
-        """The key under which earlier releases stored the result."""
+        """Returns the key under which earlier releases of kbuild stored the result."""
         return digest(f"{self.recipe} {self.toolchain}".encode())
 
 
-def closure_of(job: Job, scanner: Scanner, account: Account) -> Closure:
-    forced = [joined(folder, name) for name in account.forced for folder in (job.root, *account.dirs)]
-    folders = account.dirs
+def closure_of(job: Job, scanner: Scanner, paths: SearchPaths) -> Closure:
+    """Scans the job's source and forced includes for all the files that they include, without running a compiler."""
+    forced = [joined(folder, name) for name in paths.forced for folder in (job.root, *paths.dirs)]
+    folders = paths.dirs
     if job.emit is Emit.COMMAND:
-        # Nothing declares its dependencies. Scanning those would cost every hit, and the evidence covers them.
+        # A launcher's command declares no dependencies, so their folders look like the project's. Scanning them would
+        # slow down every hit, and the evidence covers them anyway.
         project = project_of(joined(job.root, job.source))
-        folders = tuple(one for one in folders if is_within(one, project) and "site-packages" not in one)
+        folders = tuple(folder for folder in folders if is_within(folder, project) and "site-packages" not in folder)
     return scanner.closure([joined(job.root, job.source), *filter(os.path.isfile, forced)], folders)
 
 
@@ -73,23 +75,27 @@ def describe(
     release: Release,
     scanner: Scanner,
     environment: Mapping[str, str],
-    account: Account,
+    paths: SearchPaths,
     toolchain: str = "",
     setup: str = "",
 ) -> Description:
-    reader, closure = scanner.reader, closure_of(job, scanner, account)
+    """Collects the parts of a job's key. `toolchain` and `setup` may be omitted if only the recipe is needed."""
+    reader = scanner.reader
+    closure = closure_of(job, scanner, paths)
     digests = {relative(path, job.root): reader.digest(path) for path in closure.files}
     digests |= {
         name: reader.digest(os.path.join(job.root, name)) or digest_of(os.path.join(job.root, name))
-        for name in account.named
+        for name in paths.named
     }
     command = [job.engine, job.emit, str(release), job.source, bool(job.dependencies), job.prelude]
-    if declared := [(one.name, one.version) for one in job.dependencies if one.name != IMPLICIT]:
-        command.append(declared)
+    if declared := [dependency for dependency in job.dependencies if dependency.name != IMPLICIT]:
+        command.append([(dependency.name, dependency.version) for dependency in declared])
     if job.emit is Emit.PROOF:
         command.append(versions.PROOFS)
     if job.instances:
         command.append(list(job.instances))
     if job.call:
         command.append([job.call.mode, job.call.listing, job.call.option_files, among(FOR_MESSAGES, environment)])
-    return Description(command, list(job.flags), variables.seen_by(job.engine, environment), digests, toolchain, setup)
+    return Description(
+        command, list(job.flags), variables.key_variables(job.engine, environment), digests, toolchain, setup
+    )

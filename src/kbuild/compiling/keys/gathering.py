@@ -1,12 +1,13 @@
 """Turns the list of what a compiler read into evidence: each of those files, and each place where it looked for one.
 
-A compiler lists neither the places where it found nothing nor, always, a path as it was spelled. So every name that a
-file which it read could ask for is looked up again, in every folder that it searches.
+A compiler lists neither the places where it found nothing nor, always, a path as it was spelled. So this module takes
+every header name in the files that were read, and looks it up again in every folder that the compiler searches.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -16,30 +17,31 @@ from kbuild.compiling.keys.lookups import Lookups
 from kbuild.project.sources.reader import Reader
 from kbuild.system import files
 
-# gcc includes it by itself, if there is one.
-_PREDEFINED = "stdc-predef.h"
+# gcc includes this header implicitly, if it exists.
+_PREDEFINED_HEADER = "stdc-predef.h"
 # The host code that nvcc generates includes these.
-_OF_GENERATED_CODE = ("crt/host_runtime.h", "fatbinary_section.h")
-_PRECOMPILED = (".gch", ".pch")
+_GENERATED_CODE_HEADERS = ("crt/host_runtime.h", "fatbinary_section.h")
+_PRECOMPILED_SUFFIXES = (".gch", ".pch")
 
 
-class Unaccounted(Exception):
-    """No evidence can cover the compile. The message is the reason."""
+class UncacheableError(Exception):
+    """The compile's inputs cannot all be tracked. The message is the reason."""
 
 
 class Search(NamedTuple):
-    """How one compile looked for its headers."""
+    """Describes how one compile looked for its headers."""
 
     site: Site
     source: str
     folders: Sequence[str]  # as `Evidence` spells them
     forced: Sequence[str]  # the names that are included before the source
-    flags: Lookups  # of its macro definitions, which may hold a name or a test
-    system_dirs: tuple[str, ...]  # whose headers are trusted to hide no test behind a macro
+    flags: Lookups  # the lookups in its macro definitions, which may contain a header name or `__has_include`
+    system_dirs: tuple[str, ...]  # headers in these folders are trusted not to hide `__has_include` behind a macro
     uses_precompiled: bool  # does the compiler itself read the source, and so take a precompiled header?
 
 
-def _identity(path: str) -> tuple[int, int] | None:
+def _file_id(path: str) -> tuple[int, int] | None:
+    """Returns the device and inode of a file, which are the same by any path to it. Returns None if it is missing."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -48,11 +50,12 @@ def _identity(path: str) -> tuple[int, int] | None:
 
 
 def _tails(path: str) -> Iterator[str]:
+    """Yields the names by which a path could have been included: "a/b/c.h", "b/c.h" and "c.h" for "/a/b/c.h"."""
     parts = path.strip("/").split("/")
     return ("/".join(parts[start:]) for start in range(len(parts)))
 
 
-class Gatherer:
+class EvidenceGatherer:
     """Gathers the evidence of one compile."""
 
     def __init__(
@@ -64,43 +67,46 @@ class Gatherer:
         self._reader = reader
         self._lookups_of = lookups_of
         self._observer = Observer({})
-        self._identity = functools.cache(lambda path: _identity(self._locate(path)))
+        self._file_id = functools.cache(lambda path: _file_id(self._locate(path)))
         self._real_folder = functools.cache(lambda folder: os.path.realpath(self._locate(folder)))
         self._read = {path: self._digest(path) for path in dict.fromkeys((search.source, *read))}
-        self._identities = set(map(self._identity, self._read))
+        self._read_ids = set(map(self._file_id, self._read))
         self._folders = dict.fromkeys(search.folders)
-        # The names that are looked for in the folders, and each one's other paths: beside a file, or in the root.
+        # Maps each name to look for in the folders to the extra paths to try for it: beside a file, or in the root.
         self._names: dict[str, set[str]] = {}
+        # The names whose mere presence matters, such as those tested with `__has_include`.
         self._probed: set[str] = set()
 
     def _digest(self, path: str) -> str:
         if (digest := self._reader.digest(self._joined(self._locate(path)))) is None:
-            raise Unaccounted(f"{self._locate(path)} cannot be read")
+            raise UncacheableError(f"{self._locate(path)} cannot be read")
         return digest
 
     def _lookups(self, path: str) -> Lookups:
         return self._lookups_of(self._joined(self._locate(path)))
 
-    def _is_of_the_system(self, path: str) -> bool:
+    def _is_system_file(self, path: str) -> bool:
         return self._real_folder(os.path.dirname(path)).startswith(self._search.system_dirs)
 
     def _look_for(self, name: str, beside: str | None = None) -> None:
-        others = self._names.setdefault(name, set())
+        """Adds a name to look for in the search folders, and also in the folder `beside` if that is given."""
+        extra_paths = self._names.setdefault(name, set())
         if beside is not None or os.path.isabs(name):
-            others.add(spelled(beside or "", name))
+            extra_paths.add(spelled(beside or "", name))
 
-    def _found(self) -> dict[str, list[str]]:
-        """Returns the files that each name leads to."""
-        found = {
-            name: [path for path in others if is_there(self._locate(path))] for name, others in self._names.items()
-        }
+    def _paths_by_name(self) -> dict[str, list[str]]:
+        """Returns the existing files that each name leads to."""
+        paths_by_name = {}
+        for name, extra_paths in self._names.items():
+            paths_by_name[name] = [path for path in extra_paths if is_there(self._locate(path))]
         for folder, name in self._observer.search(self._folders, self._names, self._search.site):
-            found[name].append(spelled(folder, name))
-        return found
+            paths_by_name[name].append(spelled(folder, name))
+        return paths_by_name
 
     def _add_names(self) -> None:
+        """Adds the implicit and forced includes, and every name in the flags and in the files that were read."""
         search = self._search
-        for name in (_PREDEFINED, *_OF_GENERATED_CODE):
+        for name in (_PREDEFINED_HEADER, *_GENERATED_CODE_HEADERS):
             self._look_for(name)
         for name in search.forced:
             self._look_for(name, beside="")
@@ -109,18 +115,22 @@ class Gatherer:
             self._look_for(name)
         for path in self._read:
             lookups = self._lookups(path)
-            if lookups.gap and not self._is_of_the_system(path):
-                raise Unaccounted(f"{path} {lookups.gap}")
+            if lookups.gap and not self._is_system_file(path):
+                raise UncacheableError(f"{path} {lookups.gap}")
             self._probed.update(lookups.probed)
             for name in (*lookups.probed, *(name for name, _ in lookups.included)):
                 self._look_for(name)
 
     def _add_neighbours(self, includers: Iterable[str], done: set[tuple[str, str]]) -> None:
-        """A name in quotes is first looked for beside the file that has it, by the path that led to that file."""
+        """Adds the paths beside each including file, where a name in quotes is looked for first.
+
+        "Beside" follows the path that led to the file. `done` collects the (path, real folder) pairs already handled.
+        """
         pending = list(includers)
         for path in pending:
             folder = os.path.dirname(path)
-            if (place := (os.path.normpath(path), self._real_folder(folder))) in done:
+            place = (os.path.normpath(path), self._real_folder(folder))
+            if place in done:
                 continue
             done.add(place)
             lookups = self._lookups(path)
@@ -129,91 +139,122 @@ class Gatherer:
             quoted = (name for name, is_quoted in lookups.included if is_quoted)
             for name in (*quoted, *lookups.probed, *self._search.flags.probed):
                 self._look_for(name, beside=folder)
-                if self._identity(neighbour := spelled(folder, name)) in self._identities:
+                neighbour = spelled(folder, name)
+                if self._file_id(neighbour) in self._read_ids:
                     pending.append(neighbour)
 
     def _add_names_by_path(self) -> None:
-        """A name that a macro gives shows only in the path of the file that it found."""
-        homes = {f"{spell(folder)}/" for folder in self._folders for spell in (str, self._locate, self._real_folder)}
-        for path in list(self._read)[1:]:
-            for home in homes:
-                if path.startswith(home):
-                    self._look_for(path.removeprefix(home))
+        """Derives names from the paths that were read, since a name that a macro supplies shows nowhere else."""
+        prefixes: set[str] = set()
+        for folder in self._folders:
+            prefixes.update((f"{folder}/", f"{self._locate(folder)}/", f"{self._real_folder(folder)}/"))
+        headers = list(self._read)[1:]  # the source comes first
+        for path in headers:
+            for prefix in prefixes:
+                if path.startswith(prefix):
+                    self._look_for(path.removeprefix(prefix))
 
-    def _reached(self) -> list[str]:
-        return [path for paths in self._found().values() for path in paths if self._identity(path) in self._identities]
+    def _reached_paths(self) -> list[str]:
+        """Returns the paths by which the names lead to files that the compiler read."""
+        paths = itertools.chain.from_iterable(self._paths_by_name().values())
+        return [path for path in paths if self._file_id(path) in self._read_ids]
 
-    def _unexplained(self, reached: Iterable[str]) -> list[str]:
-        explained = set(map(self._identity, (self._search.source, *reached)))
-        return [path for path in self._read if self._identity(path) not in explained]
+    def _unexplained_paths(self, reached: Iterable[str]) -> list[str]:
+        """Returns the files that the compiler read, other than the source and those in `reached`."""
+        explained_ids = set(map(self._file_id, (self._search.source, *reached)))
+        return [path for path in self._read if self._file_id(path) not in explained_ids]
 
     def _look_everywhere(self) -> list[str]:
         """Looks every name up. Returns the paths, as the compiler gave them, that no name leads to."""
         done: set[tuple[str, str]] = set()
         self._add_names()
-        self._add_neighbours([self._search.source, *self._reached()], done)
-        if unexplained := self._unexplained(self._reached()):
-            own = (os.path.dirname(path) or "." for path in self._read if not self._is_of_the_system(path))
-            self._folders.update(dict.fromkeys(own))
-            for name in (name for path in unexplained for name in _tails(path)):
-                self._look_for(name, beside="")
+        self._add_neighbours([self._search.source, *self._reached_paths()], done)
+        unexplained = self._unexplained_paths(self._reached_paths())
+        if unexplained:
+            # Their names are unknown, so try every tail of their paths, also beside each of the project's files.
+            project_folders = (os.path.dirname(path) or "." for path in self._read if not self._is_system_file(path))
+            self._folders.update(dict.fromkeys(project_folders))
+            for path in unexplained:
+                for name in _tails(path):
+                    self._look_for(name, beside="")
         self._add_names_by_path()
-        self._add_neighbours(reached := self._reached(), done)
+        reached = self._reached_paths()
+        self._add_neighbours(reached, done)
         # gcc replaces the path of a system header with its real one, and then looks beside that.
-        places = {(folder, os.path.basename(path)) for path, folder in done}
-        moved = (p for p in self._read if (self._real_folder(os.path.dirname(p)), os.path.basename(p)) not in places)
-        self._add_neighbours(list(moved), done)
-        return self._unexplained(reached) if unexplained else []
+        handled = {(real_folder, os.path.basename(path)) for path, real_folder in done}
+        remaining = []
+        for path in self._read:
+            if (self._real_folder(os.path.dirname(path)), os.path.basename(path)) not in handled:
+                remaining.append(path)
+        self._add_neighbours(remaining, done)
+        return self._unexplained_paths(reached) if unexplained else []
 
     def _refuse_if_hidden(self, path: str, words: Sequence[str]) -> None:
-        """An absolute path that nothing spells may be where a link led, which could be switched unseen."""
+        """Raises UncacheableError for an absolute path that no flag and no project file spells out.
+
+        Such a path may be the target of a link, which could be switched without the evidence showing it.
+        """
         if not os.path.isabs(path) or any(path in word for word in words):
             return
-        texts = (files.read_file(self._locate(read)) for read in self._read if not self._is_of_the_system(read))
+        texts = (files.read_file(self._locate(file)) for file in self._read if not self._is_system_file(file))
         if not any(os.fsencode(path) in text for text in texts):
-            raise Unaccounted(f"{path} is included by a name that cannot be told")
+            raise UncacheableError(f"{path} is included by a name that cannot be told")
 
     def _look_for_precompiled(self) -> list[str]:
-        """Adds the names of precompiled headers, and returns them. One stands in for files that no list then has."""
+        """Adds the names that precompiled headers would have, and returns them.
+
+        A precompiled header replaces files that the compiler then does not list, so the caller must rule them out.
+        """
         headers = list(self._search.forced)
         if self._search.uses_precompiled:
-            own = (path for path in self._read if not self._is_of_the_system(path))
-            headers += (name for path in own for name, _ in self._lookups(path).included)
-        added = {name + end: {path + end for path in self._names[name]} for name in headers for end in _PRECOMPILED}
-        self._names |= added
-        self._probed.update(added)
-        return list(added)
+            project_files = (path for path in self._read if not self._is_system_file(path))
+            headers += (name for path in project_files for name, _ in self._lookups(path).included)
+        new_names = {}
+        for name in headers:
+            for suffix in _PRECOMPILED_SUFFIXES:
+                new_names[name + suffix] = {path + suffix for path in self._names[name]}
+        self._names |= new_names
+        self._probed.update(new_names)
+        return list(new_names)
 
     def gather(self, words: Sequence[str]) -> Evidence:
-        """`words` are the compile's flags. Raises Unaccounted."""
+        """Returns the compile's evidence, given its flags in `words`. Raises UncacheableError."""
         unexplained = self._look_everywhere()
         for path in unexplained:
             self._refuse_if_hidden(path, words)
-        precompiled = self._look_for_precompiled()
+        precompiled_names = self._look_for_precompiled()
         read = {path: self._read[path] for path in unexplained}
-        unread, names, absent = dict[str, str](), list[str](), set[str]()
-        contents = set(self._read.values())
-        for name, paths in self._found().items():
-            if paths and name in precompiled:
-                raise Unaccounted(f"{self._locate(paths[0])} is a precompiled header")
+        unread: dict[str, str] = {}
+        names: list[str] = []
+        absent: set[str] = set()
+        read_digests = set(self._read.values())
+        for name, paths in self._paths_by_name().items():
+            if paths and name in precompiled_names:
+                raise UncacheableError(f"{self._locate(paths[0])} is a precompiled header")
             digests = {path: self._digest(path) for path in paths}
-            # Under `#pragma once`, gcc skips a copy of a header that it has read, and does not list it.
-            if name not in self._probed and name != _PREDEFINED and contents.isdisjoint(digests.values()):
+            always_matters = name in self._probed or name == _PREDEFINED_HEADER
+            # This compares contents, not paths: under `#pragma once`, gcc skips a copy of a header that it has read,
+            # and does not list the copy.
+            if not always_matters and read_digests.isdisjoint(digests.values()):
                 continue  # the name is in a branch that was not taken
             for path, digest in digests.items():
-                (read if self._identity(path) in self._identities else unread)[path] = digest
-            names += [] if os.path.isabs(name) else [name]
+                if self._file_id(path) in self._read_ids:
+                    read[path] = digest
+                else:
+                    unread[path] = digest
+            if not os.path.isabs(name):
+                names.append(name)
             absent |= self._names[name].difference(paths)
         return Evidence(read, unread, list(self._folders), sorted(names), sorted(absent))
 
 
-def shadowing(evidence: Evidence, site: Site) -> list[str]:
+def shadowing_headers(evidence: Evidence, site: Site) -> list[str]:
     """Lists the files that were not read though they come before one of the same name that was."""
-    first: dict[str, str] = {}
-    found = []
+    first_path: dict[str, str] = {}
+    shadowing_files = []
     for folder, name in Observer({}).search(evidence.folders, evidence.names, site):
         path = spelled(folder, name)
-        first.setdefault(name, path)
-        if path in evidence.files and first[name] in evidence.unread:
-            found.append(first[name])
-    return found
+        first_path.setdefault(name, path)
+        if path in evidence.files and first_path[name] in evidence.unread:
+            shadowing_files.append(first_path[name])
+    return shadowing_files

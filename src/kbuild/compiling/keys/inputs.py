@@ -1,11 +1,10 @@
-"""All that a build knows of its jobs' inputs: their keys beforehand, and their evidence afterwards."""
+"""Tracks the inputs of a build's jobs: their keys before the compile, and their evidence afterwards."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kbuild.cache import evidence
@@ -15,9 +14,9 @@ from kbuild.compiling.compilers import Compilers
 from kbuild.compiling.job import Emit, Job, Outcome
 from kbuild.compiling.keys import gathering, lookups, migration, search_paths, tools
 from kbuild.compiling.keys.description import Description, closure_of, describe
-from kbuild.compiling.keys.gathering import Gatherer, Search, Unaccounted
+from kbuild.compiling.keys.gathering import EvidenceGatherer, Search, UncacheableError
 from kbuild.compiling.keys.lookups import Lookups
-from kbuild.compiling.keys.search_paths import Account
+from kbuild.compiling.keys.search_paths import SearchPaths
 from kbuild.compiling.keys.snapshot import Snapshot
 from kbuild.compiling.keys.tools import Tools
 from kbuild.cuda import module_id
@@ -27,22 +26,33 @@ from kbuild.project.sources.includes import Closure, Scanner
 from kbuild.system import debug, files, memo
 
 
-class Gathered(NamedTuple):
-    """What was found out about one compile."""
+class GatherResult(NamedTuple):
+    """Holds the evidence of one compile, or the reason why there is none."""
 
     evidence: Evidence | None
-    gap: str = ""  # why it has none
-    holds_paths: bool = False  # its result is right only in this folder
+    gap: str = ""  # why there is no evidence
+    holds_paths: bool = False  # the output contains paths, so it is valid only in this folder
 
 
-def _shows(output: bytes, path: str) -> bool:
-    """PTX writes a string as a list of numbers."""
-    spelled = os.fsencode(path)
-    return spelled in output or ", ".join(map(str, spelled)).encode() in output
+class _JobSetup(NamedTuple):
+    """Holds the facts that jobs share if they differ only in the name of their source."""
+
+    search_paths: SearchPaths
+    tools: Tools
+    site: Site
+
+
+def _contains_path(output: bytes, path: str) -> bool:
+    """Tells whether the path occurs in the output, as text or as the list of numbers that PTX writes for a string."""
+    encoded = os.fsencode(path)
+    return encoded in output or ", ".join(map(str, encoded)).encode() in output
 
 
 class Inputs:
-    """Each file is digested once, when it is first needed, so make a new one for each build."""
+    """Computes jobs' keys, and gathers and checks their evidence.
+
+    Each file is digested once, when it is first needed, so make a new instance for each build.
+    """
 
     def __init__(self, compilers: Compilers, scanner: Scanner | None = None) -> None:
         self._compilers = compilers
@@ -50,49 +60,62 @@ class Inputs:
         self.reader = self.scanner.reader
         self._observer = Observer(compilers.environment, self.reader.digest)
         self._tools: dict[object, Tools] = {}
-        self._accounts: dict[Job, tuple[Account, Tools, Site]] = {}
+        self._setups: dict[Job, _JobSetup] = {}
         self._descriptions: dict[Job, Description] = {}
         self._lookups: dict[str, Lookups] = {}
 
-    def _accounted(self, job: Job) -> tuple[Account, Tools, Site]:
-        alike = job._replace(source=f"source{os.path.splitext(job.source)[1]}")
-        if alike not in self._accounts:
-            compilers = self._compilers
-            named = search_paths.named_by(job, compilers.environment, self.reader)
-            digests = {name: memo.digest_of(os.path.join(job.root, name)) for name in named}
-            if (question := (job.root, tools.question_of(job, compilers), *digests)) not in self._tools:
-                self._tools[question] = tools.of(job, compilers, digests)
-            found = self._tools[question]
-            places = {**compilers.places(job).folders, **({tools.NVCC_PLACE: found.home} if found.home else {})}
-            asked = search_paths.asked(job, found.folders, found.forced, compilers.system_dirs(job))
-            self._accounts[alike] = (
-                search_paths.of(job, compilers.environment, self.reader, asked),
-                found,
-                Site(job.root, tuple(places.items())),
-            )
-        return self._accounts[alike]
+    def _identify_tools(self, job: Job) -> Tools:
+        """Identifies the job's tools, asking the compilers only once for jobs with similar flags."""
+        compilers = self._compilers
+        named_files = search_paths.files_named_by(job, compilers.environment, self.reader)
+        digests = {name: memo.digest_of(os.path.join(job.root, name)) for name in named_files}
+        key = (job.root, tools.probe_key(job, compilers), *digests)
+        if key not in self._tools:
+            self._tools[key] = tools.identify(job, compilers, digests)
+        return self._tools[key]
 
-    def account(self, job: Job) -> Account:
-        return self._accounted(job)[0]
+    def _setup_of(self, job: Job) -> _JobSetup:
+        key = job._replace(source=f"source{os.path.splitext(job.source)[1]}")
+        if key not in self._setups:
+            compilers = self._compilers
+            job_tools = self._identify_tools(job)
+            places = dict(compilers.places(job).folders)
+            if job_tools.home:
+                places[tools.NVCC_PLACE] = job_tools.home
+            reported_paths = search_paths.from_compiler(
+                job, job_tools.folders, job_tools.forced, compilers.system_dirs(job)
+            )
+            paths = search_paths.for_job(job, compilers.environment, self.reader, reported_paths)
+            self._setups[key] = _JobSetup(paths, job_tools, Site(job.root, tuple(places.items())))
+        return self._setups[key]
+
+    def account(self, job: Job) -> SearchPaths:
+        """Returns where the job looks for headers, and which files its flags name."""
+        return self._setup_of(job).search_paths
 
     def tools(self, job: Job) -> Tools:
-        return self._accounted(job)[1]
+        """Returns the programs that the job would run."""
+        return self._setup_of(job).tools
 
     def site(self, job: Job) -> Site:
-        return self._accounted(job)[2]
+        """Returns the site that maps the paths in the job's evidence to paths on this machine."""
+        return self._setup_of(job).site
 
     def gap(self, job: Job) -> str:
-        """Says why no stored result may be used for the job, if that is so."""
+        """Returns the reason why no stored result may be used for the job, or an empty string."""
         return self.account(job).gap or self.tools(job).gap
 
     def closure(self, job: Job) -> Closure:
+        """Returns the files that the job's source includes, as far as scanning can tell."""
         return closure_of(job, self.scanner, self.account(job))
 
     def describe(self, job: Job) -> Description:
+        """Returns the parts of the job's cache key."""
         if job not in self._descriptions:
-            compilers, found = self._compilers, self.tools(job)
+            compilers = self._compilers
+            job_tools = self.tools(job)
             # Two relocatable objects of one source may be linked together, and then need module ids of their own.
-            output = job.call.output if job.call and found.is_relocatable else ""
+            output = job.call.output if job.call and job_tools.is_relocatable else ""
             self._descriptions[job] = describe(
                 job,
                 compilers.toolkit.release,
@@ -100,166 +123,214 @@ class Inputs:
                 compilers.environment,
                 self.account(job),
                 compilers.identity(job),
-                files.digest(json.dumps([found.identity, output]).encode()),
+                files.digest(json.dumps([job_tools.identity, output]).encode()),
             )
         return self._descriptions[job]
 
-    def _own_paths(self, job: Job) -> list[str]:
+    def _root_spellings(self, job: Job) -> list[str]:
         """Lists the spellings of the working directory. A build may have entered it through a link."""
         logical = self._compilers.environment.get("PWD", "") if job.call else job.root
         is_the_same = os.path.isabs(logical) and os.path.realpath(logical) == os.path.realpath(job.root)
         return [logical if is_the_same else job.root, os.path.realpath(job.root)]
 
-    def bound_key(self, job: Job) -> str:
-        """Returns the key of a result that has paths in it, as `-lineinfo` and anonymous namespaces bring about."""
-        return files.digest(json.dumps([self.describe(job).key, self._own_paths(job), self.site(job).places]).encode())
+    def path_bound_key(self, job: Job) -> str:
+        """Returns the key for a result that contains paths, as it does with `-lineinfo` or an anonymous namespace."""
+        return files.digest(
+            json.dumps([self.describe(job).key, self._root_spellings(job), self.site(job).places]).encode()
+        )
 
-    def first_keys(self, job: Job) -> list[str]:
-        """Returns the keys under which an earlier release stored the job's result, if such a result can be trusted."""
+    def legacy_keys(self, job: Job) -> list[str]:
+        """Returns the keys under which an earlier kbuild stored the job's result, if such a result can be trusted."""
         if job.call or self.tools(job).is_wrapped:
             return []
-        key, folders = self.describe(job).first_key, self._compilers.places(job).folders
+        key = self.describe(job).first_key
+        folders = self._compilers.places(job).folders
         return [key, files.digest(json.dumps([key, job.root, os.path.realpath(job.root), folders]).encode())]
 
     def depends_on_paths(self, job: Job, output: bytes) -> bool:
+        """Tells whether the output may depend on where the project or the toolkit lies."""
         if job.emit is Emit.OBJECT and job.line.records_paths:
             return True  # its cubin is compressed, so the paths in it cannot be seen
         if job.engine is Engine.NVCC and module_id.is_in(output):
             return True
         places = [folder for _, folder in self.site(job).places]
-        return any(_shows(output, path) for path in {*self._own_paths(job), *places, *map(os.path.realpath, places)})
+        paths = {*self._root_spellings(job), *places, *map(os.path.realpath, places)}
+        return any(_contains_path(output, path) for path in paths)
 
     def stale_reason(self, job: Job, stored: StoredEvidence) -> str:
-        """Says why a result with this evidence no longer holds, or nothing if it does."""
+        """Returns why a result with this evidence is stale, or an empty string if it is still valid."""
         return self.stale_reason_at(stored, self.site(job))
 
     def stale_reason_at(self, stored: StoredEvidence, site: Site) -> str:
+        """Does the same as `stale_reason` for evidence that belongs to no job, such as that of a link."""
         return self._observer.stored_stale_reason(stored, site)
 
     def lookups_of(self, path: str) -> Lookups:
+        """Returns the header names that a file includes or tests for."""
         if path not in self._lookups:
-            self._lookups[path] = lookups.of(files.read_file(path))
+            self._lookups[path] = lookups.scan(files.read_file(path))
         return self._lookups[path]
 
+    def _portable_folder(self, job: Job, folder: str) -> str:
+        """Spells a search folder by its place's name. A folder that the user spelled out keeps that spelling."""
+        user_settings = (*job.flags, *self.describe(job).environment.values())
+        if any(folder in text for text in user_settings):
+            return folder
+        for name, place_folder in self.site(job).places:
+            if files.is_within(folder, place_folder):
+                return name + folder.removeprefix(place_folder)
+        return folder
+
     def _folders(self, job: Job) -> list[str]:
-        """Lists the folders that the job searches. One that the user spelled keeps its spelling on every machine."""
-        compilers, site = self._compilers, self.site(job)
-        given = [folder or "." for folder in variables.include_dirs(job, compilers.environment)]
-        listed = [
-            *given,
-            *(self.tools(job).folders or ()),
-            *compilers.own_include_dirs(job),
-            *compilers.library_dirs(job),
-        ]
+        """Lists the folders that the job searches for headers, as the evidence spells them."""
+        if job.engine is Engine.PTXAS:
+            return []
+        compilers = self._compilers
+        folders = [folder or "." for folder in variables.include_dirs(job, compilers.environment)]
+        folders += self.tools(job).folders or ()
+        folders += compilers.added_include_dirs(job)
+        folders += compilers.library_dirs(job)
         if job.engine is Engine.NVRTC:
-            listed.append(".")
-
-        def portable(folder: str) -> str:
-            homes = (name + folder.removeprefix(home) for name, home in site.places if files.is_within(folder, home))
-            is_the_users = any(folder in text for text in (*job.flags, *self.describe(job).environment.values()))
-            return folder if is_the_users else next(homes, folder)
-
-        return [] if job.engine is Engine.PTXAS else list(dict.fromkeys(map(portable, listed)))
+            folders.append(".")
+        return list(dict.fromkeys(self._portable_folder(job, folder) for folder in folders))
 
     def _search(self, job: Job) -> Search:
-        is_compiled_as_it_is = job.engine in (Engine.NVCC, Engine.HOST) and tools.language_of(job) != "cu"
-        implicit = ["cuda_runtime.h"] if job.engine in (Engine.NVCC, Engine.HOST) else []
+        is_host_source_for_nvcc = job.engine is Engine.NVCC and tools.language_of(job) != "cu"
+        implicit_headers = ["cuda_runtime.h"] if job.engine in (Engine.NVCC, Engine.HOST) else []
         return Search(
-            self.site(job),
-            job.source,
-            self._folders(job),
-            [*self.account(job).forced, *self.tools(job).forced, *implicit, *job.prelude],
-            lookups.of(os.fsencode("\n".join(job.flags))),
-            tuple(map(os.path.realpath, self._compilers.system_dirs(job))),
-            is_compiled_as_it_is or job.engine is Engine.HOST,
+            site=self.site(job),
+            source=job.source,
+            folders=self._folders(job),
+            forced=[*self.account(job).forced, *self.tools(job).forced, *implicit_headers, *job.prelude],
+            flags=lookups.scan(os.fsencode("\n".join(job.flags))),
+            system_dirs=tuple(map(os.path.realpath, self._compilers.system_dirs(job))),
+            uses_precompiled=is_host_source_for_nvcc or job.engine is Engine.HOST,
         )
 
-    def _links(self, job: Job, found: Evidence, shows: Callable[[str], bool]) -> dict[str, str]:
-        """A compiler may write a path as it really is, so a link that is switched to an equal file still counts."""
-        site = self.site(job)
-        folders = {*found.folders, *map(os.path.dirname, found.files)} - {""}
-        paths = (*sorted(folders), job.source, *(path for path in found.files if os.path.islink(site.locate(path))))
-        return {path: site.target(path) for path in paths if shows(path) or shows(os.path.realpath(site.locate(path)))}
+    def _link_targets(self, job: Job, job_evidence: Evidence, output: bytes, holds_paths: bool) -> dict[str, str]:
+        """Returns the real target of each path that may appear in the output.
 
-    def gather(self, job: Job, outcome: Outcome) -> Gathered:
+        A compiler may write a path with its links resolved, so switching a link to an equal file still counts.
+        """
+
+        def may_appear(path: str) -> bool:
+            if holds_paths:
+                return True
+            return os.path.isabs(path) and _contains_path(output, path)
+
+        site = self.site(job)
+        folders = {*job_evidence.folders, *map(os.path.dirname, job_evidence.files)} - {""}
+        linked_files = [path for path in job_evidence.files if os.path.islink(site.locate(path))]
+        targets = {}
+        for path in (*sorted(folders), job.source, *linked_files):
+            if may_appear(path) or may_appear(os.path.realpath(site.locate(path))):
+                targets[path] = site.target(path)
+        return targets
+
+    def gather(self, job: Job, outcome: Outcome) -> GatherResult:
         """Gathers the evidence for a result, or else says why the result must not be stored."""
         if gap := self.account(job).gap or outcome.gap:
-            return Gathered(None, gap)
+            return GatherResult(None, gap)
         if outcome.read is None or outcome.transient or self.tools(job).folders is None:
-            return Gathered(None, self.tools(job).gap)
-        search, output = self._search(job), (outcome.output or b"") + outcome.device_code
+            return GatherResult(None, self.tools(job).gap)
+        search = self._search(job)
+        if search.flags.gap:
+            return GatherResult(None, f"a flag {search.flags.gap}")
         try:
-            if search.flags.gap:
-                raise Unaccounted(f"a flag {search.flags.gap}")
-            found = Gatherer(search, outcome.read, self.reader, self.lookups_of).gather(job.flags)
-        except (Unaccounted, OSError) as reason:
-            return Gathered(None, str(reason))
+            job_evidence = EvidenceGatherer(search, outcome.read, self.reader, self.lookups_of).gather(job.flags)
+        except (UncacheableError, OSError) as reason:
+            return GatherResult(None, str(reason))
+        output = (outcome.output or b"") + outcome.device_code
         holds_paths = outcome.holds_paths or self.depends_on_paths(job, output)
-        named = {name: digest for name in self.account(job).named if (digest := self.describe(job).files.get(name))}
-        found = found._replace(
-            files={**found.files, **({job.source: self._source_digest(job)} if os.path.isabs(job.source) else {})},
-            unread={**named, **found.unread},
-            links=self._links(job, found, lambda path: holds_paths or (os.path.isabs(path) and _shows(output, path))),
+        named_files = {}
+        for name in self.account(job).named:
+            if digest := self.describe(job).files.get(name):
+                named_files[name] = digest
+        read_files = dict(job_evidence.files)
+        if os.path.isabs(job.source):
+            read_files[job.source] = self._source_digest(job)
+        job_evidence = job_evidence._replace(
+            files=read_files,
+            unread={**named_files, **job_evidence.unread},
+            links=self._link_targets(job, job_evidence, output, holds_paths),
             times={path: evidence.modified_at(search.site.locate(path)) or 0 for path in outcome.dated},
         )
-        return Gathered(found, "", holds_paths)
+        return GatherResult(job_evidence, "", holds_paths)
 
     def _source_digest(self, job: Job) -> str:
         return self.reader.digest(files.joined(job.root, job.source)) or ""
 
-    def to_store(self, job: Job, read: Iterable[str], found: Evidence) -> StoredEvidence:
-        own = (name for name in dict.fromkeys((job.source, *read)) if not os.path.isabs(name))
-        digests = {name: self.reader.digest(files.joined(job.root, name)) or "" for name in own}
-        return StoredEvidence(digests, found.packed())
+    def to_store(self, job: Job, read: Iterable[str], job_evidence: Evidence) -> StoredEvidence:
+        """Packs the evidence for storing, together with the digests of the project's files that were read."""
+        project_files = (name for name in dict.fromkeys((job.source, *read)) if not os.path.isabs(name))
+        digests = {name: self.reader.digest(files.joined(job.root, name)) or "" for name in project_files}
+        return StoredEvidence(digests, job_evidence.packed())
 
-    def first_read(self, job: Job, stored: StoredEvidence) -> Sequence[str] | None:
-        """Returns what the compiler read for a result that an earlier release stored, if that evidence holds."""
-        return migration.read_by(job, stored, self.account(job), self.closure(job), self.reader, self._compilers)
+    def legacy_files_read(self, job: Job, stored: StoredEvidence) -> Sequence[str] | None:
+        """Returns the files that the compiler read for a legacy record, or None if its evidence no longer holds."""
+        return migration.files_read(job, stored, self.account(job), self.closure(job), self.reader, self._compilers)
 
-    def migrated(self, job: Job, stored: StoredEvidence, output: bytes) -> tuple[Sequence[str], Gathered] | None:
-        """Gathers today's evidence for a result that an earlier release stored. Returns what was read too."""
-        read = self.first_read(job, stored)
-        if read is None or (gathered := self.gather(job, Outcome(output, "", tuple(read)))).evidence is None:
+    def migrate(self, job: Job, stored: StoredEvidence, output: bytes) -> tuple[Sequence[str], GatherResult] | None:
+        """Returns the files read and current evidence for a legacy record, or None if it cannot be trusted."""
+        read = self.legacy_files_read(job, stored)
+        if read is None:
             return None
-        # The old evidence missed a header that appeared during the compile, and whatever the assembler read.
-        is_doubtful = bool(gathering.shadowing(gathered.evidence, self.site(job)))
-        with contextlib.suppress(OSError):
-            texts = (files.read_file(files.joined(job.root, name)) for name in stored.inputs if job.emit.has_host_pass)
-            return None if is_doubtful or any(map(host_reads.may_embed_a_file, texts)) else (read, gathered)
-        return None
+        gathered = self.gather(job, Outcome(output, "", tuple(read)))
+        if gathered.evidence is None:
+            return None
+        # Legacy evidence misses a header that appeared during the compile, and whatever the assembler read.
+        if gathering.shadowing_headers(gathered.evidence, self.site(job)):
+            return None
+        if job.emit.has_host_pass:
+            try:
+                for name in stored.inputs:
+                    if host_reads.may_embed_a_file(files.read_file(files.joined(job.root, name))):
+                        return None
+            except OSError:
+                return None
+        return read, gathered
 
     def read_outside(self, job: Job, stored: StoredEvidence) -> list[str]:
         """Lists the files that were read and are not the project's, by their paths on this machine."""
-        places, site = self._compilers.places(job), self.site(job)
+        places = self._compilers.places(job)
+        site = self.site(job)
         paths = (site.locate(path) for path in evidence.unpacked(stored.listing).files if path.startswith(("<", "/")))
         return list(dict.fromkeys(os.path.normpath(places.local(places.portable(path))) for path in paths))
 
-    def snapshot(self, job: Job, also: Sequence[str] = ()) -> Snapshot:
-        """Notes how things stand before a compile. `also` are more paths that it is known to look at."""
+    def snapshot(self, job: Job, extra_paths: Sequence[str] = ()) -> Snapshot:
+        """Records the state of the job's inputs before a compile. `extra_paths` are others that it is known to use."""
         site = self.site(job)
-        paths = [*(files.joined(job.root, name) for name in self.describe(job).files), *also]
-        for path in map(files.joiner(job.root), also):
+        paths = [*(files.joined(job.root, name) for name in self.describe(job).files), *extra_paths]
+        for path in map(files.joiner(job.root), extra_paths):
             self.reader.digest(path)
         folders = {job.root, *map(site.locate, self._folders(job)), *map(os.path.dirname, self.closure(job).files)}
         return Snapshot(folders, [*paths, site.locate(job.source)])
 
-    def looked_at(self, job: Job, outcome: Outcome, found: Evidence | None) -> tuple[list[str], list[str]]:
-        """Lists the files that a compile's result rests on, and the absent paths for which it tested."""
-        site, found = self.site(job), found or Evidence()
-        present = [*map(site.locate, (*self.describe(job).files, *(outcome.read or ()), *found.files, *found.unread))]
-        # Had any other name led to a file for a while, the compiler would have listed that file.
-        read = map(self._lookups.get, map(files.joiner(job.root), present))
-        probed = {name for listed in read if listed for name in listed.probed}
-        absent = [evidence.spelled(folder, name) for folder in found.folders for name in probed]
-        absent += (path for path in found.absent if path.endswith(tuple(probed)))
-        return present, [*map(site.locate, (*absent, *found.folders))]
+    def consulted_paths(self, job: Job, outcome: Outcome, job_evidence: Evidence | None) -> tuple[list[str], list[str]]:
+        """Returns the files that a compile's result depends on, and the folders and absent paths that it tested."""
+        site = self.site(job)
+        job_evidence = job_evidence or Evidence()
+        names = (*self.describe(job).files, *(outcome.read or ()), *job_evidence.files, *job_evidence.unread)
+        present = list(map(site.locate, names))
+        # Only probed names matter. Had an included name led to a file for a while, the compiler would have listed it.
+        probed: set[str] = set()
+        for path in map(files.joiner(job.root), present):
+            if file_lookups := self._lookups.get(path):
+                probed.update(file_lookups.probed)
+        absent = [evidence.spelled(folder, name) for folder in job_evidence.folders for name in probed]
+        absent += (path for path in job_evidence.absent if path.endswith(tuple(probed)))
+        return present, list(map(site.locate, (*absent, *job_evidence.folders)))
 
-    def has_moved(self, job: Job, before: Snapshot, present: Sequence[str], absent: Sequence[str]) -> bool:
+    def changed_during_compile(self, job: Job, before: Snapshot, present: Sequence[str], absent: Sequence[str]) -> bool:
         """Tells whether the compiler might have seen anything other than what the key and the evidence say."""
-        lookups = self.tools(job).evidence._replace(questions=())
+        tools_evidence = self.tools(job).evidence._replace(questions=())
         paths = dict.fromkeys(map(files.joiner(job.root), present))
-        rewritten = (path for path in paths if self.reader.has_moved(path, before.started))
-        moved = next(rewritten, None) or before.changed((*present, *absent))
-        if moved := moved or Observer(self._compilers.environment).stale_reason(lookups, Site(job.root)):
-            debug.log(f"{job.source}: may have moved during the compile: {moved}")
-        return bool(moved)
+        rewritten_files = (path for path in paths if self.reader.has_moved(path, before.started))
+        change = (
+            next(rewritten_files, None)
+            or before.changed_path((*present, *absent))
+            or Observer(self._compilers.environment).stale_reason(tools_evidence, Site(job.root))
+        )
+        if change:
+            debug.log(f"{job.source}: may have moved during the compile: {change}")
+        return bool(change)

@@ -1,4 +1,4 @@
-"""Reads off a file's text which other files it could make a preprocessor look for."""
+"""Scans a file's text for the names of the other files that it could make a preprocessor look for."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from kbuild.project.sources.text import SourceFile
 from kbuild.system import encoding
 
 CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
-# Libraries wrap the operator in macros of a like name.
+# Libraries wrap the operator in macros with a similar name.
 _OPERATOR = r"(?:has_include|HAS_INCLUDE|has_embed)\w*"
 _PROBED = re.compile(rf'{_OPERATOR}\s*\(\s*[<"]([^>"]+)')
 _WRAPPER = re.compile(r"#\s*define\s+\w*(?:__has_include|HAS_INCLUDE)\w*\((\w+)\)(?:\s+__has_include\w*\(\s*\1\s*\))?")
@@ -21,10 +21,12 @@ _PROBED_BY_MACRO = re.compile(
 
 
 class Lookups(NamedTuple):
+    """Lists the header names that one file includes or tests for."""
+
     included: list[tuple[str, bool]]  # each name, and whether it is in quotes
     probed: list[str]  # the names that it tests with `__has_include`
     is_computed: bool  # some `#include` names a macro
-    gap: str  # what it does that no evidence can cover
+    gap: str  # what the file does that makes a compile uncacheable
 
 
 def _without_comments(content: bytes) -> str:
@@ -34,10 +36,12 @@ def _without_comments(content: bytes) -> str:
         return encoding.to_text(content)
 
 
-def of(content: bytes) -> Lookups:
+def scan(content: bytes) -> Lookups:
+    """Returns the lookups in a file's content, including those in inactive preprocessor branches."""
     text = encoding.to_text(content)
     included, is_computed = includes.scan_text(text)
-    probed, gap = [], "uses the time of day" if CLOCK.search(text) else ""
+    probed = []
+    gap = "uses the time of day" if CLOCK.search(text) else ""
     if "__has_include" in text or "HAS_INCLUDE" in text or "__has_embed" in text:
         code = _without_comments(content)
         probed = [encoding.to_path(name) for name in _PROBED.findall(code)]

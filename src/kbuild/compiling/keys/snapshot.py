@@ -14,81 +14,93 @@ from collections.abc import Iterable
 
 from kbuild.system import files
 
-_MOST_LINKS = 40
+_MAX_LINK_DEPTH = 40
 
-# A folder's inode, or a link's with its time, or a file's; None where there is nothing.
-Entry = tuple[int, int] | None
+# A directory entry's inode, and its ctime if it is a symbolic link or else 0. None if the entry does not exist.
+_EntryState = tuple[int, int] | None
 
 
-def _entry(path: str) -> Entry:
+def _entry_state(path: str) -> _EntryState:
     try:
         status = os.lstat(path)
     except (OSError, ValueError):
         return None
-    return status.st_ino, status.st_ctime_ns if stat.S_ISLNK(status.st_mode) else 0
+    link_time = status.st_ctime_ns if stat.S_ISLNK(status.st_mode) else 0
+    return status.st_ino, link_time
 
 
 class _Walker:
     """Follows paths as the kernel does, and keeps each directory entry that it passed."""
 
     def __init__(self) -> None:
-        self.entries: dict[str, Entry] = {}
-        self._ends: dict[str, str | None] = {os.sep: os.sep}
+        self.entries: dict[str, _EntryState] = {}
+        self._real_paths: dict[str, str | None] = {os.sep: os.sep}
 
     def follow(self, path: str, depth: int = 0) -> str | None:
-        """Returns the real path, or None if something on the way is missing."""
-        if path not in self._ends:
-            above, name = os.path.split(path)
-            folder = self.follow(above, depth) if above != path else os.sep
-            self._ends[path] = folder and self._enter(folder, name, depth)
-        return self._ends[path]
+        """Returns the real path, or None if something on the way is missing. `depth` counts the links followed."""
+        if path not in self._real_paths:
+            parent, name = os.path.split(path)
+            folder = self.follow(parent, depth) if parent != path else os.sep
+            self._real_paths[path] = self._enter(folder, name, depth) if folder else None
+        return self._real_paths[path]
 
     def _enter(self, folder: str, name: str, depth: int) -> str | None:
+        """Records the entry `name` of a real folder, and returns its real path."""
         path = os.path.normpath(os.path.join(folder, name))
         if name in ("", ".", ".."):
             return path
-        entry = self.entries[path] = _entry(path)
-        if entry is None or depth > _MOST_LINKS:
+        entry = self.entries[path] = _entry_state(path)
+        if entry is None or depth > _MAX_LINK_DEPTH:
             return None
+        _, link_time = entry
+        if not link_time:
+            return path
         with contextlib.suppress(OSError):
-            return self.follow(os.path.join(folder, os.readlink(path)), depth + 1) if entry[1] else path
+            return self.follow(os.path.join(folder, os.readlink(path)), depth + 1)
         return None
 
 
 class Snapshot:
-    """Take it before the compiler starts. All paths are absolute."""
+    """Records the listings of folders and the entries on the way to paths, all of them absolute.
+
+    Take the snapshot before the compiler starts.
+    """
 
     def __init__(self, folders: Iterable[str], paths: Iterable[str]) -> None:
         self.started = time.time_ns()
-        before = _Walker()
+        walker = _Walker()
         self._listings: dict[str, frozenset[str]] = {}
-        for real in filter(None, map(before.follow, folders)):
+        for real_folder in filter(None, map(walker.follow, folders)):
             with contextlib.suppress(OSError):
-                self._listings[real] = frozenset(os.listdir(real))
+                self._listings[real_folder] = frozenset(os.listdir(real_folder))
         for path in paths:
-            before.follow(path)
-        self._entries = before.entries
+            walker.follow(path)
+        self._entries = walker.entries
 
     def _was_written(self, folder: str) -> bool:
+        """Tells whether the folder is gone, or may have been modified since the snapshot."""
         state = files.state(folder)
         return state is None or state.is_young(self.started)
 
-    def _has_changed(self, path: str, entry: Entry) -> bool:
+    def _has_changed(self, path: str, entry: _EntryState) -> bool:
         folder, name = os.path.split(path)
         if path in self._entries:
             return entry != self._entries[path]
-        if folder in self._listings and (name in self._listings[folder]) != (entry is not None):
-            return True
-        if entry is None:
+        exists = entry is not None
+        if folder in self._listings:
+            existed = name in self._listings[folder]
+            if existed != exists:
+                return True
+        if not exists:
             return folder not in self._listings and self._was_written(folder)
         # Making, renaming or replacing an entry changes both its own time and its folder's.
         with contextlib.suppress(OSError):
             return self._was_written(folder) and files.is_young(os.lstat(path).st_ctime_ns, self.started)
         return True
 
-    def changed(self, paths: Iterable[str]) -> str | None:
+    def changed_path(self, paths: Iterable[str]) -> str | None:
         """Returns a file, folder or link on the way to the paths that may have come, gone or been replaced since."""
-        after = _Walker()
+        walker = _Walker()
         for path in paths:
-            after.follow(path)
-        return next((path for path, entry in after.entries.items() if self._has_changed(path, entry)), None)
+            walker.follow(path)
+        return next((path for path, entry in walker.entries.items() if self._has_changed(path, entry)), None)

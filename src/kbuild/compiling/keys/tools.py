@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from kbuild.cache import evidence
 from kbuild.cache.evidence import Evidence, Site
 from kbuild.compiling.compilers import Compilers
-from kbuild.compiling.environment import whole_line
+from kbuild.compiling.environment import effective_line
 from kbuild.compiling.job import Job
 from kbuild.nvcc import dryrun, step_options, toolset
 from kbuild.nvcc.dryrun import Kind, NotUnderstood, Script
@@ -22,14 +22,14 @@ from kbuild.nvcc.toolkits.engines import Engine
 from kbuild.system import files, scratch
 
 NVCC_PLACE = "<nvcc>"
-# They choose no program and no folder. Without them, most jobs of a project ask the same question.
-_PER_SOURCE = ("--define-macro", "--undefine-macro", "--x", "--cubin", "--ptx", "--fatbin", "--compile")
-_IN_A_PROFILE = re.compile(r"\$\((\w+)\)|^\s*([\w-]+)\s*[+?=]", re.M)
+# These options choose no program and no folder. Without them, most jobs of a project can share one probe.
+_PER_SOURCE_OPTIONS = ("--define-macro", "--undefine-macro", "--x", "--cubin", "--ptx", "--fatbin", "--compile")
+_PROFILE_VARIABLE = re.compile(r"\$\((\w+)\)|^\s*([\w-]+)\s*[+?=]", re.M)
 _LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++"}
 
 
 class Tools(NamedTuple):
-    """What a job would run."""
+    """Describes the programs that a job would run, and where they would look for headers."""
 
     identity: str = ""  # a digest of the programs, their libraries and their settings, wherever the toolkit lies
     home: str = ""  # the toolkit's folder, as nvcc spells it, unless that is a relative path
@@ -37,11 +37,13 @@ class Tools(NamedTuple):
     forced: Sequence[str] = ()
     is_relocatable: bool = False
     is_wrapped: bool = False  # nvcc is behind a wrapper
-    gap: str = ""  # why no stored result of theirs can be trusted
-    evidence: Evidence = Evidence()  # of all the above
+    gap: str = ""  # why no stored result from these tools can be trusted
+    evidence: Evidence = Evidence()  # what the fields above depend on; it must stay the last field
 
 
 class _Probe(NamedTuple):
+    """Holds a compiler command with no source, which is run to find out what the compiler would do."""
+
     command: list[str]  # the compiler and its options
     language: str
     root: str
@@ -49,6 +51,7 @@ class _Probe(NamedTuple):
 
 
 def language_of(job: Job) -> str:
+    """Returns the language of the job's source, as the `-x` option spells it."""
     by_suffix = _LANGUAGES.get(os.path.splitext(job.source)[1])
     if job.engine is Engine.HOST:
         return by_suffix or "c++"
@@ -63,81 +66,110 @@ def _wrapper_gap(name: str) -> str:
     return f"{os.path.basename(name)} is a wrapper, which may read anything"
 
 
-def _dry_run(probe: _Probe, folder: str, *more: str) -> str:
-    words = [*probe.command, *more, "--dryrun", "--keep", "--keep-dir", folder, "-x", probe.language, os.devnull]
+def _dry_run(probe: _Probe, folder: str, *extra_flags: str) -> str:
+    """Runs `nvcc --dryrun` on an empty source, and returns what it printed."""
+    words = [*probe.command, *extra_flags, "--dryrun", "--keep", "--keep-dir", folder, "-x", probe.language, os.devnull]
     return evidence.ask([*words, "-o", f"{folder}/output"], probe.root, variables.accountable(probe.environment))
 
 
-def _behind_the_wrapper(probe: _Probe, folder: str) -> dict[str, str] | None:
-    """Returns the environment that a wrapper gives nvcc. Even a dry run starts the host compiler, which can tell."""
-    stand_in, told = Path(folder, "gcc"), Path(folder, "environment")
-    stand_in.write_text(f"#!/bin/sh\n/usr/bin/env -0 > {shlex.quote(str(told))}\nexit 1\n")
-    stand_in.chmod(0o700)
-    _dry_run(probe, folder, "-ccbin", str(stand_in))
-    if not told.exists():
+def _wrapped_environment(probe: _Probe, folder: str) -> dict[str, str] | None:
+    """Returns the environment that a wrapper gives nvcc, or None if it cannot be captured.
+
+    Even a dry run starts the host compiler, so a fake host compiler can write its environment to a file.
+    """
+    fake_compiler = Path(folder, "gcc")
+    dump = Path(folder, "environment")
+    fake_compiler.write_text(f"#!/bin/sh\n/usr/bin/env -0 > {shlex.quote(str(dump))}\nexit 1\n")
+    fake_compiler.chmod(0o700)
+    _dry_run(probe, folder, "-ccbin", str(fake_compiler))
+    if not dump.exists():
         return None
-    pairs = (os.fsdecode(pair).partition("=") for pair in told.read_bytes().split(b"\0") if pair)
+    pairs = (os.fsdecode(pair).partition("=") for pair in dump.read_bytes().split(b"\0") if pair)
     return {name: value.replace(folder + os.pathsep, "") for name, _, value in pairs}
 
 
-def _profile(steps: Script, probe: _Probe) -> Evidence:
-    """nvcc reads its profile, the variables that this names, and whether the toolkit has a folder for the target."""
-    here, site = steps.variables.get("_HERE_", ""), Site(probe.root)
-    found = evidence.observe([f"{here}/nvcc.profile"], site)
-    text = "".join(os.fsdecode(files.read_file(site.locate(path))) for path in found.files)
-    names = {used or assigned for used, assigned in _IN_A_PROFILE.findall(text)}
-    targets = f"{here}/../targets/{os.uname().machine}-linux/"
-    return found._replace(
-        absent=[*found.absent, *([] if evidence.is_there(site.locate(targets)) else [targets])],
-        variables={name: probe.environment.get(name) for name in sorted(names)},
-    )
+def _profile_evidence(script: Script, probe: _Probe) -> Evidence:
+    """Records nvcc's profile, the variables that the profile names, and a missing `targets` folder in the toolkit."""
+    nvcc_folder = script.variables.get("_HERE_", "")
+    site = Site(probe.root)
+    profile = evidence.observe([f"{nvcc_folder}/nvcc.profile"], site)
+    text = "".join(os.fsdecode(files.read_file(site.locate(path))) for path in profile.files)
+    names = {used or assigned for used, assigned in _PROFILE_VARIABLE.findall(text)}
+    absent = list(profile.absent)
+    target_folder = f"{nvcc_folder}/../targets/{os.uname().machine}-linux/"
+    if not evidence.is_there(site.locate(target_folder)):
+        absent.append(target_folder)
+    return profile._replace(absent=absent, variables={name: probe.environment.get(name) for name in sorted(names)})
 
 
-def _of_nvcc(probe: _Probe) -> Tools:
+def _host_search_path(script: Script, root: str, environment: Mapping[str, str]) -> host_driver.SearchPath | None:
+    """Asks the host compiler where the script's first host step would look for headers."""
+    host_steps = script.of_kind(Kind.PREPROCESS, Kind.HOST)
+    if not host_steps:
+        return None
+    step = host_steps[0]
+    # Drop `-include cuda_runtime.h`. That header is slow to read, and does not depend on the flags.
+    pairs = zip(step.words, (*step.words[1:], ""), strict=True)
+    words = [word for word, next_word in pairs if "cuda_runtime.h" not in (word, next_word)]
+    command = [word for word in words[: words.index(os.devnull)] if word not in ("-E", "-c")]
+    return host_driver.search_path(command, step.value("-x") or "c++", root, environment)
+
+
+def _identify_nvcc(probe: _Probe) -> Tools:
+    """Identifies nvcc and every program in its dry run."""
     nvcc = programs.identify(probe.command[0], probe.root, probe.environment)
     with scratch.folder() as folder:
-        environment = _behind_the_wrapper(probe, folder) if nvcc.is_wrapper else probe.environment
-        printed = _dry_run(probe, folder).replace(folder, "")
+        nvcc_environment = _wrapped_environment(probe, folder) if nvcc.is_wrapper else probe.environment
+        dry_run_log = _dry_run(probe, folder).replace(folder, "")
     try:
-        steps = dryrun.parse(os.fsencode(printed), is_strict=False)
+        script = dryrun.parse(os.fsencode(dry_run_log), is_strict=False)
     except NotUnderstood:
         return Tools(nvcc.identity, folders=None, gap="nvcc lists no steps for its flags")
-    gap = "nvcc is a wrapper that hides its settings" if environment is None else variables.unaccountable(environment)
-    settings = [variables.digest_all(given or {}) for given in (probe.environment, environment) if nvcc.is_wrapper]
-    environment = {**(environment or probe.environment), **steps.variables}
-    tools = toolset.identify(steps, probe.root, environment)
-    gap = gap or next((_wrapper_gap(step.words[0]) for step in tools if tools[step].program.is_wrapper), "")
-    search = None
-    for step in steps.of_kind(Kind.PREPROCESS, Kind.HOST)[:1]:
-        # The implicit header takes long to read, and is no matter of the flags.
-        pairs = zip(step.words, (*step.words[1:], ""), strict=True)
-        words = [word for word, after in pairs if "cuda_runtime.h" not in (word, after)]
-        command = [word for word in words[: words.index(os.devnull)] if word not in ("-E", "-c")]
-        search = host_driver.search_path(command, step.value("-x") or "c++", probe.root, environment)
-    home = steps.variables.get("_HERE_", "") + "/.."
-    # The order of the folders follows from the commands, and in the compiler's list also from which of them exist.
-    portable = sorted(folder.replace(home, NVCC_PLACE) for folder in (search.folders if search else ()))
-    portable += (word.replace(home, NVCC_PLACE) for step in steps.steps for word in step.words)
+
+    if nvcc_environment is None:
+        gap = "nvcc is a wrapper that hides its settings"
+    else:
+        gap = variables.unaccountable(nvcc_environment)
+    wrapper_settings = []
+    if nvcc.is_wrapper:
+        wrapper_settings = [variables.digest_all(probe.environment), variables.digest_all(nvcc_environment or {})]
+    step_environment = {**(nvcc_environment or probe.environment), **script.variables}
+    tools = toolset.identify(script, probe.root, step_environment)
+    wrapped_steps = [step for step, tool in tools.items() if tool.program.is_wrapper]
+    if wrapped_steps and not gap:
+        gap = _wrapper_gap(wrapped_steps[0].words[0])
+
+    search = _host_search_path(script, probe.root, step_environment)
+    home = script.variables.get("_HERE_", "") + "/.."
+    # Sort the folders: the commands already fix their order, and the compiler's order depends on which of them exist.
+    portable_words = sorted(folder.replace(home, NVCC_PLACE) for folder in search.folders) if search else []
+    for step in script.steps:
+        portable_words += (word.replace(home, NVCC_PLACE) for word in step.words)
+    step_programs = [tool.program for tool in tools.values()]
+    evidence_parts = [nvcc.evidence, _profile_evidence(script, probe), *(program.evidence for program in step_programs)]
     return Tools(
-        _digest(nvcc.identity, [tool.program.identity for tool in tools.values()], portable, settings),
-        home if os.path.isabs(home) else "",
-        search and search.folders,
-        search.forced if search else (),
-        any(map(step_options.is_relocatable, steps.steps)),
-        nvcc.is_wrapper,
-        gap,
-        evidence.merged([nvcc.evidence, _profile(steps, probe), *(tool.program.evidence for tool in tools.values())]),
+        identity=_digest(
+            nvcc.identity, [program.identity for program in step_programs], portable_words, wrapper_settings
+        ),
+        home=home if os.path.isabs(home) else "",
+        folders=search.folders if search else None,
+        forced=search.forced if search else (),
+        is_relocatable=any(map(step_options.is_relocatable, script.steps)),
+        is_wrapped=nvcc.is_wrapper,
+        gap=gap,
+        evidence=evidence.merged(evidence_parts),
     )
 
 
-def _of_the_host(probe: _Probe) -> Tools:
+def _identify_host(probe: _Probe) -> Tools:
+    """Identifies the host compiler, for a job that runs it without nvcc."""
     name, *arguments = probe.command
-    choosing = [name, *host_driver.choosing_options(arguments, "")]
-    program = host_driver.identify(choosing, probe.language, probe.root, probe.environment).program
+    driver_command = [name, *host_driver.choosing_options(arguments, "")]
+    program = host_driver.identify(driver_command, probe.language, probe.root, probe.environment).program
     search = host_driver.search_path(probe.command, probe.language, probe.root, probe.environment)
     return Tools(
         _digest(program.identity, sorted(search.folders if search else ())),
-        folders=search and search.folders,
+        folders=search.folders if search else None,
         forced=search.forced if search else (),
         gap=_wrapper_gap(name) if program.is_wrapper else "",
         evidence=program.evidence,
@@ -145,15 +177,16 @@ def _of_the_host(probe: _Probe) -> Tools:
 
 
 def _nvcc_command(job: Job, compilers: Compilers) -> list[str]:
-    line = job.line.without(*_PER_SOURCE)
+    """Returns the nvcc command to probe, which is the job's command without its per-source options."""
+    line = job.line.without(*_PER_SOURCE_OPTIONS)
     if job.call is None:
         return [str(compilers.toolkit.nvcc), "-c", *line.words, *compilers.host_option(job)]
     mode = job.call.mode if job.call.writes_an_object else "-c"
     return [job.call.nvcc, mode, *line.words, *job.call.taken_over]
 
 
-def question_of(job: Job, compilers: Compilers) -> tuple[str, ...]:
-    """Returns all that `of` takes from a job besides its root, so that like jobs can share an answer."""
+def probe_key(job: Job, compilers: Compilers) -> tuple[str, ...]:
+    """Returns all that `identify` takes from a job besides its root, so that similar jobs can share an answer."""
     if job.engine is Engine.NVCC:
         return (language_of(job), *_nvcc_command(job, compilers))
     if job.engine is Engine.HOST:
@@ -162,8 +195,11 @@ def question_of(job: Job, compilers: Compilers) -> tuple[str, ...]:
     return (job.engine,)
 
 
-def of(job: Job, compilers: Compilers, named: Mapping[str, str | None]) -> Tools:
-    """`named` are the digests of the files that the job's flags name."""
+def identify(job: Job, compilers: Compilers, named_digests: Mapping[str, str | None]) -> Tools:
+    """Returns the tools that a job would run. The answer is kept on disk for as long as its evidence holds.
+
+    `named_digests` are the digests of the files that the job's flags name.
+    """
     environment = compilers.environment
     if job.engine is Engine.NVRTC:
         return Tools(gap=variables.unaccountable(environment))
@@ -171,20 +207,24 @@ def of(job: Job, compilers: Compilers, named: Mapping[str, str | None]) -> Tools
         ptxas = programs.identify(str(compilers.toolkit.ptxas), job.root, environment)
         gap = _wrapper_gap("ptxas") if ptxas.is_wrapper else variables.unaccountable(environment)
         return Tools(ptxas.identity, gap=gap, evidence=ptxas.evidence)
-    language, *command = question_of(job, compilers)
+    language, *command = probe_key(job, compilers)
     probe = _Probe(command, language, job.root, variables.accountable(environment))
-    asked: list[Tools] = []
+    tools: Tools | None = None
 
-    def ask() -> tuple[Any, Evidence | None]:
-        asked.append(tools := _of_nvcc(probe) if job.engine is Engine.NVCC else _of_the_host(probe))
-        is_lasting = not (tools.gap or tools.is_wrapped or tools.folders is None or asks_for_the_gpu(job, environment))
-        return tools[:-1], tools.evidence if is_lasting else None
+    def run_probe() -> tuple[Any, Evidence | None]:
+        """Returns every field but the evidence, and the evidence if the answer may be kept."""
+        nonlocal tools
+        tools = _identify_nvcc(probe) if job.engine is Engine.NVCC else _identify_host(probe)
+        is_volatile = tools.gap or tools.is_wrapped or tools.folders is None or asks_for_the_gpu(job, environment)
+        return tools[:-1], None if is_volatile else tools.evidence
 
-    facts, found = programs.recalled(["tools", language, command, named], job.root, environment, ask)
-    tools = asked[0] if asked else Tools(*facts)._replace(evidence=found or Evidence())
+    subject = ["tools", language, command, named_digests]
+    fields, stored_evidence = programs.recalled(subject, job.root, environment, run_probe)
+    if tools is None:  # the stored answer was still valid, so no probe ran
+        tools = Tools(*fields)._replace(evidence=stored_evidence or Evidence())
     return tools._replace(gap=variables.unaccountable(environment) or tools.gap)
 
 
 def asks_for_the_gpu(job: Job, environment: Mapping[str, str]) -> bool:
     """Tells whether the target is whichever GPU is in this machine, which no file shows."""
-    return whole_line(job, environment).last("--gpu-architecture") == "native"
+    return effective_line(job, environment).last("--gpu-architecture") == "native"

@@ -1,1 +1,1 @@
-"""`--emit so`: shared libraries, and the folder that holds them."""
+"""Implements `--emit so`: builds shared libraries, and manages the folder that holds them."""

@@ -1,1 +1,1 @@
-"""From an entry and a release to jobs."""
+"""Turns manifest entries into jobs for a CUDA release."""

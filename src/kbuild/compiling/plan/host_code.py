@@ -1,4 +1,4 @@
-"""Tells the sources that have no device code, and which of those the host compiler can build alone."""
+"""Finds the sources that have no device code, and which of those the host compiler can build alone."""
 
 from __future__ import annotations
 
@@ -18,32 +18,43 @@ _DEVICE_CODE = re.compile(
 _HIDDEN_BY_MACRO = re.compile(r"define[^\n]*__(?:global|device)__")
 _LITERAL = re.compile(STRING)
 _ASKS_FOR_NVCC = re.compile("__CUDACC|__NVCC|__CUDA_ARCH")
-_DEFINED = re.compile(r"#\s*(?:define|undef)\s+(\w+)")
-_CONFIGURING = ("NDEBUG", "CUDA_", "_")
+_DEFINED_MACRO = re.compile(r"#\s*(?:define|undef)\s+(\w+)")
+_CONFIGURING_PREFIXES = ("NDEBUG", "CUDA_", "_")
 
 
-def _has_device_code(code: str) -> bool:
+def _matches_device_syntax(code: str) -> bool:
+    """Tells whether the text looks like device code anywhere, even inside a string literal."""
     return "<<<" in code or bool(_DEVICE_CODE.search(code) or _HIDDEN_BY_MACRO.search(code))
 
 
-def _holds_device_code(code: str) -> bool:
-    # Blanking literals is slow, and needed only where a message mentions a keyword.
-    if first := _DEVICE_CODE.search(code):
-        before = code[code.rfind("\n", 0, first.start()) + 1 : first.start()]
-        if '"' not in before.replace('"C"', ""):
+def _has_device_code(code: str) -> bool:
+    """Tells whether the text has device code outside its string literals."""
+    # Removing the literals is slow, and is needed only if the first match could be inside one.
+    if match := _DEVICE_CODE.search(code):
+        line_start = code.rfind("\n", 0, match.start()) + 1
+        line_prefix = code[line_start : match.start()]
+        if '"' not in line_prefix.replace('"C"', ""):
             return True
-    return _has_device_code(code) and _has_device_code(_LITERAL.sub("", code))
+    return _matches_device_syntax(code) and _matches_device_syntax(_LITERAL.sub("", code))
 
 
-def _is_harmless(header: str, dependencies: tuple[Dependency, ...], trust_unseen: bool) -> bool:
-    """Does this header, which the project does not have, surely define no kernel?"""
-    if headers.is_system(header) or ((owner := owner_of(header, dependencies)) and owner.is_host):
+def _defines_no_kernel(header: str, dependencies: tuple[Dependency, ...], trust_unseen: bool) -> bool:
+    """Tells whether a header from outside the project is sure to define no kernel."""
+    if headers.is_system(header):
         return True
-    is_of_the_runtime = header in catalog.of(catalog.Part.CORE).files
-    return "/" not in header and (is_of_the_runtime or (trust_unseen and header.endswith(".h")))
+    owner = owner_of(header, dependencies)
+    if owner and owner.is_host:
+        return True
+    if "/" in header:
+        return False
+    if header in catalog.of(catalog.Part.CORE).files:
+        return True
+    return trust_unseen and header.endswith(".h")
 
 
 class HostCode:
+    """Inspects a source's closure, which is the source and the files that it includes, for device code."""
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._device_code: dict[str, bool] = {}
@@ -53,9 +64,10 @@ class HostCode:
         return source.code if source else ""
 
     def shows_device_code(self, closure: Closure) -> bool:
+        """Tells whether any file that the scanner found has device code."""
         for path in closure.files:
             if path not in self._device_code:
-                self._device_code[path] = _holds_device_code(self._code(path))
+                self._device_code[path] = _has_device_code(self._code(path))
             if self._device_code[path]:
                 return True
         return False
@@ -66,20 +78,27 @@ class HostCode:
     def hides_no_device_code(
         self, closure: Closure, dependencies: tuple[Dependency, ...], *, trust_unseen: bool = False
     ) -> bool:
+        """Tells whether the includes that the scanner did not follow are sure to have no device code.
+
+        With `trust_unseen`, an unknown `.h` header with no folder in its name is assumed to have none.
+        """
         return not closure.computed and all(
-            _is_harmless(header, dependencies, trust_unseen) for header in closure.outside
+            _defines_no_kernel(header, dependencies, trust_unseen) for header in closure.outside
         )
 
     def prelude(self, closure: Closure, dependencies: tuple[Dependency, ...]) -> tuple[str, ...] | None:
-        """The headers to precompile; None if the source needs nvcc, because it asks whether nvcc compiles it."""
+        """Returns the headers to precompile, or None if the source needs nvcc, as it does if it tests for nvcc."""
         texts = list(map(self._code, closure.files))
         if any(map(_ASKS_FOR_NVCC.search, texts)):
             return None
-        heavy = {header: owner for header in sorted(closure.outside) if (owner := owner_of(header, dependencies))}
-        if any(owner.flags for owner in heavy.values()):
+        owner_by_header = {
+            header: owner for header in sorted(closure.outside) if (owner := owner_of(header, dependencies))
+        }
+        if any(owner.flags for owner in owner_by_header.values()):
             return None  # its headers are written for nvcc too
         # A macro of a dependency's own, or a reserved one, may be meant to configure those headers.
-        configuring = (*_CONFIGURING, *(prefix for owner in heavy.values() for prefix in owner.macros))
-        if not heavy or any(name.startswith(configuring) for text in texts for name in _DEFINED.findall(text)):
+        prefixes = (*_CONFIGURING_PREFIXES, *(prefix for owner in owner_by_header.values() for prefix in owner.macros))
+        macros = (name for text in texts for name in _DEFINED_MACRO.findall(text))
+        if not owner_by_header or any(name.startswith(prefixes) for name in macros):
             return ()
-        return ("cuda_runtime.h", *heavy)
+        return ("cuda_runtime.h", *owner_by_header)
