@@ -1,1 +1,1 @@
-"""What every layer needs of the machine: files, locks, folders and limits."""
+"""Gives every layer its access to the machine: files, processes, locks, folders and limits."""

@@ -1,4 +1,4 @@
-"""JSON after a line with its checksum. Whatever cannot be read back, for any reason, is a miss."""
+"""Stores JSON after a line with its checksum. A file that cannot be read back, for any reason, is a cache miss."""
 
 from __future__ import annotations
 
@@ -16,14 +16,17 @@ def _checksum(body: bytes, context: str) -> bytes:
     return files.digest(context.encode() + body).encode()
 
 
-def dumps(value: Any, context: str = "", spell: Callable[[Any], Any] | None = None) -> bytes:
-    """It opens only in the same `context`. `spell` gives the JSON form of what has none."""
-    body = json.dumps(value, separators=(",", ":"), default=spell).encode()
+def dumps(value: Any, context: str = "", to_json: Callable[[Any], Any] | None = None) -> bytes:
+    """Serialises a value, which `read` returns only when it is given the same `context`.
+
+    `to_json` converts the objects that JSON cannot represent.
+    """
+    body = json.dumps(value, separators=(",", ":"), default=to_json).encode()
     return _checksum(body, context) + b"\n" + body
 
 
 def read(path: str | Path, context: str = "") -> Any:
-    """Returns the value; None if it is absent, damaged or of another context."""
+    """Returns the stored value, or None if the file is absent, damaged or was written with another context."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
         checksum, _, body = files.read_file(path, limit=None).partition(b"\n")
         if checksum == _checksum(body, context):
@@ -32,19 +35,25 @@ def read(path: str | Path, context: str = "") -> Any:
 
 
 class Notes:
-    """Values that only save work, each under a subject, in one folder of the cache."""
+    """Stores notes in one folder of the cache.
 
-    def __init__(self, cache: Path, folder: str, spell: Callable[[Any], Any] | None = None) -> None:
+    A note is a JSON value that only saves work, so losing it does no harm. Its `subject` is its key, and its `context`
+    says what must be unchanged for the value to be valid.
+    """
+
+    def __init__(self, cache: Path, folder: str, to_json: Callable[[Any], Any] | None = None) -> None:
         self._cache = cache
         self._folder = folder
-        self._spell = spell
+        self._to_json = to_json
 
     def _path(self, subject: str) -> str:
         return os.path.join(self._cache, self._folder, files.digest(os.fsencode(subject))[:32])
 
     def recall(self, subject: str, context: str = "") -> Any:
+        """Returns the value that was stored for the subject with the same context, or None."""
         return read(self._path(subject), context)
 
     def remember(self, subject: str, value: Any, context: str = "") -> None:
+        """Stores a value for the subject. A failure to write is ignored."""
         with contextlib.suppress(OSError):
-            tally.write(self._cache, self._path(subject), dumps(value, context, self._spell), sync=False)
+            tally.write(self._cache, self._path(subject), dumps(value, context, self._to_json), sync=False)

@@ -1,10 +1,10 @@
-"""The base of the enums that appear in files and in output."""
+"""Defines the base class of the enums that appear in files and in output."""
 
 import enum
 
 
 class Word(str, enum.Enum):
-    """It prints, formats and serialises as its value. Python 3.10 has no `StrEnum`."""
+    """A member prints, formats and serialises as its value. This stands in for `StrEnum`, which Python 3.10 lacks."""
 
     def __str__(self) -> str:
         return str(self.value)

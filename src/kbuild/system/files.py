@@ -1,4 +1,4 @@
-"""Guarded reads, atomic writes, digests, and paths as people type them."""
+"""Reads files safely, writes them atomically, digests them, and converts between the spellings of a path."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 MAX_FILE_BYTES = 64 << 20
-# As in git: a file this young could change again without its timestamps moving. They come from a coarser
-# clock than ours, and on a network from another machine's.
+# As in git, a file this young could change again and keep its timestamps. Timestamps come from a coarser
+# clock than ours, and on a network file system from another machine's clock.
 _RACY_NS = 2_000_000_000
 
 
 def read_file(path: str | Path, limit: int | None = MAX_FILE_BYTES) -> bytes:
-    """Read a regular file of sane size; a named pipe or a device raises OSError and never blocks."""
+    """Reads a regular file of at most `limit` bytes. A named pipe or a device raises OSError and never blocks."""
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
     try:
         status = os.fstat(descriptor)
@@ -35,7 +35,7 @@ def read_file(path: str | Path, limit: int | None = MAX_FILE_BYTES) -> bytes:
 
 
 def write_atomically(path: str | Path, data: bytes, *, sync: bool = True, owner: tuple[int, int] | None = None) -> None:
-    """Replace `path` in one step, keeping its permissions."""
+    """Replaces the file in one step, keeping its permissions. `owner` is a user id and a group id."""
     folder, name = os.path.split(path)
     temporary = os.path.join(folder, f".{name[:100]}.{os.urandom(6).hex()}.tmp")
     try:
@@ -56,20 +56,22 @@ def write_atomically(path: str | Path, data: bytes, *, sync: bool = True, owner:
 
 
 def rewrite(path: str, data: bytes) -> None:
-    """Change a file of the user's, and nothing else about it: its links, its owner, its being read-only."""
+    """Replaces the content of a user's file, keeping its links and its owner. A read-only file raises OSError."""
     path = os.path.realpath(path)
     try:
         status = os.stat(path)
     except FileNotFoundError:
         write_atomically(path, data)
         return
-    if not status.st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH) or not os.access(path, os.W_OK):
+    write_bits = status.st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH)
+    if not write_bits or not os.access(path, os.W_OK):
         raise OSError(errno.EACCES, "it is read-only", path)
     if status.st_nlink == 1:
         with contextlib.suppress(PermissionError):
             write_atomically(path, data, owner=(status.st_uid, status.st_gid))
             return
-    # A new file would not be the same file. The tail goes first, so that a full disk leaves the old text whole.
+    # A new file would lose the hard links or the owner, so write in place. The part beyond the old end is written
+    # first, so that a full disk leaves the old content intact.
     with open(path, "r+b", buffering=0) as stream:
         try:
             stream.seek(status.st_size)
@@ -85,12 +87,12 @@ def rewrite(path: str, data: bytes) -> None:
 
 
 def is_young(timestamp: int, moment: int) -> bool:
-    """Tells whether what bears the timestamp may have happened after the moment. Both are in nanoseconds."""
+    """Tells whether a timestamp is too recent to prove that its event came before `moment`. Both are in nanoseconds."""
     return moment - timestamp < _RACY_NS
 
 
 class State(NamedTuple):
-    """What the file system says of a file. It changes whenever the file does, unless the file is young."""
+    """Holds a file's size, times and inode. One of them changes whenever the file does, unless the file is young."""
 
     size: int
     modified: int
@@ -98,14 +100,16 @@ class State(NamedTuple):
     inode: int
 
     def is_young(self, moment: int) -> bool:
-        """`moment` is in nanoseconds."""
+        """Tells whether the file may have changed after `moment`, which is in nanoseconds."""
         return is_young(max(self.modified, self.changed), moment)
 
     def stamp(self, moment: int) -> str | None:
+        """Returns the state as a string, or None if the file is too young at `moment` for its state to be trusted."""
         return None if self.is_young(moment) else f"{self.size}:{self.modified}:{self.changed}:{self.inode}"
 
 
 def state(path: str | Path) -> State | None:
+    """Returns the file's state, or None if the file cannot be examined."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -114,51 +118,58 @@ def state(path: str | Path) -> State | None:
 
 
 def stamp(path: str | Path) -> str | None:
-    """A value that changes whenever the file does, or None if the file is missing or too young to tell."""
-    found = state(path)
-    return found.stamp(time.time_ns()) if found else None
+    """Returns a string that changes whenever the file does, or None if the file is missing or too young to tell."""
+    file_state = state(path)
+    return file_state.stamp(time.time_ns()) if file_state else None
 
 
 def shown(path: str | Path) -> str:
-    """A path as the user would type it from the working directory."""
-    absolute, here = joined(os.getcwd(), os.fspath(path)), os.getcwd()
-    if absolute.startswith(here + os.sep):
-        return absolute[len(here) + 1 :]
+    """Returns the path as the user would type it from the working directory."""
+    cwd = os.getcwd()
+    absolute = joined(cwd, os.fspath(path))
+    if absolute.startswith(cwd + os.sep):
+        return absolute[len(cwd) + 1 :]
     try:
-        common = os.path.commonpath([absolute, here])
+        common = os.path.commonpath([absolute, cwd])
     except ValueError:
         return absolute  # it is on another drive
-    return absolute if os.path.dirname(common) == common else os.path.relpath(absolute)
+    shares_only_the_root = os.path.dirname(common) == common
+    return absolute if shares_only_the_root else os.path.relpath(absolute)
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _folded(folder: str, name: str) -> str:
+def _join_normalised(folder: str, name: str) -> str:
     return os.path.normpath(os.path.join(folder, name))
 
 
 def joined(folder: str, name: str) -> str:
-    """Normalised, unless that would name another file: `link/..` is not the folder that holds the link."""
+    """Joins a folder and a name, and normalises the path unless that would make it name another file.
+
+    That can happen because `link/..` is not the folder that holds the link.
+    """
     if ".." in name or ".." in folder:
         path = os.path.join(folder, name)
-        climb = path[: path.rindex("..") + 2]
-        if "\0" not in path and os.path.realpath(climb) != os.path.realpath(os.path.normpath(climb)):
+        through_last_dots = path[: path.rindex("..") + 2]
+        if "\0" not in path and os.path.realpath(through_last_dots) != os.path.realpath(
+            os.path.normpath(through_last_dots)
+        ):
             return path
-    return _folded(folder, name)
+    return _join_normalised(folder, name)
 
 
 def joiner(folder: str) -> Callable[[str], str]:
-    """Returns `joined` for many names in few folders. It looks at the links of each folder only once."""
+    """Returns a faster `joined` for many names in few folders, which looks at each folder's links only once."""
     join = functools.cache(functools.partial(joined, folder))
 
-    def in_the_folder(name: str) -> str:
-        above, last = os.path.split(name)
-        return join(name) if last in ("", ".", "..") else os.path.join(join(above), last)
+    def join_name(name: str) -> str:
+        parent, last = os.path.split(name)
+        return join(name) if last in ("", ".", "..") else os.path.join(join(parent), last)
 
-    return in_the_folder
+    return join_name
 
 
 def from_utf8(text: str) -> str:
-    """A name from a manifest, as this process must spell it: names on disk are UTF-8 in any locale."""
+    """Converts a name from a manifest to this process's file system encoding. Names on disk are UTF-8 in any locale."""
     return text if text.isascii() or os.name == "nt" else os.fsdecode(text.encode(errors="surrogateescape"))
 
 
@@ -168,7 +179,10 @@ def portable(path: str) -> str:
 
 
 def relative(path: str, folder: str) -> str:
-    """Both are absolute and normalised. A path on another drive stays as it is."""
+    """Returns the path relative to the folder, or unchanged if it is on another drive.
+
+    Both arguments must be absolute and normalised.
+    """
     if path.startswith(folder + os.sep):
         return path[len(folder) + 1 :]
     try:
@@ -178,12 +192,12 @@ def relative(path: str, folder: str) -> str:
 
 
 def relative_inside(path: str, folder: str) -> str:
-    """Names a path from the folder if it lies there, and otherwise in full."""
+    """Returns the path relative to the folder if it lies inside the folder, and otherwise in full."""
     return os.path.normpath(path).removeprefix(folder + os.sep)
 
 
 def listing(folder: str) -> list[tuple[str, bool]]:
-    """Each name in it, in order, and whether it is a folder itself; none if it cannot be read."""
+    """Returns the folder's sorted names, each with whether it is a folder. An unreadable folder gives an empty list."""
     try:
         with os.scandir(folder) as children:
             return sorted((child.name, child.is_dir(follow_symlinks=False)) for child in children)
@@ -192,7 +206,7 @@ def listing(folder: str) -> list[tuple[str, bool]]:
 
 
 def is_within(path: str, folder: str) -> bool:
-    """Both are real paths."""
+    """Tells whether the path is the folder or lies under it. Both must have their links resolved."""
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
@@ -201,14 +215,14 @@ def digest(content: bytes) -> str:
 
 
 def digest_of(path: str | Path) -> str | None:
-    """Digests a file of any size; None if it cannot be read."""
+    """Returns the digest of a file of any size, or None if the file cannot be read."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             return None
         with open(path, "rb") as stream:
-            hashed = hashlib.sha256()
+            hasher = hashlib.sha256()
             while block := stream.read(1 << 20):
-                hashed.update(block)
+                hasher.update(block)
     except (OSError, ValueError):
         return None
-    return hashed.hexdigest()
+    return hasher.hexdigest()

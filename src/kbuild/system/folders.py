@@ -1,4 +1,4 @@
-"""kbuild's own folders."""
+"""Locates and creates kbuild's cache and toolchain folders."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ CACHE_TAG = (
 configured_cache: ContextVar[str | None] = ContextVar("configured_cache", default=None)
 
 
-def _own_folder(variable: str, xdg_variable: str, fallback: str, *below: str) -> Path:
-    if chosen := os.environ.get(variable):
-        if (expanded := os.path.expanduser(chosen)).startswith("~"):
-            raise KbuildError(f"{variable} is {chosen}, and there is no such user")
+def _locate_folder(variable: str, xdg_variable: str, fallback: str, *below: str) -> Path:
+    """Returns the folder that `variable` names, or else kbuild's folder under the XDG base folder."""
+    if setting := os.environ.get(variable):
+        if (expanded := os.path.expanduser(setting)).startswith("~"):
+            raise KbuildError(f"{variable} is {setting}, and there is no such user")
         return Path(expanded).absolute()
     # The XDG specification says that a relative path is to be ignored.
     base = os.environ.get(xdg_variable, "")
@@ -29,21 +30,22 @@ def _own_folder(variable: str, xdg_variable: str, fallback: str, *below: str) ->
 
 
 def cache_dir() -> Path:
+    """Returns the cache folder. KBUILD_CACHE_DIR wins over the project's configuration."""
     if (configured := configured_cache.get()) and not os.environ.get("KBUILD_CACHE_DIR"):
         return Path(configured)
-    return _own_folder("KBUILD_CACHE_DIR", "XDG_CACHE_HOME", "~/.cache")
+    return _locate_folder("KBUILD_CACHE_DIR", "XDG_CACHE_HOME", "~/.cache")
 
 
 def toolchain_dir() -> Path:
-    return _own_folder("KBUILD_TOOLCHAIN_DIR", "XDG_DATA_HOME", "~/.local/share", "toolchains")
+    return _locate_folder("KBUILD_TOOLCHAIN_DIR", "XDG_DATA_HOME", "~/.local/share", "toolchains")
 
 
 def make_cache_folder(cache: Path, below: str) -> Path:
     """Makes a folder in the cache. A cache that kbuild itself created is tagged, so that backup tools skip it."""
     folder = cache / below
     if not folder.is_dir():
-        is_ours = not cache.is_dir() or not any(cache.iterdir())
+        is_new_cache = not cache.is_dir() or not any(cache.iterdir())
         folder.mkdir(parents=True, exist_ok=True)
-        if is_ours:
+        if is_new_cache:
             write_atomically(cache / "CACHEDIR.TAG", CACHE_TAG.encode(), sync=False)
     return folder

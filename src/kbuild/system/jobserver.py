@@ -8,21 +8,28 @@ import re
 import stat
 from collections.abc import Iterator
 
-_AUTHORITY = re.compile(r"--jobserver-(?:auth|fds)=(?:fifo:(\S+)|(\d+),\d+)")
+_JOBSERVER_OPTION = re.compile(r"--jobserver-(?:auth|fds)=(?:fifo:(\S+)|(\d+),\d+)")
 
 
 @contextlib.contextmanager
 def slots(wanted: int, makeflags: str) -> Iterator[int]:
-    """Yields how many it has: its own, and those that are free now. With no jobserver, that is all that it wants."""
-    if not (found := _AUTHORITY.findall(makeflags)):
+    """Takes up to `wanted` job slots, yields their number, and gives them back afterwards.
+
+    The number counts the process's own slot and the slots that are free at once. With no jobserver, it is `wanted`.
+    """
+    jobservers = _JOBSERVER_OPTION.findall(makeflags)
+    if not jobservers:
         yield wanted
         return
-    fifo, descriptor = found[-1]
+    fifo, descriptor = jobservers[-1]
+    path = fifo or f"/proc/self/fd/{descriptor}"
     with contextlib.ExitStack() as stack:
         tokens = b""
         with contextlib.suppress(OSError):
-            # Opened anew, so that make's own end of the pipe goes on blocking.
-            if stat.S_ISFIFO(os.stat(path := fifo or f"/proc/self/fd/{descriptor}").st_mode):
-                stack.callback(os.close, pipe := os.open(path, os.O_RDWR | os.O_NONBLOCK))
-                stack.callback(os.write, pipe, tokens := os.read(pipe, wanted - 1))
+            if stat.S_ISFIFO(os.stat(path).st_mode):
+                # The pipe is opened anew, because O_NONBLOCK on the inherited descriptor would affect make too.
+                pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+                stack.callback(os.close, pipe)
+                tokens = os.read(pipe, wanted - 1)
+                stack.callback(os.write, pipe, tokens)
         yield 1 + len(tokens)

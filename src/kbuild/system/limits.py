@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use."""
+"""Finds out how many cores and how much memory this process may use."""
 
 from __future__ import annotations
 
@@ -8,18 +8,26 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
+def _cpu_quotas(root: str) -> Iterator[tuple[str, str]]:
+    """Yields the quota and the period of each CPU limit, from cgroup v2 and then from cgroup v1."""
+    for limit in cgroup_values("cpu.max", root):
+        quota, _, period = limit.partition(" ")
+        yield quota, period
+    yield from zip(cgroup_values("cpu.cfs_quota_us", root), cgroup_values("cpu.cfs_period_us", root), strict=False)
+
+
 def usable_cores(root: str = "/") -> int:
-    """The cores this process may use, within its affinity mask and its cgroup's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    of_v1 = zip(cgroup_values("cpu.cfs_quota_us", root), cgroup_values("cpu.cfs_period_us", root), strict=False)
-    for quota, period in (*(limit.partition(" ")[::2] for limit in cgroup_values("cpu.max", root)), *of_v1):
+    """Returns the number of cores that this process may use, within its affinity mask and its cgroup's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else (os.cpu_count() or 1)
+    for quota, period in _cpu_quotas(root):
         if quota.isdigit() and period.isdigit() and int(period):
-            cores = min(cores, -(-int(quota) // int(period)))
+            quota_rounded_up = (int(quota) + int(period) - 1) // int(period)
+            cores = min(cores, quota_rounded_up)
     return max(cores, 1)
 
 
 def usable_memory(root: str = "/") -> int:
-    """The bytes that new processes may take, within the machine's free memory and the cgroup's limit."""
+    """Returns the bytes that new processes may take, within the machine's free memory and the cgroup's limit."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with contextlib.suppress(OSError):
         lines = Path(root, "proc/meminfo").read_text().splitlines()
@@ -31,14 +39,14 @@ def usable_memory(root: str = "/") -> int:
 
 def has_size_limit() -> bool:
     """Tells whether `ulimit` limits this process's memory or the size of its files."""
-    import resource  # Windows has none, and the commands that compile nothing work there
+    import resource  # Windows lacks this module, and the commands that compile nothing must work there
 
     kinds = (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE)
     return any(resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in kinds)
 
 
 def cgroup_values(name: str, root: str = "/") -> Iterator[str]:
-    """The contents of the control file `name` in this process's cgroup and in each one above it."""
+    """Yields the content of the control file `name` in this process's cgroup and in each cgroup above it."""
     try:
         lines = Path(root, "proc/self/cgroup").read_text().splitlines()
     except OSError:

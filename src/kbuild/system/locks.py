@@ -1,4 +1,4 @@
-"""Locks between processes."""
+"""Provides file locks between processes."""
 
 from __future__ import annotations
 
@@ -14,13 +14,17 @@ ARE_AVAILABLE = sys.platform != "win32"
 if sys.platform != "win32":
     import fcntl
 
-# Seconds between the signs of life that the holder of a work lock gives, and without one until it counts as stopped.
-_HEARTBEAT = 1.0
-_SILENCE = 8.0
+# The holder of a work lock touches the lock file this often.
+_HEARTBEAT_SECONDS = 1.0
+# A holder that has not touched the lock file for this long counts as stopped.
+_STOPPED_AFTER_SECONDS = 8.0
 
 
 def take(stream: BinaryIO) -> bool:
-    """Locks an open file until it is closed, unless another holds it. Raises OSError where there are no locks."""
+    """Tries to lock an open file until it is closed, and tells whether it got the lock.
+
+    Raises OSError where there are no locks.
+    """
     if not ARE_AVAILABLE:
         raise OSError("this system has no file locks")
     try:
@@ -32,7 +36,10 @@ def take(stream: BinaryIO) -> bool:
 
 @contextlib.contextmanager
 def locked(path: Path, keep_waiting: Callable[[], bool] = lambda: True) -> Iterator[bool]:
-    """Holds a lock that the kernel releases, and yields whether it got it. Locks only save work, so none is needed."""
+    """Holds a lock that the kernel releases, and yields whether it got the lock.
+
+    It retries for as long as `keep_waiting` returns true. Locks only save work, so callers go on without one.
+    """
     is_held = False
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
@@ -40,7 +47,7 @@ def locked(path: Path, keep_waiting: Callable[[], bool] = lambda: True) -> Itera
             while True:
                 stream = stack.enter_context(open(path, "ab"))
                 with contextlib.suppress(FileNotFoundError):
-                    # The last holder removed the file, and a lock on a removed file keeps nobody out.
+                    # The last holder may have removed the file, and a lock on a removed file keeps nobody out.
                     if take(stream) and os.path.samestat(os.fstat(stream.fileno()), os.stat(path)):
                         stack.callback(path.unlink, missing_ok=True)
                         is_held = True
@@ -54,27 +61,32 @@ def locked(path: Path, keep_waiting: Callable[[], bool] = lambda: True) -> Itera
 
 @contextlib.contextmanager
 def work_locked(path: Path, keep_waiting: Callable[[], bool]) -> Iterator[None]:
-    """Waits for whoever is doing the same work, unless that process has been stopped, as Ctrl-Z stops a build."""
+    """Holds a lock on a piece of work, after waiting for any process that is doing the same work.
+
+    The wait ends early if that process has been stopped, as Ctrl-Z stops a build.
+    """
     import threading
 
-    last_sign, noticed_at = 0, time.monotonic()
+    last_heartbeat = 0
+    noticed_at = time.monotonic()
     is_done = threading.Event()
 
     def is_worth_waiting() -> bool:
-        nonlocal last_sign, noticed_at
+        nonlocal last_heartbeat, noticed_at
         with contextlib.suppress(OSError):
-            if (sign := path.stat().st_mtime_ns) != last_sign:
-                last_sign, noticed_at = sign, time.monotonic()
-        return keep_waiting() and time.monotonic() - noticed_at < _SILENCE
+            if (heartbeat := path.stat().st_mtime_ns) != last_heartbeat:
+                last_heartbeat = heartbeat
+                noticed_at = time.monotonic()
+        return keep_waiting() and time.monotonic() - noticed_at < _STOPPED_AFTER_SECONDS
 
-    def give_signs_of_life() -> None:
-        while not is_done.wait(_HEARTBEAT):
+    def send_heartbeats() -> None:
+        while not is_done.wait(_HEARTBEAT_SECONDS):
             with contextlib.suppress(OSError):
                 os.utime(path)
 
     with locked(path, is_worth_waiting) as is_held:
         if is_held:
-            threading.Thread(target=give_signs_of_life, daemon=True).start()
+            threading.Thread(target=send_heartbeats, daemon=True).start()
         try:
             yield
         finally:
@@ -85,11 +97,12 @@ def work_locked(path: Path, keep_waiting: Callable[[], bool]) -> Iterator[None]:
 def folder_locked(folder: str) -> Iterator[None]:
     """Locks a folder while a user's file in it is rewritten.
 
-    It leaves nothing behind, and does without where there are no such locks.
+    It leaves no lock file behind. Where folders cannot be locked, the block runs without a lock.
     """
     with contextlib.ExitStack() as stack:
         if ARE_AVAILABLE:
             with contextlib.suppress(OSError):
-                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield

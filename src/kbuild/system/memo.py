@@ -1,4 +1,4 @@
-"""Remembers slow facts about large, rarely changing files: a compiler's version or digest."""
+"""Caches facts that are slow to get about large, rarely changing files, such as a compiler's version or digest."""
 
 from __future__ import annotations
 
@@ -13,17 +13,18 @@ from kbuild.system.folders import cache_dir
 
 T = TypeVar("T")
 # Below this size, digesting a file costs about as much as reading a note of it.
-_LARGE = 256 << 10
+_LARGE_FILE_BYTES = 256 << 10
 
 
 def remembered(topic: str, path: Path, compute: Callable[[], T], *context: str) -> T:
-    """`compute()`, or its last result if neither `path` nor `context` has changed. Results are JSON."""
+    """Returns `compute()`, or its last result if neither the file nor `context` has changed. Results must be JSON."""
     stamp = files.stamp(path)
     if stamp is None:
         return compute()
-    notes, subject = Notes(cache_dir(), "tools"), "\0".join([topic, str(path), *context])
-    if (known := notes.recall(subject, stamp)) is not None:
-        return cast(T, known)
+    notes = Notes(cache_dir(), "tools")
+    subject = "\0".join([topic, str(path), *context])
+    if (cached_value := notes.recall(subject, stamp)) is not None:
+        return cast(T, cached_value)
     value = compute()
     if value is not None and files.stamp(path) == stamp:
         notes.remember(subject, value, stamp)
@@ -31,9 +32,9 @@ def remembered(topic: str, path: Path, compute: Callable[[], T], *context: str) 
 
 
 def digest_of(path: str | Path) -> str | None:
-    """Digests a file, or recalls the digest of a large one that has not changed. None if it cannot be read."""
+    """Returns a file's digest, or None if it cannot be read. A large file's digest is cached until it changes."""
     state = files.state(path)
-    if state is None or state.size < _LARGE:
+    if state is None or state.size < _LARGE_FILE_BYTES:
         return files.digest_of(path)
-    real = Path(os.path.realpath(path))
-    return remembered("digest", real, lambda: files.digest_of(real))
+    real_path = Path(os.path.realpath(path))
+    return remembered("digest", real_path, lambda: files.digest_of(real_path))

@@ -13,19 +13,21 @@ from typing import Any, NamedTuple
 
 from kbuild.system import debug
 
-_QUESTION_TIMEOUT = 60.0
+_QUICK_COMMAND_TIMEOUT = 60.0
 
 
 class CancelledError(Exception):
-    pass
+    """A process was not started, because the run has been cancelled."""
 
 
 class Finished(NamedTuple):
+    """Holds the exit status and the output of a process that has ended."""
+
     status: int  # negative for a signal
     stdout: bytes = b""
     stderr: bytes = b""
-    seconds: float = 0.0  # of CPU time, with its children's
-    is_late: bool = False  # it was stopped at the timeout
+    seconds: float = 0.0  # CPU time, including that of its children
+    hit_timeout: bool = False  # it was stopped at the timeout
 
     @property
     def is_silent(self) -> bool:
@@ -36,25 +38,26 @@ class Finished(NamedTuple):
         return (self.stderr + self.stdout).decode(errors="replace")
 
 
-def end(process: subprocess.Popen[bytes]) -> None:
-    """nvcc starts a tree of programs, so the whole group goes."""
+def _kill_group(process: subprocess.Popen[bytes]) -> None:
+    """Kills the process's whole group, because nvcc starts a tree of programs."""
     if process.returncode is None:
         with contextlib.suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
 
 
 def _collect(process: subprocess.Popen[bytes]) -> Finished:
-    """As `communicate`, which does not tell the CPU time."""
-    printed = {stream.fileno(): bytearray() for stream in (process.stdout, process.stderr) if stream}
+    """Reads the process's output and waits for its end. Unlike `communicate`, it reports the CPU time."""
+    buffers = {stream.fileno(): bytearray() for stream in (process.stdout, process.stderr) if stream}
     with selectors.DefaultSelector() as selector:
-        for descriptor in printed:
+        for descriptor in buffers:
             selector.register(descriptor, selectors.EVENT_READ)
         while selector.get_map():
             for key, _ in selector.select():
-                printed[key.fd] += (chunk := os.read(key.fd, 1 << 16))
+                chunk = os.read(key.fd, 1 << 16)
+                buffers[key.fd] += chunk
                 if not chunk:
                     selector.unregister(key.fd)
-    stdout, stderr = map(bytes, printed.values())
+    stdout, stderr = map(bytes, buffers.values())
     # There is nothing to wait for in a program that ignores SIGCHLD.
     with contextlib.suppress(ChildProcessError):
         _, status, usage = os.wait4(process.pid, 0)
@@ -64,16 +67,20 @@ def _collect(process: subprocess.Popen[bytes]) -> Finished:
 
 
 class _Reaper:
-    """A shell that is told of each group, and ends those that are left when our end of its pipe closes."""
+    """Kills the process groups that are still running when kbuild dies.
+
+    It is a shell that reads "+ GROUP" and "- GROUP" lines from a pipe, and kills the listed groups when the pipe
+    closes.
+    """
 
     _SCRIPT = """
         while read -r sign group; do
             case $sign in
                 +) groups="$groups $group" ;;
-                *) kept=; for one in $groups; do [ "$one" = "$group" ] || kept="$kept $one"; done; groups=$kept ;;
+                *) kept=; for id in $groups; do [ "$id" = "$group" ] || kept="$kept $id"; finished; groups=$kept ;;
             esac
-        done
-        for one in $groups; do kill -s KILL -- "-$one"; done"""
+        finished
+        for id in $groups; do kill -s KILL -- "-$id"; finished"""
 
     def __init__(self) -> None:
         self._shell: subprocess.Popen[bytes] | None = None
@@ -81,12 +88,13 @@ class _Reaper:
     def open(self) -> None:
         with contextlib.suppress(OSError):
             if self._shell is None:
-                quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": os.sep}
+                options: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": os.sep}
                 self._shell = subprocess.Popen(
-                    ["/bin/sh", "-c", self._SCRIPT], bufsize=0, stdin=subprocess.PIPE, start_new_session=True, **quiet
+                    ["/bin/sh", "-c", self._SCRIPT], bufsize=0, stdin=subprocess.PIPE, start_new_session=True, **options
                 )
 
     def tell(self, sign: str, group: int) -> None:
+        """Adds a group to the shell's list if `sign` is "+", and removes it if `sign` is "-"."""
         with contextlib.suppress(OSError, ValueError):
             if self._shell and self._shell.stdin:
                 self._shell.stdin.write(f"{sign} {group}\n".encode())
@@ -94,24 +102,27 @@ class _Reaper:
     def close(self) -> None:
         if shell := self._shell:
             self._shell = None
-            # A forked child may hold the pipe open, and every group has been seen to.
+            # A forked child may hold the pipe open, so the shell is killed. Every group has already been ended.
             shell.kill()
             shell.communicate()
 
 
 class Processes:
+    """Runs processes under one timeout in seconds, and keeps track of them so that all can be cancelled."""
+
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.cancelled = False
         self._running: set[subprocess.Popen[bytes]] = set()
-        self._guard = threading.Lock()
+        self._lock = threading.Lock()
         self._reaper = _Reaper()
 
     def start(self, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
-        with self._guard:
+        """Starts a process in a group of its own. The caller must pass it to `finish`."""
+        with self._lock:
             if self.cancelled:
                 raise CancelledError
-            # First, or a kill while the shell starts would leave the compiler running.
+            # The reaper starts first. Otherwise, killing kbuild while it starts would leave the compiler running.
             self._reaper.open()
             process = subprocess.Popen(command, start_new_session=True, **options)
             self._running.add(process)
@@ -119,40 +130,43 @@ class Processes:
         return process
 
     def finish(self, process: subprocess.Popen[bytes]) -> None:
-        end(process)
-        with self._guard:
+        """Kills the process if it still runs, closes its pipes and waits for it."""
+        _kill_group(process)
+        with self._lock:
             self._running.discard(process)
             self._reaper.tell("-", process.pid)
         with contextlib.suppress(OSError), process:
             pass
 
     def close(self) -> None:
-        with self._guard:
+        with self._lock:
             for process in self._running:
-                end(process)
+                _kill_group(process)
             self._reaper.close()
 
     @contextlib.contextmanager
     def deadline(self, process: subprocess.Popen[bytes]) -> Iterator[threading.Event]:
-        """Yields an event that is set if the process had to be ended."""
-        late = threading.Event()
+        """Kills the process if the block outlasts the timeout. Yields an event that is set if that happens."""
+        expired = threading.Event()
 
         def expire() -> None:
-            late.set()
-            end(process)
+            expired.set()
+            _kill_group(process)
 
         timer = threading.Timer(self.timeout, expire)
         timer.daemon = True
         timer.start()
         try:
-            yield late
+            yield expired
         finally:
             timer.cancel()
 
     def timed_out(self) -> str:
+        """Returns the error message for a process that was stopped at the timeout."""
         return f"error: the compiler was stopped after {self.timeout:g} s; --timeout allows more"
 
     def run(self, command: Sequence[str], cwd: str, environment: Mapping[str, str]) -> Finished:
+        """Runs a command to its end. A failure to start, a timeout or a signal gives a negative status."""
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         try:
             process = self.start(command, cwd=cwd, env=environment, **streams)
@@ -160,26 +174,29 @@ class Processes:
             reason = error.strerror if isinstance(error, OSError) else error
             return Finished(-1, stderr=os.fsencode(f"error: {command[0]} could not be started: {reason}"))
         try:
-            with self.deadline(process) as late:
-                done = _collect(process)
+            with self.deadline(process) as expired:
+                finished = _collect(process)
         finally:
             self.finish(process)
-        debug.log(f"status {done.status} after {done.seconds:.2f} s: {list(command)}")
-        if late.is_set():
-            return done._replace(status=-1, stderr=done.stderr + self.timed_out().encode(), is_late=True)
-        if done.status < 0:
-            said = f"error: {os.path.basename(command[0])} was ended by signal {-done.status}"
-            return done._replace(stderr=done.stderr + os.fsencode(said))
-        return done
+        debug.log(f"status {finished.status} after {finished.seconds:.2f} s: {list(command)}")
+        if expired.is_set():
+            return finished._replace(status=-1, stderr=finished.stderr + self.timed_out().encode(), hit_timeout=True)
+        if finished.status < 0:
+            message = f"error: {os.path.basename(command[0])} was ended by signal {-finished.status}"
+            return finished._replace(stderr=finished.stderr + os.fsencode(message))
+        return finished
 
     def cancel(self) -> None:
-        with self._guard:
+        """Kills the running processes, and makes `start` raise CancelledError from then on."""
+        with self._lock:
             self.cancelled = True
             for process in list(self._running):
-                end(process)
+                _kill_group(process)
 
 
 def ask(command: Sequence[str], cwd: str = os.curdir, environment: Mapping[str, str] | None = None) -> Finished:
     """Runs a quick command, such as a dry run or `--version`, with its messages in English."""
-    with contextlib.closing(Processes(_QUESTION_TIMEOUT)) as processes:
-        return processes.run(command, cwd, {**(os.environ if environment is None else environment), "LC_ALL": "C"})
+    if environment is None:
+        environment = os.environ
+    with contextlib.closing(Processes(_QUICK_COMMAND_TIMEOUT)) as processes:
+        return processes.run(command, cwd, {**environment, "LC_ALL": "C"})

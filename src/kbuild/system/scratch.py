@@ -1,4 +1,4 @@
-"""Temporary folders that a later run clears away if their owner was killed."""
+"""Makes temporary folders that a later run clears away if their owner was killed."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ from collections.abc import Iterator
 
 from kbuild.system import files, locks
 
-_NAME = re.compile(r"kbuild-scratch-[0-9a-f]{16}")
+_FOLDER_NAME = re.compile(r"kbuild-scratch-[0-9a-f]{16}")
 # The owner locks this file for as long as it lives.
-_OWNER = ".owner"
-# Seconds. A new folder is not locked yet.
-_GRACE = 60
-_SOME_ROOM = 64 << 10
+_OWNER_FILE = ".owner"
+# A folder younger than this is left alone, because its owner may not have locked it yet.
+_GRACE_SECONDS = 60
+_TEST_WRITE_BYTES = 64 << 10
 
 
 @contextlib.contextmanager
 def folder() -> Iterator[str]:
-    """Yields a private folder in the temporary one, and removes it afterwards."""
+    """Yields a private folder inside the system's temporary folder, and removes it afterwards."""
     _clear_abandoned_once()
     path = os.path.join(tempfile.gettempdir(), f"kbuild-scratch-{os.urandom(8).hex()}")
     os.mkdir(path, stat.S_IRWXU)
     try:
-        with open(os.path.join(path, _OWNER), "xb") as owner:
+        with open(os.path.join(path, _OWNER_FILE), "xb") as owner:
             with contextlib.suppress(OSError):
                 locks.take(owner)
             yield path
@@ -38,10 +38,10 @@ def folder() -> Iterator[str]:
 
 
 def has_room(path: str) -> bool:
-    """Tells whether the folder can still be written. Only a write shows a quota."""
+    """Tells whether the folder can still be written. It tries a write, because nothing else shows a full quota."""
     try:
         with tempfile.TemporaryFile(dir=path) as stream:
-            stream.write(os.urandom(_SOME_ROOM))
+            stream.write(os.urandom(_TEST_WRITE_BYTES))
             stream.flush()
     except OSError:
         return False
@@ -54,16 +54,17 @@ def _remove(top: str) -> None:
     for path in pending:
         with contextlib.suppress(OSError):
             os.chmod(path, stat.S_IRWXU)
-        pending += (os.path.join(path, name) for name, is_folder in files.listing(path) if is_folder)
+        pending.extend(os.path.join(path, name) for name, is_folder in files.listing(path) if is_folder)
     shutil.rmtree(top, ignore_errors=True)
 
 
 def _is_abandoned(path: str) -> bool:
     status = os.lstat(path)
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or time.time() - status.st_mtime < _GRACE:
+    is_our_folder = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
+    if not is_our_folder or time.time() - status.st_mtime < _GRACE_SECONDS:
         return False
     try:
-        with open(os.path.join(path, _OWNER), "r+b") as owner:
+        with open(os.path.join(path, _OWNER_FILE), "r+b") as owner:
             return locks.take(owner)
     except FileNotFoundError:
         return True
@@ -74,10 +75,10 @@ def clear_abandoned() -> None:
     if not locks.ARE_AVAILABLE:
         return
     with contextlib.suppress(OSError):
-        home = tempfile.gettempdir()
-        for name in filter(_NAME.fullmatch, os.listdir(home)):
+        temporary_dir = tempfile.gettempdir()
+        for name in filter(_FOLDER_NAME.fullmatch, os.listdir(temporary_dir)):
             with contextlib.suppress(OSError):
-                if _is_abandoned(path := os.path.join(home, name)):
+                if _is_abandoned(path := os.path.join(temporary_dir, name)):
                     _remove(path)
 
 
