@@ -1,1 +1,1 @@
-"""Compiled results, by key: on disk, in a shared store, and in archives."""
+"""Stores compiled results by key: on disk, in a shared store, and in archives."""

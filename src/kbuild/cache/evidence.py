@@ -1,4 +1,7 @@
-"""What a result rests on, and the one function that says whether all of that still holds.
+"""Records what a result depends on, and checks whether all of that is unchanged.
+
+A result's *evidence* is that record: the files that were read, the paths that were looked for and were absent, the
+environment variables, and so on. A *site* maps the recorded paths to paths on this machine.
 
 The launcher imports this module for every source, so it imports little.
 """
@@ -24,20 +27,24 @@ _MANY_FILES = 16
 
 
 class Question(NamedTuple):
-    """A command whose answer rests on more than can be listed, so that it has to be asked again."""
+    """Records a command whose output depends on more than can be listed, so that a check has to run it again."""
 
     words: Sequence[str]
-    variables: Mapping[str, str]  # to set for it
-    answer: str  # a digest
+    variables: Mapping[str, str]  # the environment variables to set for the command
+    answer: str  # the digest of its output
 
 
 class Evidence(NamedTuple):
-    """Each path is as it was spelled, links and all. It is absolute, relative to the root, or starts with a place."""
+    """Lists everything that a result depends on.
 
-    files: Mapping[str, str] = {}  # that were read, with their digests
-    unread: Mapping[str, str] = {}  # the same, for files that were there to be found
-    folders: Sequence[str] = ()
-    names: Sequence[str] = ()  # each was looked for in each folder, and is absent unless it is listed above
+    Each path is kept as it was spelled, with its links unresolved. It is absolute, or relative to the site's root, or
+    starts with one of the site's places, such as "<nvcc>".
+    """
+
+    files: Mapping[str, str] = {}  # the files that were read, with their digests
+    unread: Mapping[str, str] = {}  # the files that a search could find but that were not read, with their digests
+    folders: Sequence[str] = ()  # the folders that were searched
+    names: Sequence[str] = ()  # each name was looked for in each folder, and is absent unless it is listed above
     absent: Sequence[str] = ()  # other paths that were looked for. One that ends in a slash is a folder
     links: Mapping[str, str] = {}  # where a path really leads, if the result shows that
     times: Mapping[str, int] = {}  # a file's time in seconds, if the result shows that
@@ -49,15 +56,16 @@ class Evidence(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: Any) -> Evidence:
-        """Raises TypeError or ValueError."""
+        """Rebuilds evidence from the result of `to_json`. Raises TypeError or ValueError."""
         evidence = cls(**fields)
         return evidence._replace(questions=[Question(*question) for question in evidence.questions])
 
     def packed(self) -> bytes:
+        """Serialises the evidence, so that equal evidence gives equal bytes."""
         return json.dumps(self.to_json(), sort_keys=True).encode()
 
     def only(self, keep: Callable[[str], bool]) -> Evidence:
-        """Returns what it says of the files and folders that `keep` accepts."""
+        """Returns the evidence about the files and folders that `keep` accepts, and drops every other kind."""
         return Evidence(
             {path: digest for path, digest in self.files.items() if keep(path)},
             {path: digest for path, digest in self.unread.items() if keep(path)},
@@ -69,37 +77,44 @@ class Evidence(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def unpacked(listing: bytes) -> Evidence:
-    """Raises TypeError, ValueError or RecursionError."""
+    """Parses the result of `Evidence.packed`. Raises TypeError, ValueError or RecursionError."""
     return Evidence.from_json(json.loads(listing))
 
 
 def merged(parts: Iterable[Evidence]) -> Evidence:
-    """Joins evidence that searched no folders."""
-    parts = list(parts)
+    """Joins pieces of evidence, none of which may record a search of folders."""
+    digests: dict[str, str] = {}
+    absent: list[str] = []
+    links: dict[str, str] = {}
+    variables: dict[str, str | None] = {}
+    questions: list[Question] = []
+    for part in parts:
+        digests.update(part.files)
+        absent.extend(part.absent)
+        links.update(part.links)
+        variables.update(part.variables)
+        questions.extend(part.questions)
     return Evidence(
-        files={path: digest for part in parts for path, digest in part.files.items()},
-        absent=list(dict.fromkeys(path for part in parts for path in part.absent)),
-        links={path: target for part in parts for path, target in part.links.items()},
-        variables={name: value for part in parts for name, value in part.variables.items()},
-        questions=[question for part in parts for question in part.questions],
+        files=digests, absent=list(dict.fromkeys(absent)), links=links, variables=variables, questions=questions
     )
 
 
 class StoredEvidence(NamedTuple):
-    """A result's evidence in two parts, since many results share the larger one."""
+    """Holds a result's evidence in two parts, since many results share the larger part."""
 
     inputs: Mapping[str, str]  # the project's files that were read, with their digests
     listing: bytes  # all the rest, as packed `Evidence`
-    visible: str = ""  # only a record of the first format has it; see `build/keys/migration.py`
+    visible: str = ""  # only a record of the first format has it; see `compiling/keys/migration.py`
 
 
 class Site(NamedTuple):
-    """Says where the paths of some evidence lead on this machine."""
+    """Maps the paths in some evidence to paths on this machine."""
 
     root: str  # the compiler's working directory
     places: tuple[tuple[str, str], ...] = ()  # names such as "<nvcc>", for folders that lie elsewhere on each machine
 
     def locate(self, path: str) -> str:
+        """Returns the absolute path on this machine for a recorded path."""
         if path.startswith("<"):
             name, slash, rest = path.partition("/")
             for place, folder in self.places:
@@ -108,18 +123,22 @@ class Site(NamedTuple):
         return path if path.startswith("/") else f"{self.root}/{path}"
 
     def target(self, path: str) -> str:
-        """Follows the path's links. What lies in the root is named from there, as it would be in another checkout."""
-        real, root = os.path.realpath(self.locate(path)), os.path.realpath(self.root)
-        return os.path.relpath(real, root) if files.is_within(real, root) else real
+        """Resolves the path's links. A target inside the root is relative to it, and so the same in every checkout."""
+        real_path = os.path.realpath(self.locate(path))
+        real_root = os.path.realpath(self.root)
+        return os.path.relpath(real_path, real_root) if files.is_within(real_path, real_root) else real_path
 
 
 def spelled(folder: str, name: str) -> str:
-    """Joins the two as a preprocessor does, which resolves no `..`."""
+    """Joins a folder and a name as a preprocessor does, without resolving `..`."""
     return name if folder in ("", ".") or name.startswith("/") else f"{folder.rstrip('/')}/{name}"
 
 
 def is_there(path: str) -> bool:
-    """Tells whether a search would stop at the path. It passes over a folder, unless that holds precompiled headers."""
+    """Tells whether a search for a header would stop at the path.
+
+    A search skips a folder, unless the folder holds precompiled headers. A path that ends in a slash asks for a folder.
+    """
     try:
         return not stat.S_ISDIR(os.stat(path).st_mode) or path.endswith(("/", ".gch"))
     except (OSError, ValueError):
@@ -127,37 +146,39 @@ def is_there(path: str) -> bool:
 
 
 def modified_at(path: str) -> int | None:
+    """Returns the file's modification time in whole seconds, or None if the file is missing."""
     state = files.state(path)
     return state.modified // _NANOSECONDS if state else None
 
 
 def ask(words: Sequence[str], cwd: str, environment: Mapping[str, str]) -> str:
-    """Runs a quick command, and returns all that it printed, in English. Returns nothing if it does not run."""
+    """Runs a quick command, and returns all that it printed, in English. Returns "" if it does not run to its end."""
     from kbuild.system import processes  # most hits ask nothing, and cannot afford the import
 
-    done = processes.ask(words, cwd, environment)
-    return os.fsdecode(done.stderr + done.stdout) if done.status >= 0 else ""
+    finished = processes.ask(words, cwd, environment)
+    return os.fsdecode(finished.stderr + finished.stdout) if finished.status >= 0 else ""
 
 
 def digest_answer(answer: str) -> str:
-    """Leaves out the working directory, which clang repeats in its plan."""
-    return files.digest(os.fsencode(" ".join(word for word in answer.split('"') if "compilation-dir=" not in word)))
+    """Digests a command's output without the working directory, which clang repeats in its `-###` output."""
+    words = [word for word in answer.split('"') if "compilation-dir=" not in word]
+    return files.digest(os.fsencode(" ".join(words)))
 
 
 class Observer:
-    """Looks at each file and folder once, so make a new one for each build."""
+    """Checks evidence against this machine. It looks at each file and folder once, so each build needs a new one."""
 
     def __init__(
         self, environment: Mapping[str, str], digest_input: Callable[[str], str | None] = files.digest_of
     ) -> None:
-        """`digest_input` is for a caller that digests the project's files anyway."""
+        """Takes the build's environment. A caller that digests the project's files anyway passes `digest_input`."""
         self._environment = environment
         self._digest_input = digest_input
         self._states: dict[str, files.State | None] = {}
         self._digests: dict[str, str | None] = {}
         self._listings: dict[str, frozenset[str] | None] = {}
         self._answers: dict[str, str] = {}
-        self._verdicts: dict[tuple[bytes, Site], str] = {}
+        self._stale_reasons: dict[tuple[bytes, Site], str] = {}
 
     def _state(self, path: str) -> files.State | None:
         if path not in self._states:
@@ -170,7 +191,7 @@ class Observer:
         return self._digests[path]
 
     def _listing(self, folder: str) -> frozenset[str] | None:
-        """Lists a folder in lower case, since some file systems ignore case. None if it may only be searched."""
+        """Lists a folder in lower case, since some file systems ignore case. Returns None if listing is forbidden."""
         if folder not in self._listings:
             try:
                 self._listings[folder] = frozenset([".", "..", *map(str.lower, os.listdir(folder))])
@@ -181,35 +202,41 @@ class Observer:
         return self._listings[folder]
 
     def search(self, folders: Iterable[str], names: Iterable[str], site: Site) -> list[tuple[str, str]]:
-        """Returns each folder and name that make a file, in the order of the folders."""
-        by_first_part = defaultdict(list)
+        """Returns each pair of a folder and a name that leads to a file, in the order of the folders."""
+        names_by_first_part = defaultdict(list)
         for name in names:
-            by_first_part[name.partition("/")[0].lower()].append(name)
-        found = []
+            names_by_first_part[name.partition("/")[0].lower()].append(name)
+        matches = []
         for folder in folders:
+            # One listing rules out most of the names, which spares a `stat` for each.
             listing = self._listing(site.locate(folder))
-            for part in sorted(by_first_part if listing is None else listing.intersection(by_first_part)):
-                found += [
-                    (folder, name) for name in by_first_part[part] if is_there(site.locate(spelled(folder, name)))
-                ]
-        return found
+            first_parts = names_by_first_part if listing is None else listing.intersection(names_by_first_part)
+            for first_part in sorted(first_parts):
+                for name in names_by_first_part[first_part]:
+                    if is_there(site.locate(spelled(folder, name))):
+                        matches.append((folder, name))
+        return matches
 
     def _changed_file(self, digests: Mapping[str, str], site: Site) -> str | None:
+        """Returns the first file that does not have its recorded digest, or None."""
         expected = {site.locate(path): digest for path, digest in digests.items()}
         now = time.time_ns()
-        stamps = [state and state.stamp(now) for state in map(self._state, expected)]
-        is_noted = len(expected) >= _MANY_FILES and None not in stamps
-        notes, subject, context = Notes(cache_dir(), "tools"), f"unchanged {expected}", str(stamps)
-        if is_noted and notes.recall(subject, context):
+        stamps = [state.stamp(now) if state else None for state in map(self._state, expected)]
+        uses_a_note = len(expected) >= _MANY_FILES and None not in stamps
+        notes = Notes(cache_dir(), "tools")
+        subject = f"unchanged {expected}"
+        context = str(stamps)
+        if uses_a_note and notes.recall(subject, context):
             return None
         for path, digest in expected.items():
             if self._digest(path) != digest:
                 return path
-        if is_noted:
+        if uses_a_note:
             notes.remember(subject, True, context)
         return None
 
     def _new_file(self, evidence: Evidence, site: Site) -> str | None:
+        """Returns the first path that was looked for in vain and that exists now, or None."""
         for folder, name in self.search(evidence.folders, evidence.names, site):
             path = spelled(folder, name)
             if path not in evidence.files and path not in evidence.unread:
@@ -217,12 +244,13 @@ class Observer:
         return next(filter(is_there, map(site.locate, evidence.absent)), None)
 
     def _answer(self, question: Question, root: str) -> str:
+        """Runs the question's command, and returns the digest of its output."""
         if (key := repr((question, root))) not in self._answers:
             self._answers[key] = digest_answer(ask(question.words, root, {**self._environment, **question.variables}))
         return self._answers[key]
 
     def stale_reason(self, evidence: Evidence, site: Site) -> str:
-        """Says what is no longer as the evidence has it, or nothing if all of it holds."""
+        """Returns the first way in which this machine differs from the evidence, or "" if all of it holds."""
         for name, value in evidence.variables.items():
             if self._environment.get(name) != value:
                 return f"{name} changed"
@@ -242,34 +270,37 @@ class Observer:
         return ""
 
     def stored_stale_reason(self, stored: StoredEvidence, site: Site) -> str:
-        """Applies `stale_reason` to a stored result. Anyone may have written that, so it may be of any shape."""
+        """Applies `stale_reason` to a stored result. Anyone may have written the result, so it may be malformed."""
         try:
             for name, digest in stored.inputs.items():
                 if self._digest_input(files.joined(site.root, name)) != digest:
                     return f"{name} changed"
-            if (key := (stored.listing, site)) not in self._verdicts:
+            if (key := (stored.listing, site)) not in self._stale_reasons:
                 evidence = unpacked(stored.listing)
                 # A shared cache must not get to choose a command.
-                self._verdicts[key] = self.stale_reason(evidence._replace(questions=()), site)
+                self._stale_reasons[key] = self.stale_reason(evidence._replace(questions=()), site)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             return "its cache entry is damaged"
-        return self._verdicts[key]
+        return self._stale_reasons[key]
 
 
 def observe(paths: Iterable[str], site: Site) -> Evidence:
     """Records which of the paths are files now, with their digests, and which are absent."""
-    digests, absent = {}, dict[str, None]()
+    digests = {}
+    absent = []
     for path in dict.fromkeys(paths):
         if digest := memo.digest_of(site.locate(path)):
             digests[path] = digest
         elif not is_there(site.locate(path)):
-            absent[_first_missing(path, site)] = None
-    return Evidence(files=digests, absent=list(absent))
+            absent.append(_first_missing(path, site))
+    return Evidence(files=digests, absent=list(dict.fromkeys(absent)))
 
 
 def _first_missing(path: str, site: Site) -> str:
-    """Shortens a path to its first folder that is missing, which stands for all that were looked for in it."""
-    missing, folder = path, os.path.dirname(path)
+    """Shortens a path to its outermost missing folder, which stands for every path that was looked for in it."""
+    missing = path
+    folder = os.path.dirname(path)
     while folder.strip("/") and not os.path.isdir(site.locate(folder)):
-        missing, folder = f"{folder}/", os.path.dirname(folder)
+        missing = f"{folder}/"
+        folder = os.path.dirname(folder)
     return missing

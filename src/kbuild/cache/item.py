@@ -1,4 +1,4 @@
-"""One compile's result, and its form as a single checked and optionally signed object."""
+"""Defines a cache entry, and packs it into a single checksummed and optionally signed object."""
 
 from __future__ import annotations
 
@@ -15,38 +15,43 @@ from kbuild.cache import versions
 from kbuild.cache.evidence import StoredEvidence
 from kbuild.system.files import digest
 
-STEP = ".step"  # the result of one step of a compile, whose key covers all that it rests on
+STEP = ".step"  # the suffix for the result of one step of a compile, whose key covers all of its inputs
 SUFFIXES = (".cubin", ".ptx", ".o", STEP)
 _KEY = re.compile(r"[0-9a-f]{64}")
+# The types of a record's fields, in their stored order.
 _FIELD_TYPES = [str, str, str, str, bool, str, dict, str, str, float, str]
-LARGEST = 1 << 30
+MAX_BYTES = 1 << 30
 
 
 class Record(NamedTuple):
-    """What a result rests on beyond its key."""
+    """Describes a cached result, and lists the inputs that its key does not cover."""
 
     key: str
     recipe: str  # the key less the toolchain's identity, for machines that have no compiler
     suffix: str
-    output: str  # digest
-    ok: bool
+    output: str  # the output's digest
+    ok: bool  # the compile succeeded
     log: str
     inputs: dict[str, str]  # the project's files that the compiler read, with their digests
     system: str  # the digest of the rest of its evidence, which many results share
-    visible: str  # as `StoredEvidence` has it
-    signatures: str = ""  # of a cubin's kernels; a record need not have them
-    seconds: float = 0.0  # that it took to make
+    visible: str  # see `StoredEvidence.visible`
+    signatures: str = ""  # the signatures of a cubin's kernels; a record need not have them
+    seconds: float = 0.0  # how long the compile took
 
     def to_json(self) -> list[Any]:
+        """Returns the fields as a list. The signatures come last, since a stored record may lack them."""
         *fields, signatures, seconds = self
         return [*fields, float(seconds), signatures]
 
     @classmethod
     def from_json(cls, value: Any) -> Record:
-        """Raises ValueError, also for names that could lead outside the cache. A stored record may lack signatures."""
-        if not isinstance(value, list) or list(map(type, [*value, ""][: len(_FIELD_TYPES)])) != _FIELD_TYPES:
+        """Parses a stored record. Raises ValueError if it is malformed, or has a name that could leave the cache."""
+        if not isinstance(value, list):
             raise ValueError("not a record")
+        # The empty string stands in for missing signatures. Any further fields are ignored.
         stored: list[Any] = [*value, ""][: len(_FIELD_TYPES)]
+        if list(map(type, stored)) != _FIELD_TYPES:
+            raise ValueError("not a record")
         *fields, seconds, signatures = stored
         record = cls._make([*fields, signatures, seconds])
         if record.suffix not in SUFFIXES or not all(map(_KEY.fullmatch, (record.key, record.recipe, record.system))):
@@ -55,6 +60,8 @@ class Record(NamedTuple):
 
 
 class Item(NamedTuple):
+    """Holds one cache entry: its record, its output, and the packed evidence that `Record.system` is the digest of."""
+
     record: Record
     output: bytes
     system: bytes
@@ -65,17 +72,19 @@ class Item(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """An output of several parts."""
+    """Holds an output that has several parts, such as what a step printed and the files that it wrote."""
 
-    facts: dict[str, Any]  # as JSON
+    facts: dict[str, Any]  # metadata, which must be JSON
     parts: Sequence[bytes] = ()
 
     def packed(self) -> bytes:
-        return b"".join([json.dumps([self.facts, [len(part) for part in self.parts]]).encode(), b"\n", *self.parts])
+        """Returns a line of JSON with the facts and the size of each part, followed by the parts."""
+        header = json.dumps([self.facts, [len(part) for part in self.parts]])
+        return b"".join([header.encode(), b"\n", *self.parts])
 
     @classmethod
     def unpacked(cls, output: bytes) -> Stored:
-        """Raises ValueError or TypeError."""
+        """Parses the result of `packed`. Raises ValueError or TypeError."""
         header, _, rest = output.partition(b"\n")
         facts, sizes = json.loads(header)
         ends = list(itertools.accumulate(sizes))
@@ -87,20 +96,21 @@ def _signature(body: bytes, secret: bytes | None) -> bytes:
 
 
 def pack(item: Item, secret: bytes | None) -> bytes:
+    """Serialises an item as its format's version, a signature and a compressed body, with a newline between them."""
     body = zlib.compress(b"\n".join([json.dumps(item.record.to_json()).encode(), item.system, item.output]), 1)
     return b"\n".join([versions.RESULTS.encode(), _signature(body, secret), body])
 
 
 def unpack(packed: bytes, secret: bytes | None) -> Item:
-    """Raises ValueError if it is damaged or, given a secret, not signed with it."""
-    kind, signature, body = packed.split(b"\n", 2)
-    if kind != versions.RESULTS.encode():
+    """Parses the result of `pack`. Raises ValueError if it is damaged or, given a secret, not signed with it."""
+    version, signature, body = packed.split(b"\n", 2)
+    if version != versions.RESULTS.encode():
         raise ValueError("another format")
     if secret and not hmac.compare_digest(signature, _signature(body, secret)):
         raise ValueError("not signed with this secret")
     try:
         inflater = zlib.decompressobj()
-        header, system, output = inflater.decompress(body, LARGEST).split(b"\n", 2)
+        header, system, output = inflater.decompress(body, MAX_BYTES).split(b"\n", 2)
         record = Record.from_json(json.loads(header))
     except (zlib.error, RecursionError):
         raise ValueError("damaged") from None

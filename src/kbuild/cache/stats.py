@@ -1,4 +1,4 @@
-"""What has become of the compiles that used a cache."""
+"""Counts a cache's hits, its misses and the compiles that could not be cached."""
 
 from __future__ import annotations
 
@@ -16,22 +16,25 @@ _FOLDER = "stats"
 
 
 class Counts(NamedTuple):
+    """Holds the statistics of a cache, or an amount to add to them."""
+
     hits: Mapping[str, int] = {}  # by rung
     misses: int = 0
     not_cached: Mapping[str, int] = {}  # by reason
     seconds_saved: float = 0.0
 
-    def plus(self, other: Counts) -> Counts:
+    def plus(self, added: Counts) -> Counts:
         return Counts(
-            Counter(self.hits) + Counter(other.hits),
-            self.misses + other.misses,
-            Counter(self.not_cached) + Counter(other.not_cached),
-            self.seconds_saved + other.seconds_saved,
+            Counter(self.hits) + Counter(added.hits),
+            self.misses + added.misses,
+            Counter(self.not_cached) + Counter(added.not_cached),
+            self.seconds_saved + added.seconds_saved,
         )
 
 
 def read(cache: Path) -> Counts:
-    return Counts(*Notes(cache, _FOLDER).recall("counts") or ())
+    fields = Notes(cache, _FOLDER).recall("counts")
+    return Counts(*fields) if fields else Counts()
 
 
 def add(cache: Path, counts: Counts) -> None:
@@ -40,4 +43,5 @@ def add(cache: Path, counts: Counts) -> None:
 
 
 def zero(cache: Path) -> None:
+    """Resets the cache's statistics."""
     Notes(cache, _FOLDER).remember("counts", Counts())

@@ -1,9 +1,9 @@
-"""The results of single steps of a compile, in the local and the shared cache."""
+"""Stores the results of single steps of a compile, in the local and the shared cache."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kbuild.cache.item import STEP, Item, Record, Stored
 from kbuild.cache.remote import Remote
@@ -13,30 +13,53 @@ from kbuild.system import files
 
 def _as_item(key: str, stored: Stored) -> Item:
     output = stored.packed()
-    return Item(Record(key, key, STEP, files.digest(output), True, "", {}, files.digest(b""), ""), output, b"")
+    record = Record(
+        key=key,
+        recipe=key,
+        suffix=STEP,
+        output=files.digest(output),
+        ok=True,
+        log="",
+        inputs={},
+        system=files.digest(b""),
+        visible="",
+    )
+    return Item(record, output, b"")
 
 
 class StepCache:
-    """Whatever goes wrong with either cache is a miss."""
+    """Reads and writes step results in both caches. Whatever goes wrong with either cache counts as a miss."""
 
     def __init__(self, store: Store, remote: Callable[[], Remote | None] = lambda: None) -> None:
         self._store = store
         self._remote = remote
 
-    def _keep(self, item: Item) -> None:
+    def _store_locally(self, item: Item) -> None:
         with contextlib.suppress(OSError):
             self._store.put_step(item)
 
+    def _find(self, keys: Sequence[str]) -> Item | None:
+        for key in keys:
+            if item := self._store.get_step(key):
+                return item
+        remote = self._remote()
+        item = remote.step(keys) if remote else None
+        if item:
+            self._store_locally(item)
+        return item
+
     def get(self, *keys: str) -> Stored | None:
-        """Looks a step up under any of the keys."""
-        item = next(filter(None, map(self._store.get_step, keys)), None)
-        if item is None and (remote := self._remote()) and (item := remote.step(keys)):
-            self._keep(item)
-        with contextlib.suppress(ValueError, TypeError):
-            return item and Stored.unpacked(item.output)
-        return None
+        """Returns the result that is stored under any of the keys, trying the local cache first."""
+        item = self._find(keys)
+        if item is None:
+            return None
+        try:
+            return Stored.unpacked(item.output)
+        except (ValueError, TypeError):
+            return None
 
     def put(self, key: str, stored: Stored) -> None:
-        self._keep(item := _as_item(key, stored))
+        item = _as_item(key, stored)
+        self._store_locally(item)
         if remote := self._remote():
             remote.upload(item)
