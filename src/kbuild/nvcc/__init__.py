@@ -1,1 +1,1 @@
-"""Runs the steps of one nvcc command, and spares those whose result is stored. It knows nothing of manifests."""
+"""Runs the steps of one nvcc command, and skips each step whose result is cached. It knows nothing of manifests."""

@@ -1,4 +1,4 @@
-"""What a preprocessor says that it read."""
+"""Parses the depfile in which a preprocessor lists the files that it read."""
 
 from __future__ import annotations
 
@@ -8,11 +8,17 @@ import re
 from kbuild.system import files
 
 
+def _unescape(word: str) -> str:
+    return re.sub(r"\\([ #])", r"\1", word).replace("$$", "$")
+
+
 def read(path: str) -> tuple[str, ...] | None:
-    """The prerequisites of the first rule; None if there is no such file."""
+    """Returns the prerequisites of the first rule, or None if there are none or the file cannot be read."""
     try:
-        rule = os.fsdecode(files.read_file(path))
+        text = os.fsdecode(files.read_file(path))
     except OSError:
         return None
-    words = re.findall(r"(?:\\[ #]|\S)+", rule.replace("\\\n", " ").partition("\n")[0].partition(": ")[2])
-    return tuple(re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words) or None
+    first_rule = text.replace("\\\n", " ").partition("\n")[0]
+    prerequisites = first_rule.partition(": ")[2]
+    words = re.findall(r"(?:\\[ #]|\S)+", prerequisites)
+    return tuple(map(_unescape, words)) or None

@@ -1,8 +1,9 @@
-"""The steps that nvcc would run for a command, as its `--dryrun` prints them."""
+"""Parses the steps that nvcc would run for a command, as its `--dryrun` prints them."""
 
 from __future__ import annotations
 
 import enum
+import itertools
 import os
 import re
 import shlex
@@ -15,7 +16,7 @@ _CICC = '"$CICC_PATH/cicc"'
 # Under --threads, nvcc collects what each step prints in files of its own.
 _REDIRECTED = re.compile(r" > \S+_stdout 2>\S+_stderr\s*$")
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\$`]|\\.)*\"""")
-_FOR_THE_SHELL = re.compile(r"""[$`;&|<>*?\[\]{}()~#'"]""")
+_SHELL_SYNTAX = re.compile(r"""[$`;&|<>*?\[\]{}()~#'"]""")
 _DEPFILE_STEP = "-- Filter Dependencies --"
 
 
@@ -24,6 +25,8 @@ class NotUnderstood(Exception):
 
 
 class Kind(enum.Enum):
+    """Says which tool a step runs. The value is the tool's name in messages."""
+
     PREPROCESS = "the preprocessor"
     SPLIT = "cudafe++"
     DEVICE = "cicc"
@@ -33,17 +36,22 @@ class Kind(enum.Enum):
     OTHER = "a step that is not known"
 
 
-_BY_PROGRAM = {"cudafe++": Kind.SPLIT, "cicc": Kind.DEVICE, "ptxas": Kind.ASSEMBLE, "fatbinary": Kind.PACK}
+_KIND_BY_PROGRAM = {"cudafe++": Kind.SPLIT, "cicc": Kind.DEVICE, "ptxas": Kind.ASSEMBLE, "fatbinary": Kind.PACK}
 
 
 class Step(NamedTuple):
+    """Holds one command that nvcc would run. The first word is the program."""
+
     kind: Kind
     words: tuple[str, ...]
 
     def value(self, option: str) -> str | None:
-        """The word after the option's last use."""
-        found = (self.words[index + 1] for index, word in enumerate(self.words[:-1]) if word == option)
-        return [None, *found][-1]
+        """Returns the word after the option's last use, or None if the step lacks the option."""
+        value = None
+        for before, word in itertools.pairwise(self.words):
+            if before == option:
+                value = word
+        return value
 
     @property
     def output(self) -> str:
@@ -52,16 +60,18 @@ class Step(NamedTuple):
     @property
     def source(self) -> str:
         """Returns the file that the host compiler is given, which nvcc and kbuild put just before the output."""
-        return self.words[len(self.words) - self.words[::-1].index("-o") - 2]
+        last_output_option = len(self.words) - 1 - self.words[::-1].index("-o")
+        return self.words[last_output_option - 1]
 
     def input(self, suffix: str) -> str:
-        """Raises NotUnderstood unless it reads one file of that kind."""
-        found = [word for word in self.words if word.endswith(suffix) and word != self.output]
-        if len(found) != 1:
+        """Returns the step's input that has this suffix. Raises NotUnderstood unless there is exactly one."""
+        paths = [word for word in self.words if word.endswith(suffix) and word != self.output]
+        if len(paths) != 1:
             raise NotUnderstood(f"{self.kind.value} is not given one {suffix} file")
-        return found[0]
+        return paths[0]
 
     def replaced(self, option: str, value: str) -> Step:
+        """Returns the step with a new value for each use of the option."""
         pairs = zip(("", *self.words), self.words, strict=False)
         return self._replace(words=tuple(value if before == option else word for before, word in pairs))
 
@@ -73,7 +83,9 @@ class Step(NamedTuple):
 
 
 class Script(NamedTuple):
-    variables: dict[str, str]  # that nvcc sets for its steps
+    """Holds all that a dry run printed."""
+
+    variables: dict[str, str]  # the environment variables that nvcc sets for its steps
     notices: bytes  # nvcc's own warnings
     steps: list[Step]
 
@@ -81,12 +93,21 @@ class Script(NamedTuple):
         return [step for step in self.steps if step.kind in kinds]
 
 
-def _words(line: str, variables: dict[str, str], is_strict: bool) -> list[str]:
-    """nvcc hands each step to a shell. One that needs no more of it than quotes can be run directly."""
+def _needs_the_shell(line: str) -> bool:
+    has_unquoted_syntax = _SHELL_SYNTAX.search(_QUOTED.sub("", line))
+    return bool(has_unquoted_syntax or re.search(r"\\[$`]|\\$", line))
+
+
+def _split_step(line: str, variables: dict[str, str], is_strict: bool) -> list[str]:
+    """Splits a step's line into words.
+
+    nvcc hands each step to a shell. A step that needs the shell only for its quotes can be run directly.
+    """
     program = []
     if line.startswith(_CICC):
-        program, line = [f"{variables.get('CICC_PATH', '')}/cicc"], line.removeprefix(_CICC)
-    if is_strict and (_FOR_THE_SHELL.search(_QUOTED.sub("", line)) or re.search(r"\\[$`]|\\$", line)):
+        program = [f"{variables.get('CICC_PATH', '')}/cicc"]
+        line = line.removeprefix(_CICC)
+    if is_strict and _needs_the_shell(line):
         raise NotUnderstood("a step needs the shell")
     try:
         return [*program, *shlex.split(line)]
@@ -94,11 +115,14 @@ def _words(line: str, variables: dict[str, str], is_strict: bool) -> list[str]:
         raise NotUnderstood("a step leaves a quote open") from None
 
 
-def _kind(words: Sequence[str], is_strict: bool) -> Kind:
-    if kind := _BY_PROGRAM.get(os.path.basename(words[0])):
+def _classify_step(words: Sequence[str], is_strict: bool) -> Kind:
+    if kind := _KIND_BY_PROGRAM.get(os.path.basename(words[0])):
         return kind
-    if "-o" in words and "-x" in words and ("-E" in words) != ("-c" in words):
-        return Kind.PREPROCESS if "-E" in words else Kind.HOST
+    if "-o" in words and "-x" in words:
+        if "-E" in words and "-c" not in words:
+            return Kind.PREPROCESS
+        if "-c" in words and "-E" not in words:
+            return Kind.HOST
     if is_strict:
         raise NotUnderstood(f"the step {os.path.basename(words[0])} is not known")
     return Kind.OTHER
@@ -106,13 +130,22 @@ def _kind(words: Sequence[str], is_strict: bool) -> Kind:
 
 def variables_in(printed: bytes) -> dict[str, str]:
     """Returns the variables that a dry run printed, even if it failed before its steps."""
-    found = filter(None, map(_VARIABLE.fullmatch, os.fsdecode(printed).split("\n")))
-    return {match[1]: match[2][1:-1] if match[1] in _PRINTED_IN_QUOTES else match[2] for match in found}
+    variables = {}
+    for line in os.fsdecode(printed).split("\n"):
+        if match := _VARIABLE.fullmatch(line):
+            name, value = match.groups()
+            variables[name] = value[1:-1] if name in _PRINTED_IN_QUOTES else value
+    return variables
 
 
 def parse(printed: bytes, *, is_strict: bool = True) -> Script:
-    """Raises NotUnderstood. Unless it `is_strict`, the steps are fit to be looked at, and not to be run."""
-    variables, notices, steps = variables_in(printed), [], []
+    """Parses the output of a dry run. Raises NotUnderstood.
+
+    Without `is_strict` it accepts unknown steps and shell syntax, so the steps may be inspected but not run.
+    """
+    variables = variables_in(printed)
+    notices = []
+    steps = []
     for line in os.fsdecode(printed).removesuffix("\n").split("\n"):
         if _VARIABLE.fullmatch(line):
             continue
@@ -122,8 +155,8 @@ def parse(printed: bytes, *, is_strict: bool = True) -> Script:
             if is_strict:
                 raise NotUnderstood("nvcc printed something other than steps")
         elif not line.startswith(f"#$ {_DEPFILE_STEP}"):
-            words = _words(_REDIRECTED.sub("", line[3:]), variables, is_strict)
-            steps.append(Step(_kind(words, is_strict), tuple(words)))
+            words = _split_step(_REDIRECTED.sub("", line[3:]), variables, is_strict)
+            steps.append(Step(_classify_step(words, is_strict), tuple(words)))
     if not steps:
         raise NotUnderstood("nvcc printed no steps")
     return Script(variables, os.fsencode("".join(notices)), steps)

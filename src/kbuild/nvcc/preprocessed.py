@@ -1,4 +1,4 @@
-"""Preprocessed text, without what cannot reach the output: line numbers, folders, blank lines and indentation."""
+"""Strips from preprocessed text what cannot reach the output: line numbers, folders, blank lines and indentation."""
 
 from __future__ import annotations
 
@@ -12,58 +12,77 @@ _MARKER = re.compile(rb'\n# \d+ "([^\n]*)"((?: \d)*)(?=\n)')
 # The matches may overlap, since a string that ends in R can stand just before a raw one: "VECTOR",R"(
 _RAW_STRING = re.compile(rb'R"(?=([^\s()\\]{0,16})\()')
 # The front end evaluates these, so the text does not show their values.
-_ASKS_FOR_ITS_PLACE = re.compile(rb"__builtin_(?:LINE|COLUMN|FILE|source_location)")
-_IN_A_STRING = b"\0"
+_LOCATION_BUILTIN = re.compile(rb"__builtin_(?:LINE|COLUMN|FILE|source_location)")
+# This byte stands in for a newline inside a raw string.
+_NEWLINE_IN_A_STRING = b"\0"
 
 
-class _Run(NamedTuple):
-    """Lines of one file. Its markers keep their flags, since warnings depend on the kind of file."""
+class _Section(NamedTuple):
+    """Holds consecutive lines of one file. Its markers keep their flags, since warnings depend on the kind of file."""
 
-    opening: bytes
-    marker: bytes  # the same, without entering a file or returning to one
+    opening: bytes  # the line marker that starts the section
+    marker: bytes  # the same marker, without the flags for entering a file or returning to one
     lines: list[bytes]
 
 
 def _with_raw_strings_on_one_line(text: bytes) -> bytes:
-    """Whatever looks like one counts, since a line that is kept as it is does no harm."""
-    spans = [(start.end(1), text.find(b')%s"' % start[1], start.end(1))) for start in _RAW_STRING.finditer(text)]
+    """Replaces the newlines in raw strings, so that their blank lines and indentation are not stripped.
+
+    Anything that looks like a raw string counts as one, since a line that is kept as it is does no harm.
+    """
     joined = bytearray(text)
-    for start, end in spans:
+    for match in _RAW_STRING.finditer(text):
+        start = match.end(1)
+        end = text.find(b')%s"' % match[1], start)
         if end > start:
-            joined[start:end] = joined[start:end].replace(b"\n", _IN_A_STRING)
+            joined[start:end] = joined[start:end].replace(b"\n", _NEWLINE_IN_A_STRING)
     return bytes(joined)
 
 
-class Text:
+class PreprocessedText:
+    """Holds a preprocessor's output, and gives forms of it that do not depend on its layout."""
+
     def __init__(self, content: bytes, *, with_names: bool = True) -> None:
         self.content = content
-        self._with_names = with_names  # of the files that it came from
+        self._with_names = with_names  # whether the names of the source files count as part of the text
 
     @functools.cached_property
     def can_move(self) -> bool:
-        """Would it mean the same on other lines?"""
-        return _IN_A_STRING not in self.content and not _ASKS_FOR_ITS_PLACE.search(self.content)
+        """Tells whether the text would mean the same on other lines."""
+        return _NEWLINE_IN_A_STRING not in self.content and not _LOCATION_BUILTIN.search(self.content)
 
     @functools.cached_property
-    def _runs(self) -> list[_Run]:
-        first, *parts = _MARKER.split(b"\n" + _with_raw_strings_on_one_line(self.content))
-        runs: list[_Run] = []
-        for path, flags, chunk in zip([b"", *parts[::3]], [b"", *parts[1::3]], [first, *parts[2::3]], strict=True):
-            lines = [bare for line in chunk.split(b"\n") if (bare := line.strip(b" \t"))]
-            start = b'\n# 1 "%s"' % (path.rpartition(b"/")[2] if self._with_names else b"")
-            run = _Run(start + flags, start + flags.replace(b" 1", b"").replace(b" 2", b""), lines)
-            if runs and runs[-1].marker == run.opening:
-                runs[-1].lines.extend(lines)
-            elif lines or run.opening != run.marker or (path and not runs):
-                runs.append(run)
-        return runs
+    def _sections(self) -> list[_Section]:
+        """Splits the text at its line markers, and drops the markers that only change the line number."""
+        # The split gives the text before the first marker, and then each marker's path, its flags and its text.
+        preamble, *parts = _MARKER.split(b"\n" + _with_raw_strings_on_one_line(self.content))
+        paths = [b"", *parts[::3]]
+        marker_flags = [b"", *parts[1::3]]
+        chunks = [preamble, *parts[2::3]]
+        sections: list[_Section] = []
+        for path, flags, chunk in zip(paths, marker_flags, chunks, strict=True):
+            lines = [stripped for line in chunk.split(b"\n") if (stripped := line.strip(b" \t"))]
+            name = path.rpartition(b"/")[2] if self._with_names else b""
+            start = b'\n# 1 "%s"' % name
+            opening = start + flags
+            if sections and sections[-1].marker == opening:
+                sections[-1].lines.extend(lines)
+                continue
+            marker = start + flags.replace(b" 1", b"").replace(b" 2", b"")
+            enters_or_returns = opening != marker
+            names_the_main_file = bool(path) and not sections
+            if lines or enters_or_returns or names_the_main_file:
+                sections.append(_Section(opening, marker, lines))
+        return sections
 
     @functools.cached_property
     def tokens(self) -> str:
-        """A digest of it."""
-        return files.digest(b"".join(b"\n".join([run.opening, *run.lines]) for run in self._runs))
+        """Returns a digest of the text without its layout."""
+        return files.digest(b"".join(b"\n".join([section.opening, *section.lines]) for section in self._sections))
 
     def on_line_one(self) -> bytes:
-        """Marks each line as the first of its file, and starts it in the first column."""
-        text = b"".join(b"%s\n%s" % (run.opening, (run.marker + b"\n").join(run.lines)) for run in self._runs)
-        return text.replace(_IN_A_STRING, b"\n").lstrip(b"\n") + b"\n"
+        """Returns the text with each line marked as the first of its file, and starting in the first column."""
+        text = b"".join(
+            b"%s\n%s" % (section.opening, (section.marker + b"\n").join(section.lines)) for section in self._sections
+        )
+        return text.replace(_NEWLINE_IN_A_STRING, b"\n").lstrip(b"\n") + b"\n"

@@ -1,4 +1,4 @@
-"""The last rung: ptxas is spared if its PTX is the same."""
+"""Runs ptxas, unless the last rung finds a cached result for the same PTX."""
 
 from __future__ import annotations
 
@@ -8,47 +8,63 @@ from collections.abc import Sequence
 
 from kbuild.nvcc.dryrun import Kind, Step
 from kbuild.nvcc.rungs import Rung
-from kbuild.nvcc.step_context import Done, Workbench
+from kbuild.nvcc.step_context import StepContext, StepResult
 from kbuild.system import files
 
-_SOURCE = re.compile(rb'\.file\s+\d+\s+"([^"\n]*)"')
+_SOURCE_FILE = re.compile(rb'\.file\s+\d+\s+"([^"\n]*)"')
 _NANOSECONDS = 10**9
 
 
-def _stamps(bench: Workbench, ptx: bytes) -> list[tuple[int, int] | None]:
-    """Some releases put each source's time and size in the table of lines."""
-    states = (files.state(os.path.join(bench.cwd, os.fsdecode(name))) for name in _SOURCE.findall(ptx))
-    return [state and (state.modified // _NANOSECONDS, state.size) for state in states]
+def _source_stamps(context: StepContext, ptx: bytes) -> list[tuple[int, int] | None]:
+    """Returns the time and the size of each source that the PTX names, or None for a source that is missing.
+
+    Some releases of ptxas put both in the cubin's line table.
+    """
+    states = (files.state(os.path.join(context.cwd, os.fsdecode(name))) for name in _SOURCE_FILE.findall(ptx))
+    return [(state.modified // _NANOSECONDS, state.size) if state else None for state in states]
 
 
-def _as_in_dwarf(number: int) -> bytes:
-    shifts = range(0, max(number.bit_length(), 1), 7)
-    return bytes(number >> shift & 0x7F | 0x80 * (shift != shifts[-1]) for shift in shifts)
+def _uleb128(number: int) -> bytes:
+    """Encodes a number as DWARF does: seven bits to a byte, with the top bit set in every byte but the last."""
+    groups = [(number >> shift) & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
+    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
 
 
-def _dated(bench: Workbench, ptx: bytes, outputs: Sequence[str]) -> tuple[str, ...]:
-    """Lists the sources if the cubin holds their times."""
-    stamps = _stamps(bench, ptx)
-    cubin = b"".join(map(bench.read, outputs)) if stamps else b""
-    is_dated = any(stamp is None or _as_in_dwarf(stamp[0]) in cubin for stamp in stamps)
-    return tuple(map(os.fsdecode, _SOURCE.findall(ptx))) if is_dated else ()
+def _dated_sources(context: StepContext, ptx: bytes, outputs: Sequence[str]) -> tuple[str, ...]:
+    """Returns the sources that the PTX names if the cubin may hold their times, and otherwise nothing."""
+    stamps = _source_stamps(context, ptx)
+    cubin = b"".join(map(context.read, outputs)) if stamps else b""
+    is_dated = any(stamp is None or _uleb128(stamp[0]) in cubin for stamp in stamps)
+    return tuple(map(os.fsdecode, _SOURCE_FILE.findall(ptx))) if is_dated else ()
 
 
-def assemble(bench: Workbench, step: Step) -> Done:
+def _ptx_path(context: StepContext, step: Step) -> str:
+    """Returns the step's input, which is the output of a cicc step or else a `.ptx` file of the user's."""
+    cicc_outputs = (cicc_step.output for cicc_step in context.script.of_kind(Kind.DEVICE))
+    generated = next((output for output in cicc_outputs if output in step.words), None)
+    return generated or step.input(".ptx")
+
+
+def assemble(context: StepContext, step: Step) -> StepResult:
+    """Runs one ptxas step, or restores its output from the cache."""
     # For some targets, nvcc has ptxas check PTX that it does not assemble.
     outputs = [step.output] if step.output else []
-    made = (one.output for one in bench.script.of_kind(Kind.DEVICE) if one.output in step.words)
-    ptx = bench.read(source := next(made, None) or step.input(".ptx"))
-    digest, stamps = files.digest(ptx), _stamps(bench, ptx)
-    plain, stamped = bench.key(step, digest), bench.key(step, digest, stamps)
-    reason = bench.why_not_stored(step)
-    if not reason and (restored := bench.restore([stamped, plain] if stamps else [plain], step, outputs)):
-        return Done(restored, Rung.PTX, dated=_dated(bench, ptx, outputs))
-    finished = bench.run(step)
+    source = _ptx_path(context, step)
+    ptx = context.read(source)
+    digest = files.digest(ptx)
+    stamps = _source_stamps(context, ptx)
+    plain_key = context.key(step, digest)
+    stamped_key = context.key(step, digest, stamps)
+    reason = context.why_not_stored(step)
+    if not reason:
+        keys = [stamped_key, plain_key] if stamps else [plain_key]
+        if restored := context.restore(keys, step, outputs):
+            return StepResult(restored, Rung.PTX, dated=_dated_sources(context, ptx, outputs))
+    finished = context.run(step)
     if finished.status:
-        return Done(finished, unstored=reason)
-    dated = _dated(bench, ptx, outputs)
-    # The PTX may be a source of the user's, and so be edited meanwhile.
-    if not reason and _stamps(bench, ptx) == stamps and bench.read(source) == ptx:
-        bench.store(stamped if dated else plain, step, finished, outputs)
-    return Done(finished, unstored=reason, dated=dated)
+        return StepResult(finished, unstored=reason)
+    dated = _dated_sources(context, ptx, outputs)
+    # The PTX may be a source of the user's, who may have edited it while ptxas ran.
+    if not reason and _source_stamps(context, ptx) == stamps and context.read(source) == ptx:
+        context.store(stamped_key if dated else plain_key, step, finished, outputs)
+    return StepResult(finished, unstored=reason, dated=dated)

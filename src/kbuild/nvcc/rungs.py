@@ -1,4 +1,8 @@
-"""What was the same as in an earlier compile."""
+"""Defines the rungs, which are the levels at which the cache can find that an edit left a compile unchanged.
+
+A compile tries the rungs in order, and stops at the first that has a stored result. Each later rung catches more edits,
+and has to run more of the compiler to find out.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from kbuild.system.enums import Word
 
 
 class Rung(Word):
-    """From the cheapest to find out."""
+    """Says what was the same as in an earlier compile. The members go from the cheapest to check to the costliest."""
 
     FILES = "files"
     TOKENS = "tokens"
@@ -17,6 +21,7 @@ class Rung(Word):
 
     @property
     def sparing(self) -> str:
+        """Returns the phrase that tells the user what was the same and which steps were skipped."""
         return {
             Rung.FILES: "the same files, so nothing ran",
             Rung.TOKENS: "the same tokens, so cicc and ptxas were spared",
@@ -26,6 +31,8 @@ class Rung(Word):
 
 
 def costliest(rungs: Iterable[Rung | None]) -> Rung | None:
-    """Picks the costliest rung. None stands for a part that was compiled."""
-    found = set(rungs)
-    return None if None in found else next((rung for rung in reversed(Rung) if rung in found), None)
+    """Returns the costliest rung. None stands for a part that was compiled, and is costlier than any rung."""
+    distinct_rungs = set(rungs)
+    if None in distinct_rungs:
+        return None
+    return next((rung for rung in reversed(Rung) if rung in distinct_rungs), None)

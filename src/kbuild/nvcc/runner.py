@@ -1,8 +1,9 @@
-"""Runs an nvcc command as its steps, or leaves it to nvcc."""
+"""Runs an nvcc command step by step through the cache, or leaves the command to nvcc."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -13,31 +14,33 @@ from typing import NamedTuple
 from kbuild.cache.steps import StepCache
 from kbuild.cuda import module_id
 from kbuild.nvcc import depfile, dryrun, host, host_reads, ptxas, step_options, stub
-from kbuild.nvcc.cicc import Cicc, Thrift
+from kbuild.nvcc.cicc import CiccStep, Thrift
 from kbuild.nvcc.dryrun import Kind, NotUnderstood, Step
 from kbuild.nvcc.host_reads import Reads
 from kbuild.nvcc.rungs import Rung, costliest
-from kbuild.nvcc.step_context import Command, Done, Workbench
+from kbuild.nvcc.step_context import Command, StepContext, StepResult
 from kbuild.nvcc.toolkits import programs, variables
 from kbuild.system import debug
 from kbuild.system.processes import Finished, Processes
 
-_PACKED = ("--create=", "--embedded-fatbin=")
-_ENTERED = re.compile(rb'\n# 1 "([^<\n][^\n]*)" 1\b')
+_FATBIN_OUTPUT_OPTIONS = ("--create=", "--embedded-fatbin=")
+_ENTERED_FILE = re.compile(rb'\n# 1 "([^<\n][^\n]*)" 1\b')
 
 
-class Result(NamedTuple):
+class CommandResult(NamedTuple):
+    """Describes how an nvcc command ended, what it read, and how much of it came from the cache."""
+
     finished: Finished
-    reads: Reads  # of every step, outside the scratch folder
-    rung: Rung | None = None  # the one that spared compiling the device code, for every target
-    saved: float = 0.0  # the seconds that the spared steps once took
+    reads: Reads  # the files that any step read, outside the scratch folder
+    rung: Rung | None = None  # the costliest rung that any target needed; None if a target was compiled
+    saved: float = 0.0  # the seconds that the skipped steps took when they ran
     unstored: str = ""  # why a step could not be stored, or nvcc had to run the command
-    other_messages: tuple[bytes, bytes] = (b"", b"")  # nvcc's own, and those of the steps after the preprocessor
+    other_messages: tuple[bytes, bytes] = (b"", b"")  # nvcc's own warnings, and the stderr of all but preprocessors
     dated: tuple[str, ...] = ()  # the sources whose time the output records
     holds_its_place: bool = False  # the output may hold a path or a module id in a form that no search would find
 
 
-def _outside(reads: Reads, scratch: str) -> Reads:
+def _without_scratch_files(reads: Reads, scratch: str) -> Reads:
     if reads.paths is None:
         return reads
     return reads._replace(paths=tuple(path for path in reads.paths if not path.startswith(scratch + os.sep)))
@@ -50,184 +53,220 @@ def _in_running_order(steps: Sequence[Step]) -> list[Step]:
     return sorted(steps, key=lambda step: step.kind is not Kind.PREPROCESS)
 
 
-def _needs(step: Step, earlier: Sequence[Step]) -> list[Step]:
-    """The steps that write a file which this one names. The host compiler includes what the others wrote."""
+def _reads_output_of(step: Step, producer: Step) -> bool:
+    outputs = [producer.output, producer.value("-olto")]
+    if module_id.GENERATE in producer.words:
+        outputs.append(producer.value(module_id.FILE))
+    suffixes = tuple(path for path in outputs if path)
+    return any(word.endswith(suffixes) for word in step.words)
+
+
+def _prerequisites(step: Step, earlier_steps: Sequence[Step]) -> list[Step]:
+    """Returns the earlier steps that must finish first, which are those that write a file that this step names."""
     if step.kind is Kind.HOST:
-        return list(earlier)
+        return list(earlier_steps)  # its source includes what the other steps wrote
+    # The module id of relocatable code may be drawn from the text of every pass.
     needs_every_pass = step.kind in (Kind.SPLIT, Kind.DEVICE) and step_options.is_relocatable(step)
 
-    def written(other: Step) -> list[str | None]:
-        made_id = other.value(module_id.FILE) if module_id.GENERATE in other.words else None
-        return [other.output, other.value("-olto"), made_id]
-
-    def is_needed(other: Step) -> bool:
-        if needs_every_pass and other.kind is Kind.PREPROCESS:
+    def is_needed(earlier_step: Step) -> bool:
+        if needs_every_pass and earlier_step.kind is Kind.PREPROCESS:
             return True
-        return any(path and word.endswith(path) for path in written(other) for word in step.words)
+        return _reads_output_of(step, earlier_step)
 
-    return list(filter(is_needed, earlier))
+    return list(filter(is_needed, earlier_steps))
 
 
-class _Climb:
-    def __init__(self, command: Command, bench: Workbench, thrift: Thrift) -> None:
+class _StepRunner:
+    """Runs the steps of one command in a thread pool, and combines their results."""
+
+    def __init__(self, command: Command, context: StepContext, policy: Thrift) -> None:
         self._command = command
-        self._bench = bench
-        self._thrift = thrift
-        self._ciccs: dict[Step, Cicc] = {}
-        self.done: dict[Step, Done] = {}
+        self._context = context
+        self._policy = policy
+        self._cicc_steps: dict[Step, CiccStep] = {}
+        self.results: dict[Step, StepResult] = {}
 
-    def _do(self, step: Step) -> Done:
-        bench = self._bench
+    def _run_step(self, step: Step) -> StepResult:
+        context = self._context
         if step.kind is Kind.PREPROCESS:
-            finished, reads = host_reads.preprocess(bench.run, step)
-            return Done(finished, reads=reads)
+            finished, reads = host_reads.preprocess(context.run, step)
+            return StepResult(finished, reads=reads)
         if step.kind is Kind.SPLIT:
-            return host.split(bench, step)
+            return host.run_cudafe(context, step)
         if step.kind is Kind.DEVICE:
-            self._ciccs[step] = Cicc(bench, step, self._thrift)
-            return self._ciccs[step].climb()
+            self._cicc_steps[step] = CiccStep(context, step, self._policy)
+            return self._cicc_steps[step].run_cached()
         if step.kind is Kind.ASSEMBLE:
-            return ptxas.assemble(bench, step)
+            return ptxas.assemble(context, step)
         if step.kind is Kind.PACK:
-            return Done(bench.run(step))
-        if bench.script.of_kind(Kind.SPLIT):
-            return host.compile_generated(bench, step)
-        is_gnu = bench.has_gnu_assembler(step)
-        finished, reads = host_reads.compile_source(bench.run, step, bench.cwd, has_gnu_assembler=is_gnu)
-        return Done(finished, reads=reads)
+            return StepResult(context.run(step))
+        if context.script.of_kind(Kind.SPLIT):
+            return host.compile_generated(context, step)
+        is_gnu = context.has_gnu_assembler(step)
+        finished, reads = host_reads.compile_source(context.run, step, context.cwd, has_gnu_assembler=is_gnu)
+        return StepResult(finished, reads=reads)
 
     def _follows_a_failure(self, step: Step) -> bool:
         """Tells whether nvcc, which goes in order, would have stopped before the step."""
-        steps = self._bench.script.steps
-        return any(self.done[one].finished.status for one in steps[: steps.index(step)] if one in self.done)
+        steps = self._context.script.steps
+        earlier_steps = steps[: steps.index(step)]
+        return any(self.results[earlier].finished.status for earlier in earlier_steps if earlier in self.results)
 
-    def _after(self, step: Step, needed: Sequence[Future[None]]) -> None:
-        for future in needed:
+    def _run_after(self, step: Step, prerequisites: Sequence[Future[None]]) -> None:
+        for future in prerequisites:
             future.result()
-        if not self._follows_a_failure(step):
-            self.done[step] = done = self._do(step)
-            debug.log(f"{step.kind.value}: {f'spared by {done.rung}' if done.rung else done.unstored or 'ran'}")
+        if self._follows_a_failure(step):
+            return
+        result = self._run_step(step)
+        self.results[step] = result
+        if result.rung:
+            debug.log(f"{step.kind.value}: spared by {result.rung}")
+        else:
+            debug.log(f"{step.kind.value}: {result.unstored or 'ran'}")
 
     def run(self) -> None:
-        """Each step comes after those that it needs, so a pool that takes them in order cannot stall."""
-        steps = _in_running_order(self._bench.script.steps)
+        """Runs the steps. Each is submitted after its prerequisites, so the pool cannot deadlock."""
+        steps = _in_running_order(self._context.script.steps)
         futures: dict[Step, Future[None]] = {}
         with ThreadPoolExecutor(self._command.threads) as pool:
             try:
                 for index, step in enumerate(steps):
-                    needed = [futures[one] for one in _needs(step, steps[:index])]
-                    futures[step] = pool.submit(self._after, step, needed)
+                    prerequisites = [futures[earlier] for earlier in _prerequisites(step, steps[:index])]
+                    futures[step] = pool.submit(self._run_after, step, prerequisites)
                 for future in futures.values():
                     future.result()
-                if not any(done.finished.status for done in self.done.values()):
-                    self._refuse_if_any_is_cut()
-                    list(pool.map(self._prepare_for_next_time, self._ciccs))
+                if not any(result.finished.status for result in self.results.values()):
+                    self._refuse_truncated_outputs()
+                    list(pool.map(self._store_by_device_code, self._cicc_steps))
             except KeyboardInterrupt:
-                self._bench.processes.cancel()
+                self._context.processes.cancel()
                 raise
 
-    def _refuse_if_any_is_cut(self) -> None:
-        """A step that is stored was looked at then. The others' outputs go into the result too."""
-        has_host_pass = bool(self._bench.script.of_kind(Kind.SPLIT))
-        for step in self._bench.script.of_kind(Kind.SPLIT, Kind.DEVICE, Kind.ASSEMBLE, Kind.PACK, Kind.HOST):
-            packed = [word.partition("=")[2] for word in step.words if word.startswith(_PACKED)]
+    def _refuse_truncated_outputs(self) -> None:
+        """Raises NotUnderstood if any step's output is cut short.
+
+        Storing a step checks its outputs, but the outputs of the steps that were not stored go into the result too.
+        """
+        has_host_pass = bool(self._context.script.of_kind(Kind.SPLIT))
+        for step in self._context.script.of_kind(Kind.SPLIT, Kind.DEVICE, Kind.ASSEMBLE, Kind.PACK, Kind.HOST):
+            fatbins = [word.partition("=")[2] for word in step.words if word.startswith(_FATBIN_OUTPUT_OPTIONS)]
             launch_stub = step.value(stub.OPTION) if step.kind is Kind.DEVICE and has_host_pass else None
-            self._bench.refuse_if_cut(step, [path for path in (step.output, launch_stub, *packed) if path])
+            self._context.refuse_if_truncated(step, [path for path in (step.output, launch_stub, *fatbins) if path])
 
-    def _prepare_for_next_time(self, step: Step) -> None:
+    def _results_naming(self, kind: Kind, path: str) -> list[StepResult]:
+        """Returns the results of the steps of this kind that have the path in their command."""
+        return [self.results[step] for step in self._context.script.of_kind(kind) if path in step.words]
+
+    def _store_by_device_code(self, step: Step) -> None:
         def seconds(kind: Kind, path: str) -> float:
-            return sum(self.done[one].finished.seconds for one in self._bench.script.of_kind(kind) if path in one.words)
+            return sum(result.finished.seconds for result in self._results_naming(kind, path))
 
-        self._ciccs[step].prepare_for_next_time(
+        self._cicc_steps[step].store_by_device_code(
             seconds(Kind.PREPROCESS, step.input(".ii")), seconds(Kind.ASSEMBLE, step.output)
         )
 
-    def _rung(self) -> Rung | None:
-        """The costliest that any target needed."""
-        found: list[Rung | None] = []
-        for step in self._ciccs:
-            assembled = [
-                self.done[one].rung for one in self._bench.script.of_kind(Kind.ASSEMBLE) if step.output in one.words
-            ]
-            found.append(None if None in assembled else self.done[step].rung or next(iter(assembled), None))
-        return costliest(found)
+    def _target_rung(self, cicc_step: Step) -> Rung | None:
+        """Returns the rung that one target needed, or None if it was compiled."""
+        ptxas_rungs = [result.rung for result in self._results_naming(Kind.ASSEMBLE, cicc_step.output)]
+        if None in ptxas_rungs:
+            return None
+        if cicc_rung := self.results[cicc_step].rung:
+            return cicc_rung
+        return ptxas_rungs[0] if ptxas_rungs else None
 
-    def result(self) -> Result:
-        reached = [step for step in self._bench.script.steps if step in self.done and not self._follows_a_failure(step)]
-        done = [self.done[step] for step in reached]
-        status = next((one.finished.status for one in done if one.finished.status), 0)
-        stdout = b"".join(one.finished.stdout for one in done)
-        stderr = b"".join([self._bench.script.notices, *(one.finished.stderr for one in done)])
-        seconds = sum(one.finished.seconds for one in done)
-        later = (step for step in reached if step.kind is not Kind.PREPROCESS)
-        reads = functools.reduce(host_reads.joined, (one.reads for one in done), Reads(()))
-        return Result(
-            Finished(status, stdout, stderr, seconds, any(one.finished.is_late for one in done)),
-            _outside(reads, self._bench.scratch),
-            None if status else self._rung(),
-            sum(one.finished.seconds for one in done if one.rung),
-            next((one.unstored for one in done if one.unstored), ""),
-            (self._bench.script.notices, b"".join(self.done[one].finished.stderr for one in later)),
-            tuple(dict.fromkeys(path for one in done for path in one.dated)),
-            any(map(_holds_its_place, self._bench.script.steps)),
+    def result(self) -> CommandResult:
+        """Combines the results of the steps that nvcc itself would have reached."""
+        script = self._context.script
+        reached_steps = [step for step in script.steps if step in self.results and not self._follows_a_failure(step)]
+        results = [self.results[step] for step in reached_steps]
+        finished = Finished(
+            status=next((result.finished.status for result in results if result.finished.status), 0),
+            stdout=b"".join(result.finished.stdout for result in results),
+            stderr=script.notices + b"".join(result.finished.stderr for result in results),
+            seconds=sum(result.finished.seconds for result in results),
+            hit_timeout=any(result.finished.hit_timeout for result in results),
+        )
+        reads = functools.reduce(host_reads.joined, (result.reads for result in results), Reads(()))
+        later_steps = [step for step in reached_steps if step.kind is not Kind.PREPROCESS]
+        dated_sources = itertools.chain.from_iterable(result.dated for result in results)
+        return CommandResult(
+            finished=finished,
+            reads=_without_scratch_files(reads, self._context.scratch),
+            rung=None if finished.status else costliest(map(self._target_rung, self._cicc_steps)),
+            saved=sum(result.finished.seconds for result in results if result.rung),
+            unstored=next((result.unstored for result in results if result.unstored), ""),
+            other_messages=(script.notices, b"".join(self.results[step].finished.stderr for step in later_steps)),
+            dated=tuple(dict.fromkeys(dated_sources)),
+            holds_its_place=any(map(_may_hide_a_location, script.steps)),
         )
 
 
-def _holds_its_place(step: Step) -> bool:
+def _may_hide_a_location(step: Step) -> bool:
+    """Tells whether the step's output may hold a path or a module id in a form that no search would find."""
     if step.kind is Kind.HOST:
         return step_options.records_lines(step)
-    return step.kind is Kind.DEVICE and (
-        step_options.records_lines(step) or step_options.is_debug(step) or step_options.is_relocatable(step)
-    )
+    if step.kind is Kind.DEVICE:
+        return step_options.records_lines(step) or step_options.is_debug(step) or step_options.is_relocatable(step)
+    return False
 
 
-def _entered(scratch: str) -> list[str]:
-    """The files that the line markers name. nvcc's own depfile has those of one pass alone."""
-    texts = (path.read_bytes() for path in sorted(Path(scratch).glob("*.ii")))
-    names = dict.fromkeys(name for text in texts for name in _ENTERED.findall(text))
-    return [re.sub(r"\\(.)", r"\1", os.fsdecode(name)).removeprefix("./") for name in names]
+def _entered_files(scratch: str) -> list[str]:
+    """Returns the files that the line markers of every pass name. nvcc's own depfile covers only one pass."""
+    names = []
+    for path in sorted(Path(scratch).glob("*.ii")):
+        names += _ENTERED_FILE.findall(path.read_bytes())
+    return [re.sub(r"\\(.)", r"\1", os.fsdecode(name)).removeprefix("./") for name in dict.fromkeys(names)]
 
 
 class Ladder:
-    def __init__(self, cache: StepCache, processes: Processes, thrift: Thrift | None = None) -> None:
+    """Runs nvcc commands, and skips each step for which a rung finds a cached result."""
+
+    def __init__(self, cache: StepCache, processes: Processes, policy: Thrift | None = None) -> None:
         self._cache = cache
         self._processes = processes
-        self._thrift = thrift or Thrift()
+        self._policy = policy or Thrift()
 
-    def _nvcc(self, command: Command, *more: str) -> Finished:
-        words = [*command.words, "--keep", "--keep-dir", command.scratch, *more]
+    def _run_nvcc(self, command: Command, *extra_options: str) -> Finished:
+        words = [*command.words, "--keep", "--keep-dir", command.scratch, *extra_options]
         return self._processes.run(words, command.cwd, command.environment)
 
-    def climb(self, command: Command) -> Result:
-        """Raises NotUnderstood if only nvcc's own run can give the result."""
+    def climb(self, command: Command) -> CommandResult:
+        """Runs the command step by step. Raises NotUnderstood if only nvcc's own run can give the result."""
         if reason := variables.unaccountable(command.environment):
             raise NotUnderstood(reason)
         if programs.identify(command.words[0], command.cwd, command.environment).is_wrapper:
             raise NotUnderstood("nvcc is a wrapper")
-        if (dry_run := self._nvcc(command, "--dryrun")).status or dry_run.stdout:
+        dry_run = self._run_nvcc(command, "--dryrun")
+        if dry_run.status or dry_run.stdout:
             raise NotUnderstood("nvcc lists no steps for it")
-        steps = dryrun.parse(dry_run.stderr)
-        if command.is_strict and (reason := next(filter(None, map(step_options.unknown, steps.steps)), "")):
-            raise NotUnderstood(reason)
-        bench = Workbench(steps, command, self._cache, self._processes)
-        climb = _Climb(command, bench, self._thrift)
+        script = dryrun.parse(dry_run.stderr)
+        if command.is_strict:
+            for step in script.steps:
+                if reason := step_options.unknown_option_reason(step):
+                    raise NotUnderstood(reason)
+        context = StepContext(script, command, self._cache, self._processes)
+        runner = _StepRunner(command, context, self._policy)
         try:
-            climb.run()
+            runner.run()
         except OSError as error:
             raise NotUnderstood(f"a step's file could not be handled: {error.strerror}") from None
-        result = climb.result()
-        if result.finished.status and not result.finished.is_late and any(one.rung for one in climb.done.values()):
+        result = runner.result()
+        has_failed = result.finished.status != 0 and not result.finished.hit_timeout
+        if has_failed and any(step_result.rung for step_result in runner.results.values()):
             raise NotUnderstood("it failed after a step was spared")
         return result
 
-    def run(self, command: Command) -> Result:
+    def run(self, command: Command) -> CommandResult:
+        """Runs the command step by step if it can, and otherwise lets nvcc run all of it."""
         try:
             return self.climb(command)
         except NotUnderstood as reason:
-            listed = os.path.join(command.scratch, "nvcc.deps")
-            finished = self._nvcc(command, "-MD", "-MF", listed)
-            paths = depfile.read(listed)
-            reads = Reads(paths and tuple(dict.fromkeys([*paths, *_entered(command.scratch)])))
-            if {"-c", "-dc"} & set(command.words):
+            depfile_path = os.path.join(command.scratch, "nvcc.deps")
+            finished = self._run_nvcc(command, "-MD", "-MF", depfile_path)
+            paths = depfile.read(depfile_path)
+            if paths:
+                paths = tuple(dict.fromkeys([*paths, *_entered_files(command.scratch)]))
+            reads = Reads(paths)
+            if "-c" in command.words or "-dc" in command.words:
                 reads = reads._replace(gap=f"{reason}, and nvcc does not list what the host compiler reads")
-            return Result(finished, _outside(reads, command.scratch), unstored=str(reason))
+            return CommandResult(finished, _without_scratch_files(reads, command.scratch), unstored=str(reason))

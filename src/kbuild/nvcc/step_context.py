@@ -1,4 +1,4 @@
-"""One command's folder, environment and cache: where its steps are run, keyed, stored and restored."""
+"""Gives the steps of one command their folder, their environment and their access to the cache."""
 
 from __future__ import annotations
 
@@ -17,43 +17,48 @@ from kbuild.cache.steps import StepCache
 from kbuild.nvcc import step_options, stub, toolset, validation
 from kbuild.nvcc.dryrun import Kind, NotUnderstood, Script, Step
 from kbuild.nvcc.host_reads import Reads
-from kbuild.nvcc.preprocessed import Text
+from kbuild.nvcc.preprocessed import PreprocessedText
 from kbuild.nvcc.rungs import Rung
 from kbuild.nvcc.toolkits import variables
 from kbuild.system import files, scratch
 from kbuild.system.processes import Finished, Processes
 
-_SOURCE_NAMES = ("--orig_src_file_name", "--orig_src_path_name")
-# The host compiler's step is keyed by its preprocessed text, in which these have done their work.
-_FOR_THE_PREPROCESSOR = ("-D", "-U", "-I", "-isystem")
+_SOURCE_NAME_OPTIONS = ("--orig_src_file_name", "--orig_src_path_name")
+# The host compiler's step is keyed by its preprocessed text, which already shows the effect of these options.
+_PREPROCESSOR_OPTIONS = ("-D", "-U", "-I", "-isystem")
 
 
 class Command(NamedTuple):
+    """Describes one nvcc command to run."""
+
     words: Sequence[str]  # nvcc and its arguments, with one source and an output in the scratch folder
     cwd: str
     environment: Mapping[str, str]
     scratch: str  # a folder of its own, in which the files of every step are left
     threads: int = 1
     destination: str = ""  # where the output will go, which tells it from an equal command's
-    is_strict: bool = False  # an unknown option, which may write a file of its own, leaves it to nvcc
+    is_strict: bool = False  # leave the command to nvcc if it has an unknown option, which may write a file
 
 
-class Done(NamedTuple):
-    """How a step ended."""
+class StepResult(NamedTuple):
+    """Describes how one step ended."""
 
-    finished: Finished  # for one that was spared, what it printed and took when it ran
+    finished: Finished  # for a skipped step, its messages and its time from when it ran
     rung: Rung | None = None  # None if it ran
     unstored: str = ""  # why its result could not be stored
-    reads: Reads = Reads(())  # outside the scratch folder or in it
+    reads: Reads = Reads(())  # including the files in the scratch folder
     dated: tuple[str, ...] = ()  # the sources whose time its output records
 
 
-def _texts(outputs: Sequence[str]) -> list[int]:
-    """Which parts of an entry may name the step's own files. The first two are what it printed."""
-    return [0, 1, *(index for index, path in enumerate(outputs, 2) if path.endswith(stub.SUFFIX))]
+def _text_part_indices(outputs: Sequence[str]) -> list[int]:
+    """Returns the indices of the stored parts that may name temporary files: stdout, stderr and the launch stubs."""
+    stub_indices = [index for index, path in enumerate(outputs, start=2) if path.endswith(stub.SUFFIX)]
+    return [0, 1, *stub_indices]
 
 
-class Workbench:
+class StepContext:
+    """Runs the steps of one command, computes their cache keys, and stores and restores their outputs."""
+
     def __init__(self, script: Script, command: Command, cache: StepCache, processes: Processes) -> None:
         self.script = script
         self.cwd = command.cwd
@@ -65,8 +70,10 @@ class Workbench:
         self._tools = toolset.identify(script, self.cwd, self._environment)
 
     def why_not_stored(self, step: Step) -> str:
-        """Says why the step's key would not cover all that its result rests on, or nothing if it would."""
-        return f"{step.kind.value} is a wrapper" if self._tools[step].program.is_wrapper else step_options.unknown(step)
+        """Returns why the step's key would not cover all of its inputs, or "" if it would."""
+        if self._tools[step].program.is_wrapper:
+            return f"{step.kind.value} is a wrapper"
+        return step_options.unknown_option_reason(step)
 
     def has_gnu_assembler(self, step: Step) -> bool:
         return self._tools[step].has_gnu_assembler
@@ -81,51 +88,62 @@ class Workbench:
         return word.startswith(self.scratch + os.sep)
 
     def _portable_words(self, step: Step) -> Iterator[str]:
-        for before, word in zip(step.words, step.words[1:], strict=False):
-            if step.kind is Kind.HOST and (before == "-isystem" or word.startswith(_FOR_THE_PREPROCESSOR)):
+        """Yields the step's arguments without the paths that differ between runs or checkouts."""
+        for before, word in itertools.pairwise(step.words):
+            is_for_preprocessor = before == "-isystem" or word.startswith(_PREPROCESSOR_OPTIONS)
+            if step.kind is Kind.HOST and is_for_preprocessor:
                 continue
-            yield "" if self._is_temporary(word) else os.path.basename(word) if before in _SOURCE_NAMES else word
+            if self._is_temporary(word):
+                yield ""
+            elif before in _SOURCE_NAME_OPTIONS:
+                yield os.path.basename(word)
+            else:
+                yield word
 
     def key(self, step: Step, *inputs: object) -> str:
-        """It is the same in every checkout, unless the inputs say where this one is."""
-        tool, settings = self._tools[step].program.identity, variables.among(variables.SHAPING, self._environment)
-        return files.digest(
-            json.dumps(
-                [versions.RESULTS, versions.STEPS, tool, settings, list(self._portable_words(step)), inputs]
-            ).encode()
-        )
+        """Returns the step's cache key. It is the same in every checkout, unless `inputs` hold a location."""
+        tool = self._tools[step].program.identity
+        settings = variables.among(variables.SHAPING, self._environment)
+        fields = [versions.RESULTS, versions.STEPS, tool, settings, list(self._portable_words(step)), inputs]
+        return files.digest(json.dumps(fields).encode())
 
-    def place(self, step: Step) -> list[str | None]:
-        """Where the source is, for the key of a result that shows it."""
+    def source_location(self, step: Step) -> list[str | None]:
+        """Returns the working directory and the source's names, for the key of a result that depends on them."""
         folders = [self.cwd, os.path.realpath(self.cwd), self._environment.get("PWD")]
-        return [*folders, *map(step.value, _SOURCE_NAMES)]
+        return [*folders, *map(step.value, _SOURCE_NAME_OPTIONS)]
 
     @functools.cached_property
-    def _all_code(self) -> list[str]:
-        return [Text(self.read(step.output)).tokens for step in self.script.of_kind(Kind.PREPROCESS)]
+    def _tokens_of_every_pass(self) -> list[str]:
+        return [PreprocessedText(self.read(step.output)).tokens for step in self.script.of_kind(Kind.PREPROCESS)]
+
+    def _words_outside_scratch(self, step: Step) -> list[str]:
+        return [word for word in step.words if self.scratch not in word]
 
     def id_seed(self, step: Step) -> str:
-        """Returns what a random module id is drawn from.
+        """Returns the seed from which a random module id is drawn.
 
-        Relocatable objects that are linked together need ids of their own, so theirs is drawn from all that could tell
-        two of them apart. Any other unit keeps its id through edits.
+        Relocatable objects that are linked together need distinct ids, so their seed covers all that could tell two of
+        them apart. Any other unit keeps its id through edits.
         """
-        seed: list[object] = [self.place(step)]
+        seed: list[object] = [self.source_location(step)]
         if step_options.is_relocatable(step):
-            commands = [[word for word in other.words if self.scratch not in word] for other in self.script.steps]
-            seed += [self._destination, commands, self._all_code]
+            commands = list(map(self._words_outside_scratch, self.script.steps))
+            seed += [self._destination, commands, self._tokens_of_every_pass]
         return files.digest(json.dumps(seed).encode())
 
-    def seeded(self, key: str, step: Step) -> str:
+    def seeded_key(self, key: str, step: Step) -> str:
         """Returns the key for a result that holds a random module id."""
         return files.digest(f"{key} {self.id_seed(step)}".encode())
 
-    def _temporary_names(self, step: Step) -> list[tuple[bytes, bytes]]:
-        """They are called something else next time."""
-        named = {word: index for index, word in enumerate(filter(self._is_temporary, step.words))}
-        return [(os.fsencode(word), b"\0%d\0" % named[word]) for word in sorted(named, key=len, reverse=True)]
+    def _temporary_placeholders(self, step: Step) -> list[tuple[bytes, bytes]]:
+        """Pairs each temporary path with a placeholder for the cache, since the paths differ in every run.
 
-    def refuse_if_cut(self, step: Step, outputs: Sequence[str]) -> None:
+        The longest paths come first, because one path may be a prefix of another.
+        """
+        indices = {word: index for index, word in enumerate(filter(self._is_temporary, step.words))}
+        return [(os.fsencode(word), b"\0%d\0" % indices[word]) for word in sorted(indices, key=len, reverse=True)]
+
+    def refuse_if_truncated(self, step: Step, outputs: Sequence[str]) -> None:
         """Raises NotUnderstood if a step that succeeded may not have written all of its outputs."""
         if not scratch.has_room(self.scratch):
             raise NotUnderstood("the temporary folder is full")
@@ -133,21 +151,28 @@ class Workbench:
             raise NotUnderstood(f"{step.kind.value} wrote a file that is cut short")
 
     def store(self, key: str, step: Step, finished: Finished, outputs: Sequence[str]) -> None:
-        self.refuse_if_cut(step, outputs)
-        lookups = self._tools[step].program.evidence._replace(questions=())
-        if Observer(self._environment).stale_reason(lookups, Site(self.cwd)):
+        """Stores the step's messages and outputs under the key. Raises NotUnderstood if an output is cut short."""
+        self.refuse_if_truncated(step, outputs)
+        program_evidence = self._tools[step].program.evidence._replace(questions=())
+        if Observer(self._environment).stale_reason(program_evidence, Site(self.cwd)):
             return  # the program changed while the command ran
         parts = [finished.stdout, finished.stderr, *map(self.read, outputs)]
-        for index, (name, mark) in itertools.product(_texts(outputs), self._temporary_names(step)):
-            parts[index] = parts[index].replace(name, mark)
+        for index, (name, placeholder) in itertools.product(
+            _text_part_indices(outputs), self._temporary_placeholders(step)
+        ):
+            parts[index] = parts[index].replace(name, placeholder)
         self.cache.put(key, Stored({"seconds": finished.seconds}, parts))
 
     def restore(self, keys: Sequence[str], step: Step, outputs: Sequence[str]) -> Finished | None:
+        """Writes the outputs that are stored under any of the keys, and returns the messages. None is a miss."""
         stored = self.cache.get(*keys)
-        if stored is None or len(parts := list(stored.parts)) != 2 + len(outputs):
+        if stored is None or len(stored.parts) != 2 + len(outputs):
             return None
-        for index, (name, mark) in itertools.product(_texts(outputs), self._temporary_names(step)):
-            parts[index] = parts[index].replace(mark, name)
+        parts = list(stored.parts)
+        for index, (name, placeholder) in itertools.product(
+            _text_part_indices(outputs), self._temporary_placeholders(step)
+        ):
+            parts[index] = parts[index].replace(placeholder, name)
         for path, content in zip(outputs, parts[2:], strict=True):
             Path(self.cwd, path).write_bytes(content)
         return Finished(0, parts[0], parts[1], stored.facts["seconds"])

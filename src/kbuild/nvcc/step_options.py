@@ -1,6 +1,6 @@
-"""Which options of each step are known to read no file, to write none, and to tell nothing of the machine.
+"""Lists each step's options that are known to read no file, to write none, and not to depend on the machine.
 
-A step with any other option still runs. It is only never stored.
+A step with any other option still runs. Its result is not stored.
 """
 
 from __future__ import annotations
@@ -54,14 +54,14 @@ _KNOWN = {
 }
 
 
-def _others(step: Step, known: str) -> Iterator[str]:
+def _options_not_matching(step: Step, pattern: str) -> Iterator[str]:
     options = (word for word in step.words[1:] if word.startswith(("-", "@")))
-    return (word for word in options if not re.fullmatch(known, word, re.X))
+    return (word for word in options if not re.fullmatch(pattern, word, re.X))
 
 
-def unknown(step: Step) -> str:
-    """The reason not to store its result, if there is one."""
-    option = next(_others(step, _KNOWN[step.kind]), None)
+def unknown_option_reason(step: Step) -> str:
+    """Names the step's first unknown option as a reason not to store its result. Returns "" if there is none."""
+    option = next(_options_not_matching(step, _KNOWN[step.kind]), None)
     return f"{step.kind.value} is given {option.partition('=')[0]}" if option else ""
 
 
@@ -81,6 +81,7 @@ def is_relocatable(step: Step) -> bool:
 
 
 def records_lines(step: Step) -> bool:
+    """Tells whether the step's output may hold line numbers."""
     if step.kind is Kind.HOST:
-        return any(_others(step, _HOST))
+        return any(_options_not_matching(step, _HOST))
     return "-generate-line-info" in step.words or is_lto(step)

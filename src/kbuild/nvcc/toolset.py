@@ -11,34 +11,39 @@ from kbuild.cache import evidence
 from kbuild.cache.evidence import Site
 from kbuild.nvcc.dryrun import Kind, Script, Step
 from kbuild.nvcc.toolkits import host_driver, programs
-from kbuild.nvcc.toolkits.host_driver import Driver
+from kbuild.nvcc.toolkits.host_driver import Tool
 from kbuild.nvcc.toolkits.programs import Program
 from kbuild.system import files
 
 
 def _with_libdevice(cicc: Program, cwd: str, environment: Mapping[str, str]) -> Program:
+    """Adds the libdevice bitcode, which cicc links into its output, to cicc's identity and evidence."""
     pattern = os.path.join(glob.escape(environment.get("NVVMIR_LIBRARY_DIR", os.devnull)), "*.bc")
     libraries = evidence.observe(sorted(glob.glob(pattern, root_dir=cwd)), Site(cwd))
     identity = files.digest(json.dumps([cicc.identity, list(libraries.files.values())]).encode())
     return cicc._replace(identity=identity, evidence=evidence.merged([cicc.evidence, libraries]))
 
 
-def _question(step: Step) -> tuple[str, ...]:
+def _tool_key(step: Step) -> tuple[str, ...]:
+    """Returns what selects the step's tool: the program, or for a host compiler its language, program and options."""
     if step.kind not in (Kind.PREPROCESS, Kind.HOST):
         return step.words[:1]
     return (step.value("-x") or "c++", step.words[0], *host_driver.choosing_options(step.words[1:], step.source))
 
 
-def identify(script: Script, cwd: str, environment: Mapping[str, str]) -> dict[Step, Driver]:
-    """`environment` is that of the steps."""
-    answers: dict[tuple[str, ...], Driver] = {}
+def identify(script: Script, cwd: str, environment: Mapping[str, str]) -> dict[Step, Tool]:
+    """Returns the tool that each step runs. `environment` must include the variables that nvcc sets for the steps."""
+    tools: dict[tuple[str, ...], Tool] = {}
     for step in script.steps:
-        if (question := _question(step)) in answers:
+        key = _tool_key(step)
+        if key in tools:
             continue
         if step.kind in (Kind.PREPROCESS, Kind.HOST):
-            answers[question] = host_driver.identify(question[1:], question[0], cwd, environment)
+            language, *command = key
+            tools[key] = host_driver.identify(command, language, cwd, environment)
         else:
             program = programs.identify(step.words[0], cwd, environment)
-            program = _with_libdevice(program, cwd, environment) if step.kind is Kind.DEVICE else program
-            answers[question] = Driver(program, has_gnu_assembler=False)
-    return {step: answers[_question(step)] for step in script.steps}
+            if step.kind is Kind.DEVICE:
+                program = _with_libdevice(program, cwd, environment)
+            tools[key] = Tool(program, has_gnu_assembler=False)
+    return {step: tools[_tool_key(step)] for step in script.steps}

@@ -1,1 +1,1 @@
-"""Finding, identifying and installing compilers."""
+"""Finds, identifies and installs compilers."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kbuild.cuda.releases import Release
@@ -11,24 +11,48 @@ from kbuild.nvcc.toolkits import discover, engines
 from kbuild.nvcc.toolkits.engines import Engine
 from kbuild.nvcc.toolkits.toolkit import Toolkit
 
-_GET_ONE = "get one with `kbuild toolchain install X.Y`"
+_INSTALL_HINT = "get one with `kbuild toolchain install X.Y`"
 
 
 class NoCompilerError(ToolchainError):
-    """There is none at all, so the caches are all that is left."""
+    """No usable compiler was found, so results can only come from the caches."""
 
 
 class Choice(NamedTuple):
+    """Holds the toolkit that a build uses, and its default engine."""
+
     toolkit: Toolkit
     engine: Engine
 
 
-def _lack(engine: Engine | None, toolkits: list[Toolkit]) -> str:
+def _explain_missing_engine(engine: Engine | None, toolkits: list[Toolkit]) -> str:
     if engine is not Engine.NVRTC and any(toolkit.nvcc for toolkit in toolkits):
         return "nvcc needs a host compiler; install g++, or NVRTC: `pip install cuda-python 'cuda-toolkit[nvrtc]'`"
     if engine is not Engine.NVCC and any(toolkit.nvrtc for toolkit in toolkits):
         return "NVRTC needs cuda-python; run `pip install cuda-python`"
-    return f"no toolkit with {engine or 'nvcc or NVRTC'} was found; {_GET_ONE}"
+    return f"no toolkit with {engine or 'nvcc or NVRTC'} was found; {_INSTALL_HINT}"
+
+
+def _best_choice(toolkits: Iterable[Toolkit], engine: Engine | None, sources: Sequence[str]) -> Choice | None:
+    """Returns the first complete toolkit with the preferred engine, else one without CCCL, else one for NVRTC."""
+    is_ptx = [source.lower().endswith(".ptx") for source in sources]
+    has_ptx = any(is_ptx)
+    has_only_ptx = has_ptx and all(is_ptx)
+    preferred_engine = engine or Engine.NVCC
+    fallback_engine = engine or Engine.NVRTC
+    without_cccl = None
+    fallback = None
+    for toolkit in toolkits:
+        usable = engines.usable(toolkit)
+        lacks_ptxas = has_ptx and Engine.PTXAS not in usable
+        if preferred_engine in usable and not lacks_ptxas:
+            if toolkit.has_cccl:
+                return Choice(toolkit, preferred_engine)
+            without_cccl = without_cccl or Choice(toolkit, preferred_engine)
+        ptxas_is_enough = has_only_ptx and Engine.PTXAS in usable
+        if fallback is None and (fallback_engine in usable or ptxas_is_enough):
+            fallback = Choice(toolkit, Engine.NVRTC)
+    return without_cccl or fallback
 
 
 def choose(
@@ -39,30 +63,30 @@ def choose(
     sources: Sequence[str] = (),
     suits: Callable[[Release], bool] | None = None,
 ) -> Choice:
-    """The first whole toolkit that has the engine; with `suits`, the first of a suitable release if there is one."""
-    candidates: Iterable[Toolkit] = [discover.given_nvcc(nvcc)] if nvcc else discover.discover()
-    candidates = (toolkit for toolkit in candidates if suits is None or suits(toolkit.release))
-    is_ptx = [source.lower().endswith(".ptx") for source in sources]
-    has_ptx, only_ptx = any(is_ptx), any(is_ptx) and all(is_ptx)
-    seen, others, partial, fallback = [], set(), None, None
-    wanted = (engine,) if engine else (Engine.NVCC, Engine.NVRTC)
-    for toolkit in candidates:
-        if cuda and toolkit.release != cuda:
-            others.add(toolkit.release)
-            continue
-        seen.append(toolkit)
-        usable = engines.usable(toolkit)
-        if wanted[0] in usable and (Engine.PTXAS in usable or not has_ptx):
-            if toolkit.has_cccl:
-                return Choice(toolkit, wanted[0])
-            partial = partial or Choice(toolkit, wanted[0])
-        if fallback is None and (wanted[-1] in usable or (only_ptx and Engine.PTXAS in usable)):
-            fallback = Choice(toolkit, Engine.NVRTC)
-    if found := partial or fallback:
-        return found
+    """Returns the first complete toolkit that has the engine. Raises NoCompilerError if no toolkit will do.
+
+    With `suits`, a toolkit whose release it accepts is preferred to any other.
+    """
+    considered: list[Toolkit] = []
+    other_releases: set[Release] = set()
+
+    def eligible_toolkits() -> Iterator[Toolkit]:
+        # This is lazy, because discovering a toolkit can mean running its nvcc.
+        toolkits = [discover.given_nvcc(nvcc)] if nvcc else discover.discover()
+        for toolkit in toolkits:
+            if suits is not None and not suits(toolkit.release):
+                continue
+            if cuda and toolkit.release != cuda:
+                other_releases.add(toolkit.release)
+                continue
+            considered.append(toolkit)
+            yield toolkit
+
+    if choice := _best_choice(eligible_toolkits(), engine, sources):
+        return choice
     if suits:
         return choose(engine, nvcc, cuda, sources=sources)
-    if cuda and not seen:
-        listed = f" (found: {', '.join(map(str, sorted(others)))})" if others else ""
-        raise NoCompilerError(f"CUDA {cuda} was not found{listed}; run `kbuild toolchain install {cuda}`")
-    raise NoCompilerError(_lack(engine, seen))
+    if cuda and not considered:
+        found_note = f" (found: {', '.join(map(str, sorted(other_releases)))})" if other_releases else ""
+        raise NoCompilerError(f"CUDA {cuda} was not found{found_note}; run `kbuild toolchain install {cuda}`")
+    raise NoCompilerError(_explain_missing_engine(engine, considered))

@@ -1,4 +1,4 @@
-"""The compilers that can run a job, and which of them a toolkit has in working order."""
+"""Lists the compilers that can run a job, and finds out which of them work in a toolkit."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from kbuild.system.enums import Word
 
 
 class Engine(Word):
+    """Names a compiler that can run a job."""
+
     NVCC = "nvcc"
     NVRTC = "nvrtc"
     PTXAS = "ptxas"
@@ -21,16 +23,18 @@ CHOICES = ("auto", "nvcc", "nvrtc")
 
 
 def wanted(name: str) -> Engine | None:
-    """Reads one of `CHOICES`; None stands for "auto"."""
+    """Converts one of `CHOICES` to an engine, or to None for "auto"."""
     return None if name == "auto" else Engine(name)
 
 
 def has_bindings() -> bool:
+    """Tells whether cuda-python is installed, which NVRTC needs."""
     return importlib.util.find_spec("cuda") is not None and importlib.util.find_spec("cuda.bindings") is not None
 
 
 def usable(toolkit: Toolkit) -> set[Engine]:
-    # One that is named and missing is an error to report, and no reason to change the engine.
+    """Returns the engines that can run with this toolkit on this machine."""
+    # If NVCC_CCBIN names a missing compiler, that is an error to report, and no reason to change the engine.
     has_host = bool(os.environ.get("NVCC_CCBIN") or discover.host_compiler())
     working = {
         Engine.NVCC: toolkit.nvcc and has_host,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
@@ -15,94 +16,106 @@ from kbuild.nvcc.toolkits import programs, variables
 from kbuild.nvcc.toolkits.programs import Program
 from kbuild.system import files
 
-_PLANNED = re.compile(r'^ ("?[\w./].*)$', re.M)
-_FORCED = re.compile(r" -(?:include|imacros) (\S+)")
-_WITH_A_VALUE = ("-o", "-x", "-D", "-U", "-I", "-isystem", "-include", "-MF")
-_FOR_ONE_SOURCE = ("-D", "-U", "-I", "-isystem")
-_PHASES = ("-E", "-c", "-MD")
+# With `-###`, the driver prints its plan, in which each command that it would run is on an indented line.
+_PLANNED_COMMAND = re.compile(r'^ ("?[\w./].*)$', re.M)
+_FORCED_INCLUDE = re.compile(r" -(?:include|imacros) (\S+)")
+_OPTIONS_WITH_A_VALUE = ("-o", "-x", "-D", "-U", "-I", "-isystem", "-include", "-MF")
+_PREPROCESSOR_OPTIONS = ("-D", "-U", "-I", "-isystem")
+_PHASE_OPTIONS = ("-E", "-c", "-MD")
 
 
-class Driver(NamedTuple):
-    program: Program  # with all that it runs
+class Tool(NamedTuple):
+    """Describes the program that a step runs."""
+
+    program: Program  # for a host compiler, this covers every program that its driver runs
     has_gnu_assembler: bool
 
 
 class SearchPath(NamedTuple):
-    folders: list[
-        str
-    ]  # as the compiler spells them: those that it searches, in order, and then those that it passes over
-    forced: list[str]  # the names that it includes before the source
+    """Lists where a preprocessor looks for headers, with each folder spelled as the compiler spells it."""
+
+    folders: list[str]  # the folders that it searches, in order, and then the ones that it ignores
+    forced: list[str]  # the headers that it includes before the source
 
 
 def choosing_options(words: Sequence[str], source: str) -> list[str]:
     """Keeps those of a command's arguments that could choose another program, or another way to run it."""
-    pairs = zip(("", *words), words, strict=False)
-    return [
-        word
-        for before, word in pairs
-        if before not in _WITH_A_VALUE
-        and word not in (*_WITH_A_VALUE, *_PHASES, source)
-        and not word.startswith(_FOR_ONE_SOURCE)
-    ]
+    dropped_words = (*_OPTIONS_WITH_A_VALUE, *_PHASE_OPTIONS, source)
+    options = []
+    for before, word in zip(("", *words), words, strict=False):
+        if before in _OPTIONS_WITH_A_VALUE or word in dropped_words or word.startswith(_PREPROCESSOR_OPTIONS):
+            continue
+        options.append(word)
+    return options
 
 
-def _gcc_looks_at(command: Sequence[str], compiler: str, cwd: str, environment: Mapping[str, str]) -> list[str]:
+def _gcc_lookup_paths(command: Sequence[str], compiler: str, cwd: str, environment: Mapping[str, str]) -> list[str]:
     """Lists the places where gcc looks for its compiler, its assembler and its specs."""
     report = evidence.ask([*command, "-print-search-dirs"], cwd, environment)
     folders = {kind: listed.split(os.pathsep) for kind, listed in re.findall(r"^(\w+): =?(.*)$", report, re.M)}
     machine = evidence.ask([*command, "-dumpmachine"], cwd, environment).strip()
     names = (os.path.basename(compiler), "as", f"{machine}-as")
-    paths = [folder + name for folder in folders.get("programs", ()) for name in names]
-    above = [os.path.dirname(folder.rstrip("/")) + "/" for folder in folders.get("install", ())]
-    return [*paths, *(f"{folder}specs" for folder in (*folders.get("libraries", ()), *above))]
+    paths = []
+    for folder in folders.get("programs", ()):
+        paths += [folder + name for name in names]
+    install_parents = [os.path.dirname(folder.rstrip("/")) + "/" for folder in folders.get("install", ())]
+    paths += [f"{folder}specs" for folder in (*folders.get("libraries", ()), *install_parents)]
+    return paths
 
 
 def _examine(
     command: Sequence[str], language: str, cwd: str, environment: Mapping[str, str]
 ) -> tuple[tuple[str, bool, bool], Evidence]:
+    """Returns the compiler's identity, whether it is a wrapper and whether it is gcc, with the evidence for them."""
     driver = programs.identify(command[0], cwd, environment)
     if driver.is_wrapper:
         return (driver.identity, True, False), driver.evidence
-    quiet = variables.accountable(environment)
+    safe_environment = variables.accountable(environment)
     words = [*command, "-###", "-S", "-x", language, os.devnull, "-o", os.devnull]
-    plan = evidence.ask(words, cwd, quiet)
-    planned = [commandline.split(line) or (line,) for line in _PLANNED.findall(plan)]
-    parts = [driver, *(programs.identify(step[0], cwd, environment) for step in planned)]
-    is_gcc, looked_at = "\nCOLLECT_GCC=" in plan, Evidence()
-    if is_gcc and planned:
-        assembler = evidence.ask([*command, "-print-prog-name=as"], cwd, quiet).strip()
+    plan = evidence.ask(words, cwd, safe_environment)
+    planned_commands = [commandline.split(line) or (line,) for line in _PLANNED_COMMAND.findall(plan)]
+    parts = [driver, *(programs.identify(step[0], cwd, environment) for step in planned_commands)]
+    is_gcc = "\nCOLLECT_GCC=" in plan
+    lookups = Evidence()
+    if is_gcc and planned_commands:
+        assembler = evidence.ask([*command, "-print-prog-name=as"], cwd, safe_environment).strip()
         parts.append(programs.identify(assembler, cwd, environment))
-        looked_at = evidence.observe(_gcc_looks_at(command, planned[0][0], cwd, quiet), Site(cwd))
-    elif {"-fno-integrated-as", "-no-integrated-as"} & set(command):
+        lookups = evidence.observe(_gcc_lookup_paths(command, planned_commands[0][0], cwd, safe_environment), Site(cwd))
+    elif "-fno-integrated-as" in command or "-no-integrated-as" in command:
         parts.append(programs.identify("as", cwd, environment))
-    # Nothing lists what clang's driver looks at, what "native" means here, or what a file of options names.
+    # Nothing lists what clang's driver looks at, what "native" means here, or what an options file names.
+    # In those cases, checking the evidence asks the driver for its plan again.
     if not is_gcc or any("native" in word or word.startswith("@") for word in command):
-        setting = variables.among(("PATH", "LD_LIBRARY_PATH"), environment)
-        looked_at = looked_at._replace(questions=[Question(words, setting, evidence.digest_answer(plan))])
+        lookup_variables = variables.among(("PATH", "LD_LIBRARY_PATH"), environment)
+        lookups = lookups._replace(questions=[Question(words, lookup_variables, evidence.digest_answer(plan))])
     # The folders in the plan differ between machines, and count through the headers that are found in them.
-    options = [word for step in planned for word in step if os.sep not in word]
-    specs = [digest for path, digest in looked_at.files.items() if path.endswith("specs")]
+    options = [word for word in itertools.chain.from_iterable(planned_commands) if os.sep not in word]
+    specs = [digest for path, digest in lookups.files.items() if path.endswith("specs")]
     identity = files.digest(json.dumps([[part.identity for part in parts], options, specs]).encode())
-    is_wrapper = not planned or any(part.is_wrapper for part in parts)
-    return (identity, is_wrapper, is_gcc), evidence.merged([looked_at, *(part.evidence for part in parts)])
+    is_wrapper = not planned_commands or any(part.is_wrapper for part in parts)
+    return (identity, is_wrapper, is_gcc), evidence.merged([lookups, *(part.evidence for part in parts)])
 
 
-def identify(command: Sequence[str], language: str, cwd: str, environment: Mapping[str, str]) -> Driver:
-    """`command` is the compiler's name and its `choosing_options`."""
-    (identity, is_wrapper, is_gcc), found = programs.recalled(
+def identify(command: Sequence[str], language: str, cwd: str, environment: Mapping[str, str]) -> Tool:
+    """Identifies a host compiler and the programs that it runs. `command` is its name and its `choosing_options`."""
+    (identity, is_wrapper, is_gcc), driver_evidence = programs.recalled(
         ["driver", command, language], cwd, environment, lambda: _examine(command, language, cwd, environment)
     )
-    return Driver(Program(identity, found or Evidence(), is_wrapper), is_gcc)
+    return Tool(Program(identity, driver_evidence or Evidence(), is_wrapper), is_gcc)
 
 
 def search_path(command: Sequence[str], language: str, cwd: str, environment: Mapping[str, str]) -> SearchPath | None:
-    """Has the preprocessor list its folders. `command` has neither a source nor an output. None if it lists none."""
+    """Asks the preprocessor for its search path, and returns None if it lists none.
+
+    `command` must have neither a source nor an output.
+    """
     words = [*command, "-E", "-v", "-x", language, os.devnull, "-o", os.devnull]
-    before, _, rest = evidence.ask(words, cwd, variables.accountable(environment)).partition("search starts here")
+    report = evidence.ask(words, cwd, variables.accountable(environment))
+    before, _, rest = report.partition("search starts here")
     listed, end, _ = rest.partition("End of search list")
     if not end:
         return None
     folders = re.findall(r"^ (.+)$", listed, re.M)
     folders += re.findall(r'^ignoring (?:nonexistent|duplicate) directory "(.+)"$', before, re.M)
     folders += re.findall(r"^\S+: warning: (.+): not a directory$", before, re.M)
-    return SearchPath(list(dict.fromkeys(folders)), list(dict.fromkeys(_FORCED.findall(before))))
+    return SearchPath(list(dict.fromkeys(folders)), list(dict.fromkeys(_FORCED_INCLUDE.findall(before))))

@@ -26,21 +26,22 @@ Log = Callable[[str], object]
 
 def _install_wheels(release: Release, folder: Path) -> None:
     if release.major >= _FIRST_WITH_NVCC_WHEEL:
-        wanted = [f"cuda-toolkit[nvcc,cudart,cccl,nvrtc,crt,nvvm]=={release}.*"]
+        pip_arguments = [f"cuda-toolkit[nvcc,cudart,cccl,nvrtc,crt,nvvm]=={release}.*"]
     else:
         parts = ("nvcc", "nvrtc", "runtime", "cccl")
-        wanted = ["--no-deps", *(f"nvidia-cuda-{part}-cu{release.major}=={release}.*" for part in parts)]
-    if problem := pip_install(folder, wanted):
+        pip_arguments = ["--no-deps", *(f"nvidia-cuda-{part}-cu{release.major}=={release}.*" for part in parts)]
+    if problem := pip_install(folder, pip_arguments):
         raise ToolchainError(f"pip could not install CUDA {release}:\n{problem}")
 
 
 def _install_conda(conda: str, release: Release, folder: Path) -> str | None:
+    """Installs nvcc from conda-forge. Returns the end of conda's output on failure, and None on success."""
     packages = [f"cuda-version={release}", *(name.format(platform=conda_platform()) for name in _CONDA_PACKAGES)]
     return conda_create(conda, folder, packages)
 
 
 def _verify(toolkit: Toolkit | None, release: Release) -> None:
-    """The tools must be of the right release and must build an empty kernel."""
+    """Raises ToolchainError unless the tools are of the right release and can build an empty kernel."""
     if toolkit is None or toolkit.ptxas is None or toolkit.release != release:
         raise ToolchainError(f"the download holds no working CUDA {release}; nothing was installed")
     with tempfile.TemporaryDirectory() as scratch:
@@ -55,45 +56,53 @@ def _verify(toolkit: Toolkit | None, release: Release) -> None:
         raise ToolchainError(f"CUDA {release} does not work here, so it was not installed:\n{problem}")
 
 
+def _replace_folder(source: Path, destination: Path) -> None:
+    shutil.rmtree(destination, ignore_errors=True)
+    os.rename(source, destination)
+
+
 def install(release: Release, log: Log, *, nvcc: bool = True) -> Toolkit:
-    """Install `release`, or add nvcc to a partial install. With `nvcc=False`, the wheels are enough."""
+    """Installs a release, or adds nvcc to a partial install. With `nvcc=False`, the wheels are enough."""
     if not releases.exists(release):
         raise ToolchainError(f"there is no CUDA {release}; the next is {releases.nearest_known(release)}")
     home = toolchain_dir()
-    final, staging = home / str(release), home / f".{release}.partial"
+    destination = home / str(release)
+    staging = home / f".{release}.partial"
     home.mkdir(parents=True, exist_ok=True)
     conda = conda_program() if nvcc and release.major < _FIRST_WITH_NVCC_WHEEL else None
     with locked(home / f".{release}.lock"):
-        present = in_folder(final)
-        if present and (present.nvcc or not conda):
-            return present
+        existing = in_folder(destination)
+        if existing and (existing.nvcc or not conda):
+            return existing
         # Each attempt has its own folder: the installer of a killed attempt may still be writing.
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(exist_ok=True)
         attempt = Path(tempfile.mkdtemp(dir=staging)) / "toolkit"
         try:
-            if not present:
+            if not existing:
                 log(f"installing CUDA {release} with pip")
                 _install_wheels(release, attempt / "wheels")
             if conda:
                 log(f"installing nvcc {release} with {os.path.basename(conda)}")
                 if problem := _install_conda(conda, release, attempt / "conda"):
                     log(f"conda-forge gave no nvcc {release}: {problem.splitlines()[-1].strip()}")
-                    if present:
-                        return present
+                    if existing:
+                        return existing
             _verify(in_folder(attempt), release)
-            source, place = (attempt / "conda", final / "conda") if present else (attempt, final)
-            shutil.rmtree(place, ignore_errors=True)
-            os.rename(source, place)
+            if existing:
+                _replace_folder(attempt / "conda", destination / "conda")
+            else:
+                _replace_folder(attempt, destination)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-        toolkit = in_folder(final)
+        toolkit = in_folder(destination)
     if toolkit is None:
-        raise ToolchainError(f"CUDA {release} stopped working when it was moved to {final}")
+        raise ToolchainError(f"CUDA {release} stopped working when it was moved to {destination}")
     return toolkit
 
 
 def remove(release: Release) -> None:
+    """Removes a release that kbuild installed, with the library headers that were fetched for it."""
     home = toolchain_dir()
     if not (home / str(release)).is_dir():
         raise ToolchainError(f"kbuild has not installed CUDA {release}; see `kbuild toolchain list`")

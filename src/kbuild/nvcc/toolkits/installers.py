@@ -14,15 +14,20 @@ from kbuild.errors import ToolchainError
 
 
 def conda_program() -> str | None:
-    names = (os.environ.get("MAMBA_EXE"), "micromamba", "mamba", os.environ.get("CONDA_EXE"), "conda")
-    return next((found for name in names if name and (found := shutil.which(name))), None)
+    """Returns the path of micromamba, mamba or conda, or None if none of them is installed."""
+    for name in (os.environ.get("MAMBA_EXE"), "micromamba", "mamba", os.environ.get("CONDA_EXE"), "conda"):
+        if name and (path := shutil.which(name)):
+            return path
+    return None
 
 
 def run(command: list[str]) -> str | None:
-    """Run an installer; on failure, return the end of what it said."""
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    said = (done.stderr.strip() or done.stdout.strip()).splitlines()
-    return None if done.returncode == 0 else "\n".join(said[-6:]) or f"exit status {done.returncode}"
+    """Runs an installer. Returns the last lines of its output on failure, and None on success."""
+    process = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if process.returncode == 0:
+        return None
+    lines = (process.stderr.strip() or process.stdout.strip()).splitlines()
+    return "\n".join(lines[-6:]) or f"exit status {process.returncode}"
 
 
 def _pip_command() -> list[str]:
@@ -36,8 +41,9 @@ def _pip_command() -> list[str]:
     raise ToolchainError("installing a toolkit needs pip or uv; run `python -m ensurepip`")
 
 
-def pip_install(folder: Path, wanted: Sequence[str]) -> str | None:
-    return run([*_pip_command(), "--only-binary=:all:", "--target", str(folder), *wanted])
+def pip_install(folder: Path, arguments: Sequence[str]) -> str | None:
+    """Installs wheels into the folder. Returns the end of pip's output on failure, and None on success."""
+    return run([*_pip_command(), "--only-binary=:all:", "--target", str(folder), *arguments])
 
 
 def conda_platform() -> str:
@@ -45,9 +51,9 @@ def conda_platform() -> str:
 
 
 def conda_create(conda: str, folder: Path, packages: Sequence[str]) -> str | None:
-    """Creates an environment from conda-forge alone.
+    """Creates an environment. Returns the end of conda's output on failure, and None on success.
 
-    Other channels may have packages of the same names, or need a licence.
+    It uses conda-forge alone, since other channels may have packages of the same names, or need a licence.
     """
     problem = run(
         [conda, "create", "--yes", "--prefix", str(folder), "--override-channels", "-c", "conda-forge", *packages]

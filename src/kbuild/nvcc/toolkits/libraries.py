@@ -1,7 +1,8 @@
-"""The headers of the toolkit's libraries, fetched for one release when a source turns out to need them."""
+"""Fetches the headers of the toolkit's libraries, such as cuBLAS, for one release when a source needs them."""
 
 from __future__ import annotations
 
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Collection
@@ -28,10 +29,11 @@ _LIBRARIES = {
     "nvtx": ("nvToolsExt", "nvtx3/", "nvtxw3/"),
     "profiler": ("cuda_profiler_api", "cudaProfiler"),
 }
-_PREFIXES = tuple(prefix for prefixes in _LIBRARIES.values() for prefix in prefixes)
+_PREFIXES = tuple(itertools.chain.from_iterable(_LIBRARIES.values()))
 
 
 def library_of(header: str) -> str | None:
+    """Returns the library that a header belongs to, or None."""
     if not header.startswith(_PREFIXES):
         return None
     return next(name for name, prefixes in _LIBRARIES.items() if header.startswith(prefixes))
@@ -42,15 +44,17 @@ def include_dir(release: Release) -> Path:
 
 
 def has(release: Release, library: str) -> bool:
+    """Tells whether the library's headers have been fetched for the release."""
     return (include_dir(release).parent / f"has-{library}").exists()
 
 
 def install(release: Release, wanted: Collection[str], log: Callable[[str], object]) -> None:
-    """The wheels are large, and only their headers are kept."""
+    """Fetches the libraries that the release lacks. The wheels are large, so only their headers are kept."""
     folder = include_dir(release)
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder.parent / ".lock"):
-        if not (missing := sorted(library for library in wanted if not has(release, library))):
+        missing = sorted(library for library in wanted if not has(release, library))
+        if not missing:
             return
         log(f"fetching the headers of {', '.join(missing)} for CUDA {release}")
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:

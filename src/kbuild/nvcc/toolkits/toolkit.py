@@ -1,9 +1,10 @@
-"""One CUDA toolkit, or as much of one as is installed."""
+"""Describes one CUDA toolkit, or as much of one as is installed."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from kbuild.system.memo import remembered
 
 @dataclass(frozen=True)
 class Toolkit:
+    """Holds the paths of a toolkit's tools, headers and libraries. A tool that is not installed is None."""
+
     version: str  # with the patch level where the tools report one: "13.4.92"
     origin: str  # where it was found: "pip", "CUDA_HOME", "PATH", "conda", "system" or "kbuild"
     root: Path
@@ -32,12 +35,13 @@ class Toolkit:
 
     @property
     def tools(self) -> list[str]:
+        """Returns the names of the tools that are installed."""
         present = {"nvcc": self.nvcc, "ptxas": self.ptxas, "nvrtc": self.nvrtc}
         return [name for name, path in present.items() if path]
 
     @property
     def has_cccl(self) -> bool:
-        """PyTorch's wheels bring NVRTC without it, and headers such as cuda_bf16.h need it."""
+        """Tells whether CCCL is there. PyTorch's wheels bring NVRTC without it, and cuda_bf16.h and others need it."""
         return any((folder / "nv/target").exists() for folder in self.include_dirs)
 
     @functools.cached_property
@@ -45,13 +49,17 @@ class Toolkit:
         """Returns the runtime's version as the toolkit's headers define it."""
         for folder in self.include_dirs:
             with contextlib.suppress(OSError):
-                if found := re.search(rb"#define CUDART_VERSION\s+(\d+)", (folder / "cuda_runtime_api.h").read_bytes()):
-                    return int(found[1])
+                header = (folder / "cuda_runtime_api.h").read_bytes()
+                if match := re.search(rb"#define CUDART_VERSION\s+(\d+)", header):
+                    return int(match[1])
         return self.release.major * 1000 + self.release.minor * 10
 
     @property
     def mismatch(self) -> str:
-        """pip can leave the compiler of one release beside the headers of another. Empty if they agree."""
+        """Returns a message if the compiler and the headers are of different releases, as pip can leave them.
+
+        It is empty if they agree.
+        """
         headers = Release(self.cudart_version // 1000, self.cudart_version % 1000 // 10)
         if headers == self.release:
             return ""
@@ -65,11 +73,11 @@ class Toolkit:
 
 
 def tool_version(tool: Path) -> str | None:
-    """What `nvcc` or `ptxas` says its version is; None if it does not run."""
+    """Returns the version that `nvcc` or `ptxas` reports, or None if the tool does not run."""
 
     def ask() -> str | None:
-        said = processes.ask([str(tool), "--version"]).stdout
-        match = re.search(rb"release \d+\.\d+, V(\d+\.\d+\.\d+)", said)
+        stdout = processes.ask([str(tool), "--version"]).stdout
+        match = re.search(rb"release \d+\.\d+, V(\d+\.\d+\.\d+)", stdout)
         return match[1].decode() if match else None
 
     # A wrapper script can stay the same while the compiler behind it changes.
@@ -84,26 +92,46 @@ def is_binary(path: Path) -> bool:
         return False
 
 
-def _first(roots: Iterable[Path], pattern: str) -> Path | None:
-    return next((path for root in roots for path in sorted(root.glob(pattern)) if path.is_file()), None)
+def _first_file(roots: Iterable[Path], pattern: str) -> Path | None:
+    for root in roots:
+        for path in sorted(root.glob(pattern)):
+            if path.is_file():
+                return path
+    return None
+
+
+def _existing_dirs(roots: Iterable[Path], *names: str) -> list[Path]:
+    folders = (root / name for root, name in itertools.product(roots, names))
+    return [folder for folder in folders if folder.is_dir()]
+
+
+def _with_target_dirs(roots: Iterable[Path]) -> list[Path]:
+    folders = []
+    for root in roots:
+        folders += [root, *sorted(root.glob("targets/*-linux"))]
+    return folders
 
 
 def assemble(roots: list[Path], origin: str, nvcc: Path | None = None) -> Toolkit | None:
-    """The toolkit whose parts lie under `roots`: wheels and conda spread one over several folders."""
-    roots = [part for root in roots for part in (root, *sorted(root.glob("targets/*-linux")))]
-    nvcc = nvcc or _first(roots, "bin/nvcc")
-    ptxas = _first(roots, "bin/ptxas")
-    library_dirs = [folder for root in roots for folder in (root / "lib64", root / "lib") if folder.is_dir()]
-    library_dirs += [folder for root in roots for folder in root.glob("lib/*-linux-gnu")]
-    include_dirs = [folder for root in roots for folder in (root / "include", root / "include/cccl") if folder.is_dir()]
-    version = tool_version(tool) if (tool := nvcc or ptxas) else None
-    builtins = _first(library_dirs, "libnvrtc-builtins.so.*.*")
+    """Returns the toolkit whose parts lie under `roots`, or None if no tool there reports a version.
+
+    Wheels and conda spread one toolkit over several folders.
+    """
+    roots = _with_target_dirs(roots)
+    nvcc = nvcc or _first_file(roots, "bin/nvcc")
+    ptxas = _first_file(roots, "bin/ptxas")
+    library_dirs = _existing_dirs(roots, "lib64", "lib")
+    for root in roots:
+        library_dirs += root.glob("lib/*-linux-gnu")
+    include_dirs = _existing_dirs(roots, "include", "include/cccl")
+    builtins = _first_file(library_dirs, "libnvrtc-builtins.so.*.*")
     nvrtc_version = ".".join(builtins.name.split(".")[2:4]) if builtins else None
-    version = version if tool else nvrtc_version
+    tool = nvcc or ptxas
+    version = tool_version(tool) if tool else nvrtc_version
     if version is None or releases.parse(version) is None:
         return None
     nvrtc = None
     # Wheels can mix releases in one folder, and an NVRTC of another release is not this toolkit's.
     if builtins and nvrtc_version and releases.parse(nvrtc_version) == releases.parse(version):
-        nvrtc = _first([builtins.parent], "libnvrtc.so.*")
+        nvrtc = _first_file([builtins.parent], "libnvrtc.so.*")
     return Toolkit(version, origin, roots[0], nvcc, ptxas, nvrtc, tuple(include_dirs), tuple(library_dirs))

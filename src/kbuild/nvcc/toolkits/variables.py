@@ -1,7 +1,7 @@
 """Sorts the environment variables that the compilers read by what the cache has to do about each.
 
-The names come from the measured table. One that is not sorted here may write a file or read one, so a compile that has
-it set is never cached.
+The names come from the measured table. A variable that is not sorted here is *unaccountable*: it may make a compiler
+write or read a file, so a compile that has it set is never cached.
 """
 
 from __future__ import annotations
@@ -44,42 +44,42 @@ FOR_MESSAGES = (
     *("LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "LC_MESSAGES"),
     *("GCC_COLORS", "GCC_URLS", "TERM_URLS", "GCC_EXTRA_DIAGNOSTIC_OUTPUT", "EDG_COLORS", "NOCOLOR"),
 )
-# A key holds these in its own way.
+# The cache keys cover these two by other means.
 _IN_KEYS = ("PWD", "SOURCE_DATE_EPOCH")
 # The dynamic loader reads these, without `getenv`.
-_OF_THE_LOADER = ("LD_AUDIT", "LD_DEBUG", "LD_PROFILE", "LD_SHOW_AUXV")
+_LOADER_VARIABLES = ("LD_AUDIT", "LD_DEBUG", "LD_PROFILE", "LD_SHOW_AUXV")
 # A shell or make changes these from one run of a build to the next.
-_PASSING = ("_", "PWD", "OLDPWD", "SHLVL", "MAKEFLAGS", "MFLAGS", "MAKELEVEL")
+_VOLATILE = ("_", "PWD", "OLDPWD", "SHLVL", "MAKEFLAGS", "MFLAGS", "MAKELEVEL")
 
 
 @functools.cache
-def _unaccountable() -> tuple[str, ...]:
+def _unaccountable_names() -> tuple[str, ...]:
     understood = {*_WITHOUT_EFFECT.split(), *FOR_LOOKUPS, *SHAPING, *FOR_MESSAGES, *_IN_KEYS}
-    return tuple(name for name in (*table("variables"), *_OF_THE_LOADER) if name not in understood)
+    return tuple(name for name in (*table("variables"), *_LOADER_VARIABLES) if name not in understood)
 
 
 def unaccountable(environment: Mapping[str, str]) -> str:
-    """Names a variable that is set and whose effects kbuild cannot account for, as a reason not to cache."""
-    return next((f"{name} is set" for name in _unaccountable() if name in environment), "")
+    """Names an unaccountable variable that is set, as a reason not to cache. Returns "" if there is none."""
+    return next((f"{name} is set" for name in _unaccountable_names() if name in environment), "")
 
 
 def accountable(environment: Mapping[str, str]) -> dict[str, str]:
-    """Drops the variables that would make a mere question to a compiler write files."""
-    return {name: value for name, value in environment.items() if name not in _unaccountable()}
+    """Drops the unaccountable variables, which could make a mere query of a compiler write files."""
+    return {name: value for name, value in environment.items() if name not in _unaccountable_names()}
 
 
-def relevant(environment: Mapping[str, str]) -> dict[str, str | None]:
+def relevant_values(environment: Mapping[str, str]) -> dict[str, str | None]:
     """Returns the value of each variable that could change what a compile writes or prints."""
-    return {
-        name: environment.get(name) for name in (*FOR_LOOKUPS, *SHAPING, *FOR_MESSAGES, *_IN_KEYS, *_unaccountable())
-    }
+    names = (*FOR_LOOKUPS, *SHAPING, *FOR_MESSAGES, *_IN_KEYS, *_unaccountable_names())
+    return {name: environment.get(name) for name in names}
 
 
 def among(names: tuple[str, ...], environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns the value of each of the named variables that is set."""
     return {name: environment[name] for name in names if name in environment}
 
 
 def digest_all(environment: Mapping[str, str]) -> str:
     """Digests a whole environment, for a wrapper that may read any of it."""
-    lasting = (pair for pair in environment.items() if pair[0] not in _PASSING and not pair[0].startswith("KBUILD_"))
-    return files.digest(json.dumps(sorted(lasting)).encode())
+    stable_names = sorted(name for name in environment if name not in _VOLATILE and not name.startswith("KBUILD_"))
+    return files.digest(json.dumps([(name, environment[name]) for name in stable_names]).encode())
