@@ -1,4 +1,7 @@
-"""`kbuild-nvcc`: does what nvcc does, through the cache. It starts for every source, so a hit imports little."""
+"""Implements `kbuild-nvcc`, which does what nvcc does, through the cache.
+
+The launcher starts once for every source, so a cache hit imports as few modules as it can.
+"""
 
 from __future__ import annotations
 
@@ -11,24 +14,27 @@ from typing import NoReturn
 from kbuild.cache import stats
 from kbuild.cache.store import keep_to_the_limit
 from kbuild.launcher import known_command
-from kbuild.launcher.call import Bypass, Call, of_process
+from kbuild.launcher.call import Bypass, Call, parse_call
 from kbuild.system import debug
 from kbuild.system.folders import cache_dir
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
-class _Signalled(KeyboardInterrupt):
-    pass
+class _SignalReceived(KeyboardInterrupt):
+    """A signal asked the launcher to end. The argument is the signal's number."""
 
 
 def _interrupt(number: int, _frame: object) -> None:
-    for one in _ENDING:
-        signal.signal(one, signal.SIG_IGN)
-    raise _Signalled(number)
+    """Turns a signal into an exception, and ignores further signals so that the cleanup can finish."""
+    for ending_signal in _ENDING_SIGNALS:
+        signal.signal(ending_signal, signal.SIG_IGN)
+    raise _SignalReceived(number)
 
 
-def _leave_to_nvcc(call: Call) -> NoReturn:
+def _exec_nvcc(call: Call) -> NoReturn:
+    """Replaces this process with nvcc, or exits with the shell's status for a program that cannot be run."""
+    # Python ignores these signals, and nvcc would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
@@ -38,7 +44,8 @@ def _leave_to_nvcc(call: Call) -> NoReturn:
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def _build(call: Call) -> None:
+def _build_through_cache(call: Call) -> None:
+    """Writes the command's outputs from the cache, compiling them first on a miss. Raises Bypass."""
     if not os.access(call.environment.get("TMPDIR") or "/tmp", os.W_OK | os.X_OK):
         raise Bypass("the temporary folder cannot be written")
     if not known_command.deliver(call):
@@ -48,21 +55,22 @@ def _build(call: Call) -> None:
 
 
 def main() -> None:
-    if (call := of_process()) is None:
+    if (call := parse_call()) is None:
         print(
             "kbuild-nvcc: no nvcc was found; name it first, set CUDA_HOME, or run `kbuild toolchain install X.Y`",
             file=sys.stderr,
         )
         sys.exit(127)
     debug.log(f"kbuild-nvcc in {call.cwd}: {[call.nvcc, *call.arguments]}")
-    for number in _ENDING:
+    for number in _ENDING_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)
     try:
-        _build(call)
+        _build_through_cache(call)
         keep_to_the_limit()
-    except _Signalled as signalled:
-        signal.signal(number := signalled.args[0], signal.SIG_DFL)
+    except _SignalReceived as received:
+        number = received.args[0]
+        signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
     except Exception as error:
         # Whatever went wrong, the build gets nvcc's own result.
@@ -71,6 +79,6 @@ def main() -> None:
             reason = str(error) if isinstance(error, Bypass) else f"kbuild met a {type(error).__name__}"
             stats.add(cache_dir(), stats.Counts(not_cached={reason: 1}))
             keep_to_the_limit()
-        _leave_to_nvcc(call)
-    # All is written and flushed, and tidying up the interpreter would add a tenth to a hit.
+        _exec_nvcc(call)
+    # Everything is written and flushed, and shutting the interpreter down would add a tenth to the time of a hit.
     os._exit(0)

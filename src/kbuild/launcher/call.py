@@ -1,22 +1,24 @@
-"""What the launcher was asked to do, and with which nvcc."""
+"""Reads the launcher's command line and environment, and finds the nvcc that it stands for."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-_AN_INPUT = re.compile(r"^[-@]|\.(?:cu|c|cc|cpp|cxx|ptx|cubin|fatbin|o|a|so)(?:\.\d+)*$")
+# Matches an option or an input file, neither of which can be the compiler's name.
+_NVCC_ARGUMENT = re.compile(r"^[-@]|\.(?:cu|c|cc|cpp|cxx|ptx|cubin|fatbin|o|a|so)(?:\.\d+)*$")
 
 
 class Bypass(Exception):
-    """nvcc has to do it. The message is the reason."""
+    """The launcher must leave the command to nvcc. The message is the reason."""
 
 
 class Call(NamedTuple):
+    """Holds the nvcc command that the build asked for."""
+
     nvcc: str
     arguments: tuple[str, ...]
     cwd: str
@@ -25,55 +27,77 @@ class Call(NamedTuple):
 
 def programs(name: str, environment: Mapping[str, str]) -> Iterator[str]:
     """Finds the programs that the name could start, in the shell's order."""
-    folders = [""] if os.sep in name else [one or os.curdir for one in os.get_exec_path(environment)]
+    folders = [""] if os.sep in name else [folder or os.curdir for folder in os.get_exec_path(environment)]
     paths = (os.path.join(folder, name) for folder in folders)
     return (path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path))
 
 
-def _environment() -> dict[str, str]:
-    """As the build set it. Python adds LC_CTYPE in the C locale, which would change the host compiler's messages."""
+def _original_environment() -> dict[str, str]:
+    """Returns the environment as the build set it.
+
+    In the C locale Python adds LC_CTYPE to `os.environ`, which would change the host compiler's messages.
+    """
     try:
         with open("/proc/self/environ", "rb") as stream:
-            pairs = (os.fsdecode(one).partition("=") for one in stream.read().split(b"\0"))
+            pairs = (os.fsdecode(entry).partition("=") for entry in stream.read().split(b"\0"))
     except OSError:
         return dict(os.environ)
     return {name: value for name, equals, value in pairs if name and equals}
 
 
 def _usual_nvccs(environment: Mapping[str, str]) -> Iterator[str]:
-    """Yields the nvcc that the build would have used, and then those that it would fall back on."""
-    homes = (home for name in ("CUDA_HOME", "CUDA_PATH") if (home := environment.get(name)))
-    in_homes = [path for home in homes for path in programs(os.path.join(home, "bin", "nvcc"), environment)]
+    """Yields the nvcc that the build would have used, and then the ones that it would fall back on."""
+    in_cuda_homes: list[str] = []
+    for variable in ("CUDA_HOME", "CUDA_PATH"):
+        if home := environment.get(variable):
+            in_cuda_homes += programs(os.path.join(home, "bin", "nvcc"), environment)
     on_path = programs("nvcc", environment)
-    # As a link named nvcc, the launcher was itself found on PATH, in the place of the next one there.
-    is_a_stand_in = os.path.basename(sys.argv[0]) == "nvcc"
-    yield from itertools.chain(on_path, in_homes) if is_a_stand_in else itertools.chain(in_homes, on_path)
+    # A launcher that runs as a link named nvcc was itself found on PATH, so it stands for the next nvcc there.
+    if os.path.basename(sys.argv[0]) == "nvcc":
+        yield from on_path
+        yield from in_cuda_homes
+    else:
+        yield from in_cuda_homes
+        yield from on_path
     from kbuild.launcher import own_nvcc
 
     yield from own_nvcc.find()
 
 
-def _nvccs(named: str, environment: Mapping[str, str], is_itself: Callable[[str], bool]) -> Iterator[str]:
-    """Yields the programs that a name leads to. A bare nvcc that is not on PATH stands for the usual one."""
-    found = list(programs(named, environment)) if named else []
-    yield from found
-    if named in ("", "nvcc") or (found and all(map(is_itself, found))):
-        chosen = environment.get("KBUILD_NVCC", "")
-        if chosen and chosen != named:
-            yield from _nvccs(chosen, environment, is_itself)
+def _is_launcher(path: str) -> bool:
+    return os.path.realpath(path) == os.path.realpath(sys.argv[0])
+
+
+def _nvcc_candidates(name: str, environment: Mapping[str, str]) -> Iterator[str]:
+    """Yields the programs that a compiler's name leads to, most preferred first.
+
+    The usual nvccs follow if the name is empty, is a bare "nvcc", or leads only to the launcher.
+    """
+    paths = list(programs(name, environment)) if name else []
+    yield from paths
+    leads_only_to_launcher = bool(paths) and all(map(_is_launcher, paths))
+    if name in ("", "nvcc") or leads_only_to_launcher:
+        configured_name = environment.get("KBUILD_NVCC", "")
+        if configured_name and configured_name != name:
+            yield from _nvcc_candidates(configured_name, environment)
         else:
             yield from _usual_nvccs(environment)
 
 
-def of_process() -> Call | None:
-    """Reads this process's call; None if there is no nvcc."""
-    arguments, environment, named = sys.argv[1:], _environment(), ""
-    first = "" if not arguments or _AN_INPUT.search(arguments[0]) else arguments[0]
-    if first and ("nvcc" in os.path.basename(first) or any(programs(first, environment))):
-        named, arguments = first, arguments[1:]
+def _names_a_compiler(argument: str, environment: Mapping[str, str]) -> bool:
+    if not argument or _NVCC_ARGUMENT.search(argument):
+        return False
+    return "nvcc" in os.path.basename(argument) or any(programs(argument, environment))
 
-    def is_itself(path: str) -> bool:
-        return os.path.realpath(path) == os.path.realpath(sys.argv[0])
 
-    nvcc = next(itertools.filterfalse(is_itself, _nvccs(named, environment, is_itself)), None)
-    return Call(nvcc, tuple(arguments), os.getcwd(), environment) if nvcc else None
+def parse_call() -> Call | None:
+    """Returns the call that started this process, or None if there is no nvcc."""
+    arguments = sys.argv[1:]
+    environment = _original_environment()
+    compiler_name = ""
+    if arguments and _names_a_compiler(arguments[0], environment):
+        compiler_name = arguments.pop(0)
+    for nvcc in _nvcc_candidates(compiler_name, environment):
+        if not _is_launcher(nvcc):
+            return Call(nvcc, tuple(arguments), os.getcwd(), environment)
+    return None

@@ -12,17 +12,26 @@ from kbuild.launcher.call import Bypass
 from kbuild.system import files
 
 
+def _is_link_or_special(path: str) -> bool:
+    if os.path.islink(path):
+        return True
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
 def deliver(result: bytes, paths: Sequence[str]) -> None:
-    """The result has stdout, stderr and a part for each path. Nothing is printed before every file is whole."""
+    """Writes a result's files, and then prints its messages. Raises Bypass, before anything is printed.
+
+    The parts of the result are stdout, stderr and the content for each path.
+    """
     stdout, stderr, *contents = Stored.unpacked(result).parts
-    if any(os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path)) for path in paths):
+    if any(map(_is_link_or_special, paths)):
         raise Bypass("an output is not a plain file")
     try:
         for path, content in zip(paths, contents, strict=True):
             files.write_atomically(path, content, sync=False)
     except OSError:
         raise Bypass("an output cannot be written") from None
-    for stream, printed in ((sys.stdout, stdout), (sys.stderr, stderr)):
+    for stream, messages in ((sys.stdout, stdout), (sys.stderr, stderr)):
         with contextlib.suppress(OSError, AttributeError):
-            stream.buffer.write(printed)
+            stream.buffer.write(messages)
             stream.flush()

@@ -1,4 +1,4 @@
-"""Remembers which result a command got, and on what evidence, so that asking again needs no parsing or scanning."""
+"""Implements the launcher's fast path: it remembers each command's result, so a repeat needs no parsing or scanning."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ from kbuild.system.folders import cache_dir
 
 
 class KnownCommand(NamedTuple):
+    """Records the cache key that a command had, and the evidence that it still has that key."""
+
     key: str
     outputs: Sequence[str]  # the paths to write
-    site: Site  # of the result's own evidence
-    evidence: Evidence  # that the command still has this key: its tools, its variables and its files of options
+    site: Site  # locates the paths in the result's own evidence
+    evidence: Evidence  # the command's tools, environment variables and options files
 
 
 def _notes() -> Notes:
@@ -31,10 +33,9 @@ def _subject(call: Call) -> str:
     return json.dumps([call.nvcc, call.arguments, call.cwd])
 
 
-def remember(call: Call, known: KnownCommand) -> None:
-    _notes().remember(
-        _subject(call), [known.key, known.outputs, known.site.places, known.evidence.to_json()], versions.NOTES
-    )
+def remember(call: Call, command: KnownCommand) -> None:
+    note = [command.key, command.outputs, command.site.places, command.evidence.to_json()]
+    _notes().remember(_subject(call), note, versions.NOTES)
 
 
 def _recall(call: Call) -> KnownCommand | None:
@@ -45,16 +46,22 @@ def _recall(call: Call) -> KnownCommand | None:
 
 
 def deliver(call: Call) -> bool:
-    """Hands the build the result that this command got before, if all that it rests on still holds."""
-    store, observer = Store(cache_dir()), Observer(call.environment)
-    if (known := _recall(call)) is None or (item := store.get(known.key)) is None:
+    """Hands the build the command's earlier result if all of its evidence holds, and tells whether it did."""
+    store = Store(cache_dir())
+    command = _recall(call)
+    if command is None:
         return False
-    if reason := observer.stored_stale_reason(item.evidence, known.site) or observer.stale_reason(
-        known.evidence, known.site
-    ):
+    item = store.get(command.key)
+    if item is None:
+        return False
+    observer = Observer(call.environment)
+    reason = observer.stored_stale_reason(item.evidence, command.site)
+    if not reason:
+        reason = observer.stale_reason(command.evidence, command.site)
+    if reason:
         debug.log(f"not as remembered: {reason}")
         return False
-    delivery.deliver(item.output, known.outputs)
-    debug.log(f"hit by files, as remembered: {known.key}")
+    delivery.deliver(item.output, command.outputs)
+    debug.log(f"hit by files, as remembered: {command.key}")
     stats.add(store.root, stats.Counts(hits={"files": 1}, seconds_saved=item.record.seconds))
     return True

@@ -13,6 +13,7 @@ _IS_SEARCHING = "_KBUILD_IS_SEARCHING"
 
 
 def find() -> list[str]:
+    """Returns a list with that nvcc's path. The list is empty if there is none, or if a search started this process."""
     if os.environ.get(_IS_SEARCHING):
         return []
     os.environ[_IS_SEARCHING] = "1"
