@@ -41,3 +41,11 @@ main()"""
         ["init", "--arch=10.0"],
     ):
         wrong.run("-c", script, *arguments, command=[sys.executable])
+
+
+def test_help_groups_the_commands_and_a_typo_gets_a_suggestion(project):
+    text = project.run("--help").stdout
+    assert text.index("Read sources") < text.index("Run the compilers:\n  verify")
+    assert "kbuild-nvcc" in text
+    assert "did you mean compile?" in project.run("compiel", status=2).stderr
+    assert project.run("explain", "-h").stdout.startswith("Usage")

@@ -13,7 +13,7 @@ import tomlkit
 from kbuild.audit.names import demangled
 from kbuild.cuda import gpus
 from kbuild.errors import ManifestError
-from kbuild.system import files
+from kbuild.system import encoding, files
 
 # A template's name, and a compute capability as `gpus.spelled` gives it.
 TemplateOnGpu = tuple[str, str]
@@ -62,7 +62,7 @@ def _tables(counts: Mapping[TemplateOnGpu, int]) -> list[dict[str, Any]]:
 def write(path: str, counts: Mapping[TemplateOnGpu, int], judged: Set[TemplateOnGpu]) -> None:
     """Writes the counts into a pyproject.toml. Its globs stay, and so do its counts for whatever was not judged."""
     try:
-        document = tomlkit.parse(files.read_file(path).decode("utf-8-sig") if os.path.exists(path) else "")
+        document = tomlkit.parse(encoding.to_unicode(files.read_file(path), "strict") if os.path.exists(path) else "")
     except ValueError as error:
         raise ManifestError(f"{files.shown(path)}: {error}") from None
     table: Any = document

@@ -28,7 +28,6 @@ class Options(NamedTuple):
     environment: Mapping[str, str] | None = None  # None for this process's
     log: Callable[[str], object] = _ignore
     warn: Callable[[str], object] = _ignore
-    progress: Callable[[int, int], object] = _ignore  # done, total
     cause_of: Callable[[Entry, Release], str] = _ignore  # explains an entry's failure on a release, if the caller can
     deadline: float | None = None  # by `time.monotonic`: no compile starts after it
     processes: Processes | None = None  # shared by concurrent builds; the caller must close it

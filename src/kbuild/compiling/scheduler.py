@@ -20,6 +20,7 @@ from kbuild.compiling.options import Options
 from kbuild.compiling.results import Product
 from kbuild.nvcc.rungs import costliest
 from kbuild.nvcc.toolkits.engines import Engine
+from kbuild.system import progress
 from kbuild.system.locks import work_locked
 from kbuild.system.processes import Processes
 
@@ -129,7 +130,6 @@ class _Scheduler:
         options = self._options
         if not options.deadline:
             jobs = _in_start_order(jobs, self._inputs)
-        options.progress(0, len(jobs))
         with contextlib.ExitStack() as stack:
             if not options.processes:
                 stack.callback(self._engines.processes.close)
@@ -144,12 +144,19 @@ class _Scheduler:
             if remote := self._caches.connect():
                 search = functools.partial(self._caches.look_up_remotely, remote)
                 lookups = {job: remote.look_up(functools.partial(search, job)) for job in jobs}
+            tracker = stack.enter_context(progress.track("compiling", len(jobs)))
+
+            def make_and_report(job: Job) -> Product:
+                name = os.path.basename(job.source)
+                tracker.start(name)
+                product = self._make(job, lookups.pop(job, None))
+                tracker.finish(name)
+                return product
+
             pool = stack.enter_context(ThreadPoolExecutor(self._cluster.window if self._cluster else self._slots))
             try:
-                futures = as_completed([pool.submit(self._make, job, lookups.pop(job, None)) for job in jobs])
-                for done, future in enumerate(futures, 1):
+                for future in as_completed([pool.submit(make_and_report, job) for job in jobs]):
                     deliver(future.result())
-                    options.progress(done, len(jobs))
             except BaseException:
                 pool.shutdown(wait=False, cancel_futures=True)
                 if not options.processes:

@@ -77,10 +77,10 @@ class _Reaper:
         while read -r sign group; do
             case $sign in
                 +) groups="$groups $group" ;;
-                *) kept=; for id in $groups; do [ "$id" = "$group" ] || kept="$kept $id"; finished; groups=$kept ;;
+                *) kept=; for id in $groups; do [ "$id" = "$group" ] || kept="$kept $id"; done; groups=$kept ;;
             esac
-        finished
-        for id in $groups; do kill -s KILL -- "-$id"; finished"""
+        done
+        for id in $groups; do kill -s KILL -- "-$id"; done"""
 
     def __init__(self) -> None:
         self._shell: subprocess.Popen[bytes] | None = None

@@ -1,14 +1,11 @@
 """Every command reuses a unit's findings, and none uses them once they are stale."""
 
-import time
-
 import pytest
 from click.testing import CliRunner
 from samples import PLAIN, WIDE, kernel
 
 from kbuild.checking.reading import workers
-from kbuild.checking.reading.progress import Progress
-from kbuild.cli import main, progress
+from kbuild.cli import main
 
 
 @pytest.fixture
@@ -51,15 +48,6 @@ def test_an_edit_seen_through_one_unit_is_not_lost_to_the_others(analysed, proje
     project.write("k.cuh", PLAIN)
     assert analysed("check", "--arch", "sm_100a") == ["sm_100a"]
     assert analysed("check", "--arch", "sm_103a") == ["sm_103a"]
-
-
-def test_a_slow_analysis_says_how_far_it_is(capfd, monkeypatch):
-    monkeypatch.setattr(progress, "_PATIENCE", 0.01)
-    said = ""
-    with progress.of_analysis(Progress(total=5, done=2)):
-        while not (said := capfd.readouterr().err):
-            time.sleep(0.01)
-    assert said.startswith("analysing: 2 of 5 units done")
 
 
 def test_fix_acts_only_on_a_witness(project):

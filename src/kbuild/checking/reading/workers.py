@@ -14,11 +14,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kbuild.checking.analysis.findings import Findings
-from kbuild.checking.reading import progress, redact
+from kbuild.checking.reading import redact
 from kbuild.checking.reading.budget import Budget
 from kbuild.checking.reading.units import Unit
 from kbuild.errors import KbuildError
 from kbuild.project.sources.reader import Reader, Seen
+from kbuild.system import progress
 from kbuild.system.limits import usable_cores
 from kbuild.system.privacy import Boundary
 
@@ -165,8 +166,8 @@ def analyse_all(units: Sequence[Unit], reader: Reader, budget: Budget) -> dict[U
         units_by_source[unit.path].append(unit)
     tasks = [_Task(source_units) for source_units in units_by_source.values()]
     jobs = budget.jobs or usable_cores()
-    counter = progress.Progress(sum(len(task.units) for task in tasks))
-    worker_count = min(jobs, len(tasks), counter.total // _MIN_UNITS_PER_WORKER)
+    unit_count = sum(len(task.units) for task in tasks)
+    worker_count = min(jobs, len(tasks), unit_count // _MIN_UNITS_PER_WORKER)
     if tasks and budget.deadline is not None:
         tasks = _split_first_sources(tasks)
         # A deadline always needs workers, because only another process can be stopped in the middle of a unit.
@@ -176,8 +177,8 @@ def analyse_all(units: Sequence[Unit], reader: Reader, budget: Budget) -> dict[U
     else:
         results = _analyse_in_this_process(tasks, reader)
     findings_by_unit = {}
-    with progress.watcher.get()(counter):
+    with progress.track("reading", unit_count) as tracker:
         for unit, findings in results:
             findings_by_unit[unit] = findings
-            counter.done += 1
+            tracker.finish(unit.path)
     return findings_by_unit

@@ -67,6 +67,10 @@ def command(subject: tuple[str, ...], arches: tuple[str, ...], verbose: bool) ->
       kbuild explain 'max.f32 d, a, b, c'
       kbuild explain cub::Max
     """
+    # click would find -h inside a flag such as -arch, so it is not one of the help options here.
+    if "-h" in subject:
+        output.show(click.get_current_context().get_help())
+        return
     style = Style.of_stdout()
     for typed in filter(str.strip, subject):
         if typed in RULES:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +11,7 @@ from kbuild.checking.rules.diagnostic import Diagnostic
 from kbuild.cli.render.style import Style, plural, safe
 from kbuild.project.manifest.model import COMMAND_LINE
 from kbuild.project.sources.location import Location
-from kbuild.system import files
+from kbuild.system import encoding, files
 from kbuild.system.privacy import Boundary
 
 _ORDER = (Severity.ERROR, Severity.WARNING, Severity.NOTE)
@@ -39,8 +38,7 @@ def _line_at(location: Location, boundary: Boundary) -> str | None:
         content = files.read_file(location.path)
     except OSError:
         return None
-    codec = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    lines = content.decode(codec, "replace").split("\n", location.line)
+    lines = encoding.to_unicode(content).split("\n", location.line)
     return lines[location.line - 1].rstrip() if location.line <= len(lines) else None
 
 

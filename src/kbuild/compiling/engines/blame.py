@@ -37,7 +37,8 @@ def _standard_headers(job: Job, read: Sequence[str], system_dirs: Sequence[str])
     """Lists the known-good headers that the compiler read because the project, or a dependency, includes them."""
     scanner = Scanner()
     paths = {os.path.normpath(os.path.join(job.root, path)) for path in read}
-    system_paths = {path for path in paths if path.startswith(tuple(system_dirs))}
+    system_prefixes = tuple(os.path.join(folder, "") for folder in system_dirs)
+    system_paths = {path for path in paths if path.startswith(system_prefixes)}
     included = {name for path in paths - system_paths for name, _ in scanner.includes_of(path)}
 
     def was_read(name: str) -> bool:

@@ -64,6 +64,7 @@ class EvidenceGatherer:
         self._search = search
         self._locate = search.site.locate
         self._joined = files.joiner(search.site.root)
+        self._system_prefixes = tuple(os.path.join(folder, "") for folder in search.system_dirs)
         self._reader = reader
         self._lookups_of = lookups_of
         self._observer = Observer({})
@@ -86,7 +87,7 @@ class EvidenceGatherer:
         return self._lookups_of(self._joined(self._locate(path)))
 
     def _is_system_file(self, path: str) -> bool:
-        return self._real_folder(os.path.dirname(path)).startswith(self._search.system_dirs)
+        return f"{self._real_folder(os.path.dirname(path))}/".startswith(self._system_prefixes)
 
     def _look_for(self, name: str, beside: str | None = None) -> None:
         """Adds a name to look for in the search folders, and also in the folder `beside` if that is given."""

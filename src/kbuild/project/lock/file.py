@@ -16,7 +16,7 @@ from kbuild.errors import ManifestError
 from kbuild.project.lock.record import Recorded
 from kbuild.project.manifest import toml
 from kbuild.project.manifest.model import Entry
-from kbuild.system import files, privacy
+from kbuild.system import encoding, files, privacy
 
 NAME = "kbuild.lock"
 SCHEMA = "kbuild-lock/1"
@@ -76,7 +76,7 @@ def _parse_toml(text: str) -> dict[str, Any]:
 
 def parse(content: bytes) -> Lock:
     """Parses a lock file. A file that cannot be used gives a lock with `damage` set, and no records."""
-    text = content.decode("utf-8-sig", "replace")
+    text = encoding.to_unicode(content)
     if newer := _NEWER_FORMAT.search(text):
         message = f"a newer kbuild wrote it, in the format kbuild-lock/{newer[1]}"
         return Lock({}, Damage(text.count("\n", 0, newer.end()) + 1, message, is_newer=True))
@@ -111,7 +111,7 @@ def salvage(path: str) -> Iterator[tuple[Key, Recorded]]:
     """Yields every record that can still be read from a lock file, including both sides of a merge conflict."""
     refuse_if_newer(path)
     try:
-        text = privacy.read_own(path).decode("utf-8-sig", "replace")
+        text = encoding.to_unicode(privacy.read_own(path))
     except OSError:
         return
     header = ""

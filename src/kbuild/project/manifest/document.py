@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import codecs
 import functools
 import json
 import re
@@ -13,17 +12,10 @@ from kbuild.errors import ManifestError
 from kbuild.project.manifest import spans
 from kbuild.project.manifest.spans import Pointer, Span
 from kbuild.system import files, privacy
+from kbuild.system.encoding import codec_of
 
 MAX_NESTING = 64
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 _JSON_STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
 _JSON_COMMENT = re.compile(rf"{_JSON_STRING}|(//[^\r\n]*|/\*.*?(?:\*/|\Z))", re.S)
 _JSON_LAST_COMMA = re.compile(rf"{_JSON_STRING}|(,)(?=\s*[\]}}])")
@@ -38,16 +30,6 @@ class Number(float):
         number = super().__new__(cls, text)
         number.text = text
         return number
-
-
-def _detect_encoding(content: bytes) -> tuple[bytes, str]:
-    """Returns the content's byte order mark, which may be empty, and the name of its codec."""
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if content.startswith(mark):
-            return mark, encoding
-    if content[:4].count(0) == 2:
-        return b"", "utf-16-be" if content[0] == 0 else "utf-16-le"
-    return b"", "utf-8"
 
 
 def _blank_if_captured(match: re.Match[str]) -> str:
@@ -77,7 +59,7 @@ class Document:
         self.path = path
         self.content = content
         self.is_toml = path.lower().endswith(".toml")
-        self._mark, self._codec = _detect_encoding(content)
+        self._mark, self._codec = codec_of(content)
         self._errors = "surrogateescape" if self._codec == "utf-8" else "strict"
         try:
             self.text = content[len(self._mark) :].decode(self._codec, self._errors)

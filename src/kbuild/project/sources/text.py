@@ -173,4 +173,4 @@ class SourceFile:
         start = self._line_starts[line - 1]
         if self.text.isascii():
             return line, offset - start + 1
-        return line, len(encoding.to_bytes(self.text[start:offset]).decode("utf-8-sig", "replace")) + 1
+        return line, len(encoding.to_unicode(encoding.to_bytes(self.text[start:offset]))) + 1

@@ -91,7 +91,7 @@ def _value_of_name(name: str, scope: Scope) -> Value:
         argument = scope.bindings.get(name)
         return argument if isinstance(argument, Constant) else None
     if (trait := _IS_SAME.fullmatch(name)) and not _declares_is_same(scope):
-        sides = scope.arguments(trait[1] or trait[2])
+        sides = scope.arguments(trait[1] or trait[2] or "")
         is_same = typeset.same(*sides) if len(sides) == 2 else None
         return None if is_same is None else Constant(int(is_same), "bool")
     declaration_scope = variable_scope(name, scope)
