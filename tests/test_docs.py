@@ -20,11 +20,16 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.M | re.S)
 
 
+def pattern_of(shown):
+    """Returns a regular expression for the output that a page shows. A line of `...` stands for any lines."""
+    return "".join(r"(?:.*\n)*" if line == "...\n" else re.escape(line) for line in shown.splitlines(keepends=True))
+
+
 def run_commands(page, project):
     for block in blocks(page, "console"):
         for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.M):
             out = project.run("-c", command, command=["bash"], status=int(command.endswith("# exit 1"))).stdout
-            assert out == shown or not shown
+            assert not shown or re.fullmatch(pattern_of(shown), out), f"{command} printed:\n{out}"
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console") and page != "walkthrough.md"])
@@ -65,9 +70,9 @@ def test_the_four_commands_of_the_readmes_first_screen(project, toolkit):
     project.run("init", "--", "make")
     path = f"{toolkit.nvcc.parent}:{os.environ['PATH']}"
     commands = re.findall(r"^\| \[[\w ]+\]\(\S+\) \| `([^`]+)` \| ", PAGES["README.md"].partition("\n## ")[0], re.M)
-    checked, proved, built, audited = (project.run("-c", one, command=["bash"], PATH=path).stdout for one in commands)
+    checked, _, built, audited = (project.run("-c", one, command=["bash"], PATH=path).stdout for one in commands)
     assert "no findings" in checked
-    assert "32 built" in proved
+    assert [len(entry["proved"]) for entry in project.json("check")["entries"]] == [8] * 4
     assert "kbuild-nvcc nvcc" in built
     assert "B200" in audited
 
@@ -113,7 +118,10 @@ def failing_job(project):
 @pytest.mark.usefixtures("made_with_make")
 def test_the_walkthrough_ends_in_a_green_workflow(project):
     project.git("init", "-q")
+    project.git("config", "user.name", "kbuild tests")
+    project.git("config", "user.email", "tests@example.invalid")
     run_commands("walkthrough.md", project)
+    assert re.findall(r"\]\((ci\.md\S*)\)", PAGES["walkthrough.md"]) == ["ci.md#github-actions"]
     # With no gap left to propose cells for, the matrix must still not be empty.
     project.write("pyproject.toml", '[tool.kbuild.matrix]\n"12.8" = ["10.0a", "12.0a"]\n"12.9" = ["10.0a", "12.0a"]')
     assert failing_job(project) is None
@@ -160,7 +168,15 @@ def test_the_rules_page_says_what_the_catalog_does():
         assert f"| `{code}` | {rule.severity} | {rule.summary} {rule.details} |" in PAGES["rules.md"]
 
 
+def anchors_of(page):
+    """Returns the anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    for page, text in PAGES.items():
-        for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
-            assert (REPOSITORY / ("" if page == "README.md" else "docs") / link).exists(), (page, link)
+    for page in (*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md"), REPOSITORY / "benchmarks/README.md"):
+        for link, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+            target = page.parent / link if link else page
+            assert target.exists(), (page.name, link)
+            assert not anchor or anchor in anchors_of(target), (page.name, link, anchor)
