@@ -1,1 +1,1 @@
-"""What is true of CUDA: releases, targets, PTX syntax and the measured tables."""
+"""Holds the facts about CUDA: releases, targets, PTX syntax and the measured tables."""

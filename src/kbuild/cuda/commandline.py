@@ -1,4 +1,4 @@
-"""nvcc's command line, parsed. Whatever needs to know what a flag means asks here."""
+"""Parses nvcc's command line. Any code that needs to know what a flag means asks this module."""
 
 from __future__ import annotations
 
@@ -20,12 +20,14 @@ UNLISTED = ("-Xfatbin", "-Xcudafe", "-Xcicc")
 HOST_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
 _IMAGE = re.compile(r"(?:sm|compute|lto)_\w+")
 _DEFAULT_DIALECT = "c++17"
-_MOST_OPTIONS_FILES = 64
-_MOST_WORDS = 50_000
+_MAX_OPTIONS_FILES = 64
+_MAX_WORDS = 50_000
 _FILE_IN_FLAG = re.compile(r"[^=,@\s\"']*[./][^=,@\s\"']+")
 
 
 class Option(NamedTuple):
+    """Holds one option of a command line, with its value."""
+
     name: str  # the long name; for an option that no release has, as written
     value: str | None
     words: tuple[str, ...]  # as written
@@ -36,42 +38,51 @@ class Option(NamedTuple):
 
     @property
     def items(self) -> list[str]:
-        """The value as nvcc splits a list: at commas that are not escaped or quoted."""
+        """Splits the value as nvcc splits a list: at commas that are not escaped or quoted."""
         parts = re.findall(r'(?:\\.|"[^"]*"|[^,])+', self.value or "")
         return [part.replace("\\,", ",") for part in parts]
 
     @property
     def forwarded(self) -> tuple[str, ...]:
-        """The words that an option such as `-Xcompiler` passes on."""
+        """Returns the words that an option such as `-Xcompiler` passes on."""
         return tuple(word for item in self.items for word in item.strip("\"'").split())
 
     @property
     def joined(self) -> str:
+        """Returns the option as one word: its long name, and `=value` if it has a value."""
         return self.name if self.value is None else f"{self.name}={self.value}"
 
 
 class MacroOption(NamedTuple):
+    """Holds one macro of a `-D` or a `-U`."""
+
     name: str
     definition: str | None  # as after `#define`; None for -U
 
 
 @functools.cache
 def _long_names(tool: str) -> dict[str, str]:
+    """Maps the short and the long name of each of the tool's options to the long name."""
     options = table("flags")[tool]["options"]
     return {**{record["short"]: name for name, record in options.items()}, **{name: name for name in options}}
 
 
 def record_of(tool: str, name: str) -> Any:
+    """Returns the flag table's record of an option, given by its long name."""
     return table("flags")[tool]["options"][name]
 
 
-def _options(flags: tuple[str, ...], tool: str) -> tuple[Option, ...]:
-    names, options, words = _long_names(tool), [], iter(flags)
+def _parse_options(flags: tuple[str, ...], tool: str) -> tuple[Option, ...]:
+    names = _long_names(tool)
+    options = []
+    words = iter(flags)
     for word in words:
         spelled, equals, value = word.partition("=")
         if spelled in names:
             name = names[spelled]
-            if not equals and record_of(tool, name).get("value") and (following := next(words, None)) is not None:
+            takes_next_word = not equals and record_of(tool, name).get("value")
+            following = next(words, None) if takes_next_word else None
+            if following is not None:
                 options.append(Option(name, following, (word, following)))
             else:
                 options.append(Option(name, value if equals else None, (word,)))
@@ -86,21 +97,22 @@ def _options(flags: tuple[str, ...], tool: str) -> tuple[Option, ...]:
 
 
 def _may_join(word: str) -> bool:
-    """`-DX` and `-O3` are an option and its value; `-march` and `-ftree` are no options of nvcc's."""
+    """Tells whether the word can be an option joined to its value, as `-DX` and `-O3` are and `-march` is not."""
     return word[1] in "DUILl" or word[2:].isdigit()
 
 
 def _as_real(name: str) -> str:
+    """Returns the sm_N spelling of compute_N or lto_N."""
     return re.sub("compute_|lto_", "sm_", name)
 
 
 def as_built(virtual: str, code: str) -> str:
-    """The target of an image. `arch=compute_100f,code=sm_100` is the family's."""
+    """Returns the target of an image. `arch=compute_100f,code=sm_100` builds for the family, sm_100f."""
     return _as_real(code) + ("f" if virtual.endswith("f") and code[-1].isdigit() else "")
 
 
 class CommandLine:
-    """Get one from `parse`. Paths are as written."""
+    """Answers questions about a parsed command line. Get one from `parse`. Paths are as written."""
 
     def __init__(self, options: Iterable[Option]) -> None:
         self.options = tuple(options)
@@ -119,16 +131,21 @@ class CommandLine:
         return any(option.name in names for option in self)
 
     def last(self, name: str) -> str | None:
+        """Returns the value of the option's last occurrence; None if there is none."""
         return next((option.value for option in reversed(self.options) if option.name == name), None)
 
     def items(self, *names: str) -> list[str]:
+        """Returns the list items of every occurrence of these options, in order."""
         return [item for option in self if option.name in names for item in option.items]
 
     def without(self, *names: str) -> CommandLine:
         return parse(tuple(word for option in self if option.name not in names for word in option.words))
 
     def forwards(self, option: Option) -> bool:
-        """Is it none of nvcc's, and handed to the host compiler? CMake asks for that, and then passes a bare -Wall."""
+        """Tells whether nvcc hands an option that it does not know to the host compiler.
+
+        CMake asks for that, and then passes a bare -Wall.
+        """
         return not option.known and self.has("--forward-unknown-to-host-compiler", "--forward-unknown-opts")
 
     def _forwarded(self, name: str) -> tuple[str, ...]:
@@ -136,15 +153,20 @@ class CommandLine:
 
     @functools.cached_property
     def of_host(self) -> CommandLine:
-        """What `-Xcompiler` passes on. The device pass runs the host's preprocessor, so these count there too."""
-        unknown = (word for option in self if self.forwards(option) for word in option.words)
-        return parse((*self._forwarded("--compiler-options"), *unknown))
+        """Returns the host compiler's options. The device pass runs the host's preprocessor, so it sees them too."""
+        words = list(self._forwarded("--compiler-options"))
+        for option in self:
+            if self.forwards(option):
+                words += option.words
+        return parse(tuple(words))
 
     @functools.cached_property
     def of_ptxas(self) -> CommandLine:
+        """Returns the options that `-Xptxas` passes on."""
         return parse(self._forwarded("--ptxas-options"), "ptxas")
 
-    def _own_macros(self) -> Iterator[MacroOption]:
+    def _direct_macros(self) -> Iterator[MacroOption]:
+        """Yields the macros of the `-D` and `-U` options, without those that are forwarded to the host compiler."""
         for option in self:
             if option.name == "--undefine-macro":
                 yield from (MacroOption(item, None) for item in option.items)
@@ -154,8 +176,9 @@ class CommandLine:
 
     @property
     def macros(self) -> list[MacroOption]:
-        """The macros in the preprocessor's order: the host's first, and then every -D of nvcc's own before every -U."""
-        return [*self.of_host._own_macros(), *sorted(self._own_macros(), key=lambda macro: macro.definition is None)]
+        """Lists the macros in the preprocessor's order: the host's, then nvcc's -D options, then its -U options."""
+        nvcc_macros = sorted(self._direct_macros(), key=lambda macro: macro.definition is None)
+        return [*self.of_host._direct_macros(), *nvcc_macros]
 
     @property
     def include_dirs(self) -> list[str]:
@@ -167,7 +190,7 @@ class CommandLine:
 
     @property
     def searched_dirs(self) -> list[str]:
-        """The include folders of both kinds, once each, in no order that a compiler keeps."""
+        """Lists the ordinary and the system include folders, once each, and not in the compiler's search order."""
         names = ("--include-path", "--system-include")
         return list(dict.fromkeys((*self.items(*names), *self.of_host.items(*names))))
 
@@ -177,7 +200,7 @@ class CommandLine:
 
     @property
     def named_files(self) -> list[str]:
-        """Whatever in it looks like a file's name."""
+        """Lists every part of the command line that looks like a file's name."""
         return _FILE_IN_FLAG.findall(" ".join(self.words))
 
     @property
@@ -190,11 +213,11 @@ class CommandLine:
 
     @property
     def forces_cuda(self) -> bool:
-        """Is the source CUDA, whatever its suffix?"""
+        """Tells whether the source is compiled as CUDA, whatever its suffix."""
         return self.last("--x") == "cu"
 
     def is_host_code(self, source: str) -> bool:
-        """Does nvcc hand this source to the host compiler as it is?"""
+        """Tells whether nvcc hands this source to the host compiler unchanged."""
         return source.lower().endswith(HOST_SUFFIXES) and not self.forces_cuda
 
     @property
@@ -207,34 +230,38 @@ class CommandLine:
 
     @property
     def keeps_visible_functions(self) -> bool:
-        """Are device functions emitted that no kernel calls?"""
+        """Tells whether device functions are emitted even if no kernel calls them."""
         return self.is_relocatable or self.is_debug
 
     @property
     def records_paths(self) -> bool:
+        """Tells whether the output holds the paths of its sources."""
         return self.has("--device-debug", "--generate-line-info")
 
     @functools.cached_property
     def images(self) -> list[tuple[str, str]]:
-        """What it puts in the binary, each after the PTX that it is made from: ("compute_75", "sm_86")."""
-        pairs = []
-        for value in ((option.value or "").lower() for option in self if option.name == "--generate-code"):
-            if virtual := re.search(r"arch=\W*(\w+)", value):
-                pairs.append((virtual[1], value.replace(virtual[0], "", 1)))
+        """Lists the images in the binary as (the PTX that it is made from, the image): ("compute_75", "sm_86")."""
+        requests = []
+        for option in self:
+            if option.name == "--generate-code":
+                value = (option.value or "").lower()
+                if arch_match := re.search(r"arch=\W*(\w+)", value):
+                    requests.append((arch_match[1], value.replace(arch_match[0], "", 1)))
         if arch := (self.last("--gpu-architecture") or "").lower():
-            virtual_name = re.sub("sm_|lto_", "compute_", arch)
+            virtual = re.sub("sm_|lto_", "compute_", arch)
             codes = " ".join(self.items("--gpu-code")).lower()
-            pairs.append((virtual_name, codes or f"{arch} {virtual_name}"))
-        return list(dict.fromkeys((one, code) for one, codes in pairs for code in _IMAGE.findall(codes)))
+            requests.append((virtual, codes or f"{arch} {virtual}"))
+        images = [(virtual, code) for virtual, codes in requests for code in _IMAGE.findall(codes)]
+        return list(dict.fromkeys(images))
 
     @functools.cached_property
     def built_targets(self) -> list[tuple[str, str]]:
-        """The (virtual, real) pairs that it builds cubins for, both spelled sm_N."""
+        """Lists the (virtual, real) pairs that the command builds cubins for, both spelled sm_N."""
         return [(_as_real(virtual), _as_real(code)) for virtual, code in self.images if not code.startswith("compute_")]
 
     @property
     def targets(self) -> list[str]:
-        """A target for which only PTX is embedded counts too: the source has to build for it."""
+        """Lists the targets that the source has to build for, including those for which only PTX is embedded."""
         assembled = {name for name, _ in self.built_targets}
         real = [as_built(*pair) for pair in self.built_targets]
         if (arch := self.last("--gpu-architecture")) in targets.ALL:
@@ -243,23 +270,20 @@ class CommandLine:
         return list(dict.fromkeys([*real, *(name for name in virtual if name not in assembled)]))
 
     def virtual_target(self, arch: str) -> str | None:
-        """The target whose PTX it assembles for `arch`; None if it does not build `arch`."""
-        wanted = targets.parse(arch)
+        """Returns the target whose PTX the command assembles for `arch`; None if it does not build `arch`."""
+        real_target = targets.parse(arch)
         for virtual, real in self.built_targets:
-            written = targets.parse(virtual)
-            if (
-                arch in (real, as_built(virtual, real))
-                and written
-                and wanted
-                and targets.assembles_for(written, wanted)
-            ):
+            if arch not in (real, as_built(virtual, real)):
+                continue
+            ptx_target = targets.parse(virtual)
+            if ptx_target and real_target and targets.assembles_for(ptx_target, real_target):
                 return virtual
         return None
 
 
 @functools.lru_cache(maxsize=4096)
 def parse(words: tuple[str, ...], tool: str = "nvcc") -> CommandLine:
-    return CommandLine(_options(words, tool))
+    return CommandLine(_parse_options(words, tool))
 
 
 def split(text: str) -> tuple[str, ...] | None:
@@ -267,35 +291,52 @@ def split(text: str) -> tuple[str, ...] | None:
     if not any(mark in text for mark in "\"'\\"):
         return tuple(text.split())
     try:
-        return tuple(shlex.split(text)) if len(text) < _MOST_WORDS else None
+        return tuple(shlex.split(text)) if len(text) < _MAX_WORDS else None
     except ValueError:
         return None
 
 
 @functools.lru_cache(maxsize=4096)
-def _may_name_options(words: tuple[str, ...]) -> bool:
+def _may_name_options_file(words: tuple[str, ...]) -> bool:
     return any(word.startswith(("--options-file", "-optf", "@")) for word in words)
 
 
-def expanded(words: tuple[str, ...], read: Callable[[str], str | None], *, as_nvcc: bool = False) -> tuple[str, ...]:
-    """The command line with each `--options-file` or `@file` replaced by what it holds. nvcc has no `@file`.
+def _read_options_files(paths: list[str], read: Callable[[str], str | None]) -> tuple[str, ...] | None:
+    """Returns the words of all the files; None if any of them cannot be read or split."""
+    words: list[str] = []
+    is_complete = True
+    # Every file is read even after a failure, because `read` may record what it was asked for.
+    for path in paths:
+        text = read(path)
+        file_words = None if text is None else split(text)
+        if file_words is None:
+            is_complete = False
+        else:
+            words += file_words
+    return tuple(words) if is_complete else None
 
-    One that cannot be read stays as it is, as do those past the limits, which a file that names itself soon is.
+
+def expanded(words: tuple[str, ...], read: Callable[[str], str | None], *, as_nvcc: bool = False) -> tuple[str, ...]:
+    """Returns the command line with each `--options-file` or `@file` replaced by the file's words.
+
+    With `as_nvcc`, `@file` is left alone, since nvcc does not support it. An option also stays as it is if its file
+    cannot be read, or once the limits on files and words are reached. The limits stop a file that names itself.
     """
-    if not _may_name_options(words):
+    if not _may_name_options_file(words):
         return words
     result: list[str] = []
-    pending, files_left = list(reversed(parse(words).options)), _MOST_OPTIONS_FILES
+    pending = list(reversed(parse(words).options))
+    files_left = _MAX_OPTIONS_FILES
     while pending:
         option = pending.pop()
         paths = option.items if option.name == "--options-file" else []
         if option.name.startswith("@") and not as_nvcc:
             paths = [str(option)[1:]]
         files_left -= len(paths)
-        is_within_limits = files_left >= 0 and len(result) + len(pending) < _MOST_WORDS
-        inner = [None if (text := read(path)) is None else split(text) for path in paths] if is_within_limits else []
-        if inner and None not in inner:
-            pending += reversed(parse(tuple(word for listed in inner for word in listed or ())).options)
-        else:
+        is_within_limits = files_left >= 0 and len(result) + len(pending) < _MAX_WORDS
+        file_words = _read_options_files(paths, read) if paths and is_within_limits else None
+        if file_words is None:
             result += option.words
+        else:
+            pending += reversed(parse(file_words).options)
     return tuple(result)

@@ -1,4 +1,4 @@
-"""Which NVIDIA driver a release, a version of PTX and a GPU need. A driver is known by its branch, such as 570."""
+"""Says which NVIDIA driver a release, a PTX version or a GPU needs. A driver is known by its branch, such as 570."""
 
 from __future__ import annotations
 
@@ -23,27 +23,28 @@ NEWEST = max(_SHIPPED_WITH.values())
 _FIRST_FOR = {80: 450, 86: 455, 87: 470}
 # The last branch for the GPUs below each compute capability.
 _LAST_BELOW = {30: 390, 50: 470, 75: 580}
-# Jetson's own numbers, of its driver and of Linux for Tegra, each with the CUDA release that it begins.
+# Jetson numbers its driver and Linux for Tegra differently. These are the first versions with each CUDA release.
 _JETSON = {(32, 0): "10.2", (35, 0): "11.4", (36, 0): "12.2", (36, 4): "12.6", (38, 0): "13.0"}
 _JETSON |= {(540, 0): "12.2", (540, 4): "12.6"}
 
 
 def of_release(release: Release) -> int:
-    """The first that has all of it. For a release past the table, this is only a lower bound."""
-    return next((branch for one, branch in _SHIPPED_WITH.items() if one >= release), NEWEST + 1)
+    """Returns the first driver that supports all of the release. Past the table, this is only a lower bound."""
+    return next((branch for shipped, branch in _SHIPPED_WITH.items() if shipped >= release), NEWEST + 1)
 
 
 def of_major(major: int) -> int:
-    """Machine code and the runtime run on any driver of their major release."""
+    """Returns the first driver of a major release. Machine code and the runtime run on any driver of their major."""
     return of_release(Release(major, 0))
 
 
 def release_of(driver: int) -> Release:
-    return max((one for one, branch in _SHIPPED_WITH.items() if branch <= driver), default=min(_SHIPPED_WITH))
+    """Returns the newest release that the driver fully supports, or else the oldest in the table."""
+    return max((release for release, branch in _SHIPPED_WITH.items() if branch <= driver), default=min(_SHIPPED_WITH))
 
 
 def release_for_ptx(version: Release) -> Release:
-    """The oldest that takes it. Outside the tables, PTX's major version is four below CUDA's."""
+    """Returns the oldest release that takes a PTX version. Outside the tables, PTX's major is four below CUDA's."""
     known = releases.known()
     if releases.ptx_isa(known[0]) <= version <= releases.ptx_isa(known[-1]):
         return next(release for release in known if releases.ptx_isa(release) >= version)
@@ -52,8 +53,10 @@ def release_for_ptx(version: Release) -> Release:
 
 def first_for(gpu: int) -> int:
     """Returns the first driver that supports the GPU; 0 if that is older than the table, or unknown."""
-    having = targets.available(f"sm_{gpu}")
-    return _FIRST_FOR.get(gpu) or (of_release(having.oldest) if having and gpu > 80 else 0)
+    if gpu in _FIRST_FOR:
+        return _FIRST_FOR[gpu]
+    available = targets.available(f"sm_{gpu}")
+    return of_release(available.oldest) if available and gpu > 80 else 0
 
 
 def last_for(gpu: int) -> int | None:
@@ -62,7 +65,7 @@ def last_for(gpu: int) -> int | None:
 
 
 def has_dropped(driver: int, gpu: int) -> bool:
-    """A branch's updates can have the next few numbers, as 475 is of 470."""
+    """Tells whether the driver is too new for the GPU. A branch's updates can take the next numbers: 475 is of 470."""
     last = last_for(gpu)
     return last is not None and driver >= last + 10
 
@@ -76,8 +79,9 @@ def parse(text: str) -> int:
     """Reads a version such as 570.86.10, or the CUDA release that nvidia-smi shows beside it."""
     if match := re.fullmatch(r"[rR]?([0-9]{2,3})(?:\.([0-9]{1,9}))?(?:\.[0-9]+)*", text.strip()):
         version = (int(match[1]), int(match[2] or 0))
-        if of_jetson := [release for first, release in _JETSON.items() if first[0] == version[0] and first <= version]:
-            return of_release(releases.named(of_jetson[-1]))
+        jetson_releases = [name for first, name in _JETSON.items() if first[0] == version[0] and first <= version]
+        if jetson_releases:
+            return of_release(releases.named(jetson_releases[-1]))
         if len(match[1]) == 3:
             return version[0]
     if (release := releases.parse(text)) and release.major >= min(_SHIPPED_WITH).major:

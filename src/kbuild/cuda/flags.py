@@ -1,4 +1,4 @@
-"""Which releases accept each option of nvcc and ptxas."""
+"""Says which releases accept each option of nvcc and ptxas."""
 
 from __future__ import annotations
 
@@ -12,29 +12,35 @@ from kbuild.cuda.tables import table
 
 
 class Rejection(NamedTuple):
+    """Holds the releases that reject an option."""
+
     rejected: ReleaseSet
     inferred: ReleaseSet  # the part of `rejected` that lies between two measured releases which disagree
 
 
 def with_nvcc() -> ReleaseSet:
-    """The releases whose nvcc is to be had without root."""
+    """Returns the releases whose nvcc can be installed without root."""
     return releases.decode(table("flags")["nvcc"]["measured"])
 
 
 def is_rejected(option: Option) -> bool:
-    """Is this a word that every nvcc was seen to refuse?"""
+    """Tells whether every measured nvcc refused this word."""
     word = "@file" if option.words[0].startswith("@") else option.words[0]
     return word in table("flags")["nvcc"]["rejected"].split()
 
 
 def rejection(option: Option, tool: str = "nvcc") -> Rejection:
-    """A release whose nvcc cannot be had gets the verdict of the measured ones around it, unless a source says more."""
+    """Returns the releases that reject the option.
+
+    A release whose nvcc cannot be installed gets the verdict of the measured releases on either side of it, unless a
+    documented source says that the option came later.
+    """
     if option.name in UNLISTED:
         return Rejection(NONE, NONE)
     record = record_of(tool, option.name)
     measured = releases.decode(table("flags")[tool]["measured"])
     accepted = releases.decode(record.get("values", {}).get(option.value, record["releases"]))
-    rejected, inferred = _around(measured, accepted)
+    rejected, inferred = _from_neighbours(measured, accepted)
     documented = table("flags")[tool].get("documented", {})
     if fact := documented.get(f"{option.name}={option.value}") or documented.get(option.name):
         rejected |= releases.everything().before(releases.named(fact["since"]))
@@ -42,10 +48,13 @@ def rejection(option: Option, tool: str = "nvcc") -> Rejection:
 
 
 @functools.cache
-def _around(measured: ReleaseSet, accepted: ReleaseSet) -> Rejection:
+def _from_neighbours(measured: ReleaseSet, accepted: ReleaseSet) -> Rejection:
+    """Rejects each release unless the nearest measured releases on both sides accept the option."""
     rejected, inferred = [], []
     for release in releases.known():
-        neighbours = [*measured - measured.after(release)][-1:] + [*measured.since(release)][:1]
+        at_or_before = list(measured - measured.after(release))
+        at_or_after = list(measured.since(release))
+        neighbours = at_or_before[-1:] + at_or_after[:1]
         if not all(neighbour in accepted for neighbour in neighbours):
             rejected.append(release)
             if any(neighbour in accepted for neighbour in neighbours):

@@ -1,4 +1,4 @@
-"""GPUs by name, and which cubins run on which."""
+"""Looks up GPUs by name, and says which cubins run on which GPU. A GPU is its compute capability, such as 90."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ NAMES = {name: number for number, names in _PRODUCTS.items() for name in names.s
 # How a table names a compute capability.
 EXAMPLES = {number: names.split()[0] for number, names in _PRODUCTS.items()}
 EXAMPLES |= {86: "A10, RTX 30", 89: "L4, RTX 40", 90: "H100, H200", 100: "B200", 120: "RTX 50"}
-# The lines of graphics cards. The first that fits holds, because Ada and Turing workstation cards share their numbers.
-_LINES = (
+# Product lines of graphics cards. The first match wins, because Ada and Turing workstation cards share their numbers.
+_PRODUCT_LINES = (
     (r"rtx ?pro ?\d{3,4}", 120),
     (r"rtx ?\d{3,4}\b.*\bada\b", 89),
     (r"rtx ?2050", 86),
@@ -55,7 +55,7 @@ def capability(gpu: str) -> int:
     if target := targets.parse(targets.normalise(gpu)):
         return target.number
     words = re.findall(r"[a-z0-9]+", gpu.lower())
-    for pattern, number in _LINES:
+    for pattern, number in _PRODUCT_LINES:
         if re.search(pattern, " ".join(words)):
             return number
     by_name = {name.lower(): number for name, number in NAMES.items()}
@@ -67,7 +67,7 @@ def capability(gpu: str) -> int:
 
 
 def of_target(number: int) -> int:
-    """The compute capability that a driver reports today."""
+    """Returns the compute capability that a current driver reports for a target's number."""
     return _THOR[-1] if number in _THOR else number
 
 
@@ -81,27 +81,31 @@ def needs_arm(gpu: int) -> bool:
 
 
 def spelled(number: int) -> str:
+    """Formats a compute capability: "10.3" for 103."""
     return f"{number // 10}.{number % 10}"
 
 
 def obstacle(arch: str, gpu: int, release: Release | None = None) -> str:
-    """Why a cubin for `arch`, from that release or else the newest, does not run on this GPU; empty if it does."""
+    """Returns the reason that a cubin for `arch` does not run on the GPU; empty if it runs.
+
+    `release` is the release that built the cubin. The default is the newest.
+    """
     target = targets.parse(arch)
     if target is None:
         return f"{arch} is not a target"
     if target.number == gpu or (target.number in _THOR and gpu in _THOR):
         return ""
-    own = spelled(target.number)
+    target_capability = spelled(target.number)
     if target.suffix == "a" or target.number in _TEGRA:
-        return f"{arch} runs only on compute capability {own}"
+        return f"{arch} runs only on compute capability {target_capability}"
     if target.number // 10 == gpu // 10 and target.number < gpu and gpu not in _THOR:
-        is_apart = gpu in _TEGRA and release is not None and release < _UNIFIED_FROM
-        return f"{arch} runs on a Tegra chip only from CUDA {_UNIFIED_FROM} on" if is_apart else ""
-    kin = "its family" if target.suffix else f"{target.number // 10}.x"
-    return f"{arch} runs only on compute capability {own} and later ones of {kin}"
+        needs_newer_release = gpu in _TEGRA and release is not None and release < _UNIFIED_FROM
+        return f"{arch} runs on a Tegra chip only from CUDA {_UNIFIED_FROM} on" if needs_newer_release else ""
+    family = "its family" if target.suffix else f"{target.number // 10}.x"
+    return f"{arch} runs only on compute capability {target_capability} and later ones of {family}"
 
 
 def preference(arch: str) -> tuple[int, int]:
-    """Higher is closer to the chip."""
+    """Returns a key that ranks targets. A higher one is more specific to the chip."""
     target = targets.parse(arch)
     return (target.number, ("", "f", "a").index(target.suffix)) if target else (0, 0)

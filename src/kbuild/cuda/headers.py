@@ -1,4 +1,4 @@
-"""Which headers are the host compiler's, and what is measured of the macros that no project defines itself."""
+"""Recognises the host compiler's headers, and gives the measured macros of nvcc, the host compiler and the system."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _SYSTEM_FAMILIES = re.compile(r"(?:sys|bits|linux|asm|net|netinet|ext|tr1|experi
 
 
 class MacroEffect(NamedTuple):
-    """What a flag does to the predefined macros."""
+    """Describes what a flag does to the predefined macros."""
 
     defines: tuple[str, ...]  # as after `#define`
     undefines: tuple[str, ...]
@@ -42,53 +42,63 @@ class MacroEffect(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def is_system(name: str) -> bool:
-    """A header of C, C++, POSIX, Linux or the host compiler."""
+    """Tells whether the header belongs to C, C++, POSIX, Linux or the host compiler."""
     return name in _SYSTEM or _SYSTEM_FAMILIES.fullmatch(name) is not None
 
 
 def c_name(header: str) -> str:
-    """`limits.h` for `climits`."""
+    """Returns the C name of a header: `limits.h` for `climits`. Any other header keeps its name."""
     return _C_IN_CPP.get(header, header)
 
 
 def of_nvcc(target: str) -> Iterator[tuple[str, ReleaseSet]]:
-    """The definitions that tell of the release and the target, each with the releases that make it."""
+    """Yields the macro definitions that identify the release and the target, each with the releases that make it."""
     for definition, support in table("macros")["nvcc"].items():
-        if where := targets.decode_support(support, target):
-            yield definition, where
+        if defined_on := targets.decode_support(support, target):
+            yield definition, defined_on
 
 
 @functools.cache
 def names_of_nvcc() -> list[str]:
-    """Every macro that nvcc defines on some release and target."""
+    """Lists every macro that nvcc defines on some release and target."""
     return sorted({re.split(r"[ (]", definition)[0] for definition in table("macros")["nvcc"]})
 
 
 @functools.cache
 def of_host() -> dict[str, str]:
-    """What the host compiler predefines, and what its headers define in every unit. A value of "" is not known."""
-    return {name: value for name, _, value in (item.partition("=") for item in table("macros")["host"].split())}
+    """Maps the macros that the host compiler and its headers define in every unit to their values; "" is unknown."""
+    values = {}
+    for macro in table("macros")["host"].split():
+        name, _, value = macro.partition("=")
+        values[name] = value
+    return values
 
 
 @functools.cache
 def of_system_headers() -> dict[str, tuple[str, list[str]]]:
-    """Maps each of the other macros of the system's headers to its value and the headers that define it."""
-    homes: dict[str, list[str]] = defaultdict(list)
-    for header, listed in table("macros")["system"].items():
-        for item in listed.split():
-            homes[item].append(header)
-    return {item.partition("=")[0]: (item.partition("=")[2], found) for item, found in homes.items()}
+    """Maps each system macro that `of_host` lacks to its value and the headers that define it."""
+    defining_headers: dict[str, list[str]] = defaultdict(list)
+    for header, macros in table("macros")["system"].items():
+        for macro in macros.split():
+            defining_headers[macro].append(header)
+    by_name = {}
+    for macro, headers in defining_headers.items():
+        name, _, value = macro.partition("=")
+        by_name[name] = (value, headers)
+    return by_name
 
 
 @functools.cache
 def _standard_words() -> dict[str, str]:
-    return {word: bits for bits, listed in table("standard")["words"].items() for word in listed.split()}
+    """Maps each word of the C++ library to a hexadecimal mask, with a bit for each header that holds it."""
+    return {word: bits for bits, words in table("standard")["words"].items() for word in words.split()}
 
 
 @functools.lru_cache(maxsize=4096)
 def declaring(word: str) -> frozenset[str]:
-    """The headers of the C++ library that may declare `std::word`, by their C names."""
-    bits, measured = int(_standard_words().get(word, "0"), 16), table("standard")["headers"].split()
+    """Returns the headers of the C++ library that may declare `std::word`, by their C names."""
+    bits = int(_standard_words().get(word, "0"), 16)
+    measured = table("standard")["headers"].split()
     return frozenset(c_name(header) for index, header in enumerate(measured) if bits >> index & 1)
 
 

@@ -1,4 +1,4 @@
-"""Makes a compiler instantiate kernel templates, and say in the cubin which kernel each expression came to."""
+"""Makes a compiler instantiate kernel templates, and record in the cubin which kernel each expression names."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ MARKER = "kbuild_instance"
 
 
 def source(expressions: Sequence[str]) -> str:
-    """To follow the source. An empty kernel for each has, in its own name, the other's name and parameter types."""
+    """Returns the text to append to a source so that it instantiates the expressions.
+
+    Each expression gets an empty marker kernel, whose symbol holds the real kernel's name and parameter types.
+    """
     lines = ["", '#line 1 "instantiations"', f"template <int, class T, T> __global__ void {MARKER}() {{}}"]
     lines += (
         f"template __global__ void {MARKER}<{index}, decltype(&{expression}), &{expression}>();"

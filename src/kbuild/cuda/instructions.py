@@ -19,6 +19,8 @@ _DETAIL_PREFIX = re.compile(r"\d+[/=]")
 
 
 class Restriction(NamedTuple):
+    """Holds one rule of the table: a form that meets the conditions assembles only where `support` says."""
+
     when: tuple[str, ...]  # features; one that starts with "!" must be absent
     support: Mapping[str, str]
     feature: str = ""  # ptxas's own name for it
@@ -29,7 +31,7 @@ class Restriction(NamedTuple):
 
 
 class Limit(NamedTuple):
-    """One thing that keeps a statement from some of its target's releases."""
+    """Describes one thing that keeps a statement from some of its target's releases."""
 
     releases: ReleaseSet
     certain: bool
@@ -38,20 +40,21 @@ class Limit(NamedTuple):
 
 
 def applies(conditions: tuple[str, ...], form: Form) -> bool | None:
-    """Does the form meet the conditions? None if that turns on a detail which is not known."""
+    """Tells whether the form meets the conditions; None if that depends on a detail which is not known."""
     result: bool | None = True
     for condition in conditions:
         feature = condition.lstrip("!")
+        must_be_present = feature == condition
         prefix = _DETAIL_PREFIX.match(feature) if form.vague else None
         if prefix and prefix[0] in form.vague:
             result = None
-        elif (feature in form.features) != (feature == condition):
+        elif (feature in form.features) != must_be_present:
             return False
     return result
 
 
 class Instruction:
-    """What was measured about one instruction name."""
+    """Holds what was measured about one instruction name."""
 
     def __init__(self, name: str, record: Mapping[str, Any]) -> None:
         self.name = name
@@ -69,7 +72,7 @@ class Instruction:
         return list(self._partners)
 
     def unknown(self, form: Form) -> str:
-        """What about this form no ptxas was seen to accept; empty if there is nothing."""
+        """Describes the part of the form that no ptxas was seen to accept; empty if there is none."""
         features = sorted(feature for feature in form.features if not ptx.is_detail(feature))
         for feature in features:
             if feature not in self._bit:
@@ -77,19 +80,22 @@ class Instruction:
         needed = sum(self._bit[feature] for feature in features)
         for feature in features:
             if lacking := needed & ~self._partners[feature]:
-                other = next(other for other in features if self._bit[other] & lacking)
-                return f"{self.name} with both {spell(feature)} and {spell(other)}"
+                unpaired = next(candidate for candidate in features if self._bit[candidate] & lacking)
+                return f"{self.name} with both {spell(feature)} and {spell(unpaired)}"
         for conditions in self._malformed:
             if applies(conditions, form):
                 return f"{self.name} with {' and '.join(map(spell, conditions))}"
         return ""
 
     def may_meet(self, conditions: tuple[str, ...], form: Form) -> bool:
-        """Could operands be added to the form so that it meets the conditions?"""
-        present = {condition for condition in conditions if condition[0] != "!"}
-        return present != set() and not self.unknown(form._replace(features=form.features | present))
+        """Tells whether operands could be added to the form so that it meets the conditions."""
+        required = {condition for condition in conditions if condition[0] != "!"}
+        if not required:
+            return False
+        return not self.unknown(form._replace(features=form.features | required))
 
     def limits(self, form: Form, target: str) -> Iterator[Limit]:
+        """Yields a limit for each rule that may apply to the form, or one that says what is unknown about it."""
         if unknown := self.unknown(form):
             yield Limit(releases.NONE, False, unknown=unknown)
             return
@@ -99,7 +105,7 @@ class Instruction:
 
 
 def spell(condition: str) -> str:
-    """A rule's condition in words."""
+    """Puts a rule's condition into words."""
     if condition.startswith("!"):
         return f"no {spell(condition[1:])}"
     if condition.startswith("."):
@@ -114,7 +120,7 @@ def spell(condition: str) -> str:
 
 
 def names() -> Mapping[str, Any]:
-    """Instruction names, special registers ("%clusterid") and directives (".maxclusterrank")."""
+    """Returns the table, keyed by instruction, special register ("%clusterid") or directive (".maxclusterrank")."""
     result: Mapping[str, Any] = table("ptx")
     return result
 
@@ -126,7 +132,7 @@ def lookup(name: str) -> Instruction | None:
 
 @functools.lru_cache(maxsize=1 << 14)
 def limits(form: Form, target: str) -> tuple[Limit, ...]:
-    """Every rule that bears on the form, or else what is unknown about it."""
+    """Returns a limit for each rule that may apply to the form, or one that says what is unknown about it."""
     if targets.is_below_range(target):
         return (Limit(releases.NONE, False, unknown=f"any instruction on {target}"),)
     instruction = lookup(form.name)
@@ -136,21 +142,23 @@ def limits(form: Form, target: str) -> tuple[Limit, ...]:
 
 
 def bare(name: str) -> Form:
-    """The form of a special register or a directive, which has no features."""
+    """Returns the form of a special register or a directive, which has no features."""
     return Form(name, frozenset(), frozenset())
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def targets_with(form: Form) -> tuple[str, ...]:
-    """The targets on which some release assembles a form that the table knows."""
+    """Returns the targets on which some release assembles the form. The table must know the form."""
     instruction = lookup(form.name)
     rules = instruction.rules if instruction else []
-    return _targets_under(form.name, tuple(number for number, rule in enumerate(rules) if applies(rule.when, form)))
+    return _targets_allowed_by(
+        form.name, tuple(number for number, rule in enumerate(rules) if applies(rule.when, form))
+    )
 
 
 @functools.cache
-def _targets_under(name: str, numbers: tuple[int, ...]) -> tuple[str, ...]:
-    """Thousands of forms come under the same few rules."""
+def _targets_allowed_by(name: str, numbers: tuple[int, ...]) -> tuple[str, ...]:
+    """Returns the targets that the numbered rules allow. It is cached, as thousands of forms share the same rules."""
     instruction = lookup(name)
     rules = [instruction.rules[number] for number in numbers] if instruction else []
     return tuple(

@@ -1,6 +1,7 @@
-"""The module id, which the front end puts in the names of a unit's internal symbols.
+"""Handles the module id, which the front end puts in the names of a unit's internal symbols.
 
-It is made of the source's path and its first external definition. For a unit with none, it ends in a process id.
+The id is made of the source's path and its first external definition. For a unit with no such definition, it ends in
+a process id, and is called random here.
 """
 
 from __future__ import annotations
@@ -23,10 +24,12 @@ _INTERNAL_NAMESPACE = re.compile(r"\b_INTERNAL_\w+::")
 
 
 def fixed_part(module_id: bytes) -> bytes:
-    """All of it, unless it is random. Any two that agree in this are ids that nvcc could have drawn."""
+    """Returns the id without its random end, if it has one. nvcc could give a unit any id with the same fixed part."""
     start = _START.match(module_id)
-    end = start.end() + int(start[1]) if start else 0
-    return module_id[:end] if start and _RANDOM_END.fullmatch(module_id, end) else module_id
+    if not start:
+        return module_id
+    end = start.end() + int(start[1])
+    return module_id[:end] if _RANDOM_END.fullmatch(module_id, end) else module_id
 
 
 def is_random(module_id: bytes) -> bool:
@@ -34,14 +37,17 @@ def is_random(module_id: bytes) -> bool:
 
 
 def drawn(module_id: bytes, seed: bytes) -> bytes:
-    """Replaces a random id with the one that this seed stands for."""
+    """Replaces the random end of an id with one that is derived from the seed."""
     return b"%s_%08x_%d" % (fixed_part(module_id), zlib.crc32(seed), zlib.adler32(seed) % 99991)
 
 
 def without_prefix(symbol: str) -> str:
     """Removes the id that stands before a static kernel's symbol."""
     prefix = _STATIC_PREFIX.match(symbol)
-    return (prefix and symbol[prefix.end() + int(prefix[1]) + 1 :]) or symbol
+    if not prefix:
+        return symbol
+    name_start = prefix.end() + int(prefix[1]) + 1
+    return symbol[name_start:] or symbol
 
 
 def without_namespace(declaration: str) -> str:
@@ -51,9 +57,11 @@ def without_namespace(declaration: str) -> str:
 
 def is_in(output: bytes, module_id: bytes = b"") -> bool:
     """Tells whether a compiler's output, or a symbol, holds a module id."""
-    return any(mark.search(output) for mark in _MARKS) or bool(module_id and fixed_part(module_id) in output)
+    if any(mark.search(output) for mark in _MARKS):
+        return True
+    return bool(module_id) and fixed_part(module_id) in output
 
 
 def read(path: str) -> bytes:
-    """Returns the id, or nothing: for PTX alone, cicc makes one only if it needs it."""
+    """Returns the id in the file; empty if there is no file. For PTX alone, cicc writes one only if it needs it."""
     return files.read_file(path) if os.path.exists(path) else b""

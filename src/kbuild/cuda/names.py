@@ -1,4 +1,4 @@
-"""The toolkit's names as one unit has them: on its target, and through the headers that it includes."""
+"""Says which of the toolkit's names a unit can use, given its target and the headers that it includes."""
 
 from __future__ import annotations
 
@@ -15,9 +15,11 @@ from kbuild.cuda.tables import table
 
 
 class Presence(NamedTuple):
+    """Holds the releases on which a name exists, and on which the unit can see it."""
+
     declared: ReleaseSet  # in some header, for this target
-    surely: ReleaseSet  # and in sight
-    maybe: ReleaseSet
+    surely: ReleaseSet  # declared, and certainly visible
+    maybe: ReleaseSet  # declared, and possibly visible
 
 
 def _last_word(name: str) -> str:
@@ -25,13 +27,13 @@ def _last_word(name: str) -> str:
 
 
 def declared(name: str, target: str) -> ReleaseSet | None:
-    """Whatever is included. None if no part has such a name or member."""
-    for one in map(catalog.of, Part):
-        if record := one.members.get(name) or one.by_target.get(name):
+    """Returns the releases that have a name or member on the target, in any header; None if no catalog lists it."""
+    for part_catalog in map(catalog.of, Part):
+        if record := part_catalog.members.get(name) or part_catalog.by_target.get(name):
             return catalog.support(record, target)
-        if name in one.by_target:
+        if name in part_catalog.by_target:
             return NONE
-        if homes := one.homes.get(name):
+        if homes := part_catalog.homes.get(name):
             return union(home.releases for home in homes) & targets.available(target)
     return None
 
@@ -45,49 +47,59 @@ def successor(name: str) -> str | None:
     """Returns what to use in the place of a name or a member that was removed, if that is known."""
     record, _, member = name.partition(".")
     if record == "cudaDeviceProp":
-        # A property that a device has lost lives on as the attribute of the same name.
-        attribute, newest = f"cudaDevAttr{member[:1].upper()}{member[1:]}", releases.everything().newest
+        # A property that was removed from the struct remains as the device attribute of the same name.
+        attribute = f"cudaDevAttr{member[:1].upper()}{member[1:]}"
+        newest = releases.everything().newest
         is_replaced = newest in declared_anywhere(attribute) and newest not in (declared(name, "sm_90") or NONE)
         return f"cudaDeviceGetAttribute with {attribute}" if is_replaced else None
-    advised: str | None = table("successors").get(name)
-    return advised
+    replacement: str | None = table("successors").get(name)
+    return replacement
 
 
 def absence(name: str, support: ReleaseSet, target: str) -> str:
-    """Says where a name or a member exists, and what replaces it. The words read on from the name."""
-    reason, available = wording.of_name(support, target), targets.available(target)
-    if not (support and available.after(support.newest) and (other := successor(name))):
-        return reason
-    return f"{reason}; {'after that, ' if available.before(support.oldest) else ''}use {other}"
-
-
-@functools.cache
-def _risky_on(one: Catalog, target: str) -> frozenset[str]:
-    """The names that may fail on this target for another reason than not being in sight."""
+    """Says where a name or a member exists, and what replaces it, in words that follow the name in a sentence."""
+    reason = wording.of_name(support, target)
     available = targets.available(target)
-    found = {name for name, record in one.by_target.items() if catalog.support(record, target) != available}
-    for name in one.functions:
-        forms = one.forms(name, target)
-        if any(form.resolves & form.on_device & form.on_host != available for form in forms):
-            found.add(name)
-    records = [(name, record) for name, by_count in one.wrappers.items() for record in by_count.values()]
-    records += [
-        (name, record) for name, by_arguments in one.specialisations.items() for record in by_arguments.values()
-    ]
-    found.update(name for name, record in records if catalog.support(record, target) != available)
-    return frozenset(found)
+    was_removed = support and available.after(support.newest)
+    replacement = successor(name) if was_removed else None
+    if not replacement:
+        return reason
+    if available.before(support.oldest):
+        return f"{reason}; after that, use {replacement}"
+    return f"{reason}; use {replacement}"
 
 
 @functools.cache
-def _members_at_risk(one: Catalog, target: str) -> dict[str, list[str]]:
-    found = defaultdict(list)
-    for name, record in one.members.items():
+def _risky_on(part_catalog: Catalog, target: str) -> frozenset[str]:
+    """Returns the names whose use may fail on this target even where they are visible."""
+    available = targets.available(target)
+    risky = {name for name, record in part_catalog.by_target.items() if catalog.support(record, target) != available}
+    for name in part_catalog.functions:
+        forms = part_catalog.forms(name, target)
+        if any(form.resolves & form.on_device & form.on_host != available for form in forms):
+            risky.add(name)
+    for name, by_count in part_catalog.wrappers.items():
+        if any(catalog.support(record, target) != available for record in by_count.values()):
+            risky.add(name)
+    for name, by_arguments in part_catalog.specialisations.items():
+        if any(catalog.support(record, target) != available for record in by_arguments.values()):
+            risky.add(name)
+    return frozenset(risky)
+
+
+@functools.cache
+def _members_at_risk(part_catalog: Catalog, target: str) -> dict[str, list[str]]:
+    """Returns the members that some release lacks on this target, by their last word."""
+    by_word = defaultdict(list)
+    for name, record in part_catalog.members.items():
         if catalog.support(record, target) != targets.available(target):
-            found[_last_word(name)].append(name)
-    return dict(found)
+            by_word[_last_word(name)].append(name)
+    return dict(by_word)
 
 
 class Names:
+    """Answers questions about the toolkit's names, for one target and one set of included headers."""
+
     def __init__(self, seen_headers: SeenHeaders, target: str, with_deprecated: bool) -> None:
         self.seen_headers = seen_headers
         self.target = target
@@ -97,111 +109,135 @@ class Names:
 
     @functools.cached_property
     def suspects(self) -> dict[str, list[str]]:
-        """The names that may fail somewhere, by their last word."""
-        seen_headers, risky, safe = self.seen_headers, set(), set()
-        for one in seen_headers.catalogs:
-            for home, names in one.groups:
-                seen = home.releases & (seen_headers.files.get(home.file, NONE) | seen_headers.unread)
-                if not self.available - seen:
+        """Returns the names that may fail on some release, by their last word."""
+        seen_headers = self.seen_headers
+        risky, safe = set(), set()
+        for part_catalog in seen_headers.catalogs:
+            for home, names in part_catalog.groups:
+                visible_on = home.releases & (seen_headers.files.get(home.file, NONE) | seen_headers.unread)
+                if not self.available - visible_on:
                     safe.update(names)
-                elif seen or home.file in seen_headers.files:
+                elif visible_on or home.file in seen_headers.files:
                     risky.update(names)
-        in_sight, risky = risky | safe, risky - safe
-        for one in seen_headers.catalogs:
-            risky |= in_sight & _risky_on(one, self.target)
-            risky |= in_sight & one.deprecated.keys() if self._with_deprecated else set()
-        found = defaultdict(list)
+        visible = risky | safe
+        risky = risky - safe
+        for part_catalog in seen_headers.catalogs:
+            risky |= visible & _risky_on(part_catalog, self.target)
+            if self._with_deprecated:
+                risky |= visible & part_catalog.deprecated.keys()
+        by_word = defaultdict(list)
         for name in risky:
-            found[_last_word(name)].append(name)
-        return dict(found)
+            by_word[_last_word(name)].append(name)
+        return dict(by_word)
 
     @functools.cached_property
     def members(self) -> dict[str, list[str]]:
-        """The members that come or go, such as "cudaDeviceProp.clockRate", by their last word."""
-        found: dict[str, list[str]] = defaultdict(list)
-        for one in self.seen_headers.catalogs:
-            for word, names in _members_at_risk(one, self.target).items():
-                found[word] += names
-        return dict(found)
+        """Returns the members that some release lacks, such as "cudaDeviceProp.clockRate", by their last word."""
+        by_word: dict[str, list[str]] = defaultdict(list)
+        for part_catalog in self.seen_headers.catalogs:
+            for word, names in _members_at_risk(part_catalog, self.target).items():
+                by_word[word] += names
+        return dict(by_word)
 
-    def _holding(self, name: str) -> Iterator[Catalog]:
-        return (one for one in self.seen_headers.catalogs if name in one.homes)
+    def _catalogs_with(self, name: str) -> Iterator[Catalog]:
+        return (part_catalog for part_catalog in self.seen_headers.catalogs if name in part_catalog.homes)
 
     def has(self, name: str) -> bool:
-        return any(self._holding(name))
+        return any(self._catalogs_with(name))
 
     def presence(self, name: str) -> Presence:
-        homes = self.seen_headers.homes(name)
-        where = union(home.releases for home in homes) & self.available
-        for one in self._holding(name):
-            if name in one.by_target:
-                where &= catalog.support(one.by_target[name], self.target)
-        surely, maybe = self.seen_headers.of_homes(homes)
-        maybe |= self.seen_headers.of_homes(
-            home for one in self.seen_headers.catalogs for home in one.forwards.get(name, ())
-        ).maybe
-        # What only a header that was not read can bring in is taken to be brought in.
-        return Presence(where, where & (surely if surely and not self.seen_headers.unread else maybe), where & maybe)
+        seen_headers = self.seen_headers
+        homes = seen_headers.homes(name)
+        declared_on = union(home.releases for home in homes) & self.available
+        for part_catalog in self._catalogs_with(name):
+            if name in part_catalog.by_target:
+                declared_on &= catalog.support(part_catalog.by_target[name], self.target)
+        surely, maybe = seen_headers.of_homes(homes)
+        forwards = (home for part_catalog in seen_headers.catalogs for home in part_catalog.forwards.get(name, ()))
+        maybe |= seen_headers.of_homes(forwards).maybe
+        if not surely or seen_headers.unread:
+            # A name that only an unread header can bring in is assumed to be brought in.
+            surely = maybe
+        return Presence(declared_on, declared_on & surely, declared_on & maybe)
 
     def risk(self, name: str) -> ReleaseSet:
-        """The releases on which some use of the name could fail."""
+        """Returns the releases on which some use of the name could fail."""
         if name not in self._risks:
             supports = [self.presence(name).surely, *self.specialisations(name).values()]
             supports += [form.resolves & form.on_device & form.on_host for form in self.forms(name)]
-            counts = (count for one in self._holding(name) for count in one.wrappers.get(name, ()))
-            supports += [self.assembles(name, int(count)) for count in counts]
+            for part_catalog in self._catalogs_with(name):
+                supports += [self.assembles(name, int(count)) for count in part_catalog.wrappers.get(name, ())]
             if self._with_deprecated:
                 supports.append(self.available - self.deprecated(name))
             self._risks[name] = self.available - releases.intersection(supports)
         return self._risks[name]
 
     def home(self, name: str, where: ReleaseSet) -> str:
-        """A file that declares the name on some of these releases."""
+        """Returns a file that declares the name on some of these releases, preferring a short, public one."""
         homes = (home.file for home in self.seen_headers.homes(name) if home.releases & where)
         return min(homes, key=lambda file: ("__" in file or "detail" in file, len(file)), default="")
 
     def switches(self, name: str) -> set[str]:
-        """The macros with which a user may make its headers declare more than was measured."""
+        """Returns the macros with which a user may make the name's headers declare more than was measured."""
         files = {home.file for home in self.seen_headers.homes(name)}
         return {switch for file in files for switch, _ in catalog.includes(file, "switches")}
 
     def deprecated(self, name: str) -> ReleaseSet:
-        return union(one.deprecated.get(name, NONE) for one in self._holding(name))
+        return union(part_catalog.deprecated.get(name, NONE) for part_catalog in self._catalogs_with(name))
 
     def forms(self, name: str) -> list[Overload]:
-        return [form for one in self._holding(name) for form in one.forms(name, self.target)]
+        """Returns the overloads of a function; none if its calls do not differ between releases or targets."""
+        return [form for part_catalog in self._catalogs_with(name) for form in part_catalog.forms(name, self.target)]
 
     def assembles(self, name: str, count: int) -> ReleaseSet:
-        """Returns where some overload of a PTX wrapper with this many arguments assembles."""
-        records = (one.wrappers.get(name, {}).get(str(count)) for one in self._holding(name))
-        return next((catalog.support(one, self.target) for one in records if one is not None), releases.everything())
+        """Returns the releases on which some overload of a PTX wrapper with this many arguments assembles."""
+        for part_catalog in self._catalogs_with(name):
+            record = part_catalog.wrappers.get(name, {}).get(str(count))
+            if record is not None:
+                return catalog.support(record, self.target)
+        return releases.everything()
 
     def specialisations(self, name: str) -> Mapping[tuple[str, ...], ReleaseSet]:
-        records = (item for one in self._holding(name) for item in one.specialisations.get(name, {}).items())
-        return {arguments: catalog.support(record, self.target) for arguments, record in records}
+        """Maps the arguments of each of a template's specialisations to the releases that have it."""
+        supports = {}
+        for part_catalog in self._catalogs_with(name):
+            for arguments, record in part_catalog.specialisations.get(name, {}).items():
+                supports[arguments] = catalog.support(record, self.target)
+        return supports
 
     def member(self, name: str) -> ReleaseSet:
-        records = (one.members[name] for one in self.seen_headers.catalogs if name in one.members)
-        return next((catalog.support(record, self.target) for record in records), self.available)
+        """Returns the releases that have a member. One that no catalog lists is taken to be on all of them."""
+        for part_catalog in self.seen_headers.catalogs:
+            if name in part_catalog.members:
+                return catalog.support(part_catalog.members[name], self.target)
+        return self.available
 
     def meaning(self, type_name: str) -> str:
-        """What a typedef stands for; else "enum", "struct" or "class"; "" if it is none of the toolkit's types."""
-        return next((one.types[type_name] for one in self.seen_headers.catalogs if type_name in one.types), "")
+        """Returns the type that a typedef stands for, or "enum", "struct" or "class"; "" if it is no toolkit type."""
+        for part_catalog in self.seen_headers.catalogs:
+            if type_name in part_catalog.types:
+                return part_catalog.types[type_name]
+        return ""
 
 
 @functools.lru_cache(maxsize=512)
 def of(seen_headers: SeenHeaders, target: str, with_deprecated: bool) -> Names:
+    """Returns a shared `Names`, so that what it works out is reused."""
     return Names(seen_headers, target, with_deprecated)
 
 
 @functools.cache
 def features(target: str) -> dict[str, ReleaseSet]:
-    """The attributes, `asm` constraints, built-in types, calls and operators that some release lacks on this target."""
-    supports = {name: catalog.support(record, target) for name, record in catalog.of(Part.CORE).features.items()}
-    known = {name for name, record in catalog.of(Part.CORE).features.items() if record}
-    found = {name: where for name, where in supports.items() if name in known}
-    found |= {call: releases.decode(where) & targets.available(target) for call, where in built_in_calls().items()}
-    return {name: where for name, where in found.items() if where != targets.available(target)}
+    """Returns the releases that have each compiler feature which some release lacks on this target.
+
+    The features are attributes, `asm` constraints, and built-in types, calls and operators.
+    """
+    available = targets.available(target)
+    records = catalog.of(Part.CORE).features
+    supports = {name: catalog.support(record, target) for name, record in records.items() if record}
+    for call, encoded in built_in_calls().items():
+        supports[call] = releases.decode(encoded) & available
+    return {name: support for name, support in supports.items() if support != available}
 
 
 def built_in_calls() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""What each of nvcc's options is for. The launcher, `init` and the other engines all decide by this table."""
+"""Says what each of nvcc's options is for. The launcher, `init` and the other engines all decide by this table."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import enum
 
 
 class Role(enum.Enum):
+    """Classifies an option by its effect."""
+
     STAGE = "chooses what nvcc makes"
     QUESTION = "asks nvcc something, and makes nothing"
     DEPFILE = "shapes the depfile"

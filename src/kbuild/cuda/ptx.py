@@ -1,4 +1,4 @@
-"""PTX syntax: splits text into statements, and describes a statement by its features.
+"""Splits PTX into statements, and describes a statement by its features.
 
 A feature is a short string. Support for a statement is a function of its features alone:
 
@@ -39,6 +39,8 @@ _LARGEST_ENUMERATOR = 31
 
 
 class PtxStatement(NamedTuple):
+    """Holds one instruction or directive, and its offset in the text."""
+
     offset: int
     mnemonic: str  # "st.global.v8.b32"; for a directive, its whole text
     operands: tuple[str, ...]
@@ -52,12 +54,15 @@ class PtxStatement(NamedTuple):
 
 
 class Form(NamedTuple):
+    """Describes a statement by its instruction's name and its features."""
+
     name: str
     features: frozenset[str]
     vague: frozenset[str]  # prefixes of the details that are not known, such as "2/" and "2="
 
 
 def statements(text: str) -> Iterator[PtxStatement]:
+    """Yields the instructions and directives of the text, without comments, labels and predicates."""
     if "/" in text:
         text = _COMMENT.sub(lambda match: " " * len(match[0]) if match[1] else match[0], text)
     for match in _NEXT.finditer(text):
@@ -69,7 +74,9 @@ def statements(text: str) -> Iterator[PtxStatement]:
 
 
 def split_operands(text: str) -> tuple[str, ...]:
-    operands, depth, start = [], 0, 0
+    """Splits the text at the commas that are outside all brackets."""
+    operands = []
+    depth = start = 0
     # A plain vector is skipped whole, since one may have hundreds of registers.
     for mark in re.finditer(r"\{[^(){}\[\]]*\}|([,(){}\[\]])", text):
         if not mark[1]:
@@ -84,13 +91,14 @@ def split_operands(text: str) -> tuple[str, ...]:
 
 
 def type_width(name: str) -> str | None:
-    """The width detail of a register of this PTX type."""
-    match = re.fullmatch(r"[a-z]+(\d+)(?:x(\d))?", name)
-    return str(int(match[1]) * int(match[2] or 1)) if match else "pred" if name == "pred" else None
+    """Returns the width of a register of this PTX type, as a detail spells it: "32" or "pred"."""
+    if match := re.fullmatch(r"[a-z]+(\d+)(?:x(\d))?", name):
+        return str(int(match[1]) * int(match[2] or 1))
+    return "pred" if name == "pred" else None
 
 
 def declared_registers(directive: str) -> dict[str, str]:
-    """Register name (or, for `r<4>`, its stem) to width, from a `.reg` directive."""
+    """Maps each register that a `.reg` directive declares to its width. `r<4>` is listed by its stem, `r`."""
     match = _REGISTERS.match(directive)
     if not match or not (width := type_width(match[1])):
         return {}
@@ -99,19 +107,23 @@ def declared_registers(directive: str) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=4096)
 def modifier_class(modifier: str) -> str | None:
-    """The class of a modifier whose position among its like has a meaning."""
+    """Returns the class, such as "type", of a modifier whose order within its class matters; None for any other."""
     match = _ORDERED_MODIFIER.fullmatch(modifier)
     return match.lastgroup if match else None
 
 
 def split_mnemonic(mnemonic: str, names: Container[str]) -> tuple[str, list[str]]:
-    """The longest instruction name that starts `mnemonic` (else its first word), and the modifiers."""
+    """Returns the longest instruction name that starts `mnemonic`, or else its first word, and the modifiers."""
     words = mnemonic.split(".")
-    count = next((n for n in range(min(len(words), 6), 1, -1) if ".".join(words[:n]) in names), 1)
-    return ".".join(words[:count]), words[count:]
+    for count in range(min(len(words), 6), 1, -1):
+        name = ".".join(words[:count])
+        if name in names:
+            return name, words[count:]
+    return words[0], words[1:]
 
 
 def modifier_features(modifiers: Sequence[str]) -> list[str]:
+    """Returns a feature for each modifier, numbering the second and later ones of a class: ".f32", ".f16#2"."""
     features = []
     seen: dict[str, int] = {}
     for modifier in modifiers:
@@ -122,21 +134,26 @@ def modifier_features(modifiers: Sequence[str]) -> list[str]:
 
 
 def is_detail(feature: str) -> bool:
+    """Tells whether the feature is an operand's width or value."""
     return feature[0].isdigit() and ":" not in feature
 
 
 def _shape(operand: str) -> str:
-    inside = operand[1 : operand.rfind("]")] if operand.startswith("[") else operand[1:-1]
+    """Returns the shape of an operand, as a feature spells it."""
     if operand.startswith("["):
-        parts = split_operands(inside)
+        parts = split_operands(operand[1 : operand.rfind("]")])
         vector = f"+{_shape(parts[-1])}" if parts and parts[-1].startswith("{") else ""
         return f"[{len(parts)}]{vector}"
     if operand.startswith("{"):
-        return f"{{{inside.count(',') + 1}}}" + ("|" if "|" in operand else "")
-    return "list" if operand.startswith("(") else "pair" if "|" in operand else "scalar"
+        length = operand[1:-1].count(",") + 1
+        return f"{{{length}}}" + ("|" if "|" in operand else "")
+    if operand.startswith("("):
+        return "list"
+    return "pair" if "|" in operand else "scalar"
 
 
 def _width(operand: str, widths: Mapping[str, str]) -> str | None:
+    """Returns the width of an operand's first register, or "imm" or "sink"; None if it is not known."""
     match = _NAME.search(operand)
     if match is None:
         return None
@@ -151,7 +168,7 @@ def _width(operand: str, widths: Mapping[str, str]) -> str | None:
 
 
 def form_of(statement: PtxStatement, names: Container[str], widths: Mapping[str, str]) -> Form:
-    """Describe an instruction. `widths` maps register names to widths, and may be incomplete."""
+    """Returns the form of an instruction. `widths` maps register names to widths, and may be incomplete."""
     name, modifiers = split_mnemonic(statement.mnemonic, names)
     features = {*modifier_features(modifiers), f"operands={len(statement.operands)}"}
     vague = set()

@@ -1,4 +1,4 @@
-"""CUDA releases, and sets of them."""
+"""Defines CUDA releases and sets of releases."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from kbuild.cuda.tables import table
 
 
 class Release(NamedTuple):
+    """A release is a major and a minor version, such as 12.9. PTX ISA versions use this type too."""
+
     major: int
     minor: int
 
@@ -20,13 +22,13 @@ class Release(NamedTuple):
 
 @functools.cache
 def parse(text: str) -> Release | None:
-    """Read "12.9" or "12.9.1"; the patch level plays no part."""
+    """Parses "12.9" or "12.9.1", ignoring the patch level. Returns None for any other text."""
     match = re.fullmatch(r"\s*([0-9]{1,3})\.([0-9]{1,3})(?:\.[0-9]+)*\s*", text)
     return Release(int(match[1]), int(match[2])) if match else None
 
 
 def named(text: str) -> Release:
-    """Like `parse`, for text that is known to be a release."""
+    """Parses text that must be a release, and raises ValueError if it is not."""
     release = parse(text)
     if release is None:
         raise ValueError(f"{text!r} is not a CUDA release")
@@ -35,7 +37,7 @@ def named(text: str) -> Release:
 
 @functools.cache
 def known() -> tuple[Release, ...]:
-    """The releases that the tables were measured on, oldest first."""
+    """Returns the releases that the tables were measured on, oldest first."""
     return tuple(map(named, table("releases")["ptx_isa"]))
 
 
@@ -45,12 +47,12 @@ def exists(release: Release) -> bool:
 
 
 def nearest_known(release: Release) -> Release:
-    """The release whose verdicts stand for this one."""
+    """Returns the measured release whose verdicts are used for `release`."""
     return next((candidate for candidate in known() if candidate >= release), known()[-1])
 
 
 def ptx_isa(release: Release) -> Release:
-    """The highest PTX ISA version that the release assembles."""
+    """Returns the highest PTX ISA version that the release assembles."""
     return named(table("releases")["ptx_isa"][str(nearest_known(release))])
 
 
@@ -94,26 +96,30 @@ class ReleaseSet:
         return f"ReleaseSet({encode(self)})"
 
     def __str__(self) -> str:
-        """The spelling for people: "11.8 to 12.1, 12.4, 13.0 and newer"."""
-        parts = [
-            f"{low} and newer" if high == known()[-1] else str(low) if low == high else f"{low} to {high}"
-            for low, high in self.runs()
-        ]
+        """Formats the set for people: "11.8 to 12.1, 12.4, 13.0 and newer"."""
+        parts = []
+        for low, high in self.runs():
+            if high == known()[-1]:
+                parts.append(f"{low} and newer")
+            elif low == high:
+                parts.append(str(low))
+            else:
+                parts.append(f"{low} to {high}")
         return ", ".join(parts) or "no release"
 
     @property
     def oldest(self) -> Release:
-        """The set must not be empty."""
+        """Returns the oldest release. The set must not be empty."""
         return members(self)[0]
 
     @property
     def newest(self) -> Release:
-        """The set must not be empty."""
+        """Returns the newest release. The set must not be empty."""
         return members(self)[-1]
 
     @property
     def lateness(self) -> int:
-        """A key that sorts sets by their newest release, then by the one before it, and so on."""
+        """Returns a key that sorts sets by their newest release, then by the one before it, and so on."""
         return self._bits
 
     def before(self, release: Release) -> ReleaseSet:
@@ -126,10 +132,11 @@ class ReleaseSet:
         return self.since(release) - only(release)
 
     def runs(self) -> list[tuple[Release, Release]]:
-        """The first and the last release of each unbroken stretch."""
+        """Returns the first and the last release of each unbroken range in the set."""
         runs: list[tuple[Release, Release]] = []
         for release in self:
-            if self._bits & only(release)._bits >> 1:
+            previous_bit = only(release)._bits >> 1
+            if self._bits & previous_bit:
                 runs[-1] = (runs[-1][0], release)
             else:
                 runs.append((release, release))
@@ -137,6 +144,8 @@ class ReleaseSet:
 
 
 class _Sets(dict[int, ReleaseSet]):
+    """Interns the sets, so that there is one object for each bit pattern."""
+
     def __missing__(self, bits: int) -> ReleaseSet:
         return self.setdefault(bits, ReleaseSet(bits))
 
@@ -157,22 +166,23 @@ def only(release: Release) -> ReleaseSet:
 
 @functools.cache
 def between(low: Release, high: Release | None = None) -> ReleaseSet:
-    """Returns the releases from one to the other, with both ends."""
-    first, last = nearest_known(low), nearest_known(high or known()[-1])
+    """Returns the releases from `low` to `high`, both included. Without `high`, the range has no upper end."""
+    first = nearest_known(low)
+    last = nearest_known(high or known()[-1])
     return set_of(release for release in known() if first <= release <= last)
 
 
 def union(sets: Iterable[ReleaseSet]) -> ReleaseSet:
     bits = 0
-    for one in sets:
-        bits |= one._bits
+    for release_set in sets:
+        bits |= release_set._bits
     return _SETS[bits]
 
 
 def intersection(sets: Iterable[ReleaseSet]) -> ReleaseSet:
     bits = everything()._bits
-    for one in sets:
-        bits &= one._bits
+    for release_set in sets:
+        bits &= release_set._bits
     return _SETS[bits]
 
 
@@ -187,17 +197,26 @@ def members(releases: ReleaseSet) -> tuple[Release, ...]:
 
 @functools.cache
 def encode(releases: ReleaseSet) -> str:
-    """The spelling in files: "11.8-12.1,12.4,13.0-"."""
-    return ",".join(
-        f"{low}-" if high == known()[-1] else str(low) if low == high else f"{low}-{high}"
-        for low, high in releases.runs()
-    )
+    """Formats the set for files: "11.8-12.1,12.4,13.0-"."""
+    parts = []
+    for low, high in releases.runs():
+        if high == known()[-1]:
+            parts.append(f"{low}-")
+        elif low == high:
+            parts.append(str(low))
+        else:
+            parts.append(f"{low}-{high}")
+    return ",".join(parts)
 
 
 @functools.cache
 def decode(text: str) -> ReleaseSet:
+    """Parses the format that `encode` writes."""
     result = NONE
     for run in filter(None, text.split(",")):
         low, dash, high = run.partition("-")
-        result |= between(named(low), named(high) if high else None) if dash else only(named(low))
+        if not dash:
+            result |= only(named(low))
+        else:
+            result |= between(named(low), named(high) if high else None)
     return result

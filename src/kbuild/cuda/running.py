@@ -1,4 +1,4 @@
-"""Which of a module's images the driver takes for a GPU, and how new it must be. `audit` and `select` both ask here."""
+"""Says which image the driver loads on a GPU, and how new the driver must be. `audit` and `select` both use this."""
 
 from __future__ import annotations
 
@@ -10,10 +10,13 @@ from kbuild.cuda.releases import Release
 from kbuild.cuda.targets import Target
 from kbuild.system.enums import Word
 
-_ZSTD_FROM, _CONCATENATION_FROM = Release(12, 4), Release(13, 4)
+_ZSTD_FROM = Release(12, 4)
+_CONCATENATION_FROM = Release(13, 4)
 
 
 class Kind(Word):
+    """Names the format of an image."""
+
     CUBIN = "cubin"
     PTX = "ptx"
     TILE = "tile"  # Tile IR, which the driver compiles as it does PTX
@@ -21,7 +24,7 @@ class Kind(Word):
 
 
 class Code(NamedTuple):
-    """What decides where an image runs."""
+    """Holds the properties of an image that decide where it runs."""
 
     kind: Kind
     target: Target
@@ -35,12 +38,14 @@ class Code(NamedTuple):
 
 
 class Need(NamedTuple):
+    """Holds the oldest driver that something needs, and the reason."""
+
     driver: int
     reason: str
 
 
 def obstacle(code: Code, gpu: int) -> str:
-    """Why no driver runs it on this GPU; empty if one does."""
+    """Returns the reason that no driver runs the image on this GPU; empty if some driver does."""
     if code.kind is Kind.LTO:
         return f"{code} has yet to be linked"
     if code.kind is Kind.CUBIN:
@@ -51,37 +56,42 @@ def obstacle(code: Code, gpu: int) -> str:
 
 
 def preference(code: Code) -> tuple[bool, int, int]:
+    """Returns a key that ranks images as the driver does: cubins first, and then the most specific target."""
     return (code.kind is Kind.CUBIN, *gpus.preference(str(code.target)))
 
 
 def chosen(codes: Iterable[Code], gpu: int) -> Code | None:
+    """Returns the image that the driver loads on this GPU; None if none runs there."""
     return max((code for code in codes if not obstacle(code, gpu)), key=preference, default=None)
 
 
-def _needs(code: Code) -> list[Need]:
-    found = []
+def _driver_needs(code: Code) -> list[Need]:
+    needs = []
     if code.version and code.kind is Kind.PTX:
         release = drivers.release_for_ptx(code.version)
-        found.append(Need(drivers.of_release(release), f"PTX {code.version}, of CUDA {release}"))
+        needs.append(Need(drivers.of_release(release), f"PTX {code.version}, of CUDA {release}"))
     elif code.version and code.kind is Kind.TILE:
-        found.append(Need(drivers.of_release(code.version), f"Tile IR {code.version}"))
+        needs.append(Need(drivers.of_release(code.version), f"Tile IR {code.version}"))
     elif code.version:
-        found.append(Need(drivers.of_major(code.version.major), f"CUDA {code.version.major}"))
+        needs.append(Need(drivers.of_major(code.version.major), f"CUDA {code.version.major}"))
     if code.is_zstd:
-        found.append(Need(drivers.of_release(_ZSTD_FROM), "zstd compression"))
+        needs.append(Need(drivers.of_release(_ZSTD_FROM), "zstd compression"))
     if code.is_concatenated:
-        found.append(Need(drivers.of_release(_CONCATENATION_FROM), "nvcc's --concat"))
-    return found
+        needs.append(Need(drivers.of_release(_CONCATENATION_FROM), "nvcc's --concat"))
+    return needs
 
 
 def need_on(codes: Iterable[Code], gpu: int, runtime: int | None = None) -> Need:
-    """The oldest driver for all of these. `runtime` is the major version of the shared CUDA runtime."""
-    found = [need for code in codes for need in _needs(code)]
-    found += [Need(drivers.of_major(runtime), f"the runtime of CUDA {runtime}")] if runtime else []
-    return max([*found, Need(drivers.first_for(gpu), "this GPU")], key=lambda need: need.driver)
+    """Returns the oldest driver that runs all the images. `runtime` is the shared CUDA runtime's major version."""
+    needs = [need for code in codes for need in _driver_needs(code)]
+    if runtime:
+        needs.append(Need(drivers.of_major(runtime), f"the runtime of CUDA {runtime}"))
+    needs.append(Need(drivers.first_for(gpu), "this GPU"))
+    return max(needs, key=lambda need: need.driver)
 
 
 def driver_obstacle(code: Code, need: Need, gpu: int, driver: int) -> str:
+    """Returns the reason that this driver is too new or too old to run the image on the GPU; empty if it is neither."""
     if drivers.has_dropped(driver, gpu):
         return f"the last driver for this GPU is {drivers.last_for(gpu)}"
     return f"{code} needs driver {drivers.spelled(need.driver, gpu)}, for {need.reason}" if driver < need.driver else ""

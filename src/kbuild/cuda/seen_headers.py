@@ -1,4 +1,4 @@
-"""What a unit can see of the toolkit, on each release, given the headers that it has included."""
+"""Tracks which of the toolkit's headers a unit has included, directly or not, on each release."""
 
 from __future__ import annotations
 
@@ -12,70 +12,89 @@ from kbuild.cuda.releases import NONE, ReleaseSet
 
 
 class Visibility(NamedTuple):
+    """Holds the releases on which a name is certainly visible, and those on which it may be."""
+
     surely: ReleaseSet
-    maybe: ReleaseSet  # these and more
+    maybe: ReleaseSet  # includes `surely`
 
 
-def _spread(reached: Mapping[str, ReleaseSet], start: Iterable[str], keys: tuple[str, ...]) -> dict[str, ReleaseSet]:
-    result, pending = dict(reached), dict.fromkeys(start)
+def _follow_includes(
+    reached: Mapping[str, ReleaseSet], start: Iterable[str], keys: tuple[str, ...]
+) -> dict[str, ReleaseSet]:
+    """Returns `reached` plus every file that the `start` files include, through the catalog's columns `keys`."""
+    result = dict(reached)
+    pending = dict.fromkeys(start)
     while pending:
         file = next(iter(pending))
         del pending[file]
         for key in keys:
-            for other, where in catalog.includes(file, key):
-                if fresh := result[file] & where - result.get(other, NONE):
-                    result[other] = result.get(other, NONE) | fresh
-                    pending[other] = None
+            for included, included_on in catalog.includes(file, key):
+                already_on = result.get(included, NONE)
+                if newly_on := result[file] & (included_on - already_on):
+                    result[included] = already_on | newly_on
+                    pending[included] = None
     return result
 
 
 class SeenHeaders:
-    """Instances are shared and never change, so whatever is worked out from one can be kept on it."""
+    """Holds the toolkit's files that a unit has included, each with the releases on which it has.
+
+    Instances are shared and never change, so whatever is worked out from an instance can be cached on it.
+    """
 
     def __init__(self, files: dict[str, ReleaseSet], unread: ReleaseSet = NONE, is_lost: bool = False) -> None:
         self.files = files
         self.unread = unread  # where some header was included whose own includes are not known
         self._is_lost = is_lost
-        self._following: dict[str | bool, SeenHeaders] = {}
+        self._derived: dict[str | bool, SeenHeaders] = {}
 
     def plus(self, header: str) -> SeenHeaders:
-        if header not in self._following:
+        """Returns the state after the header is included too."""
+        if header not in self._derived:
             name = header.removeprefix("cccl/")
-            where = catalog.shipped(header)
-            if not where - self.files.get(name, NONE):
+            shipped_on = catalog.shipped(header)
+            if not shipped_on - self.files.get(name, NONE):
                 return self
             holder = catalog.holding(name)
             unread = releases.decode(holder.files[name].get("unread", "")) if holder else NONE
-            files = _spread({**self.files, name: self.files.get(name, NONE) | where}, [name], ("includes",))
-            self._following[header] = SeenHeaders(files, self.unread | unread, self._is_lost)
-        return self._following[header]
+            files = _follow_includes(
+                {**self.files, name: self.files.get(name, NONE) | shipped_on}, [name], ("includes",)
+            )
+            self._derived[header] = SeenHeaders(files, self.unread | unread, self._is_lost)
+        return self._derived[header]
 
     def blurred(self, *, is_lost: bool = False) -> SeenHeaders:
-        """Allows for a header that was not read, which may include anything. One that is lost may bring in any part."""
-        if self.unread == releases.everything() and self._is_lost >= is_lost:
+        """Returns the state after a header that was not read, which may include anything.
+
+        `is_lost` means that the header was not found, so it may bring in any part of the toolkit.
+        """
+        becomes_lost = is_lost and not self._is_lost
+        if self.unread == releases.everything() and not becomes_lost:
             return self
-        return self._following.setdefault(is_lost, SeenHeaders(self.files, releases.everything(), is_lost))
+        return self._derived.setdefault(is_lost, SeenHeaders(self.files, releases.everything(), is_lost))
 
     @functools.cached_property
     def catalogs(self) -> list[Catalog]:
+        """Lists the catalogs of the parts that the unit may use."""
         parts = {holder.part for file in self.files if (holder := catalog.holding(file))}
         return [catalog.of(part) for part in Part if part in parts or part is Part.CORE or self._is_lost]
 
     @functools.cached_property
-    def _maybe(self) -> dict[str, ReleaseSet]:
-        return _spread(self.files, self.files, ("includes", "may_include"))
+    def _possible_files(self) -> dict[str, ReleaseSet]:
+        return _follow_includes(self.files, self.files, ("includes", "may_include"))
 
     @functools.cached_property
     def standard_headers(self) -> dict[str, ReleaseSet]:
-        """The headers of the C++ library that come along, by their C names."""
-        found: dict[str, ReleaseSet] = {}
-        for file, included in self.files.items():
-            for header, where in catalog.includes(file, "standard"):
+        """Maps the C++ library's headers that these files include, by their C names, to the releases that do."""
+        by_name: dict[str, ReleaseSet] = {}
+        for file, file_releases in self.files.items():
+            for header, included_on in catalog.includes(file, "standard"):
                 name = headers.c_name(header)
-                found[name] = found.get(name, NONE) | included & where
-        return found
+                by_name[name] = by_name.get(name, NONE) | (file_releases & included_on)
+        return by_name
 
     def of_homes(self, homes: Iterable[Home]) -> Visibility:
+        """Returns the visibility of a name that is declared in these homes."""
         homes = list(homes)
         surely = everywhere = NONE
         for home in homes:
@@ -83,19 +102,22 @@ class SeenHeaders:
             everywhere |= home.releases
         if surely == everywhere:
             return Visibility(surely, surely)
-        others = (home.releases & (self._maybe.get(home.file, NONE) | self.unread) for home in homes)
-        return Visibility(surely, surely | releases.union(others))
+        possible = (home.releases & (self._possible_files.get(home.file, NONE) | self.unread) for home in homes)
+        return Visibility(surely, surely | releases.union(possible))
 
     def homes(self, name: str) -> list[Home]:
-        return [home for one in self.catalogs for home in one.homes.get(name, ())]
+        return [home for part_catalog in self.catalogs for home in part_catalog.homes.get(name, ())]
 
     def macro_homes(self, name: str) -> Iterator[Home]:
-        for one in self.catalogs:
-            yield from one.macros.get(name, ())
+        for part_catalog in self.catalogs:
+            yield from part_catalog.macros.get(name, ())
 
 
 @functools.cache
 def initial(*, nvrtc: bool = False) -> SeenHeaders:
-    """nvcc includes the runtime's header in every unit. NVRTC does not, though it has the device functions."""
+    """Returns the state at the start of a unit.
+
+    nvcc includes the runtime's header in every unit. NVRTC does not, though it has the device functions.
+    """
     nothing = SeenHeaders({ANYWHERE: releases.everything()})
     return nothing.blurred() if nvrtc else nothing.plus(catalog.IMPLICIT)

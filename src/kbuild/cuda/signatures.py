@@ -1,4 +1,4 @@
-"""The types of kernels' parameters. PTX has them, and a cubin keeps only their sizes."""
+"""Reads the types of kernels' parameters from PTX. A cubin keeps only their sizes."""
 
 from __future__ import annotations
 
@@ -12,19 +12,20 @@ _TYPE = re.compile(r"\.([bsuf]\d+)\b")
 AGGREGATE = "bytes"
 
 
-def _type(declaration: str) -> str:
-    found = _TYPE.search(declaration)
-    return found[1] if found and "[" not in declaration else AGGREGATE
+def _parameter_type(declaration: str) -> str:
+    match = _TYPE.search(declaration)
+    return match[1] if match and "[" not in declaration else AGGREGATE
 
 
 def of_ptx(module: bytes) -> str:
-    """A line for each kernel: its symbol, and then a word such as f32 for each parameter."""
+    """Returns a line for each kernel: its symbol, and then a word such as f32 for each parameter."""
     lines = []
-    for symbol, listed in _ENTRY.findall(_COMMENT.sub(b"", module)):
-        declarations = filter(str.strip, encoding.to_text(listed).split(","))
-        lines.append(" ".join([symbol.decode(), *map(_type, declarations)]))
+    for symbol, parameters in _ENTRY.findall(_COMMENT.sub(b"", module)):
+        declarations = filter(str.strip, encoding.to_text(parameters).split(","))
+        lines.append(" ".join([symbol.decode(), *map(_parameter_type, declarations)]))
     return "\n".join(lines)
 
 
 def parse(text: str) -> dict[str, list[str]]:
+    """Maps each kernel's symbol to its parameters' types, given the text that `of_ptx` returns."""
     return {words[0]: words[1:] for words in map(str.split, text.splitlines()) if words}

@@ -1,4 +1,4 @@
-"""Compilation targets such as sm_100a."""
+"""Parses compilation targets such as sm_100a, and says which releases have them."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ _GENERATIONS = {
 
 
 class Target(NamedTuple):
+    """Holds a target's compute capability and its suffix."""
+
     number: int
     suffix: str  # "a": one chip; "f": a family; "": this chip and later ones
 
@@ -50,39 +52,48 @@ def parse(name: str) -> Target | None:
 
 
 def normalise(name: str) -> str:
-    """sm_90a, from that or from 9.0a, 9.0a+PTX, 90a-real or compute_90a. Anything else is only put in lower case."""
+    """Returns sm_90a for any of 9.0a, 9.0a+PTX, 90a-real and compute_90a. Other text is only put in lower case."""
     name = name.strip().lower()
-    spelled = re.fullmatch(
+    match = re.fullmatch(
         r"(?:sm_?|compute_)?(?:([0-9]{1,2})\.([0-9])|([0-9]{2,3}))([af]?)(?:\+ptx|-real|-virtual)?", name
     )
-    return "sm_" + "".join(filter(None, spelled.groups())) if spelled else name
+    return "sm_" + "".join(filter(None, match.groups())) if match else name
 
 
 @functools.cache
 def meant_by(word: str) -> dict[str, ReleaseSet]:
-    """The targets of `-arch=all` or `-arch=all-major`, each with the releases whose nvcc builds it then."""
-    found, seen = {}, releases.NONE
-    for name in (name for name in known() if name[-1].isdigit()):
-        # `all-major` has a release's oldest target too.
-        found[name] = available(name) if word == "all" or name.endswith("0") else available(name) - seen
-        seen |= available(name)
-    return {name: where for name, where in found.items() if where}
+    """Returns the targets of `-arch=all` or `-arch=all-major`, each with the releases whose nvcc builds it then."""
+    built_on = {}
+    with_older_target = releases.NONE
+    for name in known():
+        if not name[-1].isdigit():
+            continue
+        if word == "all" or name.endswith("0"):
+            built_on[name] = available(name)
+        else:
+            # `all-major` has a release's oldest target too.
+            built_on[name] = available(name) - with_older_target
+        with_older_target |= available(name)
+    return {name: building for name, building in built_on.items() if building}
 
 
 @functools.lru_cache(maxsize=256)
 def expand(text: str) -> tuple[str, ...]:
-    """A list as TORCH_CUDA_ARCH_LIST or CMake spells one. `all` and `all-major` mean what the newest release has."""
-    found: list[str] = []
+    """Returns the targets of a list as TORCH_CUDA_ARCH_LIST or CMake spells it.
+
+    `all` and `all-major` mean the targets that the newest release builds for them.
+    """
+    names: list[str] = []
     for word in re.findall(r"[^\s,;]+", text.lower()):
         if word in ALL:
-            found += (name for name, where in meant_by(word).items() if releases.known()[-1] in where)
+            names += (name for name, built_on in meant_by(word).items() if releases.known()[-1] in built_on)
         else:
-            found += map(normalise, _GENERATIONS.get(word.removesuffix("+ptx"), word).split())
-    return tuple(dict.fromkeys(found)) or (text,)
+            names += map(normalise, _GENERATIONS.get(word.removesuffix("+ptx"), word).split())
+    return tuple(dict.fromkeys(names)) or (text,)
 
 
 def with_ptx(text: str) -> set[str]:
-    """Returns the targets of such a list whose PTX is to be embedded."""
+    """Returns the targets whose PTX is to be embedded, given a list as `expand` takes it."""
     words = re.findall(r"[^\s,;]+", text.lower())
     return {expand(word)[-1] for word in words if _GENERATIONS.get(word, word).endswith(("+ptx", "-virtual"))}
 
@@ -92,12 +103,13 @@ def known() -> list[str]:
 
 
 def measured(oldest: int = OLDEST_MEASURED) -> list[str]:
-    """The targets that a table covers."""
+    """Returns the known targets from the compute capability `oldest` on, which are those that a table covers."""
     return [name for name in known() if (target := parse(name)) and target.number >= oldest]
 
 
 @functools.cache
 def is_below_range(name: str, oldest: int = OLDEST_MEASURED) -> bool:
+    """Tells whether the target is older than a table that starts at `oldest`, or is not a target at all."""
     target = parse(name)
     return target is None or target.number < oldest
 
@@ -108,21 +120,22 @@ def is_known(name: str) -> bool:
 
 @functools.cache
 def available(name: str) -> ReleaseSet:
-    """The releases that have this target."""
+    """Returns the releases that have this target."""
     return releases.decode(table("releases")["targets"].get(name, {}).get("releases", ""))
 
 
 def oldest_isa(name: str) -> Release:
-    """The lowest `.version` under which `.target name` is legal."""
+    """Returns the lowest `.version` under which `.target name` is legal."""
     return releases.named(table("releases")["targets"][name]["ptx_isa"])
 
 
 def gencode(name: str) -> str:
+    """Returns the flag that builds a cubin for the target from its own PTX."""
     return f"-gencode=arch={name.replace('sm_', 'compute_')},code={name}"
 
 
 def assembles_for(written: Target, wanted: Target) -> bool:
-    """Can PTX whose `.target` is `written` be assembled for `wanted`?"""
+    """Tells whether PTX whose `.target` is `written` can be assembled for `wanted`."""
     if written.suffix == "a":
         return written == wanted
     if written.suffix == "f" and written.number // 10 != wanted.number // 10:
@@ -131,17 +144,17 @@ def assembles_for(written: Target, wanted: Target) -> bool:
 
 
 def decode_support(support: Mapping[str, str], name: str) -> ReleaseSet:
-    """Read one target's releases from a table's {releases: targets} record; "*" is every other target."""
-    return _decoded(tuple(support.items()), name)
+    """Returns one target's releases from a table's {releases: targets} record, where "*" is every other target."""
+    return _decode_support(tuple(support.items()), name)
 
 
 @functools.cache
-def _decoded(support: tuple[tuple[str, str], ...], name: str) -> ReleaseSet:
-    """Thousands of records are alike."""
-    other = ""
-    for spelled, names in support:
+def _decode_support(support: tuple[tuple[str, str], ...], name: str) -> ReleaseSet:
+    """Does the work of `decode_support`. It is cached, because thousands of records are alike."""
+    default = ""
+    for encoded, names in support:
         if names == "*":
-            other = spelled
+            default = encoded
         elif name in names.split():
-            return releases.decode(spelled) & available(name)
-    return releases.decode(other) & available(name)
+            return releases.decode(encoded) & available(name)
+    return releases.decode(default) & available(name)

@@ -1,4 +1,4 @@
-"""The built-in and the vector types of CUDA C++, in one spelling each."""
+"""Gives each built-in and vector type of CUDA C++ one canonical spelling, and knows its size."""
 
 from __future__ import annotations
 
@@ -42,11 +42,13 @@ _VECTOR = re.compile(r"u?(char|short|int|long|longlong|float|double)([1-4])(?:_\
 
 @functools.lru_cache(maxsize=4096)
 def without_qualifiers(spelled: str) -> str:
+    """Removes qualifiers, specifiers, references and needless spaces from a type."""
     return re.sub(r" (?=\W)|(?<=\W) ", "", " ".join(_QUALIFIERS.sub(" ", spelled).split()))
 
 
 @functools.lru_cache(maxsize=4096)
 def built_in(name: str) -> str | None:
+    """Returns the canonical spelling of a built-in or a vector type; None for any other type."""
     name = re.sub(r"^(?:::)?(?:cuda::)?(?:std::)?", "", name)
     parts = name.split()
     if len(parts) > 1 and set(parts) <= {"unsigned", "signed", "int", "short", "long"}:
@@ -57,6 +59,7 @@ def built_in(name: str) -> str | None:
 
 
 def spellings(name: str) -> list[str]:
+    """Returns a canonical type name and its aliases."""
     return [name, *(alias for alias, meant in _ALIASES.items() if meant == name)]
 
 
@@ -65,6 +68,7 @@ def is_arithmetic(name: str) -> bool:
 
 
 def size(name: str) -> int | None:
+    """Returns the size in bytes of a pointer or a canonically spelled type; None if it is not known."""
     if name.endswith("*"):
         return 8
     if vector := _VECTOR.fullmatch(name):
@@ -73,17 +77,22 @@ def size(name: str) -> int | None:
 
 
 def of_literal(text: str) -> str | None:
+    """Returns the type of a literal; None if the text is not a literal that is understood."""
     if text in ("true", "false"):
         return "bool"
     if integer := re.fullmatch(
         r"(0[xX][0-9a-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9][0-9]{0,19})([uUlL]{0,3})", text
     ):
         digits, suffix = integer[1], integer[2].lower()
-        number = int(digits, 8 if digits[0] == "0" and digits.isdigit() else 0)
+        is_decimal = digits[0] != "0"
+        is_octal = not is_decimal and digits.isdigit()
+        number = int(digits, 8 if is_octal else 0)
+        may_be_unsigned = "u" in suffix or not is_decimal
         for kind in ("int", "long", "long long")[suffix.count("l") :]:
-            if "u" not in suffix and number < 1 << 8 * _SIZES[kind] - 1:
+            bits = 8 * _SIZES[kind]
+            if "u" not in suffix and number < (1 << (bits - 1)):
                 return kind
-            if ("u" in suffix or digits[0] == "0") and number < 1 << 8 * _SIZES[kind]:
+            if may_be_unsigned and number < (1 << bits):
                 return f"unsigned {kind}"
     if number_match := re.fullmatch(r"(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?([fF]?)", text):
         return "float" if number_match[1] else "double"
@@ -91,8 +100,8 @@ def of_literal(text: str) -> str | None:
 
 
 def result_of(function: str) -> str | None:
-    """What one of the toolkit's conversions gives, which its name tells: `__float2half_rn` gives `__half`."""
+    """Returns the result type of a toolkit conversion, judging by its name: `__half` for `__float2half_rn`."""
     match = re.fullmatch(
         r"__(?:float|double|half|bfloat16|int|uint)(?:s2|2?2)(half2?|bfloat162?|float2?)(?:_r[nzud])?", function
     )
-    return match and built_in(match[1].replace("bfloat", "nv_bfloat"))
+    return built_in(match[1].replace("bfloat", "nv_bfloat")) if match else None
