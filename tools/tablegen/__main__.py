@@ -1,3 +1,5 @@
+"""Runs the table generators from the command line."""
+
 from __future__ import annotations
 
 import click
@@ -19,7 +21,7 @@ from tablegen import (
     variable_table,
 )
 
-# Each may read the tables before it.
+# The order matters: a generator may read the tables that are written before its own.
 _GENERATORS = {
     "releases": release_table,
     "flags": flag_table,

@@ -21,6 +21,7 @@ Call = tuple[str, int]
 
 
 def _candidates(toolkits: Sequence[Toolkit]) -> list[str]:
+    """Lists the strings that start with `__nv_` in any toolkit's cicc."""
     programs = (path for toolkit in toolkits for path in toolkit.root.glob("nvvm/bin/cicc"))
     return sorted({name.decode() for path in programs for name in _NAME.findall(path.read_bytes())})
 
@@ -29,19 +30,20 @@ def _refused(calls: Sequence[Call], front: FrontEnd) -> list[int]:
     """Returns the indexes of the calls whose name or number of arguments the front end refuses."""
 
     def ask() -> list[int]:
+        # The last call always fails, which shows that the front end read that far.
         lines = [f"{name}({', '.join('0' * count)});" for name, count in (*calls, ("no_such_name", 0))]
         text = "".join(f'#line 1 "probe-{n}"\n__device__ void f{n}() {{ {line} }}\n' for n, line in enumerate(lines))
-        said = front.run(text, "sm_90", "-ptx", "-Xcudafe=--error_limit=1000000").stderr
-        found = sorted(set(map(int, _REFUSAL.findall(said))))
-        if len(calls) not in found:
-            raise RuntimeError(f"CUDA {front.release} stopped before the last probe:\n{said[-2000:]}")
-        return found[:-1]
+        stderr = front.run(text, "sm_90", "-ptx", "-Xcudafe=--error_limit=1000000").stderr
+        refused = sorted(set(map(int, _REFUSAL.findall(stderr))))
+        if len(calls) not in refused:
+            raise RuntimeError(f"CUDA {front.release} stopped before the last probe:\n{stderr[-2000:]}")
+        return refused[:-1]
 
     return common.saved(front.toolkit, ["built-ins", calls], ask)
 
 
 def generate(toolkits: Sequence[Toolkit]) -> None:
-    """Writes, for each function whose counts differ between the releases that have it, who takes each count."""
+    """Writes the releases that take each number of arguments, where only some releases with the function do."""
     names = _candidates(toolkits)
     calls = [(name, count) for name in names for count in _COUNTS]
     with tempfile.TemporaryDirectory() as no_libraries:
@@ -55,6 +57,6 @@ def generate(toolkits: Sequence[Toolkit]) -> None:
     for name in names:
         known_on = releases.union(taken_on[name, count] for count in _COUNTS)
         for count in _COUNTS:
-            if releases.NONE != taken_on[name, count] != known_on:
+            if taken_on[name, count] and taken_on[name, count] != known_on:
                 table[f"{name}/{count}"] = releases.encode(taken_on[name, count])
     common.write_table("builtins", table)

@@ -1,4 +1,4 @@
-"""What the generator needs beside the compilers: the libraries' headers, and real kernels to take `asm` from."""
+"""Downloads what the generators need beside the compilers: the libraries' headers, and real code with inline `asm`."""
 
 from __future__ import annotations
 
@@ -23,18 +23,19 @@ _CUTLASS = "nvidia-cutlass==4.2.0.0"
 _FLASHINFER = "flashinfer-python==0.7.4"
 
 
-def _downloaded(name: str, wanted: Sequence[str], unpack: Callable[[Path, Path], None]) -> Path:
-    """A folder that `unpack` has filled from each file that pip downloads."""
+def _downloaded(name: str, pip_arguments: Sequence[str], unpack: Callable[[Path, Path], None]) -> Path:
+    """Returns the folder `name`. If it is missing, pip downloads the files and `unpack` fills it from each."""
     home = toolchain_dir() / "tablegen"
     home.mkdir(parents=True, exist_ok=True)
     with locked(home / f".{name}.lock"):
         if not (home / name).exists():
             with tempfile.TemporaryDirectory(dir=home) as scratch:
-                archives, content = Path(scratch, "archives"), Path(scratch, "content")
+                archives = Path(scratch, "archives")
+                content = Path(scratch, "content")
                 command = [sys.executable, "-m", "pip", "download", "-q", "--no-cache-dir", "--dest", str(archives)]
-                done = subprocess.run([*command, *wanted], capture_output=True, text=True)
-                if done.returncode:
-                    raise ToolchainError(f"pip could not download {wanted[-1]}:\n{done.stderr[-1000:]}")
+                process = subprocess.run([*command, *pip_arguments], capture_output=True, text=True)
+                if process.returncode:
+                    raise ToolchainError(f"pip could not download {pip_arguments[-1]}:\n{process.stderr[-1000:]}")
                 for archive in sorted(archives.iterdir()):
                     unpack(archive, content)
                 os.rename(content, home / name)
@@ -61,12 +62,13 @@ def _unpack_all(archive: Path, folder: Path) -> None:
 
 
 def library_headers(release: Release) -> Path:
-    """The include folder of a release's libraries. The wheels take about 1 GB, and their headers 10 MB."""
-    wanted = ["--only-binary=:all:", f"cuda-toolkit[{_LIBRARIES}]=={release}.*"]
-    return _downloaded(f"libraries-{release}", wanted, _unpack_headers)
+    """Returns the include folder of a release's libraries. The wheels take about 1 GB, and their headers 10 MB."""
+    pip_arguments = ["--only-binary=:all:", f"cuda-toolkit[{_LIBRARIES}]=={release}.*"]
+    return _downloaded(f"libraries-{release}", pip_arguments, _unpack_headers)
 
 
 def real_code() -> list[Path]:
+    """Returns the folders of the pinned CUTLASS and FlashInfer sources."""
     return [
         _downloaded("cutlass", ["--no-deps", _CUTLASS], _unpack_all),
         _downloaded("flashinfer", ["--no-deps", "--no-binary=flashinfer-python", _FLASHINFER], _unpack_all),

@@ -1,6 +1,6 @@
 """Runs a release's C++ front end over its own headers.
 
-Some releases have no nvcc to be had. For those, the nearest nvcc reads their headers under their version.
+Some releases' nvcc cannot be installed. The next newer nvcc reads their headers, with their version macros set.
 """
 
 from __future__ import annotations
@@ -22,31 +22,32 @@ _OPTIONAL = re.compile(r"nvvm|nvPTX|fatbinary|CL/|.*__init__|.*\.(?:txt|cmake|in
 
 
 class FrontEnd:
+    """Compiles probes against one release's headers."""
+
     def __init__(self, toolkit: Toolkit, toolkits: Sequence[Toolkit], libraries: Path | None = None) -> None:
         self.toolkit = toolkit
         self.release = toolkit.release
-        lenders = [other for other in toolkits if other.nvcc and other.release >= toolkit.release]
-        self.lender = min(lenders, key=lambda other: other.release)
+        candidates = [candidate for candidate in toolkits if candidate.nvcc and candidate.release >= toolkit.release]
+        self.nvcc_toolkit = min(candidates, key=lambda candidate: candidate.release)
         self.libraries = libraries or downloads.library_headers(self.release)
 
     @functools.cached_property
     def shipped(self) -> dict[str, Path]:
-        """Each header, by the name that `#include` knows it by."""
+        """Maps the name by which each header is included to its path."""
         # A conda prefix has a folder of other packages' headers, beside the toolkit's.
-        folders = [d for d in self.toolkit.include_dirs if d != self.toolkit.root / "include" or (d / "crt").is_dir()]
-        found = {
-            path.relative_to(folder).as_posix(): path
-            for folder in (*reversed(folders), self.libraries)
-            for path in sorted(folder.rglob("*"))
-            if path.is_file()
-        }
-        return {
-            name: path for name, path in found.items() if not name.startswith("cccl/") and not _OPTIONAL.match(name)
-        }
+        top_folder = self.toolkit.root / "include"
+        folders = [folder for folder in self.toolkit.include_dirs if folder != top_folder or (folder / "crt").is_dir()]
+        paths = {}
+        for folder in (*reversed(folders), self.libraries):
+            for path in sorted(folder.rglob("*")):
+                name = path.relative_to(folder).as_posix()
+                if path.is_file() and not name.startswith("cccl/") and not _OPTIONAL.match(name):
+                    paths[name] = path
+        return paths
 
     @functools.cached_property
     def _roots(self) -> list[str]:
-        folders = (*self.toolkit.include_dirs, *self.lender.include_dirs, self.libraries)
+        folders = (*self.toolkit.include_dirs, *self.nvcc_toolkit.include_dirs, self.libraries)
         return sorted({os.path.realpath(folder) + os.sep for folder in folders}, key=len, reverse=True)
 
     def name_of(self, path: str) -> str | None:
@@ -55,21 +56,25 @@ class FrontEnd:
         return next((real.removeprefix(root) for root in self._roots if real.startswith(root)), None)
 
     @property
-    def has_whole_cccl(self) -> bool:
-        """One release's CCCL wheel lacks the headers that have no suffix."""
+    def has_complete_cccl(self) -> bool:
+        """Tells whether CCCL is complete. One release's wheel lacks the headers that have no suffix."""
         return "cuda/std/type_traits" in self.shipped
 
     def has_target(self, target: str) -> bool:
-        both = releases.only(self.release) | releases.only(self.lender.release)
+        """Tells whether both the release and the nvcc that reads its headers have the target."""
+        both = releases.only(self.release) | releases.only(self.nvcc_toolkit.release)
         return targets.available(target) & both == both
 
     def run(self, text: str, target: str, *flags: str, dialect: str = "17") -> subprocess.CompletedProcess[str]:
-        command = [str(self.lender.nvcc), "-allow-unsupported-compiler", "-w", f"-std=c++{dialect}"]
+        """Runs nvcc on the text, as `probe.cu` in a temporary folder."""
+        command = [str(self.nvcc_toolkit.nvcc), "-allow-unsupported-compiler", "-w", f"-std=c++{dialect}"]
         command += [targets.gencode(target), f"-I{self.libraries}"]
-        if self.lender is not self.toolkit:
+        if self.nvcc_toolkit is not self.toolkit:
             command += [f"-I{folder}" for folder in self.toolkit.include_dirs]
             parts = {"MAJOR": self.release.major, "MINOR": self.release.minor}
-            version = "".join(f"#undef __CUDACC_VER_{p}__\n#define __CUDACC_VER_{p}__ {n}\n" for p, n in parts.items())
+            version = ""
+            for part, number in parts.items():
+                version += f"#undef __CUDACC_VER_{part}__\n#define __CUDACC_VER_{part}__ {number}\n"
             text = f"{version}#line 1\n{text}"
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "probe.cu").write_text(text)

@@ -1,7 +1,7 @@
 """Finds the statements that a ptxas reads without complaint, and then fails to lower.
 
 Such a failure is a bug in one release, as with a 32-bit size for `st.bulk` in 13.0. A statement that the newest
-release cannot lower either is malformed in a way that no choice of release would mend, and is left alone.
+release cannot lower either is malformed in a way that no choice of release would fix, and is left alone.
 """
 
 from __future__ import annotations
@@ -21,49 +21,57 @@ Measured = Mapping[str, Sequence[tuple[str, Features, int]]]
 
 
 def _witnesses(measured: Measured) -> dict[str, tuple[str, int]]:
-    """A few statements that between them have every feature."""
+    """Picks the witnesses: a few statements that together have every feature under every mask.
+
+    Maps each witness to its instruction's name and its mask.
+    """
     chosen = {}
-    for name, found in measured.items():
+    for name, measurements in measured.items():
         covered: set[tuple[str, int]] = set()
-        for text, features, mask in found:
-            if not covered >= (new := {(feature, mask) for feature in features}):
-                covered |= new
+        for text, features, mask in measurements:
+            pairs = {(feature, mask) for feature in features}
+            if not pairs <= covered:
+                covered |= pairs
                 chosen[text] = (name, mask)
     return chosen
 
 
 def _unlowered(ptxas: Ptxas, statements: Sequence[str], target: str) -> list[str]:
+    """Returns the statements that ptxas fails to lower."""
     # One kernel may not mix the two kinds of CTA group.
     paired = [text for text in statements if "cta_group::2" in text]
-    return [
-        *ptxas.unlowered(paired, target),
-        *ptxas.unlowered([t for t in statements if "cta_group::2" not in t], target),
-    ]
+    unpaired = [text for text in statements if "cta_group::2" not in text]
+    return [*ptxas.unlowered(paired, target), *ptxas.unlowered(unpaired, target)]
 
 
-def _of_targets(measured: Measured, toolkits: Sequence[Toolkit], names: Sequence[str]) -> list[tuple[str, int]]:
+def _failures_on(measured: Measured, toolkits: Sequence[Toolkit], names: Sequence[str]) -> list[tuple[str, int]]:
+    """Returns (statement, cell's bit) for each failure to lower on the targets in `names`.
+
+    The witnesses are tried first. Only an instruction for which one fails has all of its statements tried.
+    """
     assemblers = {toolkit.release: Ptxas(toolkit) for toolkit in toolkits}
-    witnesses, found = _witnesses(measured), []
+    witnesses = _witnesses(measured)
+    failures = []
     for target in names:
-        (newest_bit, newest), *older = [
-            (1 << bit, assemblers[at]) for bit, (name, at) in enumerate(common.cells()) if name == target
-        ][::-1]
-        for text in _unlowered(newest, [text for text, (_, mask) in witnesses.items() if mask & newest_bit], target):
+        cells = [
+            (1 << bit, assemblers[release]) for bit, (name, release) in enumerate(common.cells()) if name == target
+        ]
+        (newest_bit, newest), *older = reversed(cells)
+        on_newest = [text for text, (_, mask) in witnesses.items() if mask & newest_bit]
+        for text in _unlowered(newest, on_newest, target):
             del witnesses[text]
-        sound: dict[str, list[tuple[str, int]]] = {}
+        lowered_by_newest: dict[str, list[tuple[str, int]]] = {}
         for bit, ptxas in older:
-            asked = [text for text, (_, mask) in witnesses.items() if mask & bit and mask & newest_bit]
-            for name in {witnesses[text][0] for text in _unlowered(ptxas, asked, target)}:
-                if name not in sound:
+            on_both = [text for text, (_, mask) in witnesses.items() if mask & bit and mask & newest_bit]
+            for name in {witnesses[text][0] for text in _unlowered(ptxas, on_both, target)}:
+                if name not in lowered_by_newest:
                     accepted = {text: mask for text, _, mask in measured[name] if mask & newest_bit}
                     malformed = _unlowered(newest, list(accepted), target)
-                    sound[name] = [(text, mask) for text, mask in accepted.items() if text not in malformed]
-                found += [
-                    (text, bit)
-                    for text in _unlowered(ptxas, [text for text, mask in sound[name] if mask & bit], target)
-                ]
-        common.log(f"lowered the witnesses on {target}; {len(found)} failures so far")
-    return found
+                    lowered_by_newest[name] = [(text, mask) for text, mask in accepted.items() if text not in malformed]
+                statements = [text for text, mask in lowered_by_newest[name] if mask & bit]
+                failures += [(text, bit) for text in _unlowered(ptxas, statements, target)]
+        common.log(f"lowered the witnesses on {target}; {len(failures)} failures so far")
+    return failures
 
 
 def find(measured: Measured, toolkits: Sequence[Toolkit]) -> dict[str, int]:
@@ -71,10 +79,11 @@ def find(measured: Measured, toolkits: Sequence[Toolkit]) -> dict[str, int]:
     names = targets.measured()[::-1]
 
     def ask() -> list[list[tuple[str, int]]]:
-        return common.in_parallel(functools.partial(_of_targets, measured, toolkits), [names[::2], names[1::2]])
+        return common.in_parallel(functools.partial(_failures_on, measured, toolkits), [names[::2], names[1::2]])
 
-    question = [(text, mask) for found in measured.values() for text, _, mask in found]
+    question = [(text, mask) for measurements in measured.values() for text, _, mask in measurements]
     failures: dict[str, int] = defaultdict(int)
-    for text, bit in (failure for part in common.saved(toolkits[-1], ["late", question], ask) for failure in part):
-        failures[text] |= bit
+    for worker_failures in common.saved(toolkits[-1], ["late", question], ask):
+        for text, bit in worker_failures:
+            failures[text] |= bit
     return failures

@@ -1,4 +1,4 @@
-"""One line of C++ for each question about a name, and the compiler's answer to thousands of them in a run."""
+"""Writes one line of C++ for each question about a name, and has the compiler answer thousands of them in a run."""
 
 from __future__ import annotations
 
@@ -38,12 +38,14 @@ FEATURES = {
     },
     "__grid_constant__": "__global__ void k(const __grid_constant__ int x) {}",
 }
-# The front end looks at who calls whom only once all else is right, so each round has its own last line.
+# A last line that must fail shows that the front end read every probe. The front end checks calls between host and
+# device only if there is no other error, so the run that asks about those has its own last line.
 _UNDECLARED = "using ::no_such_name;"
 _FORBIDDEN_CALL = "void of_the_host(); __device__ void f() { of_the_host(); }"
 
 
-def of_name(name: str) -> str:
+def for_name(name: str) -> str:
+    """Returns a probe that compiles if the name, member or specialisation exists."""
     record, dot, path = name.partition(".")
     if dot:
         return f"using t = decltype(static_cast<{record}*>(nullptr)->{path});"
@@ -54,20 +56,26 @@ def of_name(name: str) -> str:
     return f"using ::{name};" if "::" in name else f"\n#ifndef {name}\nusing ::{name};\n#endif\n"
 
 
-def of_specifier(name: str) -> dict[str, str]:
-    """A macro such as `__noinline__` may go because the compiler has made a keyword of it."""
-    uses = (name, f"{name}(16)") if re.fullmatch(r"__\w+__", name) else ()
-    return {f"{name} as {use}": f"__device__ {use} void f() {{}}" for use in uses}
+def for_specifier(name: str) -> dict[str, str]:
+    """Returns probes that use the name as a specifier, keyed "NAME as USE".
+
+    A macro such as `__noinline__` may be gone only because the compiler has made a keyword of it.
+    """
+    if not re.fullmatch(r"__\w+__", name):
+        return {}
+    return {f"{name} as {use}": f"__device__ {use} void f() {{}}" for use in (name, f"{name}(16)")}
 
 
-def of_call(name: str, signature: str, space: str) -> str:
+def for_call(name: str, signature: str, space: str) -> str:
+    """Returns a probe that calls the function from the execution space `space`: "__device__", or "" for the host."""
     kinds = [kind.replace("?", "int") for kind in signature.split(",") if kind]
     parameters = ", ".join(f"{kind}& a{index}" for index, kind in enumerate(kinds))
-    return f"{space} void f({parameters}) {{ {name}({', '.join(f'a{index}' for index in range(len(kinds)))}); }}"
+    arguments = ", ".join(f"a{index}" for index in range(len(kinds)))
+    return f"{space} void f({parameters}) {{ {name}({arguments}); }}"
 
 
 def unassembled(front: FrontEnd, target: str, calls: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-    """The calls, each a function's name and its signature, whose PTX the release's own ptxas rejects."""
+    """Returns the calls, each a function's name and its signature, whose PTX the release's own ptxas rejects."""
 
     def kernel(number: int, name: str, signature: str) -> str:
         kinds = signature.split(",")
@@ -80,20 +88,19 @@ def unassembled(front: FrontEnd, target: str, calls: Sequence[tuple[str, str]]) 
             output = Path(scratch, "probe.ptx")
             text = "".join(kernel(number, *calls[number]) for number in numbers)
             if front.run(text, target, "-ptx", "-o", str(output)).returncode:
-                # One that gives no PTX is the other probes' business.
+                # Bisect to skip the calls that give no PTX. The other probes report those.
                 half = len(numbers) // 2
                 return [*rejected(numbers[:half]), *rejected(numbers[half:])] if half else []
             module = re.sub(r"\.version .*", f".version {releases.ptx_isa(front.release)}", output.read_text())
         lines = map(int, re.findall(r"line (\d+); error", Ptxas(front.toolkit).run(module, target)[1]))
-        before = ("\n".join(module.split("\n")[:line]) for line in lines)
-        return sorted({int(re.findall(r"entry kernel(\d+)", text)[-1]) for text in before})
+        # An error belongs to the last kernel that starts before its line.
+        texts_before = ("\n".join(module.split("\n")[:line]) for line in lines)
+        return sorted({int(re.findall(r"entry kernel(\d+)", text)[-1]) for text in texts_before})
 
-    found = (
-        common.saved(front.toolkit, ["unassembled", target, calls], lambda: rejected(range(len(calls))))
-        if calls
-        else []
-    )
-    return [calls[number] for number in found]
+    if not calls:
+        return []
+    failing = common.saved(front.toolkit, ["unassembled", target, calls], lambda: rejected(range(len(calls))))
+    return [calls[number] for number in failing]
 
 
 def accepted(front: FrontEnd, part: Part, target: str, probes: Iterable[str], *, calls: bool = False) -> set[str]:
@@ -101,16 +108,17 @@ def accepted(front: FrontEnd, part: Part, target: str, probes: Iterable[str], *,
 
     With `calls`, each is known to be well-formed, and the question is whether its call is allowed.
     """
-    includes, asked = umbrella.source(umbrella.headers_of(front, part, target)), sorted(set(probes))
+    includes = umbrella.source(umbrella.headers_of(front, part, target))
+    questions = sorted(set(probes))
 
     def ask() -> list[int]:
-        lines = [*asked, _FORBIDDEN_CALL if calls else _UNDECLARED]
+        lines = [*questions, _FORBIDDEN_CALL if calls else _UNDECLARED]
         text = "".join(f'#line 1 "probe-{n}"\nnamespace probe{n} {{ {line} }}\n' for n, line in enumerate(lines))
-        said = front.run(includes + text, target, "-ptx", "-Xcudafe=--error_limit=1000000").stderr
-        rejected = {int(number) for number in re.findall(r"^probe-(\d+)\(\d+\): error", said, re.M)}
-        if len(asked) not in rejected:
-            raise RuntimeError(f"CUDA {front.release} stopped before the last probe of {part.name}:\n{said[-2000:]}")
+        stderr = front.run(includes + text, target, "-ptx", "-Xcudafe=--error_limit=1000000").stderr
+        rejected = {int(number) for number in re.findall(r"^probe-(\d+)\(\d+\): error", stderr, re.M)}
+        if len(questions) not in rejected:
+            raise RuntimeError(f"CUDA {front.release} stopped before the last probe of {part.name}:\n{stderr[-2000:]}")
         return sorted(rejected)
 
-    rejected = set(common.saved(front.toolkit, ["probes", includes, target, asked], ask)) if asked else set()
-    return {probe for number, probe in enumerate(asked) if number not in rejected}
+    rejected = set(common.saved(front.toolkit, ["probes", includes, target, questions], ask)) if questions else set()
+    return {probe for number, probe in enumerate(questions) if number not in rejected}

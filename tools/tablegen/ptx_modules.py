@@ -10,12 +10,12 @@ from kbuild.nvcc.toolkits.toolkit import Toolkit
 from tablegen import common
 from tablegen.oracle import Ptxas, header
 
-_VECTORS = "tid ntid ctaid nctaid clusterid nclusterid cluster_ctaid cluster_nctaid"
-_WORDS = """laneid warpid nwarpid smid nsmid cluster_ctarank cluster_nctarank lanemask_eq lanemask_le lanemask_lt
-    lanemask_ge lanemask_gt clock clock_hi globaltimer_lo globaltimer_hi total_smem_size aggr_smem_size
+_VECTOR_REGISTERS = "tid ntid ctaid nctaid clusterid nclusterid cluster_ctaid cluster_nctaid"
+_32_BIT_REGISTERS = """laneid warpid nwarpid smid nsmid cluster_ctarank cluster_nctarank lanemask_eq lanemask_le
+    lanemask_lt lanemask_ge lanemask_gt clock clock_hi globaltimer_lo globaltimer_hi total_smem_size aggr_smem_size
     dynamic_smem_size reserved_smem_offset_begin reserved_smem_offset_end reserved_smem_offset_cap
     reserved_smem_offset_0 reserved_smem_offset_1 perctamemoryoffset perctamemorysize"""
-_LONG = "gridid clock64 globaltimer current_graph_exec perctamemoryoffset perctamemorysize"
+_64_BIT_REGISTERS = "gridid clock64 globaltimer current_graph_exec perctamemoryoffset perctamemorysize"
 
 _KERNEL = ".visible .entry k() {} {{ {} ret; }}\n"
 _CALLED = ".func f() {} {{ trap; }}\n" + _KERNEL.format("", "call f;").replace("{", "{{").replace("}", "}}")
@@ -43,15 +43,21 @@ DIRECTIVES = {
 
 def special_registers() -> dict[str, list[str]]:
     """Lists, for each special register, the statements that might read it."""
-    reads = [(name, f"mov.u32 r0, %{name}.x;") for name in _VECTORS.split()]
-    words = [*_WORDS.split(), *(f"pm{n}" for n in range(8)), *(f"envreg{n}" for n in range(32))]
+    reads = [(name, f"mov.u32 r0, %{name}.x;") for name in _VECTOR_REGISTERS.split()]
+    words = [*_32_BIT_REGISTERS.split(), *(f"pm{n}" for n in range(8)), *(f"envreg{n}" for n in range(32))]
     reads += [(name, f"mov.u32 r0, %{name};") for name in words]
-    reads += [(name, f"mov.u64 rd0, %{name};") for name in [*_LONG.split(), *(f"pm{n}_64" for n in range(8))]]
+    reads += [
+        (name, f"mov.u64 rd0, %{name};") for name in [*_64_BIT_REGISTERS.split(), *(f"pm{n}_64" for n in range(8))]
+    ]
     reads.append(("is_explicit_cluster", "mov.pred p0, %is_explicit_cluster;"))
-    return {f"%{name}": [read for other, read in reads if other == name] for name, _ in reads}
+    by_register: dict[str, list[str]] = {}
+    for name, statement in reads:
+        by_register.setdefault(f"%{name}", []).append(statement)
+    return by_register
 
 
 def _directive_masks(toolkit: Toolkit) -> list[int]:
+    """Returns, for each directive, the mask of this release's cells that accept it."""
     ptxas = Ptxas(toolkit)
     grid = [(bit, target) for bit, (target, release) in enumerate(common.cells()) if release == toolkit.release]
 
@@ -63,5 +69,6 @@ def _directive_masks(toolkit: Toolkit) -> list[int]:
 
 
 def directive_masks(toolkits: Sequence[Toolkit]) -> dict[str, int]:
+    """Maps each directive to the mask of the cells that accept it."""
     by_release = common.in_parallel(_directive_masks, toolkits)
     return {name: sum(masks) for name, masks in zip(DIRECTIVES, zip(*by_release, strict=True), strict=True)}

@@ -13,18 +13,18 @@ from tablegen import common
 
 
 def _words(header: str) -> set[str]:
-    """A header that this host compiler lacks has none."""
+    """Returns the words of the preprocessed header that start in lower case; none if g++ lacks the header."""
     command = ["g++", "-std=c++20", "-E", "-P", "-x", "c++", "-"]
-    done = subprocess.run(command, input=f"#include <{header}>\n", capture_output=True, text=True, check=False)
-    return set() if done.returncode else {word for word in text.words(done.stdout) if word[0].islower()}
+    process = subprocess.run(command, input=f"#include <{header}>\n", capture_output=True, text=True, check=False)
+    return set() if process.returncode else {word for word in text.words(process.stdout) if word[0].islower()}
 
 
 def generate(_: Sequence[Toolkit]) -> None:
-    found = dict(zip(headers.STANDARD, common.in_parallel(_words, headers.STANDARD), strict=True))
-    measured = [header for header, words in found.items() if words]
+    words_by_header = dict(zip(headers.STANDARD, common.in_parallel(_words, headers.STANDARD), strict=True))
+    measured = [header for header, words in words_by_header.items() if words]
     groups = defaultdict(list)
-    for word in sorted(set().union(*found.values())):
-        bits = sum(1 << index for index, header in enumerate(measured) if word in found[header])
+    for word in sorted(set().union(*words_by_header.values())):
+        bits = sum(1 << index for index, header in enumerate(measured) if word in words_by_header[header])
         groups[f"{bits:x}"].append(word)
     record = {"headers": " ".join(measured), "words": {bits: " ".join(words) for bits, words in groups.items()}}
     common.write_table("standard", record)

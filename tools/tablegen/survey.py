@@ -29,6 +29,7 @@ from tablegen import common, umbrella
 from tablegen.frontend import FrontEnd
 from tablegen.umbrella import Preprocessed
 
+# A device function: its name, its number of parameters, and its `asm` blocks, each with its operands' widths.
 Wrapper = tuple[str, int, Sequence[tuple[str, dict[str, str]]]]
 
 _ROOTS = {
@@ -46,9 +47,11 @@ _VERSION = re.compile(r"VERSION|__cccl_ptx_isa")
 _SPACES = re.compile(r"__attribute__\(\((device|host|global)\)\)")
 _TESTED = re.compile(r"^[ \t]*#[ \t]*(?:if|elif)(?:n?def)?\b(.*)", re.M)
 _DEEPEST_MEMBER = 3
+_DEEPEST_ALIAS = 4
 
 
 def _public_name(definition: Definition, part: Part) -> str | None:
+    """Returns the qualified name of a definition that belongs to the part's public interface; None for any other."""
     if definition.kind in (Kind.NAMESPACE, Kind.OTHER) or definition.qualifier or not definition.name.isidentifier():
         return None
     if definition.specialises is not None or "friend" in definition.specifiers:
@@ -64,22 +67,39 @@ def _public_name(definition: Definition, part: Part) -> str | None:
     if enum and enum.specifiers & {"class", "struct"}:
         return None
     if not scope:
-        return None if part is Part.CCCL or _PRIVATE_GLOBAL.match(definition.name) else definition.name
+        if part is Part.CCCL or _PRIVATE_GLOBAL.match(definition.name):
+            return None
+        return definition.name
     is_private = any(name.startswith(_PRIVATE) for name in (*scope, definition.name))
     return "::".join((*scope, definition.name)) if scope[0] in _ROOTS[part] and not is_private else None
 
 
-def _statements(text: str, function: Definition) -> list[tuple[str, dict[str, str]]]:
+def _asm_blocks(text: str, function: Definition) -> list[tuple[str, dict[str, str]]]:
+    """Returns the template of each `asm` block in the function, with the widths of its operands."""
     blocks = (block for block in asm.find(text, function.body, function.end) if block.complete)
     return [(asm.template(block.literals), asm.widths(asm.operands(text, block))) for block in blocks]
 
 
+def _parameter_types(function: Definition) -> list[str]:
+    """Returns the parameters' types. An array is a pointer, and a type that uses a template parameter is "?"."""
+    template_names = {parameter.name for parameter in function.template_parameters}
+    spellings = []
+    for parameter in function.parameters:
+        spelling = types.without_qualifiers(re.sub(r"\[.*", "*", parameter.type))
+        if words(spelling) & template_names:
+            spelling = "?" + "*" * spelling.count("*")
+        spellings.append(spelling)
+    return spellings
+
+
 class _Declarations:
-    def __init__(self, front: FrontEnd, part: Part, read: Preprocessed) -> None:
-        is_own = functools.cache(lambda file: umbrella.part_in(front, file) is part)
-        own = [(file, _SPACES.sub(r"__\1__", text)) for file, text in read.pieces if file and is_own(file)]
-        texts = [clean(text.encode().decode("latin-1")) for _, text in own]
-        self._files = [file for file, _ in own]
+    """Indexes the public declarations in the preprocessed text of one part's files."""
+
+    def __init__(self, front: FrontEnd, part: Part, preprocessed: Preprocessed) -> None:
+        is_in_part = functools.cache(lambda file: umbrella.part_in(front, file) is part)
+        pieces = [(file, text) for file, text in preprocessed.pieces if file and is_in_part(file)]
+        texts = [clean(_SPACES.sub(r"__\1__", text).encode().decode("latin-1")) for _, text in pieces]
+        self._files = [file for file, _ in pieces]
         self._starts = list(itertools.accumulate(map(len, texts), initial=0))
         self._text = "".join(texts)
         self._outline = Outline([Segment(self._text)])
@@ -88,28 +108,34 @@ class _Declarations:
         self.forwards: dict[str, list[str]] = defaultdict(list)  # for each file, the classes that it only names
         for definition in self._outline.everything():
             if definition.kind is Kind.FORWARD:
-                foreign = {_public_name(definition, other) for other in Part} - {_public_name(definition, part)}
+                foreign = {_public_name(definition, any_part) for any_part in Part} - {_public_name(definition, part)}
                 self.forwards[self._file_of(definition)] += filter(None, foreign)
             if name := _public_name(definition, part):
                 self.named[name].append(definition)
             elif definition.kind is Kind.RECORD and definition.template == "" and definition.specialises:
                 self.specialised.append(definition)
-        # A class that is only declared may be in sight, and still be of no use.
+        # A class that is only declared may be visible and still be unusable.
         for name, definitions in self.named.items():
-            for one in definitions:
-                if one not in self._defining(name):
-                    self.forwards[self._file_of(one)].append(name)
+            for definition in definitions:
+                if definition not in self._defining(name):
+                    self.forwards[self._file_of(definition)].append(name)
 
     def _defining(self, name: str) -> list[Definition]:
-        return [one for one in self.named[name] if one.kind is not Kind.FORWARD] or self.named[name]
+        """Returns the name's definitions, or its forward declarations if it has nothing else."""
+        return [definition for definition in self.named[name] if definition.kind is not Kind.FORWARD] or self.named[
+            name
+        ]
 
     def _file_of(self, definition: Definition) -> str:
         return self._files[bisect.bisect_right(self._starts, definition.start) - 1]
 
     def homes(self) -> dict[str, list[str]]:
+        """Maps each name to the files that define it."""
         return {name: sorted(set(map(self._file_of, self._defining(name)))) for name in self.named}
 
     def deprecated(self) -> list[str]:
+        """Lists the names whose every overload has a declaration that is marked as deprecated."""
+
         def is_marked(definition: Definition) -> bool:
             start = syntax.skip_space_back(self._outline.text, definition.start)
             end = definition.body if definition.kind in (Kind.FUNCTION, Kind.RECORD, Kind.ENUM) else definition.end
@@ -120,191 +146,221 @@ class _Declarations:
 
         def is_deprecated(definitions: list[Definition]) -> bool:
             overloads = defaultdict(list)
-            for one in definitions:
-                overloads[tuple(types.without_qualifiers(p.type) for p in one.parameters)].append(one)
+            for definition in definitions:
+                signature = tuple(types.without_qualifiers(parameter.type) for parameter in definition.parameters)
+                overloads[signature].append(definition)
             return all(any(map(is_marked, declarations)) for declarations in overloads.values())
 
         return sorted(name for name, definitions in self.named.items() if is_deprecated(definitions))
 
-    def calls(self) -> dict[str, dict[str, dict[str, Any]]]:
-        """Lists each way to call each global function: the arguments' types as written, and who may."""
-        found: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
-        for name, definitions in self.named.items():
-            for function in (one for one in definitions if one.kind in CALLABLE and "::" not in name):
-                generic = {parameter.name for parameter in function.template_parameters}
-                spelled = [types.without_qualifiers(re.sub(r"\[.*", "*", p.type)) for p in function.parameters]
-                spelled = ["?" + "*" * kind.count("*") if words(kind) & generic else kind for kind in spelled]
-                for count in range(sum(not parameter.default for parameter in function.parameters), len(spelled) + 1):
-                    record = found[name].setdefault(",".join(spelled[:count]), {"host": False, "device": False})
-                    record["device"] |= "__device__" in function.specifiers
-                    record["host"] |= "__host__" in function.specifiers or "__device__" not in function.specifiers
-        return found
-
-    def type_names(self) -> dict[str, str]:
-        """What each global type is: another type's spelling, or "enum", "struct" or, with constructors, "class"."""
-        found: dict[str, str] = {}
+    def _globals(self) -> Iterator[tuple[str, Definition]]:
+        """Yields each definition in the global namespace, with its name."""
         for name, definitions in self.named.items():
             if "::" not in name:
-                for one in definitions:
-                    meant = one.of_type or one
-                    if meant.kind is Kind.ALIAS and (spelled := types.without_qualifiers(one.signature)) != name:
-                        found.setdefault(name, spelled if re.fullmatch(r"[\w ]+\**", spelled) else "class")
-                    elif (
-                        meant is not one
-                        and one.kind is Kind.ALIAS
-                        and (meant.name not in ("", name) or "*" in one.head)
-                    ):
-                        found[name] = (meant.name or "void") + "*" * one.head.count("*")
-                    elif meant.kind is Kind.ENUM and one.kind is not Kind.ENUMERATOR:
-                        found[name] = "enum"
-                    elif meant.kind is Kind.RECORD:
-                        has_functions = any(member.kind in CALLABLE for member in self._outline.members(meant))
-                        found[name] = "class" if has_functions else "struct"
-        return found
+                for definition in definitions:
+                    yield name, definition
+
+    def calls(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """Lists each way to call each global function: the argument types, and whether host and device code may."""
+        calls: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
+        for name, function in self._globals():
+            if function.kind not in CALLABLE:
+                continue
+            parameter_types = _parameter_types(function)
+            required = sum(not parameter.default for parameter in function.parameters)
+            for count in range(required, len(parameter_types) + 1):
+                record = calls[name].setdefault(",".join(parameter_types[:count]), {"host": False, "device": False})
+                record["device"] |= "__device__" in function.specifiers
+                record["host"] |= "__host__" in function.specifiers or "__device__" not in function.specifiers
+        return calls
+
+    def type_names(self) -> dict[str, str]:
+        """Maps each global type to another type's spelling, or to "enum", "struct" or, with functions, "class"."""
+        meanings: dict[str, str] = {}
+        for name, definition in self._globals():
+            underlying = definition.of_type or definition
+            if underlying.kind is Kind.ALIAS:
+                spelling = types.without_qualifiers(definition.signature)
+                if spelling != name:
+                    meanings.setdefault(name, spelling if re.fullmatch(r"[\w ]+\**", spelling) else "class")
+                    continue
+            is_typedef = definition.kind is Kind.ALIAS and underlying is not definition
+            if is_typedef and (underlying.name not in ("", name) or "*" in definition.head):
+                meanings[name] = (underlying.name or "void") + "*" * definition.head.count("*")
+            elif underlying.kind is Kind.ENUM and definition.kind is not Kind.ENUMERATOR:
+                meanings[name] = "enum"
+            elif underlying.kind is Kind.RECORD:
+                has_functions = any(member.kind in CALLABLE for member in self._outline.members(underlying))
+                meanings[name] = "class" if has_functions else "struct"
+        return meanings
 
     def _record_of(self, definition: Definition, depth: int = 0) -> Definition | None:
+        """Returns the non-template struct or class that is the definition's type, following a few aliases."""
         if definition.of_type or definition.kind is Kind.RECORD:
-            meant = definition.of_type or definition
-            return meant if meant.kind is Kind.RECORD and not meant.is_generic else None
-        spelled = definition.signature if definition.kind is Kind.ALIAS else definition.head
-        meanings = self.named.get(types.without_qualifiers(spelled), ()) if depth < 4 else ()
-        others = (other for other in meanings if other is not definition and other.kind in (Kind.RECORD, Kind.ALIAS))
-        return next(filter(None, (self._record_of(other, depth + 1) for other in others)), None)
+            underlying = definition.of_type or definition
+            return underlying if underlying.kind is Kind.RECORD and not underlying.is_generic else None
+        if depth >= _DEEPEST_ALIAS:
+            return None
+        spelling = definition.signature if definition.kind is Kind.ALIAS else definition.head
+        for candidate in self.named.get(types.without_qualifiers(spelling), ()):
+            if candidate is definition or candidate.kind not in (Kind.RECORD, Kind.ALIAS):
+                continue
+            if record := self._record_of(candidate, depth + 1):
+                return record
+        return None
 
-    def _paths(self, record: Definition, depth: int) -> Iterator[str]:
+    def _member_paths(self, record: Definition, depth: int) -> Iterator[str]:
+        """Yields the path of each data member, such as "a" and "a.b"."""
         members = self._outline.members(record)
         for member in members:
             if member.kind is Kind.VARIABLE and "static" not in member.specifiers:
                 yield member.name
                 inner = self._record_of(member) if depth < _DEEPEST_MEMBER and not member.tail else None
                 if inner:
-                    yield from (f"{member.name}.{path}" for path in self._paths(inner, depth + 1))
-            elif member.kind is Kind.RECORD and not member.name and all(one.of_type is not member for one in members):
-                yield from self._paths(member, depth)
+                    yield from (f"{member.name}.{path}" for path in self._member_paths(inner, depth + 1))
+            elif member.kind is Kind.RECORD and not member.name:
+                # The members of an anonymous struct or union belong to the record around it.
+                is_anonymous = all(sibling.of_type is not member for sibling in members)
+                if is_anonymous:
+                    yield from self._member_paths(member, depth)
 
     def members(self) -> list[str]:
-        found: set[str] = set()
-        for name, definitions in self.named.items():
-            if "::" not in name:
-                for one in definitions:
-                    record = self._record_of(one) if one.kind in (Kind.RECORD, Kind.ALIAS) else None
-                    if record:
-                        found.update(f"{name}.{path}" for path in self._paths(record, 1))
-        return sorted(found)
+        """Lists the data members of the global types, such as "cudaDeviceProp.clockRate"."""
+        members: set[str] = set()
+        for name, definition in self._globals():
+            if definition.kind in (Kind.RECORD, Kind.ALIAS) and (record := self._record_of(definition)):
+                members.update(f"{name}.{path}" for path in self._member_paths(record, 1))
+        return sorted(members)
 
     def specialisations(self) -> list[str]:
-        """The explicit ones, of templates that have no other definition."""
-        found = []
-        for special in self.specialised:
-            name = "::".join((*special.namespace, special.name))
-            if name in self.named and all(one.kind is Kind.FORWARD for one in self.named[name]):
-                arguments = map(types.without_qualifiers, syntax.split_arguments(special.specialises or ""))
-                found.append(f"{name}<{','.join(arguments)}>")
-        return found
+        """Lists the explicit specialisations of the templates that have no other definition."""
+        spellings = []
+        for specialisation in self.specialised:
+            name = "::".join((*specialisation.namespace, specialisation.name))
+            if name in self.named and all(definition.kind is Kind.FORWARD for definition in self.named[name]):
+                arguments = map(types.without_qualifiers, syntax.split_arguments(specialisation.specialises or ""))
+                spellings.append(f"{name}<{','.join(arguments)}>")
+        return spellings
 
     def wrappers(self) -> list[Wrapper]:
-        return [
-            (name, len(one.parameters), _statements(self._text, one))
-            for name, definitions in self.named.items()
-            for one in definitions
-            if one.kind is Kind.FUNCTION and "__device__" in one.specifiers
-        ]
+        """Lists every device function with the `asm` blocks in its body."""
+        wrappers: list[Wrapper] = []
+        for name, definitions in self.named.items():
+            for function in definitions:
+                if function.kind is Kind.FUNCTION and "__device__" in function.specifiers:
+                    wrappers.append((name, len(function.parameters), _asm_blocks(self._text, function)))
+        return wrappers
 
 
-def _macros(front: FrontEnd, part: Part, read: Preprocessed) -> dict[str, dict[str, Any]]:
-    defined = {name: macros.define(re.sub(r"\(int\)", "", text)) for name, (text, _) in read.macros.items()}
-    found = {}
-    for name, (text, homes) in read.macros.items():
+def _macros(front: FrontEnd, part: Part, preprocessed: Preprocessed) -> dict[str, dict[str, Any]]:
+    """Maps each of the part's public macros to its files, its integer value, and the name that it stands for."""
+    defined = {name: macros.define(re.sub(r"\(int\)", "", text)) for name, (text, _) in preprocessed.macros.items()}
+    records = {}
+    for name, (text, homes) in preprocessed.macros.items():
         # Include guards count: projects test them to learn what has been included.
         is_public = part is not Part.CCCL or _CCCL_MACRO.fullmatch(name)
         if is_public and all(home and umbrella.part_in(front, home) is part for home in homes):
             has_value = part is not Part.CCCL or _VERSION.search(name)
             alias = re.fullmatch(r"\w+ (?:__CUDA(?:RT)?_API_PT\w+\()?([A-Za-z]\w*)\)?\s*", text)
-            found[name] = {
+            records[name] = {
                 "homes": sorted(homes),
                 "value": conditions.constant(name, defined.get) if has_value else None,
-                "alias": alias and alias[1],
+                "alias": alias[1] if alias else None,
             }
-    return found
+    return records
 
 
-def _written(front: FrontEnd, part: Part, read: Preprocessed) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    """What the files' text holds on any branch: includes that would bring in more, and macros that a user may set."""
+def _on_any_branch(
+    front: FrontEnd, part: Part, preprocessed: Preprocessed
+) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """Returns two things for each file, from all the branches of its text.
+
+    They are the includes that would bring in more files, and the macros that a user may set to get more declarations.
+    """
     may_include, switches = {}, {}
-    for name in read.includes:
+    for name in preprocessed.includes:
         if name in front.shipped and umbrella.part_in(front, name) is part:
             code = clean(front.shipped[name].read_bytes().decode("latin-1"))
-            if others := umbrella.written_includes(front, name) - read.includes[name]:
-                may_include[name] = sorted(others - umbrella.closure(read.includes, name))
-            tested = words(" ".join(_TESTED.findall(code))) - read.macros.keys()
+            if not_taken := umbrella.written_includes(front, name) - preprocessed.includes[name]:
+                may_include[name] = sorted(not_taken - umbrella.closure(preprocessed.includes, name))
+            tested = words(" ".join(_TESTED.findall(code))) - preprocessed.macros.keys()
             switches[name] = sorted(word for word in tested if re.search("ENABLE|FORCE|EXPERIMENTAL|N_INTERNAL", word))
     return may_include, switches
 
 
 @functools.cache
 def _code_digest() -> str:
-    """A saved survey holds only while the code that read it is the same."""
+    """Returns a digest of the code that makes a survey. A saved survey is valid only while that code is the same."""
     reach = Path(analysis.__file__).with_name("reach")
     paths = [Path(__file__), Path(umbrella.__file__), reach / "declarators.py", reach / "outline.py"]
     return files.digest(b"".join(path.read_bytes() for path in paths))
 
 
 def survey(front: FrontEnd, part: Part, target: str, dialect: str) -> dict[str, Any]:
+    """Returns the includes, names, macros, calls and types in the part's headers, as a record that JSON can hold."""
     headers = umbrella.headers_of(front, part, target)
 
+    def within_part(by_file: dict[str, set[str]]) -> dict[str, list[str]]:
+        return {file: sorted(names) for file, names in by_file.items() if umbrella.part_in(front, file) is part}
+
     def ask() -> dict[str, Any]:
-        read = umbrella.preprocess(front, headers, target, dialect)
-        declarations = _Declarations(front, part, read)
-        homes, (may_include, switches) = declarations.homes(), _written(front, part, read)
-        of_the_host = words("".join(text for file, text in read.pieces if not file).encode().decode("latin-1"))
-        found = {
-            "includes": {
-                file: sorted(listed) for file, listed in read.includes.items() if umbrella.part_in(front, file) is part
-            },
-            "standard": {
-                file: sorted(listed) for file, listed in read.standard.items() if umbrella.part_in(front, file) is part
-            },
+        preprocessed = umbrella.preprocess(front, headers, target, dialect)
+        declarations = _Declarations(front, part, preprocessed)
+        homes = declarations.homes()
+        may_include, switches = _on_any_branch(front, part, preprocessed)
+        host_text = "".join(text for file, text in preprocessed.pieces if not file)
+        host_words = words(host_text.encode().decode("latin-1"))
+        for name in homes:
+            # A name that the host's headers may declare too is visible whatever is included.
+            if name in host_words and name[0] != "_":
+                homes[name] = []
+        record: dict[str, Any] = {
+            "includes": within_part(preprocessed.includes),
+            "standard": within_part(preprocessed.standard),
             "may_include": may_include,
             "switches": switches,
             "forwards": declarations.forwards,
-            # What the host's headers may declare too is in sight whatever is included.
-            "names": {name: [] if name in of_the_host and name[0] != "_" else listed for name, listed in homes.items()},
-            "macros": _macros(front, part, read),
+            "names": homes,
+            "macros": _macros(front, part, preprocessed),
             "deprecated": declarations.deprecated(),
         }
         if part is not Part.CCCL:
-            found |= {"calls": declarations.calls(), "types": declarations.type_names()}
-            found |= {"members": declarations.members(), "specialisations": declarations.specialisations()}
-        return found | {"wrappers": declarations.wrappers() if part is Part.CORE else []}
+            record["calls"] = declarations.calls()
+            record["types"] = declarations.type_names()
+            record["members"] = declarations.members()
+            record["specialisations"] = declarations.specialisations()
+        record["wrappers"] = declarations.wrappers() if part is Part.CORE else []
+        return record
 
     return common.saved(front.toolkit, ["survey", _code_digest(), headers, target, dialect], ask)
 
 
 def refusing(front: FrontEnd, part: Part, target: str, dialect: str) -> list[str]:
-    """The headers that come to an `#error` in this dialect, or on this target."""
+    """Returns the headers that hit an `#error` in this dialect, or on this target."""
     headers = umbrella.headers_of(front, part)
 
     def ask() -> list[str]:
-        read = umbrella.preprocess(front, headers, target, dialect)
+        preprocessed = umbrella.preprocess(front, headers, target, dialect)
         included_by = defaultdict(set)
-        for file, listed in read.includes.items():
-            for other in listed:
-                included_by[other].add(file)
-        found = {name for file in read.complaining for name in umbrella.closure(included_by, file)}
-        return sorted(found.intersection(headers))
+        for file, includes in preprocessed.includes.items():
+            for included in includes:
+                included_by[included].add(file)
+        failing = {name for file in preprocessed.with_errors for name in umbrella.closure(included_by, file)}
+        return sorted(failing.intersection(headers))
 
     return common.saved(front.toolkit, ["refusing", headers, target, dialect], ask)
 
 
 def ptx_wrappers(front: FrontEnd) -> list[Wrapper]:
-    """The overloads of `cuda::ptx`, read with every target's branch left in."""
-    found: list[Wrapper] = []
+    """Returns the overloads of `cuda::ptx`, read with every target's branch left in."""
+    wrappers: list[Wrapper] = []
     for name, path in front.shipped.items():
         if name.startswith("cuda/") and name.endswith(".h") and "ptx" in name:
             text = clean(path.read_bytes().decode("latin-1"))
             for function in Outline([Segment(text)]).everything():
                 if function.kind is Kind.FUNCTION and not function.name.startswith("_") and not function.record:
                     # The branches of one overload are alternatives, so each counts as an overload of its own.
-                    blocks = [[block] for block in _statements(text, function)] or [[]]
-                    found += [(f"cuda::ptx::{function.name}", len(function.parameters), one) for one in blocks]
-    return found
+                    branches = [[block] for block in _asm_blocks(text, function)] or [[]]
+                    for blocks in branches:
+                        wrappers.append((f"cuda::ptx::{function.name}", len(function.parameters), blocks))
+    return wrappers

@@ -1,7 +1,8 @@
-"""Includes as much of one part of a toolkit as can be included together, and takes the result apart."""
+"""Preprocesses an umbrella source, which includes as much of one part of a toolkit as can be included together."""
 
 from __future__ import annotations
 
+import functools
 import posixpath
 import re
 from collections import defaultdict
@@ -20,40 +21,53 @@ _LEFT_OUT = re.compile(
 )
 _MARK = re.compile(r'^#(?: \d+ "([^"]*)".*|(include|define|undef)(?:_next)? (.*)|.*)\n', re.M)
 _INCLUDED = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(<[^>]*>|"[^"]*")', re.M)
-_COMPLAINT = re.compile(r"^(/[^:\n]+):\d+:\d+: error: ", re.M)
+_ERROR = re.compile(r"^(/[^:\n]+):\d+:\d+: error: ", re.M)
 
 
 class Preprocessed(NamedTuple):
+    """Holds the preprocessor's output, taken apart by file."""
+
     pieces: list[tuple[str | None, str]]  # the text, each piece with its file; None is the host's
     includes: dict[str, set[str]]  # for each file that was read, those that it includes
     macros: dict[str, tuple[str, set[str]]]  # for each macro in force at the end, its definition and its files
-    complaining: set[str]  # the files with a live `#error`
+    with_errors: set[str]  # the files with a live `#error`
     standard: dict[str, set[str]]  # for each file, the headers of the C++ library that it includes
 
 
 def part_in(front: FrontEnd, name: str) -> Part:
+    """Returns the part that a header belongs to in this release."""
     return Part.LIBRARIES if (front.libraries / name).exists() else part_of(name, ())
 
 
-def resolved(spelled: str, includer: str, known: Mapping[str, object]) -> str | None:
-    name = spelled[1:-1]
-    places = [posixpath.normpath(posixpath.join(posixpath.dirname(includer), name))] if spelled[0] == '"' else []
-    return next((place for place in (*places, name) if place in known), None)
+def _resolve_include(spelling: str, includer: str, known: Mapping[str, object]) -> str | None:
+    """Returns the known file that an include names, given with its quotes or brackets; None if there is none."""
+    name = spelling[1:-1]
+    if spelling[0] == '"':
+        beside_includer = posixpath.normpath(posixpath.join(posixpath.dirname(includer), name))
+        if beside_includer in known:
+            return beside_includer
+    return name if name in known else None
+
+
+def _resolve_includes(spellings: Iterable[str], includer: str, known: Mapping[str, object]) -> set[str]:
+    return {file for spelling in spellings if (file := _resolve_include(spelling, includer, known))}
 
 
 def written_includes(front: FrontEnd, name: str) -> set[str]:
-    """The toolkit's files that this one includes on any branch."""
+    """Returns the toolkit's files that this file includes on any branch."""
     spellings = _INCLUDED.findall(front.shipped[name].read_bytes().decode("latin-1"))
-    return {found for spelled in spellings if (found := resolved(spelled, name, front.shipped))}
+    return _resolve_includes(spellings, name, front.shipped)
 
 
 def closure(includes: Mapping[str, Iterable[str]], start: str) -> set[str]:
-    found, pending = {start}, [start]
-    for name in pending:
-        fresh = set(includes.get(name, ())) - found
-        found |= fresh
-        pending += fresh
-    return found
+    """Returns `start` and every file that it includes, directly or not."""
+    reached = {start}
+    pending = [start]
+    while pending:
+        new_files = set(includes.get(pending.pop(), ())) - reached
+        reached |= new_files
+        pending += new_files
+    return reached
 
 
 def source(headers: Sequence[str]) -> str:
@@ -61,54 +75,53 @@ def source(headers: Sequence[str]) -> str:
 
 
 def preprocess(front: FrontEnd, headers: Sequence[str], target: str, dialect: str = "17") -> Preprocessed:
-    done = front.run(source(headers), target, "-E", "-Xcompiler=-dD,-dI", dialect=dialect)
+    """Preprocesses a source that includes the headers, and splits the output by file."""
+    process = front.run(source(headers), target, "-E", "-Xcompiler=-dD,-dI", dialect=dialect)
     pieces: list[tuple[str | None, str]] = []
-    written: dict[str, set[str]] = defaultdict(set)
+    spellings_by_file: dict[str, set[str]] = defaultdict(set)
     macros: dict[str, tuple[str, set[str]]] = {}
-    names: dict[str, str | None] = {}
-    file, position = None, 0
-    for mark in _MARK.finditer(done.stdout):
-        if text := done.stdout[position : mark.start()].strip():
+    name_of = functools.cache(front.name_of)
+    file = None
+    position = 0
+    for mark in _MARK.finditer(process.stdout):
+        if text := process.stdout[position : mark.start()].strip():
             pieces.append((file, text + "\n"))
         position = mark.end()
-        if (path := mark[1]) is not None:
-            file = names[path] if path in names else names.setdefault(path, front.name_of(path))
-            written[file or ""] |= set()
-        elif mark[2] == "include":
-            written[file or ""].add(mark[3].strip())
-        elif mark[2]:
-            name = re.split(r"[ (]", mark[3], maxsplit=1)[0]
-            homes = macros.pop(name, ("", set()))[1]
-            if mark[2] == "define":
-                macros[name] = (mark[3], homes | {file or ""})
-    pieces.append((file, done.stdout[position:]))
-    written.pop("", None)
-    includes = {
-        file: {found for spelled in listed if (found := resolved(spelled, file, written))}
-        for file, listed in written.items()
-    }
-    complaining = {name for path in _COMPLAINT.findall(done.stderr) if (name := front.name_of(path))}
-    standard = {
-        file: {spelled[1:-1] for spelled in listed if re.fullmatch(r"<\w+>", spelled)}
-        for file, listed in written.items()
-    }
-    return Preprocessed(pieces, includes, macros, complaining, standard)
+        path, directive, argument = mark.groups()
+        if path is not None:
+            file = name_of(path)
+            spellings_by_file.setdefault(file or "", set())
+        elif directive == "include":
+            spellings_by_file[file or ""].add(argument.strip())
+        elif directive:
+            name = re.split(r"[ (]", argument, maxsplit=1)[0]
+            _, homes = macros.pop(name, ("", set()))
+            if directive == "define":
+                macros[name] = (argument, homes | {file or ""})
+    pieces.append((file, process.stdout[position:]))
+    spellings_by_file.pop("", None)
+    includes, standard = {}, {}
+    for includer, spellings in spellings_by_file.items():
+        includes[includer] = _resolve_includes(spellings, includer, spellings_by_file)
+        standard[includer] = {spelling[1:-1] for spelling in spellings if re.fullmatch(r"<\w+>", spelling)}
+    with_errors = {name for path in _ERROR.findall(process.stderr) if (name := front.name_of(path))}
+    return Preprocessed(pieces, includes, macros, with_errors, standard)
 
 
 def headers_of(front: FrontEnd, part: Part, target: str = "sm_90") -> list[str]:
-    """The part's public headers, less those that cannot be included here."""
-    wanted = sorted(name for name in front.shipped if part_in(front, name) is part and not _LEFT_OUT.search(name))
+    """Returns the part's public headers, without those that fail to preprocess on this target."""
+    public = sorted(name for name in front.shipped if part_in(front, name) is part and not _LEFT_OUT.search(name))
 
-    # From the tables' oldest target on, all targets can include the same.
+    # From the instruction table's oldest target on, every target can include the same headers.
     target = target if targets.is_below_range(target) else "sm_90"
 
     def prune() -> list[str]:
         graph = {name: written_includes(front, name) for name in front.shipped}
         # The broad headers go first, since a narrow one may count on them.
-        left = sorted(wanted, key=lambda name: -len(closure(graph, name)))
-        while (said := front.run(source(left), target, "-E", "-o", "/dev/null")).returncode:
-            blamed = re.findall(r"probe\.cu:(\d+)", said.stderr[: said.stderr.find("error")])
-            del left[int(blamed[-1]) - 1]
-        return left
+        remaining = sorted(public, key=lambda name: -len(closure(graph, name)))
+        while (process := front.run(source(remaining), target, "-E", "-o", "/dev/null")).returncode:
+            blamed = re.findall(r"probe\.cu:(\d+)", process.stderr[: process.stderr.find("error")])
+            del remaining[int(blamed[-1]) - 1]
+        return remaining
 
-    return common.saved(front.toolkit, ["broadest first", wanted, target], prune)
+    return common.saved(front.toolkit, ["broadest first", public, target], prune)

@@ -19,7 +19,7 @@ from kbuild.errors import ToolchainError
 from kbuild.nvcc.toolkits.toolkit import Toolkit
 from tablegen import common
 
-# It allocates nothing, since cicc's allocator asks for a variable too.
+# A preloaded `getenv` that logs each name. It allocates nothing, since cicc's allocator asks for a variable too.
 _SPY = r"""
 #include <fcntl.h>
 #include <string.h>
@@ -53,8 +53,10 @@ _LOOK_BACK = 48
 
 
 def _asked_in_runs(nvcc: Path) -> set[str]:
+    """Returns the variables that nvcc and its tools ask for during a few real compiles."""
     with tempfile.TemporaryDirectory() as scratch:
-        log, spy = Path(scratch, "log"), Path(scratch, "spy.so")
+        log = Path(scratch, "log")
+        spy = Path(scratch, "spy.so")
         Path(scratch, "k.cu").write_text(_SOURCE)
         build = ["gcc", "-shared", "-fPIC", f'-DLOG="{log}"', "-x", "c", "-", "-o", str(spy)]
         subprocess.run(build, input=_SPY.encode(), check=True)
@@ -70,21 +72,27 @@ def _named_in_code(path: Path) -> Iterator[str]:
     from elftools.elf.elffile import ELFFile
 
     stubs = subprocess.run(["objdump", "-d", "-j.plt", "-j.plt.sec", "-j.plt.got", path], capture_output=True).stdout
-    getenv = {int(address, 16) for address in re.findall(rb"^(\w+) <(?:secure_)?getenv@plt", stubs, re.M)}
+    getenv_stubs = {int(address, 16) for address in re.findall(rb"^(\w+) <(?:secure_)?getenv@plt", stubs, re.M)}
     content = path.read_bytes()
     with open(path, "rb") as stream:
         elf = ELFFile(stream)
         text = elf.get_section_by_name(".text")
-        start, code = text["sh_addr"], text.data()
+        start = text["sh_addr"]
+        code = text.data()
         for call in _CALL.finditer(code):
-            if start + call.end() + 4 + struct.unpack("<i", call[1])[0] not in getenv:
+            # The match ends after the opcode, and the displacement counts from the end of its own four bytes.
+            callee = start + call.end() + 4 + struct.unpack("<i", call[1])[0]
+            if callee not in getenv_stubs:
                 continue
             names = []
             for load in _FIRST_ARGUMENT.finditer(code, max(call.start() - _LOOK_BACK, 0), call.start()):
-                base = start + load.start() + 7 if load[1] else 0
-                for offset in elf.address_offsets(base + struct.unpack("<i", load[1] or load[2])[0]):
+                relative, absolute = load.groups()
+                # A `lea` is seven bytes long, and its operand counts from its end.
+                base = start + load.start() + 7 if relative else 0
+                for offset in elf.address_offsets(base + struct.unpack("<i", relative or absolute)[0]):
                     names += re.findall(rb"\A\w+(?=\0)", content[offset : offset + 80])
-            yield from map(bytes.decode, names[-1:])
+            if names:
+                yield names[-1].decode()
 
 
 def _host_programs() -> list[Path]:
@@ -97,15 +105,20 @@ def _host_programs() -> list[Path]:
     return list(map(Path, {*programs, *re.findall(r"=> (\S+/lib(?:bfd|clang|LLVM)\S+)", loaded)}))
 
 
-def _of_toolkit(toolkit: Toolkit) -> list[str]:
+def _toolkit_variables(toolkit: Toolkit) -> list[str]:
     def measure() -> list[str]:
         programs = [toolkit.nvcc, toolkit.ptxas, toolkit.nvrtc, *(toolkit.root / name for name in _TOOLKIT_PROGRAMS)]
-        names = {name for path in programs if path and path.exists() for name in _named_in_code(path)}
-        return sorted(names | _asked_in_runs(toolkit.nvcc) if toolkit.nvcc else names)
+        names: set[str] = set()
+        for path in programs:
+            if path and path.exists():
+                names.update(_named_in_code(path))
+        if toolkit.nvcc:
+            names |= _asked_in_runs(toolkit.nvcc)
+        return sorted(names)
 
     return common.saved(toolkit, ["variables", _FLAGS], measure)
 
 
 def generate(toolkits: Sequence[Toolkit]) -> None:
     names = {name for path in _host_programs() for name in _named_in_code(path)}
-    common.write_table("variables", sorted(names.union(*common.in_parallel(_of_toolkit, toolkits))))
+    common.write_table("variables", sorted(names.union(*common.in_parallel(_toolkit_variables, toolkits))))
