@@ -1,1 +1,1 @@
-"""From `"build.json#entry"` to kernels that launch."""
+"""Turns a selector such as `"build.json#entry"` into loaded kernels that Python can launch."""

@@ -1,4 +1,4 @@
-"""Device arrays of each framework: their addresses, and the streams that their work is queued on."""
+"""Gets the address of a framework's device array, and the stream that the array's work is queued on."""
 
 from __future__ import annotations
 
@@ -10,57 +10,66 @@ from typing import Any, NamedTuple
 
 from kbuild.jit import driver
 
-_DLPACK_HOST, _DLPACK_CUDA = 1, 2
-_ELEMENT = re.compile(r"(?:u?int|b?float|complex)\d\w*|bool")
+_DLPACK_HOST = 1
+_DLPACK_CUDA = 2
+_HOST = -1  # the device number of an array in host memory
+_ELEMENT_TYPE = re.compile(r"(?:u?int|b?float|complex)\d\w*|bool")
 _TYPESTR_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 
-def _element_by_dtype(array: Any) -> str | None:
+def _dtype_name(array: Any) -> str | None:
+    """Returns NumPy's name for the array's `dtype`, or None if the array has no numeric one."""
     name = str(getattr(array, "dtype", "")).rpartition(".")[2]
-    return name if _ELEMENT.fullmatch(name) else None
+    return name if _ELEMENT_TYPE.fullmatch(name) else None
 
 
-class Inline(NamedTuple):
-    """A framework's functions as expressions, for `fast_launch`. `{0}` is the array."""
+class InlineCode(NamedTuple):
+    """Holds a framework's accessors as Python source, for `fast_launch`. `{0}` stands for the array."""
 
-    is_plain: str  # is it contiguous, and on `device`?
+    is_usable: str  # tests that the array is contiguous and on `device`
     address: str
     stream: str
-    current: Callable[[int], Any]  # what `stream` calls
+    current_stream: Callable[[int], Any]  # the function that the `stream` expression calls
 
 
 class Framework(NamedTuple):
-    # Of an array, for a launch on that device and that stream. Raises TypeError.
+    """Describes how to pass one framework's arrays to a kernel."""
+
+    # Takes an array, and the launch's device and stream. Returns the array's address, or raises TypeError.
     address: Callable[[Any, int, int], int]
-    # Of an array and a device; None if there is nothing to wait for.
+    # Takes an array and a device. Returns the stream of the array's work, or None if there is nothing to wait for.
     stream: Callable[[Any, int], int | None] = lambda _array, _device: None
-    has_one_stream: bool = True  # for all its arrays
-    exports_its_stream: bool = True  # if not, a caller who names a stream orders the work too
-    inline: Inline | None = None
-    element: Callable[[Any], str | None] = _element_by_dtype  # as NumPy names it; None if the array does not say
+    has_one_stream: bool = True  # whether all its arrays share a stream
+    # Whether a launch on an explicit stream waits for the array's stream. If not, the caller orders the work.
+    exports_its_stream: bool = True
+    inline: InlineCode | None = None
+    # Takes an array. Returns NumPy's name for its element type, or None if the array does not say.
+    element_type: Callable[[Any], str | None] = _dtype_name
 
 
-def _check_device(found: int | None, device: int) -> None:
-    if found is not None and found != device:
-        if found < 0:
+def _check_device(array_device: int | None, device: int) -> None:
+    """Raises TypeError if the array is not on the kernel's device. An `array_device` of None always passes."""
+    if array_device is not None and array_device != device:
+        if array_device < 0:
             raise TypeError("it is on the host; move it to the GPU")
-        raise TypeError(f"it is on GPU {found}, and the kernel was loaded on GPU {device}; see load(device=...)")
+        raise TypeError(f"it is on GPU {array_device}, and the kernel was loaded on GPU {device}; see load(device=...)")
 
 
-def check_layout(shape: Sequence[int], strides: Sequence[int] | None, item: int) -> None:
-    """A kernel gets only an address. `item` is the stride of one element."""
+def check_layout(shape: Sequence[int], strides: Sequence[int] | None, element_stride: int) -> None:
+    """Raises TypeError unless the array is contiguous and row-major, because a kernel gets only its address."""
     if strides is None or 0 in shape:
         return
     axes = [(stride, extent) for stride, extent in zip(strides, shape, strict=True) if extent > 1]
+    expected_stride = element_stride
     for stride, extent in sorted(axes):
-        if stride != item:
+        if stride != expected_stride:
             raise TypeError("it is a view that is not contiguous; pass a contiguous copy, or else its address")
-        item *= extent
+        expected_stride *= extent
     if axes != sorted(axes, reverse=True):
         raise TypeError("it is a transposed view; pass a contiguous copy, or else its address")
 
 
-def _of_tensor(tensor: Any, device: int, _stream: int) -> int:
+def _torch_address(tensor: Any, device: int, _stream: int) -> int:
     if tensor.get_device() != device:
         _check_device(tensor.get_device(), device)
     if not tensor.is_contiguous():
@@ -70,14 +79,22 @@ def _of_tensor(tensor: Any, device: int, _stream: int) -> int:
 
 
 @functools.cache
-def _torch(torch: Any) -> Framework:
-    # The public way makes a Stream object, which takes as long as the launch.
-    raw = getattr(torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
-    inline = Inline("{0}.get_device() == device and {0}.is_contiguous()", "{0}.data_ptr()", "current(device)", raw)
-    return Framework(_of_tensor, lambda _, device: raw(device), exports_its_stream=False, inline=inline)
+def _torch_framework(torch: Any) -> Framework:
+    def public_current_stream(device: int) -> Any:
+        return torch.cuda.current_stream(device).cuda_stream
+
+    # The public API makes a Stream object, which takes as long as the launch.
+    current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", public_current_stream)
+    inline = InlineCode(
+        is_usable="{0}.get_device() == device and {0}.is_contiguous()",
+        address="{0}.data_ptr()",
+        stream="current_stream(device)",
+        current_stream=current_stream,
+    )
+    return Framework(_torch_address, lambda _, device: current_stream(device), exports_its_stream=False, inline=inline)
 
 
-def _of_cupy(array: Any, device: int, _stream: int) -> int:
+def _cupy_address(array: Any, device: int, _stream: int) -> int:
     data = array.data
     if data.device_id != device and data.ptr:
         _check_device(data.device_id, device)
@@ -88,16 +105,20 @@ def _of_cupy(array: Any, device: int, _stream: int) -> int:
 
 
 @functools.cache
-def _cupy(cupy: Any) -> Framework:
-    current = cupy.cuda.get_current_stream
-    # `flags` makes an object each time.
+def _cupy_framework(cupy: Any) -> Framework:
+    current_stream = cupy.cuda.get_current_stream
+    # The private attribute is faster, because `flags` makes an object on each access.
     contiguous = "_c_contiguous" if hasattr(cupy.ndarray, "_c_contiguous") else "flags.c_contiguous"
-    is_plain = "({0}_data := {0}.data).device_id == device and {0}." + contiguous
-    inline = Inline(is_plain, "{0}_data.ptr", "current(device).ptr", current)
-    return Framework(_of_cupy, lambda _, device: current(device).ptr, inline=inline)
+    inline = InlineCode(
+        is_usable="({0}_data := {0}.data).device_id == device and {0}." + contiguous,
+        address="{0}_data.ptr",
+        stream="current_stream(device).ptr",
+        current_stream=current_stream,
+    )
+    return Framework(_cupy_address, lambda _, device: current_stream(device).ptr, inline=inline)
 
 
-def _of_interface(array: Any, device: int, _stream: int) -> int:
+def _interface_address(array: Any, device: int, _stream: int) -> int:
     interface = array.__cuda_array_interface__
     if address := int(interface["data"][0] or 0):
         _check_device(driver.device_of(address), device)
@@ -106,104 +127,123 @@ def _of_interface(array: Any, device: int, _stream: int) -> int:
     return address
 
 
-def _element_of_interface(array: Any) -> str | None:
-    """Prefers the array's own `dtype`, since the interface has no word for bfloat16."""
-    if named := _element_by_dtype(array):
-        return named
+def _interface_element_type(array: Any) -> str | None:
+    """Returns the element type. The array's `dtype` is preferred, because the interface cannot express bfloat16."""
+    if name := _dtype_name(array):
+        return name
     typestr = array.__cuda_array_interface__["typestr"]
-    if typestr[1] == "b":
+    kind = typestr[1]
+    if kind == "b":
         return "bool"
-    return f"{_TYPESTR_KINDS[typestr[1]]}{8 * int(typestr[2:])}" if typestr[1] in _TYPESTR_KINDS else None
+    if kind not in _TYPESTR_KINDS:
+        return None
+    return f"{_TYPESTR_KINDS[kind]}{8 * int(typestr[2:])}"
 
 
-def _element_of_dlpack(array: Any) -> str | None:
+def _dlpack_element_type(array: Any) -> str | None:
     from cuda.core.utils import StridedMemoryView
 
     try:
-        return _element_by_dtype(array) or _element_by_dtype(StridedMemoryView.from_dlpack(array, -1))
+        return _dtype_name(array) or _dtype_name(StridedMemoryView.from_dlpack(array, -1))
     except NotImplementedError:
-        # cuda.core has no name for it without ml_dtypes.
+        # cuda.core cannot name bfloat16 unless ml_dtypes is installed.
         return "bfloat16"
 
 
-def _of_dlpack(array: Any, device: int, stream: int) -> int:
+def _dlpack_address(array: Any, device: int, stream: int) -> int:
     if array.__dlpack_device__()[0] == _DLPACK_HOST:
-        _check_device(-1, device)
+        _check_device(_HOST, device)
     try:
         from cuda.core.utils import StridedMemoryView
     except ImportError:
         raise TypeError("an array that has only DLPack needs `pip install cuda-core`") from None
-    # The array's owner makes this stream wait. To DLPack, the default stream is 1.
+    # The array's framework makes this stream wait for the array. DLPack numbers the default stream 1.
     view = StridedMemoryView.from_dlpack(array, stream or 1)
-    _check_device(view.device_id if view.is_device_accessible else -1, device)
+    _check_device(view.device_id if view.is_device_accessible else _HOST, device)
     check_layout(view.shape, view.strides, 1)
     return int(view.ptr)
 
 
-def _of_buffer(buffer: Any, device: int, _stream: int) -> int:
+def _buffer_address(buffer: Any, device: int, _stream: int) -> int:
     if not buffer.is_host_accessible:
         _check_device(buffer.device_id, device)
     return int(buffer.handle)
 
 
 @functools.cache
-def _tvm_ffi(tvm_ffi: Any) -> Framework:
-    """Its `__dlpack__` makes no stream wait."""
-    return Framework(_of_ffi_tensor, lambda tensor, _: tvm_ffi.get_raw_stream(tensor.device) or None)
+def _tvm_ffi_framework(tvm_ffi: Any) -> Framework:
+    """Describes tvm-ffi's tensors. They cannot go through DLPack, because their `__dlpack__` makes no stream wait."""
+    return Framework(_tvm_ffi_address, lambda tensor, _: tvm_ffi.get_raw_stream(tensor.device) or None)
 
 
-def _of_ffi_tensor(tensor: Any, device: int, _stream: int) -> int:
-    kind, index = tensor.__dlpack_device__()
-    _check_device({_DLPACK_HOST: -1, _DLPACK_CUDA: index}.get(kind), device)
+def _tvm_ffi_address(tensor: Any, device: int, _stream: int) -> int:
+    device_type, index = tensor.__dlpack_device__()
+    if device_type == _DLPACK_HOST:
+        _check_device(_HOST, device)
+    elif device_type == _DLPACK_CUDA:
+        _check_device(index, device)
     check_layout(tensor.shape, tensor.strides, 1)
     return int(tensor.data_ptr())
 
 
-def _of_pointer(value: Any, device: int, _stream: int) -> int:
-    """Of something that speaks no protocol, the driver knows the device."""
+def _data_ptr_address(value: Any, device: int, _stream: int) -> int:
+    """Returns the address of an object that has `data_ptr` but no array protocol. The driver tells its device."""
     if address := int(value.data_ptr()):
-        _check_device(driver.device_of(address) if getattr(value, "is_cuda", True) else -1, device)
+        array_device = driver.device_of(address) if getattr(value, "is_cuda", True) else _HOST
+        _check_device(array_device, device)
     if callable(getattr(value, "stride", None)) and hasattr(value, "shape"):
         check_layout(value.shape, value.stride(), 1)
     return address
 
 
-_INTERFACE = Framework(
-    _of_interface,
+_CUDA_ARRAY_INTERFACE = Framework(
+    _interface_address,
     lambda array, _: array.__cuda_array_interface__.get("stream"),
     has_one_stream=False,
-    element=_element_of_interface,
+    element_type=_interface_element_type,
 )
 
 
 def framework_of(value: Any) -> Framework | None:
-    """Tells whose device array the value is, if it is one.
+    """Returns the framework that a device array belongs to, or None if the value is not a device array.
 
-    It imports no framework: the caller has, if the value is one's.
+    No framework is imported here: if the value belongs to one, the caller has imported it already.
     """
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        return _torch(torch)
+        return _torch_framework(torch)
     if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
-        return _cupy(cupy)
+        return _cupy_framework(cupy)
     if (tvm_ffi := sys.modules.get("tvm_ffi")) and isinstance(value, tvm_ffi.Tensor):
-        return _tvm_ffi(tvm_ffi)
+        return _tvm_ffi_framework(tvm_ffi)
     if hasattr(value, "__cuda_array_interface__"):
-        return _INTERFACE
+        return _CUDA_ARRAY_INTERFACE
     if hasattr(value, "is_device_accessible") and hasattr(value, "handle"):  # a Buffer of cuda.core
-        return Framework(_of_buffer)
+        return Framework(_buffer_address)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array_interface__"):
-        return Framework(_of_dlpack, element=_element_of_dlpack)
-    return Framework(_of_pointer) if hasattr(value, "data_ptr") else None
+        return Framework(_dlpack_address, element_type=_dlpack_element_type)
+    if hasattr(value, "data_ptr"):
+        return Framework(_data_ptr_address)
+    return None
 
 
 def ambient_stream(device: int) -> int:
-    """Picks the stream for a launch whose arguments name none, such as one that is given addresses."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    found = _torch(torch).stream(None, device) if torch and torch.cuda.is_initialized() else None
-    return found or (cupy and _cupy(cupy).stream(None, device)) or 0
+    """Picks the stream for a launch whose arguments name none, such as a launch with raw addresses.
+
+    It is PyTorch's current stream, else CuPy's, else the default stream.
+    """
+    stream = None
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        stream = _torch_framework(torch).stream(None, device)
+    cupy = sys.modules.get("cupy")
+    if cupy and not stream:
+        stream = _cupy_framework(cupy).stream(None, device)
+    return stream or 0
 
 
 def stream_handle(stream: Any) -> int:
+    """Returns the driver's handle for a stream object of any framework, or for a plain integer."""
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
+    # PyTorch calls the handle `cuda_stream`, and CuPy calls it `ptr`.
     return int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)) or 0)

@@ -1,4 +1,4 @@
-"""Launches a kernel."""
+"""Launches a kernel. This is the general path, which checks every argument; `fast_launch` has the fast path."""
 
 from __future__ import annotations
 
@@ -16,36 +16,49 @@ from kbuild.jit.fast_launch import Launch
 from kbuild.jit.packing import Attributes, Dimensions, Frame, Plan
 from kbuild.jit.parameters import Parameter
 
-# Given its parameters' sizes, it says what their types are. That may take a compile, so it waits for the first launch.
+# Takes the sizes of a kernel's parameters and returns their types. It may compile, so it runs at the first launch.
 Describe = Callable[[Sequence[int]], list[Parameter]]
 _LARGEST_PORTABLE_CLUSTER = 8
 _NO_ATTRIBUTES = Attributes()
 
 
-def _by_size(sizes: Sequence[int]) -> list[Parameter]:
+def _describe_by_size(sizes: Sequence[int]) -> list[Parameter]:
     return list(map(Parameter.of, sizes))
 
 
-class Kernel:
-    """Get one from a `Module`."""
+def _parameter_sizes(function: Any) -> list[int]:
+    """Asks the driver for the size of each parameter. The first index that it rejects ends the list."""
+    sizes = []
+    for index in itertools.count():
+        status, _offset, size = driver.bindings().cuFuncGetParamInfo(function, index)
+        if status:
+            break
+        sizes.append(size)
+    return sizes
 
-    def __init__(self, name: str, function: Any, context: driver.InContext, describe: Describe = _by_size) -> None:
+
+class Kernel:
+    """A kernel that is loaded on a GPU. Get one by indexing a `Module`, and call it to launch it."""
+
+    def __init__(
+        self, name: str, function: Any, context: driver.InContext, describe: Describe = _describe_by_size
+    ) -> None:
         self.name = name
         self._function = function
         self._context = context
         self._describe = describe
-        answers = (driver.bindings().cuFuncGetParamInfo(function, index) for index in itertools.count())
-        self._sizes = [size for _, _, size in itertools.takewhile(lambda answer: not answer[0], answers)]
+        self._sizes = _parameter_sizes(function)
         self._parameters: list[Parameter] = []
-        self._shared_allowed = self._attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
-        self._guard = threading.Lock()
+        self._shared_allowed = self._function_attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+        self._lock = threading.Lock()
         self._plans: dict[tuple[type, ...], Plan] = {}
         self._fast_launches: dict[Plan, Launch | None] = {}
-        fast_launch.make_room(self)
-        # The driver has copied a frame by the time it returns, so each thread needs one only for that long.
-        self._idle: list[Frame] = []
+        fast_launch.give_private_class(self)
+        # The driver copies a frame before the launch call returns, so a thread borrows a frame only for that call.
+        self._idle_frames: list[Frame] = []
 
-    def _attribute(self, name: str, value: int | None = None) -> int:
+    def _function_attribute(self, name: str, value: int | None = None) -> int:
+        """Returns one of the function's attributes, after setting it if `value` is given."""
         attribute = getattr(driver.bindings().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
         with self._context:
             if value is not None:
@@ -53,27 +66,32 @@ class Kernel:
             return int(driver.call("cuFuncGetAttribute", attribute, self._function))
 
     def _allow_shared(self, shared: int) -> None:
-        """The kernel's static share counts against both the default limit and the GPU's."""
-        limit = driver.bindings().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-        static = self._attribute("SHARED_SIZE_BYTES")
-        most = driver.call("cuDeviceGetAttribute", limit, self._context.ordinal)
-        if static + shared > most:
-            raise DriverError(
-                f"{self.name} has {static} bytes of static shared memory and wants {shared} more; the GPU has {most}"
-            )
-        with self._guard:
-            self._shared_allowed = self._attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES", max(shared, self._shared_allowed))
+        """Increases the kernel's limit of dynamic shared memory to at least `shared` bytes.
 
-    def _attributes(self, cluster: Dimensions | None, cooperative: bool, programmatic: bool) -> Attributes:
-        size = None if cluster is None else packing.three(cluster)
+        The kernel's static shared memory counts against both the default limit and the GPU's.
+        """
+        attribute = driver.bindings().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        static = self._function_attribute("SHARED_SIZE_BYTES")
+        limit = driver.call("cuDeviceGetAttribute", attribute, self._context.ordinal)
+        if static + shared > limit:
+            raise DriverError(
+                f"{self.name} has {static} bytes of static shared memory and wants {shared} more; the GPU has {limit}"
+            )
+        with self._lock:
+            self._shared_allowed = self._function_attribute(
+                "MAX_DYNAMIC_SHARED_SIZE_BYTES", max(shared, self._shared_allowed)
+            )
+
+    def _launch_attributes(self, cluster: Dimensions | None, cooperative: bool, programmatic: bool) -> Attributes:
+        size = None if cluster is None else packing.three_dimensions(cluster)
         if size and math.prod(size) > _LARGEST_PORTABLE_CLUSTER:
-            self._attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+            self._function_attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
         return packing.attributes(size, bool(cooperative), bool(programmatic))
 
-    def _plan(self, args: Sequence[Any], *, quick: bool = True) -> Plan:
+    def _make_plan(self, args: Sequence[Any], *, quick: bool = True) -> Plan:
         if len(args) != len(self._sizes):
             raise TypeError(f"{self.name} takes {len(self._sizes)} arguments, not {len(args)}")
-        with self._guard:
+        with self._lock:
             if args and not self._parameters:
                 self._parameters = self._describe(self._sizes)
         try:
@@ -81,24 +99,29 @@ class Kernel:
         except TypeError as error:
             raise TypeError(f"{self.name}: {error}") from None
 
-    def _streams(self, plan: Plan, args: Sequence[Any], stream: Any) -> tuple[int, set[int]]:
-        """The one to launch on, and the others that have work on the arguments."""
+    def _choose_streams(self, plan: Plan, args: Sequence[Any], stream: Any) -> tuple[int, set[int]]:
+        """Returns the stream to launch on, and the other streams that may have work queued on the arguments."""
         device = self._context.ordinal
-        asked = (
-            one.stream(args[index], device) for index, one in plan.owners if stream is None or one.exports_its_stream
-        )
-        found = [handle for handle in asked if handle is not None]
+        array_streams = []
+        for index, framework in plan.stream_sources:
+            if stream is None or framework.exports_its_stream:
+                handle = framework.stream(args[index], device)
+                if handle is not None:
+                    array_streams.append(handle)
         if stream is not None:
-            chosen = arrays.stream_handle(stream)
-        elif found:
-            # Whoever has left the default stream has done so on purpose, and may be capturing a graph.
-            chosen = next((handle for handle in found if handle not in driver.DEFAULT_STREAMS), found[0])
+            launch_stream = arrays.stream_handle(stream)
+        elif array_streams:
+            # Prefer a stream other than the default: the caller chose it on purpose, and may be capturing a graph.
+            non_default = (handle for handle in array_streams if handle not in driver.DEFAULT_STREAMS)
+            launch_stream = next(non_default, array_streams[0])
         else:
-            chosen = arrays.ambient_stream(device)
-        return chosen, set(found) - {chosen}
+            launch_stream = arrays.ambient_stream(device)
+        return launch_stream, set(array_streams) - {launch_stream}
 
     def _pack(self, plan: Plan, frame: Frame, config: tuple[int, ...], args: Sequence[Any], stream: int) -> None:
-        values, device = list(args), self._context.ordinal
+        """Converts the arguments, and writes them into the frame after the launch configuration."""
+        values = list(args)
+        device = self._context.ordinal
         for index, convert in plan.converters:
             try:
                 values[index] = convert(values[index], device, stream)
@@ -106,41 +129,47 @@ class Kernel:
                 raise TypeError(f"argument {index + 1} of {self.name}: {error}") from None
         plan.pack_into(frame.memory, 0, *config, *values)
 
-    def _launch_in_order(self, frame: Frame, stream: int, others: set[int], *, they_wait: bool) -> int:
+    def _launch_in_order(self, frame: Frame, stream: int, other_streams: set[int], *, make_others_wait: bool) -> int:
+        """Launches in the kernel's context, after the work on the other streams. Returns the driver's status."""
         with self._context:
-            for other in others:
-                driver.order(other, stream)
+            for other_stream in other_streams:
+                driver.order_streams(other_stream, stream)
             status = frame.launch()
-            if they_wait and not status:
-                for other in others:
-                    driver.order(stream, other)
+            if make_others_wait and not status:
+                for other_stream in other_streams:
+                    driver.order_streams(stream, other_stream)
         return status
 
-    def _remembered_plan(self, args: Sequence[Any]) -> Plan:
-        if (types := tuple(map(type, args))) not in self._plans:
-            self._plans[types] = self._plan(args)
+    def _cached_plan(self, args: Sequence[Any]) -> Plan:
+        types = tuple(map(type, args))
+        if types not in self._plans:
+            self._plans[types] = self._make_plan(args)
         return self._plans[types]
 
-    def _speed_up(self, plan: Plan, args: Sequence[Any]) -> None:
-        """Makes the next launch try the fast way for arguments like these first. They have passed every check."""
+    def _install_fast_launch(self, plan: Plan, args: Sequence[Any]) -> None:
+        """Makes the next launch try the fast path for arguments like `args`, which must have passed every check."""
         if plan not in self._fast_launches:
-            general = functools.partial(Kernel.__call__, self)
-            owner = fast_launch.Owner(
-                self.name, self._context.ordinal, self._idle, lambda: self._shared_allowed, general
+            state = fast_launch.KernelState(
+                name=self.name,
+                device=self._context.ordinal,
+                idle_frames=self._idle_frames,
+                shared_allowed=lambda: self._shared_allowed,
+                general_launch=functools.partial(Kernel.__call__, self),
             )
-            self._fast_launches[plan] = fast_launch.of(plan, args, owner)
+            self._fast_launches[plan] = fast_launch.generate(plan, args, state)
         if launch := self._fast_launches[plan]:
             fast_launch.install(self, launch)
 
     def _launch(
         self, grid: Dimensions, block: Dimensions, shared: int, stream: Any, args: Sequence[Any], attributes: Attributes
     ) -> int:
-        plan = self._remembered_plan(args)
-        handle, others = self._streams(plan, args, stream)
-        sizes = (*packing.three(grid), *packing.three(block), shared)
-        config = (*sizes, handle, attributes.address, attributes.number)
+        """Checks and packs the arguments, launches, and returns the driver's status."""
+        plan = self._cached_plan(args)
+        handle, other_streams = self._choose_streams(plan, args, stream)
+        sizes = (*packing.three_dimensions(grid), *packing.three_dimensions(block), shared)
+        config = (*sizes, handle, attributes.address, attributes.length)
         try:
-            frame = self._idle.pop()
+            frame = self._idle_frames.pop()
         except IndexError:
             frame = Frame(self._parameters)
             frame.bind(int(self._function))
@@ -149,12 +178,14 @@ class Kernel:
         except (struct.error, OverflowError):
             if not all(0 <= number < 1 << 32 for number in sizes):
                 raise TypeError(f"{self.name} cannot be launched with {grid}, {block} and shared={shared}") from None
-            self._pack(self._plan(args, quick=False), frame, config, args, handle)
-        self._speed_up(plan, args)
-        status = 0 if others else frame.launch()
-        if others or status in driver.OUT_OF_CONTEXT:
-            status = self._launch_in_order(frame, handle, others, they_wait=stream is None)
-        self._idle.append(frame)
+            # `struct` refused a number. The slower plan either converts that number or says what is wrong with it.
+            self._pack(self._make_plan(args, quick=False), frame, config, args, handle)
+        self._install_fast_launch(plan, args)
+        # With one stream, skip the context switch unless the driver reports that this thread needs it.
+        status = 0 if other_streams else frame.launch()
+        if other_streams or status in driver.OUT_OF_CONTEXT:
+            status = self._launch_in_order(frame, handle, other_streams, make_others_wait=stream is None)
+        self._idle_frames.append(frame)
         return status
 
     def __call__(
@@ -168,14 +199,15 @@ class Kernel:
         cooperative: bool = False,
         programmatic: bool = False,
     ) -> None:
-        """Launch, and return without waiting.
+        """Launches the kernel, and returns without waiting for it.
 
-        `shared` is the bytes of dynamic shared memory, and `cluster` the blocks in a cluster. With `programmatic`,
-        the kernel may start before the one ahead of it has ended. The default `stream` is the arguments' own.
+        `shared` is the number of bytes of dynamic shared memory, and `cluster` the number of blocks in a cluster. With
+        `programmatic`, the kernel may start before the previous kernel has ended. By default, `stream` is the stream
+        that the array arguments' work is queued on.
         """
         if shared > self._shared_allowed:
             self._allow_shared(shared)
         is_plain = cluster is None and not cooperative and not programmatic
-        attributes = _NO_ATTRIBUTES if is_plain else self._attributes(cluster, cooperative, programmatic)
+        attributes = _NO_ATTRIBUTES if is_plain else self._launch_attributes(cluster, cooperative, programmatic)
         if status := self._launch(grid, block, shared, stream, args, attributes):
-            raise driver.failure(f"launching {self.name}", status)
+            raise driver.status_error(f"launching {self.name}", status)
