@@ -1,4 +1,4 @@
-"""`audit` beside cuobjdump, which PyPI has as nvidia-cuda-cuobjdump.
+"""Compares the speed and the results of `audit` with those of cuobjdump, which PyPI has as nvidia-cuda-cuobjdump.
 
 usage: bench_audit.py time CUOBJDUMP LIBRARY
        bench_audit.py same CUOBJDUMP WHEEL_OR_BINARY...
@@ -44,78 +44,94 @@ extern "C" __global__ void recursive(int* p) { *p = deep(p, *p); }
 static __global__ void tiled(int* p) { __shared__ int s[300]; s[*p] = 1; __syncthreads(); *p = s[7]; }
 void launch(int* p) { tiled<<<1, 1>>>(p); }
 """
-_OUTPUTS = {"k.o": "-c", "rdc.o": "-dc", "k.fatbin": "-fatbin", "k.a": "-lib", "k.so": "-shared -Xcompiler=-fPIC"}
-_OUTPUTS |= {
+_FLAGS_BY_OUTPUT = {
+    "k.o": "-c",
+    "rdc.o": "-dc",
+    "k.fatbin": "-fatbin",
+    "k.a": "-lib",
+    "k.so": "-shared -Xcompiler=-fPIC",
     "rdc.so": "-shared -rdc=true -Xcompiler=-fPIC",
     "debug.o": "-c -G",
     "packed.o": "-c -Xfatbin=-compress-all",
 }
 
 
-def _theirs(cuobjdump: str, path: Path) -> collections.Counter[tuple[object, ...]]:
-    listed = subprocess.run([cuobjdump, "-lelf", "-lptx", path], capture_output=True, text=True).stdout
-    found = collections.Counter(re.findall(r"^(ELF|PTX) file .*\.(sm_\d+)[af]?\.(?:cubin|ptx)$", listed, re.M))
+# Counts a binary's images by (format, target), and its kernels by (target, symbol, registers, stack, shared memory).
+Inventory = collections.Counter[tuple[object, ...]]
+
+
+def _cuobjdump_inventory(cuobjdump: str, path: Path) -> Inventory:
+    listing = subprocess.run([cuobjdump, "-lelf", "-lptx", path], capture_output=True, text=True).stdout
+    inventory = Inventory(re.findall(r"^(ELF|PTX) file .*\.(sm_\d+)[af]?\.(?:cubin|ptx)$", listing, re.M))
     usage = subprocess.run([cuobjdump, "-res-usage", path], capture_output=True, text=True).stdout
-    target = next(iter(found))[1] if found else ""
+    # Kernels that come before any `arch` line belong to the first image.
+    target = next(iter(inventory))[1] if inventory else ""
     for arch, name, *numbers in re.findall(
         r"^arch = (sm_\d+)|^ Function (\S+):\n  REG:(\d+) STACK:(\w+) SHARED:(\d+) .*CONSTANT\[0\]", usage, re.M
     ):
         target = arch or target
         if name:
-            found[(target, name, *numbers)] += 1
-    return found
+            inventory[(target, name, *numbers)] += 1
+    return inventory
 
 
-def _ours(path: Path) -> collections.Counter[tuple[object, ...]]:
-    found: collections.Counter[tuple[object, ...]] = collections.Counter()
-    for image in (
-        image for module in reading.read([str(path)], with_resources=True).modules for image in module.images
-    ):
-        target = f"sm_{image.code.target.number}"
-        if image.code.kind is not Kind.LTO:
-            found["PTX" if image.code.kind is Kind.PTX else "ELF", target] += 1
-        for one in image.kernels:
-            stack = "UNKNOWN" if one.stack is None else str(one.stack)
-            found[target, one.symbol, str(one.registers), stack, str(one.shared)] += 1
-    return found
+def _kbuild_inventory(path: Path) -> Inventory:
+    inventory = Inventory()
+    for module in reading.read([str(path)], with_resources=True).modules:
+        for image in module.images:
+            target = f"sm_{image.code.target.number}"
+            if image.code.kind is not Kind.LTO:
+                image_format = "PTX" if image.code.kind is Kind.PTX else "ELF"
+                inventory[image_format, target] += 1
+            for kernel in image.kernels:
+                stack = "UNKNOWN" if kernel.stack is None else str(kernel.stack)
+                inventory[target, kernel.symbol, str(kernel.registers), stack, str(kernel.shared)] += 1
+    return inventory
 
 
 def _binaries(path: Path) -> list[Path]:
+    """Unpacks and returns the binaries of a wheel. Any other file is taken to be a binary itself."""
     if path.suffix != ".whl":
         return [path]
     with zipfile.ZipFile(path) as wheel:
         names = [name for name in wheel.namelist() if re.search(r"\.(so(\.\d+)*|dll|a|cubin|fatbin)$", name)]
-        wheel.extractall(folder := fresh("audit-wheel"), names)
+        folder = fresh("audit-wheel")
+        wheel.extractall(folder, names)
     return [folder / name for name in names]
 
 
-def same(cuobjdump: str, title: str, paths: list[Path]) -> bool:
+def agrees_with_cuobjdump(cuobjdump: str, title: str, paths: list[Path]) -> bool:
+    """Prints how the two tools differ on these binaries. Returns True if there are images and no differences."""
     images = kernels = differences = 0
     for path in paths:
-        theirs = _theirs(cuobjdump, path)
+        expected = _cuobjdump_inventory(cuobjdump, path)
+        image_count = sum(count for key, count in expected.items() if len(key) == 2)
+        kernel_count = expected.total() - image_count
         try:
-            ours = _ours(path)
+            actual = _kbuild_inventory(path)
         except KbuildError as error:
-            if "no CUDA kernel" not in str(error) or any(len(key) > 2 for key in theirs):
+            if "no CUDA kernel" not in str(error) or kernel_count:
                 raise
             continue
-        images += sum(count for key, count in theirs.items() if len(key) == 2)
-        kernels += sum(count for key, count in theirs.items() if len(key) > 2)
-        for side, only in (("kbuild", ours - theirs), ("cuobjdump", theirs - ours)):
-            differences += only.total()
-            for key, count in itertools.islice(only.items(), 3):
-                print(f"{path.name}: only {side} has {count} of {key}")
+        images += image_count
+        kernels += kernel_count
+        for tool, surplus in (("kbuild", actual - expected), ("cuobjdump", expected - actual)):
+            differences += surplus.total()
+            for key, count in itertools.islice(surplus.items(), 3):
+                print(f"{path.name}: only {tool} has {count} of {key}")
     print(f"{title}: {images:,} images, {kernels:,} kernels, {differences:,} differences", flush=True)
     return bool(images) and not differences
 
 
-def _built_by(nvcc: str) -> list[Path]:
+def _build_samples(nvcc: str) -> list[Path]:
+    """Compiles the sample to every kind of output, and to a cubin for each target."""
     folder = fresh("audit-outputs")
     (folder / "k.cu").write_text(_SAMPLE)
     codes = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
-    every = [f"-gencode=arch=compute_{code[3:]},code={code}" for code in (min(codes), codes[-1], "sm_80", "sm_90a")]
-    commands = {name: [*flags.split(), *every, "-arch=compute_80"] for name, flags in _OUTPUTS.items()}
-    for name, flags in (commands | {f"{code}.cubin": ["-cubin", f"-arch={code}"] for code in codes}).items():
+    gencodes = [f"-gencode=arch=compute_{code[3:]},code={code}" for code in (min(codes), codes[-1], "sm_80", "sm_90a")]
+    builds = {name: [*flags.split(), *gencodes, "-arch=compute_80"] for name, flags in _FLAGS_BY_OUTPUT.items()}
+    builds |= {f"{code}.cubin": ["-cubin", f"-arch={code}"] for code in codes}
+    for name, flags in builds.items():
         timed([nvcc, *flags, f"-L{Path(nvcc).parent.parent / 'lib'}", "k.cu", "-o", name], folder)
     return [path for path in folder.iterdir() if path.suffix != ".cu"]
 
@@ -123,73 +139,92 @@ def _built_by(nvcc: str) -> list[Path]:
 _WRITES = re.compile(r"\s(?:ST|STG|ATOMG?|REDG?|SU(?:ST|ATOM|RED)|UTMA(?:STG|REDG)|UBLK(?:CP|RED))[. ]")
 
 
-def _cubins(path: Path) -> tuple[list[Module], dict[int, bytes]]:
-    """Returns the modules, and the packed bytes of each cubin by the id of its image's `bodies`."""
-    contents, read = {}, cubin.read
+def _read_with_cubins(path: Path) -> tuple[list[Module], dict[int, bytes]]:
+    """Returns the modules, and the compressed bytes of each cubin by the id of its image's `bodies`."""
+    contents = {}
+    real_read = cubin.read
 
-    def keeping(content: bytes, **options: bool) -> Image:
-        image = read(content, **options)
+    def read_and_keep(content: bytes, **options: bool) -> Image:
+        image = real_read(content, **options)
         contents[id(image.bodies)] = zstandard.compress(content, 1)
         return image
 
-    with mock.patch.object(cubin, "read", keeping):
+    with mock.patch.object(cubin, "read", read_and_keep):
         return reading.read([str(path)], with_resources=True).modules, contents
 
 
-def _writes_memory(tools: list[str], packed: bytes, symbol: str) -> bool:
-    (path := fresh("audit-sample") / "sample.cubin").write_bytes(zstandard.decompress(packed))
+def _writes_memory(tools: list[str], compressed_cubin: bytes, symbol: str) -> bool:
+    """Disassembles a kernel with the first nvdisasm that can, and tells whether it has a store or an atomic."""
+    path = fresh("audit-sample") / "sample.cubin"
+    path.write_bytes(zstandard.decompress(compressed_cubin))
     with path.open("rb") as stream:
-        index = next(
-            n
-            for n, one in enumerate(ELFFile(stream).get_section_by_name(".symtab").iter_symbols())
-            if one.name == symbol
-        )
+        symbols = ELFFile(stream).get_section_by_name(".symtab").iter_symbols()
+        index = next(number for number, elf_symbol in enumerate(symbols) if elf_symbol.name == symbol)
     runs = (subprocess.run([tool, "-c", "-fun", str(index), path], capture_output=True, text=True) for tool in tools)
     listing = next(run.stdout for run in runs if not run.returncode)
-    return bool(_WRITES.search(listing.partition(f".text.{symbol}:")[2].partition("\t.section")[0]))
+    body = listing.partition(f".text.{symbol}:")[2].partition("\t.section")[0]
+    return bool(_WRITES.search(body))
 
 
-def stubs(tools: list[str], path: Path) -> bool:
-    (modules, contents), chance = _cubins(path), random.Random(0)
-    reported, small = [], []
+def stubs_are_right(tools: list[str], path: Path) -> bool:
+    """Checks a sample of the stubs that `audit` reports, and of the small kernels that it does not, with nvdisasm."""
+    modules, contents = _read_with_cubins(path)
+    rng = random.Random(0)
+    stubs = []
+    small_kernels = []
     for module in modules:
         cubins = [image for image in module.images if image.code.kind is Kind.CUBIN]
         for image in cubins:
-            gaps = coverage.kernel_gaps(module, image.code)
-            named = {symbol for gap in gaps if gap.cause is coverage.Cause.STUB for symbol in gap.symbols}
+            stub_symbols = set()
+            for gap in coverage.kernel_gaps(module, image.code):
+                if gap.cause is coverage.Cause.STUB:
+                    stub_symbols.update(gap.symbols)
             for kernel in image.kernels:
-                if kernel.symbol in named or kernel.code <= 1024:
-                    (reported if kernel.symbol in named else small).append((kernel.symbol, image, cubins))
+                if kernel.symbol in stub_symbols:
+                    stubs.append((kernel.symbol, image, cubins))
+                elif kernel.code <= 1024:
+                    small_kernels.append((kernel.symbol, image, cubins))
 
     def is_stub(symbol: str, image: Image, cubins: list[Image]) -> bool:
-        others = (other for other in cubins if other is not image and symbol in other.bodies)
-        writing = (_writes_memory(tools, contents[id(other.bodies)], symbol) for other in others)
-        return not _writes_memory(tools, contents[id(image.bodies)], symbol) and any(writing)
+        """Tells whether the kernel writes no memory in this cubin, although it does in another."""
+        if _writes_memory(tools, contents[id(image.bodies)], symbol):
+            return False
+        siblings = [sibling for sibling in cubins if sibling is not image and symbol in sibling.bodies]
+        return any(_writes_memory(tools, contents[id(sibling.bodies)], symbol) for sibling in siblings)
 
-    alarms = [one[0] for one in chance.sample(reported, min(20, len(reported))) if not is_stub(*one)]
-    misses = [one[0] for one in chance.sample(small, min(20, len(small))) if is_stub(*one)]
+    stub_sample = rng.sample(stubs, min(20, len(stubs)))
+    small_sample = rng.sample(small_kernels, min(20, len(small_kernels)))
+    false_alarms = [symbol for symbol, image, cubins in stub_sample if not is_stub(symbol, image, cubins)]
+    misses = [symbol for symbol, image, cubins in small_sample if is_stub(symbol, image, cubins)]
     print(
-        f"{path.name}: {len(reported):,} stubs, with false alarms {alarms}; {len(small):,} others, with misses {misses}"
+        f"{path.name}: {len(stubs):,} stubs, with false alarms {false_alarms}; "
+        f"{len(small_kernels):,} others, with misses {misses}"
     )
-    return not alarms and not misses
+    return not false_alarms and not misses
 
 
-def time(cuobjdump: str, library: str) -> None:
-    runs = [
-        (timed([*KBUILD, "audit", library], WORK), timed([cuobjdump, "-lelf", "-lptx", library], WORK))
-        for _ in range(3)
-    ]
-    ours, theirs = (sorted(side)[1] for side in zip(*runs, strict=True))
-    report("the table", ours.seconds, "cuobjdump", theirs.seconds)
-    print(f"memory: kbuild {ours.peak_mib:.0f} MiB, cuobjdump {theirs.peak_mib:.0f} MiB")
+def compare_speed(cuobjdump: str, library: str) -> None:
+    """Prints each tool's time and memory, from the median of three runs."""
+    kbuild_runs = []
+    peer_runs = []
+    for _ in range(3):
+        kbuild_runs.append(timed([*KBUILD, "audit", library], WORK))
+        peer_runs.append(timed([cuobjdump, "-lelf", "-lptx", library], WORK))
+    kbuild_run = sorted(kbuild_runs)[1]
+    peer_run = sorted(peer_runs)[1]
+    report("the table", kbuild_run.seconds, "cuobjdump", peer_run.seconds)
+    print(f"memory: kbuild {kbuild_run.peak_mib:.0f} MiB, cuobjdump {peer_run.peak_mib:.0f} MiB")
 
 
 if __name__ == "__main__":
-    verb, tool, *rest = sys.argv[1:]
+    verb, tool, *arguments = sys.argv[1:]
     if verb == "time":
-        time(tool, *rest)
+        compare_speed(tool, *arguments)
     elif verb == "stubs":
-        sys.exit(sum(not stubs(tool.split(","), Path(one)) for one in rest))
+        sys.exit(sum(not stubs_are_right(tool.split(","), Path(argument)) for argument in arguments))
     else:
-        results = [same(tool, one, _binaries(Path(one)) if verb == "same" else _built_by(one)) for one in rest]
+        results = []
+        for argument in arguments:
+            paths = _binaries(Path(argument)) if verb == "same" else _build_samples(argument)
+            results.append(agrees_with_cuobjdump(tool, argument, paths))
         sys.exit(not all(results))

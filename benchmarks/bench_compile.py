@@ -1,4 +1,4 @@
-"""Cold and warm builds to cubins, beside ninja + nvcc + ccache and sccache.
+"""Times cold and warm builds to cubins, beside ninja and nvcc alone, with ccache and with sccache.
 
 usage: bench_compile.py X.Y [COLD_ENTRIES [WARM_ENTRIES]]
 """
@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import peers
-from common import KBUILD, SMALL, WORK, Timing, fresh, median, report, sample, timed
+from common import KBUILD, SMALL, WORK, Timing, fresh, median_seconds, report, sample, timed
 
 from kbuild.cuda import releases
 from kbuild.nvcc.toolkits.choose import choose
@@ -18,7 +18,9 @@ from kbuild.nvcc.toolkits.engines import Engine
 from kbuild.system.limits import usable_cores
 
 toolkit = choose(Engine.NVCC, None, releases.named(sys.argv[1])).toolkit
-cold_count, warm_count = [*map(int, sys.argv[2:]), *(100, 500)[len(sys.argv) - 2 :]]
+counts = [int(argument) for argument in sys.argv[2:]]
+counts += [100, 500][len(counts) :]  # the defaults for the counts that are left out
+cold_count, warm_count = counts
 jobs = usable_cores()
 
 
@@ -27,23 +29,26 @@ def kbuild(root: Path, cache: Path, engine: str = "nvcc") -> Timing:
     return timed(command, root, {"KBUILD_CACHE_DIR": cache})
 
 
-def cold() -> None:
+def time_cold_builds() -> None:
     root = sample("cold", cold_count)
-    plain = peers.ninja(root, toolkit, jobs).seconds
+    ninja_seconds = peers.ninja(root, toolkit, jobs).seconds
     for engine in ("nvcc", "nvrtc"):
-        ours = kbuild(root, fresh("cold-cache"), engine)
-        report(f"cold, {engine} ({ours.output.splitlines()[-1]})", ours.seconds, "ninja + nvcc", plain)
+        timing = kbuild(root, fresh("cold-cache"), engine)
+        report(f"cold, {engine} ({timing.output.splitlines()[-1]})", timing.seconds, "ninja + nvcc", ninja_seconds)
         if engine == "nvcc":
-            theirs = {path.read_bytes() for path in (root / "ninja-out").glob("*.cubin")}
-            same = sum(path.read_bytes() in theirs for path in (root / "out").rglob("*.cubin"))
-            print(f"  {same} cubins are byte-identical")
+            ninja_cubins = {path.read_bytes() for path in (root / "ninja-out").glob("*.cubin")}
+            identical_count = sum(path.read_bytes() in ninja_cubins for path in (root / "out").rglob("*.cubin"))
+            print(f"  {identical_count} cubins are byte-identical")
 
 
-def warm() -> None:
-    """The caches are kept between runs of this script, because filling them takes most of its time."""
+def time_warm_builds() -> None:
+    """Times builds of a second checkout from full caches.
+
+    The caches are kept between runs of this script, because filling them takes most of its time.
+    """
     first = sample("first", warm_count, SMALL)
 
-    def elsewhere() -> Path:
+    def second_checkout() -> Path:
         return Path(shutil.copytree(first / "flashinfer", fresh("second") / "flashinfer")).parent
 
     def with_ccache(root: Path) -> Timing:
@@ -55,18 +60,23 @@ def warm() -> None:
 
     print(f"filling kbuild's cache: {kbuild(first, WORK / 'warm-cache').seconds:.1f} s", flush=True)
     print(f"filling ccache: {with_ccache(first).seconds:.1f} s", flush=True)
-    ours = median(5, lambda: kbuild(elsewhere(), WORK / "warm-cache"))
-    print(" ", kbuild(elsewhere(), WORK / "warm-cache").output.splitlines()[-1])
-    report(f"warm, {warm_count} entries", ours, "ccache", median(3, lambda: with_ccache(elsewhere())))
+    kbuild_seconds = median_seconds(5, lambda: kbuild(second_checkout(), WORK / "warm-cache"))
+    print(" ", kbuild(second_checkout(), WORK / "warm-cache").output.splitlines()[-1])
+    report(
+        f"warm, {warm_count} entries",
+        kbuild_seconds,
+        "ccache",
+        median_seconds(3, lambda: with_ccache(second_checkout())),
+    )
     if toolkit.release >= (13, 4):
         print("sccache 0.16 caches nothing with this nvcc; bench_fleet.py has it with 13.0")
         return
     shutil.rmtree(first / "ninja-out")
     print(f"filling sccache: {with_sccache(first).seconds:.1f} s", flush=True)
-    report(f"warm, {warm_count} entries", ours, "sccache", with_sccache(elsewhere()).seconds)
+    report(f"warm, {warm_count} entries", kbuild_seconds, "sccache", with_sccache(second_checkout()).seconds)
 
 
 if cold_count:
-    cold()
+    time_cold_builds()
 if warm_count:
-    warm()
+    time_warm_builds()

@@ -1,4 +1,4 @@
-"""Cold builds of whole packages to `.so`, beside one nvcc command for each entry.
+"""Times cold builds of whole packages to `.so`, beside one nvcc command for each entry.
 
 usage: bench_libraries.py X.Y [PACKAGE...]
 """
@@ -33,29 +33,33 @@ print(f"the loader opens {opened} of {len(loader.libraries_by_name())}; any othe
 
 toolkit = choose(Engine.NVCC, None, releases.named(sys.argv[1])).toolkit
 packages = sys.argv[2:] or ["cake_kda_det_train_kcp"]
-root, jobs = fresh("libraries"), usable_cores()
+root = fresh("libraries")
+jobs = usable_cores()
 for package in packages:
     shutil.copytree(next((corpus() / "flashinfer").rglob(package)), root / "flashinfer" / package)
 
-# The peer gets the same toolkit, whose wheels lack the unversioned name of the runtime.
-runtime = next(path for folder in toolkit.library_dirs for path in folder.glob("libcudart.so*"))
+# nvcc uses the same toolkit. Its wheels have no unversioned libcudart.so, so the runtime is linked by its path.
+runtimes = []
+for folder in toolkit.library_dirs:
+    runtimes += folder.glob("libcudart.so*")
+runtime = runtimes[0]
 lines = [f"rule nvcc\n  command = {toolkit.nvcc} -shared $flags $in --cudart=none -Xlinker {runtime} -o $out"]
 for path in manifests(root):
-    data = json.loads(path.read_bytes())
-    for entry in data["libraries"]:
-        folders = [*(path.parent / folder for folder in data["common"]["include_dirs"]), *installed().include_dirs]
-        flags = [*nvcc_flags(data, entry, toolkit.release), *(f"-I{folder}" for folder in folders)]
+    manifest = json.loads(path.read_bytes())
+    for entry in manifest["libraries"]:
+        folders = [*(path.parent / folder for folder in manifest["common"]["include_dirs"]), *installed().include_dirs]
+        flags = [*nvcc_flags(manifest, entry, toolkit.release), *(f"-I{folder}" for folder in folders)]
         sources = " ".join(str(path.parent / source) for source in entry["sources"])
         lines.append(f"build ninja-out/{len(lines)}.so: nvcc {sources}\n  flags = {shlex.join(flags)}")
 (root / "build.ninja").write_text("\n".join(lines) + "\n")
 
 command = [*KBUILD, "compile", "--emit", "so", "--cuda", toolkit.release, "-j", jobs]
-ours = timed(command, root, {"KBUILD_CACHE_DIR": fresh("libraries-cache")})
-print(f"{ours.seconds:.1f} s: {ours.output.splitlines()[-1]}", flush=True)
+timing = timed(command, root, {"KBUILD_CACHE_DIR": fresh("libraries-cache")})
+print(f"{timing.seconds:.1f} s: {timing.output.splitlines()[-1]}", flush=True)
 for package in packages:
     print(
         timed([sys.executable, "-c", OPEN_ALL, root / "flashinfer" / package / "cake_build.py"], root).output,
         end="",
         flush=True,
     )
-report(f"cold, {len(lines) - 1} libraries", ours.seconds, "nvcc", timed(["ninja", f"-j{jobs}"], root).seconds)
+report(f"cold, {len(lines) - 1} libraries", timing.seconds, "nvcc", timed(["ninja", f"-j{jobs}"], root).seconds)

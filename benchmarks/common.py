@@ -1,4 +1,4 @@
-"""What the benchmarks share: the corpus, a sample of it, and a stopwatch."""
+"""Provides what the benchmarks share: the corpus of real kernels, samples of it, and functions that time a command."""
 
 from __future__ import annotations
 
@@ -21,25 +21,25 @@ import kbuild
 from kbuild.cuda import releases, targets
 from kbuild.project.manifest.model import Entry
 
-# The tests' servers and generators serve here too.
+# The benchmarks use the tests' servers and generators.
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
-# As an installed package is, also where PYTHONDONTWRITEBYTECODE is set.
+# An installed package has bytecode, so compile it here even if PYTHONDONTWRITEBYTECODE is set.
 compileall.compile_dir(Path(kbuild.__file__).parent, quiet=2)
 
 KBUILD = [sys.executable, "-m", "kbuild"]
 WORK = Path(os.environ.get("KBUILD_BENCH_DIR") or Path(__file__).with_name(".work")).absolute()
-SMALL = 12_000
-_RELEASE = "0.7.4"
+SMALL = 12_000  # the size in bytes of a kernel source that compiles quickly
+_FLASHINFER_VERSION = "0.7.4"
 
 
 def corpus() -> Path:
-    """FlashInfer's source release (Apache-2.0), downloaded on first use."""
-    root = WORK / f"flashinfer_python-{_RELEASE}"
+    """Returns the folder of FlashInfer's source release (Apache-2.0), which it downloads on first use."""
+    root = WORK / f"flashinfer_python-{_FLASHINFER_VERSION}"
     if not root.exists():
         options = ["--no-deps", "--no-binary", "flashinfer-python", "--dest", str(WORK)]
         subprocess.run(
-            [sys.executable, "-m", "pip", "download", *options, f"flashinfer-python=={_RELEASE}"], check=True
+            [sys.executable, "-m", "pip", "download", *options, f"flashinfer-python=={_FLASHINFER_VERSION}"], check=True
         )
         with tarfile.open(f"{root}.tar.gz") as archive:
             archive.extractall(WORK / "partial", filter="data")
@@ -48,53 +48,69 @@ def corpus() -> Path:
 
 
 def manifests(root: Path) -> list[Path]:
-    return sorted(path for name in ("build.json", "build.test.json") for path in (root / "flashinfer").rglob(name))
+    """Returns the manifests of the corpus, or of a sample of it."""
+    package = root / "flashinfer"
+    return sorted([*package.rglob("build.json"), *package.rglob("build.test.json")])
 
 
 def fresh(name: str) -> Path:
+    """Empties or creates the work folder with this name, and returns its path."""
     shutil.rmtree(WORK / name, ignore_errors=True)
     (WORK / name).mkdir(parents=True)
     return WORK / name
 
 
-def sample(name: str, count: int, largest: int = 1 << 30, without: str = "") -> Path:
-    """A tree with a seeded random choice of the corpus's entries, each in its own package.
+def _copy_entries(manifest_path: Path, entries: Sequence[Mapping[str, Any]], destination: Path) -> None:
+    """Copies the entries' sources, and every header under the manifest's folder."""
+    package = manifest_path.parent
+    files = [path.relative_to(package) for path in package.rglob("*") if path.suffix in (".h", ".cuh")]
+    for entry in entries:
+        files += entry["sources"]
+    for file in files:
+        (destination / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(package / file, destination / file)
 
-    `largest` bounds a kernel's bytes. It shortens the set-up of benchmarks in which nothing is compiled.
-    `without` is a target to leave out.
+
+def sample(name: str, count: int, max_bytes: int = 1 << 30, excluded_target: str = "") -> Path:
+    """Makes a tree with a seeded random choice of the corpus's entries, each in the package that it came from.
+
+    `max_bytes` limits the size of a kernel's source. It shortens the set-up of benchmarks that compile nothing.
     """
-    root, source = fresh(name), corpus()
-    loaded = {path: json.loads(path.read_bytes()) for path in manifests(source)}
-    everything = [
-        (path, entry)
-        for path, data in loaded.items()
-        for entry in data["libraries"]
-        if (path.parent / entry["sources"][0]).stat().st_size <= largest and entry["arch"] != without
-    ]
-    chosen = random.Random(0).sample(everything, count)
-    for path, data in loaded.items():
-        if entries := [entry for home, entry in chosen if home == path]:
-            folder = root / path.parent.relative_to(source)
-            headers = [p.relative_to(path.parent) for p in path.parent.rglob("*") if p.suffix in (".h", ".cuh")]
-            for file in (*headers, *(file for entry in entries for file in entry["sources"])):
-                (folder / file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path.parent / file, folder / file)
-            (folder / path.name).write_text(json.dumps({**data, "libraries": entries}, indent=2))
+    root = fresh(name)
+    corpus_root = corpus()
+    manifest_by_path = {path: json.loads(path.read_bytes()) for path in manifests(corpus_root)}
+    candidates = []
+    for path, manifest in manifest_by_path.items():
+        for entry in manifest["libraries"]:
+            size = (path.parent / entry["sources"][0]).stat().st_size
+            if size <= max_bytes and entry["arch"] != excluded_target:
+                candidates.append((path, entry))
+    chosen_entries = random.Random(0).sample(candidates, count)
+    for path, manifest in manifest_by_path.items():
+        if entries := [entry for entry_path, entry in chosen_entries if entry_path == path]:
+            folder = root / path.parent.relative_to(corpus_root)
+            _copy_entries(path, entries, folder)
+            (folder / path.name).write_text(json.dumps({**manifest, "libraries": entries}, indent=2))
     return root
 
 
 def nvcc_flags(manifest: Mapping[str, Any], entry: Mapping[str, Any], release: tuple[int, ...]) -> list[str]:
-    """An entry's flags, worked out without kbuild."""
+    """Returns an entry's flags on a release, worked out without kbuild."""
     flags = list(manifest["arch_flags"][entry["arch"]])
-    for part in (manifest["common"], entry):
-        flags += part["nvcc_flags"]
-        for item in part["nvcc_flags_if"]:
-            named = tuple(map(int, item["cuda"][2:].split(".")))
-            flags += item["flags"] if release == named or (item["cuda"][0] == ">" and release > named) else []
+    for section in (manifest["common"], entry):
+        flags += section["nvcc_flags"]
+        for conditional in section["nvcc_flags_if"]:
+            condition = conditional["cuda"]  # such as ">=12.9" or "==12.8"
+            bound = tuple(map(int, condition[2:].split(".")))
+            applies = release >= bound if condition.startswith(">") else release == bound
+            if applies:
+                flags += conditional["flags"]
     return flags
 
 
 class Timing(NamedTuple):
+    """Holds the wall time, the peak memory and the output of one command."""
+
     seconds: float
     peak_mib: float  # of the largest process
     output: str
@@ -103,6 +119,7 @@ class Timing(NamedTuple):
 def timed(
     command: Sequence[object], cwd: Path, environment: Mapping[str, object] = {}, ok: Sequence[int] = (0,)
 ) -> Timing:
+    """Runs a command and measures it. Ends the benchmark if the command's exit status is not in `ok`."""
     variables = {**os.environ, **{name: str(value) for name, value in environment.items()}}
     log = WORK / f"last-{os.getpid()}.log"
     with log.open("wb") as stream:
@@ -117,14 +134,21 @@ def timed(
     return Timing(seconds, usage.ru_maxrss / 1024, output)
 
 
+def children_cpu_seconds() -> float:
+    """Returns the user and system time of all the child processes that have ended."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def cpu_seconds(command: Sequence[object], cwd: Path, cache: Path, ok: Sequence[int] = (0,)) -> float:
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    """Runs a command with `cache` as kbuild's cache, and returns the CPU time that it took."""
+    before = children_cpu_seconds()
     timed(command, cwd, {"KBUILD_CACHE_DIR": cache}, ok)
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    return children_cpu_seconds() - before
 
 
 def released(commit: str) -> list[str]:
-    """The command line of a released kbuild."""
+    """Unpacks kbuild as it was at a commit, and returns the command line that runs that version."""
     folder = fresh(f"kbuild-{commit}")
     archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=Path(__file__).parent.parent)
     subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
@@ -133,14 +157,16 @@ def released(commit: str) -> list[str]:
 
 
 def nvcc_command(nvcc: str, entry: Entry) -> list[object]:
-    """The device pass of the entry's first source, to be run in its manifest's folder."""
+    """Returns the command that compiles the entry's first source to a cubin. Run it in the manifest's folder."""
     words = [*entry.flags.on(releases.known()[-1]), *(f"-I{folder}" for folder in entry.include_dirs)]
     return [nvcc, "-cubin", targets.gencode(entry.arch), *words, entry.sources[0].path, "-o", WORK / "k.cubin"]
 
 
-def median(runs: int, measure: Callable[[], Timing]) -> float:
+def median_seconds(runs: int, measure: Callable[[], Timing]) -> float:
     return statistics.median(measure().seconds for _ in range(runs))
 
 
-def report(name: str, ours: float, peer: str, theirs: float) -> None:
-    print(f"{name}: kbuild {ours:.3f} s, {peer} {theirs:.3f} s, ratio {ours / theirs:.3f}", flush=True)
+def report(name: str, kbuild_seconds: float, peer: str, peer_seconds: float) -> None:
+    """Prints kbuild's time beside a peer's, with their ratio."""
+    ratio = kbuild_seconds / peer_seconds
+    print(f"{name}: kbuild {kbuild_seconds:.3f} s, {peer} {peer_seconds:.3f} s, ratio {ratio:.3f}", flush=True)

@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing of the parsers, with atheris. Only a `KbuildError` is an acceptable way to stop.
+"""Fuzzes the parsers with atheris, guided by coverage. Any exception other than a `KbuildError` is a failure.
 
 usage: fuzz.py manifest|source|ptx|commands|depfile|cached|archive|lock|binary SECONDS
 """
@@ -41,13 +41,15 @@ with atheris.instrument_imports(include=["kbuild"]):
     from kbuild.system import checksummed, files
 
 REPOSITORY = Path(__file__).parent.parent
-FOLDER = WORK / f"fuzz-{sys.argv[1]}"
+PARSER = sys.argv[1]  # the name of the function below that atheris calls
+FOLDER = WORK / f"fuzz-{PARSER}"
 
 
 def manifest(data: bytes) -> None:
-    """The JSON and TOML locators, both formats, the flag parser and the editor."""
+    """Fuzzes the JSON and TOML locators, both manifest formats, the flag parser and the editor."""
+    name = "m.json" if data.lstrip()[:1] in b"{/" else "m.toml"
     with contextlib.suppress(KbuildError):
-        loaded = load.parse(Document(str(FOLDER / ("m.json" if data.lstrip()[:1] in b"{/" else "m.toml")), data))
+        loaded = load.parse(Document(str(FOLDER / name), data))
         list(structural.findings(loaded, loaded.entries, Reader()))
         for entry in loaded.entries:
             commandline.parse(entry.flags.on(releases.known()[-1]))
@@ -55,35 +57,41 @@ def manifest(data: bytes) -> None:
 
 
 def source(data: bytes) -> None:
-    """The preprocessor, the C++ reader and the asm reader."""
+    """Fuzzes the preprocessor, the C++ reader and the asm reader."""
     (FOLDER / "k.cu").write_bytes(data)
     variants = [(settings.of_flags((), str(FOLDER), ()), targets.available("sm_100a"))]
     unit.analyse(Reader(), str(FOLDER / "k.cu"), str(FOLDER), "sm_100a", variants, thorough=True)
 
 
 def ptx(data: bytes) -> None:
+    """Fuzzes the PTX reader, with the input as a module and as an inline `asm` statement."""
     list(ptx_needs.of_module(data.decode("latin-1"), "sm_100a"))
     ptx_needs.of_asm(data.decode("latin-1"), {"%0": "imm", "%1": "64"}, "sm_90a")
 
 
-def _written(name: str, data: bytes) -> str:
+def _write(name: str, data: bytes) -> str:
     (FOLDER / name).write_bytes(data)
     return str(FOLDER / name)
 
 
 def commands(data: bytes) -> None:
+    """Fuzzes the reader of compile_commands.json."""
     with contextlib.suppress(KbuildError):
-        list(compile_commands.read(_written("compile_commands.json", data), str(FOLDER)))
+        list(compile_commands.read(_write("compile_commands.json", data), str(FOLDER)))
 
 
 def depfile(data: bytes) -> None:
+    """Fuzzes the reader of depfiles, and the lookup of the paths that they list."""
     reader = Reader()
-    for path in read_depfile(_written("deps", data)) or ():
+    for path in read_depfile(_write("deps", data)) or ():
         reader.digest(files.joined(str(FOLDER), path))
 
 
 def cached(data: bytes) -> None:
-    """Both forms of an entry. The checksum and the compression are applied here, or few inputs would get past them."""
+    """Fuzzes both forms of a cache entry: packed, and as files in the store.
+
+    The checksum and the compression are applied here, because few random inputs would get past them.
+    """
     for packed in (data, b"\n".join([items.FORMAT.encode(), b"unsigned", zlib.compress(data, 0)])):
         with contextlib.suppress(ValueError):
             signatures.parse(items.unpack(packed, None).record.signatures)
@@ -91,21 +99,22 @@ def cached(data: bytes) -> None:
     Observer({}).stored_stale_reason(StoredEvidence({}, rest.partition(b"\n")[0]), Site(str(FOLDER)))
     STORE.write(ITEM.record.key, ".json", files.digest(record).encode() + b"\n" + record, sync=False)
     STORE.get(ITEM.record.key)
-    checksummed.read(_written("note", data))
+    checksummed.read(_write("note", data))
 
 
 def archive(data: bytes) -> None:
-    """Each header's checksum is mended, for the same reason."""
+    """Fuzzes the import of a cache archive. Each tar header's checksum is corrected, or few inputs would pass it."""
     blocks = [bytearray(data[start : start + 512]) for start in range(0, len(data), 512)]
     for block in blocks:
         if block[257:262] == b"ustar":
             block[148:156] = b"%06o\0 " % (sum(block[:148]) + sum(block[156:]) + 8 * ord(" "))
     with contextlib.suppress(KbuildError):
-        archives.import_into(STORE, _written("archive.tar", b"".join(blocks)), None)
+        archives.import_into(STORE, _write("archive.tar", b"".join(blocks)), None)
 
 
 def lock(data: bytes) -> None:
-    records = lock_file.parse(data).records | dict(lock_file.salvage(_written("kbuild.lock", data)))
+    """Fuzzes the lock file's reader, its writer, and the use of its records."""
+    records = lock_file.parse(data).records | dict(lock_file.salvage(_write("kbuild.lock", data)))
     assert lock_file.parse(lock_file.spelled(records)).damage is None
     for proof in records.values():
         list(lock_verdicts.requirements(ENTRY, proof, []))
@@ -113,69 +122,78 @@ def lock(data: bytes) -> None:
 
 
 def binary(data: bytes) -> None:
-    path = _written("k.ptx" if b".version" in data[:300] and data[:2] == b"//" else "k.so", data)
+    """Fuzzes `audit`."""
+    is_ptx = data.startswith(b"//") and b".version" in data[:300]
+    path = _write("k.ptx" if is_ptx else "k.so", data)
     with contextlib.suppress(KbuildError):
         audit_fields.fields(audits.audit(audits.Question([path], [path], driver=570, with_kernels=True)))
 
 
-def _binaries() -> list[bytes]:
-    """It needs nvcc on PATH."""
+def _build_binaries() -> list[bytes]:
+    """Builds one binary of each kind that `audit` reads. It needs nvcc on PATH."""
     (FOLDER / "k.cu").write_text(
         "template <int> __global__ void k(int* p) { *p = 1; } template __global__ void k<1>(int*);"
         '\n#include <cstdio>\n__global__ void stub() { printf("no"); __trap(); }'
     )
-    found = []
+    binaries = []
     kinds = ("-cubin", "-ptx", "-fatbin", "-fatbin --no-compress", "-fatbin --compress-mode=speed", "-c", "-lib")
     for flags in (*kinds, "-fatbin --concat -gencode=arch=compute_80,code=sm_80"):
         subprocess.run(["nvcc", "-arch=sm_90a", *flags.split(), "k.cu", "-o", "built"], cwd=FOLDER, check=True)
-        found.append((FOLDER / "built").read_bytes())
+        binaries.append((FOLDER / "built").read_bytes())
         (FOLDER / "built").unlink()
+    cubin, ptx_text, fatbin = binaries[:3]
     with zipfile.ZipFile(FOLDER / "k.whl", "w") as wheel:
-        wheel.writestr("k.fatbin", found[2])
-    # As data, in an ELF object and in one for Windows.
-    (FOLDER / "data").write_bytes(b"\0".join(found[:3]))
+        wheel.writestr("k.fatbin", fatbin)
+    # Embed the images as plain data, in an ELF object and in a Windows object.
+    (FOLDER / "data").write_bytes(b"\0".join([cubin, ptx_text, fatbin]))
     for kind in ("elf64-x86-64", "pe-x86-64"):
         subprocess.run(["objcopy", "-I", "binary", "-O", kind, "data", "data.o"], cwd=FOLDER, check=True)
-        found.append((FOLDER / "data.o").read_bytes())
-    found.append(b"!<arch>\n" + f"{'#1/4':<48}{4 + len(found[0]):<10}`\nk.o\0".encode() + found[0])
-    return [*found, (FOLDER / "k.whl").read_bytes()]
+        binaries.append((FOLDER / "data.o").read_bytes())
+    # A BSD archive, which stores a member's name in front of its content.
+    binaries.append(b"!<arch>\n" + f"{'#1/4':<48}{4 + len(cubin):<10}`\nk.o\0".encode() + cubin)
+    return [*binaries, (FOLDER / "k.whl").read_bytes()]
 
 
 def seeds() -> list[bytes]:
+    """Returns the inputs that the fuzzer starts from."""
     import samples
 
-    if sys.argv[1] == "binary":
-        return _binaries()
+    if PARSER == "binary":
+        return _build_binaries()
     patterns = {
         "manifest": ("manifests/*.json", "docs/demo/*.toml"),
         "source": ("tests/**/*.cu", "kernels_src/*.cu"),
         "ptx": ("*/*.ptx",),
         "lock": ("manifests/*.lock",),
     }
-    found = [path.read_bytes() for pattern in patterns.get(sys.argv[1], ()) for path in REPOSITORY.glob(pattern)]
-    if sys.argv[1] == "cached":
+    if PARSER == "cached":
         return [
             items.pack(ITEM, None),
             b"\n".join([json.dumps(ITEM.record.to_json()).encode(), ITEM.system, ITEM.output]),
         ]
-    if sys.argv[1] == "archive":
+    if PARSER == "archive":
         archives.export(STORE, [ITEM.record.key], str(FOLDER / "archive.tar"), None)
-        whole = (FOLDER / "archive.tar").read_bytes()[:2560]
-        return [whole, gzip.compress(whole), lzma.compress(whole), bz2.compress(whole)]
-    return found + [text.encode() for text in samples.for_fuzzing(sys.argv[1])]
+        tar = (FOLDER / "archive.tar").read_bytes()[:2560]
+        return [tar, gzip.compress(tar), lzma.compress(tar), bz2.compress(tar)]
+    inputs = []
+    for pattern in patterns.get(PARSER, ()):
+        inputs += [path.read_bytes() for path in REPOSITORY.glob(pattern)]
+    return inputs + [text.encode() for text in samples.for_fuzzing(PARSER)]
 
 
 ENTRY = load.load(str(REPOSITORY / "docs/demo/kbuild.toml")).entries[0]
-STORE, _SYSTEM = Store(FOLDER / "cache"), b'[{"<cuda0>/cuda.h": "0"}, ["cuda.h"]]'
+STORE = Store(FOLDER / "cache")
+_SYSTEM = b'[{"<cuda0>/cuda.h": "0"}, ["cuda.h"]]'
 _DIGESTS = {"key": "0" * 64, "recipe": "1" * 64, "output": files.digest(b"cubin"), "system": files.digest(_SYSTEM)}
 _RECORD = items.Record(
     **_DIGESTS, suffix=".cubin", ok=True, log="", inputs={"k.cu": "2"}, visible="", signatures="k f32"
 )
-STORE.put(ITEM := items.Item(_RECORD, b"cubin", _SYSTEM))
+ITEM = items.Item(_RECORD, b"cubin", _SYSTEM)
+STORE.put(ITEM)
 (FOLDER / "corpus").mkdir(parents=True, exist_ok=True)
 for index, seed in enumerate(seeds()):
     (FOLDER / "corpus" / f"seed-{index}").write_bytes(seed)
-longest = 30_000 if sys.argv[1] == "binary" else 3000
-options = [f"-max_total_time={sys.argv[2]}", "-timeout=20", f"-max_len={longest}", f"-artifact_prefix={FOLDER}/"]
-atheris.Setup([sys.argv[0], str(FOLDER / "corpus"), *options], globals()[sys.argv[1]])
+max_length = 30_000 if PARSER == "binary" else 3000
+options = [f"-max_total_time={sys.argv[2]}", "-timeout=20", f"-max_len={max_length}", f"-artifact_prefix={FOLDER}/"]
+atheris.Setup([sys.argv[0], str(FOLDER / "corpus"), *options], globals()[PARSER])
 atheris.Fuzz()

@@ -18,7 +18,7 @@ from common import KBUILD, timed
 
 
 def build(folder: Path, command: list[str]) -> tuple[dict[Path, bytes], int]:
-    """Returns the objects, and the number of compiles that were no hit."""
+    """Runs the build. Returns the objects, and the number of compiles that were not cache hits."""
     stats = [*KBUILD, "cache", "stats", "--zero", "--format=json"]
     subprocess.check_output(stats)
     seconds = timed(command, folder).seconds
@@ -28,34 +28,41 @@ def build(folder: Path, command: list[str]) -> tuple[dict[Path, bytes], int]:
     return {path: path.read_bytes() for path in folder.rglob("*.o")}, counts["misses"] + left_to_nvcc
 
 
-def differing_lists(folder: Path) -> int:
-    def real(path: str) -> str:
+def count_differing_lists(folder: Path) -> int:
+    """Counts the objects for which the dependency list that Ninja recorded differs from that of `nvcc -M`."""
+
+    def resolve(path: str) -> str:
         return os.path.realpath(folder / path.strip())
 
-    blocks = subprocess.check_output(["ninja", "-t", "deps"], cwd=folder, text=True).strip().split("\n\n")
-    recorded = {real(head.partition(":")[0]): set(map(real, rest)) for head, *rest in map(str.splitlines, blocks)}
-    commands = [
-        record for record in json.loads((folder / "compile_commands.json").read_bytes()) if record["file"][-3:] == ".cu"
-    ]
-    differing = 0
-    for record in commands:
+    ninja_lists = {}
+    for block in subprocess.check_output(["ninja", "-t", "deps"], cwd=folder, text=True).strip().split("\n\n"):
+        heading, *dependencies = block.splitlines()
+        ninja_lists[resolve(heading.partition(":")[0])] = set(map(resolve, dependencies))
+    records = json.loads((folder / "compile_commands.json").read_bytes())
+    cuda_records = [record for record in records if record["file"].endswith(".cu")]
+    differing_count = 0
+    for record in cuda_records:
         words = ["-M" if word == "-c" else word for word in shlex.split(record["command"])]
-        output = words.pop(place := words.index("-o") + 1)
-        del words[place - 1]
-        listed = subprocess.check_output(words, cwd=folder, text=True).replace("\\\n", " ").partition(":")[2]
-        differing += set(map(real, listed.split())) != recorded[real(output)]
-    print(f"{differing} of {len(commands)} dependency lists differ from nvcc's")
-    return differing
+        position = words.index("-o")
+        output = words[position + 1]
+        del words[position : position + 2]
+        rule = subprocess.check_output(words, cwd=folder, text=True).replace("\\\n", " ")
+        nvcc_list = set(map(resolve, rule.partition(":")[2].split()))
+        if nvcc_list != ninja_lists[resolve(output)]:
+            differing_count += 1
+    print(f"{differing_count} of {len(cuda_records)} dependency lists differ from nvcc's")
+    return differing_count
 
 
 def main(folder: Path, command: list[str]) -> bool:
-    first, _ = build(folder, command)
-    for path in first:
+    first_objects, _ = build(folder, command)
+    for path in first_objects:
         path.unlink()
-    second, compiled = build(folder, command)
-    print(f"{len(second)} objects, {compiled} compiled again, the same bytes: {first == second}", flush=True)
-    differing = differing_lists(folder) if (folder / "build.ninja").exists() else 0
-    return bool(first) and first == second and not compiled and not differing
+    second_objects, miss_count = build(folder, command)
+    is_identical = first_objects == second_objects
+    print(f"{len(second_objects)} objects, {miss_count} compiled again, the same bytes: {is_identical}", flush=True)
+    differing_count = count_differing_lists(folder) if (folder / "build.ninja").exists() else 0
+    return bool(first_objects) and is_identical and miss_count == 0 and differing_count == 0
 
 
 if __name__ == "__main__":

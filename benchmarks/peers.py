@@ -15,20 +15,20 @@ from kbuild.nvcc.toolkits.toolkit import Toolkit
 
 
 def kernels(root: Path, toolkit: Toolkit) -> Iterator[tuple[str, Path, list[str]]]:
-    """Each entry's kernel, with relative paths so that a peer can hit from another checkout."""
+    """Yields each entry's name, source and flags. Paths are relative, so that a cache can hit from another checkout."""
     for path in manifests(root):
-        data, folder = json.loads(path.read_bytes()), path.parent.relative_to(root)
-        for entry in data["libraries"]:
-            flags = [
-                *nvcc_flags(data, entry, toolkit.release),
-                *(f"-I{folder / d}" for d in data["common"]["include_dirs"]),
-            ]
+        manifest = json.loads(path.read_bytes())
+        folder = path.parent.relative_to(root)
+        for entry in manifest["libraries"]:
+            flags = nvcc_flags(manifest, entry, toolkit.release)
+            flags += [f"-I{folder / include_dir}" for include_dir in manifest["common"]["include_dirs"]]
             yield entry["name"], folder / entry["sources"][0], flags
 
 
 def ninja(
     root: Path, toolkit: Toolkit, jobs: int, launcher: str = "", environment: Mapping[str, object] = {}
 ) -> Timing:
+    """Writes a build.ninja that compiles each entry to a cubin, and times its run."""
     # ccache caches a cubin only if -c is there too.
     mode = "-c -cubin" if launcher == "ccache" else "-cubin"
     lines = [f"rule nvcc\n  command = {launcher} {toolkit.nvcc} {mode} $flags -MD -MF $out.d $in -o $out"]
@@ -40,22 +40,18 @@ def ninja(
 
 
 def ccache(root: Path, cache: Path) -> dict[str, object]:
+    """Returns the environment that lets ccache share its results between checkouts."""
     return {"CCACHE_DIR": cache, "CCACHE_BASEDIR": root, "CCACHE_NOHASHDIR": 1, "CCACHE_DEPEND": 1}
 
 
 @contextlib.contextmanager
 def sccache(root: Path, storage: Mapping[str, object]) -> Iterator[dict[str, object]]:
+    """Runs an sccache server and yields the environment for it. Prints the hits and the misses when it stops."""
     environment = {**storage, "SCCACHE_BASEDIRS": root, "SCCACHE_SERVER_PORT": free_port()}
     timed(["sccache", "--start-server"], root, environment)
     try:
         yield environment
     finally:
-        said = timed(["sccache", "--stop-server"], root, environment).output
-        print(
-            "  sccache:",
-            "; ".join(
-                " ".join(line.split())
-                for line in said.splitlines()
-                if line.startswith(("Cache hits  ", "Cache misses  "))
-            ),
-        )
+        statistics = timed(["sccache", "--stop-server"], root, environment).output
+        totals = [line for line in statistics.splitlines() if line.startswith(("Cache hits  ", "Cache misses  "))]
+        print("  sccache:", "; ".join(" ".join(line.split()) for line in totals))

@@ -15,7 +15,7 @@ import sys
 import sysconfig
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,29 +26,51 @@ _WHEELS = {"cutlass": "nvidia-cutlass==4.2.0.0", "torch": "torch==2.14.1"}
 _GRADES = ("exact", "false error", "silent miss", "uncertain")
 
 
-def _from_pypi(requirement: str, folder: Path, inside: str = "") -> None:
-    """A wheel or, with `inside`, that folder of a source release."""
+def _from_pypi(requirement: str, folder: Path, subfolder: str = "") -> None:
+    """Unpacks a wheel as `folder`. With `subfolder`, it takes that folder of the source release instead."""
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-        options = [f"--no-binary={requirement.partition('=')[0]}"] if inside else []
+        options = [f"--no-binary={requirement.partition('=')[0]}"] if subfolder else []
         subprocess.run(
             [sys.executable, "-m", "pip", "download", "-q", "--no-deps", *options, "-d", scratch, requirement],
             check=True,
         )
         (archive,) = Path(scratch).iterdir()
-        shutil.unpack_archive(archive, unpacked := Path(scratch, "unpacked"), "gztar" if inside else "zip")
-        (next(unpacked.iterdir()) / inside if inside else unpacked).rename(folder)
+        unpacked = Path(scratch, "unpacked")
+        if subfolder:
+            shutil.unpack_archive(archive, unpacked, "gztar")
+            (next(unpacked.iterdir()) / subfolder).rename(folder)
+        else:
+            shutil.unpack_archive(archive, unpacked, "zip")
+            unpacked.rename(folder)
 
 
 def _from_github(repository: str, commit: str, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-        url, tree = f"https://github.com/{repository}", Path(scratch, "tree")
+        url = f"https://github.com/{repository}"
+        tree = Path(scratch, "tree")
         subprocess.run(["git", "init", "-q", tree], check=True)
         for words in (["fetch", "-q", "--depth=1", url, commit], ["checkout", "-q", "FETCH_HEAD"]):
             subprocess.run(["git", *words], cwd=tree, check=True)
         tree.rename(folder)
 
 
-def laid_out(labels: dict[str, Any]) -> Path:
+def _fetch_dependencies(units: list[dict[str, Any]]) -> None:
+    """Fills the folders under `deps/` that the units' include paths name, unless they exist."""
+    names = set()
+    for unit in units:
+        names.update(folder.split("/")[2] for folder in unit["include_dirs"] if "/deps/" in folder)
+    for name in names:
+        folder = TREES / "deps" / name
+        if folder.exists():
+            continue
+        if name == "python":
+            shutil.copytree(sysconfig.get_paths()["include"], folder)
+        else:
+            _from_pypi(_WHEELS[name], folder)
+
+
+def prepare_tree(labels: dict[str, Any]) -> Path:
+    """Downloads a project and its dependencies, writes a manifest of its labelled units, and returns its folder."""
     (TREES / "deps").mkdir(parents=True, exist_ok=True)
     tree = TREES / labels["tree"]
     if not tree.exists():
@@ -56,14 +78,9 @@ def laid_out(labels: dict[str, Any]) -> Path:
         if kind == "github":
             _from_github(*place.split("@"), tree)
         else:
-            requirement, inside = place.split(", ")
-            _from_pypi(requirement, tree, inside)
-    needed = {folder.split("/")[2] for unit in labels["units"] for folder in unit["include_dirs"] if "/deps/" in folder}
-    for name in (name for name in needed if not (TREES / "deps" / name).exists()):
-        if name == "python":
-            shutil.copytree(sysconfig.get_paths()["include"], TREES / "deps/python")
-        else:
-            _from_pypi(_WHEELS[name], TREES / "deps" / name)
+            requirement, subfolder = place.split(", ")
+            _from_pypi(requirement, tree, subfolder)
+    _fetch_dependencies(labels["units"])
     for name, text in labels["written"].items():
         (tree / name).write_text(text)
     kernels = [
@@ -81,7 +98,8 @@ def laid_out(labels: dict[str, Any]) -> Path:
     return tree
 
 
-def _grade(entry: dict[str, Any], unit: dict[str, Any]) -> str:
+def _grade_unit(entry: dict[str, Any], unit: dict[str, Any]) -> str:
+    """Grades the verdict of `check` on an entry against the compiler's verdict on the same unit."""
     if set(unit["builds_on"]) - set(entry["builds_on"]):
         return "false error"
     if not entry["certain"]:
@@ -89,31 +107,32 @@ def _grade(entry: dict[str, Any], unit: dict[str, Any]) -> str:
     return "silent miss" if set(entry["builds_on"]) & set(unit["fails_on"]) else "exact"
 
 
-def tally(counts: Counter[str]) -> str:
+def format_tally(counts: Counter[str]) -> str:
     return f"{counts.total()} units: " + ", ".join(f"{counts[grade]} {grade}" for grade in _GRADES)
 
 
-def graded(labels: dict[str, Any], tree: Path, selection: Sequence[str] = ("labelled.json",)) -> Counter[str]:
-    """Of a cold `check` in that tree."""
-    command = [*KBUILD, "check", *selection, "--format=json"]
+def grade_project(labels: dict[str, Any], tree: Path) -> Counter[str]:
+    """Runs a cold `check` in the tree, and counts the units of each grade."""
+    command = [*KBUILD, "check", "labelled.json", "--format=json"]
     output = timed(command, tree, {"KBUILD_CACHE_DIR": fresh("check-cache")}, ok=(0, 1)).output
     entries = {entry["name"]: entry for entry in json.loads(output[output.index("{\n") :])["entries"]}
-    return Counter(_grade(entries[f"u{n}_{unit['arch']}"], unit) for n, unit in enumerate(labels["units"]))
+    return Counter(_grade_unit(entries[f"u{n}_{unit['arch']}"], unit) for n, unit in enumerate(labels["units"]))
 
 
-def labelled(wanted: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def load_labels(project_names: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields the name and the labels of each named project, or of every project if none is named."""
     for path in sorted(Path(__file__).with_name("labels").glob("*.json")):
-        if path.stem in wanted or not wanted:
+        if path.stem in project_names or not project_names:
             yield path.stem, json.loads(path.read_bytes())
 
 
-def main(wanted: list[str]) -> bool:
+def main(project_names: list[str]) -> bool:
     total: Counter[str] = Counter()
-    for name, labels in labelled(wanted):
-        counts = graded(labels, laid_out(labels))
-        print(f"{name}: {tally(counts)}", flush=True)
+    for name, labels in load_labels(project_names):
+        counts = grade_project(labels, prepare_tree(labels))
+        print(f"{name}: {format_tally(counts)}", flush=True)
         total += counts
-    print(tally(total))
+    print(format_tally(total))
     return not total["false error"] and not total["silent miss"] and total["uncertain"] <= total.total() / 10
 
 

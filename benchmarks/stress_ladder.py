@@ -1,10 +1,11 @@
-"""Generated edits, each built down the ladder and by nvcc. Status, diagnostics, PTX and output must be the same.
+"""Builds generated edits through the step cache and with nvcc. Status, diagnostics, PTX and output must be the same.
 
 usage: stress_ladder.py [--launcher | --installed] EDITS SEED NVCC...
 
 The edits are shared among the compilers. Where two runs of nvcc give different outputs, the rest is compared.
 With --launcher they go through `kbuild-nvcc`, with depfiles, files of options, kills and damage to the cache.
-That takes every rung however light the unit. --installed runs the installed program instead, with its own policy.
+That tries every rung of the cache, however small the source. --installed runs the installed program instead, which
+tries a rung only where that is likely to save time.
 """
 
 import collections
@@ -19,11 +20,11 @@ import common  # noqa: F401  (it puts the tests' generators on the path)
 from generated_edits import LaunchedUnit, Unit
 
 
-def main(kind: Callable[..., Unit], edits: int, seed: int, nvccs: list[str]) -> None:
+def main(make_unit: Callable[..., Unit], edits: int, seed: int, nvccs: list[str]) -> None:
     total: collections.Counter[str] = collections.Counter()
     for index, nvcc in enumerate(nvccs):
         with tempfile.TemporaryDirectory() as folder:
-            unit = kind(Path(folder), nvcc, random.Random(seed * len(nvccs) + index))
+            unit = make_unit(Path(folder), nvcc, random.Random(seed * len(nvccs) + index))
             unit.compare()
             for number in range(edits // len(nvccs)):
                 name, outcome = unit.step()
@@ -33,6 +34,6 @@ def main(kind: Callable[..., Unit], edits: int, seed: int, nvccs: list[str]) -> 
 
 
 if __name__ == "__main__":
-    kinds = {"--launcher": LaunchedUnit, "--installed": functools.partial(LaunchedUnit, is_eager=False)}
-    edits, seed, *nvccs = (word for word in sys.argv[1:] if word not in kinds)
-    main(kinds.get(sys.argv[1], Unit), int(edits), int(seed), nvccs)
+    unit_by_option = {"--launcher": LaunchedUnit, "--installed": functools.partial(LaunchedUnit, is_eager=False)}
+    edits, seed, *nvccs = (word for word in sys.argv[1:] if word not in unit_by_option)
+    main(unit_by_option.get(sys.argv[1], Unit), int(edits), int(seed), nvccs)
