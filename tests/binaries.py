@@ -1,9 +1,10 @@
-"""Builds small binaries with the real nvcc, for `audit`."""
+"""Builds small binaries with the real nvcc, for the tests of `audit`."""
 
 import re
 
 
 def gencodes(*codes):
+    """Returns a `-gencode` flag for each code, such as "sm_90", "compute_80" or "lto_90"."""
     return [f"-gencode=arch={re.sub('sm_|lto_', 'compute_', code)},code={code}" for code in codes]
 
 
@@ -12,7 +13,7 @@ def kernel(name):
 
 
 def nvcc(project, toolkit, out, text, *flags):
-    """The suffix of `out` says what is built."""
+    """Compiles the text to the file `out`, and returns that file's content. Its suffix says what is built."""
     source = project.write(f"{re.sub(r'[^a-z0-9]', '_', out)}.cu", text)
     (project.root / out).parent.mkdir(parents=True, exist_ok=True)
     suffix = out.rpartition(".")[2]
@@ -23,9 +24,12 @@ def nvcc(project, toolkit, out, text, *flags):
 
 
 def verdicts(project, *arguments, status=0):
-    return {one["compute_capability"]: one for one in project.json("audit", *arguments, status=status)["gpus"]}
+    """Runs `audit`, and returns its verdict for each compute capability."""
+    report = project.json("audit", *arguments, status=status)
+    return {verdict["compute_capability"]: verdict for verdict in report["gpus"]}
 
 
 def statuses(project, *arguments):
-    """Of the GPUs that run any of it."""
-    return {gpu: one["status"] for gpu, one in verdicts(project, *arguments).items() if one["status"] != "none"}
+    """Runs `audit`, and returns the status of each GPU that can run at least part of the binary."""
+    verdict_by_gpu = verdicts(project, *arguments)
+    return {gpu: verdict["status"] for gpu, verdict in verdict_by_gpu.items() if verdict["status"] != "none"}

@@ -1,6 +1,7 @@
-"""Random edits of one unit, each built down the ladder and by nvcc, which must agree.
+"""Makes random edits to one source, and checks that kbuild's step cache and plain nvcc build each edit alike.
 
-A facet is one thing about the unit that can reach the output, or must not. An edit gives one of them another value.
+A facet is one detail of the source or of its command. Some facets affect the output, and others must not. An edit gives
+one facet another value.
 """
 
 import os
@@ -61,7 +62,7 @@ template void launch<2>(float*);
 $plain
 $host_last
 """)
-OF_THE_TEXT = {
+TEXT_FACETS = {
     "header_top": ["", "// a comment", "\n" * 12, "/* two\nlines */", "#define UNUSED 1", "int declared(int);"],
     "top": ["", "// a comment\n", "\n" * 20, "#pragma nv_diag_suppress 177", "#pragma nv_diag_error 177", "#line 900"],
     "gap": ["", "\n", "/* a comment */", "\n" * 9],
@@ -89,7 +90,8 @@ OF_THE_TEXT = {
     "constant_test": [
         "x + N",
         "x + 2",
-        *(f"__builtin_constant_p({asked}) ? {answer} : x" for asked in ("x", "+threadIdx.x") for answer in (1, 2)),
+        *(f"__builtin_constant_p(x) ? {answer} : x" for answer in (1, 2)),
+        *(f"__builtin_constant_p(+threadIdx.x) ? {answer} : x" for answer in (1, 2)),
         *(f"__builtin_object_size(&x, 0) == 4 ? {answer} : x" for answer in (1, 2)),
     ],
     "aliasing": ["", "__restrict__"],
@@ -140,7 +142,10 @@ OF_THE_TEXT = {
         'printf("a  b");',
         *(f'printf("%s%s","ERROR",R"(a\n{indent}b)");' for indent in ("", "  ")),
     ],
-    "plain": ["", *(f"__global__ void plain({one}) {{}}" for one in ("int", "unsigned", "Pair", "int* __restrict__"))],
+    "plain": [
+        "",
+        *(f"__global__ void plain({kind}) {{}}" for kind in ("int", "unsigned", "Pair", "int* __restrict__")),
+    ],
     "block": ["32", "64"],
     "host_first": [
         "",
@@ -162,7 +167,7 @@ OF_THE_TEXT = {
         "#warning look here",
     ],
 }
-OF_THE_COMMAND = {
+COMMAND_FACETS = {
     "mode": ["-cubin"] * 4 + ["-ptx", "-c", "-c", "-c", "-dc", "-fatbin"],
     "targets": [
         *["-gencode=arch=compute_80,code=sm_80"] * 3,
@@ -179,13 +184,15 @@ OF_THE_COMMAND = {
     "warnings": ["", "", "-w", "-Werror=all-warnings", "-diag-suppress=177"],
     "checkout": ["one", "one", "two"],
 }
-FACETS = OF_THE_TEXT | OF_THE_COMMAND
-# They change nothing but lines, so they show a result that wrongly outlives its lines.
-_MOVES = ["header_top", "top", "gap", "indent", "remark"]
+FACETS = TEXT_FACETS | COMMAND_FACETS
+# These facets change only the layout, so they expose a cached result that is reused with stale line numbers.
+_LAYOUT_FACETS = ["header_top", "top", "gap", "indent", "remark"]
 _RANDOM_ID = re.compile(rb"\d*(_INTERNAL|_GLOBAL__N_|__nv_static_\d+_)\w+")
 
 
-class Built(NamedTuple):
+class BuildResult(NamedTuple):
+    """Holds everything about a build that is compared: its exit status, its messages, its PTX and its output."""
+
     status: int
     printed: tuple[bytes, bytes]
     ptx: list[bytes]
@@ -193,8 +200,12 @@ class Built(NamedTuple):
 
 
 class Unit:
-    def __init__(self, root, nvcc, dice):
-        self.root, self.nvcc, self.dice = root, str(nvcc), dice
+    """Holds a source with its header and its command. `state` has the current value of each facet."""
+
+    def __init__(self, root, nvcc, rng):
+        self.root = root
+        self.nvcc = str(nvcc)
+        self.rng = rng
         self.scratch = root / "scratch"
         self.state = {name: values[0] for name, values in FACETS.items()}
         self.ladder = Ladder(StepCache(Store(root / "cache")), Processes(600), EAGER)
@@ -204,68 +215,84 @@ class Unit:
         return self.root / self.state["checkout"]
 
     def edit(self):
-        name = self.dice.choice(self.dice.choices([list(OF_THE_TEXT), _MOVES, list(OF_THE_COMMAND)], [6, 2, 2])[0])
-        self.state[name] = self.dice.choice([value for value in FACETS[name] if value != self.state[name]])
+        """Gives a random facet another value, and returns the facet's name."""
+        (group,) = self.rng.choices([list(TEXT_FACETS), _LAYOUT_FACETS, list(COMMAND_FACETS)], [6, 2, 2])
+        name = self.rng.choice(group)
+        self.state[name] = self.rng.choice([value for value in FACETS[name] if value != self.state[name]])
         return name
 
     def words(self):
-        flags = {name: self.state[name] for name in OF_THE_COMMAND if name != "checkout"}
+        """Returns nvcc's command line."""
+        flags = {name: self.state[name] for name in COMMAND_FACETS if name != "checkout"}
         if flags["mode"] in ("-cubin", "-ptx"):
             flags["targets"] = flags["targets"].split()[0]
         return [self.nvcc, *" ".join(flags.values()).split(), "unit.cu", "-o", str(self.scratch / "output")]
 
     def _prepare(self):
+        """Writes the source and the header, empties the scratch folder, and returns the environment for a build."""
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(parents=True)
         self.folder.mkdir(exist_ok=True)
         for name, template in (("shared.cuh", HEADER), ("unit.cu", SOURCE)):
-            (self.folder / name).write_text(text := template.substitute(self.state))
+            text = template.substitute(self.state)
+            (self.folder / name).write_text(text)
             # Under -lineinfo a cubin may hold this time, so it has to be the same for both sides.
             os.utime(self.folder / name, (0, 10**9 + zlib.crc32(text.encode()) % 10**8))
         return {**os.environ, "TMPDIR": str(self.scratch)}
 
-    def _built(self, status, stdout, stderr):
+    def _collect_result(self, status, stdout, stderr):
         if status:
-            return Built(status, (stdout, stderr), [], None)
+            return BuildResult(status, (stdout, stderr), [], None)
         ptx = [_RANDOM_ID.sub(rb"\1", path.read_bytes()) for path in sorted(self.scratch.glob("*.ptx"))]
-        return Built(status, (stdout, stderr), ptx, Path(self.scratch, "output").read_bytes())
+        return BuildResult(status, (stdout, stderr), ptx, Path(self.scratch, "output").read_bytes())
 
     def by_ladder(self):
+        """Builds through the step cache. Returns the BuildResult, and the cache's own report of the run."""
         result = self.ladder.run(Command(self.words(), str(self.folder), self._prepare(), str(self.scratch)))
-        return self._built(*result.finished[:3]), result
+        return self._collect_result(*result.finished[:3]), result
 
     def by_nvcc(self):
-        """With --keep, the temporary names that an object holds are the same each time."""
+        """Builds with plain nvcc. With --keep, the temporary names that an object holds are the same each time."""
         command = [*self.words(), "--keep", "--keep-dir", self.scratch]
-        done = subprocess.run(command, env=self._prepare(), cwd=self.folder, capture_output=True)
-        return self._built(done.returncode, done.stdout, done.stderr)
+        process = subprocess.run(command, env=self._prepare(), cwd=self.folder, capture_output=True)
+        return self._collect_result(process.returncode, process.stdout, process.stderr)
 
     def compare(self):
-        """Returns what came of it, and raises AssertionError where the two differ."""
-        (ours, result), theirs = self.by_ladder(), self.by_nvcc()
-        varies = ours.output != theirs.output and self.by_nvcc().output != theirs.output
-        for name in Built._fields[: -1 if varies else None]:
-            assert getattr(ours, name) == getattr(theirs, name), (name, result.rung, self.words(), self.state)
-        assert ours.status or not result.unstored or "launch stub" in result.unstored, (result.unstored, self.words())
-        return "fails" if ours.status else f"{result.rung or 'compiled'}{', nvcc varies' * varies}"
+        """Builds both ways, and asserts that they agree. Returns "fails", "compiled" or the rung that hit."""
+        actual, result = self.by_ladder()
+        expected = self.by_nvcc()
+        nvcc_varies = actual.output != expected.output and self.by_nvcc().output != expected.output
+        for name in BuildResult._fields:
+            if name == "output" and nvcc_varies:
+                continue
+            assert getattr(actual, name) == getattr(expected, name), (name, result.rung, self.words(), self.state)
+        if actual.status:
+            return "fails"
+        assert not result.unstored or "launch stub" in result.unstored, (result.unstored, self.words())
+        outcome = f"{result.rung or 'compiled'}"
+        return f"{outcome}, nvcc varies" if nvcc_varies else outcome
 
     def step(self):
-        """An edit that breaks the build is taken back, or most would meet only its error."""
-        before = dict(self.state)
+        """Makes one edit and compares the builds. Returns the edit's name and the outcome.
+
+        An edit that breaks the build is undone, because most later edits would only hit the same error.
+        """
+        previous_state = dict(self.state)
         name = self.edit()
-        if (outcome := self.compare()) == "fails":
-            self.state = before
+        outcome = self.compare()
+        if outcome == "fails":
+            self.state = previous_state
         return name, outcome
 
 
-# With every rung in use, however light the unit.
+# Runs the launcher so that it tries every rung of the cache, however small the source is.
 _EAGER_LAUNCHER = """
 from kbuild import launcher
 from kbuild.nvcc.cicc import Thrift
 Thrift.__new__.__defaults__ = (0, float("inf"))
 launcher.main()
 """
-OF_THE_BUILD = {
+BUILD_FACETS = {
     "depfile": ["", "-MD", "-MMD -MP", "-MD -MT target -MF out/listed", "-MMD -MF listed"],
     "output": ["-o out/unit.x", "-o unit.o", ""],
     "threads": ["", "", "--threads=2"],
@@ -273,93 +300,128 @@ OF_THE_BUILD = {
     "shadow": [None, None, "#include_next <cstdio>\n__device__ int shadowed;"],
 }
 _TEMPORARY = re.compile(rb"/\S*?(?:tmpxft_\w+-\d+_|kbuild-[\w-]+/)|tmpxft_\w+-\d+_")
+_EM_CUDA = 190  # the ELF machine type of a cubin
+
+
+class LaunchResult(NamedTuple):
+    """Holds a build's exit status, its stdout and stderr, and the content of each file in its folder."""
+
+    status: int
+    messages: list
+    files: dict
 
 
 class LaunchedUnit(Unit):
-    """Through `kbuild-nvcc`, beside plain nvcc, with kills and damage between the edits."""
+    """Compares `kbuild-nvcc` with plain nvcc, and also kills builds and damages the cache between the edits."""
 
-    def __init__(self, root, nvcc, dice, is_eager=True):
-        """Unless it `is_eager`, it runs the installed program, which takes a rung only where that pays."""
-        super().__init__(root, nvcc, dice)
+    def __init__(self, root, nvcc, rng, is_eager=True):
+        """Sets up the unit. Unless `is_eager`, it runs the installed program, which skips rungs that do not pay."""
+        super().__init__(root, nvcc, rng)
         installed = [os.path.join(os.path.dirname(sys.executable), "kbuild-nvcc")]
         self.launcher = [sys.executable, "-c", _EAGER_LAUNCHER] if is_eager else installed
-        self.state |= {name: values[0] for name, values in OF_THE_BUILD.items()}
+        self.state |= {name: values[0] for name, values in BUILD_FACETS.items()}
         self.log = root / "log"
 
     def words(self):
-        nvcc, *flags = super().words()[:-3]
-        state, home = self.state, f"{self.folder}/" * (self.state["spelling"] == "absolute")
-        flags.append(f"-I{home}first")
-        if state["spelling"] == "in a file":
+        """Returns nvcc's command line, and writes the options file if the command uses one."""
+        nvcc, *flags = super().words()[:-3]  # without the source and the output
+        prefix = f"{self.folder}/" if self.state["spelling"] == "absolute" else ""
+        flags.append(f"-I{prefix}first")
+        if self.state["spelling"] == "in a file":
             (self.folder / "options").write_text(" ".join(flags[1:]))
             flags[1:] = ["--options-file", "options"]
-        return [
-            nvcc,
-            *flags,
-            *" ".join(state[name] for name in ("depfile", "output", "threads")).split(),
-            f"{home}unit.cu",
-        ]
+        for name in ("depfile", "output", "threads"):
+            flags += self.state[name].split()
+        return [nvcc, *flags, f"{prefix}unit.cu"]
 
     def _start(self, *launcher):
+        """Starts a build in a clean folder, through the launcher if one is given."""
         shutil.rmtree(self.folder, ignore_errors=True)
         environment = {**self._prepare(), "KBUILD_CACHE_DIR": str(self.root / "cache"), "KBUILD_LOG": str(self.log)}
         for name in ("out", "first"):
             (self.folder / name).mkdir()
         if self.state["shadow"]:
             (self.folder / "first/cstdio").write_text(self.state["shadow"])
-        command, pipes = [*launcher, *self.words()], {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(command, cwd=self.folder, env=environment, **pipes)
+        command = [*launcher, *self.words()]
+        return subprocess.Popen(
+            command, cwd=self.folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        )
 
-    def _content(self, path):
-        """An object is compared without the symbols that name temporary files, and with its table of lines."""
-        if (content := path.read_bytes())[:4] != b"\x7fELF" or content[18] == 190:  # EM_CUDA
+    def _comparable_content(self, path):
+        """Returns a file's bytes. A host object is stripped of temporary names, and paired with its line table."""
+        content = path.read_bytes()
+        is_host_object = content.startswith(b"\x7fELF") and content[18] != _EM_CUDA
+        if not is_host_object:
             return content
         table = subprocess.run(["readelf", "--debug-dump=decodedline", path], capture_output=True).stdout
         subprocess.run(["objcopy", "--strip-unneeded", path], check=True)
         return path.read_bytes(), re.findall(rb"^unit.cu +\d+", table, re.M)
 
-    def _result(self, process):
-        printed = [_TEMPORARY.sub(b"", stream) for stream in process.communicate()]
-        written = {
-            str(one.relative_to(self.folder)): self._content(one) for one in self.folder.rglob("*") if one.is_file()
-        }
-        # With threads, the steps' messages come in the order in which they end.
-        lines = [sorted(stream.splitlines()) if self.state["threads"] else stream for stream in printed]
-        return process.returncode, lines, written
+    def _build(self, *launcher):
+        """Runs a build to its end, through the launcher if one is given."""
+        process = self._start(*launcher)
+        messages = [_TEMPORARY.sub(b"", stream) for stream in process.communicate()]
+        files = {}
+        for path in self.folder.rglob("*"):
+            if path.is_file():
+                files[str(path.relative_to(self.folder))] = self._comparable_content(path)
+        if self.state["threads"]:
+            # With threads, the steps' messages come in the order in which the steps end.
+            messages = [sorted(stream.splitlines()) for stream in messages]
+        return LaunchResult(process.returncode, messages, files)
 
     def compare(self):
+        """Builds both ways, and asserts that they agree. Returns "fails" or what the launcher did."""
         self.log.write_text("")
-        ours, theirs = self._result(self._start(*self.launcher)), self._result(self._start())
-        again = theirs if ours[2] == theirs[2] else self._result(self._start())
-        steady = [name for name in theirs[2] if theirs[2][name] == again[2][name]]
-        context = (self.words(), self.state, self.log.read_text())
-        assert (*ours[:2], sorted(ours[2])) == (*theirs[:2], sorted(theirs[2])), (ours[:2], theirs[:2], context)
-        assert not [name for name in steady if ours[2][name] != theirs[2][name]], context
-        assert "left to nvcc" not in context[2] or ours[0] or "launch stub" in context[2], context
-        outcome = re.findall(r"hit by [\w-]+|left to nvcc", context[2])
-        return "fails" if ours[0] else "".join(outcome[-1:] or ["compiled"]) + ", nvcc varies" * (again[2] != theirs[2])
+        actual = self._build(*self.launcher)
+        expected = self._build()
+        # A file that differs between two runs of nvcc cannot be compared.
+        second_run = expected if actual.files == expected.files else self._build()
+        stable_names = [name for name in expected.files if expected.files[name] == second_run.files[name]]
+        log = self.log.read_text()
+        context = (self.words(), self.state, log)
+        details = ((actual.status, actual.messages), (expected.status, expected.messages), context)
+        assert actual.status == expected.status, details
+        assert actual.messages == expected.messages, details
+        assert sorted(actual.files) == sorted(expected.files), details
+        assert not [name for name in stable_names if actual.files[name] != expected.files[name]], context
+        if actual.status:
+            return "fails"
+        assert "left to nvcc" not in log or "launch stub" in log, context
+        events = re.findall(r"hit by [\w-]+|left to nvcc", log)
+        outcome = events[-1] if events else "compiled"
+        return f"{outcome}, nvcc varies" if second_run.files != expected.files else outcome
 
     def _kill(self):
+        """Starts a build through the launcher, and ends it with a random signal at a random time."""
         with self._start(*self.launcher) as process:
-            time.sleep(self.dice.uniform(0.05, 2))
-            process.send_signal(self.dice.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
+            time.sleep(self.rng.uniform(0.05, 2))
+            process.send_signal(self.rng.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
             process.communicate()
 
     def _damage(self):
-        stored = sorted((path for path in (self.root / "cache").rglob("*") if path.is_file()), key=os.path.getmtime)
-        for path in self.dice.sample(stored[-12:], min(len(stored), 4)):
+        """Flips a bit in a few of the newest cache files, or truncates them."""
+        cache_files = [path for path in (self.root / "cache").rglob("*") if path.is_file()]
+        cache_files.sort(key=os.path.getmtime)
+        for path in self.rng.sample(cache_files[-12:], min(len(cache_files), 4)):
             content = bytearray(path.read_bytes() or b"\0")
-            content[position := self.dice.randrange(len(content))] ^= 1 << self.dice.randrange(8)
-            path.write_bytes(content[: self.dice.choice([position, len(content)])])
+            position = self.rng.randrange(len(content))
+            content[position] ^= 1 << self.rng.randrange(8)
+            length = self.rng.choice([position, len(content)])
+            path.write_bytes(content[:length])
 
     def edit(self):
-        action = self.dice.choices(["edit", "build", "kill", "damage", "nothing"], [10, 4, 1, 2, 1])[0]
+        """Takes one random action. Returns the name of the facet that it changed, or else the action's name."""
+        (action,) = self.rng.choices(["edit", "build", "kill", "damage", "nothing"], [10, 4, 1, 2, 1])
+        if action == "edit":
+            return super().edit()
         if action == "build":
-            action = self.dice.choice(list(OF_THE_BUILD))
-            self.state[action] = self.dice.choice(OF_THE_BUILD[action])
+            name = self.rng.choice(list(BUILD_FACETS))
+            self.state[name] = self.rng.choice(BUILD_FACETS[name])
+            return name
+        if action == "kill":
+            super().edit()
+            self._kill()
         elif action == "damage":
             self._damage()
-        elif action != "nothing":
-            name = super().edit()
-            return name if action == "edit" else self._kill() or action
         return action

@@ -1,7 +1,8 @@
-"""A host use and a device use of every name in the tables that comes or goes, read by kbuild and judged by nvcc."""
+"""Compares kbuild with nvcc on a host use and a device use of every toolkit name that some release adds or removes."""
 
 import re
 import tempfile
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,104 +10,141 @@ from kbuild.checking.analysis import settings, unit
 from kbuild.cuda import catalog, names, releases, seen_headers, targets
 from kbuild.project.sources.reader import Reader
 
-_SPACES = ("", "__device__")
-_EMITS = "__global__ void root() {{ {} }}\n"
+_EXECUTION_SPACES = ("", "__device__")
+_ROOT_KERNEL = "__global__ void root() {{ {} }}\n"
 
 
 class Outcome(NamedTuple):
+    """Holds the counts of one comparison, and the uses that kbuild wrongly called errors."""
+
     uses: int
-    rejected: int  # by nvcc
-    found: int  # of those, by reading and for certain
-    doubted: int  # and as possible
+    rejected: int  # the uses that nvcc rejects
+    found: int  # the rejected uses that kbuild reports as certain errors
+    doubted: int  # the rejected uses that kbuild reports as possible errors
     false_errors: list[str]
 
 
+def _call(name, types):
+    """Returns statements that declare a variable of each type, and call the function with those variables."""
+    declarations = "".join(f"{kind} a{n}{{}}; " for n, kind in enumerate(types))
+    arguments = ", ".join(f"a{n}" for n in range(len(types)))
+    return f"{declarations}{name}({arguments});"
+
+
 def _statements(name, toolkit):
-    if toolkit.specialisations(name):
-        opened = f"using namespace {name.rpartition('::')[0]};"
-        return [f"{opened} {name}<{', '.join(arguments)}> v;" for arguments in toolkit.specialisations(name)]
+    """Returns statements that each use the name, in a way that suits the kind of thing that it names."""
+    scope = name.rpartition("::")[0]
+    if specialisations := toolkit.specialisations(name):
+        return [f"using namespace {scope}; {name}<{', '.join(arguments)}> v;" for arguments in specialisations]
     if forms := [form for form in toolkit.forms(name) if "?" not in "".join(form.types)]:
-        declared = ("".join(f"{kind} a{n}{{}}; " for n, kind in enumerate(form.types)) for form in forms)
-        calls = (f"{name}({', '.join(f'a{n}' for n in range(len(form.types)))});" for form in forms)
-        return list(map(str.__add__, declared, calls))
+        return [_call(name, form.types) for form in forms]
     if name.startswith("cub::Device") and name.count("::") == 2:
-        return [f"struct S : {name.rpartition('::')[0]} {{ using {name}; }};"]
+        return [f"struct S : {scope} {{ using {name}; }};"]
     if any(home.value for home in toolkit.seen_headers.macro_homes(name)):
         return [f"(void)({name});"]
-    # What a macro with no known value expands to may be anything, and may derail the lines after it.
+    # A macro with no known value may expand to anything, and may break the lines after it.
     is_macro = any(toolkit.seen_headers.macro_homes(name)) and not re.fullmatch("PFN_.*|(?:cu|nv)[a-z]*[A-Z].*", name)
-    return [] if is_macro else [f"using {name if '::' in name else '::' + name};"]
+    if is_macro:
+        return []
+    qualified_name = name if "::" in name else f"::{name}"
+    return [f"using {qualified_name};"]
 
 
-def _is_left_out(name, toolkit, front):
-    """A toolkit of wheels may lack a library that its other headers would bring in."""
-    here = releases.only(front.release)
-    files = {home.file for home in toolkit.seen_headers.homes(name) if home.releases & here}
+def _library_is_missing(name, toolkit, front):
+    """Tells whether the name's headers are not installed.
+
+    A toolkit made of wheels may lack a library that its other headers would include.
+    """
+    release_set = releases.only(front.release)
+    files = {home.file for home in toolkit.seen_headers.homes(name) if home.releases & release_set}
     return bool(files) and files.isdisjoint(front.shipped) and all(map(catalog.shipped, files))
 
 
 def uses(headers, target, front):
-    seen = seen_headers.initial()
+    """Returns statements that use each name and struct member of the headers that differs between releases."""
+    visible_headers = seen_headers.initial()
     for header in headers:
-        seen = seen.plus(header)
-    toolkit = names.of(seen, target, False)
-    suspects = sorted(name for listed in toolkit.suspects.values() for name in listed)
-    found = [one for name in suspects if not _is_left_out(name, toolkit, front) for one in _statements(name, toolkit)]
-    members = sorted(name.partition(".") for listed in toolkit.members.values() for name in listed)
-    return found + [
-        f"{record} v; (void)sizeof(v.{path});" for record, _, path in members if toolkit.presence(record).surely
-    ]
+        visible_headers = visible_headers.plus(header)
+    toolkit = names.of(visible_headers, target, False)
+    statements = []
+    for name in sorted(chain.from_iterable(toolkit.suspects.values())):
+        if not _library_is_missing(name, toolkit, front):
+            statements += _statements(name, toolkit)
+    members = chain.from_iterable(toolkit.members.values())
+    for record, _, path in sorted(member.partition(".") for member in members):
+        if toolkit.presence(record).surely:
+            statements.append(f"{record} v; (void)sizeof(v.{path});")
+    return statements
 
 
 def _source(headers, functions):
-    """One function a line, so that the lines of the errors tell them apart."""
+    """Returns a source with one function on each line, so that an error's line number identifies the function.
+
+    A function is given as its execution space and its body.
+    """
+    includes = "".join(f"#include <{header}>\n" for header in headers)
     lines = [f"{space} void f{n}() {{ {statement} }}" for n, (space, statement) in enumerate(functions)]
     calls = " ".join(f"f{n}();" for n, (space, _) in enumerate(functions) if space)
-    return "".join(f"#include <{header}>\n" for header in headers) + "\n".join(lines) + "\n" + _EMITS.format(calls)
+    return includes + "\n".join(lines) + "\n" + _ROOT_KERNEL.format(calls)
 
 
-def _read(headers, functions, target, release):
-    """The functions on which reading is certain that the release fails, and those on which it may."""
+def _static_failures(headers, functions, target, release):
+    """Returns the functions that kbuild is certain will fail on the release, and those that it says may fail."""
     with tempfile.TemporaryDirectory() as scratch:
-        # With a suppression about, the same cause is reported in every place that has it.
+        # If a source has any suppression, kbuild reports a cause at every place where it occurs.
         Path(scratch, "k.cu").write_text(_source(headers, functions) + "int end; // kbuild: ignore[none]\n")
         variants = [(settings.of_flags((), scratch, ()), releases.only(release))]
-        found = unit.analyse(Reader(), f"{scratch}/k.cu", scratch, target, variants)
-    assert not found.problem, found.problem
-    certain, possible = set(), set()
-    for one in found.requirements:
-        if 0 <= (line := one.location.line - len(headers) - 1) < len(functions):
-            (possible if one.doubt else certain).add(functions[line])
+        findings = unit.analyse(Reader(), f"{scratch}/k.cu", scratch, target, variants)
+    assert not findings.problem, findings.problem
+    certain = set()
+    possible = set()
+    for requirement in findings.requirements:
+        index = requirement.location.line - len(headers) - 1
+        if not 0 <= index < len(functions):
+            continue
+        if requirement.doubt:
+            possible.add(functions[index])
+        else:
+            certain.add(functions[index])
     return certain, possible - certain
 
 
-def _rejected(headers, functions, target, front):
-    """The front end reports some errors only once the others are gone."""
-    rejected = set()
-    while left := [function for function in functions if function not in rejected]:
-        said = front.run(_source(headers, left), target, "-ptx", "-Xcudafe=--error_limit=1000000").stderr
-        lines = {int(line) - len(headers) - 1 for line in re.findall(r"^probe\.cu\((\d+)\): error", said, re.M)}
-        if not (fresh := {left[line] for line in lines if 0 <= line < len(left)}):
+def _nvcc_failures(headers, functions, target, front):
+    """Returns the functions that nvcc's front end rejects.
+
+    It compiles repeatedly, because the front end reports some errors only after the others are gone.
+    """
+    failures = set()
+    while remaining := [function for function in functions if function not in failures]:
+        errors = front.run(_source(headers, remaining), target, "-ptx", "-Xcudafe=--error_limit=1000000").stderr
+        indexes = {int(line) - len(headers) - 1 for line in re.findall(r"^probe\.cu\((\d+)\): error", errors, re.M)}
+        new_failures = {remaining[index] for index in indexes if 0 <= index < len(remaining)}
+        if not new_failures:
             break
-        rejected |= fresh
-    return rejected
+        failures |= new_failures
+    return failures
 
 
-def compare(headers, target, front, every=1):
-    here = releases.only(front.release)
-    assert targets.available(target) & here
-    functions = [(space, statement) for statement in uses(headers, target, front)[::every] for space in _SPACES]
-    headers = [header for header in headers if catalog.shipped(header) & here]
-    read, doubted = set(), set()
+def compare(headers, target, front, stride=1):
+    """Compares kbuild's verdicts with nvcc's on every `stride`-th use of the headers' names, and returns an Outcome."""
+    release_set = releases.only(front.release)
+    assert targets.available(target) & release_set
+    functions = []
+    for statement in uses(headers, target, front)[::stride]:
+        functions += [(space, statement) for space in _EXECUTION_SPACES]
+    headers = [header for header in headers if catalog.shipped(header) & release_set]
+    certain = set()
+    possible = set()
     for start in range(0, len(functions), 200):
-        certain, possible = _read(headers, functions[start : start + 200], target, front.release)
-        read, doubted = read | certain, doubted | possible
-    rejected = _rejected(headers, functions, target, front)
-    # What the front end lets by may still fail in ptxas, which does not say where.
-    built = [
-        one for one in sorted(read - rejected) if not front.run(_source(headers, [one]), target, "-cubin").returncode
-    ]
-    rejected |= read.difference(built)
-    return Outcome(
-        len(functions), len(rejected), len(read & rejected), len(doubted & rejected), [" ".join(one) for one in built]
-    )
+        batch_certain, batch_possible = _static_failures(headers, functions[start : start + 200], target, front.release)
+        certain |= batch_certain
+        possible |= batch_possible
+    failures = _nvcc_failures(headers, functions, target, front)
+    # A function that the front end accepts may still fail in ptxas, which does not say where. So each is built alone.
+    false_errors = []
+    for function in sorted(certain - failures):
+        if front.run(_source(headers, [function]), target, "-cubin").returncode:
+            failures.add(function)
+        else:
+            false_errors.append(" ".join(function))
+    return Outcome(len(functions), len(failures), len(certain & failures), len(possible & failures), false_errors)

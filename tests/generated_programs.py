@@ -1,4 +1,9 @@
-"""Seeded small programs around something that CUDA 12.8 rejects on sm_100a. Only nvcc knows whether it counts."""
+"""Generates small seeded programs around a statement that CUDA 12.8 rejects on sm_100a.
+
+The statement may or may not end up in the device code, so only nvcc knows whether a program builds. A seed must keep
+giving the same program, so the order of the random draws matters. Every argument of `pick` is evaluated, and so draws
+its numbers, even if it is not the one picked.
+"""
 
 import random
 import re
@@ -10,12 +15,13 @@ from kbuild.checking.analysis import settings, unit
 from kbuild.cuda import releases, targets
 from kbuild.project.sources.reader import Reader
 
-TARGET, RELEASE = "sm_100a", "12.8"
+TARGET = "sm_100a"
+RELEASE = "12.8"
 _REJECTION = re.compile(
     "Illegal vector size|Vector type too large|Arguments mismatch for instruction 'max'|double4_32a"
 )
 _MAX3 = 'asm("max.f32 %0, %1, %2, %3;" : "=f"({}) : "f"((float)n), "f"(1.f), "f"((float)p[9]));'
-_CORES = [
+_RESTRICTED_STATEMENTS = [
     *['asm volatile("st.global.v8.b32 [%0], {%1,%1,%1,%1,%1,%1,%1,%1};" :: "l"(p), "r"(n));'] * 6,
     "{ double4_32a v; v.x = n; p[3] = v.x; }",
     f"{{ float m; {_MAX3.format('m')} p[3] = m; }}",
@@ -39,25 +45,31 @@ _ARGUMENTS = [
     "-n",
     "(char)n + 1",
 ]
-_AT_RUN_TIME = [
+_RUN_TIME_CONDITIONS = [
     "n", "n > 4", "n < 0", "n == 3", "n & 1", "n % 4 == 5", "n - n", "n * 0", "n > 2 && n < 2", "n > 2 && n < 9", "(unsigned)n < 0",
     "threadIdx.x == 0", "threadIdx.x / 32 == 3", "threadIdx.x > 2000", "blockIdx.x < n", "p[4] > 1", "p[4] != p[4]", "p", "!n",
     "(n | 1) == 0", "(n & 3) > 3", "n + 1 < n", "(unsigned char)n > 300", "min(n, 3) > 5", "(n >> 31) > 0", "n * 2 == 7",
 ]  # fmt: skip
 
 
-class _Program:
-    """It grows outwards: each layer wraps the statement so far, which may use `p` and `n`."""
+class _Generator:
+    """Builds a program from the inside out.
 
-    def __init__(self, dice):
-        self.dice, self.declarations, self.count = dice, ["#include <type_traits>"], 0
+    Each method that takes `code` is a layer: it wraps that statement, which may use `p` and `n`, and returns a new one.
+    Whatever the new statement needs at file scope goes into `declarations`.
+    """
 
-    def name(self, stem):
+    def __init__(self, rng):
+        self.rng = rng
+        self.declarations = ["#include <type_traits>"]
+        self.count = 0
+
+    def new_name(self, stem):
         self.count += 1
         return f"{stem}{self.count}"
 
     def pick(self, *choices):
-        return self.dice.choice(choices)
+        return self.rng.choice(choices)
 
     def declare(self, text):
         self.declarations.append(text)
@@ -65,11 +77,13 @@ class _Program:
     def number(self):
         return self.pick(0, 1, 2, 4, 8, 8)
 
-    def device(self):
+    def device_qualifiers(self):
         return "__device__ " + self.pick("", "inline ", "inline ", "__forceinline__ ", "__noinline__ ")
 
     def constant(self):
-        name, value = self.name("K"), self.number()
+        """Returns a constant expression, and declares what it needs."""
+        name = self.new_name("K")
+        value = self.number()
         declaration, use = self.pick(
             ("", f"{value}"),
             ("", f"({value} {self.pick('+', '-', '*', '/', '%', '<<', '&')} {self.pick(1, 2, '3u')})"),
@@ -95,6 +109,7 @@ class _Program:
         return use
 
     def test(self, operand):
+        """Returns a condition on the operand."""
         return self.pick(
             f"{operand}",
             f"{operand} == {self.number()}",
@@ -104,11 +119,16 @@ class _Program:
         )
 
     def condition(self):
-        simple = self.pick(self.test(self.constant()), self.pick(*_AT_RUN_TIME), self.pick(*_AT_RUN_TIME[:4]))
-        return self.pick(simple, simple, f"({simple}) {self.pick('&&', '||')} ({self.pick(*_AT_RUN_TIME)})")
+        """Returns a condition that is constant, known only at run time, or a combination of two conditions."""
+        simple = self.pick(
+            self.test(self.constant()), self.pick(*_RUN_TIME_CONDITIONS), self.pick(*_RUN_TIME_CONDITIONS[:4])
+        )
+        return self.pick(simple, simple, f"({simple}) {self.pick('&&', '||')} ({self.pick(*_RUN_TIME_CONDITIONS)})")
 
     def branch(self, code):
-        condition, i = self.condition(), self.name("i")
+        """Puts the code in a branch, in a loop, or after a jump."""
+        condition = self.condition()
+        i = self.new_name("i")
         return self.pick(
             f"if ({condition}) {{ {code} }}",
             f"if ({condition}) p[1] = 1; else {{ {code} }}",
@@ -127,13 +147,16 @@ class _Program:
         )  # fmt: skip
 
     def variable(self, code):
-        v, value, other = self.name("v"), self.pick(self.constant(), "n", "0", "0"), self.pick("0", "1", "n")
-        self.declare(f"__device__ inline void set_{v}(int& x) {{ x = {other}; }}")
+        """Guards the code with a local variable, which may be changed before it is tested."""
+        v = self.new_name("v")
+        value = self.pick(self.constant(), "n", "0", "0")
+        new_value = self.pick("0", "1", "n")
+        self.declare(f"__device__ inline void set_{v}(int& x) {{ x = {new_value}; }}")
         change = self.pick(
-            "", "", f"{v} = {other};", f"{v} += {other};", f"{v}++;", f"{v} *= 0;", f"set_{v}({v});", f"int& r{v} = {v}; r{v} = {other};",
-            f"int* q{v} = &{v}; *q{v} = {other};", f"if ({self.condition()}) {v} = {other};", f"{{ int {v} = 8; p[1] = {v}; }}",
-            f"if ({self.condition()}) {v} = 0; else {v} = {other};", f"[&] {{ {v} = {other}; }}();", f"for (int j = 0; j < 2; ++j) {v} += j;",
-            f'asm volatile("mov.u32 %0, %%laneid;" : "=r"({v}));', f"p[4] = {other}; {v} = p[4];",
+            "", "", f"{v} = {new_value};", f"{v} += {new_value};", f"{v}++;", f"{v} *= 0;", f"set_{v}({v});", f"int& r{v} = {v}; r{v} = {new_value};",
+            f"int* q{v} = &{v}; *q{v} = {new_value};", f"if ({self.condition()}) {v} = {new_value};", f"{{ int {v} = 8; p[1] = {v}; }}",
+            f"if ({self.condition()}) {v} = 0; else {v} = {new_value};", f"[&] {{ {v} = {new_value}; }}();", f"for (int j = 0; j < 2; ++j) {v} += j;",
+            f'asm volatile("mov.u32 %0, %%laneid;" : "=r"({v}));', f"p[4] = {new_value}; {v} = p[4];",
         )  # fmt: skip
         declared = self.pick(f"int {v} = {value};", f"int a{v} = 1, {v} = {value};", f"int {v}({value});")
         return self.pick(
@@ -145,8 +168,11 @@ class _Program:
         )
 
     def function(self, code):
-        f, head, value = self.name("f"), self.device(), self.pick(self.constant(), "n")
-        plain = f"{head}void {f}(unsigned* p, int n) {{ {code} }}"
+        """Puts the code in a function, which may or may not be called."""
+        f = self.new_name("f")
+        qualifiers = self.device_qualifiers()
+        value = self.pick(self.constant(), "n")
+        plain = f"{qualifiers}void {f}(unsigned* p, int n) {{ {code} }}"
         declaration, use = self.pick(
             (plain, f"{f}(p, n);"),
             (plain, f"{f}(p, {value});"),
@@ -155,19 +181,21 @@ class _Program:
             (plain, f"(void)sizeof(decltype({f}(p, n))*);"),
             (plain, f"{{ auto g = {f}; {self.pick('g(p, n);', '')} }}"),
             (f"{plain}\n#define CALL_{f}(a, b) a##b(p, n)", f"CALL_{f}(f, {f[1:]});"),
-            (f"{head}bool {f}(unsigned* p, int n) {{ [&] {{ {code} }}(); return true; }}", f"p[1] = ({self.condition()}) {self.pick('&&', '||')} {f}(p, n);"),
-            (f"{head}void {f}(unsigned* p, int n, int w = {self.number()}) {{ if ({self.test('w')}) {{ {code} }} }}", f"{f}(p, n{self.pick('', f', {value}')});"),
-            (f"{head}void {f}(unsigned*, int, int = 8);\n{head}void {f}(unsigned* p, int n, int w) {{ if (w == 8) {{ {code} }} }}", f"{f}(p, n{self.pick('', ', 1')});"),
+            (f"{qualifiers}bool {f}(unsigned* p, int n) {{ [&] {{ {code} }}(); return true; }}", f"p[1] = ({self.condition()}) {self.pick('&&', '||')} {f}(p, n);"),
+            (f"{qualifiers}void {f}(unsigned* p, int n, int w = {self.number()}) {{ if ({self.test('w')}) {{ {code} }} }}", f"{f}(p, n{self.pick('', f', {value}')});"),
+            (f"{qualifiers}void {f}(unsigned*, int, int = 8);\n{qualifiers}void {f}(unsigned* p, int n, int w) {{ if (w == 8) {{ {code} }} }}", f"{f}(p, n{self.pick('', ', 1')});"),
             (f"{plain}\ntemplate <void (*F)(unsigned*, int)> __device__ void by_{f}(unsigned* p, int n) {{ F(p, n); }}", f"by_{f}<{f}>(p, n);"),
         )  # fmt: skip
         self.declare(declaration)
         return use
 
     def overload(self, code):
-        f, head = self.name("f"), self.device()
+        """Puts the code in one of two overloads, and calls one of them."""
+        f = self.new_name("f")
+        qualifiers = self.device_qualifiers()
         bodies = [code, "p[1] = 1;"]
-        self.dice.shuffle(bodies)
-        first, second = self.dice.sample(_TYPES, 2)
+        self.rng.shuffle(bodies)
+        first, second = self.rng.sample(_TYPES, 2)
         kinds, argument = self.pick(
             ((first, second), f"({self.pick(first, second)})n"),
             ((first, "T"), self.pick(*_ARGUMENTS)),
@@ -180,76 +208,88 @@ class _Program:
         )
         self.declare(f"struct A{f} {{}}; struct B{f} {{}}; struct C{f} : A{f} {{}};")
         for kind, body in zip(kinds, bodies, strict=True):
-            self.declare(
-                f"{'template <class T> ' if 'T' in kind else ''}{head}void {f}(unsigned* p, int n, {kind}) {{ {body} }}"
-            )
+            prefix = "template <class T> " if "T" in kind else ""
+            self.declare(f"{prefix}{qualifiers}void {f}(unsigned* p, int n, {kind}) {{ {body} }}")
         return f"{f}(p, n, {argument});"
 
     def template(self, code):
-        f, head, value = self.name("f"), self.device(), f"(int)({self.constant()})"
-        kind, other = (self.pick("int", "float", "const int", "int*", "const int*", "double") for _ in range(2))
+        """Puts the code in a template or in a specialisation, and instantiates the template."""
+        f = self.new_name("f")
+        qualifiers = self.device_qualifiers()
+        value = f"(int)({self.constant()})"
+        types = ("int", "float", "const int", "int*", "const int*", "double")
+        kind = self.pick(*types)
+        tested_kind = self.pick(*types)
         keyword = self.pick("if constexpr", "if")
-        sign = "(unsigned* p, int n)"
+        params = "(unsigned* p, int n)"
         declaration, use = self.pick(
-            (f"template <int N> {head}void {f}{sign} {{ {keyword} ({self.test('N')}) {{ {code} }} }}", f"{f}<{value}>(p, n);"),
-            (f"template <int N = 8, bool B = (N > 2)> {head}void {f}{sign} {{ {keyword} (B) {{ {code} }} }}", f"{f}{self.pick('', '<>', f'<{value}>', '<8, false>')}(p, n);"),
-            (f"template <class T> {head}void {f}{sign} {{ {keyword} (std::is_same<T, {other}>::value) {{ {code} }} }}", f"{f}<{kind}>(p, n);"),
-            (f"template <class T> {head}void {f}(unsigned* p, int n, T) {{ {keyword} (sizeof(T) == 4) {{ {code} }} }}", f"{f}(p, n, {self.pick(*_ARGUMENTS)});"),
-            (f"template <int N> {head}void {f}{sign} {{}}\ntemplate <> {head}void {f}<8>{sign} {{ {code} }}", f"{f}<{value}>(p, n);"),
-            (f"template <class T> {head}void {f}(unsigned* p, int n, T) {{ {code} }}\ntemplate <> {head}void {f}(unsigned* p, int n, float) {{}}", f"{f}(p, n, {self.pick(*_ARGUMENTS)});"),
-            (f"template <class T> struct {f} {{ static __device__ void go{sign} {{}} }};\ntemplate <> struct {f}<{other}> {{ static __device__ void go{sign} {{ {code} }} }};", f"{f}<{kind}>::go(p, n);"),
-            (f"template <class T> struct {f} {{ static __device__ void go{sign} {{ {code} }} }};\ntemplate <class T> struct {f}<T*> {{ static __device__ void go{sign} {{}} }};", f"{f}<{kind}>::go(p, n);"),
-            (f"template <int N, class T = int> struct {f} {{ __device__ void go{sign}; }};\ntemplate <int N, class T> __device__ void {f}<N, T>::go{sign} {{ {keyword} (N == 8) {{ {code} }} }}", f"{{ using U = {f}<{value}>; U u; u.go(p, n); }}"),
-            (f"template <int N> __device__ std::enable_if_t<(N > 2)> {f}{sign} {{ {code} }}\ntemplate <int N> __device__ std::enable_if_t<(N <= 2)> {f}{sign} {{}}", f"{f}<{value}>(p, n);"),
-            (f"template <int N> {head}void {f}{sign} {{ if constexpr (N == 3) {{ {code} }} else if constexpr (N > 0) {f}<N - 1>(p, n); }}", f"{f}<{self.number()}>(p, n);"),
-            (f"template <class... T> {head}void {f}(unsigned* p, int n, T...) {{ if constexpr (sizeof...(T) == 1) {{ {code} }} }}", f"{f}(p, n{self.pick('', ', 1', ', 1, 2')});"),
+            (f"template <int N> {qualifiers}void {f}{params} {{ {keyword} ({self.test('N')}) {{ {code} }} }}", f"{f}<{value}>(p, n);"),
+            (f"template <int N = 8, bool B = (N > 2)> {qualifiers}void {f}{params} {{ {keyword} (B) {{ {code} }} }}", f"{f}{self.pick('', '<>', f'<{value}>', '<8, false>')}(p, n);"),
+            (f"template <class T> {qualifiers}void {f}{params} {{ {keyword} (std::is_same<T, {tested_kind}>::value) {{ {code} }} }}", f"{f}<{kind}>(p, n);"),
+            (f"template <class T> {qualifiers}void {f}(unsigned* p, int n, T) {{ {keyword} (sizeof(T) == 4) {{ {code} }} }}", f"{f}(p, n, {self.pick(*_ARGUMENTS)});"),
+            (f"template <int N> {qualifiers}void {f}{params} {{}}\ntemplate <> {qualifiers}void {f}<8>{params} {{ {code} }}", f"{f}<{value}>(p, n);"),
+            (f"template <class T> {qualifiers}void {f}(unsigned* p, int n, T) {{ {code} }}\ntemplate <> {qualifiers}void {f}(unsigned* p, int n, float) {{}}", f"{f}(p, n, {self.pick(*_ARGUMENTS)});"),
+            (f"template <class T> struct {f} {{ static __device__ void go{params} {{}} }};\ntemplate <> struct {f}<{tested_kind}> {{ static __device__ void go{params} {{ {code} }} }};", f"{f}<{kind}>::go(p, n);"),
+            (f"template <class T> struct {f} {{ static __device__ void go{params} {{ {code} }} }};\ntemplate <class T> struct {f}<T*> {{ static __device__ void go{params} {{}} }};", f"{f}<{kind}>::go(p, n);"),
+            (f"template <int N, class T = int> struct {f} {{ __device__ void go{params}; }};\ntemplate <int N, class T> __device__ void {f}<N, T>::go{params} {{ {keyword} (N == 8) {{ {code} }} }}", f"{{ using U = {f}<{value}>; U u; u.go(p, n); }}"),
+            (f"template <int N> __device__ std::enable_if_t<(N > 2)> {f}{params} {{ {code} }}\ntemplate <int N> __device__ std::enable_if_t<(N <= 2)> {f}{params} {{}}", f"{f}<{value}>(p, n);"),
+            (f"template <int N> {qualifiers}void {f}{params} {{ if constexpr (N == 3) {{ {code} }} else if constexpr (N > 0) {f}<N - 1>(p, n); }}", f"{f}<{self.number()}>(p, n);"),
+            (f"template <class... T> {qualifiers}void {f}(unsigned* p, int n, T...) {{ if constexpr (sizeof...(T) == 1) {{ {code} }} }}", f"{f}(p, n{self.pick('', ', 1', ', 1, 2')});"),
         )  # fmt: skip
         self.declare(declaration)
         return use
 
     def member(self, code):
-        s, sign = self.name("S"), "(unsigned* p, int n)"
-        base = f"struct {s} {{ __device__ void go{sign} {{ {code} }} }};"
-        hider = self.pick("", f"__device__ void go{sign} {{}}", f"using {s}::go; __device__ void go() {{}}")
+        """Puts the code in a method, a constructor, a destructor or an operator of a struct."""
+        s = self.new_name("S")
+        params = "(unsigned* p, int n)"
+        base = f"struct {s} {{ __device__ void go{params} {{ {code} }} }};"
+        hider = self.pick("", f"__device__ void go{params} {{}}", f"using {s}::go; __device__ void go() {{}}")
         declaration, use = self.pick(
             (base, self.pick(f"{s}().go(p, n);", f"{{ {s} s; s.go(p, n); }}", f"{{ {s} s; auto* q = &s; q->go(p, n); }}", f"{{ {s} s; }}")),
             (f"{base} struct D{s} : {s} {{ {hider} }};", f"{{ D{s} d; d.go(p, n); }}"),
-            (f"{base} struct D{s} {{ {s} inner; __device__ void go{sign} {{ {self.pick('inner.go(p, n);', '')} }} }};", f"D{s}{{}}.go(p, n);"),
-            (f"{base} struct O{s} {{ __device__ void go{sign} {{}} }}; template <class T> __device__ void on_{s}(T t, unsigned* p, int n) {{ t.go(p, n); }}", f"on_{s}({self.pick('', 'O')}{s}{{}}, p, n);"),
-            (f"{base} template <class B> struct D{s} : B {{ __device__ void run{sign} {{ this->go(p, n); }} }};", f"D{s}<{s}>().run(p, n);"),
-            (f"struct {s} {{ __device__ {s}() {{}} __device__ {s}{sign} {{ {code} }} }};", self.pick(f"{{ {s} s(p, n); }}", f"{{ {s} s{{p, n}}; }}", f"{{ {s} s; }}", f"{{ {s}* s = nullptr; }}")),
+            (f"{base} struct D{s} {{ {s} inner; __device__ void go{params} {{ {self.pick('inner.go(p, n);', '')} }} }};", f"D{s}{{}}.go(p, n);"),
+            (f"{base} struct O{s} {{ __device__ void go{params} {{}} }}; template <class T> __device__ void on_{s}(T t, unsigned* p, int n) {{ t.go(p, n); }}", f"on_{s}({self.pick('', 'O')}{s}{{}}, p, n);"),
+            (f"{base} template <class B> struct D{s} : B {{ __device__ void run{params} {{ this->go(p, n); }} }};", f"D{s}<{s}>().run(p, n);"),
+            (f"struct {s} {{ __device__ {s}() {{}} __device__ {s}{params} {{ {code} }} }};", self.pick(f"{{ {s} s(p, n); }}", f"{{ {s} s{{p, n}}; }}", f"{{ {s} s; }}", f"{{ {s}* s = nullptr; }}")),
             (f"struct {s} {{ unsigned* p; int n; __device__ ~{s}() {{ {code} }} }};", f"{{ {s} s{{p, n}}; }}"),
-            (f"struct {s} {{ __device__ void operator(){sign} const {{ {code} }} }};", self.pick(f"{{ {s} s; s(p, n); }}", f"{s}{{}}(p, n);", f"{{ {s} s; }}")),
+            (f"struct {s} {{ __device__ void operator(){params} const {{ {code} }} }};", self.pick(f"{{ {s} s; s(p, n); }}", f"{s}{{}}(p, n);", f"{{ {s} s; }}")),
             (f"struct {s} {{ unsigned* p; }}; __device__ inline void operator<<({s} s, int n) {{ unsigned* p = s.p; {code} }}", self.pick(f"{s}{{p}} << n;", "p[1] = n << 1;")),
-            (f"struct B{s} {{ virtual __device__ void go{sign} {{}} }}; struct {s} : B{s} {{ __device__ void go{sign} override {{ {code} }} }};", f"{{ {self.pick('', 'B')}{s} s; B{s}& b = s; b.go(p, n); }}"),
-            (f"struct {s} {{ bool on = {self.pick('true', 'false')}; __device__ void go{sign} {{ if (on) {{ {code} }} }} }};", f"{s}().go(p, n);"),
-            (f"struct {s} {{ __device__ void go{sign} const {{ {code} }} __device__ void go{sign} {{}} }};", f"{{ {self.pick('const ', '')}{s} s{{}}; s.go(p, n); }}"),
+            (f"struct B{s} {{ virtual __device__ void go{params} {{}} }}; struct {s} : B{s} {{ __device__ void go{params} override {{ {code} }} }};", f"{{ {self.pick('', 'B')}{s} s; B{s}& b = s; b.go(p, n); }}"),
+            (f"struct {s} {{ bool on = {self.pick('true', 'false')}; __device__ void go{params} {{ if (on) {{ {code} }} }} }};", f"{s}().go(p, n);"),
+            (f"struct {s} {{ __device__ void go{params} const {{ {code} }} __device__ void go{params} {{}} }};", f"{{ {self.pick('const ', '')}{s} s{{}}; s.go(p, n); }}"),
         )  # fmt: skip
         self.declare(declaration)
         return use
 
     def namespace(self, code):
-        a, b, f = self.name("a"), self.name("b"), self.name("f")
-        one, other = (f"{self.device()}void {f}(unsigned* p, int n) {{ {body} }}" for body in (code, ""))
-        both, which = f"namespace {a} {{ {one} }} namespace {b} {{ {other} }}", self.pick(a, b)
+        """Puts the code in a function in a namespace, usually beside an empty function of the same name."""
+        a = self.new_name("a")
+        b = self.new_name("b")
+        f = self.new_name("f")
+        real_function = f"{self.device_qualifiers()}void {f}(unsigned* p, int n) {{ {code} }}"
+        empty_function = f"{self.device_qualifiers()}void {f}(unsigned* p, int n) {{  }}"
+        both_namespaces = f"namespace {a} {{ {real_function} }} namespace {b} {{ {empty_function} }}"
+        used_namespace = self.pick(a, b)
         declaration, use = self.pick(
-            (both, f"{which}::{f}(p, n);"),
-            (f"{both} using namespace {which};", f"{f}(p, n);"),
-            (both, f"{{ using namespace {which}; {f}(p, n); }}"),
-            (both, f"{{ using {which}::{f}; {f}(p, n); }}"),
-            (f"{both} namespace c{f} = {which};", f"c{f}::{f}(p, n);"),
-            (f"{both} namespace c{f} {{ using {which}::{f}; }}", f"c{f}::{f}(p, n);"),
-            (f"{both} namespace c{f} {{ using namespace {which}; }}", f"c{f}::{f}(p, n);"),
-            (f"{other} namespace {a} {{ {one} __device__ inline void g(unsigned* p, int n) {{ {self.pick('::', '')}{f}(p, n); }} }}", f"{a}::g(p, n);"),
-            (f"namespace {a} {{ inline namespace v1 {{ {one} }} }}", f"{a}::{self.pick('v1::', '')}{f}(p, n);"),
-            (f"namespace {{ {one} }}", f"{f}(p, n);"),
+            (both_namespaces, f"{used_namespace}::{f}(p, n);"),
+            (f"{both_namespaces} using namespace {used_namespace};", f"{f}(p, n);"),
+            (both_namespaces, f"{{ using namespace {used_namespace}; {f}(p, n); }}"),
+            (both_namespaces, f"{{ using {used_namespace}::{f}; {f}(p, n); }}"),
+            (f"{both_namespaces} namespace c{f} = {used_namespace};", f"c{f}::{f}(p, n);"),
+            (f"{both_namespaces} namespace c{f} {{ using {used_namespace}::{f}; }}", f"c{f}::{f}(p, n);"),
+            (f"{both_namespaces} namespace c{f} {{ using namespace {used_namespace}; }}", f"c{f}::{f}(p, n);"),
+            (f"{empty_function} namespace {a} {{ {real_function} __device__ inline void g(unsigned* p, int n) {{ {self.pick('::', '')}{f}(p, n); }} }}", f"{a}::g(p, n);"),
+            (f"namespace {a} {{ inline namespace v1 {{ {real_function} }} }}", f"{a}::{self.pick('v1::', '')}{f}(p, n);"),
+            (f"namespace {{ {real_function} }}", f"{f}(p, n);"),
             (f"namespace {a} {{ struct T {{}}; __device__ inline void {f}(unsigned* p, int n, T) {{ {code} }} }}", f"{f}(p, n, {a}::T{{}});"),
         )  # fmt: skip
         self.declare(declaration)
         return use
 
     def closure(self, code):
-        g = self.name("g")
+        """Puts the code in a lambda, which may or may not be called."""
+        g = self.new_name("g")
         self.declare(f"template <class F> __device__ void with_{g}(F f) {{ {self.pick('f();', 'f();', '')} }}")
         return self.pick(
             f"[&] {{ {code} }}();",
@@ -261,14 +301,16 @@ class _Program:
         )
 
     def root(self, code):
-        value, sign = f"(int)({self.constant()})", "(unsigned* p, int n)"
-        generic = f"template <int N> __global__ void k{sign} {{ if constexpr (N > 1) {{ {code} }} }}\n"
+        """Returns the outermost definition: a kernel, a kernel template, or a device function that nothing calls."""
+        value = f"(int)({self.constant()})"
+        params = "(unsigned* p, int n)"
+        generic = f"template <int N> __global__ void k{params} {{ if constexpr (N > 1) {{ {code} }} }}\n"
         launch = f"k<{value}><<<1, 1>>>(nullptr, 1);"
         return self.pick(
-            *[f"__global__ void k{sign} {{ {code} }}"] * 8,
-            f'extern "C" __global__ void __launch_bounds__(64) k{sign} {{ {code} }}',
-            f"static __global__ void k{sign} {{ {code} }}",
-            f"{self.device()}void unused{sign} {{ {code} }}",
+            *[f"__global__ void k{params} {{ {code} }}"] * 8,
+            f'extern "C" __global__ void __launch_bounds__(64) k{params} {{ {code} }}',
+            f"static __global__ void k{params} {{ {code} }}",
+            f"{self.device_qualifiers()}void unused{params} {{ {code} }}",
             generic,
             f"{generic}template __global__ void k<{value}>(unsigned*, int);",
             f"{generic}{self.pick('', 'static ', 'inline ')}void run() {{ {self.pick('', 'if (false) ')}{launch} }}",
@@ -280,41 +322,50 @@ class _Program:
 
 
 def program(seed):
-    """The source, and nvcc's flags for it."""
-    dice = random.Random(seed)
-    made, code = _Program(dice), dice.choice(_CORES)
+    """Returns the source for a seed, and nvcc's flags for it."""
+    rng = random.Random(seed)
+    generator = _Generator(rng)
+    code = rng.choice(_RESTRICTED_STATEMENTS)
     layers = [
-        made.branch,
-        made.variable,
-        made.function,
-        made.overload,
-        made.template,
-        made.member,
-        made.namespace,
-        made.closure,
+        generator.branch,
+        generator.variable,
+        generator.function,
+        generator.overload,
+        generator.template,
+        generator.member,
+        generator.namespace,
+        generator.closure,
     ]
-    for _ in range(dice.choice([1, 1, 2, 2, 3])):
-        code = dice.choice(layers)(code)
-    root = made.root(code)
-    return "\n".join([*filter(None, made.declarations), root, ""]), dice.choice(_FLAGS)
+    for _ in range(rng.choice([1, 1, 2, 2, 3])):
+        wrap = rng.choice(layers)
+        code = wrap(code)
+    root = generator.root(code)
+    return "\n".join([*filter(None, generator.declarations), root, ""]), rng.choice(_FLAGS)
 
 
 def read(text, flags):
-    """Whether reading says that it builds; None if it is not certain."""
+    """Returns whether kbuild's static analysis says that the program builds, or None if it is not certain."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "k.cu").write_text(text)
         variants = [(settings.of_flags(flags, scratch, ()), targets.available(TARGET))]
-        found = unit.analyse(Reader(), f"{scratch}/k.cu", scratch, TARGET, variants)
-    assert not found.problem, found.problem
-    failing = [one for one in found.requirements if one.fails_on & releases.only(releases.named(RELEASE))]
-    return False if any(not one.doubt for one in failing) else None if failing else True
+        findings = unit.analyse(Reader(), f"{scratch}/k.cu", scratch, TARGET, variants)
+    assert not findings.problem, findings.problem
+    release_set = releases.only(releases.named(RELEASE))
+    violations = [requirement for requirement in findings.requirements if requirement.fails_on & release_set]
+    if not violations:
+        return True
+    if all(violation.doubt for violation in violations):
+        return None
+    return False
 
 
 def compiled(text, flags, nvcc):
-    """Whether nvcc builds it; None if the program is ill-formed for some other reason."""
+    """Returns whether nvcc builds the program, or None if it fails for a reason other than the restricted statement."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "k.cu").write_text(text)
         command = [nvcc, "-cubin", "-w", targets.gencode(TARGET), *flags, "k.cu"]
-        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
-    first_error = next((line for line in done.stderr.splitlines() if "error" in line), "")
-    return True if done.returncode == 0 else False if _REJECTION.search(first_error) else None
+        process = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
+    if process.returncode == 0:
+        return True
+    first_error = next((line for line in process.stderr.splitlines() if "error" in line), "")
+    return False if _REJECTION.search(first_error) else None

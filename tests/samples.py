@@ -1,4 +1,4 @@
-"""Small sources and manifests that several tests share."""
+"""Provides the small sources and manifests that several tests share."""
 
 import json
 
@@ -10,20 +10,26 @@ NEEDS_12_9 = f'extern "C" __global__ void k(unsigned* p) {{\n  {WIDE}\n}}\n'
 
 
 def kernel(body, before=""):
-    """`WIDE` stands for a store that needs CUDA 12.9, and `wide(p)` for a helper that holds one."""
+    """Returns a source whose kernel has this body.
+
+    In the text, `WIDE` stands for a store that needs CUDA 12.9, and `wide(p)` calls a helper that has such a store.
+    """
     helper = "__device__ inline void wide(unsigned* p) { WIDE }\n"
     return f"{helper}{before}\n__global__ void k(unsigned* p, float* f, int n) {{\n{body}\n}}\n".replace("WIDE", WIDE)
 
 
 def spelled(assessment):
+    """Returns the releases that an entry builds on as text, such as "12.9-". A "?" follows if that is not certain."""
     return releases.encode(assessment.result.builds_on) + ("" if assessment.result.certain else "?")
 
 
 def statuses(result):
+    """Returns the status of each entry in a JSON report, by name."""
     return {entry["name"]: entry["status"] for entry in result["entries"]}
 
 
 def cake(*libraries, **common):
+    """Returns the text of a cake-build/1 manifest. Each library is a dict of keys that override the defaults."""
     entries = [
         {"name": f"k{n}_sm_100a", "arch": "sm_100a", "sources": ["k.cu"], "min_cuda": "12.8", **library}
         for n, library in enumerate(libraries or [{}])
@@ -43,7 +49,7 @@ _SPACES = "namespace a { __device__ void go(unsigned* p) { wide(p); } }\nnamespa
 _FUNCTOR = "struct Op { __device__ void operator()(unsigned* p) const { wide(p); } };"
 _GENERIC = "template <bool W> __global__ void g(unsigned* p) { if (W) wide(p); }\n"
 
-# Whether the store ends up in the PTX. A test has nvcc confirm every label.
+# Each case says whether the wide store ends up in its source's PTX. A test has nvcc confirm every label.
 REACH = {
     "helper": (True, kernel("wide(p);")),
     "unused helper": (False, kernel("*p = 1;")),
@@ -139,6 +145,7 @@ REACH = {
 
 
 def for_fuzzing(parser):
+    """Returns seed inputs for one of the parsers that `benchmarks/fuzz.py` fuzzes."""
     if parser == "manifest":
         library = {
             "sha256": {"k.cu": "0"},

@@ -1,4 +1,4 @@
-"""Real servers on loopback, for the tests and the benchmarks."""
+"""Runs real S3 and Dask servers on the loopback interface, for the tests and the benchmarks."""
 
 import contextlib
 import json
@@ -11,7 +11,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-KEY, SECRET = "kbuild-test-key", "kbuild-test-secret-0123456789"
+KEY = "kbuild-test-key"
+SECRET = "kbuild-test-secret-0123456789"
 
 
 def free_port():
@@ -20,15 +21,16 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def wait_until(condition, what, seconds=90):
+def wait_until(condition, description, seconds=90):
     deadline = time.monotonic() + seconds
     while not condition():
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        assert time.monotonic() < deadline, f"timed out waiting for {description}"
         time.sleep(0.05)
 
 
 @contextlib.contextmanager
 def running(command, folder, environment=None):
+    """Runs a command that logs to server.log in the folder, and kills its process group when the block ends."""
     with open(folder / "server.log", "ab") as log:
         variables = {**os.environ, **(environment or {})}
         process = subprocess.Popen(
@@ -54,6 +56,8 @@ def s3_environment(endpoint):
 
 @dataclass
 class S3:
+    """Holds a running S3 server."""
+
     process: subprocess.Popen
     endpoint: str
     bucket: str = "cache"
@@ -63,6 +67,7 @@ class S3:
         return s3_environment(self.endpoint)
 
     def store(self, prefix=None):
+        """Returns an obstore client for the bucket, which does not retry."""
         from obstore.store import S3Store
 
         keys = {"access_key_id": KEY, "secret_access_key": SECRET, "region": "us-east-1"}
@@ -77,7 +82,10 @@ class S3:
         )
 
     def is_ready(self):
-        """A new server takes a write or two, and then stalls for some seconds while it adds volumes."""
+        """Tells whether the server accepts several writes in a row.
+
+        A new server accepts a write or two, and then stalls for some seconds while it adds volumes.
+        """
         assert self.process.poll() is None, "SeaweedFS stopped"
         with contextlib.suppress(Exception):
             for _ in range(6):
@@ -88,6 +96,7 @@ class S3:
 
     @contextlib.contextmanager
     def stalled(self):
+        """Suspends the server inside the block, so that requests to it hang."""
         self.process.send_signal(signal.SIGSTOP)
         try:
             yield
@@ -97,6 +106,7 @@ class S3:
 
 @contextlib.contextmanager
 def s3(weed, folder):
+    """Runs SeaweedFS, whose program is `weed`, as an S3 server that keeps its data in the folder."""
     identity = {
         "name": "tests",
         "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
@@ -104,9 +114,10 @@ def s3(weed, folder):
     }
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     (folder / "buckets").mkdir()
-    ports = {
-        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
-    }
+    ports = {}
+    for service in ("master", "volume", "filer", "s3"):
+        ports[f"{service}.port"] = free_port()
+        ports[f"{service}.port.grpc"] = free_port()
     command = [
         weed,
         "server",
@@ -116,8 +127,6 @@ def s3(weed, folder):
         "-ip.bind=127.0.0.1",
         "-s3.config=s3.json",
         "-master.telemetry=false",
-    ]
-    command += [
         "-master.volumeSizeLimitMB=64",
         "-master.raftHashicorp",
         "-s3.port.iceberg=0",
@@ -131,23 +140,29 @@ def s3(weed, folder):
 
 @dataclass
 class Dask:
+    """Holds a running Dask cluster."""
+
     address: str
     scheduler: subprocess.Popen
     workers: list
 
     def scheduler_seconds(self):
+        """Returns the CPU time that the scheduler has used."""
         fields = Path(f"/proc/{self.scheduler.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        user_ticks, system_ticks = map(int, fields[11:13])
+        return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
 
 
 @contextlib.contextmanager
 def dask(folder, workers, environment=None):
+    """Runs a Dask scheduler with that many single-threaded workers. `environment` applies only to the workers."""
     port = free_port()
-    address, dask_command = f"tcp://127.0.0.1:{port}", [sys.executable, "-m", "dask"]
-    quiet = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    address = f"tcp://127.0.0.1:{port}"
+    dask_command = [sys.executable, "-m", "dask"]
+    local_options = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     with contextlib.ExitStack() as stack:
-        scheduler = stack.enter_context(running([*dask_command, "scheduler", "--port", port, *quiet], folder))
-        command = [*dask_command, "worker", address, "--nthreads", 1, "--no-nanny", *quiet]
-        started = [stack.enter_context(running(command, folder, environment)) for _ in range(workers)]
+        scheduler = stack.enter_context(running([*dask_command, "scheduler", "--port", port, *local_options], folder))
+        command = [*dask_command, "worker", address, "--nthreads", 1, "--no-nanny", *local_options]
+        processes = [stack.enter_context(running(command, folder, environment)) for _ in range(workers)]
         wait_until(lambda: (folder / "server.log").read_text().count("Registered to") == workers, "the workers")
-        yield Dask(address, scheduler, started)
+        yield Dask(address, scheduler, processes)
