@@ -95,12 +95,7 @@ def _short_prelude(request, monkeypatch):
     g++ looks in the `include` of COMPILER_PATH first, and finds that header empty. A test marked `whole_prelude` does not,
     and neither do those of the cache, which has to be right about all that a user's compile reads.
     """
-    is_of_the_cache = request.path.relative_to(REPOSITORY / "tests").parts[0] in (
-        "build",
-        "cache",
-        "ladder",
-        "launcher",
-    )
+    is_of_the_cache = request.path.relative_to(REPOSITORY / "tests").parts[0] in ("cache", "compiling", "launcher", "nvcc")
     if not is_of_the_cache and not request.node.get_closest_marker("whole_prelude"):
         monkeypatch.setenv("COMPILER_PATH", str(REPOSITORY / "tests/cases/short-prelude"))
 

@@ -25,9 +25,9 @@ def test_names_are_matched_whole_and_types_are_known(binary):
         "scale": "scale",
         "hidden": "hidden(float*)",
         "twice(float *, int)": "twice(float*, int)",
-        "ops::tile<7, float>": "ops::tile<7u, float>(float*)",
-        "tile<7>": "ops::tile<7u, float>(float*)",
-        "ops::tile<2*4, half>": "ops::tile<8u, __half>(__half*)",
+        "ops::tile<7u, float>": "ops::tile<(unsigned int)7, float>(float*)",
+        "tile<7>": "ops::tile<(unsigned int)7, float>(float*)",
+        "ops::tile<2*4, half>": "ops::tile<(unsigned int)8, __half>(__half*)",
     }.items():
         assert str(index.readable[index.symbol(name)]) == meant
     for name, message in {

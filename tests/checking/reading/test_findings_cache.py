@@ -2,7 +2,7 @@
 
 import pytest
 from click.testing import CliRunner
-from samples import PLAIN, WIDE, kernel
+from samples import PLAIN, kernel
 
 from kbuild.checking.reading import workers
 from kbuild.cli import main
@@ -56,42 +56,3 @@ def test_fix_acts_only_on_a_witness(project):
     before = project.read("build.json")
     assert project.codes("--fix", status=0) == ["possibly-fails"]
     assert project.read("build.json") == before
-
-
-SHARED = f"""#ifdef USE_HIP
-int hip;
-#endif
-#if __CUDA_ARCH__ == 1030
-#define BODY
-#else
-#define BODY
-#endif
-__device__ inline void put(unsigned* p) {{ BODY {WIDE} }}
-"""
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "is_read_again"),
-    [
-        ("#ifdef", "// A comment.\n\n/* And\nanother. */\n#ifdef", False),
-        ("int hip;", "int hip;\n#if 1\n#error no\n#endif", False),
-        ("#ifdef USE_HIP", "#ifndef USE_HIP", True),
-        ("1030\n#define BODY", "1030\n#define BODY return;", True),
-        ("int hip;", "#else\n#error no", True),
-        ("int hip;", "#if 1", True),
-        ("__device__", "// kbuild: ignore\n__device__", True),
-        ("__device__", "  __device__", True),
-    ],
-)
-def test_findings_outlive_only_an_edit_that_no_unit_sees(analysed, project, old, new, is_read_again):
-    project.write("k.cuh", SHARED)
-    for name in "abc":
-        project.write(f"{name}.cu", '#include "k.cuh"\n__global__ void k(unsigned* p) { put(p); }')
-    project.manifest(*({"name": name, "sources": [f"{name}.cu"], "targets": ["sm_100a", "sm_103a"]} for name in "abc"))
-    # One target after the other, so that the branches which each enters add up.
-    for arch in ("sm_100a", "sm_103a"):
-        analysed("check", "--arch", arch, status=1)
-    project.write("k.cuh", SHARED.replace(old, new))
-    assert bool(analysed("check", status=1)) == is_read_again
-    project.write("a.cu", project.read("a.cu") + b"\n")
-    assert project.json("check") == project.json("check", KBUILD_CACHE_DIR=project.root.parent / "another")

@@ -6,7 +6,6 @@ the empty string for a conclusion that is certain. Only a requirement without a 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from kbuild.cuda import releases
@@ -95,20 +94,10 @@ class Findings(NamedTuple):
     ignores: tuple[Ignore, ...] = ()
     dependencies: tuple[str, ...] = ()  # every path that was read or looked for
     problem: str = ""  # why the unit could not be analysed
-    entered: Mapping[str, int] = {}  # for each header, a bit for each directive whose branch was read
-
-    def moved(self, place: Callable[[Location], Location]) -> Findings:
-        """Returns a copy in which `place` has mapped the location of each requirement and lint."""
-        requirements = tuple(
-            requirement._replace(location=place(requirement.location)) if requirement.location else requirement
-            for requirement in self.requirements
-        )
-        lints = tuple(lint._replace(location=place(lint.location)) for lint in self.lints)
-        return self._replace(requirements=requirements, lints=lints)
 
     @classmethod
     def from_json(cls, value: Any) -> Findings:
-        requirements, lints, ignores, dependencies, problem, _ = value
+        requirements, lints, ignores, dependencies, problem = value
         return cls(
             tuple(map(Requirement.from_json, requirements)),
             tuple(Lint(code, message, fix, Location(*place)) for code, message, fix, place in lints),

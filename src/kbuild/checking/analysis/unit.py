@@ -101,17 +101,6 @@ def _distinct_lints(lints: Sequence[Lint]) -> tuple[Lint, ...]:
     return tuple(reversed(by_place.values()))
 
 
-def _entered_branches(passes: Iterable[Pass]) -> dict[str, int]:
-    """Returns a mask for each file, with a bit for each directive whose branch some pass read."""
-    branches: set[tuple[str, int]] = set()
-    for run in passes:
-        branches.update(run.entered)
-    masks: dict[str, int] = {}
-    for path, index in branches:
-        masks[path] = masks.get(path, 0) | (1 << index)
-    return masks
-
-
 def _dependencies(path: str, passes: Iterable[Pass]) -> tuple[str, ...]:
     """Returns the source's path, and then every other path that a pass read or looked for."""
     paths: dict[str, object] = {path: None}
@@ -262,5 +251,4 @@ def analyse(
         tuple(analysis.ignores),
         _dependencies(path, analysis.passes),
         problem,
-        _entered_branches(analysis.passes),
     )

@@ -14,7 +14,6 @@ from typing import Any
 from kbuild.checking.analysis.findings import Findings
 from kbuild.checking.reading import notes, workers
 from kbuild.checking.reading.budget import UNLIMITED, Budget
-from kbuild.checking.reading.headers import HeaderTracker
 from kbuild.checking.reading.units import Unit, UnitFactory
 from kbuild.project.manifest.model import Entry
 from kbuild.project.sources.reader import Reader, Seen
@@ -31,30 +30,23 @@ class _FolderCache:
     def __init__(self, folder: str, reader: Reader) -> None:
         self._folder = folder
         self._reader = reader
-        stored = notes.recall("units", folder) or {"seen": {}, "findings": {}, "headers": {}}
+        stored = notes.recall("units", folder) or {"seen": {}, "findings": {}}
         self._stored_states = {path: Seen(*state) for path, state in stored["seen"].items()}
         self._paths = list(self._stored_states)
         self._records = stored["findings"]
-        self._headers = HeaderTracker(stored["headers"], reader)
         self._is_unchanged_by_index: dict[int, bool] = {}
         self._has_outdated_states = False
         reader.earlier.update(self._stored_states)
 
     def _is_unchanged(self, index: int) -> bool:
-        """Tells whether the file with this index has the same content, or the same live lines, as when stored."""
+        """Tells whether the file with this index has the same content as when stored."""
         if index not in self._is_unchanged_by_index:
             path = self._paths[index]
             state = self._reader.look(path)
             stored_state = self._stored_states[path]
-            is_unchanged = state.has_content_of(stored_state) or self._headers.has_same_live_lines(path)
-            self._is_unchanged_by_index[index] = is_unchanged
+            self._is_unchanged_by_index[index] = state.has_content_of(stored_state)
             self._has_outdated_states |= state != stored_state
         return self._is_unchanged_by_index[index]
-
-    def _decode(self, stored: Any) -> Findings:
-        """Decodes stored findings, and updates their line numbers in the headers that were edited since."""
-        findings = Findings.from_json(stored)
-        return findings.moved(self._headers.relocate) if self._headers.has_edits else findings
 
     def recall(self, unit: Unit) -> Findings | None:
         """Returns the unit's cached findings, or None if there are none or they are stale."""
@@ -63,17 +55,14 @@ class _FolderCache:
         stored, indexes = self._records[unit.key]
         if not all(map(self._is_unchanged, indexes)):
             return None
-        return self._decode(stored)._replace(dependencies=tuple(self._paths[index] for index in indexes))
+        return Findings.from_json(stored)._replace(dependencies=tuple(self._paths[index] for index in indexes))
 
     def _surviving_records(self, changed_indexes: set[int]) -> dict[str, tuple[Any, list[str]]]:
         """Returns the findings and the paths of the newest records that depend on no changed file."""
         records = {}
         for key, (findings, indexes) in list(self._records.items())[-_MAX_UNITS_PER_FOLDER:]:
-            if not changed_indexes.isdisjoint(indexes):
-                continue
-            if self._headers.has_edits:
-                findings = self._decode(findings)
-            records[key] = (findings, [self._paths[index] for index in indexes])
+            if changed_indexes.isdisjoint(indexes):
+                records[key] = (findings, [self._paths[index] for index in indexes])
         return records
 
     def save(self, new_findings: Mapping[Unit, Findings]) -> None:
@@ -86,18 +75,14 @@ class _FolderCache:
         }
         records = self._surviving_records(changed_indexes)
         for unit, findings in new_findings.items():
-            records[unit.key] = (findings._replace(dependencies=(), entered={}), list(findings.dependencies))
+            records[unit.key] = (findings._replace(dependencies=()), list(findings.dependencies))
 
         path_indexes: dict[str, int] = {}
         indexed_records = {}
         for key, (findings, paths) in records.items():
             indexed_records[key] = (findings, [path_indexes.setdefault(path, len(path_indexes)) for path in paths])
         states = {path: current_states.get(path) or self._stored_states[path] for path in path_indexes}
-        unchanged_paths = {
-            path for index, path in enumerate(self._paths) if index not in changed_indexes and path in path_indexes
-        }
-        headers = self._headers.to_json(unchanged_paths, new_findings)
-        notes.remember("units", self._folder, {"seen": states, "findings": indexed_records, "headers": headers})
+        notes.remember("units", self._folder, {"seen": states, "findings": indexed_records})
 
 
 class Reading:

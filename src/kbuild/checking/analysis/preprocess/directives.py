@@ -340,7 +340,6 @@ class Pass(Trace):
             self._skip_doubtful_branch(file, branch, doubt)
         if chosen is None:
             return index, None
-        self.entered.append((file.path, chosen))
         if chosen == first and doubt and directives[first + 1].keyword == "define":
             # In `#ifndef X / #define X 1`, the compiler may see another value than this default.
             self.environment.macro_doubts[_first_word(directives[first + 1].rest)] = doubt
@@ -352,7 +351,6 @@ class Pass(Trace):
         end = file.next_branch[index]
         directives = file.directives
         self.skipped_branches.append(Chunk(file, directives[index].end, directives[end].start, Context(doubt)))
-        self.entered += ((file.path, inner) for inner in range(index, end))
         for directive in directives[index + 1 : end]:
             if directive.keyword in ("define", "undef"):
                 self.environment.macro_doubts[_first_word(directive.rest)] = doubt
@@ -367,7 +365,6 @@ class Pass(Trace):
         header = self._find_header(in_quotes or in_angles or "", os.path.dirname(file.path) if in_quotes else None)
         if header is None:
             return
-        self.entered += ((header.path, index) for index in range(len(header.directives)))
         if _DEVICE_CODE.search(header.code):
             self.skipped_headers.append(Event(header.path, Place(file, directive.start, directive.end), doubt))
 

@@ -70,7 +70,6 @@ class Trace:
         self.undefined_calls: list[tuple[Event, ReleaseSet]] = []
         self.conditions: list[tuple[Place, ConditionResult, str]] = []  # each evaluated condition, with any doubt
         self.looked_for: list[tuple[str, SourceFile | None]] = []
-        self.entered: list[tuple[str, int]] = []  # each branch that is read: its file, and the index of its directive
         self._lists: list[list[Any]] = list(vars(self).values())
 
     def lengths(self) -> list[int]:
