@@ -28,7 +28,7 @@ from elftools.elf.elffile import ELFFile
 
 from kbuild.audit import coverage, cubin, reading
 from kbuild.audit.model import Image, Module
-from kbuild.cuda.running import Kind
+from kbuild.cuda.running import ImageKind
 from kbuild.errors import KbuildError
 
 _SAMPLE = """template <int N> __global__ void __launch_bounds__(1024, 2) spills(float* p) {
@@ -80,8 +80,8 @@ def _kbuild_inventory(path: Path) -> Inventory:
     for module in reading.read([str(path)], with_resources=True).modules:
         for image in module.images:
             target = f"sm_{image.code.target.number}"
-            if image.code.kind is not Kind.LTO:
-                image_format = "PTX" if image.code.kind is Kind.PTX else "ELF"
+            if image.code.kind is not ImageKind.LTO:
+                image_format = "PTX" if image.code.kind is ImageKind.PTX else "ELF"
                 inventory[image_format, target] += 1
             for kernel in image.kernels:
                 stack = "UNKNOWN" if kernel.stack is None else str(kernel.stack)
@@ -173,7 +173,7 @@ def stubs_are_right(tools: list[str], path: Path) -> bool:
     stubs = []
     small_kernels = []
     for module in modules:
-        cubins = [image for image in module.images if image.code.kind is Kind.CUBIN]
+        cubins = [image for image in module.images if image.code.kind is ImageKind.CUBIN]
         for image in cubins:
             stub_symbols = set()
             for gap in coverage.kernel_gaps(module, image.code):

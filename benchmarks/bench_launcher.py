@@ -21,7 +21,7 @@ from user_project import Project, Unit
 
 from kbuild.cuda import targets
 from kbuild.nvcc.toolkits import libraries
-from kbuild.nvcc.toolkits.discover import given_nvcc
+from kbuild.nvcc.toolkits.discover import toolkit_from_nvcc_option
 
 _TARGETS = ("sm_80", "sm_86", "sm_89")
 _TOOLS = ("kbuild-nvcc", "ccache", "sccache")
@@ -41,7 +41,7 @@ def _pair(project: Project, nvcc: str, commit: str, unit: Unit) -> Iterator[tupl
     folders = [
         *(f"-I{tree / folder}" for folder in unit.include_dirs),
         "-isystem",
-        libraries.include_dir(given_nvcc(nvcc).release),
+        libraries.include_dir(toolkit_from_nvcc_option(nvcc).release),
     ]
     words = [nvcc, *folders, *unit.flags, *map(targets.gencode, _TARGETS), "-MD", "-MT", "unit.o", "-MF", "unit.o.d"]
     words += ["-x", "cu", "-c", tree / unit.source, "-o", "unit.o"]
@@ -63,7 +63,7 @@ def _pair(project: Project, nvcc: str, commit: str, unit: Unit) -> Iterator[tupl
 
 
 def main(project: Project, nvcc: str, count: int) -> None:
-    libraries.install(given_nvcc(nvcc).release, ["cublas"], print)
+    libraries.install(toolkit_from_nvcc_option(nvcc).release, ["cublas"], print)
     pairs = project.stale_pairs()
     totals = collections.Counter()
     random.Random(0).shuffle(pairs)

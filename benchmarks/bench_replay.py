@@ -19,7 +19,7 @@ from common import KBUILD, WORK, cpu_seconds, fresh, report
 from user_project import Project, Unit
 
 from kbuild.nvcc.toolkits import libraries
-from kbuild.nvcc.toolkits.discover import given_nvcc
+from kbuild.nvcc.toolkits.discover import toolkit_from_nvcc_option
 
 _TARGET = "sm_89"
 _LIBRARIES = ("cublas", "cufft", "curand", "cusolver", "cusparse")
@@ -41,7 +41,7 @@ def _build(project: Project, commit: str, unit: Unit, nvcc: str, cache: Path) ->
     project.move_to(commit)
     project.write_manifest([unit], [_TARGET], "12.0")
     folders = [f"-I{folder}" for folder in unit.include_dirs]
-    folders.append(f"-isystem={libraries.include_dir(given_nvcc(nvcc).release)}")
+    folders.append(f"-isystem={libraries.include_dir(toolkit_from_nvcc_option(nvcc).release)}")
     plain = [nvcc, "-cubin", f"-arch={_TARGET}", *unit.flags, *folders, unit.source, "-o", out / "nvcc"]
     nvcc_seconds = cpu_seconds(plain, tree, cache, ok=range(256))
     if not (out / "nvcc").exists():
@@ -73,7 +73,7 @@ def _report(title: str, results: list[dict[str, Any]]) -> None:
 
 
 def replay(project: Project, nvcc: str, count: int) -> None:
-    libraries.install(given_nvcc(nvcc).release, _LIBRARIES, print)
+    libraries.install(toolkit_from_nvcc_option(nvcc).release, _LIBRARIES, print)
     pairs = project.stale_pairs()
     random.Random(0).shuffle(pairs)
     log = WORK / f"replay-{project.name}.jsonl"

@@ -50,7 +50,7 @@ def manifest(data: bytes) -> None:
     name = "m.json" if data.lstrip()[:1] in b"{/" else "m.toml"
     with contextlib.suppress(KbuildError):
         loaded = load.parse(Document(str(FOLDER / name), data))
-        list(structural.findings(loaded, loaded.entries, Reader()))
+        list(structural.check_manifest(loaded, loaded.entries, Reader()))
         for entry in loaded.entries:
             commandline.parse(entry.flags.on(releases.known()[-1]))
         edit.plan(loaded, {entry.name: releases.known()[-1] for entry in loaded.entries}).diff()
@@ -59,14 +59,14 @@ def manifest(data: bytes) -> None:
 def source(data: bytes) -> None:
     """Fuzzes the preprocessor, the C++ reader and the asm reader."""
     (FOLDER / "k.cu").write_bytes(data)
-    variants = [(settings.of_flags((), str(FOLDER), ()), targets.available("sm_100a"))]
+    variants = [(settings.from_flags((), str(FOLDER), ()), targets.available("sm_100a"))]
     unit.analyse(Reader(), str(FOLDER / "k.cu"), str(FOLDER), "sm_100a", variants, thorough=True)
 
 
 def ptx(data: bytes) -> None:
     """Fuzzes the PTX reader, with the input as a module and as an inline `asm` statement."""
-    list(ptx_needs.of_module(data.decode("latin-1"), "sm_100a"))
-    ptx_needs.of_asm(data.decode("latin-1"), {"%0": "imm", "%1": "64"}, "sm_90a")
+    list(ptx_needs.module_needs(data.decode("latin-1"), "sm_100a"))
+    ptx_needs.asm_needs(data.decode("latin-1"), {"%0": "imm", "%1": "64"}, "sm_90a")
 
 
 def _write(name: str, data: bytes) -> str:
@@ -77,7 +77,7 @@ def _write(name: str, data: bytes) -> str:
 def commands(data: bytes) -> None:
     """Fuzzes the reader of compile_commands.json."""
     with contextlib.suppress(KbuildError):
-        list(compile_commands.read(_write("compile_commands.json", data), str(FOLDER)))
+        list(compile_commands.read(_write("compile_commands.json", data), {}))
 
 
 def depfile(data: bytes) -> None:
@@ -115,9 +115,9 @@ def archive(data: bytes) -> None:
 def lock(data: bytes) -> None:
     """Fuzzes the lock file's reader, its writer, and the use of its records."""
     records = lock_file.parse(data).records | dict(lock_file.salvage(_write("kbuild.lock", data)))
-    assert lock_file.parse(lock_file.spelled(records)).damage is None
+    assert lock_file.parse(lock_file.format_lock(records)).damage is None
     for proof in records.values():
-        list(lock_verdicts.requirements(ENTRY, proof, []))
+        list(lock_verdicts.apply_proof(ENTRY, proof, []))
         proof.proves_floor_of(ENTRY)
 
 
@@ -126,7 +126,7 @@ def binary(data: bytes) -> None:
     is_ptx = data.startswith(b"//") and b".version" in data[:300]
     path = _write("k.ptx" if is_ptx else "k.so", data)
     with contextlib.suppress(KbuildError):
-        audit_fields.fields(audits.audit(audits.Question([path], [path], driver=570, with_kernels=True)))
+        audit_fields.fields(audits.audit(audits.AuditRequest([path], [path], driver=570, with_kernels=True)))
 
 
 def _build_binaries() -> list[bytes]:

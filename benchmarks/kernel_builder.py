@@ -139,7 +139,7 @@ def _differences(path: Path, builds: dict[Release, Build | None]) -> list[str]:
     """Describes each way in which kbuild's reading of a `build.toml` differs from the builder's builds."""
     manifest = load(str(path))
     differences = []
-    kbuild_objects = bool(list(manifest.format.objections(manifest)))
+    kbuild_objects = bool(list(manifest.format.find_incompatibilities(manifest)))
     stopped_releases = [str(release) for release, build in builds.items() if build is None]
     if kbuild_objects != bool(stopped_releases):
         differences.append(f"the builder stops on {stopped_releases}")

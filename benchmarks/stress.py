@@ -20,7 +20,7 @@ from pathlib import Path
 
 from common import KBUILD
 
-from kbuild.nvcc.toolkits.discover import given_nvcc
+from kbuild.nvcc.toolkits.discover import toolkit_from_nvcc_option
 
 SOURCE = """{include}
 #ifndef ENV
@@ -72,7 +72,7 @@ class Scenario:
         self.root = root
         self.cluster = cluster
         self.rng = rng
-        self.toolkits = [given_nvcc(nvcc) for nvcc in nvccs]
+        self.toolkits = [toolkit_from_nvcc_option(nvcc) for nvcc in nvccs]
         self.state = dict.fromkeys(CHOICES, 0)
         self.expected: dict[object, object] = {}
         for name in ("first/inner", "one/inner", "other/inner", "lib"):

@@ -26,7 +26,7 @@ from typing import Any
 
 from common import KBUILD
 
-from kbuild.nvcc.toolkits.discover import given_nvcc
+from kbuild.nvcc.toolkits.discover import toolkit_from_nvcc_option
 from kbuild.nvcc.toolkits.toolkit import Toolkit
 from kbuild.system.limits import usable_cores
 
@@ -147,7 +147,7 @@ class Scenario:
     def __init__(self, root: Path, nvccs: list[str], rng: random.Random) -> None:
         self.root = root
         self.rng = rng
-        self.toolkits = {str(toolkit.release): toolkit for toolkit in map(given_nvcc, nvccs)}
+        self.toolkits = {str(toolkit.release): toolkit for toolkit in map(toolkit_from_nvcc_option, nvccs)}
         self.nvcc_verdicts: dict[object, bool] = {}
         initial_files: State = {}
         for states in INPUTS.values():

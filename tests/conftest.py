@@ -68,7 +68,7 @@ def _isolated(tmp_path_factory):
     """No test sees the machine's toolkits or settings. pip's and conda's stay, since they say where packages are."""
     git_config = tmp_path_factory.mktemp("git") / "config"
     git_config.write_text("[safe]\ndirectory = *\n")
-    path = [os.path.dirname(sys.executable), *(without_nvcc(one, tmp_path_factory) for one in os.get_exec_path())]
+    path = [os.path.dirname(sys.executable), *(without_nvcc(folder, tmp_path_factory) for folder in os.get_exec_path())]
     settings = {
         "KBUILD_CACHE_DIR": tmp_path_factory.mktemp("cache"),
         "KBUILD_TOOLCHAIN_DIR": TOOLS,
@@ -95,7 +95,12 @@ def _short_prelude(request, monkeypatch):
     g++ looks in the `include` of COMPILER_PATH first, and finds that header empty. A test marked `whole_prelude` does not,
     and neither do those of the cache, which has to be right about all that a user's compile reads.
     """
-    is_of_the_cache = request.path.relative_to(REPOSITORY / "tests").parts[0] in ("cache", "compiling", "launcher", "nvcc")
+    is_of_the_cache = request.path.relative_to(REPOSITORY / "tests").parts[0] in (
+        "cache",
+        "compiling",
+        "launcher",
+        "nvcc",
+    )
     if not is_of_the_cache and not request.node.get_closest_marker("whole_prelude"):
         monkeypatch.setenv("COMPILER_PATH", str(REPOSITORY / "tests/cases/short-prelude"))
 

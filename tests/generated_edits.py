@@ -18,12 +18,12 @@ from typing import NamedTuple
 
 from kbuild.cache.steps import StepCache
 from kbuild.cache.store import Store
-from kbuild.nvcc.cicc import Thrift
-from kbuild.nvcc.runner import Ladder
+from kbuild.nvcc.cicc import ProbePolicy
+from kbuild.nvcc.runner import CachingNvcc
 from kbuild.nvcc.step_context import Command
 from kbuild.system.processes import Processes
 
-EAGER = Thrift(heavy=0, share=float("inf"))
+EAGER = ProbePolicy(heavy=0, share=float("inf"))
 HEADER = Template(r"""#pragma once
 $header_top
 $pack
@@ -208,7 +208,7 @@ class Unit:
         self.rng = rng
         self.scratch = root / "scratch"
         self.state = {name: values[0] for name, values in FACETS.items()}
-        self.ladder = Ladder(StepCache(Store(root / "cache")), Processes(600), EAGER)
+        self.ladder = CachingNvcc(StepCache(Store(root / "cache")), Processes(600), EAGER)
 
     @property
     def folder(self):
@@ -268,7 +268,10 @@ class Unit:
             assert getattr(actual, name) == getattr(expected, name), (name, result.rung, self.words(), self.state)
         if actual.status:
             return "fails"
-        assert not result.unstored or "launch stub" in result.unstored, (result.unstored, self.words())
+        assert not result.unstored_reason or "launch stub" in result.unstored_reason, (
+            result.unstored_reason,
+            self.words(),
+        )
         outcome = f"{result.rung or 'compiled'}"
         return f"{outcome}, nvcc varies" if nvcc_varies else outcome
 
@@ -288,8 +291,8 @@ class Unit:
 # Runs the launcher so that it tries every rung of the cache, however small the source is.
 _EAGER_LAUNCHER = """
 from kbuild import launcher
-from kbuild.nvcc.cicc import Thrift
-Thrift.__new__.__defaults__ = (0, float("inf"))
+from kbuild.nvcc.cicc import ProbePolicy
+ProbePolicy.__new__.__defaults__ = (0, float("inf"))
 launcher.main()
 """
 BUILD_FACETS = {

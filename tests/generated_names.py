@@ -65,7 +65,7 @@ def uses(headers, target, front):
     visible_headers = seen_headers.initial()
     for header in headers:
         visible_headers = visible_headers.plus(header)
-    toolkit = names.of(visible_headers, target, False)
+    toolkit = names.for_headers(visible_headers, target, False)
     statements = []
     for name in sorted(chain.from_iterable(toolkit.suspects.values())):
         if not _library_is_missing(name, toolkit, front):
@@ -93,7 +93,7 @@ def _static_failures(headers, functions, target, release):
     with tempfile.TemporaryDirectory() as scratch:
         # If a source has any suppression, kbuild reports a cause at every place where it occurs.
         Path(scratch, "k.cu").write_text(_source(headers, functions) + "int end; // kbuild: ignore[none]\n")
-        variants = [(settings.of_flags((), scratch, ()), releases.only(release))]
+        variants = [(settings.from_flags((), scratch, ()), releases.only(release))]
         findings = unit.analyse(Reader(), f"{scratch}/k.cu", scratch, target, variants)
     assert not findings.problem, findings.problem
     certain = set()

@@ -347,7 +347,7 @@ def read(text, flags):
     """Returns whether kbuild's static analysis says that the program builds, or None if it is not certain."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "k.cu").write_text(text)
-        variants = [(settings.of_flags(flags, scratch, ()), targets.available(TARGET))]
+        variants = [(settings.from_flags(flags, scratch, ()), targets.available(TARGET))]
         findings = unit.analyse(Reader(), f"{scratch}/k.cu", scratch, TARGET, variants)
     assert not findings.problem, findings.problem
     release_set = releases.only(releases.named(RELEASE))

@@ -35,7 +35,7 @@ def filter_system_call(name, action, flags=0):
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in instructions))
     linux.renounce_privileges()
     program = struct.pack("HP", len(instructions), ctypes.addressof(code))
-    return linux.call("seccomp", _SECCOMP_SET_MODE_FILTER, flags, program)
+    return linux.syscall("seccomp", _SECCOMP_SET_MODE_FILTER, flags, program)
 
 
 def take_the_listener():
@@ -47,7 +47,7 @@ def take_the_listener():
 def give_up_root():
     """Turns root into an ordinary user, who keeps root's files and loses its capabilities."""
     if os.geteuid() == 0:
-        linux.call("unshare", _CLONE_NEWUSER)
+        linux.syscall("unshare", _CLONE_NEWUSER)
         for name, text in (("setgroups", "deny"), ("uid_map", "1000 0 1"), ("gid_map", "1000 0 1")):
             Path("/proc/self", name).write_text(text)
 

@@ -70,7 +70,9 @@ def test_the_four_commands_of_the_readmes_first_screen(project, toolkit):
     project.run("init", "--", "make")
     path = f"{toolkit.nvcc.parent}:{os.environ['PATH']}"
     commands = re.findall(r"^\| \[[\w ]+\]\(\S+\) \| `([^`]+)` \| ", PAGES["README.md"].partition("\n## ")[0], re.M)
-    checked, _, built, audited = (project.run("-c", one, command=["bash"], PATH=path).stdout for one in commands)
+    checked, _, built, audited = (
+        project.run("-c", command, command=["bash"], PATH=path).stdout for command in commands
+    )
     assert "no findings" in checked
     assert [len(entry["proved"]) for entry in project.json("check")["entries"]] == [8] * 4
     assert "kbuild-nvcc nvcc" in built

@@ -46,7 +46,7 @@ def test_lost_and_gained_gpus(project, toolkit):
     nvcc(project, toolkit, "old/k.o", kernel("k"), *gencodes("sm_75", "sm_90"))
     nvcc(project, toolkit, "new/k.o", kernel("k"), *gencodes("sm_90", "sm_100a"))
     found = compared(project, status=1)
-    assert [(one["compute_capability"], one["regression"]) for one in found["gpu_changes"]] == [
+    assert [(change["compute_capability"], change["regression"]) for change in found["gpu_changes"]] == [
         ("7.5", True),
         ("10.0", False),
     ]
@@ -64,7 +64,9 @@ def test_another_folder_and_other_targets_change_no_name(name, project, release)
     nvcc(project, toolkit, "old/k.o", text, "-rdc=true", *gencodes("sm_90"))
     nvcc(project, toolkit, "new/k.o", text, "-rdc=true", *gencodes("sm_80", "sm_90"))
     assert [
-        one["name"] for one in compared(project, status=0)["kernel_changes"] if not (one["old"] and one["new"])
+        change["name"]
+        for change in compared(project, status=0)["kernel_changes"]
+        if not (change["old"] and change["new"])
     ] == []
 
 
@@ -94,6 +96,6 @@ def test_resident_blocks_are_the_toolkits(tmp_path, toolkit):
       printf("%d ", r.activeBlocksPerMultiprocessor);
     }}
     int main() {{ {calls} }}""")
-    subprocess.run(["g++", *(f"-I{one}" for one in toolkit.include_dirs), "ask.cpp"], cwd=tmp_path, check=True)
+    subprocess.run(["g++", *(f"-I{folder}" for folder in toolkit.include_dirs), "ask.cpp"], cwd=tmp_path, check=True)
     expected = list(map(int, subprocess.check_output([tmp_path / "a.out"]).split()))
     assert [occupancy.resident_blocks(*case) for case in cases] == expected

@@ -77,7 +77,7 @@ def test_one_narrow_module_in_a_wheel(project, toolkit):
         wheel.writestr("k/__init__.py", "")
     found = verdicts(project, "k.whl", "--gpu=A100", "--gpu=H100", status=1)
     assert [found[gpu]["status"] for gpu in found] == ["partial", "native"]
-    assert [(one["file"], one["kernels"]) for one in found["8.0"]["lacking"]] == [
+    assert [(gap["file"], gap["kernels"]) for gap in found["8.0"]["lacking"]] == [
         ("k.whl/k/_C.so", ["only_hopper(int*)"])
     ]
     project.run("audit", "k.whl", "--gpu=A100", "--accept=other*", status=1)
@@ -92,7 +92,7 @@ def test_a_folder_of_cubins(project, toolkit):
     project.run("compile", "--out=out")
     assert statuses(project, "out") == {"9.0": "native", "10.0": "native"}
     found = project.json("audit", "out", "--kernels")
-    assert found["bytes"] == {one: len(project.read(f"out/k_{one}.cubin")) for one in ("sm_90a", "sm_100a")}
+    assert found["bytes"] == {target: len(project.read(f"out/k_{target}.cubin")) for target in ("sm_90a", "sm_100a")}
     assert "k(int*)" in project.run("audit", "out", "--kernels").stdout
 
 
@@ -144,7 +144,9 @@ def test_a_library_that_the_wheel_neither_holds_nor_requires(requires, missing, 
     runtime = next(path for folder in toolkit.library_dirs for path in folder.glob("libcudart.so.13"))
     project.run("-shared", "k.o", runtime, "-o", "k.so", command=["g++"])
     wheel(project, "k.whl", ["k.so"], requires)
-    assert [one["required_instead"] for one in project.json("audit", "k.whl")["missing_libraries"]] == missing
+    assert [
+        missing_library["required_instead"] for missing_library in project.json("audit", "k.whl")["missing_libraries"]
+    ] == missing
     project.write("libcudart.so.13", runtime.read_bytes())
     wheel(project, "k.whl", ["k.so", "libcudart.so.13"], requires)
     assert project.json("audit", "k.whl")["missing_libraries"] == []

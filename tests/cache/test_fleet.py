@@ -52,7 +52,7 @@ def test_a_second_machine_compiles_nothing(project, bucket):
     assert second_machine(project, "jit").run("-c", script, command=[sys.executable]).stdout == "True\n"
     verify = ("verify", "--cuda", project.json("compile")["entries"][0]["cuda"])
     machines = (project, second_machine(project, "verify"))
-    assert [one.json(*verify)["entries"][0]["trials"][0]["cached"] for one in machines] == [False, True]
+    assert [machine.json(*verify)["entries"][0]["trials"][0]["cached"] for machine in machines] == [False, True]
 
 
 def test_read_only_mode_uploads_nothing(project, bucket):

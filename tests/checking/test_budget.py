@@ -28,7 +28,7 @@ def test_what_is_left_is_never_certain_and_fails_only_if_strict(project):
     assert "left 8 entries unread" in project.run("check", "--budget=0").stdout
     project.run("check", "--budget=0", "--strict", status=1)
     entries = project.json("check", "--budget=0", status=0)["entries"]
-    assert [(one["read"], one["certain"]) for one in entries] == [(False, False)] * 8
+    assert [(entry["read"], entry["certain"]) for entry in entries] == [(False, False)] * 8
     assert "left 8 entries" in project.run("check", "--budget=0", "--format=concise").stderr
     assert project.codes(status=1) == ["floor-too-low"]
 
@@ -36,14 +36,14 @@ def test_what_is_left_is_never_certain_and_fails_only_if_strict(project):
 def test_what_was_read_once_needs_no_time(project):
     project.run("check", "--budget=600", "build.json#k3", "--jobs=1")
     entries = project.json("check", "--budget=0", status=0)["entries"]
-    assert [one["name"] for one in entries if one["read"] and one["certain"]] == ["k3_sm_100a"]
+    assert [entry["name"] for entry in entries if entry["read"] and entry["certain"]] == ["k3_sm_100a"]
 
 
 def test_the_hook_leaves_alone_what_a_change_cannot_affect(project):
     project.write("k2.cu", PLAIN)
-    assert [one["name"] for one in project.json("check", "--changed", "--budget=0")["entries"]] == ["k2_sm_100a"]
+    assert [entry["name"] for entry in project.json("check", "--changed", "--budget=0")["entries"]] == ["k2_sm_100a"]
     assert "left" not in project.run("check", "--changed", "--budget=600").stdout
-    assert sum(one["read"] for one in project.json("check", "--budget=0")["entries"]) == 1
+    assert sum(entry["read"] for entry in project.json("check", "--budget=0")["entries"]) == 1
 
 
 def order_after(project, *changed):

@@ -35,7 +35,7 @@ def test_tegra(gpu, cuda, expected, project):
     floors = {"sm_80": "11.8", "sm_87": "11.8", "sm_101a": "12.8", "sm_110a": "13.0"}
     project.manifest({"targets": list(floors), "min_cuda": floors})
     assert [
-        one["arch"] for one in project.json("select", "--gpu", gpu, "--cuda", cuda)["entries"] if one["selected"]
+        entry["arch"] for entry in project.json("select", "--gpu", gpu, "--cuda", cuda)["entries"] if entry["selected"]
     ] == [expected]
 
 
@@ -59,8 +59,8 @@ def test_it_foretells_the_audit_of_the_real_build(flags, project, release):
     for gpu, driver in (("8.0", 535), ("8.0", 570), ("9.0", 560), ("9.0", 570), ("12.0", 570)):
         where = [f"--gpu={gpu}", f"--driver={driver}"]
         (built,) = project.json("audit", "k.o", *where)["gpus"]
-        used = [one for one in project.json("select", "--cuda=12.8", *where)["entries"] if one["selected"]]
-        foretold = [("jit" if "compute" in one["image"] else "native", one["oldest_driver"]) for one in used]
+        used = [entry for entry in project.json("select", "--cuda=12.8", *where)["entries"] if entry["selected"]]
+        foretold = [("jit" if "compute" in entry["image"] else "native", entry["oldest_driver"]) for entry in used]
         assert foretold == [(built["status"], built["oldest_driver"])] * (built["status"] != "none"), where
 
 
@@ -77,4 +77,4 @@ def test_host_code_needs_no_image(project):
     project.write("h.cpp", "int h;")
     host = {"sources": ["h.cpp"], "targets": ["sm_86"]}
     project.manifest({"targets": ["sm_90"]}, {"name": "by_nvcc", **host}, {"name": "by_host", "host": True, **host})
-    assert [one["name"] for one in project.json("select", "--gpu=H100")["entries"]] == ["k_sm_90"]
+    assert [entry["name"] for entry in project.json("select", "--gpu=H100")["entries"]] == ["k_sm_90"]

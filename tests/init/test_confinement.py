@@ -181,8 +181,8 @@ def test_a_generated_source_is_read_and_does_not_stay(machine, project):
     script = "mkdir gen; cp k.in gen/k.cu; echo 'using T = double4_32a;' > gen/size.h; nvcc -arch=sm_90 -c gen/k.cu"
     project.run("init", "--", "sh", "-c", script, command=machine)
     result = project.json("check", "--strict", status=0)
-    assert [(one["declared"], one["certain"]) for one in result["entries"]] == [("13.0", False)]
-    assert [one["code"] for one in result["diagnostics"]] == ["not-generated"]
+    assert [(entry["declared"], entry["certain"]) for entry in result["entries"]] == [("13.0", False)]
+    assert [finding["code"] for finding in result["diagnostics"]] == ["not-generated"]
 
 
 def test_where_nothing_confines_it_the_build_runs_only_if_asked(project, tmp_path, toolkit):

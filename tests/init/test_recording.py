@@ -138,5 +138,5 @@ def test_a_source_for_optix_is_left_out_and_no_phase_becomes_a_flag(project):
     for name in ("k.cu", "rays.cu"):
         project.write(name, PLAIN)
     manifest, done = recorded(project, "nvcc -arch=sm_90 --optix-ir rays.cu; nvcc -arch=sm_90 --link -O2 k.cu")
-    assert ([one["name"] for one in manifest["kernels"]], manifest["flags"]) == (["k"], ["-O2"])
+    assert ([kernel["name"] for kernel in manifest["kernels"]], manifest["flags"]) == (["k"], ["-O2"])
     assert "built for OptiX" in done.stderr

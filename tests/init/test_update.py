@@ -55,7 +55,7 @@ def test_check_names_the_difference_and_update_takes_it_over(followed):
     )
     assert followed.text == before
     followed.init("--update")
-    assert [(one.name, str(one.floor)) for one in followed.entries()] == [("k_sm_120", "12.8")]
+    assert [(entry.name, str(entry.floor)) for entry in followed.entries()] == [("k_sm_120", "12.8")]
     assert followed.flags() == {"k": ["-DNEW"]}
     followed.init("--check")
 
@@ -186,7 +186,7 @@ def test_a_renamed_file_keeps_its_settings(is_committed, project):
         project.commit()
     assert "old.cu was renamed to new.cu" in project.run("init", "--update", "-o", "build.json").stdout
     kernels = json.loads(project.read("build.json"))["kernels"]
-    assert [(one["sources"], one.get("flags"), one["min_cuda"]) for one in kernels] == [
+    assert [(kernel["sources"], kernel.get("flags"), kernel["min_cuda"]) for kernel in kernels] == [
         (["new.cu"], ["-DHOPPER"], "12.6"),
         (["another.cu"], None, "12.6"),
     ]

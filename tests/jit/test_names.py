@@ -5,7 +5,7 @@ from samples import FOR_THE_JIT
 
 import kbuild
 from kbuild.jit import module
-from kbuild.jit.parameters import Kind
+from kbuild.jit.parameters import ParameterKind
 
 ASKED = ["ops::tile<2 * 4, half>", "kinds"]
 
@@ -29,7 +29,7 @@ def test_names_are_matched_whole_and_types_are_known(binary):
         "tile<7>": "ops::tile<(unsigned int)7, float>(float*)",
         "ops::tile<2*4, half>": "ops::tile<(unsigned int)8, __half>(__half*)",
     }.items():
-        assert str(index.readable[index.symbol(name)]) == meant
+        assert str(index.signature_by_symbol[index.symbol(name)]) == meant
     for name, message in {
         "gemm": "no kernel named gemm, only add, gemm_reference",
         "twice": r"2 kernels named twice; name one of twice\(float\*\), twice",
@@ -39,12 +39,23 @@ def test_names_are_matched_whole_and_types_are_known(binary):
         with pytest.raises(kbuild.SelectionError, match=message):
             index.symbol(name)
     again = binary(instantiate=ASKED[::-1])
-    kinds = [one.kind for one in module.parameters_of(again, module.index_of(again), "kinds", [8, 8, 1, 4, 2, 2, 8])]
+    kinds = [
+        parameter.kind
+        for parameter in module.parameters_of(again, module.index_of(again), "kinds", [8, 8, 1, 4, 2, 2, 8])
+    ]
     assert again.cached
-    assert kinds == [Kind.POINTER, Kind.FLOAT, Kind.INTEGER, Kind.INTEGER, Kind.FLOAT, Kind.BFLOAT, Kind.STRUCT]
-    assert [one.kind for one in module.parameters_of(again, index, "scale", [8, 4, 4])][1:] == [
-        Kind.FLOAT,
-        Kind.INTEGER,
+    assert kinds == [
+        ParameterKind.POINTER,
+        ParameterKind.FLOAT,
+        ParameterKind.INTEGER,
+        ParameterKind.INTEGER,
+        ParameterKind.FLOAT,
+        ParameterKind.BFLOAT,
+        ParameterKind.STRUCT,
+    ]
+    assert [parameter.kind for parameter in module.parameters_of(again, index, "scale", [8, 4, 4])][1:] == [
+        ParameterKind.FLOAT,
+        ParameterKind.INTEGER,
     ]
 
 

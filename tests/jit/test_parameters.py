@@ -11,16 +11,20 @@ from kbuild.jit import arrays
 from kbuild.jit.packing import Frame, Plan
 from kbuild.jit.parameters import Parameter
 
-FLOAT, INT, ADDRESS = Parameter.of(4, "f32"), Parameter.of(4, "u32"), Parameter.of(8, "u64", "float*")
+FLOAT, INT, ADDRESS = (
+    Parameter.from_types(4, "f32"),
+    Parameter.from_types(4, "u32"),
+    Parameter.from_types(8, "u64", "float*"),
+)
 SIGNED, UNSIGNED, BOOL = (
-    Parameter.of(4, "u32", "int"),
-    Parameter.of(4, "u32", "unsigned int"),
-    Parameter.of(1, "u8", "bool"),
+    Parameter.from_types(4, "u32", "int"),
+    Parameter.from_types(4, "u32", "unsigned int"),
+    Parameter.from_types(1, "u8", "bool"),
 )
 HALF, BFLOAT, PAIR = (
-    Parameter.of(2, "bytes", "__half"),
-    Parameter.of(2, "bytes", "__nv_bfloat16"),
-    Parameter.of(8, "bytes"),
+    Parameter.from_types(2, "bytes", "__half"),
+    Parameter.from_types(2, "bytes", "__nv_bfloat16"),
+    Parameter.from_types(8, "bytes"),
 )
 
 
@@ -36,7 +40,7 @@ HALF, BFLOAT, PAIR = (
         (PAIR, [np.array((1, 2), "f4,f4"), (ctypes.c_float * 2)(1, 2)], struct.pack("ff", 1, 2)),
         (UNSIGNED, [2**32 - 1, np.uint32(2**32 - 1)], b"\xff" * 4),
         (BOOL, [True, 1], b"\1"),
-        (Parameter.of(4), [np.float32(1.5)], struct.pack("f", 1.5)),
+        (Parameter.from_types(4), [np.float32(1.5)], struct.pack("f", 1.5)),
     ],
 )
 def test_numbers_become_the_parameters_type_on_both_paths(parameter, values, expected):
@@ -58,8 +62,8 @@ def test_numbers_become_the_parameters_type_on_both_paths(parameter, values, exp
         (SIGNED, np.uint32(3_000_000_000)),
         (UNSIGNED, -1),
         (BOOL, 2),
-        (Parameter.of(4), 1),
-        (Parameter.of(4), 1.5),
+        (Parameter.from_types(4), 1),
+        (Parameter.from_types(4), 1.5),
         (INT, "2"),
         (INT, None),
         (FLOAT, 1e60),
@@ -94,14 +98,14 @@ def test_what_cannot_be_converted_is_refused(parameter, value):
 )
 def test_an_array_must_hold_what_a_plain_pointer_points_to(cpp, typestr, is_taken):
     array = types.SimpleNamespace(__cuda_array_interface__={"data": (0, False), "shape": (0,), "typestr": typestr})
-    ((_, convert),) = Plan([Parameter.of(8, "u64", cpp)], [array]).converters
+    ((_, convert),) = Plan([Parameter.from_types(8, "u64", cpp)], [array]).converters
     with contextlib.nullcontext() if is_taken else pytest.raises(TypeError, match="pass its address"):
         assert convert(array, 0, 0) == 0
 
 
 def test_signatures_of_hand_written_ptx():
     module = b"// .entry no(.param .f32 a)\n.entry k(\n.param .u64 .ptr .align 4 p, /* a, b */ .param .f32 x,\n.param .align 8 .b8 s[16]) {}\n.entry bare {}"
-    assert signatures.parse(signatures.of_ptx(module)) == {"k": ["u64", "f32", "bytes"], "bare": []}
+    assert signatures.parse(signatures.from_ptx(module)) == {"k": ["u64", "f32", "bytes"], "bare": []}
 
 
 def test_a_view_with_gaps_or_a_transposed_one_is_refused():

@@ -131,7 +131,9 @@ def test_another_checkout_hits_with_absolute_paths_through_the_shared_cache(proj
 def test_a_path_in_a_compressed_fatbin_binds_it_to_its_checkout(project):
     project.write("k.cu", f"namespace {{ __device__ int x; }}\n__global__ void other() {{ x++; }}\n{KERNEL}")
     flags = ("-fatbin", "-Xfatbin=-compress-all")
-    assert [same_as_nvcc(one, *flags, output="k.fatbin") for one in (project, project.elsewhere())] == ["miss"] * 2
+    assert [same_as_nvcc(checkout, *flags, output="k.fatbin") for checkout in (project, project.elsewhere())] == [
+        "miss"
+    ] * 2
 
 
 def test_a_remembered_hit_sees_a_new_header_and_imports_little(project):

@@ -62,7 +62,7 @@ def test_a_program_of_cached_objects_runs(project, toolkit):
         project.write("shared.h", f"#define ON_THE_HOST {added}\n")
         for name in ("caller", "callee"):
             project.run("-dc", f"{name}.cu", command=launcher)
-        project.run("caller.o", "callee.o", *(f"-L{one}" for one in toolkit.library_dirs), command=launcher)
+        project.run("caller.o", "callee.o", *(f"-L{folder}" for folder in toolkit.library_dirs), command=launcher)
         assert int(project.run(command=[project.root / "a.out"]).stdout) == 100 * 100 + added
     counts = project.json("cache", "stats")
     assert (counts["misses"], counts["hits"]["files"], sum(counts["hits"].values())) == (2, 2, 4)

@@ -10,7 +10,7 @@ from generated_edits import Unit
 from kbuild.cache.steps import StepCache
 from kbuild.cache.store import Store
 from kbuild.nvcc import dryrun
-from kbuild.nvcc.runner import Ladder
+from kbuild.nvcc.runner import CachingNvcc
 from kbuild.nvcc.step_context import Command
 from kbuild.system.processes import Processes
 
@@ -90,7 +90,7 @@ def test_a_host_edit_or_a_new_target_compiles_no_other_device_code(unit):
     after(unit, mode="-c", host_first="int first() { return 1; }")
     assert after(unit, host_last="int last(int x) { return x + 1; }") == "device-code"
     unit.state["targets"] = TWO_TARGETS
-    assert unit.by_ladder()[1].saved > 0
+    assert unit.by_ladder()[1].seconds_saved > 0
     assert unit.compare() == "tokens"
 
 
@@ -125,7 +125,7 @@ def test_generated_edits(name, tmp_path, release):
 def climb(project, nvcc, *flags, threads=1):
     (scratch := project.root / f"scratch-{os.urandom(4).hex()}").mkdir()
     words = [str(nvcc), *flags, "k.cu", "-o", f"{scratch}/output"]
-    ladder = Ladder(StepCache(Store(project.cache)), Processes(60))
+    ladder = CachingNvcc(StepCache(Store(project.cache)), Processes(60))
     result = ladder.run(Command(words, str(project.root), os.environ, str(scratch), threads))
     return result, scratch / "output"
 
@@ -140,7 +140,7 @@ def test_an_object_is_plain_nvccs_but_for_a_temporary_name(project, toolkit):
     project.run(*flags, "k.cu", "-o", "plain.o", command=[toolkit.nvcc])
     for rung in (None, "tokens"):
         result, output = climb(project, toolkit.nvcc, *flags, threads=2)
-        assert (result.rung, result.unstored, contents(output)) == (rung, "", contents(project.root / "plain.o"))
+        assert (result.rung, result.unstored_reason, contents(output)) == (rung, "", contents(project.root / "plain.o"))
 
 
 def test_every_pass_says_what_it_read(project, toolkit):
@@ -152,7 +152,7 @@ def test_every_pass_says_what_it_read(project, toolkit):
     wrapper = project.script("nvcc", f'exec {toolkit.nvcc} $MORE "$@"')
     for nvcc, reason in ((toolkit.nvcc, ""), (wrapper, "nvcc is a wrapper")):
         result, _ = climb(project, nvcc, "-c", *TWO_TARGETS.split())
-        assert ({"k.cu", "a.h", "b.h"} - set(result.reads.paths), result.unstored) == (set(), reason)
+        assert ({"k.cu", "a.h", "b.h"} - set(result.reads.paths), result.unstored_reason) == (set(), reason)
 
 
 def test_a_step_with_an_unknown_option_runs_every_time(project, toolkit):
@@ -162,14 +162,14 @@ def test_a_step_with_an_unknown_option_runs_every_time(project, toolkit):
     project.write("options", "-O2")
     result, output = climb(project, toolkit.nvcc, "-cubin", "-Xptxas=--options-file=options")
     project.run("-cubin", "-Xptxas=--options-file=options", "k.cu", command=[toolkit.nvcc])
-    assert (result.unstored, output.read_bytes()) == ("ptxas is given --options-file", project.read("k.cubin"))
+    assert (result.unstored_reason, output.read_bytes()) == ("ptxas is given --options-file", project.read("k.cubin"))
 
 
 def test_a_failure_after_a_spared_step_is_nvccs_own(project, toolkit):
     project.write("k.cu", '__global__ void k() { asm("nope;"); }')
     first, second = (climb(project, toolkit.nvcc, "-cubin")[0] for _ in range(2))
-    assert (first.finished.status, first.unstored) == (255, "")
-    assert (second.finished.status, second.unstored) == (255, "it failed after a step was spared")
+    assert (first.finished.status, first.unstored_reason) == (255, "")
+    assert (second.finished.status, second.unstored_reason) == (255, "it failed after a step was spared")
 
 
 def test_a_damaged_step_is_a_miss(project, toolkit):

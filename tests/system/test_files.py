@@ -20,4 +20,4 @@ def test_shared_files_get_forward_slashes():
 
 
 def test_a_path_on_another_drive_stays_whole():
-    assert files.relative("D:\\k.cu", "C:\\work") == files.shown("D:\\k.cu") == "D:\\k.cu"
+    assert files.relative("D:\\k.cu", "C:\\work") == files.display_path("D:\\k.cu") == "D:\\k.cu"

@@ -94,7 +94,7 @@ def as_ptx(project, path):
 def as_a_place_in_the_lock(project, path):
     fault = f'{{ on = "12.8", error = "no", at = "{path}:1:1+9", anchor = 9 }}'
     manifest = load(str(project.root / "build.json"))
-    digest = Fingerprinter(Scanner()).of(manifest.entries[0], Basis(), Links(manifest)).digest
+    digest = Fingerprinter(Scanner()).fingerprint(manifest.entries[0], Basis(), Links(manifest)).digest
     fields = f'inputs = "{digest}", built = "12.9", fails = [{fault}]'
     project.write("kbuild.lock", f'schema = "kbuild-lock/1"\n["build.json#k"]\nk_sm_100a = {{ {fields} }}\n# end\n')
 

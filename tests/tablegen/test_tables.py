@@ -26,7 +26,7 @@ def front(real, tmp_path):
 
 
 def test_headers(front):
-    listed = {name for part in (Part.CORE, Part.CCCL) for name in catalog.of(part).files}
+    listed = {name for part in (Part.CORE, Part.CCCL) for name in catalog.for_part(part).files}
     expected = {name for name in listed if front.release in catalog.shipped(name)}
     assert {name for name in front.shipped.keys() ^ expected if not catalog.shipped(name) or name in listed} == set()
 
@@ -35,7 +35,7 @@ def test_headers(front):
 def test_macros(front, flag):
     listing = front.run("", "sm_90", "-E", f"-Xcompiler=-dM,{flag}").stdout
     defined = {line.split()[1] for line in listing.splitlines()}
-    change = headers.change_by(flag, of_host_compiler=True)
+    change = headers.effect_of_flag(flag, of_host_compiler=True)
     assert change.defines or change.undefines
     assert defined >= {definition.split()[0] for definition in change.defines}
     assert defined.isdisjoint(change.undefines)

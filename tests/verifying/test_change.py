@@ -8,7 +8,7 @@ USER = '#include "shared.h"\n__global__ void user(int* p) { *p = twice(*p); }\n'
 
 def kernels(project, *names, **common):
     listed = ({"name": name, "sources": [f"{name}.cu"], "targets": ["sm_90"], "min_cuda": "13.5"} for name in names)
-    project.manifest(*({**one, **common} for one in listed))
+    project.manifest(*({**kernel, **common} for kernel in listed))
 
 
 @pytest.fixture
@@ -27,10 +27,10 @@ def since(project, *options, status=0):
     entries = project.json("verify", "--since=HEAD", *options, status=status)["entries"]
     return {
         one["name"].removesuffix("_sm_90"): {
-            **{trial["cuda"]: trial["status"] for trial in one["trials"]},
-            **dict.fromkeys(one["left"], "left"),
+            **{trial["cuda"]: trial["status"] for trial in entry["trials"]},
+            **dict.fromkeys(entry["left"], "left"),
         }
-        for one in entries
+        for entry in entries
     }
 
 
@@ -44,7 +44,9 @@ def test_layout_leaves_a_proof_fresh_and_its_failure_on_todays_line(project, too
     project.write("shared.h", "// why\n\n" + HEADER.replace("template", "    template").replace("}", "} /* done */"))
     project.write("bad.cu", '/* two\nlines */\n#include "shared.h"\n\n  int x = nope;  // here\n')
     project.run("check", "--locked", ".#user")
-    assert [(one["path"], one["line"]) for one in project.json("check", status=1)["diagnostics"]] == [("bad.cu", 5)]
+    assert [(finding["path"], finding["line"]) for finding in project.json("check", status=1)["diagnostics"]] == [
+        ("bad.cu", 5)
+    ]
     assert "trying" not in project.run("verify", "--lock", "--cuda=13.5", ".#user").stderr
     assert project.read("kbuild.lock") == lock
     project.write("shared.h", HEADER + "// kbuild: ignore\n")
@@ -127,7 +129,7 @@ def test_each_edited_file_is_compiled_whatever_the_budget(three, options):
     three.write("idle.cu", '#include "shared.h"\nint fine;\n')
     three.write("apart.cu", "__global__ void apart() { /* a comment makes this the costliest source */ nope(); }\n" * 9)
     entries = three.json("verify", *options, "--budget=0", "--jobs=1", status=1)["entries"]
-    statuses = {one["name"]: trial["status"] for one in entries for trial in one["trials"]}
+    statuses = {entry["name"]: trial["status"] for entry in entries for trial in entry["trials"]}
     assert (statuses["idle_sm_90"], statuses["apart_sm_90"]) == ("builds", "fails")
 
 

@@ -12,7 +12,7 @@ CALLEE = "__device__ int f() { return 1; }"
 def verdicts(project, *options, status):
     result = project.json("verify", *options, status=status)
     found = {entry["name"].partition("_sm")[0]: entry["trials"][0]["status"] for entry in result["entries"]}
-    return found, " ".join(one["message"] for one in result["diagnostics"])
+    return found, " ".join(finding["message"] for finding in result["diagnostics"])
 
 
 def program(project, *names, **common):

@@ -41,7 +41,7 @@ class Comparison(NamedTuple):
 
 def verdict(statement: str, target: str) -> Reading:
     """Returns what `check` says of a statement that uses the probe kernel's registers."""
-    needs = [need for need in ptx_needs.of_asm(statement, grammar.WIDTHS_WITH_FLOATS, target) if need.fails_on]
+    needs = [need for need in ptx_needs.asm_needs(statement, grammar.WIDTHS_WITH_FLOATS, target) if need.fails_on]
     builds_on = targets.available(target) - releases.union(need.fails_on for need in needs if not need.doubt)
     return Reading(builds_on, not any(need.doubt and need.fails_on & builds_on for need in needs))
 

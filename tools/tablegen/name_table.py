@@ -367,7 +367,7 @@ class _Measurement:
         # Older targets have no instruction table. `cuda::ptx` wraps nothing that only they have.
         if targets.is_below_range(target) and self.part is Part.CCCL:
             target = f"sm_{targets.OLDEST_MEASURED}"
-        needs = (need for text, widths in blocks for need in ptx_needs.of_asm(text, widths, target))
+        needs = (need for text, widths in blocks for need in ptx_needs.asm_needs(text, widths, target))
         return any(release in need.fails_on and not need.doubt for need in needs)
 
     def wrappers(self) -> dict[str, dict[str, Any]]:

@@ -72,7 +72,7 @@ def generate(toolkits: Sequence[Toolkit]) -> None:
     """Writes the successor of each removed name that has exactly one."""
     fronts = {toolkit.release: FrontEnd(toolkit, toolkits) for toolkit in toolkits}
     table = {}
-    for name, homes in sorted(pair for part in Part for pair in catalog.of(part).homes.items()):
+    for name, homes in sorted(pair for part in Part for pair in catalog.for_part(part).homes.items()):
         last = declared_anywhere(name).newest
         later = releases.everything().after(last)
         if not later:

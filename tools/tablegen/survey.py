@@ -18,7 +18,7 @@ from kbuild.checking import analysis
 from kbuild.checking.analysis import syntax
 from kbuild.checking.analysis.detect import asm
 from kbuild.checking.analysis.preprocess import conditions, macros
-from kbuild.checking.analysis.reach.definitions import CALLABLE, Definition, Kind
+from kbuild.checking.analysis.reach.definitions import CALLABLE, Definition, DefinitionKind
 from kbuild.checking.analysis.reach.outline import Outline
 from kbuild.checking.analysis.segment import Segment
 from kbuild.cuda import types
@@ -52,7 +52,11 @@ _DEEPEST_ALIAS = 4
 
 def _public_name(definition: Definition, part: Part) -> str | None:
     """Returns the qualified name of a definition that belongs to the part's public interface; None for any other."""
-    if definition.kind in (Kind.NAMESPACE, Kind.OTHER) or definition.qualifier or not definition.name.isidentifier():
+    if (
+        definition.kind in (DefinitionKind.NAMESPACE, DefinitionKind.OTHER)
+        or definition.qualifier
+        or not definition.name.isidentifier()
+    ):
         return None
     if definition.specialises is not None or "friend" in definition.specifiers:
         return None
@@ -63,7 +67,7 @@ def _public_name(definition: Definition, part: Part) -> str | None:
         if not is_algorithm or record.is_generic or record.record:
             return None
         scope.append(record.name)
-    enum = definition.of_type if definition.kind is Kind.ENUMERATOR else None
+    enum = definition.defined_type if definition.kind is DefinitionKind.ENUMERATOR else None
     if enum and enum.specifiers & {"class", "struct"}:
         return None
     if not scope:
@@ -106,13 +110,13 @@ class _Declarations:
         self.named: dict[str, list[Definition]] = defaultdict(list)
         self.specialised: list[Definition] = []
         self.forwards: dict[str, list[str]] = defaultdict(list)  # for each file, the classes that it only names
-        for definition in self._outline.everything():
-            if definition.kind is Kind.FORWARD:
+        for definition in self._outline.all_definitions():
+            if definition.kind is DefinitionKind.FORWARD:
                 foreign = {_public_name(definition, any_part) for any_part in Part} - {_public_name(definition, part)}
                 self.forwards[self._file_of(definition)] += filter(None, foreign)
             if name := _public_name(definition, part):
                 self.named[name].append(definition)
-            elif definition.kind is Kind.RECORD and definition.template == "" and definition.specialises:
+            elif definition.kind is DefinitionKind.RECORD and definition.template == "" and definition.specialises:
                 self.specialised.append(definition)
         # A class that is only declared may be visible and still be unusable.
         for name, definitions in self.named.items():
@@ -122,9 +126,9 @@ class _Declarations:
 
     def _defining(self, name: str) -> list[Definition]:
         """Returns the name's definitions, or its forward declarations if it has nothing else."""
-        return [definition for definition in self.named[name] if definition.kind is not Kind.FORWARD] or self.named[
-            name
-        ]
+        return [
+            definition for definition in self.named[name] if definition.kind is not DefinitionKind.FORWARD
+        ] or self.named[name]
 
     def _file_of(self, definition: Definition) -> str:
         return self._files[bisect.bisect_right(self._starts, definition.start) - 1]
@@ -138,8 +142,12 @@ class _Declarations:
 
         def is_marked(definition: Definition) -> bool:
             start = syntax.skip_space_back(self._outline.text, definition.start)
-            end = definition.body if definition.kind in (Kind.FUNCTION, Kind.RECORD, Kind.ENUM) else definition.end
-            if definition.kind is Kind.ENUMERATOR:
+            end = (
+                definition.body
+                if definition.kind in (DefinitionKind.FUNCTION, DefinitionKind.RECORD, DefinitionKind.ENUM)
+                else definition.end
+            )
+            if definition.kind is DefinitionKind.ENUMERATOR:
                 start = definition.name_at
                 end = syntax.skip_space(self._outline.text, start + len(definition.name))
             return re.search(r"(?:\[\[|\(\()\s*(?:__)?deprecated", self._text[start:end]) is not None
@@ -178,32 +186,32 @@ class _Declarations:
         """Maps each global type to another type's spelling, or to "enum", "struct" or, with functions, "class"."""
         meanings: dict[str, str] = {}
         for name, definition in self._globals():
-            underlying = definition.of_type or definition
-            if underlying.kind is Kind.ALIAS:
+            underlying = definition.defined_type or definition
+            if underlying.kind is DefinitionKind.ALIAS:
                 spelling = types.without_qualifiers(definition.signature)
                 if spelling != name:
                     meanings.setdefault(name, spelling if re.fullmatch(r"[\w ]+\**", spelling) else "class")
                     continue
-            is_typedef = definition.kind is Kind.ALIAS and underlying is not definition
+            is_typedef = definition.kind is DefinitionKind.ALIAS and underlying is not definition
             if is_typedef and (underlying.name not in ("", name) or "*" in definition.head):
                 meanings[name] = (underlying.name or "void") + "*" * definition.head.count("*")
-            elif underlying.kind is Kind.ENUM and definition.kind is not Kind.ENUMERATOR:
+            elif underlying.kind is DefinitionKind.ENUM and definition.kind is not DefinitionKind.ENUMERATOR:
                 meanings[name] = "enum"
-            elif underlying.kind is Kind.RECORD:
+            elif underlying.kind is DefinitionKind.RECORD:
                 has_functions = any(member.kind in CALLABLE for member in self._outline.members(underlying))
                 meanings[name] = "class" if has_functions else "struct"
         return meanings
 
     def _record_of(self, definition: Definition, depth: int = 0) -> Definition | None:
         """Returns the non-template struct or class that is the definition's type, following a few aliases."""
-        if definition.of_type or definition.kind is Kind.RECORD:
-            underlying = definition.of_type or definition
-            return underlying if underlying.kind is Kind.RECORD and not underlying.is_generic else None
+        if definition.defined_type or definition.kind is DefinitionKind.RECORD:
+            underlying = definition.defined_type or definition
+            return underlying if underlying.kind is DefinitionKind.RECORD and not underlying.is_generic else None
         if depth >= _DEEPEST_ALIAS:
             return None
-        spelling = definition.signature if definition.kind is Kind.ALIAS else definition.head
+        spelling = definition.signature if definition.kind is DefinitionKind.ALIAS else definition.head
         for candidate in self.named.get(types.without_qualifiers(spelling), ()):
-            if candidate is definition or candidate.kind not in (Kind.RECORD, Kind.ALIAS):
+            if candidate is definition or candidate.kind not in (DefinitionKind.RECORD, DefinitionKind.ALIAS):
                 continue
             if record := self._record_of(candidate, depth + 1):
                 return record
@@ -213,14 +221,14 @@ class _Declarations:
         """Yields the path of each data member, such as "a" and "a.b"."""
         members = self._outline.members(record)
         for member in members:
-            if member.kind is Kind.VARIABLE and "static" not in member.specifiers:
+            if member.kind is DefinitionKind.VARIABLE and "static" not in member.specifiers:
                 yield member.name
                 inner = self._record_of(member) if depth < _DEEPEST_MEMBER and not member.tail else None
                 if inner:
                     yield from (f"{member.name}.{path}" for path in self._member_paths(inner, depth + 1))
-            elif member.kind is Kind.RECORD and not member.name:
+            elif member.kind is DefinitionKind.RECORD and not member.name:
                 # The members of an anonymous struct or union belong to the record around it.
-                is_anonymous = all(sibling.of_type is not member for sibling in members)
+                is_anonymous = all(sibling.defined_type is not member for sibling in members)
                 if is_anonymous:
                     yield from self._member_paths(member, depth)
 
@@ -228,7 +236,9 @@ class _Declarations:
         """Lists the data members of the global types, such as "cudaDeviceProp.clockRate"."""
         members: set[str] = set()
         for name, definition in self._globals():
-            if definition.kind in (Kind.RECORD, Kind.ALIAS) and (record := self._record_of(definition)):
+            if definition.kind in (DefinitionKind.RECORD, DefinitionKind.ALIAS) and (
+                record := self._record_of(definition)
+            ):
                 members.update(f"{name}.{path}" for path in self._member_paths(record, 1))
         return sorted(members)
 
@@ -237,7 +247,7 @@ class _Declarations:
         spellings = []
         for specialisation in self.specialised:
             name = "::".join((*specialisation.namespace, specialisation.name))
-            if name in self.named and all(definition.kind is Kind.FORWARD for definition in self.named[name]):
+            if name in self.named and all(definition.kind is DefinitionKind.FORWARD for definition in self.named[name]):
                 arguments = map(types.without_qualifiers, syntax.split_arguments(specialisation.specialises or ""))
                 spellings.append(f"{name}<{','.join(arguments)}>")
         return spellings
@@ -247,7 +257,7 @@ class _Declarations:
         wrappers: list[Wrapper] = []
         for name, definitions in self.named.items():
             for function in definitions:
-                if function.kind is Kind.FUNCTION and "__device__" in function.specifiers:
+                if function.kind is DefinitionKind.FUNCTION and "__device__" in function.specifiers:
                     wrappers.append((name, len(function.parameters), _asm_blocks(self._text, function)))
         return wrappers
 
@@ -357,8 +367,12 @@ def ptx_wrappers(front: FrontEnd) -> list[Wrapper]:
     for name, path in front.shipped.items():
         if name.startswith("cuda/") and name.endswith(".h") and "ptx" in name:
             text = clean(path.read_bytes().decode("latin-1"))
-            for function in Outline([Segment(text)]).everything():
-                if function.kind is Kind.FUNCTION and not function.name.startswith("_") and not function.record:
+            for function in Outline([Segment(text)]).all_definitions():
+                if (
+                    function.kind is DefinitionKind.FUNCTION
+                    and not function.name.startswith("_")
+                    and not function.record
+                ):
                     # The branches of one overload are alternatives, so each counts as an overload of its own.
                     branches = [[block] for block in _asm_blocks(text, function)] or [[]]
                     for blocks in branches:

@@ -49,12 +49,12 @@ def compile(
     folder = None if out is None else os.path.abspath(out)
     request = Request(
         EMITS[arguments.one_of(emit, *EMITS)],
-        engines.wanted(arguments.one_of(engine, *engines.CHOICES)),
+        engines.parse_engine(arguments.one_of(engine, *engines.CHOICES)),
         folder,
         cuda=arguments.release(cuda),
         overwrite=overwrite,
     )
-    options = Options(settings, jobs, warn=notices.warn, cause_of=causes.of_failure)
+    options = Options(settings, jobs, warn=notices.warn, cause_of=causes.explain_failure)
     entries = build_fields(build(picked.entries, picked.by_name, request, options), why=False)["entries"]
     return [
         CompiledEntry(

@@ -20,7 +20,7 @@ def _finder(
     selector: Selector, gpu: int, arch: str | None, engine: str, cuda: str | None, supported: Release | None
 ) -> Callable[[Variant], Binary]:
     """Returns a function that compiles a variant of the entry, or takes it from the cache."""
-    wanted = engines.wanted(arguments.one_of(engine, *engines.CHOICES))
+    wanted = engines.parse_engine(arguments.one_of(engine, *engines.CHOICES))
     release = arguments.release(cuda)
     return lambda variant: lookup.binary(os.fspath(selector), gpu, arch, wanted, release, supported, variant)
 
@@ -37,7 +37,7 @@ def binary(
     """Returns the cubins of a kernel's entry for `target`, a target or a GPU's name. That needs no GPU."""
     gpu = gpus.capability(target) if target else driver.device(None).capability
     find = _finder(selector, gpu, targets.normalise(target) if target else None, engine, cuda, None)
-    return find(Variant.of(defines or {}, arguments.listed(instantiate)))
+    return find(Variant.create(defines or {}, arguments.listed(instantiate)))
 
 
 def load(
@@ -54,6 +54,8 @@ def load(
     `defines` are macros, and `instantiate` kernel templates such as "tile<7>". Each variant is cached.
     """
     gpu = driver.device(device)
-    variant = Variant.of(defines or {}, arguments.listed(instantiate))
+    variant = Variant.create(defines or {}, arguments.listed(instantiate))
     find = _finder(selector, gpu.capability, None, engine, cuda, gpu.driver)
-    return Module(find(variant), gpu, lambda more: find(Variant.of(dict(variant.defines), [*variant.instances, *more])))
+    return Module(
+        find(variant), gpu, lambda more: find(Variant.create(dict(variant.defines), [*variant.instances, *more]))
+    )

@@ -15,7 +15,7 @@ from kbuild.cuda import gpus
 from kbuild.errors import ManifestError
 from kbuild.system import encoding, files
 
-# A template's name, and a compute capability as `gpus.spelled` gives it.
+# A template's name, and a compute capability as `gpus.format_capability` gives it.
 TemplateOnGpu = tuple[str, str]
 
 
@@ -26,7 +26,7 @@ class Accepted(NamedTuple):
     counts: Mapping[TemplateOnGpu, int] = {}  # how many of a template's kernels may be lacking on a GPU
 
     @classmethod
-    def of(cls, items: Iterable[str | Mapping[str, Any]]) -> Accepted:
+    def from_config(cls, items: Iterable[str | Mapping[str, Any]]) -> Accepted:
         """Reads the items of `accept`. Each is a glob, or a table with `kernel`, `count` and `gpus`."""
         globs = []
         counts = {}
@@ -45,7 +45,7 @@ class Accepted(NamedTuple):
 
     def allows(self, template: str, gpu: int, count: int) -> bool:
         """Tells whether that many of a template's kernels may fail to run on the GPU."""
-        return count <= self.counts.get((template, gpus.spelled(gpu)), 0)
+        return count <= self.counts.get((template, gpus.format_capability(gpu)), 0)
 
 
 def _tables(counts: Mapping[TemplateOnGpu, int]) -> list[dict[str, Any]]:
@@ -64,12 +64,12 @@ def write(path: str, counts: Mapping[TemplateOnGpu, int], judged: Set[TemplateOn
     try:
         document = tomlkit.parse(encoding.to_unicode(files.read_file(path), "strict") if os.path.exists(path) else "")
     except ValueError as error:
-        raise ManifestError(f"{files.shown(path)}: {error}") from None
+        raise ManifestError(f"{files.display_path(path)}: {error}") from None
     table: Any = document
     for key in ("tool", "kbuild", "audit"):
         table = table.setdefault(key, tomlkit.table(is_super_table=key != "audit"))
     items = table.setdefault("accept", tomlkit.array())
-    kept_counts = {key: count for key, count in Accepted.of(items).counts.items() if key not in judged}
+    kept_counts = {key: count for key, count in Accepted.from_config(items).counts.items() if key not in judged}
     for index in reversed(range(len(items))):
         if not isinstance(items[index], str):
             del items[index]

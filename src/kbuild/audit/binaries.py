@@ -12,7 +12,7 @@ from kbuild.audit.fatbin import Span
 from kbuild.audit.hosts import HostBinary
 from kbuild.audit.model import DamagedError, Image, Module
 from kbuild.cuda.releases import Release
-from kbuild.cuda.running import Code, Kind
+from kbuild.cuda.running import Code, ImageKind
 from kbuild.cuda.targets import Target
 
 ELF_MAGIC = b"\x7fELF"
@@ -101,7 +101,7 @@ class Binary:
             return self._read_fatbins([file_span])
         if head.startswith(TILE_IR_MAGIC) and len(head) > len(TILE_IR_MAGIC) + 2:
             major, minor = head.removeprefix(TILE_IR_MAGIC)[:2]
-            code = Code(Kind.TILE, _OLDEST_TILE_TARGET, Release(major, minor))
+            code = Code(ImageKind.TILE, _OLDEST_TILE_TARGET, Release(major, minor))
             return [self._module(Image(code, self._size, None))]
         if self._name.endswith(".ptx") or ptx.is_from_nvcc(head):
             return [self._module(ptx.read(self._content(file_span)))]

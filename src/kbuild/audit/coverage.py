@@ -11,15 +11,15 @@ from kbuild.audit.model import Body, Module
 from kbuild.audit.names import demangled, template_of_symbol
 from kbuild.audit.variants import Variant
 from kbuild.cuda import drivers, gpus, running, targets
-from kbuild.cuda.running import Code, Kind, Need
-from kbuild.system.enums import Word
+from kbuild.cuda.running import Code, DriverNeed, ImageKind
+from kbuild.system.enums import StrEnum
 
 # The GPUs that every table shows, besides those that the binaries name.
 _DEFAULT_GPUS = (70, 75, 80, 86, 89, 90, 100, 103, 107, 120, 121)
-_NO_NEED = Need(0, "")
+_NO_NEED = DriverNeed(0, "")
 
 
-class Status(Word):
+class Status(StrEnum):
     """Says how well the binaries run on a GPU. The members go from the best to the worst."""
 
     NATIVE = "native"
@@ -37,7 +37,7 @@ class Status(Word):
         return list(Status).index(self)
 
 
-class Cause(Word):
+class Cause(StrEnum):
     """Says why a kernel does not run."""
 
     NO_IMAGE = "no-image"
@@ -63,7 +63,7 @@ class _ModuleOutcome(NamedTuple):
 
     module: Module
     code: Code | None  # the image that the driver takes; None if the module does not load
-    need: Need
+    need: DriverNeed
     gaps: list[Gap]
 
 
@@ -82,7 +82,7 @@ class Verdict(NamedTuple):
 
 def _why_no_image_fits(codes: Sequence[Code], gpu: int) -> str:
     """Explains why the GPU can run none of a module's images."""
-    loadable_codes = [code for code in codes if code.kind is not Kind.LTO]
+    loadable_codes = [code for code in codes if code.kind is not ImageKind.LTO]
     older_codes = [code for code in loadable_codes if code.target.number <= gpu]
     if loadable_codes and not older_codes:
         return f"the oldest target is {min(loadable_codes, key=lambda code: code.target.number)}"
@@ -90,23 +90,23 @@ def _why_no_image_fits(codes: Sequence[Code], gpu: int) -> str:
     if codes:
         closest_code = max(older_codes or codes, key=lambda code: code.target)
         reason = running.obstacle(closest_code, gpu)
-    has_ptx = any(code.kind is Kind.PTX for code in codes)
+    has_ptx = any(code.kind is ImageKind.PTX for code in codes)
     return f"{reason}, and {'no PTX fits' if has_ptx else 'there is no PTX'}"
 
 
 def _would_a_cubin_run(code: Code, gpu: int, driver: int) -> bool:
     """Tells whether the release that made this PTX could make a cubin for the GPU, and the driver would take that."""
-    if code.kind is not Kind.PTX or code.version is None:
+    if code.kind is not ImageKind.PTX or code.version is None:
         return False
     release = drivers.release_for_ptx(code.version)
-    return drivers.of_major(release.major) <= driver and release in targets.available(f"sm_{gpu}")
+    return drivers.first_for_major(release.major) <= driver and release in targets.available(f"sm_{gpu}")
 
 
-def _driver_fix(code: Code, need: Need, gpu: int, driver: int) -> str:
+def _driver_fix(code: Code, need: DriverNeed, gpu: int, driver: int) -> str:
     """Says what to do about a driver that refuses the code."""
     if drivers.has_dropped(driver, gpu):
         return f"install driver {drivers.last_for(gpu)}"
-    fixes = [f"update the driver to {drivers.spelled(need.driver, gpu)}"]
+    fixes = [f"update the driver to {drivers.display_name(need.driver, gpu)}"]
     if driver >= drivers.first_for(gpu):
         if _would_a_cubin_run(code, gpu, driver):
             fixes.append(f"build for sm_{gpu} too")
@@ -237,7 +237,7 @@ def _split_by_acceptance(gaps: Sequence[Gap], gpu: int, accepted: Accepted) -> t
     return lacking_gaps, accepted_gaps
 
 
-def _strictest_need(outcomes: Sequence[_ModuleOutcome], accepted: Accepted) -> Need:
+def _strictest_need(outcomes: Sequence[_ModuleOutcome], accepted: Accepted) -> DriverNeed:
     """Returns the need for the newest driver. Modules that a glob accepts count only if there are no others."""
     required_outcomes = [outcome for outcome in outcomes if not _module_matches_glob(outcome.module, accepted)]
     needs = [outcome.need for outcome in required_outcomes or outcomes]
@@ -261,7 +261,7 @@ def _judge_modules(modules: Sequence[Module], gpu: int, driver: int | None, acce
             gpu, status, oldest_driver or None, largest_gap.reason, largest_gap.fix, lacking_gaps, accepted_gaps
         )
     codes = sorted({outcome.code for outcome in outcomes if outcome.code}, key=running.preference)
-    status = Status.NATIVE if codes[0].kind is Kind.CUBIN else Status.JIT
+    status = Status.NATIVE if codes[0].kind is ImageKind.CUBIN else Status.JIT
     reason = f"uses {', '.join(dict.fromkeys(map(str, codes)))}"
     if need.driver > drivers.first_for(gpu):
         reason += f"; that driver is the first with {need.reason}"
@@ -284,7 +284,10 @@ def judge(variants: Sequence[Variant], gpu: int, driver: int | None, accepted: A
 
 def gpus_to_show(modules: Sequence[Module]) -> list[int]:
     """Returns the default GPUs and those that the modules target. Binaries for x86 leave out the GPUs that need Arm."""
-    numbers = {*_DEFAULT_GPUS, *(gpus.of_target(code.target.number) for module in modules for code in module.codes)}
+    numbers = {
+        *_DEFAULT_GPUS,
+        *(gpus.current_capability(code.target.number) for module in modules for code in module.codes),
+    }
     if all(module.is_for_x86 for module in modules):
         return sorted(gpu for gpu in numbers if not gpus.needs_arm(gpu))
     return sorted(numbers)

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from kbuild.audit import machine_code
 from kbuild.audit.model import MAX_CALL_DEPTH, REPORTING_FUNCTIONS, Body, DamagedError, Image, Kernel
 from kbuild.cuda.releases import Release
-from kbuild.cuda.running import Code, Kind
+from kbuild.cuda.running import Code, ImageKind
 from kbuild.cuda.targets import Target
 
 # Of the ELF header: the class, EI_ABIVERSION, e_version, e_shoff, e_flags, e_shentsize, e_shnum and e_shstrndx.
@@ -286,6 +286,6 @@ def read(content: bytes, *, with_resources: bool) -> Image:
         cubin = _Cubin(content)
         target, release = cubin.target_and_release()
         kernels = tuple(cubin.kernels(release)) if with_resources else ()
-        return Image(Code(Kind.CUBIN, target, release), len(content), cubin.bodies(target), kernels)
+        return Image(Code(ImageKind.CUBIN, target, release), len(content), cubin.bodies(target), kernels)
     except (struct.error, OverflowError, IndexError):
         raise DamagedError("a cubin is cut short or corrupt") from None

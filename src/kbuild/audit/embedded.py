@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 
 from kbuild.audit import cubin, fatbin
 from kbuild.audit.fatbin import Span
-from kbuild.system.enums import Word
+from kbuild.system.enums import StrEnum
 
 _BLOCK_SIZE = 1 << 22
 _LOOKAHEAD = 4096
@@ -16,7 +16,7 @@ _PTX_START = re.compile(rb"\.version[ \t]+\d{1,2}\.\d{1,2}\s+(?://[^\n]*\s+)*\.t
 _NOT_TEXT = re.compile(rb"[\0-\x08]")
 
 
-class Form(Word):
+class Form(StrEnum):
     """Names the format of an embedded image."""
 
     FATBIN = "fatbin"

@@ -12,7 +12,7 @@ import zstandard
 from kbuild.audit import cubin, ptx
 from kbuild.audit.model import DamagedError, Image
 from kbuild.cuda.releases import Release
-from kbuild.cuda.running import Code, Kind
+from kbuild.cuda.running import Code, ImageKind
 from kbuild.cuda.targets import Target
 
 MAGIC = (0xBA55ED50).to_bytes(4, "little")
@@ -22,7 +22,7 @@ _ENTRY = struct.Struct("<H2xIQIIHHIIIQ8xQ")
 # `--relocatable-ptx` keeps the PTX of each linked object, and `--concat` compresses several images as one.
 _RELOCATABLE_PTX = 64
 _CONCATENATED = 256
-_KINDS = {1: Kind.PTX, 2: Kind.CUBIN, 8: Kind.LTO, _RELOCATABLE_PTX: Kind.PTX, 128: Kind.TILE}
+_KINDS = {1: ImageKind.PTX, 2: ImageKind.CUBIN, 8: ImageKind.LTO, _RELOCATABLE_PTX: ImageKind.PTX, 128: ImageKind.TILE}
 _PAIR = struct.Struct("<II")
 # The flags of an entry.
 _LZ4 = 0x2000
@@ -129,11 +129,11 @@ def _read_image(entry: _Entry, content: bytes, with_resources: bool) -> Image:
         raise DamagedError(f"an image is of the unknown kind {entry.kind}")
     kind = _KINDS[entry.kind]
     target = _target_of(entry)
-    if kind is Kind.LTO:
+    if kind is ImageKind.LTO:
         return Image(Code(kind, target), 0, None)
-    if kind is Kind.TILE:
+    if kind is ImageKind.TILE:
         return Image(Code(kind, target, Release(*divmod(entry.major, 256))), 0, None)
-    image = ptx.read(content) if kind is Kind.PTX else cubin.read(content, with_resources=with_resources)
+    image = ptx.read(content) if kind is ImageKind.PTX else cubin.read(content, with_resources=with_resources)
     if image.code.target.number != target.number:
         raise DamagedError(f"an image for {image.code.target} is listed as for {target}")
     target = target._replace(suffix=target.suffix or image.code.target.suffix)
@@ -186,7 +186,7 @@ def read(stream: BinaryIO, body: Span, *, with_resources: bool) -> list[Image]:
             raise DamagedError("an image is larger than the limit of 1 GiB")
         stored_size = entry.header_size + entry.padded_size
         payload = _read(stream, position + entry.header_size, entry.padded_size, body.end)
-        content = payload if _KINDS.get(entry.kind) is Kind.LTO else _decompress(entry, payload)
+        content = payload if _KINDS.get(entry.kind) is ImageKind.LTO else _decompress(entry, payload)
         if entry.kind == _CONCATENATED:
             header = _read(stream, position, entry.header_size, body.end)
             entry_images = _read_concatenated(header, content, stored_size, with_resources)

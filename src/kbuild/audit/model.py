@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.cuda.running import Code
-from kbuild.system.enums import Word
+from kbuild.system.enums import StrEnum
 
 # A stub may call these, to say that it was not built for this GPU.
 REPORTING_FUNCTIONS = frozenset(("vprintf", "__assertfail"))
@@ -23,7 +23,7 @@ class DamagedError(Exception):
     """Says that some bytes are not what they claim to be. The caller that knows the file adds its name."""
 
 
-class Body(Word):
+class Body(StrEnum):
     """Says whether a kernel does real work in one image, or is a stub."""
 
     REAL = "real"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from kbuild.audit.model import MAX_CALL_DEPTH, REPORTING_FUNCTIONS, Body, DamagedError, Image
 from kbuild.cuda.releases import Release
-from kbuild.cuda.running import Code, Kind
+from kbuild.cuda.running import Code, ImageKind
 from kbuild.cuda.targets import Target
 
 _VERSION = re.compile(rb"^[ \t]*\.version[ \t]+(\d{1,2})\.(\d{1,2})\b", re.M)
@@ -100,7 +100,7 @@ def read(content: bytes) -> Image:
         raise DamagedError("some PTX has no version or no target")
     if _is_cut_short(text):
         raise DamagedError("some PTX is cut short")
-    code = Code(Kind.PTX, Target(int(target[1]), target[2].decode()), Release(int(version[1]), int(version[2])))
+    code = Code(ImageKind.PTX, Target(int(target[1]), target[2].decode()), Release(int(version[1]), int(version[2])))
     functions = _Functions(text)
     bodies = {sys.intern(name.decode()): functions.body_of(name) for name in functions.kernels}
     return Image(code, len(content), bodies)

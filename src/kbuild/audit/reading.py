@@ -164,7 +164,7 @@ def _find_binaries(path: str, unreadable: list[Unreadable]) -> Iterator[str]:
         return
 
     def note_error(error: OSError) -> None:
-        unreadable.append(Unreadable(files.shown(error.filename), error.strerror or "it cannot be opened"))
+        unreadable.append(Unreadable(files.display_path(error.filename), error.strerror or "it cannot be opened"))
 
     for folder, subfolders, names in os.walk(path, onerror=note_error):
         subfolders.sort()
@@ -193,7 +193,7 @@ def read(paths: Sequence[str], *, with_resources: bool) -> Contents:
         # A library and the symbolic links to it are read once.
         by_real_path = {os.path.realpath(path): path for path in binary_paths}
         for path in by_real_path.values():
-            reader.read_file(path, files.portable(files.shown(path)))
+            reader.read_file(path, files.portable(files.display_path(path)))
     finally:
         pool.shutdown(cancel_futures=True)
     if not any(module.has_kernels for module in contents.modules):

@@ -16,7 +16,7 @@ from kbuild.audit.names import demangled, template_of_symbol
 from kbuild.cuda import drivers, gpus
 
 
-class Question(NamedTuple):
+class AuditRequest(NamedTuple):
     """Holds the arguments of an audit."""
 
     paths: Sequence[str]
@@ -31,7 +31,7 @@ class Question(NamedTuple):
 class Audit(NamedTuple):
     """Holds everything that an audit reports."""
 
-    question: Question
+    request: AuditRequest
     modules: list[Module]
     verdicts: list[Verdict]
     comparison: Comparison | None
@@ -45,9 +45,9 @@ class Audit(NamedTuple):
         If GPUs were named, these are the ones that do not run every kernel. If only a driver was, they are the GPUs
         that it knows, and on which it is too old for some of the code.
         """
-        if self.question.gpus:
+        if self.request.gpus:
             return [verdict for verdict in self.verdicts if not verdict.status.runs]
-        driver = self.question.driver
+        driver = self.request.driver
         if not driver:
             return []
         known_to_driver = (verdict for verdict in self.verdicts if drivers.first_for(verdict.gpu) <= driver)
@@ -61,10 +61,12 @@ class Audit(NamedTuple):
             for variant_verdict in variant_verdicts:
                 if variant_verdict.status is Status.PARTIAL:
                     for template, symbols in coverage.by_template(variant_verdict.lacking).items():
-                        key = (template, gpus.spelled(verdict.gpu))
+                        key = (template, gpus.format_capability(verdict.gpu))
                         counts[key] = max(counts.get(key, 0), len(symbols))
         templates = {template_of_symbol(symbol) for module in self.modules for symbol in module.symbols}
-        return counts, {(template, gpus.spelled(verdict.gpu)) for template in templates for verdict in self.verdicts}
+        return counts, {
+            (template, gpus.format_capability(verdict.gpu)) for template in templates for verdict in self.verdicts
+        }
 
     def largest_kernels(self, count: int) -> list[tuple[str, int]]:
         """Ranks the kernels by their bytes of machine code, unpacked, over all targets."""
@@ -76,12 +78,12 @@ class Audit(NamedTuple):
         return [(demangled(symbol), size) for symbol, size in sizes.most_common(count)]
 
 
-def _verdicts(modules: list[Module], gpu_numbers: Sequence[int], question: Question) -> list[Verdict]:
+def _verdicts(modules: list[Module], gpu_numbers: Sequence[int], question: AuditRequest) -> list[Verdict]:
     package_variants = variants.split(modules)
     return [coverage.judge(package_variants, gpu, question.driver, question.accepted) for gpu in gpu_numbers]
 
 
-def audit(question: Question) -> Audit:
+def audit(question: AuditRequest) -> Audit:
     """Reads and judges the binaries. Raises KbuildError if they hold no kernel."""
     new = reading.read(question.paths, with_resources=question.with_kernels or bool(question.against))
     old = reading.read(question.against, with_resources=True) if question.against else None

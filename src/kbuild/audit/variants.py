@@ -14,7 +14,7 @@ from typing import NamedTuple
 from kbuild.audit.model import Module
 from kbuild.cuda import drivers, targets
 from kbuild.cuda.releases import Release
-from kbuild.cuda.running import Kind
+from kbuild.cuda.running import ImageKind
 
 _RELEASE_IN_A_NAME = re.compile(r"(?<![a-zA-Z+])cu(?:da)?[_-]?1\d(?:[._]?\d)?(?!\d)")
 
@@ -30,13 +30,13 @@ class Variant(NamedTuple):
         """Tells whether the variant could be loaded on a machine: its release knows the GPU, and suits the driver."""
         if self.release is None:
             return True
-        is_too_new = driver is not None and driver < drivers.of_major(self.release.major)
+        is_too_new = driver is not None and driver < drivers.first_for_major(self.release.major)
         return self.release in targets.available(f"sm_{gpu}") and not is_too_new
 
 
 def _newest_cubin_release(modules: Sequence[Module]) -> Release | None:
     codes = (code for module in modules for code in module.codes)
-    return max((code.version for code in codes if code.kind is Kind.CUBIN and code.version), default=None)
+    return max((code.version for code in codes if code.kind is ImageKind.CUBIN and code.version), default=None)
 
 
 def _release_tags(modules: Sequence[Module]) -> dict[str, str]:

@@ -85,5 +85,5 @@ def import_into(store: Store, path: str, secret: bytes | None) -> tuple[int, int
     except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile):
         pass
     if taken:
-        raise KbuildError(f"{files.shown(path)}: it is cut short or damaged after {taken} entries")
-    raise KbuildError(f"{files.shown(path)}: it is not a whole archive from `kbuild cache export`")
+        raise KbuildError(f"{files.display_path(path)}: it is cut short or damaged after {taken} entries")
+    raise KbuildError(f"{files.display_path(path)}: it is not a whole archive from `kbuild cache export`")

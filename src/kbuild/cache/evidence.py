@@ -129,12 +129,12 @@ class Site(NamedTuple):
         return os.path.relpath(real_path, real_root) if files.is_within(real_path, real_root) else real_path
 
 
-def spelled(folder: str, name: str) -> str:
+def join_as_preprocessor(folder: str, name: str) -> str:
     """Joins a folder and a name as a preprocessor does, without resolving `..`."""
     return name if folder in ("", ".") or name.startswith("/") else f"{folder.rstrip('/')}/{name}"
 
 
-def is_there(path: str) -> bool:
+def stops_a_search(path: str) -> bool:
     """Tells whether a search for a header would stop at the path.
 
     A search skips a folder, unless the folder holds precompiled headers. A path that ends in a slash asks for a folder.
@@ -155,7 +155,7 @@ def ask(words: Sequence[str], cwd: str, environment: Mapping[str, str]) -> str:
     """Runs a quick command, and returns all that it printed, in English. Returns "" if it does not run to its end."""
     from kbuild.system import processes  # most hits ask nothing, and cannot afford the import
 
-    finished = processes.ask(words, cwd, environment)
+    finished = processes.run_quick_command(words, cwd, environment)
     return os.fsdecode(finished.stderr + finished.stdout) if finished.status >= 0 else ""
 
 
@@ -213,7 +213,7 @@ class Observer:
             first_parts = names_by_first_part if listing is None else listing.intersection(names_by_first_part)
             for first_part in sorted(first_parts):
                 for name in names_by_first_part[first_part]:
-                    if is_there(site.locate(spelled(folder, name))):
+                    if stops_a_search(site.locate(join_as_preprocessor(folder, name))):
                         matches.append((folder, name))
         return matches
 
@@ -238,10 +238,10 @@ class Observer:
     def _new_file(self, evidence: Evidence, site: Site) -> str | None:
         """Returns the first path that was looked for in vain and that exists now, or None."""
         for folder, name in self.search(evidence.folders, evidence.names, site):
-            path = spelled(folder, name)
+            path = join_as_preprocessor(folder, name)
             if path not in evidence.files and path not in evidence.unread:
                 return site.locate(path)
-        return next(filter(is_there, map(site.locate, evidence.absent)), None)
+        return next(filter(stops_a_search, map(site.locate, evidence.absent)), None)
 
     def _answer(self, question: Question, root: str) -> str:
         """Runs the question's command, and returns the digest of its output."""
@@ -291,7 +291,7 @@ def observe(paths: Iterable[str], site: Site) -> Evidence:
     for path in dict.fromkeys(paths):
         if digest := memo.digest_of(site.locate(path)):
             digests[path] = digest
-        elif not is_there(site.locate(path)):
+        elif not stops_a_search(site.locate(path)):
             absent.append(_first_missing(path, site))
     return Evidence(files=digests, absent=list(dict.fromkeys(absent)))
 

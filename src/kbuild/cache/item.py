@@ -71,7 +71,7 @@ class Item(NamedTuple):
         return StoredEvidence(self.record.inputs, self.system, self.record.visible)
 
 
-class Stored(NamedTuple):
+class MultipartOutput(NamedTuple):
     """Holds an output that has several parts, such as what a step printed and the files that it wrote."""
 
     facts: dict[str, Any]  # metadata, which must be JSON
@@ -83,7 +83,7 @@ class Stored(NamedTuple):
         return b"".join([header.encode(), b"\n", *self.parts])
 
     @classmethod
-    def unpacked(cls, output: bytes) -> Stored:
+    def unpacked(cls, output: bytes) -> MultipartOutput:
         """Parses the result of `packed`. Raises ValueError or TypeError."""
         header, _, rest = output.partition(b"\n")
         facts, sizes = json.loads(header)

@@ -33,7 +33,7 @@ _THREADS = 16
 _SCHEMES = ("s3", "gs", "az", "file")
 
 
-def printable(url: str) -> str:
+def url_without_credentials(url: str) -> str:
     """Returns the URL without its credentials and its query."""
     scheme, _, rest = url.partition("://")
     return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}" if rest else "(not a URL)"
@@ -117,7 +117,9 @@ class Remote:
 
     def __init__(self, url: str, *, read_only: bool, secret: bytes | None, warn: Callable[[str], object]) -> None:
         if url.partition("://")[0] not in _SCHEMES:
-            raise KbuildError(f"the remote cache must be an s3://, gs://, az:// or file:// URL, not {printable(url)}")
+            raise KbuildError(
+                f"the remote cache must be an s3://, gs://, az:// or file:// URL, not {url_without_credentials(url)}"
+            )
         self._url = url
         self._read_only = read_only
         self._secret = secret
@@ -143,7 +145,7 @@ class Remote:
             is_first = not self._has_warned
             self._has_warned = True
         if is_first:
-            self._warn(f"the remote cache {printable(self._url)} {problem}")
+            self._warn(f"the remote cache {url_without_credentials(self._url)} {problem}")
 
     def _give_up(self, problem: str) -> None:
         self._is_down = True
@@ -201,7 +203,7 @@ class Remote:
             self._waiting_time.reset()
         return result
 
-    def step(self, keys: Sequence[str]) -> Item | None:
+    def find_step(self, keys: Sequence[str]) -> Item | None:
         """Looks a step up under all the keys at once, and returns the item of the first key that has one."""
 
         def first_candidate(key: str) -> Item | None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 
-from kbuild.cache.item import STEP, Item, Record, Stored
+from kbuild.cache.item import STEP, Item, MultipartOutput, Record
 from kbuild.cache.remote import Remote
 from kbuild.cache.store import Store
 from kbuild.system import files
 
 
-def _as_item(key: str, stored: Stored) -> Item:
+def _as_item(key: str, stored: MultipartOutput) -> Item:
     output = stored.packed()
     record = Record(
         key=key,
@@ -43,22 +43,22 @@ class StepCache:
             if item := self._store.get_step(key):
                 return item
         remote = self._remote()
-        item = remote.step(keys) if remote else None
+        item = remote.find_step(keys) if remote else None
         if item:
             self._store_locally(item)
         return item
 
-    def get(self, *keys: str) -> Stored | None:
+    def get(self, *keys: str) -> MultipartOutput | None:
         """Returns the result that is stored under any of the keys, trying the local cache first."""
         item = self._find(keys)
         if item is None:
             return None
         try:
-            return Stored.unpacked(item.output)
+            return MultipartOutput.unpacked(item.output)
         except (ValueError, TypeError):
             return None
 
-    def put(self, key: str, stored: Stored) -> None:
+    def put(self, key: str, stored: MultipartOutput) -> None:
         item = _as_item(key, stored)
         self._store_locally(item)
         if remote := self._remote():

@@ -120,14 +120,14 @@ class Store:
             output = self._read(key, record.suffix)
         except (OSError, ValueError):
             return None
-        system = self.system(record.system)
+        system = self.packed_evidence(record.system)
         if system is None or record.key != key or files.digest(output) != record.output:
             return None
         if touch:
             _touch(self.path(key, ".json"))
         return Item(record, output, system)
 
-    def system(self, digest: str) -> bytes | None:
+    def packed_evidence(self, digest: str) -> bytes | None:
         """Returns the packed evidence that has this digest, or None if it is absent or damaged."""
         if digest not in self._listings:
             with contextlib.suppress(OSError, ValueError):

@@ -19,7 +19,7 @@ from kbuild.checking.rules.support import Support
 from kbuild.checking.rules.suppress import IgnoreComments
 from kbuild.cuda import targets
 from kbuild.cuda.releases import NONE
-from kbuild.project.lock.freshness import UNLOCKED, Standing
+from kbuild.project.lock.freshness import UNLOCKED, LockStatus
 from kbuild.project.manifest.document import Document
 from kbuild.project.manifest.model import Entry
 from kbuild.project.sources.reader import Reader
@@ -36,7 +36,7 @@ class Assessment(NamedTuple):
     ignores: dict[Ignore, bool]  # for each suppression comment, whether it hid something
     findings: Sequence[Findings]
     paths: set[str]  # every file that was read or looked for
-    lock_status: Standing
+    lock_status: LockStatus
 
 
 def _has_valid_declaration(entry: Entry) -> bool:
@@ -61,7 +61,7 @@ class _ManifestAssessor:
         """Returns the advice for a possibly-fails warning."""
         if support.may_lack_generated_header(entry, requirements):
             return "configure the build, so that it generates its headers, and check again"
-        command = f"verify '{files.shown(entry.manifest)}#{entry.name}'" if self._document else "scan --verify"
+        command = f"verify '{files.display_path(entry.manifest)}#{entry.name}'" if self._document else "scan --verify"
         return f"settle it with `kbuild {command}`"
 
     def _add_details(self, entry: Entry, diagnostic: Diagnostic, requirements: Sequence[Requirement]) -> Diagnostic:
@@ -77,25 +77,27 @@ class _ManifestAssessor:
         """Reports a source's lints, and the problem that stopped its analysis, if there was one."""
         if findings.problem:
             place = location_of(self._document, entry.at) if self._document else None
-            headline = f"{files.shown(findings.dependencies[0])} cannot be analysed: {findings.problem}"
-            yield Diagnostic.of("unreadable-source", headline, entry.manifest, entry.name, place)
+            headline = f"{files.display_path(findings.dependencies[0])} cannot be analysed: {findings.problem}"
+            yield Diagnostic.create("unreadable-source", headline, entry.manifest, entry.name, place)
         for code, message, fix, location in findings.lints:
             if not comments.hide(code, location):
-                yield Diagnostic.of(code, "", entry.manifest, entry.name, location, message, fix)
+                yield Diagnostic.create(code, "", entry.manifest, entry.name, location, message, fix)
 
-    def _requirements(self, entry: Entry, all_findings: Sequence[Findings], lock_status: Standing) -> list[Requirement]:
+    def _requirements(
+        self, entry: Entry, all_findings: Sequence[Findings], lock_status: LockStatus
+    ) -> list[Requirement]:
         from_sources = [requirement for findings in all_findings for requirement in findings.requirements]
         from_sources = support.with_absent_headers_in_doubt(entry, from_sources)
         requirements = support.with_inferences_in_doubt(entry, [*self._flag_requirements(entry), *from_sources])
         if lock_status.fresh:
-            requirements = list(lock_verdicts.requirements(entry, lock_status.fresh, requirements))
+            requirements = list(lock_verdicts.apply_proof(entry, lock_status.fresh, requirements))
         return [*support.target_requirements(entry), *lock_verdicts.earlier_failures(entry, lock_status), *requirements]
 
     def _was_analysed(self, findings: Findings) -> bool:
         """Tells whether the source exists, and its analysis ran to the end."""
         return not findings.problem and bool(self._reader.digest(findings.dependencies[0]))
 
-    def assess(self, entry: Entry, source_findings: Sequence[Findings | None], lock_status: Standing) -> Assessment:
+    def assess(self, entry: Entry, source_findings: Sequence[Findings | None], lock_status: LockStatus) -> Assessment:
         all_findings = [findings for findings in source_findings if findings]
         is_unread = None in source_findings
         proof = lock_status.fresh
@@ -118,7 +120,7 @@ class _ManifestAssessor:
                 if ignore.code in ("", "possibly-fails"):
                     comments.used[ignore] = True
 
-        builds_on, doubtful = Support.of(requirements)
+        builds_on, doubtful = Support.from_requirements(requirements)
         result = EntryResult(
             entry.manifest,
             entry.name,
@@ -147,7 +149,7 @@ class Assessor:
         self._unit_factory = unit_factory or UnitFactory(reader)
 
     def assess(
-        self, entry: Entry, source_findings: Sequence[Findings | None] = (), lock_status: Standing = UNLOCKED
+        self, entry: Entry, source_findings: Sequence[Findings | None] = (), lock_status: LockStatus = UNLOCKED
     ) -> Assessment:
         """Assesses one entry.
 
@@ -162,7 +164,7 @@ def assess_all(
     entries: Sequence[Entry],
     documents: Mapping[str, Document],
     reader: Reader | None = None,
-    lock_status_of: Callable[[Entry], Standing] = lambda _: UNLOCKED,
+    lock_status_of: Callable[[Entry], LockStatus] = lambda _: UNLOCKED,
     *,
     thorough: bool = False,
     budget: Budget = UNLIMITED,

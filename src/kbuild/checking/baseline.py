@@ -68,14 +68,20 @@ def _read(path: str) -> Counter[Key]:
 
 
 def _outdated_note(path: str, manifest: str) -> Diagnostic:
-    headline = f"{files.shown(path)} lists findings without their causes, so it cannot tell a new cause from an old one"
-    return Diagnostic.of("outdated-baseline", headline, manifest, None, None, fix="run `kbuild check --write-baseline`")
+    headline = (
+        f"{files.display_path(path)} lists findings without their causes, so it cannot tell a new cause from an old one"
+    )
+    return Diagnostic.create(
+        "outdated-baseline", headline, manifest, None, None, fix="run `kbuild check --write-baseline`"
+    )
 
 
 def apply(report: Report, path: str) -> Report:
     """Hides the findings whose causes are all listed. Each listed cause hides one finding."""
     if not os.path.exists(path):
-        raise ManifestError(f"{files.shown(path)}: no such baseline; create it with `kbuild check --write-baseline`")
+        raise ManifestError(
+            f"{files.display_path(path)}: no such baseline; create it with `kbuild check --write-baseline`"
+        )
     unused_keys = _read(path)
     folder = os.path.dirname(path)
     reader = Reader()
@@ -107,7 +113,7 @@ def _read_before_rewrite(path: str) -> Counter[Key]:
         is_blank = not text.strip("{}\0 \t\r\n")
         if "kbuild-baseline" in text or "baseline" in os.path.basename(path) or is_blank:
             return Counter()
-        raise ManifestError(f"{files.shown(path)}: not a baseline; remove it, or name another file") from None
+        raise ManifestError(f"{files.display_path(path)}: not a baseline; remove it, or name another file") from None
 
 
 def with_every_cause(report: Report, config: Config) -> Report:

@@ -8,7 +8,7 @@ from kbuild.project.manifest.model import Entry
 from kbuild.system import files
 
 
-def of_failure(entry: Entry, release: Release) -> str:
+def explain_failure(entry: Entry, release: Release) -> str:
     """Returns why the entry fails on the release, or an empty string if the analysis knows no certain cause."""
     (assessment,) = assess_all([entry], {})
     causes = [
@@ -19,6 +19,6 @@ def of_failure(entry: Entry, release: Release) -> str:
     if not causes:
         return ""
     cause = max(causes, key=lambda requirement: requirement.fails_on.lateness)
-    place = f", at {files.shown(cause.location.path)}:{cause.location.line}" if cause.location else ""
+    place = f", at {files.display_path(cause.location.path)}:{cause.location.line}" if cause.location else ""
     later_releases = assessment.result.builds_on.since(release)
     return f"needs CUDA {later_releases.oldest}: {cause}{place}" if later_releases else f"{cause}{place}"

@@ -9,7 +9,7 @@ from kbuild.checking.analysis.findings import Cause
 from kbuild.checking.summary import Summary
 from kbuild.project.config import DEFAULT_BASELINE, Config
 from kbuild.project.lock.file import path_for
-from kbuild.project.revisions import Changes, differing
+from kbuild.project.revisions import Changes, changed_tracked_files
 from kbuild.project.selection.choose import Selection
 from kbuild.system.privacy import project_of
 
@@ -39,7 +39,7 @@ class Commit:
     def __init__(self, named_paths: Sequence[str], config: Config) -> None:
         """Adds what git sees changed to `named_paths`, because pre-commit names no deleted file, link or submodule."""
         revisions = _compared_revisions()
-        paths_from_git = differing(config.root, "...".join(revisions))
+        paths_from_git = changed_tracked_files(config.root, "...".join(revisions))
         self.base = revisions[0]
         self.paths = {*map(os.path.abspath, named_paths), *(paths_from_git or ())}
         self.is_unknown = paths_from_git is None and not named_paths  # then anything may have changed
@@ -56,7 +56,7 @@ class Commit:
         """Tells whether a file changed that every entry of the manifest depends on."""
         if manifest not in self._touches_all_of:
             shared_files = map(os.path.realpath, (manifest, path_for(manifest), *self._config_files))
-            self._touches_all_of[manifest] = self.is_unknown or any(map(self.changes.touch, shared_files))
+            self._touches_all_of[manifest] = self.is_unknown or any(map(self.changes.covers, shared_files))
         return self._touches_all_of[manifest]
 
     def affected(self, summaries: Mapping[str, Summary], arches: Sequence[str]) -> Selection:
@@ -66,11 +66,11 @@ class Commit:
             if self.touches_all_of(path):
                 selection.names[path] = {entry.name for entry in summary.entries}
                 if not arches:
-                    selection.whole.add(path)
+                    selection.whole_manifests.add(path)
                 continue
             is_in_git = os.path.exists(os.path.join(project_of(path), ".git"))
             names = set(_entries_missing_a_file(summary, is_in_git))
-            for changed_file in filter(self.changes.touch, summary.users):
+            for changed_file in filter(self.changes.covers, summary.users):
                 names.update(summary.entries[index].name for index in summary.users[changed_file])
             selection.names[path] = names
         return selection

@@ -23,7 +23,9 @@ def _manifest_name(path: str, display_path: Callable[[str], str]) -> str | None:
     return None if path.endswith(COMMAND_LINE) else display_path(path)
 
 
-def diagnostic_fields(diagnostic: Diagnostic, display_path: Callable[[str], str] = files.shown) -> dict[str, Any]:
+def diagnostic_fields(
+    diagnostic: Diagnostic, display_path: Callable[[str], str] = files.display_path
+) -> dict[str, Any]:
     path, line, column, _ = diagnostic.location or (diagnostic.manifest, 1, 1, 0)
     return {
         "code": diagnostic.code,
@@ -39,7 +41,7 @@ def diagnostic_fields(diagnostic: Diagnostic, display_path: Callable[[str], str]
 
 
 def report_fields(report: Report) -> dict[str, Any]:
-    display_path = functools.cache(files.shown)
+    display_path = functools.cache(files.display_path)
     entries = [
         {
             "manifest": _manifest_name(entry.manifest, display_path),

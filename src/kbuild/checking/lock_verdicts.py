@@ -11,8 +11,8 @@ from kbuild.cuda import flags, releases, targets
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.project.lock import file
 from kbuild.project.lock.file import Lock
-from kbuild.project.lock.freshness import Freshness, Standing
-from kbuild.project.lock.record import Fault, Recorded
+from kbuild.project.lock.freshness import Freshness, LockStatus
+from kbuild.project.lock.record import Fault, LockRecord
 from kbuild.project.manifest.model import Entry
 from kbuild.project.sources.location import Location
 from kbuild.system import files
@@ -20,12 +20,12 @@ from kbuild.system import files
 _RENEW = "run `kbuild verify --lock`"
 
 
-def _needs_reading(entry: Entry, lock_status: Standing) -> bool:
+def _needs_reading(entry: Entry, lock_status: LockStatus) -> bool:
     proof = lock_status.fresh
     return proof is None or proof.read or bool(proof.faults) or bool(proof.untried(entry.arch))
 
 
-def entries_to_read(lock_statuses: Mapping[Entry, Standing]) -> list[Entry]:
+def entries_to_read(lock_statuses: Mapping[Entry, LockStatus]) -> list[Entry]:
     """Returns the entries that have no fresh proof, or whose proof leaves something for the analysis to find."""
     return [entry for entry, lock_status in lock_statuses.items() if _needs_reading(entry, lock_status)]
 
@@ -41,7 +41,7 @@ def _fault_requirement(entry: Entry, fault: Fault) -> Requirement:
     return Requirement(Cause.PROOF, subject, "", fault.on, location=fault_location(entry, fault))
 
 
-def earlier_failures(entry: Entry, lock_status: Standing) -> Iterator[Requirement]:
+def earlier_failures(entry: Entry, lock_status: LockStatus) -> Iterator[Requirement]:
     """Yields a doubt for each failure that was recorded for older inputs, until a compiler has built that release."""
     recorded = lock_status.recorded
     if not recorded:
@@ -54,7 +54,7 @@ def earlier_failures(entry: Entry, lock_status: Standing) -> Iterator[Requiremen
         yield _fault_requirement(entry, fault)._replace(doubt=doubt)
 
 
-def _untried_neighbours(failed: ReleaseSet, proof: Recorded, arch: str) -> ReleaseSet:
+def _untried_neighbours(failed: ReleaseSet, proof: LockRecord, arch: str) -> ReleaseSet:
     """Returns the untried releases whose nearest tried release, on either side, is among `failed`."""
     neighbours = []
     for release in proof.untried(arch):
@@ -67,7 +67,7 @@ def _untried_neighbours(failed: ReleaseSet, proof: Recorded, arch: str) -> Relea
     return releases.set_of(neighbours)
 
 
-def _without_built_releases(requirement: Requirement, proof: Recorded) -> Requirement:
+def _without_built_releases(requirement: Requirement, proof: LockRecord) -> Requirement:
     """Removes the releases that a compiler built from those that the requirement rules out.
 
     The analysis was wrong about those releases, so its verdict on the others becomes a doubt.
@@ -79,7 +79,7 @@ def _without_built_releases(requirement: Requirement, proof: Recorded) -> Requir
     return requirement._replace(fails_on=requirement.fails_on - built, doubt=doubt)
 
 
-def requirements(entry: Entry, proof: Recorded, from_analysis: Sequence[Requirement]) -> Iterator[Requirement]:
+def apply_proof(entry: Entry, proof: LockRecord, from_analysis: Sequence[Requirement]) -> Iterator[Requirement]:
     """Combines a fresh proof with the analysis. A compiler's verdict overrides the analysis in both directions."""
     remaining = [_without_built_releases(requirement, proof) for requirement in from_analysis]
     explained = releases.union(requirement.fails_on for requirement in remaining if not requirement.doubt)
@@ -92,7 +92,7 @@ def requirements(entry: Entry, proof: Recorded, from_analysis: Sequence[Requirem
     yield from remaining
 
 
-def worth_reporting(all_requirements: Sequence[Requirement], lock_status: Standing) -> list[Requirement]:
+def worth_reporting(all_requirements: Sequence[Requirement], lock_status: LockStatus) -> list[Requirement]:
     """Narrows each doubt that the compilers have settled to the untried releases that have an nvcc.
 
     On any other release, the user could do nothing more to settle it.
@@ -113,9 +113,11 @@ def report_damage(manifest: str, lock: Lock | None) -> Iterator[Diagnostic]:
     """Reports the manifest's lock file if it cannot be used."""
     if lock and lock.damage:
         path = file.path_for(manifest)
-        headline = f"{files.shown(path)} is not used: {lock.damage.what}"
+        headline = f"{files.display_path(path)} is not used: {lock.damage.reason}"
         fix = "upgrade kbuild" if lock.damage.is_newer else f"{_RENEW}, which keeps what still holds"
-        yield Diagnostic.of("damaged-lock", headline, manifest, None, Location(path, lock.damage.line, 1, 0), fix=fix)
+        yield Diagnostic.create(
+            "damaged-lock", headline, manifest, None, Location(path, lock.damage.line, 1, 0), fix=fix
+        )
 
 
 def report_stale_proofs(results: Sequence[EntryResult]) -> Iterator[Diagnostic]:
@@ -124,7 +126,7 @@ def report_stale_proofs(results: Sequence[EntryResult]) -> Iterator[Diagnostic]:
     if stale:
         count = f"{len(stale):,} proofs are" if len(stale) > 1 else "1 proof is"
         headline = f"{count} stale or missing in {file.NAME}; {_RENEW}"
-        yield Diagnostic.of("stale-proof", headline, stale[0].manifest, None, None)
+        yield Diagnostic.create("stale-proof", headline, stale[0].manifest, None, None)
 
 
 def _why_not_locked(result: EntryResult) -> tuple[str, str]:
@@ -147,4 +149,4 @@ def report_unproved_floors(results: Sequence[EntryResult]) -> Iterator[Diagnosti
         if not result.is_floor_proved:
             headline = f"{result.name} has no fresh proof on its floor"
             cause, fix = _why_not_locked(result)
-            yield Diagnostic.of("not-locked", headline, result.manifest, result.name, None, cause, fix)
+            yield Diagnostic.create("not-locked", headline, result.manifest, result.name, None, cause, fix)

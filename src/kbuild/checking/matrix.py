@@ -24,12 +24,12 @@ class Coverage(NamedTuple):
     newest: list[Cell]  # for each entry, the last declared release that has an nvcc
 
 
-def usable(entry: EntryResult) -> ReleaseSet:
+def usable_releases(entry: EntryResult) -> ReleaseSet:
     """Returns the releases on which a bulk build compiles the entry. It skips an entry outside its declared range."""
     return entry.builds_on & entry.declared_range
 
 
-def compilable(floor: Cell) -> Cell:
+def cell_for_floor(floor: Cell) -> Cell:
     """Returns the cell that tests a floor: the first release from the floor on that is known to have an nvcc."""
     arch, release = floor
     with_nvcc = (flags.with_nvcc() & targets.available(arch)).since(release)
@@ -67,9 +67,9 @@ def _cells_for_unbuilt_entries(entries: Sequence[EntryResult], cells: Iterable[C
     tested = _releases_by_target(cells)
     unbuilt_sets = defaultdict(set)
     for entry in entries:
-        usable_releases = usable(entry)
-        if usable_releases and not (usable_releases & tested[entry.arch]):
-            unbuilt_sets[entry.arch].add(usable_releases)
+        usable = usable_releases(entry)
+        if usable and not (usable & tested[entry.arch]):
+            unbuilt_sets[entry.arch].add(usable)
     new_cells = []
     for arch, sets in unbuilt_sets.items():
         new_cells += [(arch, release) for release in _smallest_hitting_set(sets)]
@@ -82,21 +82,21 @@ def coverage(entries: Sequence[EntryResult], cells: Sequence[Cell]) -> Coverage:
     untested_floors = defaultdict(list)
     newest_cells = []
     for entry in sorted(entries, key=lambda entry: gpus.preference(entry.arch)):
-        counts.setdefault(entry.arch, Counter()).update(usable(entry))
+        counts.setdefault(entry.arch, Counter()).update(usable_releases(entry))
         # A floor that is older than its target cannot be a cell. `check` reports such a floor.
         testable = entry.declared_range & targets.available(entry.arch)
         if not testable:
             continue
         floor = (entry.arch, testable.oldest)
-        if floor not in cells and compilable(floor) not in cells:
+        if floor not in cells and cell_for_floor(floor) not in cells:
             untested_floors[floor].append(entry)
         if with_nvcc := testable & flags.with_nvcc():
             newest_cells.append((entry.arch, with_nvcc.newest))
 
-    floor_cells = list(map(compilable, untested_floors))
+    floor_cells = list(map(cell_for_floor, untested_floors))
     proposal = floor_cells + _cells_for_unbuilt_entries(entries, [*cells, *floor_cells])
     tested = _releases_by_target(cells)
-    unbuilt = [entry for entry in entries if not (usable(entry) & tested[entry.arch])]
+    unbuilt = [entry for entry in entries if not (usable_releases(entry) & tested[entry.arch])]
     return Coverage(
         counts,
         _sorted_cells(cells),

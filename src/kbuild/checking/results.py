@@ -55,7 +55,7 @@ class Report(NamedTuple):
     baselined: int = 0  # how many diagnostics the baseline hid
 
     @property
-    def left(self) -> int:
+    def unread_count(self) -> int:
         """Counts the entries that the budget left unread."""
         return sum(entry.is_unread for entry in self.entries)
 
@@ -66,4 +66,4 @@ class Report(NamedTuple):
         """Tells whether the run fails. Errors always fail it; under `strict`, so do warnings and unread entries."""
         if self.count(Severity.ERROR):
             return True
-        return strict and bool(self.count(Severity.WARNING) or self.left)
+        return strict and bool(self.count(Severity.WARNING) or self.unread_count)

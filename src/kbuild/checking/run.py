@@ -40,7 +40,7 @@ class _Batch:
         entries = (entry for loaded in manifests for entry in loaded.manifest.entries)
         if selection:
             entries = (entry for entry in entries if selection.has(entry))
-        self._lock_statuses = {entry: self._locks.standing(entry) for entry in entries}
+        self._lock_statuses = {entry: self._locks.status(entry) for entry in entries}
         self.reading = Reading(lock_verdicts.entries_to_read(self._lock_statuses), self.reader)
 
     def summarise(self) -> dict[str, Summary]:
@@ -55,7 +55,7 @@ class _Batch:
                 for entry in loaded.manifest.entries
                 if entry in self._lock_statuses
             ]
-            summaries[path] = summarise(loaded, assessments, self._locks.beside(path), self.reader)
+            summaries[path] = summarise(loaded, assessments, self._locks.lock_for(path), self.reader)
         return summaries
 
 
@@ -72,8 +72,8 @@ def _recall_or_load(paths: Iterable[str], config: Config) -> tuple[dict[str, Sum
 
 
 def _foreign_file_note(path: str) -> Diagnostic:
-    message = f"{files.shown(path)} belongs to some other tool, and was passed over"
-    return Diagnostic.of("foreign-file", message, path, None, Location(path, 1, 1, 0))
+    message = f"{files.display_path(path)} belongs to some other tool, and was passed over"
+    return Diagnostic.create("foreign-file", message, path, None, Location(path, 1, 1, 0))
 
 
 def _build_report(summaries: Mapping[str, Summary], selection: Selection) -> Report:
@@ -84,19 +84,19 @@ def _build_report(summaries: Mapping[str, Summary], selection: Selection) -> Rep
     for path, summary in sorted(summaries.items()):
         entries = [entry for entry in summary.entries if selection.holds(path, entry.name, entry.arch)]
         names: set[str | None] = {entry.name for entry in entries}
-        if entries or path in selection.whole:
+        if entries or path in selection.whole_manifests:
             names.add(None)  # the diagnostics about the manifest itself
         report.entries.extend(entries)
         report.diagnostics.extend(diagnostic for diagnostic in summary.diagnostics if diagnostic.entry in names)
         for ignore, is_used in summary.ignores.items():
             # An entry that was not checked may need the comment.
-            if is_used or path not in selection.whole or not summary.is_fully_read:
+            if is_used or path not in selection.whole_manifests or not summary.is_fully_read:
                 needed_ignores.add(ignore)
             else:
                 unused_ignores[ignore] = path
     for ignore, path in unused_ignores.items():
         # The user cannot remove a suppression that is in a dependency.
-        if ignore not in needed_ignores and Boundary.around(path).holds(ignore.location.path):
+        if ignore not in needed_ignores and Boundary.around(path).may_quote(ignore.location.path):
             report.diagnostics.append(suppress.unused_suppression(ignore.code, path, ignore.location))
     return report
 
@@ -117,7 +117,7 @@ def _finish_report(report: Report, config: Config, fully_checked: Sequence[str],
         diagnostics += lock_verdicts.report_unproved_floors(report.entries)
     else:
         diagnostics += lock_verdicts.report_stale_proofs(report.entries)
-    if report.left:
+    if report.unread_count:
         fully_checked = []
     diagnostics = suppress.apply_config_ignores(config, diagnostics, fully_checked)
     return Report(report.entries, suppress.with_severities(diagnostics, config.rules))
@@ -157,7 +157,7 @@ def check(
         report.diagnostics.extend(unlisted.find_unlisted_sources(summaries, config))
     foreign_notes = [_foreign_file_note(path) for path in manifests.foreign]
     report = report._replace(diagnostics=foreign_notes + report.diagnostics)
-    fully_checked = list(selection.whole)
+    fully_checked = list(selection.whole_manifests)
     if not arches and _is_whole_project(arguments, config):
         fully_checked.append(config.root)
     return _finish_report(report, config, fully_checked, locked)
@@ -169,7 +169,7 @@ def check_commit(
     """Checks the entries that a commit affects. `changed` are its files; files that no entry uses are ignored."""
     suppress.check_codes(config)
     arches = valid_arches(arches)
-    manifest_paths = (path for root in choose.roots_of(config) for path in search.under(root, config.exclude))
+    manifest_paths = (path for root in choose.roots_of(config) for path in search.manifests_under(root, config.exclude))
     stored_summaries, manifests = _recall_or_load(dict.fromkeys(manifest_paths), config)
     commit = Commit(changed, config)
 
@@ -191,4 +191,4 @@ def check_commit(
         for diagnostic in unlisted.find_unlisted_sources(summaries, config):
             if diagnostic.location and commit.includes(diagnostic.location.path):
                 report.diagnostics.append(diagnostic)
-    return _finish_report(report, config, list(selection.whole), locked)
+    return _finish_report(report, config, list(selection.whole_manifests), locked)

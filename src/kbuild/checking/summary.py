@@ -21,7 +21,7 @@ from kbuild.project.lock.file import Lock, path_for
 from kbuild.project.manifest.model import Entry, Manifest
 from kbuild.project.selection.manifests import Listing, Loaded
 from kbuild.project.sources.location import Location
-from kbuild.project.sources.reader import Reader, Seen
+from kbuild.project.sources.reader import FileRecord, Reader
 from kbuild.system import files
 from kbuild.system.privacy import Boundary, project_of, trusted_dirs
 
@@ -57,7 +57,7 @@ def _current_state(path: str) -> str | None:
     return None if os.path.lexists(path) else _ABSENT
 
 
-def _state_when_read(seen: Seen) -> str | None:
+def _state_when_read(seen: FileRecord) -> str | None:
     """Returns the value that `_current_state` had for the file when it was read."""
     if seen.stamp:
         return seen.stamp
@@ -115,7 +115,7 @@ def _build_summary(manifest: Manifest, assessments: Sequence[Assessment], reader
     boundary = Boundary.around(manifest.path)
     summary = Summary(
         entries=[],
-        diagnostics=list(structural.findings(manifest, entries, reader)),
+        diagnostics=list(structural.check_manifest(manifest, entries, reader)),
         users=defaultdict(list),
         ignores={},
         source_dirs=_source_dirs(manifest, entries),
@@ -132,7 +132,11 @@ def _build_summary(manifest: Manifest, assessments: Sequence[Assessment], reader
 
 
 def _store(
-    manifest: str, stamp: str | None, summary: Summary, inputs: Mapping[str, Seen], dependencies: Mapping[str, str]
+    manifest: str,
+    stamp: str | None,
+    summary: Summary,
+    inputs: Mapping[str, FileRecord],
+    dependencies: Mapping[str, str],
 ) -> None:
     states = {path: _state_when_read(seen) for path, seen in inputs.items()}
     record = {

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from kbuild.checking.rules.diagnostic import Diagnostic
 from kbuild.checking.summary import Summary
 from kbuild.project.config import Config
-from kbuild.project.manifest.search import excluded
+from kbuild.project.manifest.search import is_excluded
 from kbuild.project.sources.location import Location
 from kbuild.project.sources.tree import sources_under
 from kbuild.system import files
@@ -28,11 +28,11 @@ def find_unlisted_sources(summaries: Mapping[str, Summary], config: Config) -> I
         # The search is recursive, and a folder sorts just before its subfolders.
         if last_searched and folder.startswith(last_searched):
             continue
-        if not Boundary.around(manifest).holds(folder):
+        if not Boundary.around(manifest).may_quote(folder):
             continue
         last_searched = folder
         for path in sources_under(os.path.dirname(folder), (".cu",)):
-            if not excluded(path, config.exclude) and os.path.realpath(path) not in used_paths:
-                headline = f"no entry lists {files.shown(path)}"
+            if not is_excluded(path, config.exclude) and os.path.realpath(path) not in used_paths:
+                headline = f"no entry lists {files.display_path(path)}"
                 fix = "run `kbuild init --update`, or exclude it"
-                yield Diagnostic.of("unlisted-source", headline, manifest, None, Location(path, 1, 1, 0), fix=fix)
+                yield Diagnostic.create("unlisted-source", headline, manifest, None, Location(path, 1, 1, 0), fix=fix)

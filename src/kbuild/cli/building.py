@@ -13,7 +13,7 @@ import click
 from kbuild.checking import causes
 from kbuild.cli import options, output
 from kbuild.compiling.options import DEFAULT_TIMEOUT, Options
-from kbuild.compiling.shard import take
+from kbuild.compiling.shard import select_shard
 from kbuild.project.config import Config
 from kbuild.project.manifest.model import Entry
 
@@ -53,7 +53,7 @@ def common(function: options.F) -> options.F:
 
 
 def sharded(entries: Sequence[Entry], shard: tuple[int, int] | None) -> Sequence[Entry]:
-    return take(entries, *shard) if shard else entries
+    return select_shard(entries, *shard) if shard else entries
 
 
 def _interrupt(*_: Any) -> None:
@@ -69,4 +69,4 @@ def prepare(
         if signal.getsignal(number) == signal.SIG_DFL:
             with contextlib.suppress(ValueError):
                 signal.signal(number, _interrupt)
-    return Options(config, jobs, timeout, cluster, log=output.log, warn=output.warn, cause_of=causes.of_failure)
+    return Options(config, jobs, timeout, cluster, log=output.log, warn=output.warn, cause_of=causes.explain_failure)

@@ -16,7 +16,7 @@ def apply(diagnostics: Sequence[Diagnostic], *, digests: bool = False) -> bool:
     """Writes the fixes into the manifests, and returns whether there were any."""
     edits = fix.plan(diagnostics, digests=digests, write=True)
     for edit in edits:
-        output.log(f"fixed {plural(edit.changes, 'value')} in {files.shown(edit.manifest.path)}")
+        output.log(f"fixed {plural(edit.changes, 'value')} in {files.display_path(edit.manifest.path)}")
     if any(edit.manifest.generated for edit in edits):
         output.log(
             "note: this manifest is generated; the next export undoes the fix unless the generator's input changes too"

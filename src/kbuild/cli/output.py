@@ -60,7 +60,7 @@ def show_report(report: Report, output_format: str, verbose: bool) -> None:
         show(github.render(report))
     else:
         show(machine.concise(report))
-    if report.left and output_format == "text":
+    if report.unread_count and output_format == "text":
         show(text.left_unread(report))
-    elif report.left:
+    elif report.unread_count:
         log(text.left_unread(report))

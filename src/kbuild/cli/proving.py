@@ -25,7 +25,7 @@ def exit_status(outcome: Outcome, strict: bool, allow_unproved: bool = False) ->
     cases, report, _ = outcome
     if report.fails(strict):
         return 1
-    if strict and any(case.left for case in cases):
+    if strict and any(case.over_budget for case in cases):
         return 1
     if allow_unproved:
         return 0

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from kbuild.compiling.builder import Builder
 from kbuild.compiling.job import Refusal, Step
-from kbuild.compiling.results import Built, Made, Status
+from kbuild.compiling.results import BuildResult, EntryProducts, Status
 from kbuild.compiling.why import LastBuilds
 from kbuild.project.manifest.dispatch import lacks_target, out_of_range
 from kbuild.project.manifest.model import Entry
@@ -19,14 +19,14 @@ class Batch:
     def __init__(self, entries: Sequence[Entry], by_name: Collection[tuple[str, str]], builder: Builder) -> None:
         self.entries = entries
         self.builder = builder
-        self.results: dict[int, Built] = {}
+        self.results: dict[int, BuildResult] = {}
         self.last_builds = LastBuilds(builder.caches.store.root)
         self._by_name = by_name
         self._name_counts = Counter((entry.manifest, entry.name) for entry in entries)
 
-    def record_status(self, index: int, status: Status, reason: str = "") -> Built:
+    def record_status(self, index: int, status: Status, reason: str = "") -> BuildResult:
         """Records and returns a result that has no outputs."""
-        self.results[index] = Built(
+        self.results[index] = BuildResult(
             self.entries[index], status, self.builder.engine, self.builder.release, reason=reason
         )
         return self.results[index]
@@ -44,13 +44,13 @@ class Batch:
         planned = {}
         self.builder.warn_of_dialects(self.entries)
         for index, entry in enumerate(self.entries):
-            if reason := out_of_range(entry, self.builder.release) or entry.awaited:
+            if reason := out_of_range(entry, self.builder.release) or entry.generation_pending_reason:
                 is_named = (entry.manifest, entry.name) in self._by_name
                 self.record_status(index, Status.FAILED if is_named else Status.SKIPPED, reason)
                 continue
             try:
                 self._refuse_if_invalid(entry)
-                if steps := self.builder.runnable(steps_of(entry)):
+                if steps := self.builder.require_runnable(steps_of(entry)):
                     planned[index] = steps
                 else:
                     self.record_status(index, Status.SKIPPED, "has no device code")
@@ -58,19 +58,21 @@ class Batch:
                 self.record_status(index, Status.FAILED, str(refusal))
         return planned
 
-    def record_products(self, index: int, made: Made, paths: Sequence[str]) -> Built:
+    def record_products(self, index: int, made: EntryProducts, paths: Sequence[str]) -> BuildResult:
         """Records and returns the result of an entry whose jobs have finished. `paths` are its output files."""
         entry = self.entries[index]
         builder = self.builder
         reasons = [self.last_builds.note(entry, product) for product in made.products]
         why = "; ".join(dict.fromkeys(filter(None, reasons)))
         status = Status.CACHED if made.cached else Status.COMPILED
-        built = Built(entry, status, made.engine(builder.engine), builder.release, tuple(paths), log=made.log, why=why)
+        built = BuildResult(
+            entry, status, made.engine(builder.engine), builder.release, tuple(paths), log=made.log, why=why
+        )
         if failed := made.failure:
             built = built._replace(
-                status=Status.FAILED, outputs=(), reason=builder.reason(entry, failed), log=failed.log
+                status=Status.FAILED, outputs=(), reason=builder.failure_reason(entry, failed), log=failed.log
             )
         elif rung := made.rung:
-            built = built._replace(rung=rung, why=f"{why}; {rung.sparing}" if why else "")
+            built = built._replace(rung=rung, why=f"{why}; {rung.description}" if why else "")
         self.results[index] = built
         return built

@@ -12,7 +12,7 @@ from kbuild.compiling.job import Job, MissingTool, Step, missing_dependency
 from kbuild.compiling.keys.inputs import Inputs
 from kbuild.compiling.options import Options
 from kbuild.compiling.plan.planner import Planner, dependency_needing_newer_dialect
-from kbuild.compiling.results import Made, Product
+from kbuild.compiling.results import EntryProducts, Product
 from kbuild.cuda import commandline
 from kbuild.nvcc.toolkits import engines
 from kbuild.nvcc.toolkits.choose import Choice
@@ -58,7 +58,7 @@ class Builder:
     def __exit__(self, *_: object) -> None:
         self.caches.close()
 
-    def runnable(self, steps: list[Step]) -> list[Step]:
+    def require_runnable(self, steps: list[Step]) -> list[Step]:
         """Returns the steps unchanged. Raises MissingTool if they need an engine or a dependency that is missing."""
         if missing_engines := {step.job.engine for step in steps} - self.usable:
             engine = next(iter(missing_engines))
@@ -88,7 +88,7 @@ class Builder:
 
     def make(
         self, plans: Mapping[K, Sequence[Step]], take: Callable[[Product], Product] = lambda product: product
-    ) -> dict[K, Made]:
+    ) -> dict[K, EntryProducts]:
         """Runs the steps of each plan, then the fallbacks of those that failed, and returns each plan's products.
 
         Equal jobs run once. `take` gets each product as soon as it is ready, and returns the product to keep.
@@ -105,10 +105,10 @@ class Builder:
         self._run(retries.values(), deliver)
         results = {}
         for key, plan in plans.items():
-            results[key] = Made([products[retries.get(step, step.job)] for step in plan])
+            results[key] = EntryProducts([products[retries.get(step, step.job)] for step in plan])
         return results
 
-    def reason(self, entry: Entry, failed: Product) -> str:
+    def failure_reason(self, entry: Entry, failed: Product) -> str:
         """Returns the compiler's first error, followed by its cause if that is known."""
         failure = logs.failure(failed.log)
         if failed.control_error:

@@ -71,7 +71,7 @@ class Caches:
         for item in filter(None, map(self.store.get, self._inputs.legacy_keys(job))):
             record = item.record
             has_binary = record.ok and job.emit is not Emit.PROOF
-            if has_binary and not validation.is_whole(record.suffix, item.output):
+            if has_binary and not validation.is_complete(record.suffix, item.output):
                 continue
             if not self._is_wanted(item):
                 continue
@@ -184,7 +184,7 @@ class Caches:
 
     def count(self, product: Product) -> None:
         """Adds a product to the cache statistics and to the debug log."""
-        if product.is_left:
+        if product.never_started:
             return
         rung = Rung.FILES if product.cached else product.rung
         if rung:

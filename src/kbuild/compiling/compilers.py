@@ -72,7 +72,7 @@ class Compilers:
         """Identifies the host compiler for the flags in `words`. `default` is the program to use if none is chosen."""
         key = (self.chosen_host(words), default)
         if key not in self._hosts:
-            self._hosts[key] = identity.host(*key)
+            self._hosts[key] = identity.identify_host_compiler(*key)
         return self._hosts[key]
 
     def host_option(self, job: Job) -> list[str]:
@@ -96,7 +96,7 @@ class Compilers:
         if engine is not Engine.HOST and engine not in toolkit.tools:
             raise ToolchainError(f"{toolkit} has no {engine}")
         if engine not in self._identities:
-            self._identities[engine] = identity.of_engine(toolkit, engine)
+            self._identities[engine] = identity.engine_identity(toolkit, engine)
         host = self.host_of(job)
         return files.digest(f"{toolkit.version} {self._identities[engine]} {host and host.identity}".encode())
 

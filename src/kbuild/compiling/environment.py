@@ -9,7 +9,7 @@ from kbuild.compiling.job import Job
 from kbuild.cuda import commandline
 from kbuild.cuda.commandline import CommandLine
 from kbuild.nvcc.toolkits.engines import Engine
-from kbuild.nvcc.toolkits.variables import SHAPING, accountable
+from kbuild.nvcc.toolkits.variables import SHAPING, without_unaccountable
 
 _SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
 _HOST_VARIABLES = (*_SEARCH_VARIABLES, "GCC_EXEC_PREFIX", "COMPILER_PATH", "SOURCE_DATE_EPOCH", "CCC_OVERRIDE_OPTIONS")
@@ -41,7 +41,7 @@ def key_variables(engine: Engine, environment: Mapping[str, str]) -> dict[str, s
 def without_flags(environment: Mapping[str, str]) -> dict[str, str]:
     """Drops the variables that would make a verdict specific to this machine, but keeps the host compiler choice."""
     dropped = (*_NVCC_VARIABLES, *_SEARCH_VARIABLES, *SHAPING)
-    kept = {name: value for name, value in accountable(environment).items() if name not in dropped}
+    kept = {name: value for name, value in without_unaccountable(environment).items() if name not in dropped}
     host_compiler = as_nvcc_sees((), environment).host_compiler or environment.get("NVCC_CCBIN")
     return {**kept, "NVCC_CCBIN": host_compiler} if host_compiler else kept
 

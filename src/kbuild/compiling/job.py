@@ -10,10 +10,10 @@ from kbuild.cuda.commandline import CommandLine
 from kbuild.nvcc.rungs import Rung
 from kbuild.nvcc.toolkits.engines import Engine
 from kbuild.project.dependencies.dependency import Dependency
-from kbuild.system.enums import Word
+from kbuild.system.enums import StrEnum
 
 
-class Emit(Word):
+class Emit(StrEnum):
     """Names the kind of output that a job produces."""
 
     CUBIN = "cubin"

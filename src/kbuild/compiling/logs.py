@@ -52,7 +52,7 @@ class Failure(NamedTuple):
     line: str  # the full line
     message: str  # the line without its location
     places: list[Location]  # the error's location, then the template instantiations that led to it
-    is_of_ptxas: bool
+    is_from_ptxas: bool
 
     @property
     def _severity(self) -> str:
@@ -115,7 +115,7 @@ def failure(log: str) -> Failure:
 
 def hint(log: str) -> str:
     """Returns advice for a common failure, or an empty string for any other."""
-    if dependency := owner_of(failure(log).missing_header or "", known.PLAIN):
+    if dependency := owner_of(failure(log).missing_header or "", known.DESCRIPTIONS):
         return f'{dependency.how_to_get}, and list "{dependency.name}" in depends'
     return next((advice for pattern, advice in _HINTS.items() if re.search(pattern, log)), "")
 
@@ -130,7 +130,7 @@ def lacks_a_symbol(error: str) -> bool:
     return bool(re.match(r"nvlink error *: Undefined reference", error))
 
 
-def foretelling(log: str) -> Failure | None:
+def link_warning(log: str) -> Failure | None:
     """Returns the first warning that a kernel will not link, on this release or a later one."""
     line = next((line for line in log.splitlines() if _LINK_WARNING.search(line) and not line[0].isspace()), None)
     return failure(line) if line else None

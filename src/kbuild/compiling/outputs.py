@@ -21,7 +21,7 @@ def inside(folder: str, relative: str) -> str:
     """Joins the two paths. Raises Refusal if the result lies outside `folder` once links are followed."""
     path = os.path.normpath(os.path.join(folder, relative))
     if not files.is_within(os.path.realpath(os.path.dirname(path)), os.path.realpath(folder)):
-        raise Refusal(f"{relative!r} would be written outside {files.shown(folder)}")
+        raise Refusal(f"{relative!r} would be written outside {files.display_path(folder)}")
     return path
 
 
@@ -88,7 +88,9 @@ class FileNames:
     def _folder(self, entry: Entry) -> str:
         """Returns the folder for an entry's outputs: a subfolder for its manifest if another manifest has the name."""
         if "/" in entry.name or "\\" in entry.name or entry.name.startswith("."):
-            raise Refusal(f"its name is not a plain file name, so it would be written outside {files.shown(self._out)}")
+            raise Refusal(
+                f"its name is not a plain file name, so it would be written outside {files.display_path(self._out)}"
+            )
         if self._manifests_per_name[entry.name] == 1:
             return self._out
         return os.path.join(self._folders[entry.root], os.path.splitext(os.path.basename(entry.manifest))[0])
@@ -105,7 +107,9 @@ class FileNames:
             if folder != self._out:
                 inside(self._out, path)
             if self._is_an_input(path):
-                raise Refusal(f"its result would replace {files.shown(path)}, which is a source; choose another --out")
+                raise Refusal(
+                    f"its result would replace {files.display_path(path)}, which is a source; choose another --out"
+                )
         return paths
 
     def clear(self, entry: Entry, keep: Collection[str] = ()) -> None:

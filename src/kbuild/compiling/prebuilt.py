@@ -22,7 +22,7 @@ from kbuild.compiling.keys import migration, search_paths
 from kbuild.compiling.keys.description import closure_of, describe
 from kbuild.compiling.options import Options
 from kbuild.compiling.plan.planner import Planner
-from kbuild.compiling.results import Built, Status
+from kbuild.compiling.results import BuildResult, Status
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
 from kbuild.nvcc import validation
@@ -61,7 +61,7 @@ def _project_evidence(listing: bytes, dirs: tuple[str, ...]) -> bytes:
     return evidence.unpacked(listing).only(belongs_to_project).packed()
 
 
-class Finder:
+class PrebuiltFinder:
     """Searches the caches by recipe, which is the part of a key that can be computed without a compiler."""
 
     def __init__(self, options: Options) -> None:
@@ -77,7 +77,7 @@ class Finder:
     def _is_valid(self, item: Item, job: Job, recipe: str) -> bool:
         """Tells whether the item is a complete, successful result for the project's files as they are on disk."""
         record = item.record
-        if not record.ok or record.recipe != recipe or not validation.is_whole(record.suffix, item.output):
+        if not record.ok or record.recipe != recipe or not validation.is_complete(record.suffix, item.output):
             return False
         stored = item.evidence
         reader = self._scanner.reader
@@ -161,11 +161,11 @@ class Finder:
 
 def build(
     entries: Sequence[Entry], emit: Emit, engine: Engine | None, cuda: Release | None, out: str | None, options: Options
-) -> list[Built]:
+) -> list[BuildResult]:
     """Serves each entry from the caches, writing into `out` if it is given. An entry that no cache has fails."""
     results = []
     names = outputs.FileNames(entries, out, emit.suffix) if out else None
-    with contextlib.closing(Finder(options)) as finder:
+    with contextlib.closing(PrebuiltFinder(options)) as finder:
         for entry in entries:
             try:
                 prebuilt = finder.find(entry, emit, engine, cuda)
@@ -178,9 +178,9 @@ def build(
                         outputs.write(path, item.output)
                 elif not all(map(os.path.exists, paths)):
                     raise outputs.unwritable_cache(finder.store.root)
-                results.append(Built(entry, Status.CACHED, prebuilt.engine, prebuilt.release, tuple(paths)))
+                results.append(BuildResult(entry, Status.CACHED, prebuilt.engine, prebuilt.release, tuple(paths)))
             except Refusal as refusal:
                 if names:
                     names.clear(entry)
-                results.append(Built(entry, Status.FAILED, engine, cuda, reason=str(refusal)))
+                results.append(BuildResult(entry, Status.FAILED, engine, cuda, reason=str(refusal)))
     return results

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kbuild.cuda.symbols import Symbols
 
 
-class Proved(NamedTuple):
+class ProofOutput(NamedTuple):
     """Holds the facts that `verify` needs from a compiled object."""
 
     asm: list[str]  # the inline PTX that it emitted
@@ -19,7 +19,7 @@ class Proved(NamedTuple):
         return json.dumps([self.asm, self.symbols]).encode() + b"\n" + self.relocatable
 
     @classmethod
-    def unpacked(cls, output: bytes) -> Proved:
+    def unpacked(cls, output: bytes) -> ProofOutput:
         header, _, relocatable = output.partition(b"\n")
         asm, symbols = json.loads(header)
         return cls(asm, Symbols(*symbols), relocatable)

@@ -1,4 +1,4 @@
-"""Defines a build's results: `Product` for a job, `Made` for all of an entry's jobs, and `Built` for the entry."""
+"""Defines a build's results: for a job, for all of an entry's jobs, and for the entry."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kbuild.cuda.releases import Release
 from kbuild.nvcc.rungs import Rung, costliest
 from kbuild.nvcc.toolkits.engines import Engine
 from kbuild.project.manifest.model import Entry
-from kbuild.system.enums import Word
+from kbuild.system.enums import StrEnum
 
 
 class Product(NamedTuple):
@@ -34,12 +34,12 @@ class Product(NamedTuple):
     control_error: str = ""
     read_outside: tuple[str, ...] = ()  # the files read outside the project, if no evidence lists them
     rung: Rung | None = None  # the stage at which cached device code was reused, though the files had changed
-    is_left: bool = False  # the job never started, because the deadline had passed
+    never_started: bool = False  # the job never started, because the deadline had passed
     key: str = ""  # the key under which it is stored
     seconds_saved: float = 0.0
 
 
-class Made(NamedTuple):
+class EntryProducts(NamedTuple):
     """Holds the products of all of an entry's steps."""
 
     products: list[Product]  # one for each step
@@ -68,7 +68,7 @@ class Made(NamedTuple):
         return next((engine for engine in (Engine.NVRTC, Engine.NVCC) if engine in used), default)
 
 
-class Status(Word):
+class Status(StrEnum):
     """Says how an entry's build ended."""
 
     COMPILED = "compiled"
@@ -77,7 +77,7 @@ class Status(Word):
     FAILED = "failed"
 
 
-class Built(NamedTuple):
+class BuildResult(NamedTuple):
     """Holds the result of one entry, as it is reported to the user."""
 
     entry: Entry

@@ -13,7 +13,7 @@ from kbuild.compiling.builder import Builder, without_output
 from kbuild.compiling.job import Emit, Job, Refusal
 from kbuild.compiling.options import Options
 from kbuild.compiling.package import libraries
-from kbuild.compiling.results import Built, Made, Product, Status
+from kbuild.compiling.results import BuildResult, EntryProducts, Product, Status
 from kbuild.cuda.releases import Release
 from kbuild.errors import ToolchainError
 from kbuild.nvcc.toolkits.choose import NoCompilerError, choose
@@ -37,7 +37,7 @@ class Request(NamedTuple):
     overwrite: bool = False  # allows replacing libraries that kbuild did not make
 
 
-def _was_evicted(made: Made) -> bool:
+def _was_evicted(made: EntryProducts) -> bool:
     return not all(os.path.exists(product.path) for product in made.products if product.path)
 
 
@@ -106,7 +106,7 @@ def _add_resources(batch: Batch) -> None:
         batch.results[index] = batch.results[index]._replace(kernels=tuple(logs.kernel_resources(made.log)))
 
 
-def _build_without_compiler(entries: Sequence[Entry], request: Request, options: Options) -> list[Built] | None:
+def _build_without_compiler(entries: Sequence[Entry], request: Request, options: Options) -> list[BuildResult] | None:
     """Serves the entries from the caches. Returns None if the request needs a compiler, or no entry is cached."""
     if request.emit is Emit.OBJECT or request.nvcc:
         return None
@@ -116,7 +116,7 @@ def _build_without_compiler(entries: Sequence[Entry], request: Request, options:
 
 def build(
     entries: Sequence[Entry], by_name: Collection[tuple[str, str]], request: Request, options: Options
-) -> list[Built]:
+) -> list[BuildResult]:
     """Builds the entries and returns their results, in the same order.
 
     `by_name` holds the (manifest, name) of the entries that the user named. Those fail where others would be skipped.

@@ -115,7 +115,7 @@ class _Scheduler:
         if self._caches.remote and lookup and (remote_hit := self._caches.remote.wait_for(lookup)):
             return remote_hit
         if self._options.is_out_of_time:
-            return Product(job, False, b"", "", False, self._inputs.describe(job), transient=True, is_left=True)
+            return Product(job, False, b"", "", False, self._inputs.describe(job), transient=True, never_started=True)
         deadline = time.monotonic() + self._options.timeout
         lock = self._caches.store.lock_path(self._inputs.describe(job).key)
         with work_locked(lock, lambda: not self._engines.processes.cancelled and time.monotonic() < deadline):

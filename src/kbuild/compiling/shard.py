@@ -17,7 +17,7 @@ def _cost(entry: Entry) -> int:
     return _FIXED_COST + sum(os.path.getsize(path) for path in paths if os.path.isfile(path))
 
 
-def take(entries: Sequence[Entry], index: int, count: int) -> list[Entry]:
+def select_shard(entries: Sequence[Entry], index: int, count: int) -> list[Entry]:
     """Returns the entries of shard `index`, which counts from 1.
 
     Each entry, starting with the largest, goes to the shard with the least work so far.

@@ -181,17 +181,17 @@ class Catalog:
 
 
 @functools.cache
-def of(part: Part) -> Catalog:
+def for_part(part: Part) -> Catalog:
     """Returns the shared catalog of a part."""
     return Catalog(part)
 
 
-def holding(header: str) -> Catalog | None:
+def for_header(header: str) -> Catalog | None:
     """Returns the catalog that lists the header; None if it is not one of the toolkit's."""
     part = part_of(header, ())
-    if part is Part.CORE and header.startswith(_LIBRARY_PREFIXES) and header not in of(part).files:
+    if part is Part.CORE and header.startswith(_LIBRARY_PREFIXES) and header not in for_part(part).files:
         part = Part.LIBRARIES
-    return of(part) if header and header in of(part).files else None
+    return for_part(part) if header and header in for_part(part).files else None
 
 
 @functools.cache
@@ -204,7 +204,7 @@ def shipped(header: str) -> ReleaseSet:
         inner = header.removeprefix("cccl/")
         is_moved = part_of(inner, ()) is Part.CCCL or inner.startswith("nv/")
         return shipped(inner) & releases.decode(table("cccl")["own_folder"]) if is_moved else releases.NONE
-    catalog = holding(header)
+    catalog = for_header(header)
     return releases.decode(catalog.files[header]["in"]) if catalog else releases.NONE
 
 
@@ -215,5 +215,5 @@ def includes(file: str, key: str) -> list[tuple[str, ReleaseSet]]:
     `key` picks the table's column: "includes", "may_include" for the includes on a branch that the measurement did not
     take, or "standard" for headers of the C++ library. "switches" gives the macros that turn on more declarations.
     """
-    catalog = holding(file)
+    catalog = for_header(file)
     return list(_ungrouped(catalog.files[file].get(key, {}))) if catalog else []

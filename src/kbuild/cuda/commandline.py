@@ -152,7 +152,7 @@ class CommandLine:
         return tuple(word for option in self if option.name == name for word in option.forwarded)
 
     @functools.cached_property
-    def of_host(self) -> CommandLine:
+    def host_options(self) -> CommandLine:
         """Returns the host compiler's options. The device pass runs the host's preprocessor, so it sees them too."""
         words = list(self._forwarded("--compiler-options"))
         for option in self:
@@ -161,7 +161,7 @@ class CommandLine:
         return parse(tuple(words))
 
     @functools.cached_property
-    def of_ptxas(self) -> CommandLine:
+    def ptxas_options(self) -> CommandLine:
         """Returns the options that `-Xptxas` passes on."""
         return parse(self._forwarded("--ptxas-options"), "ptxas")
 
@@ -178,25 +178,25 @@ class CommandLine:
     def macros(self) -> list[MacroOption]:
         """Lists the macros in the preprocessor's order: the host's, then nvcc's -D options, then its -U options."""
         nvcc_macros = sorted(self._direct_macros(), key=lambda macro: macro.definition is None)
-        return [*self.of_host._direct_macros(), *nvcc_macros]
+        return [*self.host_options._direct_macros(), *nvcc_macros]
 
     @property
     def include_dirs(self) -> list[str]:
-        return [*self.of_host.items("--include-path"), *self.items("--include-path")]
+        return [*self.host_options.items("--include-path"), *self.items("--include-path")]
 
     @property
     def system_include_dirs(self) -> list[str]:
-        return [*self.of_host.items("--system-include"), *self.items("--system-include")]
+        return [*self.host_options.items("--system-include"), *self.items("--system-include")]
 
     @property
     def searched_dirs(self) -> list[str]:
         """Lists the ordinary and the system include folders, once each, and not in the compiler's search order."""
         names = ("--include-path", "--system-include")
-        return list(dict.fromkeys((*self.items(*names), *self.of_host.items(*names))))
+        return list(dict.fromkeys((*self.items(*names), *self.host_options.items(*names))))
 
     @property
     def forced_includes(self) -> list[str]:
-        return [*self.of_host.items("--pre-include"), *self.items("--pre-include")]
+        return [*self.host_options.items("--pre-include"), *self.items("--pre-include")]
 
     @property
     def named_files(self) -> list[str]:

@@ -28,14 +28,14 @@ _JETSON = {(32, 0): "10.2", (35, 0): "11.4", (36, 0): "12.2", (36, 4): "12.6", (
 _JETSON |= {(540, 0): "12.2", (540, 4): "12.6"}
 
 
-def of_release(release: Release) -> int:
+def first_for_release(release: Release) -> int:
     """Returns the first driver that supports all of the release. Past the table, this is only a lower bound."""
     return next((branch for shipped, branch in _SHIPPED_WITH.items() if shipped >= release), NEWEST + 1)
 
 
-def of_major(major: int) -> int:
+def first_for_major(major: int) -> int:
     """Returns the first driver of a major release. Machine code and the runtime run on any driver of their major."""
-    return of_release(Release(major, 0))
+    return first_for_release(Release(major, 0))
 
 
 def release_of(driver: int) -> Release:
@@ -56,7 +56,7 @@ def first_for(gpu: int) -> int:
     if gpu in _FIRST_FOR:
         return _FIRST_FOR[gpu]
     available = targets.available(f"sm_{gpu}")
-    return of_release(available.oldest) if available and gpu > 80 else 0
+    return first_for_release(available.oldest) if available and gpu > 80 else 0
 
 
 def last_for(gpu: int) -> int | None:
@@ -70,7 +70,7 @@ def has_dropped(driver: int, gpu: int) -> bool:
     return last is not None and driver >= last + 10
 
 
-def spelled(driver: int, gpu: int) -> str:
+def display_name(driver: int, gpu: int) -> str:
     """Names a driver as its user knows it. Jetson's have other numbers, and come with a JetPack."""
     return f"JetPack's for CUDA {release_of(driver)}" if gpus.is_tegra(gpu) else str(driver)
 
@@ -81,9 +81,9 @@ def parse(text: str) -> int:
         version = (int(match[1]), int(match[2] or 0))
         jetson_releases = [name for first, name in _JETSON.items() if first[0] == version[0] and first <= version]
         if jetson_releases:
-            return of_release(releases.named(jetson_releases[-1]))
+            return first_for_release(releases.named(jetson_releases[-1]))
         if len(match[1]) == 3:
             return version[0]
     if (release := releases.parse(text)) and release.major >= min(_SHIPPED_WITH).major:
-        return of_release(release)
+        return first_for_release(release)
     raise SelectionError(f"{text!r} is no driver; write its version, as in 570.86, or its CUDA release, as in 12.8")

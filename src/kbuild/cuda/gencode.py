@@ -20,7 +20,7 @@ def _virtual_name(line: CommandLine, arch: str) -> str:
     return (line.virtual_target(arch) or arch).replace("sm_", "compute_")
 
 
-def of_command(line: CommandLine, *, embeds: bool) -> tuple[str, ...]:
+def canonical_flags(line: CommandLine, *, embeds: bool) -> tuple[str, ...]:
     """Returns a command's target flags in a canonical spelling.
 
     `embeds` is false for a command such as `-cubin`, whose output cannot hold PTX.
@@ -68,7 +68,7 @@ def restricted(words: tuple[str, ...], arches: Collection[str]) -> tuple[str, ..
     return tuple(kept)
 
 
-def share_of(words: tuple[str, ...], arch: str) -> tuple[str, ...]:
+def flags_for_target(words: tuple[str, ...], arch: str) -> tuple[str, ...]:
     """Returns the flags that build only `arch` as the command does; empty if they are a manifest's default."""
     line = commandline.parse(words)
     virtual = _virtual_name(line, arch)

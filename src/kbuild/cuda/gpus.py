@@ -66,7 +66,7 @@ def capability(gpu: str) -> int:
     raise SelectionError(f"unknown GPU {gpu!r}{hint}")
 
 
-def of_target(number: int) -> int:
+def current_capability(number: int) -> int:
     """Returns the compute capability that a current driver reports for a target's number."""
     return _THOR[-1] if number in _THOR else number
 
@@ -80,7 +80,7 @@ def needs_arm(gpu: int) -> bool:
     return is_tegra(gpu) or gpu == NAMES["GB10"]
 
 
-def spelled(number: int) -> str:
+def format_capability(number: int) -> str:
     """Formats a compute capability: "10.3" for 103."""
     return f"{number // 10}.{number % 10}"
 
@@ -95,7 +95,7 @@ def obstacle(arch: str, gpu: int, release: Release | None = None) -> str:
         return f"{arch} is not a target"
     if target.number == gpu or (target.number in _THOR and gpu in _THOR):
         return ""
-    target_capability = spelled(target.number)
+    target_capability = format_capability(target.number)
     if target.suffix == "a" or target.number in _TEGRA:
         return f"{arch} runs only on compute capability {target_capability}"
     if target.number // 10 == gpu // 10 and target.number < gpu and gpu not in _THOR:

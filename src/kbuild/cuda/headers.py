@@ -51,7 +51,7 @@ def c_name(header: str) -> str:
     return _C_IN_CPP.get(header, header)
 
 
-def of_nvcc(target: str) -> Iterator[tuple[str, ReleaseSet]]:
+def nvcc_definitions(target: str) -> Iterator[tuple[str, ReleaseSet]]:
     """Yields the macro definitions that identify the release and the target, each with the releases that make it."""
     for definition, support in table("macros")["nvcc"].items():
         if defined_on := targets.decode_support(support, target):
@@ -59,13 +59,13 @@ def of_nvcc(target: str) -> Iterator[tuple[str, ReleaseSet]]:
 
 
 @functools.cache
-def names_of_nvcc() -> list[str]:
+def nvcc_macro_names() -> list[str]:
     """Lists every macro that nvcc defines on some release and target."""
     return sorted({re.split(r"[ (]", definition)[0] for definition in table("macros")["nvcc"]})
 
 
 @functools.cache
-def of_host() -> dict[str, str]:
+def host_macros() -> dict[str, str]:
     """Maps the macros that the host compiler and its headers define in every unit to their values; "" is unknown."""
     values = {}
     for macro in table("macros")["host"].split():
@@ -75,8 +75,8 @@ def of_host() -> dict[str, str]:
 
 
 @functools.cache
-def of_system_headers() -> dict[str, tuple[str, list[str]]]:
-    """Maps each system macro that `of_host` lacks to its value and the headers that define it."""
+def system_header_macros() -> dict[str, tuple[str, list[str]]]:
+    """Maps each system macro that `host_macros` lacks to its value and the headers that define it."""
     defining_headers: dict[str, list[str]] = defaultdict(list)
     for header, macros in table("macros")["system"].items():
         for macro in macros.split():
@@ -103,7 +103,7 @@ def declaring(word: str) -> frozenset[str]:
 
 
 @functools.cache
-def change_by(flag: str, *, of_host_compiler: bool = False) -> MacroEffect | None:
+def effect_of_flag(flag: str, *, of_host_compiler: bool = False) -> MacroEffect | None:
     """Returns what a flag does to the predefined macros; None if it was not measured."""
     record = table("macros")["host_flags" if of_host_compiler else "nvcc_flags"].get(flag)
     if record is None:

@@ -141,7 +141,7 @@ def limits(form: Form, target: str) -> tuple[Limit, ...]:
     return tuple(instruction.limits(form, target))
 
 
-def bare(name: str) -> Form:
+def form_without_features(name: str) -> Form:
     """Returns the form of a special register or a directive, which has no features."""
     return Form(name, frozenset(), frozenset())
 

@@ -36,7 +36,7 @@ def is_random(module_id: bytes) -> bool:
     return fixed_part(module_id) != module_id
 
 
-def drawn(module_id: bytes, seed: bytes) -> bytes:
+def from_seed(module_id: bytes, seed: bytes) -> bytes:
     """Replaces the random end of an id with one that is derived from the seed."""
     return b"%s_%08x_%d" % (fixed_part(module_id), zlib.crc32(seed), zlib.adler32(seed) % 99991)
 

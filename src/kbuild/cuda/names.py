@@ -28,7 +28,7 @@ def _last_word(name: str) -> str:
 
 def declared(name: str, target: str) -> ReleaseSet | None:
     """Returns the releases that have a name or member on the target, in any header; None if no catalog lists it."""
-    for part_catalog in map(catalog.of, Part):
+    for part_catalog in map(catalog.for_part, Part):
         if record := part_catalog.members.get(name) or part_catalog.by_target.get(name):
             return catalog.support(record, target)
         if name in part_catalog.by_target:
@@ -40,7 +40,7 @@ def declared(name: str, target: str) -> ReleaseSet | None:
 
 def declared_anywhere(name: str) -> ReleaseSet:
     """Returns the releases that have a name in some header, for some target."""
-    return union(home.releases for part in Part for home in catalog.of(part).homes.get(name, ()))
+    return union(home.releases for part in Part for home in catalog.for_part(part).homes.get(name, ()))
 
 
 def successor(name: str) -> str | None:
@@ -56,9 +56,9 @@ def successor(name: str) -> str | None:
     return replacement
 
 
-def absence(name: str, support: ReleaseSet, target: str) -> str:
+def describe_absence(name: str, support: ReleaseSet, target: str) -> str:
     """Says where a name or a member exists, and what replaces it, in words that follow the name in a sentence."""
-    reason = wording.of_name(support, target)
+    reason = wording.name_availability(support, target)
     available = targets.available(target)
     was_removed = support and available.after(support.newest)
     replacement = successor(name) if was_removed else None
@@ -152,9 +152,9 @@ class Names:
         for part_catalog in self._catalogs_with(name):
             if name in part_catalog.by_target:
                 declared_on &= catalog.support(part_catalog.by_target[name], self.target)
-        surely, maybe = seen_headers.of_homes(homes)
+        surely, maybe = seen_headers.visibility(homes)
         forwards = (home for part_catalog in seen_headers.catalogs for home in part_catalog.forwards.get(name, ()))
-        maybe |= seen_headers.of_homes(forwards).maybe
+        maybe |= seen_headers.visibility(forwards).maybe
         if not surely or seen_headers.unread:
             # A name that only an unread header can bring in is assumed to be brought in.
             surely = maybe
@@ -221,7 +221,7 @@ class Names:
 
 
 @functools.lru_cache(maxsize=512)
-def of(seen_headers: SeenHeaders, target: str, with_deprecated: bool) -> Names:
+def for_headers(seen_headers: SeenHeaders, target: str, with_deprecated: bool) -> Names:
     """Returns a shared `Names`, so that what it works out is reused."""
     return Names(seen_headers, target, with_deprecated)
 
@@ -233,7 +233,7 @@ def features(target: str) -> dict[str, ReleaseSet]:
     The features are attributes, `asm` constraints, and built-in types, calls and operators.
     """
     available = targets.available(target)
-    records = catalog.of(Part.CORE).features
+    records = catalog.for_part(Part.CORE).features
     supports = {name: catalog.support(record, target) for name, record in records.items() if record}
     for call, encoded in built_in_calls().items():
         supports[call] = releases.decode(encoded) & available

@@ -55,7 +55,7 @@ class SeenHeaders:
             shipped_on = catalog.shipped(header)
             if not shipped_on - self.files.get(name, NONE):
                 return self
-            holder = catalog.holding(name)
+            holder = catalog.for_header(name)
             unread = releases.decode(holder.files[name].get("unread", "")) if holder else NONE
             files = _follow_includes(
                 {**self.files, name: self.files.get(name, NONE) | shipped_on}, [name], ("includes",)
@@ -63,7 +63,7 @@ class SeenHeaders:
             self._derived[header] = SeenHeaders(files, self.unread | unread, self._is_lost)
         return self._derived[header]
 
-    def blurred(self, *, is_lost: bool = False) -> SeenHeaders:
+    def plus_unread(self, *, is_lost: bool = False) -> SeenHeaders:
         """Returns the state after a header that was not read, which may include anything.
 
         `is_lost` means that the header was not found, so it may bring in any part of the toolkit.
@@ -76,8 +76,8 @@ class SeenHeaders:
     @functools.cached_property
     def catalogs(self) -> list[Catalog]:
         """Lists the catalogs of the parts that the unit may use."""
-        parts = {holder.part for file in self.files if (holder := catalog.holding(file))}
-        return [catalog.of(part) for part in Part if part in parts or part is Part.CORE or self._is_lost]
+        parts = {holder.part for file in self.files if (holder := catalog.for_header(file))}
+        return [catalog.for_part(part) for part in Part if part in parts or part is Part.CORE or self._is_lost]
 
     @functools.cached_property
     def _possible_files(self) -> dict[str, ReleaseSet]:
@@ -93,7 +93,7 @@ class SeenHeaders:
                 by_name[name] = by_name.get(name, NONE) | (file_releases & included_on)
         return by_name
 
-    def of_homes(self, homes: Iterable[Home]) -> Visibility:
+    def visibility(self, homes: Iterable[Home]) -> Visibility:
         """Returns the visibility of a name that is declared in these homes."""
         homes = list(homes)
         surely = everywhere = NONE
@@ -120,4 +120,4 @@ def initial(*, nvrtc: bool = False) -> SeenHeaders:
     nvcc includes the runtime's header in every unit. NVRTC does not, though it has the device functions.
     """
     nothing = SeenHeaders({ANYWHERE: releases.everything()})
-    return nothing.blurred() if nvrtc else nothing.plus(catalog.IMPLICIT)
+    return nothing.plus_unread() if nvrtc else nothing.plus(catalog.IMPLICIT)

@@ -17,7 +17,7 @@ def _parameter_type(declaration: str) -> str:
     return match[1] if match and "[" not in declaration else AGGREGATE
 
 
-def of_ptx(module: bytes) -> str:
+def from_ptx(module: bytes) -> str:
     """Returns a line for each kernel: its symbol, and then a word such as f32 for each parameter."""
     lines = []
     for symbol, parameters in _ENTRY.findall(_COMMENT.sub(b"", module)):
@@ -27,5 +27,5 @@ def of_ptx(module: bytes) -> str:
 
 
 def parse(text: str) -> dict[str, list[str]]:
-    """Maps each kernel's symbol to its parameters' types, given the text that `of_ptx` returns."""
+    """Maps each kernel's symbol to its parameters' types, given the text that `from_ptx` returns."""
     return {words[0]: words[1:] for words in map(str.split, text.splitlines()) if words}

@@ -119,7 +119,7 @@ def _has_module_id(symbol: str) -> bool:
     return module_id.is_in(encoding.to_bytes(symbol))
 
 
-def of_object(content: bytes, host_text: str, relocatable_ptx: str) -> Symbols:
+def read_object(content: bytes, host_text: str, relocatable_ptx: str) -> Symbols:
     """Returns the symbols of an object file. `host_text` is the preprocessed source, which says what is a kernel."""
     kernel_names = {name for text in _KERNEL_DECLARATION.findall(host_text) for name in _DECLARED.findall(text)}
     needed, defined = [], []

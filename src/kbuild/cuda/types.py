@@ -76,7 +76,7 @@ def size(name: str) -> int | None:
     return _SIZES.get(name.removeprefix("unsigned "))
 
 
-def of_literal(text: str) -> str | None:
+def literal_type(text: str) -> str | None:
     """Returns the type of a literal; None if the text is not a literal that is understood."""
     if text in ("true", "false"):
         return "bool"

@@ -21,7 +21,7 @@ def availability(support: ReleaseSet, within: ReleaseSet | None = None) -> str:
     return f"is only in CUDA {supported}"
 
 
-def of_name(support: ReleaseSet, target: str) -> str:
+def name_availability(support: ReleaseSet, target: str) -> str:
     """Says which releases have a name on the target."""
     available = targets.available(target)
     return availability(support, available) if support & available else f"does not exist on {target}"

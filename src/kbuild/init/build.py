@@ -12,7 +12,7 @@ from kbuild.init.call import Call
 from kbuild.init.compilation import Compilation, Translator
 from kbuild.init.links import LinkTracker
 from kbuild.project.dependencies import known
-from kbuild.project.manifest.search import excluded
+from kbuild.project.manifest.search import is_excluded
 from kbuild.project.sources.includes import Scanner
 from kbuild.system import files
 
@@ -65,7 +65,7 @@ def _uses_cuda(compilation: Compilation, scanner: Scanner) -> bool:
     """Tells whether the source includes a CUDA header, itself or through a known dependency."""
     forced_includes = [path for flag, path in compilation.path_flags if flag == "-include"]
     closure = scanner.closure([compilation.source, *forced_includes], compilation.searched_dirs)
-    headers_bringing_cuda = {header for dependency in known.PLAIN for header, _ in dependency.brings}
+    headers_bringing_cuda = {header for dependency in known.DESCRIPTIONS for header, _ in dependency.brings}
     for name in (*closure.outside, *forced_includes):
         if name in headers_bringing_cuda:
             return True
@@ -96,7 +96,7 @@ def from_calls(
             if is_host_code and not _uses_cuda(generated.with_readable_paths(compilation), scanner):
                 sources_without_cuda.add(compilation.source)
                 compilations.append(None)
-            elif excluded(compilation.source, exclude):
+            elif is_excluded(compilation.source, exclude):
                 compilations.append(None)
             else:
                 compilations.append(compilation)

@@ -92,7 +92,7 @@ def _host_call_options(call: Call) -> Iterator[Option]:
 
 def _nvcc_call_options(call: Call) -> Iterator[Option]:
     """Yields the options of a call of nvcc. Paths meant for the host compiler are unwrapped, to be made relative."""
-    host_words = call.line.of_host.words
+    host_words = call.line.host_options.words
     if not any(word.startswith(_PATH_OPTION_PREFIXES) for word in host_words):
         yield from call.line
         return
@@ -147,7 +147,7 @@ class Translator:
         depends = []
         for option in options:
             if option.name == "--options-file" or option.name.startswith("@"):
-                name = files.shown(self.real_path(call, option.value or option.name[1:]))
+                name = files.display_path(self.real_path(call, option.value or option.name[1:]))
                 raise ManifestError(f"{name}: this file of options cannot be read; configure the build again")
             if option.name == "--pre-include":
                 for item in option.items:
@@ -190,16 +190,18 @@ class Translator:
         options = _host_call_options(call) if call.tool is Tool.HOST else _nvcc_call_options(call)
         settings = self._shared_settings(call, [*options, *self._environment_options(call)])
         if call.tool is Tool.NVCC:
-            words = gencode.of_command(call.line, embeds=call.compiled_suffix not in (".cubin", ".ptx"))
+            words = gencode.canonical_flags(call.line, embeds=call.compiled_suffix not in (".cubin", ".ptx"))
             settings = settings._replace(targets=tuple(call.line.targets), gencode=(words,) if words else ())
         for name in sources:
             source = self.real_path(call, name)
             if call.tool is Tool.HOST and call.line.last("--x") in ("cuda", "hip"):
-                self._warn(f"left out {files.shown(source)}, whose device code another compiler than nvcc builds")
+                self._warn(
+                    f"left out {files.display_path(source)}, whose device code another compiler than nvcc builds"
+                )
             elif call.tool is Tool.HOST and is_cuda[name]:
-                self._warn(f"left out {files.shown(source)} as the host compiler builds it")
+                self._warn(f"left out {files.display_path(source)} as the host compiler builds it")
             elif call.line.has("--optix-ir"):
-                self._warn(f"left out {files.shown(source)} as it is built for OptiX, which gives no cubin")
+                self._warn(f"left out {files.display_path(source)} as it is built for OptiX, which gives no cubin")
             elif is_cuda[name] and not name.lower().endswith(CUDA_SUFFIXES):
                 yield name, settings._replace(source=source, flags=(*settings.flags, "-x=cu"))
             else:

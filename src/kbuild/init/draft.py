@@ -12,7 +12,7 @@ from kbuild.cuda import gencode
 from kbuild.init import merge, settings
 from kbuild.init.build import Build, GeneratedFiles, generated_paths
 from kbuild.init.compilation import Compilation
-from kbuild.init.floors import Floors
+from kbuild.init.floors import BoundsCalculator
 from kbuild.init.settings import Table
 from kbuild.project.dependencies import known
 from kbuild.project.dependencies.dependency import owner_of
@@ -22,7 +22,7 @@ from kbuild.project.sources.includes import Scanner
 from kbuild.system import files
 
 
-class Kernel(NamedTuple):
+class DraftKernel(NamedTuple):
     """Holds a drafted kernel of a manifest."""
 
     table: Table  # all its settings, with those that the top level will hold for it
@@ -31,7 +31,7 @@ class Kernel(NamedTuple):
     reasons: Sequence[str] = ()  # for its bounds
 
 
-def spelled_kernel(table: Mapping[str, Any], reasons: Sequence[str]) -> str:
+def kernel_toml(table: Mapping[str, Any], reasons: Sequence[str]) -> str:
     """Returns a kernel's TOML, with the reasons for its bounds as comments above `min_cuda`."""
     lines = ["[[kernels]]\n"]
     for key, value in table.items():
@@ -45,7 +45,7 @@ def without_empty(table: Mapping[str, Any]) -> Table:
     return {key: value for key, value in table.items() if value}
 
 
-def spelled(project_settings: Table, kernels: Sequence[Kernel], *, as_toml: bool) -> str:
+def manifest_text(project_settings: Table, kernels: Sequence[DraftKernel], *, as_toml: bool) -> str:
     """Returns the text of a new manifest, in TOML or JSON. The settings that all kernels share go to the top level."""
     common = settings.in_common([kernel.table for kernel in kernels])
     top_marks, kernel_marks = merge.divide_marks(
@@ -64,7 +64,7 @@ def spelled(project_settings: Table, kernels: Sequence[Kernel], *, as_toml: bool
         if key == merge.KEY:
             top_lines.append("# Digests of what the build said. `kbuild init --update` tells hand edits by them.\n")
         top_lines.append(toml.assignment(key, value))
-    sections = [spelled_kernel(table, kernel.reasons) for table, kernel in zip(tables, kernels, strict=True)]
+    sections = [kernel_toml(table, kernel.reasons) for table, kernel in zip(tables, kernels, strict=True)]
     return "\n".join(["".join(top_lines), *sections])
 
 
@@ -106,7 +106,12 @@ class Drafter:
     """Turns compilations into the kernels and the project-wide settings of one manifest."""
 
     def __init__(
-        self, path: str, resolve: Resolver, generated: GeneratedFiles, floors: Floors, warn: Callable[[str], object]
+        self,
+        path: str,
+        resolve: Resolver,
+        generated: GeneratedFiles,
+        floors: BoundsCalculator,
+        warn: Callable[[str], object],
     ) -> None:
         """`path` is that of the manifest."""
         self.floors = floors
@@ -134,7 +139,7 @@ class Drafter:
         """Returns the known dependencies whose headers the source includes, and whose folders it was not given."""
         closure = self._scanner.closure([compilation.source], compilation.searched_dirs)
         declared = tuple(filter(None, map(self._resolve, compilation.depends)))
-        candidates = known.PLAIN[::-1]
+        candidates = known.DESCRIPTIONS[::-1]
         names = set()
         for header in closure.outside:
             if owner_of(header, declared):
@@ -164,29 +169,29 @@ class Drafter:
             "linked_into": list(compilation.linked_into),
         }
 
-    def kernels(self, compilations: Sequence[Compilation], *, is_built: bool, infer_depends: bool) -> list[Kernel]:
+    def kernels(self, compilations: Sequence[Compilation], *, is_built: bool, infer_depends: bool) -> list[DraftKernel]:
         """Drafts the kernels, without bounds. `is_built` says that their settings come from a build, not the user."""
-        kernels: list[Kernel] = []
+        kernels: list[DraftKernel] = []
         names: set[str] = set()
         for compilation in _combine_alike(compilations):
             readable_compilation = self._generated.with_readable_paths(compilation)
             if not os.path.exists(readable_compilation.source):
-                source = files.shown(compilation.source)
+                source = files.display_path(compilation.source)
                 self._warn(f"left out {source}, which the build has yet to generate, or which is gone")
                 continue
             name = unused_name(compilation.source, names)
             names.add(name)
             table = self._table(compilation, name, infer_depends=infer_depends)
             marks = merge.marks_of_kernel(table) if is_built else ()
-            kernels.append(Kernel(table, _path_settings(readable_compilation, str), marks))
+            kernels.append(DraftKernel(table, _path_settings(readable_compilation, str), marks))
         return kernels
 
-    def of_project(self, build: Build) -> Table:
+    def project_settings(self, build: Build) -> Table:
         """Returns the settings of the project as a whole: its generated paths and its links."""
         paths = generated_paths(build.compilations, self._generated)
         return {"generated": list(map(self.manifest_path, paths)), "links": dict(build.links)}
 
-    def with_bounds(self, kernels: Sequence[Kernel], flags_if: Sequence[Any] = ()) -> list[Kernel]:
+    def with_bounds(self, kernels: Sequence[DraftKernel], flags_if: Sequence[Any] = ()) -> list[DraftKernel]:
         """Adds the bounds, and drops each target that builds nowhere and each kernel that is then left with none."""
         all_bounds = self.floors.compute([{**kernel.table, **kernel.readable_paths} for kernel in kernels], flags_if)
         bounded_kernels = []

@@ -38,7 +38,7 @@ class Bounds(NamedTuple):
         return {"min_cuda": self._manifest_value(self.floors), "max_cuda": self._manifest_value(self.ceilings)}
 
 
-class Floors:
+class BoundsCalculator:
     """Computes the bounds of drafted kernels."""
 
     def __init__(

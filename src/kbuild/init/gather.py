@@ -12,7 +12,7 @@ from kbuild.errors import KbuildError, SelectionError
 from kbuild.init import build, compile_commands, loose
 from kbuild.init.build import Build, GeneratedFiles
 from kbuild.init.compilation import Compilation
-from kbuild.project.manifest.search import excluded
+from kbuild.project.manifest.search import is_excluded
 from kbuild.project.sources.includes import Scanner
 from kbuild.project.sources.tree import sources_under
 from kbuild.system import files, privacy
@@ -36,7 +36,7 @@ class Request(NamedTuple):
     unconfined: bool = False
 
 
-class Gathered(NamedTuple):
+class GatherResult(NamedTuple):
     """Holds the compilations that were found, and the way to the files that the build generated."""
 
     build: Build
@@ -118,8 +118,8 @@ class Gatherer:
         for compilation in compilations:
             used_paths.update(scanner.closure([compilation.source], compilation.searched_dirs).files)
         used_paths = set(map(os.path.realpath, used_paths))
-        sources = (path for path in sources_under(os.getcwd(), (".cu",)) if not excluded(path, self._exclude))
-        unbuilt = [files.shown(path) for path in sources if os.path.realpath(path) not in used_paths]
+        sources = (path for path in sources_under(os.getcwd(), (".cu",)) if not is_excluded(path, self._exclude))
+        unbuilt = [files.display_path(path) for path in sources if os.path.realpath(path) not in used_paths]
         if unbuilt:
             more = f" and {len(unbuilt) - _NAMES_SHOWN:,} more" if len(unbuilt) > _NAMES_SHOWN else ""
             self._warn(f"left out {', '.join(unbuilt[:_NAMES_SHOWN])}{more}, which the build does not compile")
@@ -143,7 +143,7 @@ class Gatherer:
             if compilation.by_host:
                 continue
             if not compilation.targets and not default_targets:
-                source = files.shown(compilation.source)
+                source = files.display_path(compilation.source)
                 raise SelectionError(f"nothing says which targets {source} is for; pass --arch, as in --arch sm_90a")
             device_targets += compilation.targets or default_targets
         host_targets = build.host_targets(device_targets)
@@ -154,7 +154,7 @@ class Gatherer:
         return completed
 
     @contextlib.contextmanager
-    def gathered(self, default_targets: tuple[str, ...]) -> Iterator[Gathered]:
+    def gather(self, default_targets: tuple[str, ...]) -> Iterator[GatherResult]:
         """Gathers the compilations. The files that the build generated can be read until the block ends.
 
         `default_targets` are for the sources that have no others.
@@ -181,10 +181,10 @@ class Gatherer:
                 )
             sources = loose.sources_in([path for path in paths if path not in command_lists])
             loose_compilations = [
-                Compilation(path, request.arches) for path in sources if not excluded(path, self._exclude)
+                Compilation(path, request.arches) for path in sources if not is_excluded(path, self._exclude)
             ]
             compilations = self._complete([*project_build.compilations, *loose_compilations], default_targets)
             is_built = bool(request.command or command_lists)
             if is_built:
                 self._warn_of_unbuilt_sources(compilations)
-            yield Gathered(project_build._replace(compilations=compilations), generated, is_built)
+            yield GatherResult(project_build._replace(compilations=compilations), generated, is_built)

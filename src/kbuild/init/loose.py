@@ -38,7 +38,7 @@ def known_targets(spellings: Sequence[str]) -> list[str]:
     return arches
 
 
-def dependencies_of(names: Sequence[str], resolve: Resolver) -> tuple[Dependency, ...]:
+def resolve_dependencies(names: Sequence[str], resolve: Resolver) -> tuple[Dependency, ...]:
     """Resolves the names, and adds the implicit dependency. Raises SelectionError for an unknown name."""
     for name in names:
         if resolve(name) is None:
@@ -59,14 +59,14 @@ def entries(
     if not sources:
         raise SelectionError(f"no {' or '.join(_SUFFIXES)} file is in {', '.join(paths)}")
     manifest = os.path.join(os.getcwd(), COMMAND_LINE)
-    bound = Bound.of(floor, ()) if floor else None
+    bound = Bound.from_value(floor, ()) if floor else None
     uses_torch = any(dependency.name == torch.TORCH.name for dependency in dependencies)
     macros = torch.EXTENSION_MACROS if uses_torch else ()
     depends = tuple((dependency.name, ()) for dependency in dependencies if dependency.name != IMPLICIT)
     return [
         Entry(
             manifest,
-            f"{files.shown(path)} for {arch}",
+            f"{files.display_path(path)} for {arch}",
             arch,
             (Source(files.relative(path, os.getcwd())),),
             Flags().plus(macros).plus(flags),

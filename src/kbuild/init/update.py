@@ -11,7 +11,7 @@ from kbuild.cuda import targets
 from kbuild.cuda.releases import Release
 from kbuild.errors import ManifestError
 from kbuild.init import draft, merge, renames, settings
-from kbuild.init.draft import Drafter, Kernel
+from kbuild.init.draft import Drafter, DraftKernel
 from kbuild.init.floors import Bounds
 from kbuild.init.merge import Difference, Merge
 from kbuild.init.settings import INHERITED_KEYS, KERNEL_KEYS, PROJECT_KEYS, Table
@@ -32,7 +32,7 @@ def load(path: str, resolve: Resolver) -> Manifest:
     """Loads the manifest to update, which must be a `kbuild/1` one."""
     manifest = parse(Document.read(path), resolve)
     if manifest.format is not native.FORMAT:
-        raise ManifestError(f"{files.shown(path)}: only a kbuild/1 manifest can be updated")
+        raise ManifestError(f"{files.display_path(path)}: only a kbuild/1 manifest can be updated")
     return manifest
 
 
@@ -43,7 +43,7 @@ def _entries_by_kernel(manifest: Manifest) -> dict[Pointer, list[Entry]]:
     return by_kernel
 
 
-def usual_targets(manifest: Manifest) -> tuple[str, ...]:
+def most_common_targets(manifest: Manifest) -> tuple[str, ...]:
     """Returns the list of targets that most of the manifest's kernels have."""
     counts = Counter(tuple(entry.arch for entry in entries) for entries in _entries_by_kernel(manifest).values())
     return counts.most_common(1)[0][0] if counts else ()
@@ -98,7 +98,7 @@ class Update:
 
     def __init__(self, manifest: Manifest, drafter: Drafter) -> None:
         self.differences: dict[Difference, list[str]] = defaultdict(list)  # each with the kernels that it concerns
-        self.added: list[Kernel] = []
+        self.added: list[DraftKernel] = []
         self.unseen: list[str] = []  # kernels that the build once compiled, and that a partial run did not get to
         self._manifest = manifest
         self._drafter = drafter
@@ -118,7 +118,7 @@ class Update:
         if kernel_name:
             names.append(kernel_name)
 
-    def _source_path(self, drafted: Kernel) -> str:
+    def _source_path(self, drafted: DraftKernel) -> str:
         return files.joined(self._root, drafted.table["sources"][0])
 
     def _drop(self, kernel: _ExistingKernel, reason: str) -> None:
@@ -129,13 +129,13 @@ class Update:
         self._kernels.remove(kernel)
         self._dropped.append(kernel)
 
-    def _unlisted_paths(self, drafts: Sequence[Kernel]) -> list[str]:
+    def _unlisted_paths(self, drafts: Sequence[DraftKernel]) -> list[str]:
         """Returns the drafts' sources that no kernel of the manifest lists."""
         listed_paths = {os.path.realpath(path) for kernel in self._kernels for path in kernel.paths}
         drafted_paths = dict.fromkeys(map(self._source_path, drafts))
         return [path for path in drafted_paths if os.path.realpath(path) not in listed_paths]
 
-    def _missing_sources(self, drafts: Sequence[Kernel]) -> dict[tuple[_ExistingKernel, Source], str]:
+    def _missing_sources(self, drafts: Sequence[DraftKernel]) -> dict[tuple[_ExistingKernel, Source], str]:
         """Returns the path of each source in the manifest that does not exist, and that no build generates."""
         drafted_paths = set(map(self._source_path, drafts))
         missing = {}
@@ -146,7 +146,7 @@ class Update:
                     missing[kernel, source] = path
         return missing
 
-    def follow_sources(self, drafts: Sequence[Kernel]) -> None:
+    def follow_sources(self, drafts: Sequence[DraftKernel]) -> None:
         """Follows the sources that were renamed, and drops those that are gone."""
         missing = self._missing_sources(drafts)
         missing_files = [path for path in dict.fromkeys(missing.values()) if not is_glob(os.path.basename(path))]
@@ -167,7 +167,7 @@ class Update:
             else:
                 self._drop(kernel, f"{source.path} is gone")
 
-    def _add(self, drafts: Sequence[Kernel]) -> None:
+    def _add(self, drafts: Sequence[DraftKernel]) -> None:
         """Adds new kernels, each with an unused name and with computed bounds."""
         taken_names = {kernel.name for kernel in self._kernels}
         named_drafts = []
@@ -181,7 +181,7 @@ class Update:
         if self.added:
             self._report("to keep a source out, list it under `exclude` in [tool.kbuild]", is_change=False)
 
-    def add_loose(self, drafts: Sequence[Kernel], *, only_beside_others: bool) -> None:
+    def add_loose(self, drafts: Sequence[DraftKernel], *, only_beside_others: bool) -> None:
         """Adds the sources that no kernel lists or includes, with the top level's settings.
 
         With `only_beside_others`, a source must lie under the folder of one that the manifest lists.
@@ -198,14 +198,14 @@ class Update:
             if os.path.realpath(path) in used_paths:
                 continue
             if only_beside_others and not any(files.is_within(path, folder) for folder in source_dirs):
-                problem = f"left out {files.shown(path)}, which lies apart from the others"
+                problem = f"left out {files.display_path(path)}, which lies apart from the others"
                 self._report(f"{problem}; name it, or give the build's command", is_change=False)
             else:
                 table = draft.without_empty(settings.without_inherited(self._top, drafted.table))
-                new_kernels.append(Kernel(settings.with_inherited(self._top, table)))
+                new_kernels.append(DraftKernel(settings.with_inherited(self._top, table)))
         self._add(new_kernels)
 
-    def _match_drafts(self, drafts: Sequence[Kernel]) -> Iterator[tuple[_ExistingKernel, Kernel]]:
+    def _match_drafts(self, drafts: Sequence[DraftKernel]) -> Iterator[tuple[_ExistingKernel, DraftKernel]]:
         """Pairs the manifest's kernels with the drafts of their sources.
 
         If a source is compiled in several ways, each draft goes to the kernel that is most like it.
@@ -240,7 +240,7 @@ class Update:
             for difference in key_merge.differences():
                 self._report(difference.text, kernel_name, is_change=difference.is_change)
 
-    def _merge_kernel(self, kernel: _ExistingKernel, drafts: Sequence[Kernel], keys: Sequence[str]) -> None:
+    def _merge_kernel(self, kernel: _ExistingKernel, drafts: Sequence[DraftKernel], keys: Sequence[str]) -> None:
         """Merges the build's settings into a kernel, given a draft for each of its sources."""
         first = drafts[0]
         is_host = first.table["host"]
@@ -301,7 +301,7 @@ class Update:
         else:
             self._drop(kernel, "the build no longer compiles it")
 
-    def follow_build(self, drafts: Sequence[Kernel], project_settings: Table, *, is_partial: bool) -> None:
+    def follow_build(self, drafts: Sequence[DraftKernel], project_settings: Table, *, is_partial: bool) -> None:
         """Takes over the build's settings and its sources. With `is_partial`, it may have more than were seen."""
         self._is_partial = is_partial
         kernel_keys = list(KERNEL_KEYS)
@@ -311,7 +311,7 @@ class Update:
             kernel_keys.remove("linked_into")
             project_keys.remove("links")
 
-        matches: dict[_ExistingKernel, list[Kernel]] = defaultdict(list)
+        matches: dict[_ExistingKernel, list[DraftKernel]] = defaultdict(list)
         for kernel, drafted in self._match_drafts(drafts):
             matches[kernel].append(drafted)
         built_marks = {tuple(kernel.marks) for kernel in matches}
@@ -329,7 +329,7 @@ class Update:
         kept_marks = [mark for mark in merge.marks(self._top, PROJECT_KEYS) if mark in top_marks]
         self._redivide(list(dict.fromkeys([*merge.marks(project_settings, PROJECT_KEYS), *kept_marks])))
 
-    def _with_top_level_edits(self, drafted: Kernel) -> Kernel:
+    def _with_top_level_edits(self, drafted: DraftKernel) -> DraftKernel:
         """Gives a new kernel the settings that were added to the top level by hand, since they are meant for all."""
         if not self._recorded_marks:
             return drafted
@@ -380,7 +380,7 @@ class Update:
             new_kernels = []
             for kernel in self.added:
                 table = draft.without_empty(settings.without_inherited(self._top, kernel.table))
-                new_kernels.append((table, draft.spelled_kernel(table, kernel.reasons)))
+                new_kernels.append((table, draft.kernel_toml(table, kernel.reasons)))
             rewriter.add_kernels(new_kernels)
             text = rewriter.text
         if self._dropped:

@@ -23,7 +23,7 @@ _NO_ATTRIBUTES = Attributes()
 
 
 def _describe_by_size(sizes: Sequence[int]) -> list[Parameter]:
-    return list(map(Parameter.of, sizes))
+    return list(map(Parameter.from_types, sizes))
 
 
 def _parameter_sizes(function: Any) -> list[int]:

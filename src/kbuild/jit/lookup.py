@@ -10,7 +10,7 @@ from kbuild.checking import causes
 from kbuild.compiling.builder import Builder
 from kbuild.compiling.job import Emit, MissingTool, Refusal
 from kbuild.compiling.options import Options
-from kbuild.compiling.prebuilt import Finder
+from kbuild.compiling.prebuilt import PrebuiltFinder
 from kbuild.cuda import gpus
 from kbuild.cuda.releases import Release
 from kbuild.errors import CompileError, DriverError, SelectionError, ToolchainError
@@ -18,7 +18,7 @@ from kbuild.jit.variants import PLAIN, Variant
 from kbuild.nvcc.toolkits.choose import Choice, NoCompilerError, choose
 from kbuild.nvcc.toolkits.engines import Engine
 from kbuild.project import config
-from kbuild.project.manifest.dispatch import among_cubins
+from kbuild.project.manifest.dispatch import decide_among_cubins
 from kbuild.project.manifest.model import Entry
 from kbuild.project.selection.choose import pick
 from kbuild.system import notices
@@ -59,7 +59,7 @@ def _candidates(selector: str, entries: Sequence[Entry], gpu: int, target: str |
         candidates = [entry for entry in entries if not gpus.obstacle(entry.arch, gpu)]
     if not candidates:
         reasons = "; ".join(gpus.obstacle(entry.arch, gpu) for entry in entries)
-        raise SelectionError(f"{selector} has no entry for compute capability {gpus.spelled(gpu)}: {reasons}")
+        raise SelectionError(f"{selector} has no entry for compute capability {gpus.format_capability(gpu)}: {reasons}")
     return candidates
 
 
@@ -67,7 +67,7 @@ def _compile(entry: Entry, choice: Choice, explicit: bool, options: Options) -> 
     """Compiles the entry to cubins, through the cache. `explicit` says that the caller named the engine."""
     with Builder(choice, options, explicit=explicit) as builder:
         try:
-            steps = builder.runnable(builder.planner.device_steps(Emit.CUBIN, entry))
+            steps = builder.require_runnable(builder.planner.device_steps(Emit.CUBIN, entry))
         except MissingTool as error:
             raise ToolchainError(f"{entry.name}: {error}") from None
         except Refusal as refusal:
@@ -76,7 +76,7 @@ def _compile(entry: Entry, choice: Choice, explicit: bool, options: Options) -> 
             raise CompileError(f"{entry.name} has no device code")
         (result,) = builder.make({entry.name: steps}).values()
         if failure := result.failure:
-            raise CompileError(f"{entry.name}: {builder.reason(entry, failure)}\n{failure.log}")
+            raise CompileError(f"{entry.name}: {builder.failure_reason(entry, failure)}\n{failure.log}")
     cubins = tuple(product.output for product in result.products)
     about = tuple((product.signatures, product.job.instances) for product in result.products)
     engine = result.engine(choice.engine).value
@@ -94,7 +94,7 @@ def _find_prebuilt(
     """Looks in the caches for the cubins of the best entry that has any, on a machine that has no compiler."""
     # A driver loads the cubins of every release of its own major version.
     newest_release = Release(driver.major, 99) if driver else None
-    with contextlib.closing(Finder(options)) as finder:
+    with contextlib.closing(PrebuiltFinder(options)) as finder:
         for entry in sorted(entries, key=lambda entry: gpus.preference(entry.arch), reverse=True):
             hit = finder.find(entry, Emit.CUBIN, engine, cuda, newest_release)
             if hit and not gpus.obstacle(entry.arch, gpu, hit.release):
@@ -119,11 +119,11 @@ def binary(
     cubins need not load on this machine.
     """
     settings = config.load()
-    options = Options(settings, warn=notices.warn, cause_of=causes.of_failure)
+    options = Options(settings, warn=notices.warn, cause_of=causes.explain_failure)
     entries = _candidates(selector, pick([selector], (), settings).entries, gpu, target)
 
     def best_entry(release: Release) -> Entry | None:
-        return next((entry for entry, _, reason in among_cubins(entries, gpu, release) if not reason), None)
+        return next((entry for entry, _, reason in decide_among_cubins(entries, gpu, release) if not reason), None)
 
     def suits(release: Release) -> bool:
         # A driver loads the cubins of any release of its own major version, and of older ones.
@@ -140,7 +140,7 @@ def binary(
     release = choice.toolkit.release
     entry = best_entry(release)
     if entry is None:
-        first_entry, _, reason = among_cubins(entries, gpu, release)[0]
+        first_entry, _, reason = decide_among_cubins(entries, gpu, release)[0]
         raise ToolchainError(f"{first_entry.name} {reason}; run `kbuild toolchain install {first_entry.floor}`")
     if driver and not suits(release):
         raise DriverError(

@@ -34,9 +34,11 @@ def _types_or_unknown(types: Sequence[str] | None, count: int) -> Sequence[str |
 def parameters_of(binary: Binary, index: KernelIndex, symbol: str, sizes: Sequence[int]) -> list[Parameter]:
     """Describes a kernel's parameters by their sizes, their recorded PTX types and their demangled C++ types."""
     ptx_types = signatures.parse("\n".join(text for text, _ in binary._about)).get(symbol)
-    cpp_types = index.readable[symbol].parameters if symbol in index.readable else None
+    cpp_types = index.signature_by_symbol[symbol].parameters if symbol in index.signature_by_symbol else None
     count = len(sizes)
-    return list(map(Parameter.of, sizes, _types_or_unknown(ptx_types, count), _types_or_unknown(cpp_types, count)))
+    return list(
+        map(Parameter.from_types, sizes, _types_or_unknown(ptx_types, count), _types_or_unknown(cpp_types, count))
+    )
 
 
 class Module:
@@ -88,19 +90,19 @@ class Module:
     def _c_kernels_beside(self, symbol: str) -> tuple[str, ...]:
         """Returns the `extern "C"` kernels of the cubin that has this symbol, sorted."""
         cubin_symbols = next(symbols for symbols in self._symbols if symbol in symbols)
-        kernels = [name for name in cubin_symbols if name in self._index.readable]
+        kernels = [name for name in cubin_symbols if name in self._index.signature_by_symbol]
         return tuple(sorted(name for name in kernels if not name.startswith("_Z")))
 
     def _describe(self, symbol: str, sizes: Sequence[int]) -> list[Parameter]:
         """Finds the types of a kernel's parameters, and compiles again if the kernel's symbol lacks them."""
-        if self._index.readable[symbol].parameters is None:
+        if self._index.signature_by_symbol[symbol].parameters is None:
             c_kernels = self._c_kernels_beside(symbol)
             with self._lock:
                 # One compile serves all the C kernels of the cubin, but fails if any of them is out of scope.
                 typed_binary = self._compile_with_types(c_kernels) or self._compile_with_types((symbol,))
             if typed_binary:
                 typed_index = index_of(typed_binary)
-                if symbol in typed_index.readable:
+                if symbol in typed_index.signature_by_symbol:
                     return parameters_of(typed_binary, typed_index, symbol, sizes)
         return parameters_of(self.binary, self._index, symbol, sizes)
 

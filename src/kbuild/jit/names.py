@@ -114,14 +114,14 @@ class KernelIndex:
     def __init__(self, entry_name: str, cubins: Iterable[tuple[Iterable[str], Sequence[str]]]) -> None:
         """Indexes the cubins. Each is given as its symbols and the expressions that it instantiates."""
         self._entry_name = entry_name
-        self.readable: dict[str, Signature] = {}  # by symbol, without the markers
+        self.signature_by_symbol: dict[str, Signature] = {}  # by symbol, without the markers
         self._symbol_by_expression: dict[str, str] = {}
         for symbols, expressions in cubins:
             signatures = {symbol: Signature.parse(_demangle(symbol)) for symbol in symbols}
             markers = []
             for symbol, signature in signatures.items():
                 if not is_marker(symbol):
-                    self.readable[symbol] = signature
+                    self.signature_by_symbol[symbol] = signature
                 elif signature.name != symbol:  # a symbol that cannot be demangled comes back unchanged
                     markers.append(signature)
             for marker in markers:
@@ -137,7 +137,7 @@ class KernelIndex:
         for symbol, signature in signatures.items():
             if signature in (target, as_c_kernel):
                 self._symbol_by_expression[_normalise(expressions[index])] = symbol
-                self.readable[symbol] = signature._replace(parameters=target.parameters)
+                self.signature_by_symbol[symbol] = signature._replace(parameters=target.parameters)
 
     def symbol(self, name: str) -> str:
         """Returns the symbol of the kernel with this name, or raises SelectionError.
@@ -147,22 +147,22 @@ class KernelIndex:
         normalised_name = _normalise(name)
         if normalised_name in self._symbol_by_expression:
             return self._symbol_by_expression[normalised_name]
-        if name in self.readable:
+        if name in self.signature_by_symbol:
             return name
-        kernels = self.readable.items()
+        kernels = self.signature_by_symbol.items()
         matches = [symbol for symbol, signature in kernels if normalised_name in signature.full_names]
         if not matches:
             matches = [symbol for symbol, signature in kernels if normalised_name in signature.abbreviations]
         if not matches:
             raise self._not_found_error(name)
         if len(matches) > 1:
-            choices = sorted(str(self.readable[symbol]) for symbol in matches)
+            choices = sorted(str(self.signature_by_symbol[symbol]) for symbol in matches)
             listing = ", ".join(choices[:_MOST_LISTED])
             raise SelectionError(f"{self._entry_name} has {len(matches)} kernels named {name}; name one of {listing}")
         return matches[0]
 
     def _not_found_error(self, name: str) -> SelectionError:
-        names = sorted({signature.name for signature in self.readable.values()})
+        names = sorted({signature.name for signature in self.signature_by_symbol.values()})
         listing = ", ".join(names[:_MOST_LISTED])
         if len(names) > _MOST_LISTED:
             listing += ", ..."

@@ -40,7 +40,7 @@ _ELEMENT_TYPES = {
 _CTYPES = (ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._SimpleCData)
 
 
-class Kind(enum.Enum):
+class ParameterKind(enum.Enum):
     """Classifies a parameter's type. The values appear in error messages."""
 
     INTEGER = "an integer"
@@ -51,23 +51,23 @@ class Kind(enum.Enum):
     UNKNOWN = "of a type that was not recorded"
 
 
-def _classify(ptx: str | None, cpp: str | None, size: int) -> Kind:
+def _classify(ptx: str | None, cpp: str | None, size: int) -> ParameterKind:
     """Classifies a parameter by its PTX type and its C++ type, either of which may be unknown."""
     ptx = ptx or ""
     cpp = cpp or ""
     if cpp in (*_HALF_TYPES, "float", "double") or ptx.startswith("f"):
-        return Kind.FLOAT
+        return ParameterKind.FLOAT
     if cpp in _BFLOAT_TYPES:
-        return Kind.BFLOAT
+        return ParameterKind.BFLOAT
     if _POINTER.fullmatch(cpp):
-        return Kind.POINTER
+        return ParameterKind.POINTER
     if _INTEGER_TYPE.fullmatch(cpp) or ptx.startswith(("s", "u")):
-        return Kind.INTEGER
+        return ParameterKind.INTEGER
     # PTX declares a half, a bfloat16 and a 128-bit integer as bytes, as it does a struct.
     may_be_a_number = not cpp and size in (2, 16)
     if ptx == signatures.AGGREGATE and not may_be_a_number:
-        return Kind.STRUCT
-    return Kind.UNKNOWN
+        return ParameterKind.STRUCT
+    return ParameterKind.UNKNOWN
 
 
 def _pack_bfloat16(value: float) -> bytes:
@@ -90,18 +90,18 @@ def _as_number(value: Any) -> int | float | None:
 class Parameter(NamedTuple):
     """Describes a kernel's parameter: its kind, its size in bytes, and its C++ type if that is known."""
 
-    kind: Kind
+    kind: ParameterKind
     size: int
     cpp: str | None = None
 
     @classmethod
-    def of(cls, size: int, ptx: str | None = None, cpp: str | None = None) -> Parameter:
+    def from_types(cls, size: int, ptx: str | None = None, cpp: str | None = None) -> Parameter:
         """Describes a parameter by its type in PTX and in C++, as far as these are known."""
         return cls(_classify(ptx, cpp, size), size, cpp)
 
     @property
     def takes_an_address(self) -> bool:
-        return self.size == 8 and self.kind is not Kind.FLOAT and not _INTEGER_TYPE.fullmatch(self.cpp or "")
+        return self.size == 8 and self.kind is not ParameterKind.FLOAT and not _INTEGER_TYPE.fullmatch(self.cpp or "")
 
     @property
     def element_types(self) -> tuple[str, ...]:
@@ -115,7 +115,7 @@ class Parameter(NamedTuple):
 
         PTX does not record the sign, and the C++ name does not show it for `char` or an enum.
         """
-        if self.kind is Kind.POINTER:
+        if self.kind is ParameterKind.POINTER:
             return False
         if self.cpp is None or self.cpp == "char" or not _INTEGER_TYPE.fullmatch(self.cpp):
             return None
@@ -128,9 +128,9 @@ class Parameter(NamedTuple):
         """
         if self.cpp == "bool":
             return "?" if value_type is bool else None
-        if self.kind is Kind.FLOAT and issubclass(value_type, numbers.Real):
+        if self.kind is ParameterKind.FLOAT and issubclass(value_type, numbers.Real):
             return _FLOAT_CODES.get(self.size)
-        if self.kind in (Kind.INTEGER, Kind.POINTER) and issubclass(value_type, numbers.Integral):
+        if self.kind in (ParameterKind.INTEGER, ParameterKind.POINTER) and issubclass(value_type, numbers.Integral):
             code = _INTEGER_CODES.get(self.size)
             return code.upper() if code and self._is_signed is False else code
         return None
@@ -145,14 +145,14 @@ class Parameter(NamedTuple):
         return number.to_bytes(self.size, "little", signed=is_signed is not False)
 
     def _pack_number(self, number: int | float) -> bytes:
-        if self.kind is Kind.UNKNOWN:
+        if self.kind is ParameterKind.UNKNOWN:
             raise TypeError(f"the parameter's type is not known; pass {number!r} as a NumPy or ctypes number")
-        if self.kind is Kind.BFLOAT:
+        if self.kind is ParameterKind.BFLOAT:
             return _pack_bfloat16(number)
-        if self.kind is Kind.FLOAT and self.size in _FLOAT_CODES:
+        if self.kind is ParameterKind.FLOAT and self.size in _FLOAT_CODES:
             return struct.pack(f"={_FLOAT_CODES[self.size]}", number)
-        is_integral = isinstance(number, int) or (self.kind is Kind.INTEGER and number.is_integer())
-        if self.kind is Kind.STRUCT or not is_integral:
+        is_integral = isinstance(number, int) or (self.kind is ParameterKind.INTEGER and number.is_integer())
+        if self.kind is ParameterKind.STRUCT or not is_integral:
             raise TypeError(f"{number!r} cannot be converted to {self.kind.value}")
         return self._pack_integer(int(number))
 
@@ -163,7 +163,7 @@ class Parameter(NamedTuple):
         """
         is_typed = isinstance(value, _CTYPES) or (hasattr(value, "dtype") and hasattr(value, "tobytes"))
         number = _as_number(value)
-        must_copy_bytes = is_typed and self.kind in (Kind.STRUCT, Kind.UNKNOWN)
+        must_copy_bytes = is_typed and self.kind in (ParameterKind.STRUCT, ParameterKind.UNKNOWN)
         if number is not None and not must_copy_bytes:
             try:
                 return self._pack_number(number)

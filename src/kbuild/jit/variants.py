@@ -32,7 +32,7 @@ class Variant(NamedTuple):
     instances: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, defines: Mapping[str, object], instances: Sequence[str]) -> Variant:
+    def create(cls, defines: Mapping[str, object], instances: Sequence[str]) -> Variant:
         """Validates the settings and sorts them, so that equal variants have the same cache key."""
         macros = {}
         for name, value in defines.items():

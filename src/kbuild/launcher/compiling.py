@@ -38,7 +38,7 @@ def deliver(call: Call) -> None:
     """Compiles the command or finds its result in the cache, and writes its outputs. Raises Bypass."""
     request = parse_request(call)
     is_wrapper = programs.identify(call.nvcc, call.cwd, call.environment).is_wrapper
-    toolkit = None if is_wrapper else discover.of_nvcc(Path(call.nvcc), "kbuild-nvcc")
+    toolkit = None if is_wrapper else discover.toolkit_of_nvcc(Path(call.nvcc), "kbuild-nvcc")
     if toolkit is None:
         raise Bypass("the compiler is a wrapper, or no nvcc")
     compilers = Compilers(toolkit, call.environment, picks_host=False)

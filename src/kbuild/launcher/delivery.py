@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from kbuild.cache.item import Stored
+from kbuild.cache.item import MultipartOutput
 from kbuild.launcher.call import Bypass
 from kbuild.system import files
 
@@ -23,7 +23,7 @@ def deliver(result: bytes, paths: Sequence[str]) -> None:
 
     The parts of the result are stdout, stderr and the content for each path.
     """
-    stdout, stderr, *contents = Stored.unpacked(result).parts
+    stdout, stderr, *contents = MultipartOutput.unpacked(result).parts
     if any(map(_is_link_or_special, paths)):
         raise Bypass("an output is not a plain file")
     try:

@@ -115,7 +115,7 @@ def parse_request(call: Call) -> Request:
     modes = {option.name: option for option in line if option.name in _SUFFIXES}
     mode = _exactly_one(list(modes.values()), "kind of output")
     source = _exactly_one([option for option in line if _is_an_input(option)], "source")
-    if reason := variables.unaccountable(call.environment):
+    if reason := variables.unaccountable_reason(call.environment):
         raise Bypass(reason)
     # nvcc warns of a repeated option, but it never sees the options that the launcher takes over.
     taken_over_names = [option.name for option in line if option.name in _TAKEN_OVER]

@@ -11,11 +11,11 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild.cache.item import Stored
+from kbuild.cache.item import MultipartOutput
 from kbuild.cuda import module_id
 from kbuild.nvcc import cicc_ir, step_options, stub
 from kbuild.nvcc.cicc_ir import Probe
-from kbuild.nvcc.dryrun import Kind, Step
+from kbuild.nvcc.dryrun import Step, StepKind
 from kbuild.nvcc.preprocessed import PreprocessedText
 from kbuild.nvcc.rungs import Rung
 from kbuild.nvcc.step_context import StepContext, StepResult
@@ -23,13 +23,13 @@ from kbuild.system import files
 from kbuild.system.processes import Finished
 
 
-class Thrift(NamedTuple):
+class ProbePolicy(NamedTuple):
     """Decides when a probe is worth its time."""
 
     # A unit that has not been timed is probed if its compile took this many times as long as its preprocessing.
-    heavy: float = 14
+    min_compile_ratio: float = 14
     # A unit that has been timed is probed if the probe took at most this share of the compile's time.
-    share: float = 0.6
+    max_probe_share: float = 0.6
 
 
 class _Timing(NamedTuple):
@@ -47,7 +47,7 @@ def _printed_lines(finished: Finished) -> int:
 class CiccStep:
     """Runs one cicc step, or restores its outputs from the cache."""
 
-    def __init__(self, context: StepContext, step: Step, policy: Thrift) -> None:
+    def __init__(self, context: StepContext, step: Step, policy: ProbePolicy) -> None:
         self._context = context
         self._step = step
         self._policy = policy
@@ -56,9 +56,9 @@ class CiccStep:
         self._id_file = step.value(module_id.FILE) or ""
         self._generates_id = module_id.GENERATE in step.words
         self._is_lto = step_options.is_lto(step)
-        self._stub_file = step.value(stub.OPTION) if context.script.of_kind(Kind.HOST) else None
+        self._stub_file = step.value(stub.OPTION) if context.script.of_kind(StepKind.HOST) else None
         outputs = [step.output, step.value("-olto"), self._stub_file]
-        if self._generates_id and len(context.script.of_kind(Kind.DEVICE)) > 1:
+        if self._generates_id and len(context.script.of_kind(StepKind.DEVICE)) > 1:
             outputs.append(self._id_file)  # the other targets' steps read it
         self._outputs = [path for path in outputs if path]
         self._compile_result: Finished | None = None
@@ -149,8 +149,8 @@ class CiccStep:
         """Tells whether the host compiler includes this stub and puts line numbers in the object."""
         script = self._context.script
         name = os.path.basename(stub_file)
-        is_included = any(step.value(stub.OPTION) == name for step in script.of_kind(Kind.SPLIT))
-        return is_included and any(map(step_options.records_lines, script.of_kind(Kind.HOST)))
+        is_included = any(step.value(stub.OPTION) == name for step in script.of_kind(StepKind.SPLIT))
+        return is_included and any(map(step_options.records_lines, script.of_kind(StepKind.HOST)))
 
     def _update_stub_lines(self) -> bool:
         """Replaces the outdated line markers in a restored stub, and tells whether the stub is usable.
@@ -196,7 +196,7 @@ class CiccStep:
         step = self._step
         reason = context.why_not_stored(step)
         if reason or not self._id_file or step_options.is_debug(step):
-            return StepResult(context.run(step), unstored=reason)
+            return StepResult(context.run(step), unstored_reason=reason)
 
         restored = context.restore(self._text_keys, step, self._outputs)
         if restored and self._update_stub_lines():
@@ -216,14 +216,14 @@ class CiccStep:
         return StepResult(finished)
 
     def _is_probe_worthwhile(self, timing: _Timing) -> bool:
-        return timing.front_end <= self._policy.share * timing.whole
+        return timing.front_end <= self._policy.max_probe_share * timing.whole
 
     def _should_store_by_device_code(self, compile_seconds: float, preprocessor_seconds: float) -> bool:
         if self._probe_result:
             return True  # the probe has run already, so storing costs little
         if self._timing:
             return self._is_probe_worthwhile(self._timing._replace(whole=compile_seconds))
-        return compile_seconds >= self._policy.heavy * preprocessor_seconds
+        return compile_seconds >= self._policy.min_compile_ratio * preprocessor_seconds
 
     def store_by_device_code(self, preprocessor_seconds: float, ptxas_seconds: float) -> None:
         """Stores the result of a real compile for the `device-code` rung, if that is likely to save time later."""
@@ -237,7 +237,7 @@ class CiccStep:
         used_id = module_id.read(self._id_file)
         probe_seconds = probe.finished.seconds if probe.ir_digest else math.inf
         timing = _Timing(probe_seconds, compile_seconds, holds_id)
-        self._context.cache.put(self._key("timing"), Stored(timing._asdict()))
+        self._context.cache.put(self._key("timing"), MultipartOutput(timing._asdict()))
         # A probe can reproduce the front end's diagnostics, but not the further ones that the optimiser prints.
         if probe.ir_digest and _printed_lines(probe.finished) == _printed_lines(self._compile_result):
             key = self._code_key(used_id if holds_id else None)

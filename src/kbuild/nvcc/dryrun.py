@@ -24,7 +24,7 @@ class NotUnderstood(Exception):
     """nvcc has to run the command itself. The message is the reason."""
 
 
-class Kind(enum.Enum):
+class StepKind(enum.Enum):
     """Says which tool a step runs. The value is the tool's name in messages."""
 
     PREPROCESS = "the preprocessor"
@@ -36,13 +36,18 @@ class Kind(enum.Enum):
     OTHER = "a step that is not known"
 
 
-_KIND_BY_PROGRAM = {"cudafe++": Kind.SPLIT, "cicc": Kind.DEVICE, "ptxas": Kind.ASSEMBLE, "fatbinary": Kind.PACK}
+_KIND_BY_PROGRAM = {
+    "cudafe++": StepKind.SPLIT,
+    "cicc": StepKind.DEVICE,
+    "ptxas": StepKind.ASSEMBLE,
+    "fatbinary": StepKind.PACK,
+}
 
 
 class Step(NamedTuple):
     """Holds one command that nvcc would run. The first word is the program."""
 
-    kind: Kind
+    kind: StepKind
     words: tuple[str, ...]
 
     def value(self, option: str) -> str | None:
@@ -89,7 +94,7 @@ class Script(NamedTuple):
     notices: bytes  # nvcc's own warnings
     steps: list[Step]
 
-    def of_kind(self, *kinds: Kind) -> list[Step]:
+    def of_kind(self, *kinds: StepKind) -> list[Step]:
         return [step for step in self.steps if step.kind in kinds]
 
 
@@ -115,17 +120,17 @@ def _split_step(line: str, variables: dict[str, str], is_strict: bool) -> list[s
         raise NotUnderstood("a step leaves a quote open") from None
 
 
-def _classify_step(words: Sequence[str], is_strict: bool) -> Kind:
+def _classify_step(words: Sequence[str], is_strict: bool) -> StepKind:
     if kind := _KIND_BY_PROGRAM.get(os.path.basename(words[0])):
         return kind
     if "-o" in words and "-x" in words:
         if "-E" in words and "-c" not in words:
-            return Kind.PREPROCESS
+            return StepKind.PREPROCESS
         if "-c" in words and "-E" not in words:
-            return Kind.HOST
+            return StepKind.HOST
     if is_strict:
         raise NotUnderstood(f"the step {os.path.basename(words[0])} is not known")
-    return Kind.OTHER
+    return StepKind.OTHER
 
 
 def variables_in(printed: bytes) -> dict[str, str]:

@@ -28,7 +28,7 @@ def _run_with_repeatable_id(context: StepContext, step: Step, id_file: str) -> F
     generated_id = context.read(id_file)
     if not module_id.is_random(generated_id):
         return finished
-    Path(id_file).write_bytes(module_id.drawn(generated_id, context.id_seed(step).encode()))
+    Path(id_file).write_bytes(module_id.from_seed(generated_id, context.id_seed(step).encode()))
     return context.run(step.without(module_id.GENERATE))
 
 
@@ -37,7 +37,7 @@ def run_cudafe(context: StepContext, step: Step) -> StepResult:
     id_file = step.value(module_id.FILE)
     reason = context.why_not_stored(step)
     if reason or not id_file:
-        return StepResult(context.run(step), unstored=reason)
+        return StepResult(context.run(step), unstored_reason=reason)
     outputs = [step.output, id_file]
     key = context.key(step, files.digest(context.read(step.input(".ii"))), context.source_location(step))
     # The plain key is for a unit whose module id comes from its own code, and the seeded key for a random id.
@@ -96,4 +96,4 @@ def compile_generated(context: StepContext, step: Step) -> StepResult:
     is_clean = finished.status == 0 and finished.is_silent
     if key and is_clean and not embedded.paths:
         context.store(key, step, finished, [step.output])
-    return StepResult(finished, unstored=reason, reads=host_reads.joined(reads, embedded))
+    return StepResult(finished, unstored_reason=reason, reads=host_reads.joined(reads, embedded))

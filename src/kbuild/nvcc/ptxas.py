@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from kbuild.nvcc.dryrun import Kind, Step
+from kbuild.nvcc.dryrun import Step, StepKind
 from kbuild.nvcc.rungs import Rung
 from kbuild.nvcc.step_context import StepContext, StepResult
 from kbuild.system import files
@@ -40,7 +40,7 @@ def _dated_sources(context: StepContext, ptx: bytes, outputs: Sequence[str]) -> 
 
 def _ptx_path(context: StepContext, step: Step) -> str:
     """Returns the step's input, which is the output of a cicc step or else a `.ptx` file of the user's."""
-    cicc_outputs = (cicc_step.output for cicc_step in context.script.of_kind(Kind.DEVICE))
+    cicc_outputs = (cicc_step.output for cicc_step in context.script.of_kind(StepKind.DEVICE))
     generated = next((output for output in cicc_outputs if output in step.words), None)
     return generated or step.input(".ptx")
 
@@ -59,12 +59,12 @@ def assemble(context: StepContext, step: Step) -> StepResult:
     if not reason:
         keys = [stamped_key, plain_key] if stamps else [plain_key]
         if restored := context.restore(keys, step, outputs):
-            return StepResult(restored, Rung.PTX, dated=_dated_sources(context, ptx, outputs))
+            return StepResult(restored, Rung.PTX, dated_sources=_dated_sources(context, ptx, outputs))
     finished = context.run(step)
     if finished.status:
-        return StepResult(finished, unstored=reason)
+        return StepResult(finished, unstored_reason=reason)
     dated = _dated_sources(context, ptx, outputs)
     # The PTX may be a source of the user's, who may have edited it while ptxas ran.
     if not reason and _source_stamps(context, ptx) == stamps and context.read(source) == ptx:
         context.store(stamped_key if dated else plain_key, step, finished, outputs)
-    return StepResult(finished, unstored=reason, dated=dated)
+    return StepResult(finished, unstored_reason=reason, dated_sources=dated)

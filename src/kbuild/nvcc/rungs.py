@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from kbuild.system.enums import Word
+from kbuild.system.enums import StrEnum
 
 
-class Rung(Word):
+class Rung(StrEnum):
     """Says what was the same as in an earlier compile. The members go from the cheapest to check to the costliest."""
 
     FILES = "files"
@@ -20,7 +20,7 @@ class Rung(Word):
     PTX = "ptx"
 
     @property
-    def sparing(self) -> str:
+    def description(self) -> str:
         """Returns the phrase that tells the user what was the same and which steps were skipped."""
         return {
             Rung.FILES: "the same files, so nothing ran",

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from kbuild.cache.steps import StepCache
 from kbuild.cuda import module_id
 from kbuild.nvcc import depfile, dryrun, host, host_reads, ptxas, step_options, stub
-from kbuild.nvcc.cicc import CiccStep, Thrift
-from kbuild.nvcc.dryrun import Kind, NotUnderstood, Step
+from kbuild.nvcc.cicc import CiccStep, ProbePolicy
+from kbuild.nvcc.dryrun import NotUnderstood, Step, StepKind
 from kbuild.nvcc.host_reads import Reads
 from kbuild.nvcc.rungs import Rung, costliest
 from kbuild.nvcc.step_context import Command, StepContext, StepResult
@@ -33,11 +33,11 @@ class CommandResult(NamedTuple):
     finished: Finished
     reads: Reads  # the files that any step read, outside the scratch folder
     rung: Rung | None = None  # the costliest rung that any target needed; None if a target was compiled
-    saved: float = 0.0  # the seconds that the skipped steps took when they ran
-    unstored: str = ""  # why a step could not be stored, or nvcc had to run the command
+    seconds_saved: float = 0.0  # the seconds that the skipped steps took when they ran
+    unstored_reason: str = ""  # why a step could not be stored, or nvcc had to run the command
     other_messages: tuple[bytes, bytes] = (b"", b"")  # nvcc's own warnings, and the stderr of all but preprocessors
-    dated: tuple[str, ...] = ()  # the sources whose time the output records
-    holds_its_place: bool = False  # the output may hold a path or a module id in a form that no search would find
+    dated_sources: tuple[str, ...] = ()  # the sources whose time the output records
+    may_hide_a_location: bool = False  # the output may hold a path or a module id in a form that no search would find
 
 
 def _without_scratch_files(reads: Reads, scratch: str) -> Reads:
@@ -50,7 +50,7 @@ def _in_running_order(steps: Sequence[Step]) -> list[Step]:
     """Puts the preprocessors first where a module id may be drawn from the text of every pass."""
     if not any(map(step_options.is_relocatable, steps)):
         return list(steps)
-    return sorted(steps, key=lambda step: step.kind is not Kind.PREPROCESS)
+    return sorted(steps, key=lambda step: step.kind is not StepKind.PREPROCESS)
 
 
 def _reads_output_of(step: Step, producer: Step) -> bool:
@@ -63,13 +63,13 @@ def _reads_output_of(step: Step, producer: Step) -> bool:
 
 def _prerequisites(step: Step, earlier_steps: Sequence[Step]) -> list[Step]:
     """Returns the earlier steps that must finish first, which are those that write a file that this step names."""
-    if step.kind is Kind.HOST:
+    if step.kind is StepKind.HOST:
         return list(earlier_steps)  # its source includes what the other steps wrote
     # The module id of relocatable code may be drawn from the text of every pass.
-    needs_every_pass = step.kind in (Kind.SPLIT, Kind.DEVICE) and step_options.is_relocatable(step)
+    needs_every_pass = step.kind in (StepKind.SPLIT, StepKind.DEVICE) and step_options.is_relocatable(step)
 
     def is_needed(earlier_step: Step) -> bool:
-        if needs_every_pass and earlier_step.kind is Kind.PREPROCESS:
+        if needs_every_pass and earlier_step.kind is StepKind.PREPROCESS:
             return True
         return _reads_output_of(step, earlier_step)
 
@@ -79,7 +79,7 @@ def _prerequisites(step: Step, earlier_steps: Sequence[Step]) -> list[Step]:
 class _StepRunner:
     """Runs the steps of one command in a thread pool, and combines their results."""
 
-    def __init__(self, command: Command, context: StepContext, policy: Thrift) -> None:
+    def __init__(self, command: Command, context: StepContext, policy: ProbePolicy) -> None:
         self._command = command
         self._context = context
         self._policy = policy
@@ -88,19 +88,19 @@ class _StepRunner:
 
     def _run_step(self, step: Step) -> StepResult:
         context = self._context
-        if step.kind is Kind.PREPROCESS:
+        if step.kind is StepKind.PREPROCESS:
             finished, reads = host_reads.preprocess(context.run, step)
             return StepResult(finished, reads=reads)
-        if step.kind is Kind.SPLIT:
+        if step.kind is StepKind.SPLIT:
             return host.run_cudafe(context, step)
-        if step.kind is Kind.DEVICE:
+        if step.kind is StepKind.DEVICE:
             self._cicc_steps[step] = CiccStep(context, step, self._policy)
             return self._cicc_steps[step].run_cached()
-        if step.kind is Kind.ASSEMBLE:
+        if step.kind is StepKind.ASSEMBLE:
             return ptxas.assemble(context, step)
-        if step.kind is Kind.PACK:
+        if step.kind is StepKind.PACK:
             return StepResult(context.run(step))
-        if context.script.of_kind(Kind.SPLIT):
+        if context.script.of_kind(StepKind.SPLIT):
             return host.compile_generated(context, step)
         is_gnu = context.has_gnu_assembler(step)
         finished, reads = host_reads.compile_source(context.run, step, context.cwd, has_gnu_assembler=is_gnu)
@@ -122,7 +122,7 @@ class _StepRunner:
         if result.rung:
             debug.log(f"{step.kind.value}: spared by {result.rung}")
         else:
-            debug.log(f"{step.kind.value}: {result.unstored or 'ran'}")
+            debug.log(f"{step.kind.value}: {result.unstored_reason or 'ran'}")
 
     def run(self) -> None:
         """Runs the steps. Each is submitted after its prerequisites, so the pool cannot deadlock."""
@@ -147,27 +147,29 @@ class _StepRunner:
 
         Storing a step checks its outputs, but the outputs of the steps that were not stored go into the result too.
         """
-        has_host_pass = bool(self._context.script.of_kind(Kind.SPLIT))
-        for step in self._context.script.of_kind(Kind.SPLIT, Kind.DEVICE, Kind.ASSEMBLE, Kind.PACK, Kind.HOST):
+        has_host_pass = bool(self._context.script.of_kind(StepKind.SPLIT))
+        for step in self._context.script.of_kind(
+            StepKind.SPLIT, StepKind.DEVICE, StepKind.ASSEMBLE, StepKind.PACK, StepKind.HOST
+        ):
             fatbins = [word.partition("=")[2] for word in step.words if word.startswith(_FATBIN_OUTPUT_OPTIONS)]
-            launch_stub = step.value(stub.OPTION) if step.kind is Kind.DEVICE and has_host_pass else None
+            launch_stub = step.value(stub.OPTION) if step.kind is StepKind.DEVICE and has_host_pass else None
             self._context.refuse_if_truncated(step, [path for path in (step.output, launch_stub, *fatbins) if path])
 
-    def _results_naming(self, kind: Kind, path: str) -> list[StepResult]:
+    def _results_naming(self, kind: StepKind, path: str) -> list[StepResult]:
         """Returns the results of the steps of this kind that have the path in their command."""
         return [self.results[step] for step in self._context.script.of_kind(kind) if path in step.words]
 
     def _store_by_device_code(self, step: Step) -> None:
-        def seconds(kind: Kind, path: str) -> float:
+        def seconds(kind: StepKind, path: str) -> float:
             return sum(result.finished.seconds for result in self._results_naming(kind, path))
 
         self._cicc_steps[step].store_by_device_code(
-            seconds(Kind.PREPROCESS, step.input(".ii")), seconds(Kind.ASSEMBLE, step.output)
+            seconds(StepKind.PREPROCESS, step.input(".ii")), seconds(StepKind.ASSEMBLE, step.output)
         )
 
     def _target_rung(self, cicc_step: Step) -> Rung | None:
         """Returns the rung that one target needed, or None if it was compiled."""
-        ptxas_rungs = [result.rung for result in self._results_naming(Kind.ASSEMBLE, cicc_step.output)]
+        ptxas_rungs = [result.rung for result in self._results_naming(StepKind.ASSEMBLE, cicc_step.output)]
         if None in ptxas_rungs:
             return None
         if cicc_rung := self.results[cicc_step].rung:
@@ -187,25 +189,25 @@ class _StepRunner:
             hit_timeout=any(result.finished.hit_timeout for result in results),
         )
         reads = functools.reduce(host_reads.joined, (result.reads for result in results), Reads(()))
-        later_steps = [step for step in reached_steps if step.kind is not Kind.PREPROCESS]
-        dated_sources = itertools.chain.from_iterable(result.dated for result in results)
+        later_steps = [step for step in reached_steps if step.kind is not StepKind.PREPROCESS]
+        dated_sources = itertools.chain.from_iterable(result.dated_sources for result in results)
         return CommandResult(
             finished=finished,
             reads=_without_scratch_files(reads, self._context.scratch),
             rung=None if finished.status else costliest(map(self._target_rung, self._cicc_steps)),
-            saved=sum(result.finished.seconds for result in results if result.rung),
-            unstored=next((result.unstored for result in results if result.unstored), ""),
+            seconds_saved=sum(result.finished.seconds for result in results if result.rung),
+            unstored_reason=next((result.unstored_reason for result in results if result.unstored_reason), ""),
             other_messages=(script.notices, b"".join(self.results[step].finished.stderr for step in later_steps)),
-            dated=tuple(dict.fromkeys(dated_sources)),
-            holds_its_place=any(map(_may_hide_a_location, script.steps)),
+            dated_sources=tuple(dict.fromkeys(dated_sources)),
+            may_hide_a_location=any(map(_may_hide_a_location, script.steps)),
         )
 
 
 def _may_hide_a_location(step: Step) -> bool:
     """Tells whether the step's output may hold a path or a module id in a form that no search would find."""
-    if step.kind is Kind.HOST:
+    if step.kind is StepKind.HOST:
         return step_options.records_lines(step)
-    if step.kind is Kind.DEVICE:
+    if step.kind is StepKind.DEVICE:
         return step_options.records_lines(step) or step_options.is_debug(step) or step_options.is_relocatable(step)
     return False
 
@@ -218,21 +220,21 @@ def _entered_files(scratch: str) -> list[str]:
     return [re.sub(r"\\(.)", r"\1", os.fsdecode(name)).removeprefix("./") for name in dict.fromkeys(names)]
 
 
-class Ladder:
+class CachingNvcc:
     """Runs nvcc commands, and skips each step for which a rung finds a cached result."""
 
-    def __init__(self, cache: StepCache, processes: Processes, policy: Thrift | None = None) -> None:
+    def __init__(self, cache: StepCache, processes: Processes, policy: ProbePolicy | None = None) -> None:
         self._cache = cache
         self._processes = processes
-        self._policy = policy or Thrift()
+        self._policy = policy or ProbePolicy()
 
     def _run_nvcc(self, command: Command, *extra_options: str) -> Finished:
         words = [*command.words, "--keep", "--keep-dir", command.scratch, *extra_options]
         return self._processes.run(words, command.cwd, command.environment)
 
-    def climb(self, command: Command) -> CommandResult:
+    def run_cached(self, command: Command) -> CommandResult:
         """Runs the command step by step. Raises NotUnderstood if only nvcc's own run can give the result."""
-        if reason := variables.unaccountable(command.environment):
+        if reason := variables.unaccountable_reason(command.environment):
             raise NotUnderstood(reason)
         if programs.identify(command.words[0], command.cwd, command.environment).is_wrapper:
             raise NotUnderstood("nvcc is a wrapper")
@@ -259,7 +261,7 @@ class Ladder:
     def run(self, command: Command) -> CommandResult:
         """Runs the command step by step if it can, and otherwise lets nvcc run all of it."""
         try:
-            return self.climb(command)
+            return self.run_cached(command)
         except NotUnderstood as reason:
             depfile_path = os.path.join(command.scratch, "nvcc.deps")
             finished = self._run_nvcc(command, "-MD", "-MF", depfile_path)
@@ -269,4 +271,4 @@ class Ladder:
             reads = Reads(paths)
             if "-c" in command.words or "-dc" in command.words:
                 reads = reads._replace(gap=f"{reason}, and nvcc does not list what the host compiler reads")
-            return CommandResult(finished, _without_scratch_files(reads, command.scratch), unstored=str(reason))
+            return CommandResult(finished, _without_scratch_files(reads, command.scratch), unstored_reason=str(reason))

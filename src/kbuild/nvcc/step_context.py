@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from kbuild.cache import versions
 from kbuild.cache.evidence import Observer, Site
-from kbuild.cache.item import Stored
+from kbuild.cache.item import MultipartOutput
 from kbuild.cache.steps import StepCache
 from kbuild.nvcc import step_options, stub, toolset, validation
-from kbuild.nvcc.dryrun import Kind, NotUnderstood, Script, Step
+from kbuild.nvcc.dryrun import NotUnderstood, Script, Step, StepKind
 from kbuild.nvcc.host_reads import Reads
 from kbuild.nvcc.preprocessed import PreprocessedText
 from kbuild.nvcc.rungs import Rung
@@ -45,9 +45,9 @@ class StepResult(NamedTuple):
 
     finished: Finished  # for a skipped step, its messages and its time from when it ran
     rung: Rung | None = None  # None if it ran
-    unstored: str = ""  # why its result could not be stored
+    unstored_reason: str = ""  # why its result could not be stored
     reads: Reads = Reads(())  # including the files in the scratch folder
-    dated: tuple[str, ...] = ()  # the sources whose time its output records
+    dated_sources: tuple[str, ...] = ()  # the sources whose time its output records
 
 
 def _text_part_indices(outputs: Sequence[str]) -> list[int]:
@@ -91,7 +91,7 @@ class StepContext:
         """Yields the step's arguments without the paths that differ between runs or checkouts."""
         for before, word in itertools.pairwise(step.words):
             is_for_preprocessor = before == "-isystem" or word.startswith(_PREPROCESSOR_OPTIONS)
-            if step.kind is Kind.HOST and is_for_preprocessor:
+            if step.kind is StepKind.HOST and is_for_preprocessor:
                 continue
             if self._is_temporary(word):
                 yield ""
@@ -103,7 +103,7 @@ class StepContext:
     def key(self, step: Step, *inputs: object) -> str:
         """Returns the step's cache key. It is the same in every checkout, unless `inputs` hold a location."""
         tool = self._tools[step].program.identity
-        settings = variables.among(variables.SHAPING, self._environment)
+        settings = variables.values_of(variables.SHAPING, self._environment)
         fields = [versions.RESULTS, versions.STEPS, tool, settings, list(self._portable_words(step)), inputs]
         return files.digest(json.dumps(fields).encode())
 
@@ -114,7 +114,7 @@ class StepContext:
 
     @functools.cached_property
     def _tokens_of_every_pass(self) -> list[str]:
-        return [PreprocessedText(self.read(step.output)).tokens for step in self.script.of_kind(Kind.PREPROCESS)]
+        return [PreprocessedText(self.read(step.output)).tokens for step in self.script.of_kind(StepKind.PREPROCESS)]
 
     def _words_outside_scratch(self, step: Step) -> list[str]:
         return [word for word in step.words if self.scratch not in word]
@@ -147,7 +147,7 @@ class StepContext:
         """Raises NotUnderstood if a step that succeeded may not have written all of its outputs."""
         if not scratch.has_room(self.scratch):
             raise NotUnderstood("the temporary folder is full")
-        if not all(validation.is_whole(path, self.read(path)) for path in outputs):
+        if not all(validation.is_complete(path, self.read(path)) for path in outputs):
             raise NotUnderstood(f"{step.kind.value} wrote a file that is cut short")
 
     def store(self, key: str, step: Step, finished: Finished, outputs: Sequence[str]) -> None:
@@ -161,7 +161,7 @@ class StepContext:
             _text_part_indices(outputs), self._temporary_placeholders(step)
         ):
             parts[index] = parts[index].replace(name, placeholder)
-        self.cache.put(key, Stored({"seconds": finished.seconds}, parts))
+        self.cache.put(key, MultipartOutput({"seconds": finished.seconds}, parts))
 
     def restore(self, keys: Sequence[str], step: Step, outputs: Sequence[str]) -> Finished | None:
         """Writes the outputs that are stored under any of the keys, and returns the messages. None is a miss."""

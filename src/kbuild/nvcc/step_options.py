@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from kbuild.nvcc.dryrun import Kind, Step
+from kbuild.nvcc.dryrun import Step, StepKind
 
 _FRONT_END = r"""
     --c\+\+\d\d | --(gnu|clang)_version=\d+ | --clang | --unicode_source_kind=[\w-]+
@@ -45,12 +45,12 @@ _HOST = r"""
 """
 _DEBUGGING = r"-g[123]? | -ggdb | -gdwarf(-\d)? | -fdebug-prefix-map=.*"
 _KNOWN = {
-    Kind.PREPROCESS: f"{_HOST} | {_DEBUGGING} | -E | -include",
-    Kind.PACK: ".*",
-    Kind.SPLIT: _FRONT_END,
-    Kind.DEVICE: f"{_FRONT_END} | {_DEVICE}",
-    Kind.ASSEMBLE: _ASSEMBLE,
-    Kind.HOST: f"{_HOST} | {_DEBUGGING} | -include",
+    StepKind.PREPROCESS: f"{_HOST} | {_DEBUGGING} | -E | -include",
+    StepKind.PACK: ".*",
+    StepKind.SPLIT: _FRONT_END,
+    StepKind.DEVICE: f"{_FRONT_END} | {_DEVICE}",
+    StepKind.ASSEMBLE: _ASSEMBLE,
+    StepKind.HOST: f"{_HOST} | {_DEBUGGING} | -include",
 }
 
 
@@ -82,6 +82,6 @@ def is_relocatable(step: Step) -> bool:
 
 def records_lines(step: Step) -> bool:
     """Tells whether the step's output may hold line numbers."""
-    if step.kind is Kind.HOST:
+    if step.kind is StepKind.HOST:
         return any(_options_not_matching(step, _HOST))
     return "-generate-line-info" in step.words or is_lto(step)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from kbuild.cache import evidence
 from kbuild.cache.evidence import Site
-from kbuild.nvcc.dryrun import Kind, Script, Step
+from kbuild.nvcc.dryrun import Script, Step, StepKind
 from kbuild.nvcc.toolkits import host_driver, programs
 from kbuild.nvcc.toolkits.host_driver import Tool
 from kbuild.nvcc.toolkits.programs import Program
@@ -26,9 +26,9 @@ def _with_libdevice(cicc: Program, cwd: str, environment: Mapping[str, str]) -> 
 
 def _tool_key(step: Step) -> tuple[str, ...]:
     """Returns what selects the step's tool: the program, or for a host compiler its language, program and options."""
-    if step.kind not in (Kind.PREPROCESS, Kind.HOST):
+    if step.kind not in (StepKind.PREPROCESS, StepKind.HOST):
         return step.words[:1]
-    return (step.value("-x") or "c++", step.words[0], *host_driver.choosing_options(step.words[1:], step.source))
+    return (step.value("-x") or "c++", step.words[0], *host_driver.tool_selecting_options(step.words[1:], step.source))
 
 
 def identify(script: Script, cwd: str, environment: Mapping[str, str]) -> dict[Step, Tool]:
@@ -38,12 +38,12 @@ def identify(script: Script, cwd: str, environment: Mapping[str, str]) -> dict[S
         key = _tool_key(step)
         if key in tools:
             continue
-        if step.kind in (Kind.PREPROCESS, Kind.HOST):
+        if step.kind in (StepKind.PREPROCESS, StepKind.HOST):
             language, *command = key
             tools[key] = host_driver.identify(command, language, cwd, environment)
         else:
             program = programs.identify(step.words[0], cwd, environment)
-            if step.kind is Kind.DEVICE:
+            if step.kind is StepKind.DEVICE:
                 program = _with_libdevice(program, cwd, environment)
             tools[key] = Tool(program, has_gnu_assembler=False)
     return {step: tools[_tool_key(step)] for step in script.steps}

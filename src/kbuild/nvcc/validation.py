@@ -24,7 +24,7 @@ def _holds_its_elf_tables(content: bytes) -> bool:
     return bool(sections > 0 and max(segments_end, sections_end) <= len(content))
 
 
-def is_whole(name: str, content: bytes) -> bool:
+def is_complete(name: str, content: bytes) -> bool:
     """Tells whether a file that a compiler wrote is complete, judging by the file's own structure."""
     try:
         if content.startswith(b"\x7fELF\x02"):

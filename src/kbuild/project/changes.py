@@ -38,11 +38,11 @@ class ChangeFinder:
         self._spans: dict[str, Sequence[range]] = {}
         self._manifests: dict[str, Manifest | None] = {}
         self._declarations: dict[str, dict[str, list[object]]] = {}
-        self.is_changed = functools.cache(lambda path: changed.touch(os.path.realpath(path)))
+        self.is_changed = functools.cache(lambda path: changed.covers(os.path.realpath(path)))
 
     def changed_files(self, entry: Entry) -> set[str]:
         """Returns the changed files that the entry names, or could include."""
-        paths = self._fingerprinter.scanned(entry).tried.union(self._fingerprinter.named_by(entry).files)
+        paths = self._fingerprinter.scanned(entry).tried.union(self._fingerprinter.flag_inputs(entry).files)
         return set(filter(self.is_changed, paths))
 
     def may_use_a_change(self, entry: Entry) -> bool:
@@ -72,4 +72,4 @@ class ChangeFinder:
             return False
         if path not in self._declarations:
             self._declarations[path] = earlier.declarations(self.earlier_manifest(path))
-        return self._declarations[path].get(entry.name) != earlier.declared(entry)
+        return self._declarations[path].get(entry.name) != earlier.entry_settings(entry)

@@ -22,7 +22,7 @@ def manifest_at(revision: Revision, path: str, resolve: Resolver | None) -> Mani
     return None
 
 
-def declared(entry: Entry) -> list[object]:
+def entry_settings(entry: Entry) -> list[object]:
     """Returns every setting of the entry that a verdict depends on, for comparison."""
     depends = sorted(name for name, _ in entry.depends)
     settings = [entry.by_host, entry.command, entry.linked_into, entry.link_flags, entry.floor, entry.ceiling, depends]
@@ -31,4 +31,4 @@ def declared(entry: Entry) -> list[object]:
 
 def declarations(manifest: Manifest | None) -> dict[str, list[object]]:
     """Returns the settings of each of the manifest's entries, by name."""
-    return {entry.name: declared(entry) for entry in manifest.entries} if manifest else {}
+    return {entry.name: entry_settings(entry) for entry in manifest.entries} if manifest else {}

@@ -20,7 +20,7 @@ def _parse_paths(output: bytes, folder: str) -> set[str]:
     return {os.path.normpath(os.path.join(top, name)) for name in os.fsdecode(output).split("\0") if name}
 
 
-def differing(folder: str, compared: str) -> set[str] | None:
+def changed_tracked_files(folder: str, compared: str) -> set[str] | None:
     """Returns the tracked files that `git diff COMPARED` names, or None if git fails."""
     output = git.output(folder, *_DIFF, "--end-of-options", compared, "--")
     return None if output is None else _parse_paths(output, folder)
@@ -33,11 +33,11 @@ class Changes:
         self.paths = set(map(os.path.realpath, paths))
         self._folders: dict[str, bool] = {}
 
-    def touch(self, real_path: str) -> bool:
+    def covers(self, real_path: str) -> bool:
         """Tells whether the path, or a folder above it, is among the changes."""
         folder = os.path.dirname(real_path)
         if folder not in self._folders:
-            self._folders[folder] = folder != real_path and self.touch(folder)
+            self._folders[folder] = folder != real_path and self.covers(folder)
         return real_path in self.paths or self._folders[folder]
 
 
@@ -48,7 +48,7 @@ class Revision:
         commit = git.output(top, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
         self._top = top
         self._commit = os.fsdecode(commit or b"").strip()
-        tracked = differing(top, self._commit) if commit else None
+        tracked = changed_tracked_files(top, self._commit) if commit else None
         if tracked is None:
             raise SelectionError(f"--since {name}: git knows no such revision here; in a shallow clone, fetch it first")
         untracked = git.output(top, "ls-files", "-z", "--others", "--exclude-standard") or b""

@@ -58,8 +58,8 @@ class _Comparison:
             old_text = self._revision.text(os.path.realpath(path))
             source = self._reader.text_of(path)
             self._old_words |= text.words(old_text or "")
-            old_code = None if old_text is None else layout.bare(old_text)
-            has_same_code = source and old_code is not None and old_code == layout.bare(source.text)
+            old_code = None if old_text is None else layout.without_layout(old_text)
+            has_same_code = source and old_code is not None and old_code == layout.without_layout(source.text)
             if has_same_code and not os.path.islink(path):
                 self._spans[path] = None
             else:
@@ -68,7 +68,7 @@ class _Comparison:
 
     def _unscanned_changes(self, entry: Entry) -> Iterator[str]:
         """Yields the changed files that a computed include may name, or that hid a toolkit or system header."""
-        folders = [os.path.realpath(entry.locate(folder)) for folder in self._fingerprinter.named_by(entry).folders]
+        folders = [os.path.realpath(entry.locate(folder)) for folder in self._fingerprinter.flag_inputs(entry).folders]
         is_computed = self._fingerprinter.scanned(entry).computed
         for path in self._revision.changes.paths - self._manifest_and_lock:
             names = (files.relative(path, folder) for folder in folders if files.is_within(path, folder))
@@ -81,19 +81,19 @@ class _Comparison:
         if not self._reader.digest(path):
             return is_generated and any(map(entry.is_yet_to_be_generated, entry.generated))
         real_path = self._real_path(path)
-        if self._revision.ignored.touch(real_path):
+        if self._revision.ignored.covers(real_path):
             return True
         return is_generated and self._revision.is_outside(real_path)
 
     def change_for(self, entry: Entry) -> Change | None:
         """Returns how the change affects the entry's compile, or None if it cannot."""
-        paths = self._fingerprinter.of(entry, Basis(), self._links).paths
+        paths = self._fingerprinter.fingerprint(entry, Basis(), self._links).paths
         changed_paths = {*filter(self._finder.is_changed, paths), *self._unscanned_changes(entry)}
         # In these files, even a change of layout counts.
         if changed_paths and self._fingerprinter.minds_layout(entry):
             layout_sensitive = changed_paths
         else:
-            layout_sensitive = changed_paths.intersection(self._fingerprinter.named_by(entry).files)
+            layout_sensitive = changed_paths.intersection(self._fingerprinter.flag_inputs(entry).files)
         spans = {}
         for path in sorted(changed_paths):
             file_spans = self._changed_spans(path)
@@ -129,7 +129,7 @@ class _Comparison:
         Call `change_for` on every entry first, because that collects the old text of the changed files.
         """
         is_relinked = self._may_have_lost_a_kernel or not self._has_same_links
-        if is_relinked and self._fingerprinter.named_by(entry).is_relocatable:
+        if is_relinked and self._fingerprinter.flag_inputs(entry).is_relocatable:
             return True
         kernels = set[str]().union(*map(self._kernels_declared_in, self._fingerprinter.scanned(entry).files))
         if not kernels:
@@ -151,7 +151,7 @@ def affected(
     changes = {}
     for entry, change in compile_changes.items():
         comparison = comparisons[entry.manifest]
-        has_new_proof = with_proofs and Key.of(entry) in comparison.rewritten_proofs
+        has_new_proof = with_proofs and Key.for_entry(entry) in comparison.rewritten_proofs
         if change or has_new_proof or comparison.may_fail_to_link(entry):
             changes[entry] = change or Change(False, {})
     return changes

@@ -3,7 +3,7 @@
 import enum
 
 
-class Word(str, enum.Enum):
+class StrEnum(str, enum.Enum):
     """A member prints, formats and serialises as its value. This stands in for `StrEnum`, which Python 3.10 lacks."""
 
     def __str__(self) -> str:

@@ -123,7 +123,7 @@ def stamp(path: str | Path) -> str | None:
     return file_state.stamp(time.time_ns()) if file_state else None
 
 
-def shown(path: str | Path) -> str:
+def display_path(path: str | Path) -> str:
     """Returns the path as the user would type it from the working directory."""
     cwd = os.getcwd()
     absolute = joined(cwd, os.fspath(path))

@@ -75,7 +75,7 @@ class Boundary:
             self._real_paths[path] = os.path.join(self.real_path(folder), name) if is_plain else os.path.realpath(path)
         return self._real_paths[path]
 
-    def holds(self, path: str) -> bool:
+    def may_quote(self, path: str) -> bool:
         """Tells whether the file may be quoted: it is in the project, and neither it nor its folders are hidden.
 
         CI keeps its tokens in `.git`, and people keep theirs in `.env` or `.aws`.
@@ -87,10 +87,10 @@ class Boundary:
     def holds_document(self, path: str) -> bool:
         """Tells whether a manifest, baseline or lock may be read.
 
-        Unlike `holds`, it accepts a file in a hidden place such as `.github`, if the file is not a link.
+        Unlike `may_quote`, it accepts a file in a hidden place such as `.github`, if the file is not a link.
         """
         is_document = path.endswith((".toml", ".json", ".lock")) and not os.path.islink(path)
-        return self.holds(path) or (is_document and self.contains(path))
+        return self.may_quote(path) or (is_document and self.contains(path))
 
     def contains(self, path: str) -> bool:
         """Tells whether the path is in the project at all, whether or not it may be quoted."""
@@ -103,7 +103,7 @@ def _is_hidden(inner_path: str) -> bool:
     return any(part.startswith(".") for part in inner_path.split(os.sep))
 
 
-def read_own(path: str) -> bytes:
+def read_project_file(path: str) -> bytes:
     """Reads a manifest, a configuration, a baseline or a lock. Raises OSError if the path leads out of its project."""
     if os.path.lexists(path) and not Boundary.around(path).holds_document(path):
         raise OSError(errno.EACCES, _OUTSIDE_MESSAGE, path)

@@ -161,7 +161,7 @@ class Processes:
         finally:
             timer.cancel()
 
-    def timed_out(self) -> str:
+    def timeout_message(self) -> str:
         """Returns the error message for a process that was stopped at the timeout."""
         return f"error: the compiler was stopped after {self.timeout:g} s; --timeout allows more"
 
@@ -180,7 +180,9 @@ class Processes:
             self.finish(process)
         debug.log(f"status {finished.status} after {finished.seconds:.2f} s: {list(command)}")
         if expired.is_set():
-            return finished._replace(status=-1, stderr=finished.stderr + self.timed_out().encode(), hit_timeout=True)
+            return finished._replace(
+                status=-1, stderr=finished.stderr + self.timeout_message().encode(), hit_timeout=True
+            )
         if finished.status < 0:
             message = f"error: {os.path.basename(command[0])} was ended by signal {-finished.status}"
             return finished._replace(stderr=finished.stderr + os.fsencode(message))
@@ -194,7 +196,9 @@ class Processes:
                 _kill_group(process)
 
 
-def ask(command: Sequence[str], cwd: str = os.curdir, environment: Mapping[str, str] | None = None) -> Finished:
+def run_quick_command(
+    command: Sequence[str], cwd: str = os.curdir, environment: Mapping[str, str] | None = None
+) -> Finished:
     """Runs a quick command, such as a dry run or `--version`, with its messages in English."""
     if environment is None:
         environment = os.environ

@@ -20,7 +20,7 @@ class Case:
         self.assessment = assessment
         self.entry = assessment.entry
         self.trials: dict[Release, Trial] = {}
-        self.left: set[Release] = set()  # the releases whose trials the budget did not reach
+        self.over_budget: set[Release] = set()  # the releases whose trials the budget did not reach
         self.saved_files: list[str] = []  # its files that were saved while it was being proved
 
     def releases_with(self, *verdicts: Verdict) -> ReleaseSet:
@@ -54,7 +54,7 @@ class Case:
         return [requirement for requirement in corrected if requirement]
 
     def support(self) -> Support:
-        return Support.of(self.requirements())
+        return Support.from_requirements(self.requirements())
 
     def predicted_floor(self) -> Release | None:
         """Returns the lowest release, from the declared floor on, that no certain requirement rules out."""

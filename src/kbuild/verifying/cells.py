@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.checking.analysis import branches
-from kbuild.checking.analysis.branches import View
+from kbuild.checking.analysis.branches import TrueConditions
 from kbuild.checking.reading.units import UnitFactory
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release, ReleaseSet
@@ -15,7 +15,7 @@ from kbuild.project.changes import Change
 from kbuild.project.manifest.model import Entry
 from kbuild.project.sources.includes import Scanner
 from kbuild.verifying.case import Case
-from kbuild.verifying.classes import classes_of
+from kbuild.verifying.classes import release_classes
 
 _MAX_SUSPECTS_PER_ENTRY = 2
 
@@ -31,7 +31,7 @@ class _Candidate(NamedTuple):
     """Pairs a cell with its view: the `#if` conditions around the changed lines that hold in that cell."""
 
     cell: Cell
-    view: View
+    view: TrueConditions
 
 
 def _suspected_cells(case: Case, pool: ReleaseSet) -> list[Cell]:
@@ -45,7 +45,7 @@ def _suspected_cells(case: Case, pool: ReleaseSet) -> list[Cell]:
 
 def _order_by_novelty(candidates: list[_Candidate]) -> Iterator[Cell]:
     """Empties `candidates`, yielding at each step the cell that differs most from the ones before it."""
-    seen_views: set[View] = set()
+    seen_views: set[TrueConditions] = set()
     seen_releases: set[Release] = set()
     seen_targets: set[str] = set()
 
@@ -76,12 +76,14 @@ class CellRanker:
         # For each target, the releases that see the changed lines differently from both ends of the range.
         self.releases_with_new_view: dict[str, set[Release]] = defaultdict(set)
 
-    def _views(self, entry: Entry) -> dict[Release, View]:
+    def _views(self, entry: Entry) -> dict[Release, TrueConditions]:
         """Returns each release's view of the changed lines, over all the entry's sources."""
-        views: dict[Release, View] = defaultdict(frozenset)
+        views: dict[Release, TrueConditions] = defaultdict(frozenset)
         for unit in self._unit_factory.units_of(entry):
             spans = self._changes[entry].spans
-            unit_views = branches.views(self._reader, unit.path, unit.root, unit.target, unit.settings(), spans)
+            unit_views = branches.true_conditions_by_release(
+                self._reader, unit.path, unit.root, unit.target, unit.settings(), spans
+            )
             for release, view in unit_views.items():
                 views[release] |= view
         return views
@@ -98,7 +100,7 @@ class CellRanker:
 
         covered = releases.set_of([*ends, *with_new_view])
         with_new_text = []
-        for release_class in classes_of(entry, self._reader):
+        for release_class in release_classes(entry, self._reader):
             members = release_class & pool
             if members and not (members & covered):
                 with_new_text.append(members.oldest)

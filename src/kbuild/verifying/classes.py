@@ -12,13 +12,13 @@ from kbuild.project.manifest.model import Entry
 from kbuild.project.sources.reader import Reader
 
 
-def classes_of(entry: Entry, reader: Reader) -> list[ReleaseSet]:
+def release_classes(entry: Entry, reader: Reader) -> list[ReleaseSet]:
     """Groups the releases that have the entry's target by the text that they see."""
     unit_factory = UnitFactory(reader)
     # Each of these sets holds the releases on which some flag or some condition applies.
     dividers = {live_on for _, live_on in unit_factory.command_lines(entry)}
     for unit in unit_factory.units_of(entry):
-        dividers |= boundaries.of_unit(reader, unit.path, unit.root, unit.target, unit.settings())
+        dividers |= boundaries.find_boundaries(reader, unit.path, unit.root, unit.target, unit.settings())
     # nvcc is given only the targets that it has.
     dividers.update(targets.available(arch) for arch in entry.command_targets)
     classes = defaultdict(list)

@@ -44,7 +44,7 @@ class TargetFlagResolver:
         command = [str(self._compilers.toolkit.nvcc), "--dryrun", "-c", *words, "-x", "cu", os.devnull]
         if host := self._compilers.chosen_host():
             command += ["-ccbin", host]
-        result = processes.ask(command, environment=self._compilers.environment)
+        result = processes.run_quick_command(command, environment=self._compilers.environment)
         if result.status:
             return _DryRun(logs.failure(result.log).line or f"nvcc ended with status {result.status}")
         try:
@@ -53,7 +53,7 @@ class TargetFlagResolver:
             return _DryRun(str(error))
         step_words = (word for step in script.steps for word in step.words)
         arch_list = next((word.partition("=")[2] for word in step_words if word.startswith(f"-D{_ARCH_LIST}=")), "")
-        passes = frozenset(step.value("-arch") or "" for step in script.of_kind(dryrun.Kind.DEVICE))
+        passes = frozenset(step.value("-arch") or "" for step in script.of_kind(dryrun.StepKind.DEVICE))
         return _DryRun("", arch_list, passes)
 
     def _dry_run(self, words: tuple[str, ...]) -> _DryRun:

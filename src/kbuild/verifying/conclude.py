@@ -52,7 +52,7 @@ class CaseReporter:
     def _diagnostic(self, code: str, headline: str, cause: str, fix: str = "") -> Diagnostic:
         entry = self._entry
         headline = f"{entry.name} {headline}"
-        diagnostic = Diagnostic.of(code, headline, entry.manifest, entry.name, self._declared_at, cause, fix)
+        diagnostic = Diagnostic.create(code, headline, entry.manifest, entry.name, self._declared_at, cause, fix)
         return diagnostic._replace(declared_at=self._declared_at)
 
     def _failure(self, code: str, headline: str, release: Release, fix: str = "") -> Diagnostic:
@@ -126,7 +126,7 @@ class CaseReporter:
     def run_warnings(self) -> Iterator[Diagnostic]:
         """Reports a file that was saved during the run, and the first compiler warning of a later failure."""
         if saved_files := self._case.saved_files:
-            cause = f"{files.shown(saved_files[0])} was saved while it was being proved"
+            cause = f"{files.display_path(saved_files[0])} was saved while it was being proved"
             yield self._diagnostic("unproved", "is unproved", cause, "run the command again")
         for release, trial in self._trials_in_range.items():
             if trial.warning and trial.verdict.passed:
@@ -163,7 +163,7 @@ class CaseReporter:
     def disagreements(self) -> Iterator[Diagnostic]:
         """Reports the trials that contradict a certain verdict of the analysis, up to the first unexpected failure."""
         assessment = self._case.assessment
-        builds_on, doubtful = Support.of(assessment.requirements)
+        builds_on, doubtful = Support.from_requirements(assessment.requirements)
         certain_to_build = builds_on - doubtful
         for release, trial in sorted(self._case.trials.items()):
             if release not in releases.known():

@@ -15,7 +15,7 @@ from kbuild.project.manifest.model import Entry, Manifest
 from kbuild.project.sources.includes import Scanner
 from kbuild.project.sources.reader import Reader
 from kbuild.verifying.case import Case
-from kbuild.verifying.search import Search
+from kbuild.verifying.search import SearchOptions
 from kbuild.verifying.toolkits import Toolkits
 from kbuild.verifying.trials import Missing, Verdict
 
@@ -36,12 +36,12 @@ def _try_in_rounds(cases: Sequence[Case], choose: ReleaseChooser, toolkits: Tool
     while active_cases:
         entries_by_release: dict[Release, dict[int, Entry]] = defaultdict(dict)
         for index, case in active_cases.items():
-            for release in set(choose(case)) - case.trials.keys() - case.left:
+            for release in set(choose(case)) - case.trials.keys() - case.over_budget:
                 entries_by_release[release][index] = case.entry
         for release in sorted(entries_by_release):
             for index, trial in toolkits.try_all(release, entries_by_release[release]).items():
                 if trial.missing is Missing.TIME:
-                    cases[index].left.add(release)
+                    cases[index].over_budget.add(release)
                 else:
                     cases[index].trials[release] = trial
         active_cases = {index: cases[index] for entries in entries_by_release.values() for index in entries}
@@ -59,7 +59,11 @@ class Driver:
     """Holds the shared state of one run of `verify`, and runs its trials within the budget."""
 
     def __init__(
-        self, manifests: Mapping[str, Manifest], search: Search, options: Options, changes: Mapping[Entry, Change]
+        self,
+        manifests: Mapping[str, Manifest],
+        search: SearchOptions,
+        options: Options,
+        changes: Mapping[Entry, Change],
     ) -> None:
         """Takes the `changes` whose files must be compiled however small the budget is."""
         self.manifests = manifests
@@ -103,8 +107,8 @@ class Driver:
     def _best_release_left(self, case: Case) -> Release:
         """Returns the oldest release that the budget left and that has an nvcc at hand, or else the oldest it left."""
         at_hand = self.toolkits.with_nvcc & self.toolkits.within_reach
-        preferred = [release for release in case.left if release in at_hand]
-        return min(preferred or case.left)
+        preferred = [release for release in case.over_budget if release in at_hand]
+        return min(preferred or case.over_budget)
 
     def _compile_the_minimum(self, cases: Sequence[Case], *, has_started: bool) -> None:
         """Compiles each edited file once, though the budget is spent. If nothing was tried yet, tries one case."""
@@ -113,12 +117,12 @@ class Driver:
             compiled_files |= self._edited_files(case.entry)
         forced_trials: dict[Case, Release] = {}
         for case in cases:
-            if not case.left:
+            if not case.over_budget:
                 continue
             uncompiled_files = self._edited_files(case.entry) - compiled_files
             is_first_trial = not has_started and not forced_trials
             if uncompiled_files or is_first_trial:
                 forced_trials[case] = self._best_release_left(case)
-                case.left.remove(forced_trials[case])
+                case.over_budget.remove(forced_trials[case])
                 compiled_files |= uncompiled_files
         _try_in_rounds(list(forced_trials), lambda case: [forced_trials[case]], self.toolkits.without_deadline())

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from kbuild.compiling import logs
 from kbuild.compiling.builder import Builder
-from kbuild.compiling.proved import Proved
+from kbuild.compiling.proved import ProofOutput
 from kbuild.cuda import targets
 from kbuild.cuda.demangling import demangle
 from kbuild.project.lock.record import EVERY_KERNEL
@@ -25,9 +25,9 @@ from kbuild.system.checksummed import Notes
 from kbuild.system.processes import Processes
 
 # Compiles some entries, and returns each one's objects, or None if it did not build.
-Compile = Callable[[Sequence[Entry]], Mapping[Entry, list[Proved] | None]]
+Compile = Callable[[Sequence[Entry]], Mapping[Entry, list[ProofOutput] | None]]
 # For each kernel's name, its objects, or None if it did not build.
-_KernelObjects = dict[str, list[Proved] | None]
+_KernelObjects = dict[str, list[ProofOutput] | None]
 
 
 class LinkResult(NamedTuple):
@@ -38,13 +38,13 @@ class LinkResult(NamedTuple):
     is_unproved: bool = False  # the error is not the entry's fault
 
 
-def _provides(objects: Iterable[Proved], symbol: str, *, is_shared: bool = False) -> bool:
+def _provides(objects: Iterable[ProofOutput], symbol: str, *, is_shared: bool = False) -> bool:
     """Tells whether the objects define a kernel so that others can link to it. A shared library must export it."""
     visibilities = ("exported",) if is_shared else ("exported", "hidden")
     return any(obj.symbols.defined.get(symbol) in visibilities for obj in objects)
 
 
-def _duplicate_symbol(objects: Iterable[Proved]) -> str | None:
+def _duplicate_symbol(objects: Iterable[ProofOutput]) -> str | None:
     """Returns a kernel that two of the objects define, though only one may."""
     seen: set[str] = set()
     for obj in objects:
@@ -54,17 +54,17 @@ def _duplicate_symbol(objects: Iterable[Proved]) -> str | None:
     return None
 
 
-def _undefined_on_host(objects: Sequence[Proved]) -> list[str]:
+def _undefined_on_host(objects: Sequence[ProofOutput]) -> list[str]:
     needed = {name for obj in objects for name in obj.symbols.needed}
     return sorted(name for name in needed if not _provides(objects, name))
 
 
-def _undefined_on_device(objects: Sequence[Proved]) -> set[str]:
+def _undefined_on_device(objects: Sequence[ProofOutput]) -> set[str]:
     needed = {name for obj in objects for name in obj.symbols.needed_on_device}
     return needed.difference(*(obj.symbols.defined_on_device for obj in objects))
 
 
-def _all_objects(entry_objects: Sequence[Proved], kernels: _KernelObjects) -> list[Proved]:
+def _all_objects(entry_objects: Sequence[ProofOutput], kernels: _KernelObjects) -> list[ProofOutput]:
     objects = list(entry_objects)
     for kernel_objects in kernels.values():
         objects += kernel_objects or ()
@@ -98,7 +98,7 @@ def _has_unknown_providers(link: Link, kernels: _KernelObjects) -> bool:
 class Linker:
     """Checks the links of entries on one release. It compiles other kernels only if an entry needs them to link."""
 
-    def __init__(self, builder: Builder, objects: Mapping[Entry, list[Proved] | None], compile_: Compile) -> None:
+    def __init__(self, builder: Builder, objects: Mapping[Entry, list[ProofOutput] | None], compile_: Compile) -> None:
         self._builder = builder
         self._objects = dict(objects)
         self._compile = compile_
@@ -115,7 +115,7 @@ class Linker:
         self._objects |= self._compile(uncompiled)
         return {name: self._objects[kernel_entry] for name, kernel_entry in kernel_entries.items()}
 
-    def _check_duplicates(self, entry: Entry, objects: list[Proved], link: Link, links: Links) -> LinkResult:
+    def _check_duplicates(self, entry: Entry, objects: list[ProofOutput], link: Link, links: Links) -> LinkResult:
         """Looks for a kernel that is defined twice, in the entry and the kernels that this run compiled anyway."""
         if entry.program not in link.objects or not any(obj.symbols.unique for obj in objects):
             return LinkResult()
@@ -134,7 +134,7 @@ class Linker:
                 return LinkResult(f"link: {demangle(symbol)} is defined here and in {name}", frozenset([name]))
         return LinkResult()
 
-    def _check_host_link(self, entry: Entry, objects: list[Proved], link: Link, links: Links) -> LinkResult:
+    def _check_host_link(self, entry: Entry, objects: list[ProofOutput], link: Link, links: Links) -> LinkResult:
         """Checks that every kernel that the entry launches is defined, and that none of its own is defined twice."""
         duplicate_result = self._check_duplicates(entry, objects, link, links)
         if duplicate_result.error:
@@ -179,7 +179,7 @@ class Linker:
                 processes.close()
         return result.status, result.log.replace(scratch + os.sep, "")
 
-    def _device_link(self, entry: Entry, objects: Iterable[Proved]) -> LinkResult:
+    def _device_link(self, entry: Entry, objects: Iterable[ProofOutput]) -> LinkResult:
         """Links the relocatable objects. A success is cached on disk, and a failure only for this run."""
         contents = [obj.relocatable for obj in objects if obj.relocatable]
         key = " ".join([self._builder.toolkit.version, entry.arch, *sorted(map(files.digest, contents))])
@@ -193,7 +193,7 @@ class Linker:
                 self._device_links[key] = LinkResult()
         return self._device_links[key]
 
-    def _check_device_link(self, entry: Entry, objects: list[Proved], link: Link, links: Links) -> LinkResult:
+    def _check_device_link(self, entry: Entry, objects: list[ProofOutput], link: Link, links: Links) -> LinkResult:
         """Links the entry's device code with the link's other objects, and with the archived kernels that it needs."""
         is_only_object = link.objects <= {entry.program}
         if is_only_object:
@@ -221,7 +221,7 @@ class Linker:
         if any(obj.relocatable for obj in objects):
             checks.append(self._check_device_link)
         needs: frozenset[str] = frozenset()
-        for link in links.of(entry):
+        for link in links.links_for(entry):
             for check in checks:
                 result = check(entry, objects, link, links)
                 if result.error:

@@ -9,7 +9,7 @@ from kbuild.checking.rules.diagnostic import Diagnostic
 from kbuild.cuda import flags
 from kbuild.cuda.releases import Release
 from kbuild.project.lock import file
-from kbuild.project.lock.record import Recorded
+from kbuild.project.lock.record import LockRecord
 from kbuild.project.manifest.document import Document
 from kbuild.project.manifest.model import Entry
 from kbuild.verifying.case import Case
@@ -18,7 +18,7 @@ from kbuild.verifying.locking import LockRun
 from kbuild.verifying.trials import Verdict
 
 
-def _contradictions(recorded: Recorded, actual: Recorded) -> Iterator[str]:
+def _contradictions(recorded: LockRecord, actual: LockRecord) -> Iterator[str]:
     """Describes each way in which this run's proof contradicts the one in the file."""
     if unexpected_failures := recorded.built & actual.failing:
         yield f"it fails on CUDA {unexpected_failures}, and {file.NAME} says that it builds"
@@ -33,15 +33,17 @@ def _contradictions(recorded: Recorded, actual: Recorded) -> Iterator[str]:
 
 def report_disagreements(entry: Entry, lock_run: LockRun) -> Iterator[Diagnostic]:
     """Reports an entry whose proof in the lock file is missing, stale or wrong."""
-    recorded = lock_run.locks.standing(entry).fresh
+    recorded = lock_run.locks.status(entry).fresh
     actual = lock_run.proofs.get(entry)
     if recorded is None:
         headline = f"{entry.name} has no fresh proof in {file.NAME}"
-        yield Diagnostic.of("not-locked", headline, entry.manifest, entry.name, None, fix="run `kbuild verify --lock`")
+        yield Diagnostic.create(
+            "not-locked", headline, entry.manifest, entry.name, None, fix="run `kbuild verify --lock`"
+        )
     elif actual and (cause := "; ".join(_contradictions(recorded, actual))):
         headline = f"the proof of {entry.name} is wrong"
         fix = "delete its line, and run `kbuild verify --lock`"
-        yield Diagnostic.of("lock-disagreement", headline, entry.manifest, entry.name, None, cause, fix)
+        yield Diagnostic.create("lock-disagreement", headline, entry.manifest, entry.name, None, cause, fix)
 
 
 def report_untried(case: Case, lock_run: LockRun) -> Iterator[Diagnostic]:
@@ -54,12 +56,12 @@ def report_untried(case: Case, lock_run: LockRun) -> Iterator[Diagnostic]:
         headline = f"{entry.name} is untried on CUDA {not_installed}"
         cause = "those toolkits are not installed"
         fix = "pass --install, or list the releases that you want as `releases` in [tool.kbuild]"
-        yield Diagnostic.of("untried", headline, entry.manifest, entry.name, None, cause, fix)
+        yield Diagnostic.create("untried", headline, entry.manifest, entry.name, None, cause, fix)
     declared = entry.declared_releases
     if declared and declared.oldest not in (proof.tried | flags.with_nvcc()):
         headline = f"the floor of {entry.name} is untried"
         cause = f"CUDA {declared.oldest} has no nvcc that kbuild can install, so reading judges it"
-        diagnostic = Diagnostic.of("untried", headline, entry.manifest, entry.name, None, cause)
+        diagnostic = Diagnostic.create("untried", headline, entry.manifest, entry.name, None, cause)
         yield diagnostic._replace(severity=Severity.NOTE)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from kbuild.cuda import flags, releases, targets
 from kbuild.cuda.releases import NONE, Release, ReleaseSet
 from kbuild.project.manifest.model import Entry
-from kbuild.verifying.search import Search
+from kbuild.verifying.search import SearchOptions
 from kbuild.verifying.toolkits import Toolkits
 
 
@@ -23,7 +23,7 @@ def oldest_and_newest(candidates: ReleaseSet) -> ReleaseSet:
 class LockScope:
     """Chooses each entry's releases from the options, the configuration and the toolkits at hand."""
 
-    def __init__(self, search: Search, configured_releases: Sequence[Release], toolkits: Toolkits) -> None:
+    def __init__(self, search: SearchOptions, configured_releases: Sequence[Release], toolkits: Toolkits) -> None:
         """Takes the `releases` of `[tool.kbuild]` as `configured_releases`."""
         self._search = search
         self._configured_releases = configured_releases

@@ -20,8 +20,8 @@ from kbuild.errors import ManifestError, SelectionError
 from kbuild.project.dependencies.known import Resolver
 from kbuild.project.lock import file
 from kbuild.project.lock.file import Key
-from kbuild.project.lock.freshness import Freshness, Locks, Standing
-from kbuild.project.lock.record import EVERY_KERNEL, Basis, Fault, Recorded
+from kbuild.project.lock.freshness import Freshness, Locks, LockStatus
+from kbuild.project.lock.record import EVERY_KERNEL, Basis, Fault, LockRecord
 from kbuild.project.manifest.linking import Links
 from kbuild.project.manifest.load import load
 from kbuild.project.manifest.model import Entry
@@ -37,7 +37,7 @@ from kbuild.verifying.trials import Trial, Verdict
 _COMPILED_VERDICTS = (Verdict.BUILDS, Verdict.FAILS, Verdict.PARTIAL)
 
 
-def _recorded_faults(records: Iterable[Recorded], on: ReleaseSet) -> tuple[Fault, ...]:
+def _recorded_faults(records: Iterable[LockRecord], on: ReleaseSet) -> tuple[Fault, ...]:
     """Returns the distinct failures that the records hold for the releases `on`."""
     faults = []
     for record in records:
@@ -47,7 +47,7 @@ def _recorded_faults(records: Iterable[Recorded], on: ReleaseSet) -> tuple[Fault
     return tuple(dict.fromkeys(faults))
 
 
-def _reusable_trials(entry: Entry, proofs: Iterable[Recorded]) -> dict[Release, Trial]:
+def _reusable_trials(entry: Entry, proofs: Iterable[LockRecord]) -> dict[Release, Trial]:
     """Returns the trials in these fresh proofs that need no repeating.
 
     A failure for a missing header is tried again, because the header may have been installed since.
@@ -61,13 +61,13 @@ def _reusable_trials(entry: Entry, proofs: Iterable[Recorded]) -> dict[Release, 
                 continue
             location = fault_location(entry, fault)
             trial = Trial(
-                Verdict.FAILS, fault.error, cached=True, error_location=location, is_ptxas_error=failure.is_of_ptxas
+                Verdict.FAILS, fault.error, cached=True, error_location=location, is_ptxas_error=failure.is_from_ptxas
             )
             trials |= dict.fromkeys(fault.on, trial)
     return trials
 
 
-def _read_records(folder: str, merge_paths: Sequence[str]) -> dict[Key, list[Recorded]]:
+def _read_records(folder: str, merge_paths: Sequence[str]) -> dict[Key, list[LockRecord]]:
     """Reads the records of the folder's lock file, and of the files to merge into it.
 
     Each of `merge_paths` is a lock file, or a tree that mirrors the working directory.
@@ -91,12 +91,12 @@ class LockRun:
         self._driver = driver
         self._options = driver.options
         self._toolkits = driver.toolkits
-        self._records: dict[Entry, list[Recorded]] = {}  # all that the files hold, fresh or not
-        self._fresh_records: dict[Entry, list[Recorded]] = {}
+        self._records: dict[Entry, list[LockRecord]] = {}  # all that the files hold, fresh or not
+        self._fresh_records: dict[Entry, list[LockRecord]] = {}
         self._recorded_trials: dict[Entry, dict[Release, Trial]] = {entry: {} for entry in entries}
         self._proved_cases: dict[Entry, Case] = {}
         self.locks = Locks(driver.scanner, driver.manifests.values())
-        self.proofs: dict[Entry, Recorded] = {}
+        self.proofs: dict[Entry, LockRecord] = {}
         self.scope = LockScope(driver.search, driver.options.config.releases, driver.toolkits)
         for manifest in driver.manifests:
             file.refuse_if_newer(file.path_for(manifest))
@@ -116,19 +116,19 @@ class LockRun:
         if reads.has_gaps and fingerprinter.scanned(entry).computed:
             # A compiler does not list the files that it failed to find. For a computed include, the analysis does.
             paths |= case.assessment.paths
-        linked_entries = [entry, *fingerprinter.mates(entry, basis, self.locks.links[entry.manifest])]
+        linked_entries = [entry, *fingerprinter.linked_entries(entry, basis, self.locks.links[entry.manifest])]
         unscanned_files = fingerprinter.unscanned(linked_entries, paths)
         return basis._replace(
             also=tuple(sorted(unscanned_files.union(*(old_basis.also for old_basis in old_bases)))),
             outside=tuple(sorted(reads.outside.union(*(old_basis.outside for old_basis in old_bases)))),
         )
 
-    def _make_record(self, case: Case) -> Recorded | None:
+    def _make_record(self, case: Case) -> LockRecord | None:
         """Returns the case's record, or None if no trial was conclusive or a file was saved during the run."""
         entry = case.entry
         basis = self._basis(case)
         record = recording.record_trials(case)
-        fingerprint = self.locks.fingerprinter.of(entry, basis, self.locks.links[entry.manifest])
+        fingerprint = self.locks.fingerprinter.fingerprint(entry, basis, self.locks.links[entry.manifest])
         self._driver.note_saved_files(case, (*fingerprint.paths, entry.manifest))
         if not record.tried or case.saved_files:
             return None
@@ -173,7 +173,7 @@ class LockRun:
             if record := self._make_record(case):
                 self.proofs[case.entry] = record
 
-    def _fresh_among(self, entry: Entry, records: Iterable[Recorded]) -> list[Recorded]:
+    def _fresh_among(self, entry: Entry, records: Iterable[LockRecord]) -> list[LockRecord]:
         """Returns the records that hold for the entry's current inputs."""
         statuses = (self.locks.judge(entry, record) for record in records)
         return [status.fresh for status in statuses if status.fresh]
@@ -188,15 +188,15 @@ class LockRun:
         except ManifestError:
             return None
         self.locks.links.setdefault(path, Links(manifest))
-        return {Key.of(entry): entry for entry in manifest.entries}
+        return {Key.for_entry(entry): entry for entry in manifest.entries}
 
-    def _resolve_conflict(self, entry: Entry | None, records: Sequence[Recorded]) -> Recorded:
+    def _resolve_conflict(self, entry: Entry | None, records: Sequence[LockRecord]) -> LockRecord:
         """Picks one of an entry's records: a fresh one if possible, with the most failures, then the most trials."""
         if entry and len(records) > 1:
             records = self._fresh_among(entry, records) or records
         return max(records, key=lambda record: (len(record.faults + record.earlier), len(record.tried)))
 
-    def _write(self, folder: str, new_records: Mapping[Key, Recorded]) -> bool:
+    def _write(self, folder: str, new_records: Mapping[Key, LockRecord]) -> bool:
         """Updates the folder's lock file, and returns whether it changed.
 
         The records of other entries stay, even if another run wrote them meanwhile, unless their entry is gone.
@@ -213,7 +213,7 @@ class LockRun:
                     final_records[key] = self._resolve_conflict(None, records)
                 elif key in entries:
                     final_records[key] = self._resolve_conflict(entries[key], records)
-            content = file.spelled(final_records)
+            content = file.format_lock(final_records)
             with contextlib.suppress(OSError):
                 if files.read_file(path).replace(b"\r\n", b"\n") == content:
                     return False
@@ -226,7 +226,7 @@ class LockRun:
         recorded_releases = releases.set_of(self._recorded_trials[entry])
         return proof is not None and recorded_releases == proof.tried and not (wanted - recorded_releases)
 
-    def _reuse_records(self, entry: Entry, records: list[Recorded]) -> None:
+    def _reuse_records(self, entry: Entry, records: list[LockRecord]) -> None:
         """Notes the entry's records, and takes its proof and its trials from the fresh ones."""
         fresh_records = self._fresh_among(entry, records)
         self._records[entry] = records
@@ -244,15 +244,15 @@ class LockRun:
         records_by_folder = {folder: _read_records(folder, merge_paths) for folder in folders}
         wanted = {}
         for entry in self._entries:
-            self._reuse_records(entry, records_by_folder[entry.root][Key.of(entry)])
+            self._reuse_records(entry, records_by_folder[entry.root][Key.for_entry(entry)])
             if targets.is_known(entry.arch):
                 faults = _recorded_faults(self._records[entry], entry.declared_releases & self._toolkits.within_reach)
                 wanted[entry] = self.scope.wanted(entry, releases.union(fault.on for fault in faults))
         self._prove({entry: wanted[entry] for entry in wanted if not self._is_complete(entry, wanted[entry])})
 
-        new_records: dict[str, dict[Key, Recorded]] = {folder: {} for folder in records_by_folder}
+        new_records: dict[str, dict[Key, LockRecord]] = {folder: {} for folder in records_by_folder}
         for entry, proof in self.proofs.items():
-            new_records[entry.root][Key.of(entry)] = proof
+            new_records[entry.root][Key.for_entry(entry)] = proof
         changed_files = []
         for folder, records in new_records.items():
             if self._write(folder, records):
@@ -263,17 +263,17 @@ class LockRun:
         """Proves every entry afresh, and on every release that the file says was tried."""
         wanted = {}
         for entry in self._entries:
-            record = self.locks.standing(entry).fresh
+            record = self.locks.status(entry).fresh
             if targets.is_known(entry.arch):
                 wanted[entry] = self.scope.wanted(entry, record.tried if record else releases.NONE)
         self._prove(wanted)
 
-    def _lock_status(self, entry: Entry) -> Standing:
+    def _lock_status(self, entry: Entry) -> LockStatus:
         """Returns the entry's lock status after this run. If it has no proof, its recorded failures are still shown."""
         if proof := self.proofs.get(entry):
-            return Standing(Freshness.FRESH, proof)
+            return LockStatus(Freshness.FRESH, proof)
         faults = _recorded_faults(self._records.get(entry, ()), entry.declared_releases)
-        return Standing(Freshness.NO_LOCK, Recorded("", earlier=faults))
+        return LockStatus(Freshness.NO_LOCK, LockRecord("", earlier=faults))
 
     def cases(self) -> list[Case]:
         """Returns each entry's case, assessed as `check` would assess it with the new proofs."""

@@ -102,7 +102,7 @@ class ReadCollector:
         system_prefixes = self._system_prefixes(entry, product)
         non_system_paths = frozenset(path for path in paths if not path.startswith(system_prefixes))
 
-        search_dirs = (*self._builder.compilers.system_dirs(job), *inputs.account(job).dirs)
+        search_dirs = (*self._builder.compilers.system_dirs(job), *inputs.search_paths(job).dirs)
         names = _include_names(paths, search_dirs) | self._probed_names(product, paths)
         # A folder within another is searched by itself, so no `#include` spells the way to it.
         nested_prefixes = _nested_dir_prefixes(search_dirs)
@@ -120,7 +120,7 @@ class ReadCollector:
         key = (
             (listing, *sorted(self._probed_names(product, ()))),
             entry.dependencies,
-            self._builder.inputs.account(product.job).dirs,
+            self._builder.inputs.search_paths(product.job).dirs,
         )
         if key not in self._outside_cache:
             self._outside_cache[key] = self._outside_reads(entry, product)

@@ -10,7 +10,7 @@ from kbuild.checking.analysis.findings import Cause, Requirement
 from kbuild.checking.rules.declaration import main_cause
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import Release, ReleaseSet
-from kbuild.project.lock.record import Fault, Recorded
+from kbuild.project.lock.record import Fault, LockRecord
 from kbuild.project.manifest.model import Entry
 from kbuild.project.sources.location import Location
 from kbuild.system import files
@@ -24,7 +24,7 @@ _ABSOLUTE_FOLDERS = re.compile(r"""(?<![\w./])/(?:[^\s/"'():]+/)+""")
 
 def _relative_location(location: Location | None, entry: Entry) -> Location | None:
     """Makes a location relative to the manifest's folder. Returns None for a location outside the project."""
-    if location is None or not Boundary.around(entry.manifest).holds(location.path):
+    if location is None or not Boundary.around(entry.manifest).may_quote(location.path):
         return None
     return location._replace(path=files.portable(files.relative(location.path, entry.root)))
 
@@ -67,7 +67,7 @@ def _faults(case: Case, failed: ReleaseSet) -> Iterator[Fault]:
         )
 
 
-def record_trials(case: Case) -> Recorded:
+def record_trials(case: Case) -> LockRecord:
     """Returns the case's line for the lock, without its fingerprint."""
     available = targets.available(case.entry.arch)
     built = case.releases_with(Verdict.BUILDS) & available
@@ -78,7 +78,7 @@ def record_trials(case: Case) -> Recorded:
         deciding_releases = (built | failed) if requirement.doubt else built
         if requirement.fails_on & deciding_releases:
             settled_tags.add(requirement.tag)
-    return Recorded(
+    return LockRecord(
         "",
         built,
         tuple(_faults(case, failed)),

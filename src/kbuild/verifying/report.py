@@ -44,18 +44,19 @@ def _missing_toolkits(cases: Sequence[Case]) -> list[Release]:
 
 def _report_over_budget(cases: Sequence[Case]) -> Iterator[Diagnostic]:
     """Reports the trials that the budget did not reach, in one diagnostic for the whole run."""
-    unfinished_cases = [case for case in cases if case.left]
+    unfinished_cases = [case for case in cases if case.over_budget]
     if not unfinished_cases:
         return
-    trial_count = sum(len(case.left) for case in unfinished_cases)
+    trial_count = sum(len(case.over_budget) for case in unfinished_cases)
     examples = "; ".join(
-        f"{case.entry.name} on {join_releases(sorted(case.left))}" for case in unfinished_cases[:_MAX_NAMED_ENTRIES]
+        f"{case.entry.name} on {join_releases(sorted(case.over_budget))}"
+        for case in unfinished_cases[:_MAX_NAMED_ENTRIES]
     )
     headline = f"the budget did not reach {trial_count:,} of the trials: {examples}"
     if len(unfinished_cases) > _MAX_NAMED_ENTRIES:
         headline += f"; and those of {len(unfinished_cases) - _MAX_NAMED_ENTRIES:,} more entries"
     fix = "run it again, which goes on from the cache; `--format json` lists them all"
-    yield Diagnostic.of("over-budget", headline, unfinished_cases[0].entry.manifest, None, None, fix=fix)
+    yield Diagnostic.create("over-budget", headline, unfinished_cases[0].entry.manifest, None, None, fix=fix)
 
 
 def _case_diagnostics(
@@ -96,7 +97,7 @@ def build_report(
     if lock_run and is_audit:
         manifest_by_lock = {file.path_for(manifest): manifest for manifest in documents}
         for manifest in manifest_by_lock.values():
-            diagnostics += lock_verdicts.report_damage(manifest, lock_run.locks.beside(manifest))
+            diagnostics += lock_verdicts.report_damage(manifest, lock_run.locks.lock_for(manifest))
     diagnostics = suppress.with_severities(suppress.apply_config_ignores(config, diagnostics, ()), config.rules)
     results = [case.assessment.result if lock_run else _entry_result(case) for case in cases]
     return Report(results, diagnostics)

@@ -17,7 +17,7 @@ from kbuild.verifying.change import ChangePlan
 from kbuild.verifying.driver import Driver
 from kbuild.verifying.locking import LockRun
 from kbuild.verifying.report import build_report
-from kbuild.verifying.search import Search, releases_to_try
+from kbuild.verifying.search import SearchOptions, releases_to_try
 
 
 class LockMode(enum.Enum):
@@ -33,7 +33,7 @@ class Request(NamedTuple):
 
     entries: Sequence[Entry]
     manifests: Mapping[str, Manifest]
-    search: Search
+    search: SearchOptions
     changes: Mapping[Entry, Change] | None = None  # if given, the likeliest trials to fail come first
     lock: LockMode = LockMode.NONE
     merge: Sequence[str] = ()  # other locks to take fresh proofs from

@@ -11,7 +11,7 @@ from kbuild.verifying.case import Case
 from kbuild.verifying.toolkits import Toolkits
 
 
-class Search(NamedTuple):
+class SearchOptions(NamedTuple):
     """Holds the options of `verify` that decide which releases are tried, and how."""
 
     all_releases: bool = False
@@ -41,7 +41,7 @@ def _next_in_floor_search(case: Case) -> list[Release]:
     return next_releases
 
 
-def releases_to_try(case: Case, search: Search, toolkits: Toolkits) -> list[Release]:
+def releases_to_try(case: Case, search: SearchOptions, toolkits: Toolkits) -> list[Release]:
     """Returns the releases to try an entry on, given its trials so far. Some may have been tried already."""
     entry = case.entry
     available = targets.available(entry.arch)

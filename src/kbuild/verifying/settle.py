@@ -23,7 +23,7 @@ def _needs_of(ptx: str, target: str) -> list[Need]:
     blocks = set(_INLINE_ASM.findall(_REGISTER.sub(r"\g<1>0", ptx)))
     needs = []
     for block in sorted(blocks):
-        needs += [need for need in ptx_needs.of_asm(block, _WIDTHS, target) if need.fails_on]
+        needs += [need for need in ptx_needs.asm_needs(block, _WIDTHS, target) if need.fails_on]
     return needs
 
 

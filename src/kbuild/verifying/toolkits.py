@@ -47,7 +47,7 @@ class Toolkits:
         self._install_attempts: set[Release] = set()
         # For each release, the first toolkit with a working nvcc, or else the first at all.
         self.installed: dict[Release, Toolkit] = {}
-        candidates = [discover.given_nvcc(nvcc)] if nvcc else discover.discover()
+        candidates = [discover.toolkit_from_nvcc_option(nvcc)] if nvcc else discover.discover()
         for toolkit in candidates:
             if toolkit.mismatch:
                 options.warn(f"{toolkit.mismatch}; this one proves nothing of either release")

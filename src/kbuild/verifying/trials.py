@@ -10,8 +10,8 @@ from typing import NamedTuple
 from kbuild.compiling import logs
 from kbuild.compiling.builder import Builder, without_output
 from kbuild.compiling.job import Emit, Refusal, Step
-from kbuild.compiling.proved import Proved
-from kbuild.compiling.results import Made, Product
+from kbuild.compiling.proved import ProofOutput
+from kbuild.compiling.results import EntryProducts, Product
 from kbuild.cuda import catalog, headers
 from kbuild.nvcc.toolkits import libraries
 from kbuild.nvcc.toolkits.engines import Engine
@@ -21,7 +21,7 @@ from kbuild.project.manifest.dispatch import lacks_target
 from kbuild.project.manifest.linking import Links
 from kbuild.project.manifest.model import Entry, Source
 from kbuild.project.sources.location import Location
-from kbuild.system.enums import Word
+from kbuild.system.enums import StrEnum
 from kbuild.system.privacy import Boundary
 from kbuild.verifying.commands import TargetFlagResolver, TargetFlags
 from kbuild.verifying.linking import Linker
@@ -30,7 +30,7 @@ from kbuild.verifying.reads import ReadCollector, Reads, merge_reads
 _ANY_HOST_FLAGS = ("-allow-unsupported-compiler",)
 
 
-class Verdict(Word):
+class Verdict(StrEnum):
     """Says how a trial ended."""
 
     BUILDS = "builds"
@@ -91,11 +91,11 @@ class _TrialPlan(NamedTuple):
     omissions: list[str]  # what it will not prove, and why
 
 
-def _objects(made: Made) -> list[Proved]:
-    return [Proved.unpacked(product.output) for product in made.products if product.job.emit is Emit.PROOF]
+def _objects(made: EntryProducts) -> list[ProofOutput]:
+    return [ProofOutput.unpacked(product.output) for product in made.products if product.job.emit is Emit.PROOF]
 
 
-def _inline_ptx(made: Made) -> str | None:
+def _inline_ptx(made: EntryProducts) -> str | None:
     """Returns the inline PTX of an entry's objects, or None if some source was compiled without recording it."""
     if not all(product.job.emit is Emit.PROOF for product in made.products):
         return None
@@ -115,7 +115,7 @@ def _location_in_project(failure: logs.Failure, entry: Entry, builder: Builder) 
     boundary = Boundary.around(entry.manifest)
     for name, line_number, column in failure.places:
         path = entry.locate(name)
-        if boundary.holds(path) and (source := builder.inputs.reader.text_of(path)):
+        if boundary.may_quote(path) and (source := builder.inputs.reader.text_of(path)):
             if column:
                 return Location(path, line_number, column, 1)
             line = "".join(source.text.split("\n", line_number)[line_number - 1 : line_number]).rstrip()
@@ -182,21 +182,21 @@ class Prover:
                     steps.append(step)
             if not steps:
                 return Trial(Verdict.UNPROVED, _join_distinct(omissions))
-            return _TrialPlan(self._builder.runnable(steps), omissions)
+            return _TrialPlan(self._builder.require_runnable(steps), omissions)
         except Refusal as refusal:
             return Trial(Verdict.UNPROVED, str(refusal))
 
     def _generated_place(self, entry: Entry, header: str, failure: logs.Failure) -> str:
         """Returns the generated file or folder in which the compiler looked for the header, if there is one."""
         includer_dirs = [os.path.dirname(name) for name, _, _ in failure.places]
-        return generated.place_of(entry, header, self._builder.release, includer_dirs)
+        return generated.generated_place_for(entry, header, self._builder.release, includer_dirs)
 
     def _unproved_trial(self, entry: Entry, product: Product) -> Trial | None:
         """Returns an unproved trial if the failed compile is not the entry's fault, or else None."""
         failure = logs.failure(product.log)
         release = self._builder.release
         trial = Trial(Verdict.UNPROVED, failure.line, product.log, product.cached)
-        if product.is_left:
+        if product.never_started:
             return trial._replace(missing=Missing.TIME)
         if product.control_error:
             reason = f"{self._builder.machine_fault(product)}, or pass --install"
@@ -222,16 +222,16 @@ class Prover:
         is_meant_for_nvrtc = any(
             source.path == product.job.source and source.nvrtc_options is not None for source in entry.sources
         )
-        if product.job.engine is Engine.NVRTC and not is_meant_for_nvrtc and not failure.is_of_ptxas:
+        if product.job.engine is Engine.NVRTC and not is_meant_for_nvrtc and not failure.is_from_ptxas:
             reason = f"CUDA {release} has no working nvcc here, and NVRTC says: {failure.line}"
             return trial._replace(reason=reason)
         return None
 
-    def _judge_compiles(self, entry: Entry, plan: _TrialPlan, made: Made) -> Trial:
+    def _judge_compiles(self, entry: Entry, plan: _TrialPlan, made: EntryProducts) -> Trial:
         """Turns the results of an entry's compile steps into a trial."""
         reads = merge_reads(self._read_collector.collect(entry, product) for product in made.products)
         trial = Trial(Verdict.BUILDS, cached=made.cached, reads=reads)
-        if warning := logs.foretelling(made.log):
+        if warning := logs.link_warning(made.log):
             location = _location_in_project(warning, entry, self._builder)
             trial = trial._replace(warning=CompilerWarning(warning.message, location))
         failed_product = made.failure
@@ -244,13 +244,13 @@ class Prover:
         location = _location_in_project(failure, entry, self._builder)
         return trial._replace(
             verdict=Verdict.FAILS,
-            reason=failure.message if location or failure.is_of_ptxas else failure.line,
+            reason=failure.message if location or failure.is_from_ptxas else failure.line,
             log=failed_product.log,
             error_location=location,
-            is_ptxas_error=failure.is_of_ptxas,
+            is_ptxas_error=failure.is_from_ptxas,
         )
 
-    def _compile(self, entries: Sequence[Entry]) -> dict[Entry, list[Proved] | None]:
+    def _compile(self, entries: Sequence[Entry]) -> dict[Entry, list[ProofOutput] | None]:
         """Compiles the entries, and notes their trials as they stand before the link.
 
         Returns each entry's objects, or None for an entry that did not build in full.
@@ -268,7 +268,7 @@ class Prover:
     def _trials_of_needed_kernels(self, entry: Entry, links: Links, needs: frozenset[str]) -> dict[Entry, Trial]:
         """Returns the unlinked trials of the kernels that the entry's link depends on, where they were compiled."""
         if EVERY_KERNEL in needs:
-            needs = frozenset(name for link in links.of(entry) for name in link.kernels)
+            needs = frozenset(name for link in links.links_for(entry) for name in link.kernels)
         trials = {}
         for name in sorted(needs):
             needed_entry = links.entry_of(name, entry.arch)

@@ -3,7 +3,7 @@ import pytest
 from kbuild.cuda import releases
 from kbuild.project.manifest.model import Entry, Flags, Source
 from kbuild.project.sources.reader import Reader
-from kbuild.verifying.classes import classes_of
+from kbuild.verifying.classes import release_classes
 
 EVERY_RELEASE = "13.0 13.1 13.2 13.3 13.4 13.5"
 
@@ -31,5 +31,5 @@ EVERY_RELEASE = "13.0 13.1 13.2 13.3 13.4 13.5"
 def test_the_first_release_of_each_class(text, firsts, tmp_path):
     (tmp_path / "k.cu").write_text(text + "\n")
     entry = Entry(str(tmp_path / "m.json"), "k", "sm_110a", (Source("k.cu"),), Flags(), (), None)
-    oldest = [release_class.oldest for release_class in classes_of(entry, Reader())]
+    oldest = [release_class.oldest for release_class in release_classes(entry, Reader())]
     assert " ".join(str(release) for release in oldest if release <= releases.named("13.5")) == firsts

@@ -23,14 +23,14 @@ template <int N> __device__ void direct(elem* p) { *p = __ldg(p); }
 
 
 def analyse_file(reader, path, candidates):
-    variants = [(settings.of_flags((), str(path.parent), ()), candidates)]
+    variants = [(settings.from_flags((), str(path.parent), ()), candidates)]
     findings = unit.analyse(reader, str(path), str(path.parent), TARGET, variants)
     assert not findings.problem
     return findings
 
 
 def verdict(requirements):
-    return Support.of(list(requirements))
+    return Support.from_requirements(list(requirements))
 
 
 def main_source(rng):

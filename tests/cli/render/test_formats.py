@@ -74,7 +74,7 @@ def test_paths_are_from_the_top_of_the_repository_and_a_cause_is_annotated_once(
 
 
 def test_sarif_keeps_within_githubs_limit_and_keeps_each_cause(sarif_schema):
-    common = Diagnostic.of("floor-too-low", "", "/m.json", "k", None, "common")
+    common = Diagnostic.create("floor-too-low", "", "/m.json", "k", None, "common")
     note = common._replace(severity=Severity.NOTE, cause="a note")
     log = json.loads(sarif.render(Report([], [note, *[common] * 25_000, common._replace(cause=r"in C:\[x]")])))
     (run,) = log["runs"]

@@ -37,14 +37,14 @@ def import_as_first_stored(project, toolkit, meanwhile=lambda: None, cut=None):
     with Builder(Choice(toolkit, Engine.NVCC), Options()) as builder:
         (step,) = builder.planner.device_steps(Emit.CUBIN, load(str(project.root / "build.json")).entries[0])
         description, places = builder.inputs.describe(step.job), builder.compilers.places(step.job)
-        dirs, system_dirs = builder.inputs.account(step.job).dirs, builder.compilers.system_dirs(step.job)
+        dirs, system_dirs = builder.inputs.search_paths(step.job).dirs, builder.compilers.system_dirs(step.job)
     inputs = {name: digest_of(project.root / name) for name in read if not os.path.isabs(name)}
     listing = json.dumps(
         [{places.portable(path): digest_of(path) for path in read if os.path.isabs(path)}, []]
     ).encode()
     visible = Shadowing().digest(Search(str(project.root), dirs, inputs, False), system_dirs, ())
     record = Record(
-        description.first_key, description.recipe, ".cubin", digest(cubin), True, "", inputs, digest(listing), visible
+        description.legacy_key, description.recipe, ".cubin", digest(cubin), True, "", inputs, digest(listing), visible
     )
     Store(project.root / "old").put(Item(record, cubin, listing))
     project.run("cache", "export", "old.tar", KBUILD_CACHE_DIR=project.root / "old")

@@ -4,7 +4,9 @@ from samples import PLAIN
 
 
 def listed(project, **environment):
-    return {(one["cuda"], one["origin"]) for one in project.json("toolchain", "list", **environment)["toolkits"]}
+    return {
+        (toolkit["cuda"], toolkit["origin"]) for toolkit in project.json("toolchain", "list", **environment)["toolkits"]
+    }
 
 
 def test_every_toolkit_on_the_path_and_in_condas_environments_is_found(project, release, tmp_path):

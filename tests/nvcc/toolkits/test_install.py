@@ -20,7 +20,9 @@ def test_installs_are_atomic_shared_and_removable(project, tmp_path):
 
     def installed():
         return [
-            one["cuda"] for one in project.json("toolchain", "list", **home)["toolkits"] if one["origin"] == "kbuild"
+            toolkit["cuda"]
+            for toolkit in project.json("toolchain", "list", **home)["toolkits"]
+            if toolkit["origin"] == "kbuild"
         ]
 
     assert (

@@ -93,7 +93,7 @@ def build_toml(project, *kernels, framework="torch"):
 def test_the_targets_are_those_that_the_builder_picks(capabilities, built, project):
     project.write("k.cu", PLAIN)
     build_toml(project, {"cuda-capabilities": capabilities})
-    assert {one["arch"]: one["declared"] for one in project.json("check", status=0)["entries"]} == built
+    assert {entry["arch"]: entry["declared"] for entry in project.json("check", status=0)["entries"]} == built
 
 
 @pytest.mark.parametrize(

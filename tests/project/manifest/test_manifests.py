@@ -145,7 +145,7 @@ def test_fix_is_idempotent_and_touches_nothing_else(items, layout):
         ]
         manifest = {"schema": "kbuild/1", "kernels": kernels}
         return (
-            "\n".join(['schema = "kbuild/1"', *(draft.spelled_kernel(one, []) for one in kernels)])
+            "\n".join(['schema = "kbuild/1"', *(draft.kernel_toml(kernel, []) for kernel in kernels)])
             if layout == "toml"
             else json.dumps(manifest, indent=layout, ensure_ascii=False)
         )
@@ -214,7 +214,7 @@ def test_all_means_each_releases_own_targets(project, toolkit, word):
     assert project.codes("--strict", status=0) == []
     steps = project.run("--dryrun", "-c", f"-arch={word}", "k.cu", command=[str(toolkit.nvcc)]).stderr
     entries = load(str(project.root / "build.json")).entries
-    assert {one.arch for one in entries if toolkit.release in one.declared_range} == set(
+    assert {entry.arch for entry in entries if toolkit.release in entry.declared_range} == set(
         re.findall(r"ptxas.* -arch=(\w+)", steps)
     )
-    assert str(next(one for one in entries if one.arch == "sm_60").declared_range) == "12.1 to 12.9"
+    assert str(next(entry for entry in entries if entry.arch == "sm_60").declared_range) == "12.1 to 12.9"

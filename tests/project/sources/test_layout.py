@@ -24,7 +24,7 @@ def test_texts_that_come_out_equal_are_equal_to_the_preprocessor():
         pieces = dice.choices(PIECES + LAYOUT, k=7)
         edited = [*pieces[: (at := dice.randrange(8))], dice.choice(LAYOUT), *pieces[at:]]
         one, other = ("".join(listed) + "\nM end\n" for listed in (pieces, edited))
-        if layout.bare(one) is not None and layout.bare(one) == layout.bare(other):
+        if layout.without_layout(one) is not None and layout.without_layout(one) == layout.without_layout(other):
             compared += 1
             assert preprocessed(one) == preprocessed(other), (one, other)
 
@@ -32,7 +32,7 @@ def test_texts_that_come_out_equal_are_equal_to_the_preprocessor():
 def test_layout_does_not_count():
     plain = "#define A(x) \\\n x + 1\nint f(int a) {\nreturn g(a, 1'000);\n}\n"
     laid_out = "// it's\r\n#define A(x)     \\\r\n    x + 1\r\n\r\nint f(int a) {  // why\n\treturn g(/* n */ a, 1'000 /**/);\n}"
-    assert layout.bare(plain) == layout.bare(laid_out) is not None
+    assert layout.without_layout(plain) == layout.without_layout(laid_out) is not None
 
 
 @pytest.mark.parametrize(
@@ -48,4 +48,4 @@ def test_layout_does_not_count():
     ],
 )
 def test_where_a_line_number_can_decide(code, minds):
-    assert layout.minds_layout(layout.bare(code)) is minds
+    assert layout.minds_layout(layout.without_layout(code)) is minds

@@ -9,16 +9,16 @@ def test_an_edit_that_keeps_the_size_and_the_time_is_seen(project):
     path, reader = project.write("a.h", "1"), Reader()
     before, _ = path.stat(), reader.digest(str(path))
     started = time.time_ns()
-    assert not reader.has_moved(str(path), started)
+    assert not reader.may_have_changed(str(path), started)
     path.write_text("2")
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert reader.has_moved(str(path), started)
+    assert reader.may_have_changed(str(path), started)
 
 
 def test_a_file_that_changes_between_two_reads_matches_neither(project):
     path, reader = str(project.write("a.h", "1")), Reader()
     first = reader.digest(path)
-    reader.let_go(path)
+    reader.evict(path)
     project.write("a.h", "2")
     reader.open(path)
     assert reader.digest(path) not in (first, Reader().digest(path))

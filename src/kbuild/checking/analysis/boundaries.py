@@ -199,7 +199,7 @@ def all_passes(
             yield from _passes_covering(reader, for_host_pass(settings), target, candidates, path, root)
 
 
-def of_unit(
+def find_boundaries(
     reader: Reader, path: str, root: str, target: str, variants: Sequence[tuple[Settings, ReleaseSet]]
 ) -> set[ReleaseSet]:
     """Returns the unit's boundaries. Two releases see the same text if every set holds both or neither."""

@@ -13,7 +13,7 @@ from kbuild.project.sources.reader import Reader
 from kbuild.project.sources.text import SourceFile
 
 # The conditions that are true on one release, each as the path of its file and its offset.
-View = frozenset[tuple[str, int]]
+TrueConditions = frozenset[tuple[str, int]]
 
 
 def _guarding_directives(source: SourceFile, spans: Sequence[range]) -> Iterator[range]:
@@ -28,14 +28,14 @@ def _guarding_directives(source: SourceFile, spans: Sequence[range]) -> Iterator
             yield range(directives[index].start, directives[index].end + 1)
 
 
-def views(
+def true_conditions_by_release(
     reader: Reader,
     path: str,
     root: str,
     target: str,
     variants: Sequence[tuple[Settings, ReleaseSet]],
     changed: Mapping[str, Sequence[range]],
-) -> dict[Release, View]:
+) -> dict[Release, TrueConditions]:
     """Returns the conditions that hold on each release, on the device pass and the host pass together."""
     true_conditions: dict[Release, set[tuple[str, int]]] = defaultdict(set)
     try:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from kbuild.cuda import releases
 from kbuild.cuda.releases import NONE, ReleaseSet
 from kbuild.project.sources.location import Location
-from kbuild.system.enums import Word
+from kbuild.system.enums import StrEnum
 from kbuild.system.files import digest
 
 
-class Cause(Word):
+class Cause(StrEnum):
     """Says what kind of thing a requirement comes from."""
 
     TARGET = "target"

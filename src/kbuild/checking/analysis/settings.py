@@ -67,7 +67,7 @@ def _macro_effects(line: CommandLine) -> tuple[list[headers.MacroEffect], list[s
     Of two flags that conflict, such as `-O1` and `-O2`, the last wins.
     """
     host_flags: dict[str, str] = {}
-    for word in line.of_host.words:
+    for word in line.host_options.words:
         family = "-O" if word.startswith("-O") else word.replace("-fno-", "-f")
         host_flags[family] = word
     options = {option.name: option for option in line}
@@ -76,14 +76,14 @@ def _macro_effects(line: CommandLine) -> tuple[list[headers.MacroEffect], list[s
     effects = []
     unsure_patterns = []
     for word in host_flags.values():
-        if effect := headers.change_by(word, of_host_compiler=True):
+        if effect := headers.effect_of_flag(word, of_host_compiler=True):
             effects.append(effect)
         elif word.startswith("-m"):
             unsure_patterns.append(_MACHINE_FLAG_MACROS)
         elif word.startswith(("-f", "-O")):
             unsure_patterns.append(_OTHER_FLAG_MACROS)
     for name, option in options.items():
-        if effect := headers.change_by(option.joined):
+        if effect := headers.effect_of_flag(option.joined):
             effects.append(effect)
         elif name == "--optimize":
             unsure_patterns.append(_OTHER_FLAG_MACROS)
@@ -97,7 +97,7 @@ def _deprecations(line: CommandLine) -> Deprecations:
         return Deprecations.PASS
     if {"all-warnings", "deprecated-declarations"}.intersection(line.items("--Werror")):
         return Deprecations.MAY_FAIL if line.has(*_SILENCERS) else Deprecations.FAIL
-    host_flags = line.of_host.words
+    host_flags = line.host_options.words
     is_strict = "-Werror" in host_flags or "-Werror=deprecated-declarations" in host_flags
     is_excused = "-Wno-deprecated-declarations" in host_flags or "-Wno-error=deprecated-declarations" in host_flags
     return Deprecations.MAY_FAIL if is_strict and not is_excused else Deprecations.PASS
@@ -109,7 +109,7 @@ def _macro_overrides(compiler: Compiler) -> tuple[MacroOption, ...]:
         return ()
     if compiler is Compiler.NVRTC:
         return _NVRTC_MACROS
-    names = headers.names_of_nvcc()
+    names = headers.nvcc_macro_names()
     if compiler is Compiler.HOST_THROUGH_NVCC:
         names = [name for name in names if name in _DEVICE_PASS_MACROS or name.startswith("__CUDA_ARCH_FEAT_")]
     return tuple(MacroOption(name, None) for name in names)
@@ -126,14 +126,14 @@ def for_host_pass(settings: Settings) -> Settings:
 def _dialect(line: CommandLine, compiler: Compiler) -> str:
     """Returns the C++ dialect. In host code, the host compiler's own `--std` overrides nvcc's."""
     if compiler in (Compiler.HOST, Compiler.HOST_THROUGH_NVCC):
-        host_dialect = line.of_host.last("--std")
+        host_dialect = line.host_options.last("--std")
         if host_dialect and "++" in host_dialect:
             return host_dialect.replace("gnu", "c")
     return line.dialect
 
 
 @functools.lru_cache(maxsize=1024)
-def of_flags(
+def from_flags(
     words: tuple[str, ...],
     root: str,
     include_dirs: tuple[str, ...],
@@ -144,7 +144,7 @@ def of_flags(
     line = commandline.parse(words)
     effects, unsure_patterns = _macro_effects(line)
     dialect = _dialect(line, compiler)
-    if dialect != line.dialect and (dialect_effect := headers.change_by(f"--std={dialect}")):
+    if dialect != line.dialect and (dialect_effect := headers.effect_of_flag(f"--std={dialect}")):
         effects.append(dialect_effect)
     folders = [*line.include_dirs, *include_dirs, *line.system_include_dirs]
     for dependency in dependencies:

@@ -22,7 +22,7 @@ from kbuild.checking.analysis.detect import (
     screen,
     standard_names,
 )
-from kbuild.checking.analysis.detect.sites import View
+from kbuild.checking.analysis.detect.sites import UnitView
 from kbuild.checking.analysis.findings import Cause, Findings, Ignore, Lint, Requirement
 from kbuild.checking.analysis.preprocess.directives import Pass
 from kbuild.checking.analysis.preprocess.expansion import Expansion
@@ -66,7 +66,7 @@ def _distinct_ignores(file: SourceFile) -> dict[Ignore, None]:
 
 
 def _ptx_file_requirements(file: SourceFile, target: str, thorough: bool) -> Iterator[Requirement]:
-    for need in ptx_needs.of_module(file.text, target):
+    for need in ptx_needs.module_needs(file.text, target):
         if asm_sites.is_reported(need, thorough):
             location = Place(file, need.offset, need.offset + need.length).location
             yield asm_sites.to_requirement(need)._replace(location=location)
@@ -117,17 +117,17 @@ class _LazyViews:
         self._run = run
         self._preprocess_for = preprocess_for
         self._expansion: Expansion | None = None
-        self._views: dict[str, View] = {}
+        self._views: dict[str, UnitView] = {}
 
     def expansion(self) -> Expansion:
         if self._expansion is None:
             self._expansion = Expansion(self._run)
         return self._expansion
 
-    def view(self, target: str) -> View:
+    def view(self, target: str) -> UnitView:
         if target not in self._views:
             expansion = self.expansion() if target == self._run.target else Expansion(self._preprocess_for(target))
-            self._views[target] = View(expansion)
+            self._views[target] = UnitView(expansion)
         return self._views[target]
 
     def equivalent_releases(self) -> ReleaseSet:
@@ -193,7 +193,7 @@ class _Analysis:
             return False
         return screen.needs_full_analysis(run, views.expansion)
 
-    def _judge_sites(self, view: View, ruled_out: ReleaseSet | None) -> Iterator[Requirement]:
+    def _judge_sites(self, view: UnitView, ruled_out: ReleaseSet | None) -> Iterator[Requirement]:
         """Yields the requirements of the sites that count, and records a lint for each guard that is too wide."""
         suspects = screen.find_suspects(view.run, view.expansion.blocks)
         # The cheapest searches come first: once every release is ruled out, the others do not run.

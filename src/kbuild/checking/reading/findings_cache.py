@@ -16,7 +16,7 @@ from kbuild.checking.reading import notes, workers
 from kbuild.checking.reading.budget import UNLIMITED, Budget
 from kbuild.checking.reading.units import Unit, UnitFactory
 from kbuild.project.manifest.model import Entry
-from kbuild.project.sources.reader import Reader, Seen
+from kbuild.project.sources.reader import FileRecord, Reader
 
 _MAX_UNITS_PER_FOLDER = 10_000
 
@@ -31,7 +31,7 @@ class _FolderCache:
         self._folder = folder
         self._reader = reader
         stored = notes.recall("units", folder) or {"seen": {}, "findings": {}}
-        self._stored_states = {path: Seen(*state) for path, state in stored["seen"].items()}
+        self._stored_states = {path: FileRecord(*state) for path, state in stored["seen"].items()}
         self._paths = list(self._stored_states)
         self._records = stored["findings"]
         self._is_unchanged_by_index: dict[int, bool] = {}

@@ -20,7 +20,7 @@ def _redact_requirement(requirement: Requirement, boundary: Boundary, source: st
         subject = requirement.subject
         mnemonic = requirement.mnemonic
     location = requirement.location
-    if location is not None and not boundary.holds(location.path):
+    if location is not None and not boundary.may_quote(location.path):
         # The path itself may be text from an outside file.
         location = Location(source, 1, 1, 0)
     doubt = _WITHHELD if requirement.doubt else ""
@@ -34,15 +34,15 @@ def redact_findings(findings: Findings, boundary: Boundary, reader: Reader) -> F
     """
     if not (findings.requirements or findings.lints or findings.ignores or findings.problem):
         return findings
-    if all(boundary.holds(path) for path in findings.dependencies if not reader.look(path).is_absent):
+    if all(boundary.may_quote(path) for path in findings.dependencies if not reader.look(path).is_absent):
         return findings
     requirements = (
         _redact_requirement(requirement, boundary, findings.dependencies[0]) for requirement in findings.requirements
     )
-    project_lints = (lint for lint in findings.lints if boundary.holds(lint.location.path))
+    project_lints = (lint for lint in findings.lints if boundary.may_quote(lint.location.path))
     return findings._replace(
         requirements=tuple(requirements),
         lints=tuple(lint._replace(message=RULES[lint.code].summary) for lint in project_lints),
-        ignores=tuple(ignore for ignore in findings.ignores if boundary.holds(ignore.location.path)),
+        ignores=tuple(ignore for ignore in findings.ignores if boundary.may_quote(ignore.location.path)),
         problem=_WITHHELD if findings.problem else "",
     )

@@ -10,7 +10,7 @@ import functools
 from collections import defaultdict
 from typing import NamedTuple
 
-from kbuild.checking.analysis.settings import Compiler, Settings, of_flags
+from kbuild.checking.analysis.settings import Compiler, Settings, from_flags
 from kbuild.cuda import commandline, releases, targets
 from kbuild.cuda.releases import NONE, ReleaseSet
 from kbuild.project.dependencies.dependency import Dependency
@@ -48,7 +48,7 @@ class Unit(NamedTuple):
         for words, live_on in self.variants:
             goes_to_host = self.compiler is Compiler.NVCC and commandline.parse(words).is_host_code(self.path)
             compiler = Compiler.HOST_THROUGH_NVCC if goes_to_host else self.compiler
-            settings = of_flags(words, self.root, self.include_dirs, compiler, self.dependencies)
+            settings = from_flags(words, self.root, self.include_dirs, compiler, self.dependencies)
             releases_by_settings[settings] |= live_on
         return list(releases_by_settings.items())
 
@@ -105,7 +105,7 @@ class UnitFactory:
         available = targets.available(target)
         # A host library is trusted, so the verdict is the same whether or not it is installed.
         dependencies = tuple(
-            dependency.wherever() if dependency.is_host else dependency for dependency in entry.dependencies
+            dependency.without_installation() if dependency.is_host else dependency for dependency in entry.dependencies
         )
         variants = tuple(
             (words, live_on & available) for words, live_on in self.command_lines(entry) if live_on & available

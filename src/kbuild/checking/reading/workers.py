@@ -18,7 +18,7 @@ from kbuild.checking.reading import redact
 from kbuild.checking.reading.budget import Budget
 from kbuild.checking.reading.units import Unit
 from kbuild.errors import KbuildError
-from kbuild.project.sources.reader import Reader, Seen
+from kbuild.project.sources.reader import FileRecord, Reader
 from kbuild.system import progress
 from kbuild.system.limits import usable_cores
 from kbuild.system.privacy import Boundary
@@ -41,7 +41,7 @@ class _BatchResult(NamedTuple):
     """Holds what a worker sends back for a batch of tasks."""
 
     results: list[tuple[Unit, Findings]]
-    file_states: dict[str, Seen]
+    file_states: dict[str, FileRecord]
     seconds_per_unit: float
 
 
@@ -61,7 +61,7 @@ def _analyse_task(task: _Task, reader: Reader) -> list[tuple[Unit, Findings]]:
     """Analyses the task's units. Then it drops a finished source's text, to leave room in memory for the headers."""
     results = [(unit, analyse(unit, reader)) for unit in task.units]
     if task.finishes_source:
-        reader.let_go(task.units[0].path)
+        reader.evict(task.units[0].path)
         gc.collect(1)
     return results
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from kbuild.system.enums import Word
+from kbuild.system.enums import StrEnum
 
 
-class Severity(Word):
+class Severity(StrEnum):
     """Says how a diagnostic is shown, and whether it fails the run."""
 
     ERROR = "error"

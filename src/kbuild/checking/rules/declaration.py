@@ -52,14 +52,14 @@ class _RangeChecker:
         self._entry = entry
         self._certain_requirements = [requirement for requirement in requirements if not requirement.doubt]
         self._doubts = [requirement for requirement in requirements if requirement.doubt]
-        self._builds_on, self._doubtful = Support.of(requirements)
+        self._builds_on, self._doubtful = Support.from_requirements(requirements)
         # An untried release next to an unexplained failure should not be recommended as a floor or a ceiling.
         near_failure = union(requirement.fails_on for requirement in requirements if requirement.kind is Cause.UNTRIED)
         self._likely_builds_on = self._builds_on - near_failure
 
     def _judgement(self, code: str, headline: str, cause: Requirement | None, fix: str) -> Judgement:
         entry = self._entry
-        diagnostic = Diagnostic.of(code, f"{entry.name} {headline}", entry.manifest, entry.name, None, fix=fix)
+        diagnostic = Diagnostic.create(code, f"{entry.name} {headline}", entry.manifest, entry.name, None, fix=fix)
         if cause:
             diagnostic = diagnostic._replace(
                 cause=f"{cause}; {cause.doubt}" if cause.doubt else str(cause),

@@ -37,7 +37,7 @@ class Diagnostic(NamedTuple):
         return self.headline or self.cause
 
     @classmethod
-    def of(
+    def create(
         cls,
         code: str,
         headline: str,

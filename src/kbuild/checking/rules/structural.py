@@ -21,7 +21,7 @@ def _diagnostic(
     manifest: Manifest, code: str, entry: Entry | None, at: Pointer | Span, message: str, fix: str
 ) -> Diagnostic:
     name = entry.name if entry else None
-    return Diagnostic.of(code, message, manifest.path, name, location_of(manifest.document, at), fix=fix)
+    return Diagnostic.create(code, message, manifest.path, name, location_of(manifest.document, at), fix=fix)
 
 
 def is_release(bound: Bound | None) -> bool:
@@ -106,7 +106,7 @@ def _check_dependencies(manifest: Manifest, entries: Sequence[Entry]) -> Iterato
 def _check_format_rules(manifest: Manifest, entries: Sequence[Entry]) -> Iterator[Diagnostic]:
     """Reports what kbuild can read, but the tool that owns the manifest's format would reject."""
     entries_by_name = {entry.name: entry for entry in entries}
-    for problem in manifest.format.objections(manifest):
+    for problem in manifest.format.find_incompatibilities(manifest):
         if problem.entry is None or problem.entry in entries_by_name:
             entry = entries_by_name.get(problem.entry or "")
             diagnostic = _diagnostic(manifest, problem.code, entry, problem.at, problem.message, problem.fix)
@@ -133,7 +133,7 @@ def _check_sources(manifest: Manifest, entry: Entry, reader: Reader) -> Iterator
 
 def _check_generated_sources(manifest: Manifest, entries: Sequence[Entry]) -> Iterator[Diagnostic]:
     """Reports how many entries have sources that the build has yet to generate."""
-    waiting_entries = [entry for entry in entries if entry.awaited]
+    waiting_entries = [entry for entry in entries if entry.generation_pending_reason]
     if waiting_entries:
         count = "1 entry was" if len(waiting_entries) == 1 else f"{len(waiting_entries):,} entries were"
         message = f"{count} not checked, because the build has yet to generate their sources"
@@ -168,7 +168,7 @@ def _expected_sources(manifest: Manifest) -> set[str]:
     return paths
 
 
-def findings(manifest: Manifest, entries: Sequence[Entry], reader: Reader) -> Iterator[Diagnostic]:
+def check_manifest(manifest: Manifest, entries: Sequence[Entry], reader: Reader) -> Iterator[Diagnostic]:
     """Reports the problems of the manifest as a whole, and of the given entries of it."""
     yield from _check_duplicates(manifest)
     yield from _check_dependencies(manifest, entries)

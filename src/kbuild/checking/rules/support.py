@@ -32,7 +32,7 @@ class Support(NamedTuple):
     doubtful: ReleaseSet  # the part of `builds_on` that may fail
 
     @classmethod
-    def of(cls, requirements: Sequence[Requirement]) -> Support:
+    def from_requirements(cls, requirements: Sequence[Requirement]) -> Support:
         """Combines an entry's requirements."""
         failing = union(requirement.fails_on for requirement in requirements if not requirement.doubt)
         possibly_failing = union(requirement.fails_on for requirement in requirements if requirement.doubt)
@@ -76,7 +76,7 @@ def flag_requirements(words: tuple[str, ...], live_on: ReleaseSet, arch: str) ->
     """Returns the requirements of the nvcc and ptxas flags in a command line that the releases `live_on` get."""
     line = commandline.parse(words)
     requirements = [_option_requirement(option, "nvcc", live_on, arch) for option in line if not line.forwards(option)]
-    requirements += [_option_requirement(option, "ptxas", live_on, arch) for option in line.of_ptxas]
+    requirements += [_option_requirement(option, "ptxas", live_on, arch) for option in line.ptxas_options]
     return tuple(requirement for requirement in requirements if requirement.fails_on)
 
 
@@ -114,7 +114,9 @@ def may_lack_generated_header(entry: Entry, requirements: Sequence[Requirement])
     for requirement in requirements:
         if requirement.kind is Cause.MISSING_HEADER and entry.generated:
             includer_dirs = [os.path.dirname(requirement.location.path)] if requirement.location else []
-            if generated.place_of(entry, requirement.subject.strip('<>"'), releases.known()[-1], includer_dirs):
+            if generated.generated_place_for(
+                entry, requirement.subject.strip('<>"'), releases.known()[-1], includer_dirs
+            ):
                 return True
     return False
 

@@ -15,7 +15,7 @@ from kbuild.checking.rules.diagnostic import Diagnostic, location_of
 from kbuild.errors import did_you_mean
 from kbuild.project.config import AT, Config
 from kbuild.project.manifest.model import Entry, Manifest
-from kbuild.project.manifest.search import excluded
+from kbuild.project.manifest.search import is_excluded
 from kbuild.project.sources.location import Location
 
 
@@ -27,7 +27,7 @@ def unused_suppression(code: str, manifest: str, location: Location) -> Diagnost
         message = f"this suppression of {code} hides nothing"
     else:
         message = f"this suppression names no rule{did_you_mean(code, RULES)}"
-    return Diagnostic.of("unused-suppression", message, manifest, None, location, fix="remove it")
+    return Diagnostic.create("unused-suppression", message, manifest, None, location, fix="remove it")
 
 
 class IgnoreComments:
@@ -119,7 +119,7 @@ def _matches(diagnostic: Diagnostic, code: str, path_pattern: str, entry_pattern
     """Tells whether one item of the configuration's `ignore` table covers the diagnostic."""
     return (
         diagnostic.code == code
-        and excluded(diagnostic.manifest, [path_pattern])
+        and is_excluded(diagnostic.manifest, [path_pattern])
         and fnmatch.fnmatchcase(diagnostic.entry or "", f"*{entry_pattern}*")
     )
 

@@ -28,7 +28,7 @@ def _gpus_and_driver(names: Sequence[str], driver: int | None) -> tuple[list[int
         if not installed or not installed.gpus:
             raise DriverError("this machine has no NVIDIA GPU or driver; name the GPU, as in --gpu H100")
         capabilities += (gpu.capability for gpu in installed.gpus)
-        driver = driver or drivers.of_release(installed.release)
+        driver = driver or drivers.first_for_release(installed.release)
     return list(dict.fromkeys(capabilities)), driver
 
 
@@ -93,16 +93,18 @@ def command(
         ) from None
     settings = config.load()
     capabilities, driver = _gpus_and_driver(names, driver)
-    accepted = acceptance.Accepted.of([*accept, *settings.audit.get("accept", ())])
-    question = result.Question(
+    accepted = acceptance.Accepted.from_config([*accept, *settings.audit.get("accept", ())])
+    question = result.AuditRequest(
         paths, against, capabilities, driver, accepted, settings.audit.get("max-growth", {}), with_kernels
     )
     if write_accept:
-        today = result.audit(result.Question(paths, gpus=capabilities, accepted=accepted._replace(counts={})))
+        today = result.audit(result.AuditRequest(paths, gpus=capabilities, accepted=accepted._replace(counts={})))
         path = os.path.join(settings.root, "pyproject.toml")
         acceptance.write(path, *today.counts_to_accept())
-        output.log(f"wrote {files.shown(path)}")
-        question = question._replace(accepted=acceptance.Accepted.of([*accept, *config.load().audit["accept"]]))
+        output.log(f"wrote {files.display_path(path)}")
+        question = question._replace(
+            accepted=acceptance.Accepted.from_config([*accept, *config.load().audit["accept"]])
+        )
     audit = result.audit(question)
     if output_format == "json":
         output.show(machine.dumps(audit_fields.fields(audit)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from kbuild.cache import archive, stats
-from kbuild.cache.remote import printable
+from kbuild.cache.remote import url_without_credentials
 from kbuild.cache.store import parse_size
 from kbuild.cli import options, output
 from kbuild.cli.render import machine
@@ -39,7 +39,7 @@ def info(output_format: str) -> None:
     store = cache_settings.local(settings)
     usage = store.usage()
     url = cache_settings.remote_url(settings)
-    remote = printable(url) if url else None
+    remote = url_without_credentials(url) if url else None
     if output_format == "json":
         fields = {"dir": str(store.root), "entries": usage.entries, "bytes": usage.size, "max_bytes": store.max_bytes}
         output.show(machine.dumps({**fields, "remote": remote}))

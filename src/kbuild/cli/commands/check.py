@@ -84,7 +84,7 @@ def command(
             return report
         if write_baseline:
             count = baselines.write(baselines.with_every_cause(report, settings), baseline_path)
-            output.log(f"wrote {plural(count, 'finding')} to {files.shown(baseline_path)}")
+            output.log(f"wrote {plural(count, 'finding')} to {files.display_path(baseline_path)}")
         return baselines.apply(report, baseline_path)
 
     report = make_report(final=not (fix or diff))

@@ -70,7 +70,7 @@ def command(
     picked = pick(paths, arches, settings)
     entries = building.sharded(picked.entries, shard)
     folder = os.path.abspath(out) if out else None
-    request = Request(EMITS[emit], engines.wanted(engine), folder, nvcc, cuda, resources, overwrite)
+    request = Request(EMITS[emit], engines.parse_engine(engine), folder, nvcc, cuda, resources, overwrite)
     results = build(entries, picked.by_name, request, building.prepare(settings, jobs, timeout, cluster))
     if output_format == "json":
         output.show(machine.dumps(build_fields(results, why)))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import click
 
-from kbuild.cache.remote import printable
+from kbuild.cache.remote import url_without_credentials
 from kbuild.cli import options, output
 from kbuild.cli.render import machine, usage
 from kbuild.cli.render.style import Style
@@ -70,7 +70,7 @@ def _driver_and_gpus(toolkit: Toolkit | None) -> Iterator[Fact]:
         advice = f"it is too old for that toolkit's cubins; update it, or use CUDA {installed.release.major}"
     yield Fact("driver", f"CUDA {installed.release}", advice)
     for gpu in installed.gpus:
-        yield Fact("GPU", f"{gpu.name}, compute capability {gpus.spelled(gpu.capability)}")
+        yield Fact("GPU", f"{gpu.name}, compute capability {gpus.format_capability(gpu.capability)}")
     if not installed.gpus:
         yield Fact("GPU", "none", "the driver sees none; check nvidia-smi and CUDA_VISIBLE_DEVICES")
 
@@ -91,7 +91,7 @@ def _caches() -> Iterator[Fact]:
     yield Fact("cache", f"{store.root}: {usage.describe(store.usage())}", advice)
     if url := cache_settings.remote_url(settings):
         advice = "" if cache_settings.secret() else "it is not signed; set KBUILD_CACHE_SECRET"
-        yield Fact("remote cache", printable(url), advice)
+        yield Fact("remote cache", url_without_credentials(url), advice)
 
 
 def _facts() -> Iterator[Fact]:

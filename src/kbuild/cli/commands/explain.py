@@ -30,7 +30,7 @@ def _kernels(selector: str, arches: tuple[str, ...], style: Style, verbose: bool
     """Yields a page for each selected kernel."""
     picked = pick([selector], arches, config.load())
     reader = Reader()
-    lock_status = Locks(Scanner(reader), picked.manifests.values()).standing
+    lock_status = Locks(Scanner(reader), picked.manifests.values()).status
     by_kernel = defaultdict(list)
     for entry in picked.entries:
         by_kernel[entry.manifest, entry.program].append(entry)
@@ -41,7 +41,7 @@ def _kernels(selector: str, arches: tuple[str, ...], style: Style, verbose: bool
         if index:
             yield ""
         names = {None, *(entry.name for entry in entries)}
-        findings = structural.findings(picked.manifests[path], entries, reader)
+        findings = structural.check_manifest(picked.manifests[path], entries, reader)
         assessments = assess.assess_all(entries, picked.documents, reader, lock_status, thorough=verbose)
         yield from kernels.page(
             assessments, [finding for finding in findings if finding.entry in names], style, verbose

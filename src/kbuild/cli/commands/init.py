@@ -13,8 +13,8 @@ from kbuild.cuda.releases import Release
 from kbuild.errors import KbuildError, ManifestError, SelectionError
 from kbuild.init import draft, loose, merge, update
 from kbuild.init.compilation import Compilation
-from kbuild.init.draft import Drafter, Kernel
-from kbuild.init.floors import Floors
+from kbuild.init.draft import Drafter, DraftKernel
+from kbuild.init.floors import BoundsCalculator
 from kbuild.init.gather import Gatherer, Request
 from kbuild.init.settings import Table
 from kbuild.init.update import Update
@@ -49,7 +49,7 @@ def _abridged(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
-def _reasons(kernels: Sequence[Kernel], lowest: Release | None) -> Iterator[str]:
+def _reasons(kernels: Sequence[DraftKernel], lowest: Release | None) -> Iterator[str]:
     """Yields the reasons for the kernels' floors and ceilings, each with the kernels that share it."""
     names: dict[str, list[str]] = {}
     for kernel in kernels:
@@ -75,13 +75,13 @@ def _differences(planned: Update, *, are_changes: bool) -> list[str]:
     return lines
 
 
-def _write_new(path: str, kernels: Sequence[Kernel], top_level: Table, lowest: Release | None) -> None:
+def _write_new(path: str, kernels: Sequence[DraftKernel], top_level: Table, lowest: Release | None) -> None:
     if not kernels:
-        raise SelectionError(f"nothing builds, so {files.shown(path)} was not written")
+        raise SelectionError(f"nothing builds, so {files.display_path(path)} was not written")
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    text = draft.spelled(top_level, kernels, as_toml=path.lower().endswith(".toml"))
+    text = draft.manifest_text(top_level, kernels, as_toml=path.lower().endswith(".toml"))
     files.rewrite(path, text.encode(errors="surrogateescape"))
-    output.show([f"Wrote {plural(len(kernels), 'kernel')} to {files.shown(path)}.", *_reasons(kernels, lowest)])
+    output.show([f"Wrote {plural(len(kernels), 'kernel')} to {files.display_path(path)}.", *_reasons(kernels, lowest)])
     if generated := top_level.get("generated"):
         output.show(
             safe(f"A fresh clone lacks {_abridged(generated)}: `check` reads what is generated there once it exists.")
@@ -95,7 +95,7 @@ def _write_update(manifest: Manifest, text: str, resolve: Resolver) -> None:
     load.parse(Document(manifest.path, content), resolve)
     with folder_locked(os.path.dirname(os.path.realpath(manifest.path))):
         if files.read_file(manifest.path) != manifest.document.content:
-            raise ManifestError(f"{files.shown(manifest.path)} changed while kbuild ran; run it again")
+            raise ManifestError(f"{files.display_path(manifest.path)} changed while kbuild ran; run it again")
         if content != manifest.document.content:
             files.rewrite(manifest.path, content)
 
@@ -181,23 +181,23 @@ def command(
         raise ManifestError(f"{destination} exists; pass --update to bring it up to date, or --force to replace it")
     resolve = Resolver(settings.dependencies)
     project = project_of(os.path.join(os.getcwd(), "file"))
-    loose.dependencies_of(depends, resolve)
+    loose.resolve_dependencies(depends, resolve)
     existing = update.load(path, resolve) if is_update or only_check else None
     words = options.command_line(defines, undefines, flags)
     folders = tuple(map(os.path.abspath, include_dirs))
     added = Compilation("", flags=words, include_dirs=folders, depends=depends)
     request = Request(build, sources, tuple(loose.known_targets(arches)), added, real, unconfined)
     if existing:
-        default_targets = update.usual_targets(existing)
+        default_targets = update.most_common_targets(existing)
         lowest = min_cuda or update.oldest_supported(existing)
     else:
         default_targets = tuple(loose.known_targets(os.environ.get("TORCH_CUDA_ARCH_LIST", "").split()))
         lowest = min_cuda
-    with Gatherer(request, project, settings.exclude, output.warn).gathered(default_targets) as gathered:
-        floors = Floors(path, resolve, lowest, output.warn, jobs)
+    with Gatherer(request, project, settings.exclude, output.warn).gather(default_targets) as gathered:
+        floors = BoundsCalculator(path, resolve, lowest, output.warn, jobs)
         drafter = Drafter(path, resolve, gathered.generated, floors, output.warn)
         kernels = drafter.kernels(gathered.build.compilations, is_built=gathered.is_built, infer_depends=not build)
-        top_level = drafter.of_project(gathered.build) if gathered.is_built else {}
+        top_level = drafter.project_settings(gathered.build) if gathered.is_built else {}
         if existing is None:
             if not gathered.build.compilations:
                 raise SelectionError(f"no CUDA source or nvcc command is in {', '.join(sources) or '.'}")

@@ -25,10 +25,10 @@ def _prove(entries: list[Entry], settings: Config, output_format: str, verbose: 
     # Without --verify, a scan starts as quickly as a check does.
     from kbuild.cli import building, proving
     from kbuild.verifying.run import Request, verify
-    from kbuild.verifying.search import Search
+    from kbuild.verifying.search import SearchOptions
 
     started_at = time.monotonic()
-    outcome = verify(Request(entries, {}, Search()), building.prepare(settings))
+    outcome = verify(Request(entries, {}, SearchOptions()), building.prepare(settings))
     proving.show(outcome, output_format, verbose, time.monotonic() - started_at)
     return proving.exit_status(outcome, strict)
 
@@ -67,7 +67,7 @@ def command(
     """
     settings = config.load()
     words = options.command_line(defines, undefines, flags)
-    dependencies = loose.dependencies_of(depends, Resolver(settings.dependencies))
+    dependencies = loose.resolve_dependencies(depends, Resolver(settings.dependencies))
     floor = str(min_cuda) if min_cuda else None
     entries = loose.entries(sources, arches, words, include_dirs, floor, dependencies)
     if prove:

@@ -13,9 +13,9 @@ from kbuild.cli.render import machine
 from kbuild.cli.render.style import Style, plural
 from kbuild.cuda import gpus, releases, running
 from kbuild.cuda.releases import Release
-from kbuild.cuda.running import Kind
+from kbuild.cuda.running import ImageKind
 from kbuild.project import config
-from kbuild.project.manifest.dispatch import Decision, as_shipped
+from kbuild.project.manifest.dispatch import Decision, decide_as_shipped
 from kbuild.project.manifest.model import Entry
 from kbuild.project.selection.choose import pick
 from kbuild.system import files
@@ -29,7 +29,7 @@ def _text(decisions: Sequence[Decision], where: str, verbose: bool) -> Iterator[
     style = Style.of_stdout()
     names_by_reason = defaultdict(list)
     for entry, code, reason in decisions:
-        is_ptx = code and code.kind is Kind.PTX and not reason
+        is_ptx = code and code.kind is ImageKind.PTX and not reason
         names_by_reason[reason].append(f"{entry.name}, once the driver has compiled its PTX" if is_ptx else entry.name)
     for reason, names in sorted(names_by_reason.items()):
         limit = _MOST_UNUSED_NAMED if reason else _MOST_USED_NAMED
@@ -80,14 +80,14 @@ def command(
             return ""
         return f"does not build on CUDA {release}, whatever it declares; it builds on {where}"
 
-    decisions = as_shipped(pick(paths, (), settings).entries, capability, release, driver, reason_to_reject)
+    decisions = decide_as_shipped(pick(paths, (), settings).entries, capability, release, driver, reason_to_reject)
     if output_format == "text":
-        where = f"{gpu} (compute capability {gpus.spelled(capability)}) with CUDA {release}"
+        where = f"{gpu} (compute capability {gpus.format_capability(capability)}) with CUDA {release}"
         output.show(_text(decisions, f"{where} and driver {driver}" if driver else where, verbose))
         return
     entries = [
         {
-            "manifest": files.shown(entry.manifest),
+            "manifest": files.display_path(entry.manifest),
             "name": entry.name,
             "arch": entry.arch,
             "selected": not reason,
@@ -98,5 +98,7 @@ def command(
         for entry, code, reason in decisions
     ]
     output.show(
-        machine.dumps({"compute_capability": gpus.spelled(capability), "cuda": str(release), "entries": entries})
+        machine.dumps(
+            {"compute_capability": gpus.format_capability(capability), "cuda": str(release), "entries": entries}
+        )
     )

@@ -12,7 +12,7 @@ from kbuild.project import config, since
 from kbuild.project.selection.choose import pick
 from kbuild.system import files
 from kbuild.verifying.run import LockMode, Outcome, Request, verify
-from kbuild.verifying.search import Search
+from kbuild.verifying.search import SearchOptions
 
 
 @click.command("verify")
@@ -85,7 +85,7 @@ def command(
         raise click.UsageError("--merge goes with --lock")
     started_at = time.monotonic()
     settings = config.load()
-    search = Search(all_releases, find or fix, install, device_only, nvcc, cuda)
+    search = SearchOptions(all_releases, find or fix, install, device_only, nvcc, cuda)
     lock_mode = LockMode.NONE
     if lock:
         lock_mode = LockMode.RENEW
@@ -105,7 +105,7 @@ def command(
         request = Request(entries, picked.manifests, search, changes, lock_mode, merge)
         outcome = verify(request, building.prepare(settings, jobs, timeout, cluster)._replace(deadline=deadline))
         for path in outcome.written:
-            output.log(f"wrote {files.shown(path)}")
+            output.log(f"wrote {files.display_path(path)}")
         return outcome
 
     outcome = prove()

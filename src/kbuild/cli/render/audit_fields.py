@@ -37,7 +37,7 @@ def _lacking(gap: Gap, status: str) -> dict[str, Any]:
 
 def _verdict(verdict: Verdict) -> dict[str, Any]:
     return {
-        "compute_capability": gpus.spelled(verdict.gpu),
+        "compute_capability": gpus.format_capability(verdict.gpu),
         "status": verdict.status,
         "oldest_driver": verdict.driver,
         "reason": verdict.reason,
@@ -51,7 +51,7 @@ def _verdict(verdict: Verdict) -> dict[str, Any]:
 def _gpu_change(change: GpuChange) -> dict[str, Any]:
     old, new = ({"status": side.status, "oldest_driver": side.driver} for side in (change.old, change.new))
     fields = {"old": old, "new": new, "lost_kernels": change.lost, "regression": change.is_regression}
-    return {"compute_capability": gpus.spelled(change.new.gpu), **fields}
+    return {"compute_capability": gpus.format_capability(change.new.gpu), **fields}
 
 
 def _kernel_change(change: KernelChange) -> dict[str, Any]:
@@ -80,11 +80,11 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
 
 def fields(audit: Audit) -> dict[str, Any]:
     return {
-        "driver": audit.question.driver,
+        "driver": audit.request.driver,
         "gpus": list(map(_verdict, audit.verdicts)),
         "missing_libraries": [missing._asdict() for missing in audit.missing_libraries],
         "unreadable": [file._asdict() for file in audit.unreadable],
         "bytes": bytes_by_target(audit.modules),
-        "modules": [_module(module, audit.question.with_kernels) for module in audit.modules],
+        "modules": [_module(module, audit.request.with_kernels) for module in audit.modules],
         **(_comparison(audit.comparison) if audit.comparison else {}),
     }

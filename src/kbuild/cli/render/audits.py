@@ -68,7 +68,7 @@ def _size(count: int) -> str:
 def _driver(branch: int | None, gpu: int) -> str:
     if not branch:
         return ""
-    return f"past {drivers.NEWEST}" if branch > drivers.NEWEST else drivers.spelled(branch, gpu)
+    return f"past {drivers.NEWEST}" if branch > drivers.NEWEST else drivers.display_name(branch, gpu)
 
 
 def _counts(gaps: Iterable[Gap]) -> str:
@@ -76,7 +76,7 @@ def _counts(gaps: Iterable[Gap]) -> str:
 
 
 def _gpu(number: int) -> str:
-    return f"{gpus.spelled(number)} {gpus.EXAMPLES.get(number, '')}".rstrip()
+    return f"{gpus.format_capability(number)} {gpus.EXAMPLES.get(number, '')}".rstrip()
 
 
 class _Writer:
@@ -117,11 +117,11 @@ class _Writer:
         for column in zip(*(verdict.variants for verdict in verdicts), strict=True):
             rows[tuple(self._mark(variant, verdict) for variant, verdict in column)].append(column[0][0].name)
         if rows:
-            heading = ["library for", *(gpus.spelled(verdict.gpu) for verdict in verdicts)]
+            heading = ["library for", *(gpus.format_capability(verdict.gpu) for verdict in verdicts)]
             yield _Table([heading, *([", ".join(names), *marks] for marks, names in rows.items())])
 
     def _mark(self, variant: Variant, verdict: Verdict) -> str:
-        is_excused = not verdict.status.runs and not variant.could_serve(verdict.gpu, self._audit.question.driver)
+        is_excused = not verdict.status.runs and not variant.could_serve(verdict.gpu, self._audit.request.driver)
         return "-" if is_excused else _MARKS[verdict.status]
 
     def _lacking(self) -> Iterator[_Block]:
@@ -133,7 +133,7 @@ class _Writer:
                     for symbol in gap.symbols:
                         group = groups[template_of_symbol(symbol), gap.cause]
                         group.symbols.add(symbol)
-                        group.gpus[gpus.spelled(verdict.gpu)] = None
+                        group.gpus[gpus.format_capability(verdict.gpu)] = None
                         group.files[os.path.basename(gap.module.file)] = None
         ranked = sorted(groups.items(), key=lambda item: (-len(item[1].symbols), item[0]))
         items = []
@@ -162,8 +162,8 @@ class _Writer:
         modules = [module for module in audit.modules if module.has_kernels]
         kernels = sum(len(module.symbols) for module in modules)
         files = len({module.file for module in modules})
-        driver = audit.question.driver
-        judged = f" Judged with driver {drivers.spelled(driver, audit.verdicts[0].gpu)}." if driver else ""
+        driver = audit.request.driver
+        judged = f" Judged with driver {drivers.display_name(driver, audit.verdicts[0].gpu)}." if driver else ""
         yield f"{plural(kernels, 'kernel')} in {plural(len(modules), 'module')} of {plural(files, 'file')}.{judged}"
         yield _Table([["GPU", "verdict", "oldest driver", "why"], *map(self._row, audit.verdicts)])
         yield from self._variants()
@@ -220,9 +220,9 @@ class _Writer:
 
     def blocks(self) -> Iterator[_Block]:
         audit = self._audit
-        if audit.question.gpus or audit.question.driver or not audit.comparison:
+        if audit.request.gpus or audit.request.driver or not audit.comparison:
             yield from self._coverage()
-        if audit.question.with_kernels:
+        if audit.request.with_kernels:
             largest = audit.largest_kernels(_LARGEST * (10 if self._verbose else 1))
             rows = ([_size(size), self._name(name)] for name, size in largest)
             yield _Table([["unpacked", "largest kernels, over all targets"], *rows], frozenset({0}))

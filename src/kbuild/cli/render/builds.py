@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kbuild.cli.render.style import Style, duration, plural, safe
 from kbuild.compiling import logs
-from kbuild.compiling.results import Built, Status
+from kbuild.compiling.results import BuildResult, Status
 from kbuild.system import files
 
 _ROLES = {Status.COMPILED: "good", Status.CACHED: "dim", Status.SKIPPED: "warning", Status.FAILED: "error"}
@@ -37,7 +37,7 @@ def quote_log(log: str, verbose: bool) -> Iterator[str]:
         yield f"    | ... {len(lines) - len(shown)} more lines (--verbose shows them)"
 
 
-def _resources(results: Sequence[Built], style: Style) -> list[str]:
+def _resources(results: Sequence[BuildResult], style: Style) -> list[str]:
     rows = [
         [
             built.entry.name,
@@ -58,18 +58,18 @@ def _lead(status: Status) -> str:
     return f"{status!s:>8} "
 
 
-def _success(built: Built, style: Style, detail: Detail) -> Iterator[str]:
+def _success(built: BuildResult, style: Style, detail: Detail) -> Iterator[str]:
     line = built.entry.name
     if detail.why and built.why:
         line += f": {built.why}"
     elif detail.paths:
-        line += f" -> {', '.join(map(files.shown, built.outputs))}"
+        line += f" -> {', '.join(map(files.display_path, built.outputs))}"
     yield style.paint(_lead(built.status), _ROLES[built.status]) + safe(line)
     if detail.verbose:
         yield from quote_log(built.log, verbose=True)
 
 
-def _skipped(results: Sequence[Built], style: Style, verbose: bool) -> Iterator[str]:
+def _skipped(results: Sequence[BuildResult], style: Style, verbose: bool) -> Iterator[str]:
     """Yields one line for each reason to skip."""
     names_by_reason = defaultdict(list)
     for built in results:
@@ -83,7 +83,7 @@ def _skipped(results: Sequence[Built], style: Style, verbose: bool) -> Iterator[
         yield from style.wrap(_lead(Status.SKIPPED), f"{entries}: {reason}", "warning")
 
 
-def _summary(results: Sequence[Built], verbose: bool) -> str:
+def _summary(results: Sequence[BuildResult], verbose: bool) -> str:
     counts = Counter(built.status for built in results)
     summary = ", ".join(f"{counts[status]:,} {status}" for status in Status if counts[status])
     warnings = sum(logs.count_warnings(built.log) for built in results if built.status is Status.COMPILED)
@@ -92,7 +92,7 @@ def _summary(results: Sequence[Built], verbose: bool) -> str:
     return summary or "Nothing is in this shard"
 
 
-def text(results: Sequence[Built], style: Style, detail: Detail, seconds: float) -> Iterator[str]:
+def text(results: Sequence[BuildResult], style: Style, detail: Detail, seconds: float) -> Iterator[str]:
     """Yields a line for each entry, or only for the failures if there are many, and then a summary."""
     lists_all = detail.verbose or len(results) <= _MOST_ENTRIES_LISTED
     for built in results:

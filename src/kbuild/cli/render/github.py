@@ -19,7 +19,7 @@ def from_the_top(path: str) -> str:
     """Names a file as GitHub knows it: from the repository's root, with forward slashes."""
     top = project_of(os.path.join(os.getcwd(), "file"))
     real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-    return files.portable(files.relative(real, top) if files.is_within(real, top) else files.shown(path))
+    return files.portable(files.relative(real, top) if files.is_within(real, top) else files.display_path(path))
 
 
 def _escaped(line: str, *, in_property: bool = False) -> str:

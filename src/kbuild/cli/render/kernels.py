@@ -41,7 +41,7 @@ class _Row(NamedTuple):
             declares,
             entry.declared_range,
             targets.available(entry.arch),
-            Support.of(assessment.requirements),
+            Support.from_requirements(assessment.requirements),
             assessment.result.proved,
         )
 
@@ -148,7 +148,9 @@ def page(
     rows: dict[_Row, list[str]] = defaultdict(list)
     for assessment in assessments:
         rows[_Row.from_assessment(assessment)].append(assessment.entry.arch)
-    yield from style.wrap("", f"{files.shown(first.manifest)}#{first.program if len(assessments) > 1 else first.name}")
+    yield from style.wrap(
+        "", f"{files.display_path(first.manifest)}#{first.program if len(assessments) > 1 else first.name}"
+    )
     for row, arches in rows.items():
         yield from style.wrap("  ", f"{', '.join(arches)}: declares CUDA {row.declares}; {verdict(row.support)}")
     yield from ("", *_strip(rows, style))
@@ -172,7 +174,7 @@ def page(
 
 def scanned(assessment: Assessment, style: Style, verbose: bool) -> Iterator[str]:
     """Gives, for `scan`, the verdict and a line for each of the main things that rule out releases."""
-    yield from style.wrap("", f"{assessment.entry.name} {verdict(Support.of(assessment.requirements))}")
+    yield from style.wrap("", f"{assessment.entry.name} {verdict(Support.from_requirements(assessment.requirements))}")
     binding = [requirement for requirement in assessment.requirements if requirement.fails_on]
     binding.sort(key=lambda requirement: (bool(requirement.doubt), -requirement.fails_on.lateness))
     shown = binding if verbose else binding[:3]

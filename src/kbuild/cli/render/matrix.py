@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kbuild.checking.matrix import Coverage, compilable, usable
+from kbuild.checking.matrix import Coverage, cell_for_floor, usable_releases
 from kbuild.checking.results import EntryResult
 from kbuild.cli.render.style import Style, plural
 from kbuild.cuda import releases, targets
@@ -20,7 +20,9 @@ def _cell(cell: Cell) -> dict[str, str]:
 
 
 def _named(entries: Sequence[EntryResult]) -> list[dict[str, str]]:
-    return [{"manifest": files.shown(entry.manifest), "name": entry.name, "arch": entry.arch} for entry in entries]
+    return [
+        {"manifest": files.display_path(entry.manifest), "name": entry.name, "arch": entry.arch} for entry in entries
+    ]
 
 
 def fields(coverage: Coverage) -> dict[str, Any]:
@@ -73,7 +75,7 @@ def _grid(coverage: Coverage, style: Style) -> Iterator[str]:
 def _gaps(coverage: Coverage, style: Style, verbose: bool) -> Iterator[str]:
     groups = defaultdict(list)
     for entry in coverage.unbuilt:
-        groups[entry.arch, usable(entry)].append(entry)
+        groups[entry.arch, usable_releases(entry)].append(entry)
     for (arch, where), entries in groups.items():
         line = (
             f"{plural(len(entries), 'entry', 'entries')} for {arch}, building on {where}: {_abridged(entries, verbose)}"
@@ -93,7 +95,7 @@ def text(coverage: Coverage, style: Style, verbose: bool) -> Iterator[str]:
     if coverage.cells:
         yield from _gaps(coverage, style, verbose)
     for floor in coverage.untested_floors:
-        if (cell := compilable(floor)) != floor:
+        if (cell := cell_for_floor(floor)) != floor:
             line = f"No nvcc {floor[1]} is known to be installable, so {cell[0]}:{cell[1]} stands in for that floor."
             yield from style.wrap("", line)
     if coverage.proposal:

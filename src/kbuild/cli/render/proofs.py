@@ -33,7 +33,7 @@ def fields(cases: Sequence[Case], report: Report) -> dict[str, Any]:
     for item, case in zip(result["entries"], cases, strict=True):
         floor = true_floor(case)
         item["proved_floor"] = str(floor) if floor else None
-        item["left"] = [str(release) for release in sorted(case.left)]
+        item["left"] = [str(release) for release in sorted(case.over_budget)]
         item["trials"] = [
             {"cuda": str(release), "status": trial.verdict, "reason": trial.reason or None, "cached": trial.cached}
             for release, trial in sorted(case.trials.items())

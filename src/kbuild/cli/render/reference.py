@@ -51,7 +51,11 @@ def instruction(typed: str, style: Style) -> list[str] | None:
     statement = next(ptx.statements(typed), None)
     if statement is None:
         return None
-    form = instructions.bare(typed) if typed[0] in ".%" else ptx.form_of(statement, instructions.names(), {})
+    form = (
+        instructions.form_without_features(typed)
+        if typed[0] in ".%"
+        else ptx.form_of(statement, instructions.names(), {})
+    )
     record = instructions.lookup(form.name)
     if record is None:
         return None

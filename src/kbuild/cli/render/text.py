@@ -21,18 +21,18 @@ _CUT = "..."
 
 
 def where(location: Location) -> str:
-    return f"{files.shown(location.path)}:{location.line}:{location.column}"
+    return f"{files.display_path(location.path)}:{location.line}:{location.column}"
 
 
 def selector(diagnostic: Diagnostic) -> str:
     if diagnostic.manifest.endswith(COMMAND_LINE):
         return diagnostic.entry or ""
-    return files.shown(diagnostic.manifest) + (f"#{diagnostic.entry}" if diagnostic.entry else "")
+    return files.display_path(diagnostic.manifest) + (f"#{diagnostic.entry}" if diagnostic.entry else "")
 
 
 def _line_at(location: Location, boundary: Boundary) -> str | None:
     """Returns the source line at a location, or None if it may not be quoted or cannot be read."""
-    if not location.length or not boundary.holds(location.path):
+    if not location.length or not boundary.may_quote(location.path):
         return None
     try:
         content = files.read_file(location.path)
@@ -120,9 +120,9 @@ def _others(group: Sequence[Diagnostic], style: Style, verbose: bool) -> Iterato
     if all(diagnostic.entry for diagnostic in group):
         text = plural(len(group), "more entry", "more entries")
     if len(manifests) > 1:
-        text += f", in {files.shown(manifests[0])} and {plural(len(manifests) - 1, 'other manifest')}"
+        text += f", in {files.display_path(manifests[0])} and {plural(len(manifests) - 1, 'other manifest')}"
     elif not manifests[0].endswith(COMMAND_LINE):
-        text += f" of {files.shown(manifests[0])}"
+        text += f" of {files.display_path(manifests[0])}"
     yield from style.wrap("   = the same in ", f"{text} (--verbose lists them)", "frame")
 
 
@@ -145,7 +145,7 @@ def closing_line(report: Report) -> str:
     manifests = len({entry.manifest for entry in report.entries if not entry.manifest.endswith(COMMAND_LINE)})
     counts = [plural(count, severity) for severity in _ORDER if (count := report.count(severity))]
     fixable = sum(bool(diagnostic.needs) for diagnostic in report.diagnostics)
-    line = f"Checked {plural(len(report.entries) - report.left, 'entry', 'entries')}"
+    line = f"Checked {plural(len(report.entries) - report.unread_count, 'entry', 'entries')}"
     line += f" in {plural(manifests, 'manifest')}: " if manifests else ": "
     line += ", ".join(counts) or "no findings"
     if fixable:
@@ -156,7 +156,7 @@ def closing_line(report: Report) -> str:
 
 
 def left_unread(report: Report) -> str:
-    return f"The budget left {plural(report.left, 'entry', 'entries')} unread; `kbuild check` reads them."
+    return f"The budget left {plural(report.unread_count, 'entry', 'entries')} unread; `kbuild check` reads them."
 
 
 def render(report: Report, style: Style, verbose: bool = False) -> str:

@@ -14,11 +14,11 @@ from typing import NamedTuple
 from kbuild.cache.steps import StepCache
 from kbuild.compiling.compilers import Compilers
 from kbuild.compiling.job import Emit, Job, Outcome
-from kbuild.compiling.proved import Proved
+from kbuild.compiling.proved import ProofOutput
 from kbuild.cuda import instances, signatures, symbols
 from kbuild.nvcc import depfile, dryrun, host_reads, validation
 from kbuild.nvcc.host_reads import Reads
-from kbuild.nvcc.runner import Ladder
+from kbuild.nvcc.runner import CachingNvcc
 from kbuild.nvcc.step_context import Command
 from kbuild.nvcc.toolkits import host_driver
 from kbuild.nvcc.toolkits.engines import Engine
@@ -42,14 +42,14 @@ def _read_intermediates(folder: str, suffix: str) -> bytes:
     return b"\n".join(files.read_file(path, limit=None) for path in paths)
 
 
-def _read_proof(job: Job, output: str, scratch: str) -> Proved:
+def _read_proof(job: Job, output: str, scratch: str) -> ProofOutput:
     """Extracts the facts that `verify` needs from a compiled object and its intermediate files."""
     ptx = encoding.to_text(_read_intermediates(scratch, ".ptx"))
     content = files.read_file(output, limit=None)
     is_relocatable = bool(ptx) and job.line.is_relocatable
     preprocessed = encoding.to_text(_read_intermediates(scratch, ".cpp4.ii"))
-    object_symbols = symbols.of_object(content, preprocessed, ptx if is_relocatable else "")
-    return Proved(sorted(set(_INLINE_PTX.findall(ptx))), object_symbols, content if is_relocatable else b"")
+    object_symbols = symbols.read_object(content, preprocessed, ptx if is_relocatable else "")
+    return ProofOutput(sorted(set(_INLINE_PTX.findall(ptx))), object_symbols, content if is_relocatable else b"")
 
 
 def _read_result(job: Job, output: str, scratch: str) -> tuple[bytes, str]:
@@ -62,7 +62,7 @@ def _read_result(job: Job, output: str, scratch: str) -> tuple[bytes, str]:
         ptx = files.read_file(os.path.join(job.root, job.source))
     else:
         ptx = _read_intermediates(scratch, ".ptx")
-    return files.read_file(output, limit=None), signatures.of_ptx(ptx)
+    return files.read_file(output, limit=None), signatures.from_ptx(ptx)
 
 
 def _output_path(job: Job, scratch: str) -> str:
@@ -76,7 +76,7 @@ def _outcome(job: Job, finished: Finished, reads: Reads, scratch: str) -> Outcom
     log = finished.log.replace(scratch + os.sep, "")
     output = _output_path(job, scratch)
     if status == 0 and os.path.exists(output) and os.path.getsize(output):
-        if not scratches.has_room(scratch) or not validation.is_whole(output, files.read_file(output, limit=None)):
+        if not scratches.has_room(scratch) or not validation.is_complete(output, files.read_file(output, limit=None)):
             problem = f"error: the output may be cut short; make room in {os.path.dirname(scratch)}, or set TMPDIR"
             return Outcome(None, problem, read, transient=True)
         content, kernel_signatures = _read_result(job, output, scratch)
@@ -163,10 +163,15 @@ class Commands:
             f"-Xcompiler={','.join(_WARN_ON_DATE_TIME)}",
             *_file_arguments(job, scratch),
         ]
-        result = Ladder(steps, self._processes).run(Command(words, job.root, self._environment(job, scratch), scratch))
+        result = CachingNvcc(steps, self._processes).run(
+            Command(words, job.root, self._environment(job, scratch), scratch)
+        )
         reads = result.reads._replace(paths=(job.source,)) if job.source.endswith(".ptx") else result.reads
         return _outcome(job, result.finished, reads, scratch)._replace(
-            rung=result.rung, seconds=result.finished.seconds, seconds_saved=result.saved, dated=result.dated
+            rung=result.rung,
+            seconds=result.finished.seconds,
+            seconds_saved=result.seconds_saved,
+            dated=result.dated_sources,
         )
 
     def _precompile(self, prelude: _Prelude, job: Job) -> _PrecompiledHeader | None:
@@ -209,10 +214,10 @@ class Commands:
         command += [*job.flags, *self._includes(job), *_WARN_ON_DATE_TIME]
         command += ["-x", language, *_file_arguments(job, scratch)]
         environment = self._environment(job, scratch)
-        driver_command = [compiler, *host_driver.choosing_options(job.flags, job.source)]
+        driver_command = [compiler, *host_driver.tool_selecting_options(job.flags, job.source)]
         finished, reads = host_reads.compile_source(
             lambda step: self._processes.run(step.words, job.root, environment),
-            dryrun.Step(dryrun.Kind.HOST, tuple(command)),
+            dryrun.Step(dryrun.StepKind.HOST, tuple(command)),
             job.root,
             has_gnu_assembler=host_driver.identify(driver_command, language, job.root, environment).has_gnu_assembler,
         )

@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from kbuild.cache.item import Stored
+from kbuild.cache.item import MultipartOutput
 from kbuild.cache.steps import StepCache
 from kbuild.compiling.job import Job, NvccCall, Outcome
 from kbuild.nvcc.dryrun import NotUnderstood
-from kbuild.nvcc.runner import Ladder
+from kbuild.nvcc.runner import CachingNvcc
 from kbuild.nvcc.step_context import Command
 from kbuild.system import files, jobserver, scratch
 from kbuild.system.processes import Processes
@@ -61,7 +61,7 @@ def _run(
         command = Command(
             words, job.root, {**environment, "TMPDIR": folder}, folder, threads, call.output, is_strict=True
         )
-        result = Ladder(steps, processes).climb(command)
+        result = CachingNvcc(steps, processes).run_cached(command)
     if result.finished.status:
         raise NotUnderstood(DOES_NOT_COMPILE)
     _refuse_streams(result.reads.paths or ())
@@ -76,16 +76,16 @@ def _run(
     if any(files.digest_of(name) != digest for name, digest in call.option_files):
         raise NotUnderstood("a file of options changed while it compiled")
     return Outcome(
-        Stored({}, parts).packed(),
+        MultipartOutput({}, parts).packed(),
         "",
         result.reads.paths,
         rung=result.rung,
         seconds=result.finished.seconds,
-        seconds_saved=result.saved,
-        holds_paths=result.holds_its_place,
+        seconds_saved=result.seconds_saved,
+        holds_paths=result.may_hide_a_location,
         device_code=b"".join(path.read_bytes() for path in Path(folder).glob("*.ptx")),
-        gap=result.reads.gap or result.unstored,
-        dated=result.dated,
+        gap=result.reads.gap or result.unstored_reason,
+        dated=result.dated_sources,
     )
 
 

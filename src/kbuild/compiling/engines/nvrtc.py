@@ -55,12 +55,12 @@ class Workers:
             except (OSError, EOFError, pickle.UnpicklingError):
                 self._processes.finish(worker)
                 if timed_out.is_set():
-                    problem = self._processes.timed_out()
+                    problem = self._processes.timeout_message()
                 else:
                     problem = f"error: NVRTC crashed (status {worker.returncode})"
                 return Outcome(None, problem, None, transient=True)
         self._idle.put(worker)
-        return Outcome(output, log, read, transient, signatures.of_ptx(ptx))
+        return Outcome(output, log, read, transient, signatures.from_ptx(ptx))
 
     def close(self) -> None:
         while not self._idle.empty():

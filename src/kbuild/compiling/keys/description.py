@@ -14,7 +14,7 @@ from kbuild.compiling import environment as variables
 from kbuild.compiling.job import Emit, Job
 from kbuild.compiling.keys.search_paths import SearchPaths
 from kbuild.cuda.releases import Release
-from kbuild.nvcc.toolkits.variables import FOR_MESSAGES, among
+from kbuild.nvcc.toolkits.variables import FOR_MESSAGES, values_of
 from kbuild.project.dependencies.known import IMPLICIT
 from kbuild.project.sources.includes import Closure, Scanner
 from kbuild.system.files import digest, digest_of, is_within, joined, relative
@@ -53,7 +53,7 @@ class Description:
         return digest(f"{self.recipe} {self.toolchain} {self.setup}".encode())
 
     @property
-    def first_key(self) -> str:
+    def legacy_key(self) -> str:
         """Returns the key under which earlier releases of kbuild stored the result."""
         return digest(f"{self.recipe} {self.toolchain}".encode())
 
@@ -95,7 +95,7 @@ def describe(
     if job.instances:
         command.append(list(job.instances))
     if job.call:
-        command.append([job.call.mode, job.call.listing, job.call.option_files, among(FOR_MESSAGES, environment)])
+        command.append([job.call.mode, job.call.listing, job.call.option_files, values_of(FOR_MESSAGES, environment)])
     return Description(
         command, list(job.flags), variables.key_variables(job.engine, environment), digests, toolchain, setup
     )

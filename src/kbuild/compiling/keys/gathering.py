@@ -12,7 +12,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from kbuild.cache.evidence import Evidence, Observer, Site, is_there, spelled
+from kbuild.cache.evidence import Evidence, Observer, Site, join_as_preprocessor, stops_a_search
 from kbuild.compiling.keys.lookups import Lookups
 from kbuild.project.sources.reader import Reader
 from kbuild.system import files
@@ -93,15 +93,15 @@ class EvidenceGatherer:
         """Adds a name to look for in the search folders, and also in the folder `beside` if that is given."""
         extra_paths = self._names.setdefault(name, set())
         if beside is not None or os.path.isabs(name):
-            extra_paths.add(spelled(beside or "", name))
+            extra_paths.add(join_as_preprocessor(beside or "", name))
 
     def _paths_by_name(self) -> dict[str, list[str]]:
         """Returns the existing files that each name leads to."""
         paths_by_name = {}
         for name, extra_paths in self._names.items():
-            paths_by_name[name] = [path for path in extra_paths if is_there(self._locate(path))]
+            paths_by_name[name] = [path for path in extra_paths if stops_a_search(self._locate(path))]
         for folder, name in self._observer.search(self._folders, self._names, self._search.site):
-            paths_by_name[name].append(spelled(folder, name))
+            paths_by_name[name].append(join_as_preprocessor(folder, name))
         return paths_by_name
 
     def _add_names(self) -> None:
@@ -140,7 +140,7 @@ class EvidenceGatherer:
             quoted = (name for name, is_quoted in lookups.included if is_quoted)
             for name in (*quoted, *lookups.probed, *self._search.flags.probed):
                 self._look_for(name, beside=folder)
-                neighbour = spelled(folder, name)
+                neighbour = join_as_preprocessor(folder, name)
                 if self._file_id(neighbour) in self._read_ids:
                     pending.append(neighbour)
 
@@ -254,7 +254,7 @@ def shadowing_headers(evidence: Evidence, site: Site) -> list[str]:
     first_path: dict[str, str] = {}
     shadowing_files = []
     for folder, name in Observer({}).search(evidence.folders, evidence.names, site):
-        path = spelled(folder, name)
+        path = join_as_preprocessor(folder, name)
         first_path.setdefault(name, path)
         if path in evidence.files and first_path[name] in evidence.unread:
             shadowing_files.append(first_path[name])

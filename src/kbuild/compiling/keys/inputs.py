@@ -89,7 +89,7 @@ class Inputs:
             self._setups[key] = _JobSetup(paths, job_tools, Site(job.root, tuple(places.items())))
         return self._setups[key]
 
-    def account(self, job: Job) -> SearchPaths:
+    def search_paths(self, job: Job) -> SearchPaths:
         """Returns where the job looks for headers, and which files its flags name."""
         return self._setup_of(job).search_paths
 
@@ -103,11 +103,11 @@ class Inputs:
 
     def gap(self, job: Job) -> str:
         """Returns the reason why no stored result may be used for the job, or an empty string."""
-        return self.account(job).gap or self.tools(job).gap
+        return self.search_paths(job).gap or self.tools(job).gap
 
     def closure(self, job: Job) -> Closure:
         """Returns the files that the job's source includes, as far as scanning can tell."""
-        return closure_of(job, self.scanner, self.account(job))
+        return closure_of(job, self.scanner, self.search_paths(job))
 
     def describe(self, job: Job) -> Description:
         """Returns the parts of the job's cache key."""
@@ -121,7 +121,7 @@ class Inputs:
                 compilers.toolkit.release,
                 self.scanner,
                 compilers.environment,
-                self.account(job),
+                self.search_paths(job),
                 compilers.identity(job),
                 files.digest(json.dumps([job_tools.identity, output]).encode()),
             )
@@ -143,7 +143,7 @@ class Inputs:
         """Returns the keys under which an earlier kbuild stored the job's result, if such a result can be trusted."""
         if job.call or self.tools(job).is_wrapped:
             return []
-        key = self.describe(job).first_key
+        key = self.describe(job).legacy_key
         folders = self._compilers.places(job).folders
         return [key, files.digest(json.dumps([key, job.root, os.path.realpath(job.root), folders]).encode())]
 
@@ -201,7 +201,7 @@ class Inputs:
             site=self.site(job),
             source=job.source,
             folders=self._folders(job),
-            forced=[*self.account(job).forced, *self.tools(job).forced, *implicit_headers, *job.prelude],
+            forced=[*self.search_paths(job).forced, *self.tools(job).forced, *implicit_headers, *job.prelude],
             flags=lookups.scan(os.fsencode("\n".join(job.flags))),
             system_dirs=tuple(map(os.path.realpath, self._compilers.system_dirs(job))),
             uses_precompiled=is_host_source_for_nvcc or job.engine is Engine.HOST,
@@ -229,7 +229,7 @@ class Inputs:
 
     def gather(self, job: Job, outcome: Outcome) -> GatherResult:
         """Gathers the evidence for a result, or else says why the result must not be stored."""
-        if gap := self.account(job).gap or outcome.gap:
+        if gap := self.search_paths(job).gap or outcome.gap:
             return GatherResult(None, gap)
         if outcome.read is None or outcome.transient or self.tools(job).folders is None:
             return GatherResult(None, self.tools(job).gap)
@@ -243,7 +243,7 @@ class Inputs:
         output = (outcome.output or b"") + outcome.device_code
         holds_paths = outcome.holds_paths or self.depends_on_paths(job, output)
         named_files = {}
-        for name in self.account(job).named:
+        for name in self.search_paths(job).named:
             if digest := self.describe(job).files.get(name):
                 named_files[name] = digest
         read_files = dict(job_evidence.files)
@@ -268,7 +268,9 @@ class Inputs:
 
     def legacy_files_read(self, job: Job, stored: StoredEvidence) -> Sequence[str] | None:
         """Returns the files that the compiler read for a legacy record, or None if its evidence no longer holds."""
-        return migration.files_read(job, stored, self.account(job), self.closure(job), self.reader, self._compilers)
+        return migration.files_read(
+            job, stored, self.search_paths(job), self.closure(job), self.reader, self._compilers
+        )
 
     def migrate(self, job: Job, stored: StoredEvidence, output: bytes) -> tuple[Sequence[str], GatherResult] | None:
         """Returns the files read and current evidence for a legacy record, or None if it cannot be trusted."""
@@ -317,7 +319,7 @@ class Inputs:
         for path in map(files.joiner(job.root), present):
             if file_lookups := self._lookups.get(path):
                 probed.update(file_lookups.probed)
-        absent = [evidence.spelled(folder, name) for folder in job_evidence.folders for name in probed]
+        absent = [evidence.join_as_preprocessor(folder, name) for folder in job_evidence.folders for name in probed]
         absent += (path for path in job_evidence.absent if path.endswith(tuple(probed)))
         return present, list(map(site.locate, (*absent, *job_evidence.folders)))
 
@@ -325,7 +327,7 @@ class Inputs:
         """Tells whether the compiler might have seen anything other than what the key and the evidence say."""
         tools_evidence = self.tools(job).evidence._replace(questions=())
         paths = dict.fromkeys(map(files.joiner(job.root), present))
-        rewritten_files = (path for path in paths if self.reader.has_moved(path, before.started))
+        rewritten_files = (path for path in paths if self.reader.may_have_changed(path, before.started))
         change = (
             next(rewritten_files, None)
             or before.changed_path((*present, *absent))

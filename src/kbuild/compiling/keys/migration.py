@@ -62,7 +62,7 @@ def holds_for_the_project(
     try:
         _, names = json.loads(stored.listing)
         known = (*stored.inputs, *closure.files)
-        rivals = Shadowing().rivals(_search(job, paths, stored.inputs, closure), names, known)
+        rivals = Shadowing().shadowing_files(_search(job, paths, stored.inputs, closure), names, known)
         return can_be_trusted(paths, closure) and _has_its_inputs(job, stored, reader) and not rivals
     except _DAMAGED_RECORD_ERRORS:
         return False

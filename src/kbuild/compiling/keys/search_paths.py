@@ -54,7 +54,7 @@ def _is_plain(job: Job, line: CommandLine, environment: Mapping[str, str]) -> bo
         return False
     if job.engine is Engine.NVCC and not all(option.known or line.forwards(option) for option in line):
         return False
-    host_options = line if job.engine is Engine.HOST else line.of_host
+    host_options = line if job.engine is Engine.HOST else line.host_options
     return all(_PLAIN_ON_THE_HOST.match(option.words[0]) for option in host_options)
 
 

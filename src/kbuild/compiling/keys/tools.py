@@ -16,7 +16,7 @@ from kbuild.compiling.compilers import Compilers
 from kbuild.compiling.environment import effective_line
 from kbuild.compiling.job import Job
 from kbuild.nvcc import dryrun, step_options, toolset
-from kbuild.nvcc.dryrun import Kind, NotUnderstood, Script
+from kbuild.nvcc.dryrun import NotUnderstood, Script, StepKind
 from kbuild.nvcc.toolkits import host_driver, programs, variables
 from kbuild.nvcc.toolkits.engines import Engine
 from kbuild.system import files, scratch
@@ -69,7 +69,9 @@ def _wrapper_gap(name: str) -> str:
 def _dry_run(probe: _Probe, folder: str, *extra_flags: str) -> str:
     """Runs `nvcc --dryrun` on an empty source, and returns what it printed."""
     words = [*probe.command, *extra_flags, "--dryrun", "--keep", "--keep-dir", folder, "-x", probe.language, os.devnull]
-    return evidence.ask([*words, "-o", f"{folder}/output"], probe.root, variables.accountable(probe.environment))
+    return evidence.ask(
+        [*words, "-o", f"{folder}/output"], probe.root, variables.without_unaccountable(probe.environment)
+    )
 
 
 def _wrapped_environment(probe: _Probe, folder: str) -> dict[str, str] | None:
@@ -97,14 +99,14 @@ def _profile_evidence(script: Script, probe: _Probe) -> Evidence:
     names = {used or assigned for used, assigned in _PROFILE_VARIABLE.findall(text)}
     absent = list(profile.absent)
     target_folder = f"{nvcc_folder}/../targets/{os.uname().machine}-linux/"
-    if not evidence.is_there(site.locate(target_folder)):
+    if not evidence.stops_a_search(site.locate(target_folder)):
         absent.append(target_folder)
     return profile._replace(absent=absent, variables={name: probe.environment.get(name) for name in sorted(names)})
 
 
 def _host_search_path(script: Script, root: str, environment: Mapping[str, str]) -> host_driver.SearchPath | None:
     """Asks the host compiler where the script's first host step would look for headers."""
-    host_steps = script.of_kind(Kind.PREPROCESS, Kind.HOST)
+    host_steps = script.of_kind(StepKind.PREPROCESS, StepKind.HOST)
     if not host_steps:
         return None
     step = host_steps[0]
@@ -129,7 +131,7 @@ def _identify_nvcc(probe: _Probe) -> Tools:
     if nvcc_environment is None:
         gap = "nvcc is a wrapper that hides its settings"
     else:
-        gap = variables.unaccountable(nvcc_environment)
+        gap = variables.unaccountable_reason(nvcc_environment)
     wrapper_settings = []
     if nvcc.is_wrapper:
         wrapper_settings = [variables.digest_all(probe.environment), variables.digest_all(nvcc_environment or {})]
@@ -164,7 +166,7 @@ def _identify_nvcc(probe: _Probe) -> Tools:
 def _identify_host(probe: _Probe) -> Tools:
     """Identifies the host compiler, for a job that runs it without nvcc."""
     name, *arguments = probe.command
-    driver_command = [name, *host_driver.choosing_options(arguments, "")]
+    driver_command = [name, *host_driver.tool_selecting_options(arguments, "")]
     program = host_driver.identify(driver_command, probe.language, probe.root, probe.environment).program
     search = host_driver.search_path(probe.command, probe.language, probe.root, probe.environment)
     return Tools(
@@ -202,13 +204,13 @@ def identify(job: Job, compilers: Compilers, named_digests: Mapping[str, str | N
     """
     environment = compilers.environment
     if job.engine is Engine.NVRTC:
-        return Tools(gap=variables.unaccountable(environment))
+        return Tools(gap=variables.unaccountable_reason(environment))
     if job.engine is Engine.PTXAS:
         ptxas = programs.identify(str(compilers.toolkit.ptxas), job.root, environment)
-        gap = _wrapper_gap("ptxas") if ptxas.is_wrapper else variables.unaccountable(environment)
+        gap = _wrapper_gap("ptxas") if ptxas.is_wrapper else variables.unaccountable_reason(environment)
         return Tools(ptxas.identity, gap=gap, evidence=ptxas.evidence)
     language, *command = probe_key(job, compilers)
-    probe = _Probe(command, language, job.root, variables.accountable(environment))
+    probe = _Probe(command, language, job.root, variables.without_unaccountable(environment))
     tools: Tools | None = None
 
     def run_probe() -> tuple[Any, Evidence | None]:
@@ -219,10 +221,10 @@ def identify(job: Job, compilers: Compilers, named_digests: Mapping[str, str | N
         return tools[:-1], None if is_volatile else tools.evidence
 
     subject = ["tools", language, command, named_digests]
-    fields, stored_evidence = programs.recalled(subject, job.root, environment, run_probe)
+    fields, stored_evidence = programs.cached_facts(subject, job.root, environment, run_probe)
     if tools is None:  # the stored answer was still valid, so no probe ran
         tools = Tools(*fields)._replace(evidence=stored_evidence or Evidence())
-    return tools._replace(gap=variables.unaccountable(environment) or tools.gap)
+    return tools._replace(gap=variables.unaccountable_reason(environment) or tools.gap)
 
 
 def asks_for_the_gpu(job: Job, environment: Mapping[str, str]) -> bool:

@@ -17,7 +17,7 @@ from kbuild.compiling.package import link
 from kbuild.compiling.package.folder import Package
 from kbuild.compiling.package.link import LinkResult
 from kbuild.compiling.package.provenance import Provenance
-from kbuild.compiling.results import Made, Status
+from kbuild.compiling.results import EntryProducts, Status
 from kbuild.errors import KbuildError, ManifestError, ToolchainError
 from kbuild.nvcc.toolkits.engines import Engine
 from kbuild.project.dependencies import cake_loader
@@ -59,7 +59,7 @@ class _Libraries:
         outputs.inside(self.folders[entry.root], entry.library)
         if self._path_counts[entry.root, os.path.normpath(entry.library)] > 1:
             raise Refusal(f"another entry has the path {entry.library} too")
-        if problem := cake_loader.objection_to(entry.include_functions):
+        if problem := cake_loader.unsupported_reason(entry.include_functions):
             raise Refusal(problem)
         steps = self._builder.planner.library_steps(entry)
         if dependency := missing_dependency(steps):
@@ -110,7 +110,7 @@ class _Libraries:
         for root, package in self._packages.items():
             paths += package.foreign_files(self._entries_in_folder(root))
         if paths:
-            path_list = ", ".join(map(files.shown, paths[:_MAX_PATHS_IN_MESSAGE]))
+            path_list = ", ".join(map(files.display_path, paths[:_MAX_PATHS_IN_MESSAGE]))
             omitted_count = len(paths) - _MAX_PATHS_IN_MESSAGE
             more = f" and {omitted_count} more" if omitted_count > 0 else ""
             raise KbuildError(
@@ -144,7 +144,7 @@ class _Libraries:
                         removed_count += 1
         if removed_count:
             self._builder.options.warn(
-                f"removed {removed_count} stale libraries from {files.shown(package.folder)}; "
+                f"removed {removed_count} stale libraries from {files.display_path(package.folder)}; "
                 "they were not selected, so they were not rebuilt"
             )
         package.save(entry.arch for entry, _ in to_build.values())
@@ -171,7 +171,7 @@ class _Libraries:
                 processes.cancel()
                 raise
 
-    def _install(self, index: int, steps: list[Step], made: Made, linked: LinkResult | None) -> None:
+    def _install(self, index: int, steps: list[Step], made: EntryProducts, linked: LinkResult | None) -> None:
         """Records an entry's result, and adds its library to the package. `linked` is None if a compile failed."""
         entry = self._batch.entries[index]
         package = self._packages[entry.root]

@@ -13,7 +13,7 @@ from kbuild.compiling.keys import migration
 from kbuild.compiling.package import link
 from kbuild.compiling.package.folder import Package
 from kbuild.compiling.package.link import LinkResult
-from kbuild.compiling.results import Made
+from kbuild.compiling.results import EntryProducts
 from kbuild.project.manifest.model import Entry
 from kbuild.system import files
 
@@ -43,7 +43,7 @@ class Provenance:
         )
 
     def record(
-        self, package: Package, entry: Entry, steps: Sequence[Step], made: Made, linked: LinkResult
+        self, package: Package, entry: Entry, steps: Sequence[Step], made: EntryProducts, linked: LinkResult
     ) -> dict[str, Any]:
         """Returns the record of how a library was made.
 
@@ -83,7 +83,7 @@ class Provenance:
         self, package: Package, entry: Entry, steps: Sequence[Step], record: dict[str, Any]
     ) -> bool:
         """Checks a record that an earlier kbuild wrote, by as much evidence as it has."""
-        if record["recipe"] != self._recipe(entry, [self._inputs.describe(job).first_key for job in _jobs(steps)]):
+        if record["recipe"] != self._recipe(entry, [self._inputs.describe(job).legacy_key for job in _jobs(steps)]):
             return False
         evidence_by_job = self._evidence(package, steps, record)
         link_evidence = migration.link_evidence(package.shared_text(record["linked"]), link.VARIABLES)

@@ -47,7 +47,7 @@ def _defines_no_kernel(header: str, dependencies: tuple[Dependency, ...], trust_
         return True
     if "/" in header:
         return False
-    if header in catalog.of(catalog.Part.CORE).files:
+    if header in catalog.for_part(catalog.Part.CORE).files:
         return True
     return trust_unseen and header.endswith(".h")
 

@@ -41,7 +41,7 @@ def _refuse_shell_syntax(job: Job) -> None:
     line = job.line
     suspects = [
         *filter(_SHELL_SYNTAX.search, job.flags),
-        *filter(_UNSAFE_WHEN_FORWARDED.search, (*line.of_host.words, *line.of_ptxas.words)),
+        *filter(_UNSAFE_WHEN_FORWARDED.search, (*line.host_options.words, *line.ptxas_options.words)),
         *filter(_UNSAFE_IN_A_NAME.search, (job.source, *line.searched_dirs, *line.forced_includes)),
     ]
     if suspects:
@@ -64,7 +64,7 @@ def _with_dependency_flags(line: CommandLine, entry: Entry) -> CommandLine:
             line += commandline.parse((f"-std={usual_dialect}",))
     if strict_dependency := dependency_needing_newer_dialect(line, entry):
         line = line.without("--std") + commandline.parse((f"-std={strict_dependency.dialect}",))
-    if entry.has_its_builds_flags:
+    if entry.has_complete_flags:
         return line
     needed_flags = dict.fromkeys(flag for dependency in entry.dependencies for flag in dependency.flags)
     return line + commandline.parse(tuple(flag for flag in needed_flags if not line.has(flag)))
@@ -114,7 +114,7 @@ class Planner:
     def _bare_job(self, engine: Engine, emit: Emit, entry: Entry, source: Source, words: Sequence[str]) -> Job:
         """Returns a job without its dependencies. Raises Refusal if the source cannot be read."""
         if self._scanner.reader.digest(entry.locate(source.path)) is None:
-            raise Refusal(entry.awaited or f"{source.path} does not exist, or cannot be read")
+            raise Refusal(entry.generation_pending_reason or f"{source.path} does not exist, or cannot be read")
         folders = () if engine is Engine.PTXAS else (f"-I{folder}" for folder in entry.include_dirs)
         return Job(engine, emit, entry.root, source.path, (*words, *folders), instances=source.instances)
 

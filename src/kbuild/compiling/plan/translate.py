@@ -78,7 +78,7 @@ def for_nvrtc(line: CommandLine) -> list[str]:
 
 def for_ptxas(line: CommandLine) -> list[str]:
     """Returns the flags that nvcc passes on to ptxas when its input is PTX. The others concern only C++."""
-    words = list(line.of_ptxas.words)
+    words = list(line.ptxas_options.words)
     for option in line:
         if option.name in _SAME_IN_PTXAS:
             words.append(_SAME_IN_PTXAS[option.name])

@@ -59,7 +59,7 @@ def toolkit_variables(placeholder: str) -> dict[str, str]:
     A variable that the user has set keeps its value.
     """
     nvcc = _users_nvcc()
-    toolkit = discover.of_nvcc(Path(nvcc), "PATH") if nvcc else None
+    toolkit = discover.toolkit_of_nvcc(Path(nvcc), "PATH") if nvcc else None
     home = toolkit.root if toolkit else Path(placeholder).parent.parent
     if not (nvcc and toolkit):
         _make_placeholder_toolkit(home)

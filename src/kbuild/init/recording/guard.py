@@ -102,7 +102,7 @@ def _install_filter(names: Iterable[str]) -> None:
     ]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
     linux.renounce_privileges()
-    linux.call("seccomp", _SECCOMP_SET_MODE_FILTER, 0, struct.pack("HP", len(program), ctypes.addressof(code)))
+    linux.syscall("seccomp", _SECCOMP_SET_MODE_FILTER, 0, struct.pack("HP", len(program), ctypes.addressof(code)))
 
 
 def _read_memory(pid: int, address: int, size: int) -> bytes:
@@ -134,7 +134,7 @@ class Guard:
 
         `guards_files` protects shared memory, and the time stamps and modes of files outside `scratch`.
         """
-        linux.call("seccomp", _SECCOMP_GET_ACTION_AVAIL, 0, struct.pack("I", _SECCOMP_RET_TRACE))
+        linux.syscall("seccomp", _SECCOMP_GET_ACTION_AVAIL, 0, struct.pack("I", _SECCOMP_RET_TRACE))
         self.is_network_open = True
         self._scratch = scratch
         self._bound_sockets: set[bytes] = set()

@@ -22,19 +22,19 @@ _RULE_PATH_BENEATH = 1
 
 def require() -> None:
     """Raises OSError unless the kernel has a Landlock that is new enough."""
-    if linux.call("landlock_create_ruleset", None, 0, _CREATE_RULESET_VERSION) < _FIRST_ABI_WITH_TRUNCATE:
+    if linux.syscall("landlock_create_ruleset", None, 0, _CREATE_RULESET_VERSION) < _FIRST_ABI_WITH_TRUNCATE:
         raise OSError(errno.ENOSYS, "it needs Linux 6.2")
 
 
 def enter(writable_dir: str) -> None:
     """Confines this process and its children. Landlock does not protect time stamps and modes; `guard` does."""
-    ruleset = linux.call("landlock_create_ruleset", struct.pack("Q", _EVERY_CHANGE), 8)
+    ruleset = linux.syscall("landlock_create_ruleset", struct.pack("Q", _EVERY_CHANGE), 8)
     rights_by_path = {writable_dir: _EVERY_CHANGE, **dict.fromkeys(linux.harmless_devices(), _WRITE_FILE | _TRUNCATE)}
     if os.path.isdir(linux.SHARED_MEMORY):
         # Semaphores are files there. `guard` protects the files that are there already.
         rights_by_path[linux.SHARED_MEMORY] = _WRITE_FILE | _REMOVE_FILE | _MAKE_FILE | _TRUNCATE
     for path, rights in rights_by_path.items():
         rule = struct.pack("=Qi", rights, os.open(path, os.O_PATH))
-        linux.call("landlock_add_rule", ruleset, _RULE_PATH_BENEATH, rule)
+        linux.syscall("landlock_add_rule", ruleset, _RULE_PATH_BENEATH, rule)
     linux.renounce_privileges()
-    linux.call("landlock_restrict_self", ruleset)
+    linux.syscall("landlock_restrict_self", ruleset)

@@ -70,7 +70,7 @@ def _to_c(argument: Argument) -> object:
     return argument
 
 
-def call(name: str, *arguments: Argument) -> int:
+def syscall(name: str, *arguments: Argument) -> int:
     """Makes a system call, and raises OSError if it fails. Arguments that are left out are 0."""
     padding = [0] * (6 - len(arguments))
     result: int = _libc().syscall(*map(_to_c, (numbers()[name], *arguments, *padding)))
@@ -81,4 +81,4 @@ def call(name: str, *arguments: Argument) -> int:
 
 def renounce_privileges() -> None:
     """Keeps this process from becoming root through a program such as sudo. Landlock and seccomp require that."""
-    call("prctl", _PR_SET_NO_NEW_PRIVS, 1)
+    syscall("prctl", _PR_SET_NO_NEW_PRIVS, 1)

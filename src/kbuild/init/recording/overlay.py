@@ -37,23 +37,23 @@ def _enter_namespace() -> None:
     """Moves this process into a mount namespace of its own, and if necessary into a user namespace."""
     user, group = os.geteuid(), os.getegid()
     try:
-        linux.call("unshare", _CLONE_NEWNS)  # root needs no more, and so keeps its access to other users' files
+        linux.syscall("unshare", _CLONE_NEWNS)  # root needs no more, and so keeps its access to other users' files
     except PermissionError:
-        linux.call("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
+        linux.syscall("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    linux.call("mount", None, "/", None, _MS_REC | _MS_PRIVATE)
+    linux.syscall("mount", None, "/", None, _MS_REC | _MS_PRIVATE)
 
 
 def _change_mount(path: str, *, add: int = 0, remove: int = 0, flags: int = 0) -> None:
     attributes = struct.pack("4Q", add, remove, 0, 0)
-    linux.call("mount_setattr", _AT_FDCWD, path, flags, attributes, len(attributes))
+    linux.syscall("mount_setattr", _AT_FDCWD, path, flags, attributes, len(attributes))
 
 
 def _exempt(path: str, restriction: int) -> None:
     """Lifts a restriction from one path, by making that a mount of its own."""
-    linux.call("mount", path, path, None, _MS_BIND)
+    linux.syscall("mount", path, path, None, _MS_BIND)
     _change_mount(path, remove=restriction)
 
 
@@ -86,7 +86,7 @@ def _mount_overlay(folder: str, original: str, layer: str) -> None:
         os.makedirs(os.path.join(layer, name))
     os.chmod(f"{layer}/changes", stat.S_IMODE(os.stat(original).st_mode) | stat.S_IRWXU)
     options = f"lowerdir={original},upperdir={layer}/changes,workdir={layer}/work,userxattr"
-    linux.call("mount", "overlay", folder, "overlay", 0, options)
+    linux.syscall("mount", "overlay", folder, "overlay", 0, options)
 
 
 def changes_in(layers_dir: str) -> str:
@@ -112,10 +112,10 @@ def enter(project: str, layers_dir: str, writable_dir: str) -> None:
         elif not files.is_within(folder, project):
             with contextlib.suppress(OSError):  # then it stays read-only
                 _mount_overlay(folder, originals[folder], f"{stable_layers_dir}/{index}")
-    linux.call("mount", stable_writable_dir, writable_dir, None, _MS_BIND)
+    linux.syscall("mount", stable_writable_dir, writable_dir, None, _MS_BIND)
     for device in linux.harmless_devices():
         _exempt(device, _MOUNT_ATTR_NODEV)
     if os.path.isdir("/dev/shm") and not files.is_within(project, "/dev/shm"):
-        linux.call("mount", "tmpfs", "/dev/shm", "tmpfs")
+        linux.syscall("mount", "tmpfs", "/dev/shm", "tmpfs")
     # Without this capability, the build cannot undo the mounts.
-    linux.call("prctl", _PR_CAPBSET_DROP, _CAP_SYS_ADMIN)
+    linux.syscall("prctl", _PR_CAPBSET_DROP, _CAP_SYS_ADMIN)

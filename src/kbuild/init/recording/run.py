@@ -41,7 +41,7 @@ class _CannotConfine(Exception):
 
 def _send_result(work: Callable[[], Recording], to_parent: Connection) -> None:
     """Does the work in the child, and sends the parent its result or its error. The child dies with the parent."""
-    linux.call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
+    linux.syscall("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
         to_parent.send(work())
     except (KbuildError, OSError, _CannotConfine, KeyboardInterrupt) as error:

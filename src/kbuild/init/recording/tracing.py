@@ -81,17 +81,17 @@ def _proc_strings(pid: int, name: str) -> list[str]:
 def _force_success(pid: int) -> None:
     """Overwrites the program's first instructions with ones that exit with 0."""
     state = ctypes.create_string_buffer(16)
-    linux.call("ptrace", _PTRACE_GET_SYSCALL_INFO, pid, len(state), state)
+    linux.syscall("ptrace", _PTRACE_GET_SYSCALL_INFO, pid, len(state), state)
     (entry_point,) = struct.unpack_from("q", state, 8)
     code = bytes.fromhex(_EXIT_INSTRUCTIONS[platform.machine()])
     for index, (word,) in enumerate(struct.iter_unpack("q", code)):
-        linux.call("ptrace", _PTRACE_POKETEXT, pid, entry_point + 8 * index, word)
+        linux.syscall("ptrace", _PTRACE_POKETEXT, pid, entry_point + 8 * index, word)
 
 
 def _transfer_registers(request: int, pid: int, register_set: int, registers: ctypes.Array[Any]) -> None:
     """Reads a set of the process's registers into `registers`, or writes it from there, as `request` says."""
     iovec = struct.pack("PN", ctypes.addressof(registers), ctypes.sizeof(registers))
-    linux.call("ptrace", request, pid, register_set, ctypes.create_string_buffer(iovec))
+    linux.syscall("ptrace", request, pid, register_set, ctypes.create_string_buffer(iovec))
 
 
 def _fail_call(pid: int, error: int) -> None:
@@ -143,7 +143,7 @@ class _Tracer:
 
     def _on_filtered_call(self, pid: int, guard: Guard) -> None:
         state = ctypes.create_string_buffer(_FILTERED_CALL.size)
-        linux.call("ptrace", _PTRACE_GET_SYSCALL_INFO, pid, len(state), state)
+        linux.syscall("ptrace", _PTRACE_GET_SYSCALL_INFO, pid, len(state), state)
         number, *arguments = _FILTERED_CALL.unpack(state.raw)
         if error := guard.error_for(pid, number, arguments):
             _fail_call(pid, error)
@@ -159,7 +159,7 @@ class _Tracer:
             request = self._on_exec(pid)
         elif event == _PTRACE_EVENT_SECCOMP and self._guard:
             self._on_filtered_call(pid, self._guard)
-        linux.call("ptrace", request, pid, 0, 0 if event else stop_signal)
+        linux.syscall("ptrace", request, pid, 0, 0 if event else stop_signal)
 
 
 def _exec_when_traced(
@@ -202,7 +202,7 @@ def follow(
     if kill_leftovers:
         options |= _PTRACE_O_EXITKILL
     try:
-        linux.call("ptrace", _PTRACE_SEIZE, command_pid, 0, options)
+        linux.syscall("ptrace", _PTRACE_SEIZE, command_pid, 0, options)
     except OSError as error:
         raise KbuildError(
             f"this machine does not let kbuild watch a build ({error.strerror}); pass a compile_commands.json instead"

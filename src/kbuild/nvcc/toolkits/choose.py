@@ -72,7 +72,7 @@ def choose(
 
     def eligible_toolkits() -> Iterator[Toolkit]:
         # This is lazy, because discovering a toolkit can mean running its nvcc.
-        toolkits = [discover.given_nvcc(nvcc)] if nvcc else discover.discover()
+        toolkits = [discover.toolkit_from_nvcc_option(nvcc)] if nvcc else discover.discover()
         for toolkit in toolkits:
             if suits is not None and not suits(toolkit.release):
                 continue

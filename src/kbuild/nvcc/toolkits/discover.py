@@ -48,12 +48,12 @@ def installed() -> list[Toolkit]:
 
 def _bin_dir_behind_wrapper(script: Path) -> Path:
     """Returns the folder of the real nvcc that a script or a launcher starts."""
-    printed = processes.ask([str(script), "--dryrun", "-E", "-x", "cu", os.devnull]).stderr
+    printed = processes.run_quick_command([str(script), "--dryrun", "-E", "-x", "cu", os.devnull]).stderr
     folder = dryrun.variables_in(printed).get("_HERE_")
     return Path(folder).resolve() if folder else script.parent
 
 
-def of_nvcc(nvcc: Path, origin: str) -> Toolkit | None:
+def toolkit_of_nvcc(nvcc: Path, origin: str) -> Toolkit | None:
     """Returns the toolkit that an nvcc belongs to, or None if that nvcc does not work."""
     real = nvcc.resolve()
     if is_binary(real) and real.name == "nvcc":
@@ -103,7 +103,7 @@ def candidates() -> Iterator[Toolkit | None]:
             yield assemble([Path(home).absolute()], variable)
     on_path = _nvccs_on_path()
     if on_path:
-        yield of_nvcc(on_path[0], "PATH")
+        yield toolkit_of_nvcc(on_path[0], "PATH")
     if active_prefix := os.environ.get("CONDA_PREFIX"):
         yield assemble([Path(active_prefix)], "conda")
     if searches_the_system:
@@ -111,7 +111,7 @@ def candidates() -> Iterator[Toolkit | None]:
             yield from (assemble([root], "system") for root in sorted(Path("/").glob(pattern), reverse=True))
     yield from installed()
     # The user did not choose the remaining ones, so they come last.
-    yield from (of_nvcc(nvcc, "PATH") for nvcc in on_path[1:])
+    yield from (toolkit_of_nvcc(nvcc, "PATH") for nvcc in on_path[1:])
     if searches_the_system:
         for prefix in _conda_environments():
             if (prefix / "bin/nvcc").exists():
@@ -127,10 +127,10 @@ def discover() -> Iterator[Toolkit]:
             yield toolkit
 
 
-def given_nvcc(path: str) -> Toolkit:
+def toolkit_from_nvcc_option(path: str) -> Toolkit:
     """Returns the toolkit of the nvcc that `--nvcc` names. Raises ToolchainError if that nvcc does not work."""
     nvcc = Path(shutil.which(path) or path)
-    toolkit = of_nvcc(nvcc, "--nvcc") if nvcc.is_file() else None
+    toolkit = toolkit_of_nvcc(nvcc, "--nvcc") if nvcc.is_file() else None
     if toolkit is None:
         raise ToolchainError(f"--nvcc {path}: not a working nvcc; give the path of the nvcc program itself")
     return toolkit

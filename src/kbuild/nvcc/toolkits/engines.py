@@ -7,10 +7,10 @@ import os
 
 from kbuild.nvcc.toolkits import discover
 from kbuild.nvcc.toolkits.toolkit import Toolkit
-from kbuild.system.enums import Word
+from kbuild.system.enums import StrEnum
 
 
-class Engine(Word):
+class Engine(StrEnum):
     """Names a compiler that can run a job."""
 
     NVCC = "nvcc"
@@ -22,7 +22,7 @@ class Engine(Word):
 CHOICES = ("auto", "nvcc", "nvrtc")
 
 
-def wanted(name: str) -> Engine | None:
+def parse_engine(name: str) -> Engine | None:
     """Converts one of `CHOICES` to an engine, or to None for "auto"."""
     return None if name == "auto" else Engine(name)
 

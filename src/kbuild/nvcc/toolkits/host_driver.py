@@ -38,7 +38,7 @@ class SearchPath(NamedTuple):
     forced: list[str]  # the headers that it includes before the source
 
 
-def choosing_options(words: Sequence[str], source: str) -> list[str]:
+def tool_selecting_options(words: Sequence[str], source: str) -> list[str]:
     """Keeps those of a command's arguments that could choose another program, or another way to run it."""
     dropped_words = (*_OPTIONS_WITH_A_VALUE, *_PHASE_OPTIONS, source)
     options = []
@@ -70,7 +70,7 @@ def _examine(
     driver = programs.identify(command[0], cwd, environment)
     if driver.is_wrapper:
         return (driver.identity, True, False), driver.evidence
-    safe_environment = variables.accountable(environment)
+    safe_environment = variables.without_unaccountable(environment)
     words = [*command, "-###", "-S", "-x", language, os.devnull, "-o", os.devnull]
     plan = evidence.ask(words, cwd, safe_environment)
     planned_commands = [commandline.split(line) or (line,) for line in _PLANNED_COMMAND.findall(plan)]
@@ -86,7 +86,7 @@ def _examine(
     # Nothing lists what clang's driver looks at, what "native" means here, or what an options file names.
     # In those cases, checking the evidence asks the driver for its plan again.
     if not is_gcc or any("native" in word or word.startswith("@") for word in command):
-        lookup_variables = variables.among(("PATH", "LD_LIBRARY_PATH"), environment)
+        lookup_variables = variables.values_of(("PATH", "LD_LIBRARY_PATH"), environment)
         lookups = lookups._replace(questions=[Question(words, lookup_variables, evidence.digest_answer(plan))])
     # The folders in the plan differ between machines, and count through the headers that are found in them.
     options = [word for word in itertools.chain.from_iterable(planned_commands) if os.sep not in word]
@@ -97,8 +97,8 @@ def _examine(
 
 
 def identify(command: Sequence[str], language: str, cwd: str, environment: Mapping[str, str]) -> Tool:
-    """Identifies a host compiler and the programs that it runs. `command` is its name and its `choosing_options`."""
-    (identity, is_wrapper, is_gcc), driver_evidence = programs.recalled(
+    """Identifies a host compiler and its subprograms. `command` is its name and its `tool_selecting_options`."""
+    (identity, is_wrapper, is_gcc), driver_evidence = programs.cached_facts(
         ["driver", command, language], cwd, environment, lambda: _examine(command, language, cwd, environment)
     )
     return Tool(Program(identity, driver_evidence or Evidence(), is_wrapper), is_gcc)
@@ -110,7 +110,7 @@ def search_path(command: Sequence[str], language: str, cwd: str, environment: Ma
     `command` must have neither a source nor an output.
     """
     words = [*command, "-E", "-v", "-x", language, os.devnull, "-o", os.devnull]
-    report = evidence.ask(words, cwd, variables.accountable(environment))
+    report = evidence.ask(words, cwd, variables.without_unaccountable(environment))
     before, _, rest = report.partition("search starts here")
     listed, end, _ = rest.partition("End of search list")
     if not end:

@@ -35,8 +35,8 @@ def _nvcc_files(toolkit: Toolkit) -> list[Path]:
     return [path for path in (toolkit.nvcc, toolkit.ptxas, *parts) if path]
 
 
-def of_engine(toolkit: Toolkit, engine: Engine) -> str:
-    """Returns a digest of the toolkit's files that an engine uses. `host` identifies the host compiler."""
+def engine_identity(toolkit: Toolkit, engine: Engine) -> str:
+    """Returns a digest of the toolkit's files that an engine uses. The host compiler is not among them."""
     if engine is Engine.NVCC:
         return _digest_files(_nvcc_files(toolkit))
     if engine is Engine.NVRTC:
@@ -62,13 +62,13 @@ class HostCompiler(NamedTuple):
 
 def _examine_host(program: str) -> tuple[str, list[str], list[str]]:
     """Returns the host compiler's version, the programs behind its driver, and where it looks for headers."""
-    safe_environment = variables.accountable(os.environ)
+    safe_environment = variables.without_unaccountable(os.environ)
     environment = {
         name: value for name, value in safe_environment.items() if not name.endswith(("CPATH", "INCLUDE_PATH"))
     }
 
     def output_of(*arguments: str) -> str:
-        finished = processes.ask([program, *arguments], environment=environment)
+        finished = processes.run_quick_command([program, *arguments], environment=environment)
         return os.fsdecode(finished.stdout + finished.stderr)
 
     verbose = output_of("-E", "-v", "-x", "c++", os.devnull)
@@ -79,7 +79,7 @@ def _examine_host(program: str) -> tuple[str, list[str], list[str]]:
     return version, [part for part in parts if part], list(map(os.path.normpath, folders))
 
 
-def host(ccbin: str | None, default: str) -> HostCompiler:
+def identify_host_compiler(ccbin: str | None, default: str) -> HostCompiler:
     """Identifies the host compiler. `ccbin` is a `-ccbin` value, which is a program or a folder."""
     if not ccbin:
         name = default

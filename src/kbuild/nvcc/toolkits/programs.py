@@ -34,7 +34,7 @@ class Program(NamedTuple):
     is_wrapper: bool  # it decides by itself what to run, and may read any file to do so
 
 
-def recalled(
+def cached_facts(
     subject: object, cwd: str, environment: Mapping[str, str], find: Callable[[], tuple[Any, Evidence | None]]
 ) -> tuple[Any, Evidence | None]:
     """Returns the facts and the evidence that `find` gives, and caches them for as long as the evidence holds.
@@ -42,7 +42,7 @@ def recalled(
     The facts must be JSON. Facts that come with no evidence are not cached.
     """
     notes = Notes(cache_dir(), "tools")
-    name = json.dumps([subject, variables.among(variables.FOR_LOOKUPS, environment)])
+    name = json.dumps([subject, variables.values_of(variables.FOR_LOOKUPS, environment)])
     if note := notes.recall(name, versions.NOTES):
         stored_evidence = Evidence.from_json(note[1])
         if not Observer(environment).stale_reason(stored_evidence, Site(cwd)):
@@ -75,7 +75,7 @@ def _paths_tried(name: str, site: Site, environment: Mapping[str, str]) -> Itera
     """Yields the paths that a shell tries for the name, up to the one that it runs."""
     folders = [""] if os.sep in name else os.get_exec_path(environment)
     for folder in folders:
-        path = evidence.spelled(folder, name)
+        path = evidence.join_as_preprocessor(folder, name)
         yield path
         if os.path.isfile(site.locate(path)) and os.access(site.locate(path), os.X_OK):
             return
@@ -97,7 +97,7 @@ def _examine(name: str, cwd: str, environment: Mapping[str, str]) -> tuple[tuple
     is_wrapper = True
     if head.startswith(b"\x7fELF"):
         # With LD_DEBUG, the loader reports each file that it looks for, and each program that starts.
-        debug_environment = {**variables.accountable(environment), "LD_DEBUG": "libs"}
+        debug_environment = {**variables.without_unaccountable(environment), "LD_DEBUG": "libs"}
         report = evidence.ask([program_path, "--version"], cwd, debug_environment)
         library_paths = [path for path in _LOADER_TRIED.findall(report) if path not in _LOADERS_FILES]
         libraries = evidence.observe(library_paths, site)
@@ -113,7 +113,7 @@ def _examine(name: str, cwd: str, environment: Mapping[str, str]) -> tuple[tuple
 
 def identify(name: str, cwd: str, environment: Mapping[str, str]) -> Program:
     """Identifies the program that the name would start. One that does not exist counts as a wrapper."""
-    (identity, is_wrapper), program_evidence = recalled(
+    (identity, is_wrapper), program_evidence = cached_facts(
         ["program", name], cwd, environment, lambda: _examine(name, cwd, environment)
     )
     return Program(identity, program_evidence or Evidence(), is_wrapper)

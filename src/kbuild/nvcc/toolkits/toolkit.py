@@ -76,7 +76,7 @@ def tool_version(tool: Path) -> str | None:
     """Returns the version that `nvcc` or `ptxas` reports, or None if the tool does not run."""
 
     def ask() -> str | None:
-        stdout = processes.ask([str(tool), "--version"]).stdout
+        stdout = processes.run_quick_command([str(tool), "--version"]).stdout
         match = re.search(rb"release \d+\.\d+, V(\d+\.\d+\.\d+)", stdout)
         return match[1].decode() if match else None
 

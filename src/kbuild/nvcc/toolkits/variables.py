@@ -58,12 +58,12 @@ def _unaccountable_names() -> tuple[str, ...]:
     return tuple(name for name in (*table("variables"), *_LOADER_VARIABLES) if name not in understood)
 
 
-def unaccountable(environment: Mapping[str, str]) -> str:
+def unaccountable_reason(environment: Mapping[str, str]) -> str:
     """Names an unaccountable variable that is set, as a reason not to cache. Returns "" if there is none."""
     return next((f"{name} is set" for name in _unaccountable_names() if name in environment), "")
 
 
-def accountable(environment: Mapping[str, str]) -> dict[str, str]:
+def without_unaccountable(environment: Mapping[str, str]) -> dict[str, str]:
     """Drops the unaccountable variables, which could make a mere query of a compiler write files."""
     return {name: value for name, value in environment.items() if name not in _unaccountable_names()}
 
@@ -74,7 +74,7 @@ def relevant_values(environment: Mapping[str, str]) -> dict[str, str | None]:
     return {name: environment.get(name) for name in names}
 
 
-def among(names: tuple[str, ...], environment: Mapping[str, str]) -> dict[str, str]:
+def values_of(names: tuple[str, ...], environment: Mapping[str, str]) -> dict[str, str]:
     """Returns the value of each of the named variables that is set."""
     return {name: environment[name] for name in names if name in environment}
 

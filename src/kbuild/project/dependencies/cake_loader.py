@@ -22,7 +22,7 @@ def build_info(arches: Sequence[str], version: str, cudart_version: int) -> dict
     }
 
 
-def objection_to(include_functions: Iterable[str]) -> str:
+def unsupported_reason(include_functions: Iterable[str]) -> str:
     """Returns why kbuild cannot supply the include folders that a manifest requires, or "" if it can."""
     for name in include_functions:
         if name not in _INCLUDE_FUNCTIONS:

@@ -38,7 +38,7 @@ def _version(include_dir: str) -> str | None:
     return None
 
 
-def at(folders: Sequence[str]) -> Dependency:
+def describe_folders(folders: Sequence[str]) -> Dependency:
     """Describes the CUTLASS in these folders. It adds the checkout's utility headers, if there are any."""
     include_dirs = list(folders)
     utilities = os.path.join(os.path.dirname(folders[0]), "tools", "util", "include")
@@ -59,7 +59,7 @@ def installed(series: str = "") -> Dependency:
         include_dirs.append(os.path.join(site, "cutlass_library", "source", "include"))
     for include_dir in include_dirs:
         if os.path.isfile(os.path.join(include_dir, MARKER)):
-            cutlass = at([os.path.abspath(include_dir)])
+            cutlass = describe_folders([os.path.abspath(include_dir)])
             if not series or f"{cutlass.version}.".startswith(f"{series}."):
                 return cutlass
     if not series:

@@ -24,7 +24,7 @@ class Dependency(NamedTuple):
     is_mapped: bool = False  # its folders come from `[tool.kbuild.dependencies]`
     is_recognised: bool = True  # false if its folders could hold anything, so messages must not quote them
 
-    def wherever(self) -> Dependency:
+    def without_installation(self) -> Dependency:
         """Returns a copy without the fields that describe this machine."""
         return self._replace(
             include_dirs=(), version=None, dialect="", usual_dialect="", is_mapped=False, is_recognised=True

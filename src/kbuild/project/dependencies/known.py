@@ -30,14 +30,14 @@ class _KnownLibrary(NamedTuple):
 
 
 _KNOWN = {
-    "torch": _KnownLibrary(torch.TORCH, torch.MARKER, torch.installed, torch.at),
+    "torch": _KnownLibrary(torch.TORCH, torch.MARKER, torch.installed, torch.describe_folders),
     "pybind11": _KnownLibrary(python.PYBIND11, "pybind11/pybind11.h", python.pybind11),
     "python": _KnownLibrary(python.PYTHON, "Python.h", python.python),
     "tvm-ffi": _KnownLibrary(tvm_ffi.TVM_FFI, tvm_ffi.MARKER, tvm_ffi.installed),
-    "cutlass": _KnownLibrary(cutlass.CUTLASS, cutlass.MARKER, cutlass.installed, cutlass.at),
+    "cutlass": _KnownLibrary(cutlass.CUTLASS, cutlass.MARKER, cutlass.installed, cutlass.describe_folders),
 }
 NAMES = tuple(_KNOWN)
-PLAIN = tuple(library.description for library in _KNOWN.values())
+DESCRIPTIONS = tuple(library.description for library in _KNOWN.values())
 # Sources that include its headers depend on it, whether or not their manifest says so.
 IMPLICIT = "tvm-ffi"
 _CUTLASS_SERIES = re.compile(r"cutlass_(\d+)_(\d+)")

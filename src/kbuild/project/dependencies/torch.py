@@ -83,7 +83,7 @@ TORCH = Dependency(
 )
 
 
-def at(folders: Sequence[str]) -> Dependency:
+def describe_folders(folders: Sequence[str]) -> Dependency:
     """Describes the PyTorch in these folders. It reads the version and the C++ standard from the first folder."""
     include_dir = folders[0]
     dialect = ""
@@ -110,4 +110,4 @@ def installed() -> Dependency:
     if package is None:
         return TORCH
     site, _ = package
-    return at([os.path.join(site, "torch", "include")])
+    return describe_folders([os.path.join(site, "torch", "include")])

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kbuild.errors import ManifestError
-from kbuild.project.lock.record import Recorded
+from kbuild.project.lock.record import LockRecord
 from kbuild.project.manifest import toml
 from kbuild.project.manifest.model import Entry
 from kbuild.system import encoding, files, privacy
@@ -33,7 +33,7 @@ class Key(NamedTuple):
     entry: str
 
     @classmethod
-    def of(cls, entry: Entry) -> Key:
+    def for_entry(cls, entry: Entry) -> Key:
         return cls(f"{os.path.basename(entry.manifest)}#{entry.program}", entry.name)
 
     @property
@@ -46,14 +46,14 @@ class Damage(NamedTuple):
     """Says where and why a lock file cannot be used."""
 
     line: int
-    what: str
+    reason: str
     is_newer: bool = False
 
 
 class Lock(NamedTuple):
     """Holds the parsed content of a lock file."""
 
-    records: dict[Key, Recorded]  # none, if it is damaged
+    records: dict[Key, LockRecord]  # none, if it is damaged
     damage: Damage | None = None
 
 
@@ -62,10 +62,10 @@ def path_for(manifest: str) -> str:
     return os.path.join(os.path.dirname(manifest), NAME)
 
 
-def _records(data: Mapping[str, Any]) -> Iterator[tuple[Key, Recorded]]:
+def _records(data: Mapping[str, Any]) -> Iterator[tuple[Key, LockRecord]]:
     for kernel, table in data.items():
         if isinstance(table, dict):
-            yield from ((Key(kernel, name), Recorded.from_table(fields)) for name, fields in table.items())
+            yield from ((Key(kernel, name), LockRecord.from_table(fields)) for name, fields in table.items())
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def parse(content: bytes) -> Lock:
 def read(path: str) -> Lock | None:
     """Reads a lock file, or returns None if there is no such file."""
     try:
-        return parse(privacy.read_own(path))
+        return parse(privacy.read_project_file(path))
     except OSError as error:
         return Lock({}, Damage(1, f"it cannot be read ({error.strerror})")) if os.path.lexists(path) else None
 
@@ -104,14 +104,14 @@ def read(path: str) -> Lock | None:
 def refuse_if_newer(path: str) -> None:
     """Raises ManifestError if a newer kbuild wrote the lock file."""
     if (lock := read(path)) and lock.damage and lock.damage.is_newer:
-        raise ManifestError(f"{files.shown(path)}:{lock.damage.line}: {lock.damage.what}; upgrade kbuild")
+        raise ManifestError(f"{files.display_path(path)}:{lock.damage.line}: {lock.damage.reason}; upgrade kbuild")
 
 
-def salvage(path: str) -> Iterator[tuple[Key, Recorded]]:
+def salvage(path: str) -> Iterator[tuple[Key, LockRecord]]:
     """Yields every record that can still be read from a lock file, including both sides of a merge conflict."""
     refuse_if_newer(path)
     try:
-        text = encoding.to_unicode(privacy.read_own(path))
+        text = encoding.to_unicode(privacy.read_project_file(path))
     except OSError:
         return
     header = ""
@@ -123,7 +123,7 @@ def salvage(path: str) -> Iterator[tuple[Key, Recorded]]:
                 yield from list(_records(_parse_toml(f"{header}\n{line}")))
 
 
-def spelled(records: Mapping[Key, Recorded]) -> bytes:
+def format_lock(records: Mapping[Key, LockRecord]) -> bytes:
     """Formats the records as the content of a lock file."""
     parts = [_START]
     for kernel, keys in itertools.groupby(sorted(records), lambda key: key.kernel):

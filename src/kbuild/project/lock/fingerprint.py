@@ -111,7 +111,7 @@ class Fingerprinter:
         self._scan_only_closures: dict[Entry, tuple[Closure, Closure]] = {}
         self._unlinked_fingerprints: dict[tuple[Entry, Basis], Fingerprint] = {}
 
-    def content(self, path: str) -> str | None:
+    def content_digest(self, path: str) -> str | None:
         """Returns the digest that the file would have with Unix line endings, or None if it is absent."""
         if path not in self._content_digests:
             source = self._reader.text_of(path)
@@ -125,21 +125,23 @@ class Fingerprinter:
         """Digests a file without its layout, or as it is if the layout cannot be removed safely."""
         if path not in self._code_digests:
             source = self._reader.text_of(path)
-            if source and (bare := layout.bare(source.text)) is not None:
+            if source and (bare := layout.without_layout(source.text)) is not None:
                 self._code_digests[path] = _CodeDigest(files.digest(bare), layout.minds_layout(bare))
             else:
-                self._code_digests[path] = _CodeDigest(self.content(path), bool(source and "__LINE__" in source.text))
+                self._code_digests[path] = _CodeDigest(
+                    self.content_digest(path), bool(source and "__LINE__" in source.text)
+                )
         return self._code_digests[path]
 
     def _minds_layout(self, entry: Entry, paths: Iterable[str]) -> bool:
-        return self.named_by(entry).minds_layout or any(self._code_digest(path).minds_layout for path in paths)
+        return self.flag_inputs(entry).minds_layout or any(self._code_digest(path).minds_layout for path in paths)
 
     def minds_layout(self, entry: Entry) -> bool:
         """Tells whether a comment, a blank line or indentation could decide if the entry builds."""
         project_closure, _ = self._closures(entry, Basis())
         return self._minds_layout(entry, project_closure.files)
 
-    def named_by(self, entry: Entry) -> FlagInputs:
+    def flag_inputs(self, entry: Entry) -> FlagInputs:
         """Returns the files and folders that the entry's flags name."""
         if entry not in self._flag_inputs:
             self._flag_inputs[entry] = self._read_flags(entry)
@@ -169,7 +171,7 @@ class Fingerprinter:
         """Returns the project's include folders, and the external ones by their spelling or their dependency's name."""
         project_dirs = []
         external: dict[str, Sequence[str]] = {}
-        for folder in self.named_by(entry).folders:
+        for folder in self.flag_inputs(entry).folders:
             if not os.path.isabs(folder):
                 project_dirs.append(entry.locate(folder))
             elif os.path.isdir(path := os.path.normpath(folder)):
@@ -185,7 +187,7 @@ class Fingerprinter:
         The result's `tried` also holds the folders in which a new file would change the result.
         """
         scanner = self.scanner
-        forced = self.named_by(entry).forced
+        forced = self.flag_inputs(entry).forced
         sources = [entry.locate(source.path) for source in entry.sources]
         candidates = [joined(folder, name) for name in forced for folder in (entry.root, *folders)]
         scanned = scanner.closure([*sources, *filter(self._reader.digest, candidates)], folders)
@@ -195,7 +197,7 @@ class Fingerprinter:
         searched_dirs, input_names = search.folders_and_names()
         shadowing_dirs = searched_dirs if search.is_computed else folders
         outside_names, watched_dirs = self._outside.find_in(shadowing_dirs, entry, basis.outside)
-        candidates += [*inputs, *self._shadowing.rivals(search, outside_names)]
+        candidates += [*inputs, *self._shadowing.shadowing_files(search, outside_names)]
         closure = scanner.closure([*sources, *filter(self._reader.digest, candidates)], folders)
         places = (joined(folder, name) for folder in searched_dirs for name in (*input_names, "cuda_runtime.h"))
         return closure._replace(tried=closure.tried.union(candidates, watched_dirs, places))
@@ -225,10 +227,12 @@ class Fingerprinter:
     def _file_digests(self, entry: Entry, paths: Sequence[str]) -> list[tuple[str, str | None]]:
         """Returns the portable name and the digest of each of these files, and of each file that the flags name."""
         if self._minds_layout(entry, paths):
-            digests = {path: self.content(path) for path in paths}
+            digests = {path: self.content_digest(path) for path in paths}
         else:
             digests = {path: self._code_digest(path).digest for path in paths}
-        flag_files = [(path, self.content(path)) for path in self.named_by(entry).files if path not in digests]
+        flag_files = [
+            (path, self.content_digest(path)) for path in self.flag_inputs(entry).files if path not in digests
+        ]
         return [(_portable_name(path, entry.root), value) for path, value in (*digests.items(), *flag_files)]
 
     def _dependency_versions(self, entry: Entry, closure: Closure) -> dict[str, str]:
@@ -237,7 +241,9 @@ class Fingerprinter:
         _, external = self._include_folders(entry)
         for name, folders in external.items():
             paths = [path for path in closure.files if any(files.is_within(path, folder) for folder in folders)]
-            versions[name] = digest([(_portable_name(path, folders[0]), self.content(path)) for path in paths], 8)
+            versions[name] = digest(
+                [(_portable_name(path, folders[0]), self.content_digest(path)) for path in paths], 8
+            )
         return versions
 
     def _unlinked_fingerprint(self, entry: Entry, basis: Basis) -> Fingerprint:
@@ -249,7 +255,7 @@ class Fingerprinter:
             settings = [*compile_settings(entry), entry.by_host, entry.command, dependency_names]
             self._unlinked_fingerprints[entry, basis] = Fingerprint(
                 digest=digest([settings, contents], FINGERPRINT_DIGITS),
-                paths={*project_closure.tried, *full_closure.tried, *self.named_by(entry).files},
+                paths={*project_closure.tried, *full_closure.tried, *self.flag_inputs(entry).files},
                 versions=self._dependency_versions(entry, full_closure),
             )
         return self._unlinked_fingerprints[entry, basis]
@@ -259,21 +265,21 @@ class Fingerprinter:
 
         A fact about a whole link comes with None.
         """
-        is_relocatable = self.named_by(entry).is_relocatable
+        is_relocatable = self.flag_inputs(entry).is_relocatable
         if not basis.needs and not is_relocatable:
             return
-        for link in links.of(entry):
+        for link in links.links_for(entry):
             yield [link.is_open, is_relocatable and len(link.objects) > 1], None
             needed_kernels = link.kernels if EVERY_KERNEL in basis.needs else link.kernels.intersection(basis.needs)
             for name in sorted(needed_kernels):
                 if name != entry.program:
                     yield [name in link.objects, name in link.shared], links.entry_of(name, entry.arch)
 
-    def mates(self, entry: Entry, basis: Basis, links: Links) -> list[Entry]:
+    def linked_entries(self, entry: Entry, basis: Basis, links: Links) -> list[Entry]:
         """Returns the linked entries that this entry's verdict depends on."""
         return [linked_entry for _, linked_entry in self._link_roles(entry, basis, links) if linked_entry]
 
-    def of(self, entry: Entry, basis: Basis, links: Links) -> Fingerprint:
+    def fingerprint(self, entry: Entry, basis: Basis, links: Links) -> Fingerprint:
         """Returns the fingerprint of the entry, together with the linked entries that its verdict depends on."""
         unlinked_basis = basis._replace(needs=())
         fingerprint = self._unlinked_fingerprint(entry, unlinked_basis)

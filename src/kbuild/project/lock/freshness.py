@@ -8,15 +8,15 @@ from typing import NamedTuple
 from kbuild.project.lock import file
 from kbuild.project.lock.file import Key, Lock
 from kbuild.project.lock.fingerprint import Fingerprinter
-from kbuild.project.lock.record import Fault, Recorded
+from kbuild.project.lock.record import Fault, LockRecord
 from kbuild.project.manifest.linking import Links
 from kbuild.project.manifest.model import Entry, Manifest
 from kbuild.project.sources import layout
 from kbuild.project.sources.includes import Scanner
-from kbuild.system.enums import Word
+from kbuild.system.enums import StrEnum
 
 
-class Freshness(Word):
+class Freshness(StrEnum):
     """Says whether the lock has a proof for an entry, and whether that proof still holds."""
 
     NO_LOCK = "no lock"
@@ -25,20 +25,20 @@ class Freshness(Word):
     FRESH = "fresh"
 
 
-class Standing(NamedTuple):
+class LockStatus(NamedTuple):
     """Holds an entry's status in the lock, and its record if it has one."""
 
     freshness: Freshness
-    recorded: Recorded | None = None
+    recorded: LockRecord | None = None
     paths: frozenset[str] = frozenset()  # the status cannot change unless one of these files or folders does
 
     @property
-    def fresh(self) -> Recorded | None:
+    def fresh(self) -> LockRecord | None:
         """Returns the record if it is fresh, or else None."""
         return self.recorded if self.freshness is Freshness.FRESH else None
 
 
-UNLOCKED = Standing(Freshness.NO_LOCK)
+UNLOCKED = LockStatus(Freshness.NO_LOCK)
 
 
 class Locks:
@@ -50,7 +50,7 @@ class Locks:
         self._reader = scanner.reader
         self._files: dict[str, Lock | None] = {}
 
-    def beside(self, manifest: str) -> Lock | None:
+    def lock_for(self, manifest: str) -> Lock | None:
         """Returns the lock in the manifest's folder, or None if there is none."""
         path = file.path_for(manifest)
         if path not in self._files:
@@ -71,29 +71,29 @@ class Locks:
         if self.anchored(entry, fault) == fault:
             return fault
         source = self._reader.text_of(entry.locate(fault.at.path))
-        position = layout.place(source, fault.anchor) if source else None
+        position = layout.locate_anchor(source, fault.anchor) if source else None
         if position is None:
             return fault
         line, column = position
         return fault._replace(at=fault.at._replace(line=line, column=column))
 
-    def judge(self, entry: Entry, recorded: Recorded) -> Standing:
+    def judge(self, entry: Entry, recorded: LockRecord) -> LockStatus:
         """Compares a record with the entry's current inputs.
 
         A dependency that is not installed, as in a hook's bare environment, is assumed to have the recorded version.
         """
-        fingerprint = self.fingerprinter.of(entry, recorded.basis, self.links[entry.manifest])
+        fingerprint = self.fingerprinter.fingerprint(entry, recorded.basis, self.links[entry.manifest])
         installed = fingerprint.versions
         has_new_version = any(installed.get(name, version) != version for name, version in recorded.versions.items())
         is_fresh = fingerprint.digest == recorded.inputs and not has_new_version
         if is_fresh:
             recorded = recorded._replace(faults=tuple(self._relocate(entry, fault) for fault in recorded.faults))
-        return Standing(Freshness.FRESH if is_fresh else Freshness.STALE, recorded, frozenset(fingerprint.paths))
+        return LockStatus(Freshness.FRESH if is_fresh else Freshness.STALE, recorded, frozenset(fingerprint.paths))
 
-    def standing(self, entry: Entry) -> Standing:
+    def status(self, entry: Entry) -> LockStatus:
         """Looks the entry up in its lock, and judges the record. A damaged lock counts as no lock."""
-        lock = self.beside(entry.manifest)
+        lock = self.lock_for(entry.manifest)
         if lock is None or lock.damage:
             return UNLOCKED
-        recorded = lock.records.get(Key.of(entry))
-        return self.judge(entry, recorded) if recorded else Standing(Freshness.ABSENT)
+        recorded = lock.records.get(Key.for_entry(entry))
+        return self.judge(entry, recorded) if recorded else LockStatus(Freshness.ABSENT)

@@ -86,7 +86,7 @@ def _read_faults(table: Mapping[str, Any], key: str) -> tuple[Fault, ...]:
     return tuple(fault for fault in map(Fault.from_table, items) if fault.on)
 
 
-class Recorded(NamedTuple):
+class LockRecord(NamedTuple):
     """Holds one entry's proof: the releases that built and failed, and the inputs that this holds for."""
 
     inputs: str  # the fingerprint
@@ -134,7 +134,7 @@ class Recorded(NamedTuple):
         return self.written or {key: value for key, value in table.items() if value}
 
     @classmethod
-    def from_table(cls, table: Any) -> Recorded:
+    def from_table(cls, table: Any) -> LockRecord:
         """Reads a record from a TOML table, or raises ValueError if the table is malformed."""
         if not isinstance(table, dict) or not _read_string(table, "inputs"):
             raise ValueError("it has no inputs")

@@ -43,7 +43,7 @@ def _incompatibilities(manifest: Manifest) -> Iterator[Incompatibility]:
                 yield Incompatibility(code, source.at, message, "export the package again", entry.name)
 
 
-FORMAT = Format(links_each_entry_alone=True, is_kept_by_hand=False, objections=_incompatibilities)
+FORMAT = Format(links_each_entry_alone=True, is_kept_by_hand=False, find_incompatibilities=_incompatibilities)
 
 
 def read(document: Document) -> Manifest:
@@ -71,7 +71,7 @@ def read(document: Document) -> Manifest:
             sources=_sources(library, at),
             flags=flags.plus(library.get("nvcc_flags", ()), library.get("nvcc_flags_if", ())),
             include_dirs=include_dirs,
-            min_cuda=Bound.of(library["min_cuda"], (*at, "min_cuda")),
+            min_cuda=Bound.from_value(library["min_cuda"], (*at, "min_cuda")),
             at=at,
             gencodes=tuple(gencodes),
             library=as_path(library.get("path", f"aot/{library['name']}.so")),
@@ -80,5 +80,5 @@ def read(document: Document) -> Manifest:
         )
         entries.append(entry)
     minimum = requires.get("cuda_toolkit", {}).get("min")
-    toolkit_min = None if minimum is None else Bound.of(minimum, ("common", "requires", "cuda_toolkit", "min"))
+    toolkit_min = None if minimum is None else Bound.from_value(minimum, ("common", "requires", "cuda_toolkit", "min"))
     return Manifest(document, tuple(entries), FORMAT, "generator" in data, toolkit_min)

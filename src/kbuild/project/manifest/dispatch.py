@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kbuild.cuda import commandline, gpus, releases, running, targets
 from kbuild.cuda.releases import Release
-from kbuild.cuda.running import Code, Kind
+from kbuild.cuda.running import Code, ImageKind
 from kbuild.project.manifest.model import Entry
 
 
@@ -60,14 +60,14 @@ def _shipped_images(entry: Entry, release: Release) -> list[Code]:
     images = [] if is_ptx_only else _cubin(entry, release)
     for name in _embedded_ptx(entry, release):
         if target := targets.parse(name):
-            images.append(Code(Kind.PTX, target, releases.ptx_isa(release)))
+            images.append(Code(ImageKind.PTX, target, releases.ptx_isa(release)))
     return [image._replace(is_zstd=is_zstd) for image in images]
 
 
 def _cubin(entry: Entry, release: Release | None) -> list[Code]:
     """Returns a list of the entry's one cubin, or an empty list if its target is invalid."""
     target = targets.parse(entry.arch)
-    return [Code(Kind.CUBIN, target, release)] if target else []
+    return [Code(ImageKind.CUBIN, target, release)] if target else []
 
 
 def _toolkit_obstacle(entry: Entry, release: Release | None) -> str:
@@ -107,7 +107,7 @@ def _decide(entry: Entry, codes: Sequence[Code], gpu: int, release: Release | No
     return Decision(entry, None, running.obstacle(codes[-1], gpu) if codes else gpus.obstacle(entry.arch, gpu))
 
 
-def among_cubins(entries: Sequence[Entry], gpu: int, release: Release | None) -> list[Decision]:
+def decide_among_cubins(entries: Sequence[Entry], gpu: int, release: Release | None) -> list[Decision]:
     """Decides among the cubins that kbuild itself compiles."""
     return _keep_best_fit([_decide(entry, _cubin(entry, release), gpu, release) for entry in entries])
 
@@ -117,7 +117,7 @@ def _has_device_code(entry: Entry, release: Release) -> bool:
     return not entry.by_host and not all(line.is_host_code(source.path) for source in entry.sources)
 
 
-def as_shipped(
+def decide_as_shipped(
     entries: Sequence[Entry], gpu: int, release: Release, driver: int | None, objection: Callable[[Entry], str]
 ) -> list[Decision]:
     """Decides among the images of the project's own build, including the PTX that it embeds.

@@ -64,16 +64,16 @@ class Document:
         try:
             self.text = content[len(self._mark) :].decode(self._codec, self._errors)
         except UnicodeError:
-            raise ManifestError(f"{files.shown(path)}: damaged {self._codec} text; save it as UTF-8") from None
+            raise ManifestError(f"{files.display_path(path)}: damaged {self._codec} text; save it as UTF-8") from None
         self._strict_text = self.text  # parsing blanks out JSON's comments and trailing commas here
         self._has_repeats = False
 
     @classmethod
     def read(cls, path: str) -> Document:
         try:
-            return cls(path, privacy.read_own(path))
+            return cls(path, privacy.read_project_file(path))
         except OSError as error:
-            raise ManifestError(f"{files.shown(path)}: cannot be read: {error.strerror}") from None
+            raise ManifestError(f"{files.display_path(path)}: cannot be read: {error.strerror}") from None
 
     def encode(self, text: str) -> bytes:
         """Encodes the text in this file's encoding, with its byte order mark."""
@@ -120,7 +120,7 @@ class Document:
         try:
             return tomli.loads(self.text, parse_float=Number)
         except tomli.TOMLDecodeError as error:
-            where = f"{files.shown(self.path)}:{error.lineno}:{error.colno}"
+            where = f"{files.display_path(self.path)}:{error.lineno}:{error.colno}"
             # tomli quotes keys, and the file may not be the project's own.
             cause = re.sub(r" \(.*| '.{2,}", "", error.msg)
             raise ManifestError(f"{where}: not valid TOML: {cause[:1].lower()}{cause[1:]}") from None
@@ -170,7 +170,7 @@ class Document:
     def error_at(self, offset: int, message: str) -> ManifestError:
         """Returns an error that names the line and column of the offset."""
         line, column = self.line_and_column(offset)
-        return ManifestError(f"{files.shown(self.path)}:{line}:{column}: {message}")
+        return ManifestError(f"{files.display_path(self.path)}:{line}:{column}: {message}")
 
     def error(self, pointer: Pointer, message: str) -> ManifestError:
         """Returns an error that names the line and column of the value."""

@@ -63,12 +63,12 @@ class Edit(NamedTuple):
 
     manifest: Manifest
     text: str
-    places: Sequence[Splice]
+    splices: Sequence[Splice]
 
     @property
     def changes(self) -> int:
         """Returns the number of values that change."""
-        return len(self.places)
+        return len(self.splices)
 
     def diff(self) -> str:
         """Returns the edit as a unified diff.
@@ -76,11 +76,11 @@ class Edit(NamedTuple):
         It is built from the splices. Comparing the two texts would take quadratic time, since their lines are so alike.
         """
         text = self.manifest.document.text
-        name = files.portable(files.shown(self.manifest.path))
+        name = files.portable(files.display_path(self.manifest.path))
         old_lines = _diff_lines(text)
         line_starts = [0, *itertools.accumulate(len(line) + 1 for line in text.split("\n"))]
         splices_by_line = defaultdict(list)  # with spans relative to the start of the line
-        for span, replacement in self.places:
+        for span, replacement in self.splices:
             number = min(bisect.bisect_right(line_starts, span.start), len(old_lines)) - 1
             start = line_starts[number]
             splices_by_line[number].append(Splice(Span(span.start - start, span.end - start), replacement))
@@ -108,10 +108,10 @@ class Edit(NamedTuple):
         document = self.manifest.document
         try:
             if files.read_file(document.path) != document.content:
-                raise ManifestError(f"{files.shown(document.path)} changed while kbuild ran; run it again")
+                raise ManifestError(f"{files.display_path(document.path)} changed while kbuild ran; run it again")
             files.rewrite(document.path, document.encode(self.text))
         except OSError as error:
-            raise ManifestError(f"{files.shown(document.path)}: cannot be written: {error.strerror}") from None
+            raise ManifestError(f"{files.display_path(document.path)}: cannot be written: {error.strerror}") from None
 
 
 def _quoted(document: Document, at: Pointer, value: object) -> str:

@@ -11,7 +11,7 @@ from kbuild.project.manifest.model import Entry
 from kbuild.system import files
 
 
-def place_of(entry: Entry, header: str, release: Release, including_dirs: Iterable[str]) -> str:
+def generated_place_for(entry: Entry, header: str, release: Release, including_dirs: Iterable[str]) -> str:
     """Returns the item of the entry's `generated` in which a compiler would look for the header, or ""."""
     line = commandline.parse(entry.flags.on(release))
     for folder in (*including_dirs, "", *entry.include_dirs, *line.searched_dirs):

@@ -43,9 +43,9 @@ def _general_bound(data: Mapping[str, Any], key: str) -> Bound | None:
     """Returns the package's `minver` or `maxver`, which is spelled `general.cuda-KEY` or `general.cuda.KEY`."""
     general = data["general"]
     if f"cuda-{key}" in general:
-        return Bound.of(general[f"cuda-{key}"], ("general", f"cuda-{key}"))
+        return Bound.from_value(general[f"cuda-{key}"], ("general", f"cuda-{key}"))
     if key in general.get("cuda", {}):
-        return Bound.of(general["cuda"][key], ("general", "cuda", key))
+        return Bound.from_value(general["cuda"][key], ("general", "cuda", key))
     return None
 
 
@@ -81,7 +81,7 @@ class _Kernel:
         package_floor = _general_bound(self._document.data, "minver")
         if "cuda-minver" not in self._table:
             return package_floor or Bound(str(_OLDEST_RELEASE), ("general", "cuda", "minver"))
-        floor = Bound.of(self._table["cuda-minver"], (*self._at, "cuda-minver"))
+        floor = Bound.from_value(self._table["cuda-minver"], (*self._at, "cuda-minver"))
         if package_floor and package_floor.release and floor.release and package_floor.release > floor.release:
             # The bound keeps pointing at the kernel's value, because that is the one that `--fix` raises.
             return floor._replace(text=package_floor.text)
@@ -165,9 +165,9 @@ class _Kernel:
                     library=f"aot/{self._name}_{arch}.so",
                     link_flags=("-lcudart",),
                     depends=self._depends(),
-                    shares=self._shared_dependencies(),
+                    shared_dependencies=self._shared_dependencies(),
                     asks_for_ptx=arch in with_ptx,
-                    has_its_builds_flags=True,
+                    has_complete_flags=True,
                 )
 
     def _capability_problems(self) -> Iterator[Incompatibility]:
@@ -188,7 +188,9 @@ class _Kernel:
         if working and working.oldest > failing.newest:
             fix = f'give the kernel cuda-minver = "{working.oldest}"'
         else:
-            fix = "list one of " + ", ".join(map(gpus.spelled, builder_capabilities.offered_gpus(failing.oldest)))
+            fix = "list one of " + ", ".join(
+                map(gpus.format_capability, builder_capabilities.offered_gpus(failing.oldest))
+            )
         yield Incompatibility(_REJECTS, at, message, fix)
 
     def _key_problems(self) -> Iterator[Incompatibility]:
@@ -226,7 +228,7 @@ def _incompatibilities(manifest: Manifest) -> Iterator[Incompatibility]:
         yield from kernel.incompatibilities()
 
 
-FORMAT = Format(has_a_floor_for_each_target=False, objections=_incompatibilities)
+FORMAT = Format(has_a_floor_for_each_target=False, find_incompatibilities=_incompatibilities)
 
 
 def read(document: Document) -> Manifest:

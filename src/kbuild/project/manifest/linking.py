@@ -62,7 +62,7 @@ class Links:
             links.append(Link(name, objects, frozenset(archived), frozenset(shared - archived), is_open))
         return links
 
-    def of(self, entry: Entry) -> list[Link]:
+    def links_for(self, entry: Entry) -> list[Link]:
         """Lists the links that the entry is part of."""
         objects = frozenset([entry.program])
         if self._manifest.format.links_each_entry_alone:

@@ -25,13 +25,13 @@ def _read(document: Document) -> Manifest:
     """Detects the document's format, and reads it."""
     formats = " or ".join(f'"{name}"' for name in FORMATS)
     if not document.text.strip("\0 \t\r\n"):
-        raise ManifestError(f"{files.shown(document.path)}: it is empty; restore it, or remove it")
+        raise ManifestError(f"{files.display_path(document.path)}: it is empty; restore it, or remove it")
     if not _LOOKS_LIKE_OURS.search(document.text):
         if document.is_toml and _LOOKS_LIKE_KERNEL_BUILDER.search(document.text):
             return kernel_builder.read(document)
         # No other tool has a file of kbuild's own name.
         error_type = ManifestError if os.path.basename(document.path) == "kbuild.toml" else ForeignFileError
-        raise error_type(f'{files.shown(document.path)}: not a manifest: it has no "schema" of {formats}')
+        raise error_type(f'{files.display_path(document.path)}: not a manifest: it has no "schema" of {formats}')
     name = document.data.get("schema") if isinstance(document.data, dict) else None
     if isinstance(name, str) and name in FORMATS:
         return FORMATS[name](document)

@@ -61,7 +61,7 @@ class Bound(NamedTuple):
     at: Pointer
 
     @classmethod
-    def of(cls, value: str | float, at: Pointer) -> Bound:
+    def from_value(cls, value: str | float, at: Pointer) -> Bound:
         """Makes a bound from a manifest's string or number. A bare major version, such as 13, means 13.0."""
         text = value.text if isinstance(value, Number) else str(value).strip()
         return cls(f"{text}.0" if text.isdigit() else text, at)
@@ -105,14 +105,18 @@ class Entry(NamedTuple):
     include_functions: tuple[str, ...] = ()  # a cake loader calls them for include folders
     ignore: tuple[str, ...] = ()
     depends: tuple[tuple[str, Pointer], ...] = ()  # each name, and where it is declared
-    shares: tuple[str, ...] = ()  # dependencies offered to every source; needed only if their headers are included
-    dependencies: tuple[Dependency, ...] = ()  # the known names of `depends` and `shares`, and tvm-ffi, resolved
+    shared_dependencies: tuple[
+        str, ...
+    ] = ()  # dependencies offered to every source; needed only if their headers are included
+    dependencies: tuple[
+        Dependency, ...
+    ] = ()  # the known names of `depends` and `shared_dependencies`, and tvm-ffi, resolved
     by_host: bool = False  # the project's build gives its sources to the host compiler, and not to nvcc
     command: tuple[str, ...] = ()  # the target flags of the command that builds it, with the other targets'
     asks_for_ptx: bool = False  # its target is spelled like 8.0+PTX
     linked_into: tuple[str, ...] = ()
     generated: tuple[str, ...] = ()  # the files and folders that the build makes, relative to the manifest
-    has_its_builds_flags: bool = False  # `flags` holds every flag of the project's build, so dependencies add none
+    has_complete_flags: bool = False  # `flags` holds every flag of the project's build, so dependencies add none
 
     @property
     def root(self) -> str:
@@ -134,7 +138,7 @@ class Entry(NamedTuple):
 
     @property
     def dependency_names(self) -> tuple[str, ...]:
-        return (*(name for name, _ in self.depends), *self.shares)
+        return (*(name for name, _ in self.depends), *self.shared_dependencies)
 
     @property
     def command_targets(self) -> list[str]:
@@ -177,7 +181,7 @@ class Entry(NamedTuple):
         return is_generated and not os.path.exists(located)
 
     @property
-    def awaited(self) -> str:
+    def generation_pending_reason(self) -> str:
         """Returns why the entry cannot be compiled before the project's build has run, or "" if it can."""
         if not self.generated:
             return ""
@@ -204,7 +208,7 @@ class Format(NamedTuple):
     has_a_floor_for_each_target: bool = True
     links_each_entry_alone: bool = False
     is_kept_by_hand: bool = True  # so a source beside the listed ones may have been forgotten
-    objections: Callable[[Manifest], Iterable[Incompatibility]] = lambda _: ()
+    find_incompatibilities: Callable[[Manifest], Iterable[Incompatibility]] = lambda _: ()
 
 
 class Manifest(NamedTuple):

@@ -44,9 +44,9 @@ def _narrow_range(entry: Entry, allowed: ReleaseSet) -> Entry | None:
     if not remaining:
         return None
     if entry.floor and entry.floor < remaining.oldest:
-        entry = entry._replace(min_cuda=Bound.of(str(remaining.oldest), entry.min_cuda.at))
+        entry = entry._replace(min_cuda=Bound.from_value(str(remaining.oldest), entry.min_cuda.at))
     if remaining.newest < entry.declared_range.newest and entry.min_cuda:
-        entry = entry._replace(max_cuda=Bound.of(str(remaining.newest), (entry.max_cuda or entry.min_cuda).at))
+        entry = entry._replace(max_cuda=Bound.from_value(str(remaining.newest), (entry.max_cuda or entry.min_cuda).at))
     return entry
 
 
@@ -75,12 +75,12 @@ def _bounds(document: Document, kernel: Mapping[str, Any], at: Pointer, key: str
     arches = _arches(kernel)
     value = kernel.get(key, {})
     if not isinstance(value, dict):
-        return dict.fromkeys(arches, Bound.of(value, (*at, key)))
+        return dict.fromkeys(arches, Bound.from_value(value, (*at, key)))
     for arch in value:
         if targets.normalise(arch) not in arches:
             hint = did_you_mean(arch, arches) or "; add it to targets, or remove it"
             raise document.error((*at, key, arch), f"{key} names {arch}, which is not among the targets{hint}")
-    return {targets.normalise(arch): Bound.of(release, (*at, key, arch)) for arch, release in value.items()}
+    return {targets.normalise(arch): Bound.from_value(release, (*at, key, arch)) for arch, release in value.items()}
 
 
 def _with_command(entry: Entry, document: Document, arches: list[str]) -> Entry:
@@ -96,8 +96,8 @@ def _with_command(entry: Entry, document: Document, arches: list[str]) -> Entry:
             example = '["-gencode=arch=compute_80,code=sm_86", "-arch=sm_90a"]'
             raise document.error((*at, index), f"a command in gencode lists target flags alone, such as {example}")
         if entry.arch in line.targets and not entry.by_host:
-            target_flags = gencode.share_of(line.words, entry.arch)
-            command = gencode.restricted(gencode.of_command(line, embeds=True), arches)
+            target_flags = gencode.flags_for_target(line.words, entry.arch)
+            command = gencode.restricted(gencode.canonical_flags(line, embeds=True), arches)
             gencodes = ((target_flags, (*at, index)),) if target_flags else ()
             return entry._replace(gencodes=gencodes, command=command)
     return entry
@@ -130,7 +130,7 @@ def _kernel_entries(document: Document, index: int, globber: Globber) -> Iterato
         by_host=kernel.get("host", False),
         linked_into=tuple(kernel.get("linked_into", ())),
         generated=tuple(map(as_path, data.get("generated", ()))),
-        has_its_builds_flags=_is_recorded(data, kernel),
+        has_complete_flags=_is_recorded(data, kernel),
     )
     arches = _arches(kernel)
     with_ptx = targets.with_ptx(" ".join(kernel["targets"]))

@@ -10,7 +10,7 @@ MANIFEST_NAMES = ("build.json", "build.test.json", "kbuild.toml", "build.toml")
 _NEVER_SEARCHED = {"node_modules", "__pycache__", "site-packages"}
 
 
-def excluded(path: str, patterns: Sequence[str]) -> bool:
+def is_excluded(path: str, patterns: Sequence[str]) -> bool:
     """Tells whether the path matches one of the absolute globs. A glob that matches a folder covers its contents."""
     return any(fnmatch.fnmatchcase(path, glob) or fnmatch.fnmatchcase(path, f"{glob}/*") for glob in patterns)
 
@@ -30,11 +30,11 @@ def find_manifests(folder: str, exclude: Sequence[str] = ()) -> Iterator[str]:
         for name in MANIFEST_NAMES:
             if name in is_folder_by_name and not is_folder_by_name[name]:
                 path = os.path.join(current, name)
-                if not excluded(path, exclude):
+                if not is_excluded(path, exclude):
                     yield path
         for name in sorted((name for name, is_folder in is_folder_by_name.items() if is_folder), reverse=True):
             path = os.path.join(current, name)
-            if name[0] != "." and name not in _NEVER_SEARCHED and not excluded(path, exclude):
+            if name[0] != "." and name not in _NEVER_SEARCHED and not is_excluded(path, exclude):
                 pending.append(path)
 
 
@@ -47,7 +47,7 @@ def manifests_above(path: str) -> Iterator[str]:
         path = folder
 
 
-def under(root: str, exclude: Sequence[str]) -> Iterator[str]:
+def manifests_under(root: str, exclude: Sequence[str]) -> Iterator[str]:
     """Yields `root` itself if it is a file, or else the manifests under it."""
     if os.path.isfile(root):
         yield root

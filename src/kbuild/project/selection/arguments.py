@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kbuild.cuda import targets
 from kbuild.errors import SelectionError, did_you_mean, near_misses
 from kbuild.project.manifest.globs import is_glob
-from kbuild.project.manifest.search import MANIFEST_NAMES, excluded, find_manifests, manifests_above, under
+from kbuild.project.manifest.search import MANIFEST_NAMES, find_manifests, is_excluded, manifests_above, manifests_under
 from kbuild.system import files
 
 
@@ -51,8 +51,8 @@ def resolve(arguments: Sequence[str], roots: Sequence[str], exclude: Sequence[st
             selectors.append(Selector(text, (path,), False, pattern))
         else:
             if under_roots is None:
-                under_roots = tuple(manifest for root in roots for manifest in under(root, exclude))
-            above = (manifest for manifest in manifests_above(path) if not excluded(manifest, exclude))
+                under_roots = tuple(manifest for root in roots for manifest in manifests_under(root, exclude))
+            above = (manifest for manifest in manifests_above(path) if not is_excluded(manifest, exclude))
             manifests = tuple(dict.fromkeys((*under_roots, *above)))
             selectors.append(Selector(text, manifests, True, pattern, os.path.realpath(path)))
     return selectors
@@ -68,7 +68,7 @@ def no_such_file(typed: str) -> SelectionError:
 
 def no_manifest_error(selector: Selector) -> SelectionError:
     names = ", ".join(MANIFEST_NAMES)
-    return SelectionError(f"no manifest ({names}) is in {files.shown(selector.text)}; `kbuild init` writes one")
+    return SelectionError(f"no manifest ({names}) is in {files.display_path(selector.text)}; `kbuild init` writes one")
 
 
 def unused_file_error(selector: Selector) -> SelectionError:
@@ -114,7 +114,7 @@ def match_names(selector: Selector, arch_by_name: dict[str, str]) -> set[str]:
                 f"type more of the name, or '*{pattern}*' for all of them"
             )
     if not matches:
-        where = files.shown(selector.manifests[0]) if len(selector.manifests) == 1 else "any manifest"
+        where = files.display_path(selector.manifests[0]) if len(selector.manifests) == 1 else "any manifest"
         raise SelectionError(f"no entry of {where} matches {pattern!r}{_hint(pattern, list(arch_by_name))}")
     return matches
 

@@ -21,7 +21,7 @@ class Selection(NamedTuple):
     """Holds the names of the chosen entries, and the targets that `--arch` narrows them to."""
 
     names: dict[str, set[str]]  # for each manifest, the chosen entries
-    whole: set[str]  # the manifests that were chosen with all their entries
+    whole_manifests: set[str]  # the manifests that were chosen with all their entries
     by_name: set[tuple[str, str]]  # the (manifest, name) of each entry that was asked for by name, not by a glob
     arches: Sequence[str]
 
@@ -36,7 +36,7 @@ class Selection(NamedTuple):
 
     def touches(self, manifest: str) -> bool:
         """Tells whether the manifest was chosen, or any of its entries."""
-        return bool(self.names.get(manifest)) or manifest in self.whole
+        return bool(self.names.get(manifest)) or manifest in self.whole_manifests
 
 
 def roots_of(config: Config) -> Sequence[str]:
@@ -100,7 +100,7 @@ def select(request: Request, listings: Mapping[str, Listing], foreign: Mapping[s
             present_arches.update(arches.values())
             selection.names[path].update(arches)
             if not (selector.pattern or selector.file or request.arches):
-                selection.whole.add(path)
+                selection.whole_manifests.add(path)
             if selector.pattern and not is_glob(selector.pattern):
                 selection.by_name.update((path, name) for name in arches)
     if request.arches and present_arches.isdisjoint(request.arches):

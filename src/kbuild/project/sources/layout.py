@@ -71,7 +71,7 @@ def _strip_layout(content: bytes) -> bytes:
     return b"\n".join(lines)
 
 
-def bare(text: str) -> bytes | None:
+def without_layout(text: str) -> bytes | None:
     """Returns the text without its layout, or None if layout cannot safely be told from code."""
     try:
         return _strip_layout(encoding.to_bytes(text.removeprefix(encoding.BYTE_ORDER_MARK)).replace(b"\r\n", b"\n"))
@@ -80,7 +80,7 @@ def bare(text: str) -> bytes | None:
 
 
 def minds_layout(code: bytes) -> bool:
-    """Tells whether this result of `bare` could fail to build if lines moved, here or in another file.
+    """Tells whether this result of `without_layout` could fail to build if lines moved, here or in another file.
 
     A line number that only goes into a message does not count.
     """
@@ -109,7 +109,7 @@ def anchor(source: SourceFile, line: int, column: int) -> int:
     return 1 + bisect.bisect_left(_code_offsets(source), offset)
 
 
-def place(source: SourceFile, anchored: int) -> tuple[int, int] | None:
+def locate_anchor(source: SourceFile, anchored: int) -> tuple[int, int] | None:
     """Returns the line and column of an anchor, or None if the source has too little code."""
     offsets = _code_offsets(source)
     return source.line_and_column(offsets[anchored - 1]) if 0 < anchored <= len(offsets) else None

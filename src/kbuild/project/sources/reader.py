@@ -18,7 +18,7 @@ from kbuild.system.privacy import Boundary
 _MAX_CACHED_BYTES = 48 << 20
 
 
-class Seen(NamedTuple):
+class FileRecord(NamedTuple):
     """Records the state of a file when it was read."""
 
     stamp: str | None
@@ -29,7 +29,7 @@ class Seen(NamedTuple):
     def is_absent(self) -> bool:
         return not self.digest and not self.problem
 
-    def has_content_of(self, seen: Seen) -> bool:
+    def has_content_of(self, seen: FileRecord) -> bool:
         return (self.digest, self.problem) == (seen.digest, seen.problem)
 
 
@@ -40,14 +40,14 @@ class Reader:
     """
 
     def __init__(self) -> None:
-        self.seen: dict[str, Seen] = {}
-        self.earlier: dict[str, Seen] = {}  # from another run; a file with the same stamp is not read again
+        self.seen: dict[str, FileRecord] = {}
+        self.earlier: dict[str, FileRecord] = {}  # from another run; a file with the same stamp is not read again
         self._first_reads: dict[str, tuple[State | None, int]] = {}  # each file's state, and the time in nanoseconds
         self._files: OrderedDict[str, SourceFile] = OrderedDict()
         self._cached_bytes = 0
         self._lock = threading.Lock()
 
-    def look(self, path: str) -> Seen:
+    def look(self, path: str) -> FileRecord:
         """Returns the file's stamp and digest, and reads the file if they are not yet known."""
         if path not in self.seen:
             earlier = self.earlier.get(path)
@@ -60,19 +60,19 @@ class Reader:
     def digest(self, path: str) -> str | None:
         return self.look(path).digest
 
-    def learn(self, seen: dict[str, Seen]) -> None:
+    def learn(self, seen: dict[str, FileRecord]) -> None:
         """Merges in the states of files that were read here or by another reader."""
         for path, state in seen.items():
             if self.seen.setdefault(path, state).digest != state.digest:
                 # The file changed during the run. A random digest makes every result that used it stale.
-                self.seen[path] = Seen(None, os.urandom(16).hex())
+                self.seen[path] = FileRecord(None, os.urandom(16).hex())
 
     def _read(self, path: str) -> SourceFile | None:
         """Reads a file from disk, records its state, and caches its text. Returns None if it is unusable."""
         now = time.time_ns()
         state = files.state(path)
         if state is None:
-            self.learn({path: Seen(None, None)})
+            self.learn({path: FileRecord(None, None)})
             return None
         self._first_reads.setdefault(path, (state, now))
         try:
@@ -81,9 +81,9 @@ class Reader:
             problem = error.strerror or "unreadable"
             if os.path.isdir(path) or not os.path.exists(path):
                 problem = ""
-            self.learn({path: Seen(state.stamp(now), None, problem)})
+            self.learn({path: FileRecord(state.stamp(now), None, problem)})
             return None
-        self.learn({path: Seen(state.stamp(now), files.digest(content))})
+        self.learn({path: FileRecord(state.stamp(now), files.digest(content))})
         try:
             source = SourceFile(path, content)
         except SourceError as error:
@@ -97,7 +97,7 @@ class Reader:
                 self._cached_bytes -= len(oldest.text)
         return source
 
-    def let_go(self, path: str) -> None:
+    def evict(self, path: str) -> None:
         """Drops the file's text and memo from memory, but keeps its digest."""
         with self._lock:
             if source := self._files.pop(path, None):
@@ -119,12 +119,12 @@ class Reader:
         """Reads a source as `text_of` does, but raises SourceError for a file that is there and cannot be used."""
         source = self.text_of(path)
         if problem := self.seen[path].problem:
-            raise SourceError(f"{files.shown(path)}: {problem}")
+            raise SourceError(f"{files.display_path(path)}: {problem}")
         return source
 
     def options(self, path: str, boundary: Boundary | None) -> str | None:
         """Returns the text of an options file. One outside the boundary is not read, since messages quote it."""
-        source = self.text_of(path) if boundary is None or boundary.holds(path) else None
+        source = self.text_of(path) if boundary is None or boundary.may_quote(path) else None
         return encoding.to_path(source.text) if source else None
 
     def saved_since_read(self, paths: Iterable[str]) -> list[str]:
@@ -139,7 +139,7 @@ class Reader:
 
         return sorted(path for path in paths if new_reader.digest(path) != self.digest(path) or was_written(path))
 
-    def has_moved(self, path: str, since: int) -> bool:
+    def may_have_changed(self, path: str, since: int) -> bool:
         """Tells whether the file could have differed from its digest at any time from `since` (nanoseconds) on."""
         digest = self.digest(path)
         state, read_at = self._first_reads.get(path, (None, 0))

@@ -71,7 +71,7 @@ class Shadowing:
             names_per_folder.append([*self._system_names_in[folder, system_names], *self._names_in(folder, names)])
         return files.digest(json.dumps(names_per_folder).encode())
 
-    def rivals(self, search: Search, system_names: Sequence[str], known: Iterable[str] = ()) -> list[str]:
+    def shadowing_files(self, search: Search, system_names: Sequence[str], known: Iterable[str] = ()) -> list[str]:
         """Returns the project's files, other than `known`, that a compiler here could read in place of an input.
 
         This needs no toolkit, and no record of the folders on the machine that compiled.

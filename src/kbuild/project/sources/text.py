@@ -161,7 +161,7 @@ class SourceFile:
         return branch_ends
 
     def _error(self, directive: Directive, message: str) -> SourceError:
-        return SourceError(f"{files.shown(self.path)}:{self.line_and_column(directive.start)[0]}: {message}")
+        return SourceError(f"{files.display_path(self.path)}:{self.line_and_column(directive.start)[0]}: {message}")
 
     @functools.cached_property
     def _line_starts(self) -> list[int]:

@@ -19,6 +19,6 @@ def test_a_pass_stands_for_the_releases_that_agree_and_expanding_does_not_change
     source, pass_releases, text_releases, project
 ):
     path = str(project.write("k.cu", source))
-    run = Pass(Reader(), settings.of_flags((), "/", ()), "sm_80", releases.everything(), path, "/")
+    run = Pass(Reader(), settings.from_flags((), "/", ()), "sm_80", releases.everything(), path, "/")
     assert releases.encode(Expansion(run).releases) == text_releases
     assert releases.encode(run.releases) == pass_releases

@@ -89,7 +89,7 @@ def test_it_agrees_with_the_real_preprocessor(tmp_path):
         if process.returncode:
             continue  # a macro passed on a comma, so a call had too many arguments
         compared += 1
-        run = Pass(Reader(), settings.of_flags((), "/", ()), "sm_90", targets.available("sm_90"), str(path), "/")
+        run = Pass(Reader(), settings.from_flags((), "/", ()), "sm_90", targets.available("sm_90"), str(path), "/")
         assert tokens(Expansion(run).text) == tokens(process.stdout), path.read_text()
     assert compared > 250
 

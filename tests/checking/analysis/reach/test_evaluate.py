@@ -3,7 +3,7 @@
 import pytest
 
 from kbuild.checking.analysis.reach import evaluate, values
-from kbuild.checking.analysis.reach.definitions import Kind
+from kbuild.checking.analysis.reach.definitions import DefinitionKind
 from kbuild.checking.analysis.reach.outline import Outline
 from kbuild.checking.analysis.reach.program import Program
 from kbuild.checking.analysis.reach.scope import scope_at
@@ -27,13 +27,13 @@ __device__ constexpr int twice(int x) { return 2 * x; }
 
 
 def test_lookup_by_name_finds_what_a_full_listing_finds():
-    definitions = list(Outline([Segment(DECLARATIONS)]).everything())
-    variables = [definition.name for definition in definitions if definition.kind is Kind.VARIABLE]
-    functions = [definition.name for definition in definitions if definition.kind is Kind.FUNCTION]
+    definitions = list(Outline([Segment(DECLARATIONS)]).all_definitions())
+    variables = [definition.name for definition in definitions if definition.kind is DefinitionKind.VARIABLE]
+    functions = [definition.name for definition in definitions if definition.kind is DefinitionKind.FUNCTION]
     assert variables == ["x", "y", "n", "m", "v", "w", "m"]
     assert functions == ["Box", "get", "twice"]
     for definition in definitions:
-        if definition.kind is not Kind.NAMESPACE:
+        if definition.kind is not DefinitionKind.NAMESPACE:
             matches = Outline([Segment(DECLARATIONS)]).named(definition.name)
             assert (definition.kind, definition.name_at) in [(match.kind, match.name_at) for match in matches]
 

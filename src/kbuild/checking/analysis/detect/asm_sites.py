@@ -11,7 +11,7 @@ from kbuild.checking.analysis import syntax
 from kbuild.checking.analysis.detect import asm, ptx_needs
 from kbuild.checking.analysis.detect.asm import InlineAsm
 from kbuild.checking.analysis.detect.ptx_needs import Need
-from kbuild.checking.analysis.detect.sites import Arrival, Claim, Site, View, When, fixed_site
+from kbuild.checking.analysis.detect.sites import Arrival, Claim, Site, UnitView, When, fixed_site
 from kbuild.checking.analysis.findings import Cause, Requirement
 from kbuild.checking.analysis.preprocess.directives import Pass
 from kbuild.checking.analysis.reach import results
@@ -37,7 +37,7 @@ _NO_RISK = TemplateRisk(NONE, False)
 
 @functools.lru_cache(maxsize=1 << 14)
 def template_risk(literals: str, target: str) -> TemplateRisk:
-    needs = ptx_needs.of_asm(asm.template(literals), {}, target)
+    needs = ptx_needs.asm_needs(asm.template(literals), {}, target)
     return TemplateRisk(union(need.fails_on for need in needs), any(need.chip_specific for need in needs))
 
 
@@ -47,13 +47,13 @@ def depends_on_operands(literals: str, target: str) -> bool:
     template = asm.template(literals)
     if _PLACEHOLDER_IN_MNEMONIC.search(template):
         return True
-    return any(need.doubt for need in ptx_needs.of_asm(template, {}, target))
+    return any(need.doubt for need in ptx_needs.asm_needs(template, {}, target))
 
 
 def may_fail(text: str, statement: InlineAsm, run: Pass) -> bool:
     """Tells whether the statement could fail on the pass's releases, given the widths of its operands."""
     widths = asm.widths(asm.operands(text, statement))
-    needs = ptx_needs.of_asm(asm.template(statement.literals), widths, run.target)
+    needs = ptx_needs.asm_needs(asm.template(statement.literals), widths, run.target)
     return any(need.fails_on & run.releases for need in needs)
 
 
@@ -70,7 +70,7 @@ def to_requirement(need: Need) -> Requirement:
     )
 
 
-def _deciding_outputs(view: View, statement: InlineAsm) -> tuple[list[str], int]:
+def _deciding_outputs(view: UnitView, statement: InlineAsm) -> tuple[list[str], int]:
     """Returns the outputs whose use decides whether the optimiser keeps the statement, and the statement's end.
 
     There are no such outputs if the statement is always kept.
@@ -101,7 +101,7 @@ def _is_result_used(outputs: list[str], end: int, arrival: Arrival) -> bool:
     return any(results.is_surely_used(output, end, scope, visit, path_to) for output in outputs)
 
 
-def _needs_in_scope(view: View, statement: InlineAsm, scope: Scope) -> tuple[Need, ...]:
+def _needs_in_scope(view: UnitView, statement: InlineAsm, scope: Scope) -> tuple[Need, ...]:
     """Returns the statement's needs, after filling in the constant operands that may affect them."""
     operands = asm.operands(view.expansion.text, statement)
     widths = asm.widths(operands)
@@ -115,14 +115,14 @@ def _needs_in_scope(view: View, statement: InlineAsm, scope: Scope) -> tuple[Nee
         return fill(placeholder) if widths.get(placeholder[0]) == "imm" else placeholder[0]
 
     template = _PLACEHOLDER_IN_MNEMONIC.sub(fill, asm.template(statement.literals))
-    needs = ptx_needs.of_asm(template, widths, view.run.target)
+    needs = ptx_needs.asm_needs(template, widths, view.run.target)
     if any(need.doubt for need in needs):
         # The value of an immediate operand may settle the doubt.
-        needs = ptx_needs.of_asm(_PLACEHOLDER.sub(fill_if_immediate, template), widths, view.run.target)
+        needs = ptx_needs.asm_needs(_PLACEHOLDER.sub(fill_if_immediate, template), widths, view.run.target)
     return needs
 
 
-def _claims(view: View, statement: InlineAsm, thorough: bool, arrival: Arrival) -> Iterator[Claim]:
+def _claims(view: UnitView, statement: InlineAsm, thorough: bool, arrival: Arrival) -> Iterator[Claim]:
     doubt = view.expansion.macro_doubt(statement.literals_at, statement.literals_end)
     if doubt or not statement.complete:
         doubt = doubt or "its text is not a string literal, or comes from a macro that was not found"
@@ -145,7 +145,7 @@ def _claims(view: View, statement: InlineAsm, thorough: bool, arrival: Arrival) 
 
 def _loose_guard_site(statement: InlineAsm, target: str) -> Site:
     """Returns the site of a chip-specific instruction under a guard that lets every later target through."""
-    needs = ptx_needs.of_asm(asm.template(statement.literals), {}, target)
+    needs = ptx_needs.asm_needs(asm.template(statement.literals), {}, target)
     need = next(need for need in needs if need.chip_specific)
     requirement = to_requirement(need)._replace(kind=Cause.CHIP_SPECIFIC, fails_on=NONE)
     claim = Claim(statement.start, len("asm"), requirement)
@@ -157,13 +157,13 @@ def _statements_in(segment: Segment) -> list[InlineAsm]:
     return [statement for statement in asm.find(segment.text) if not segment.masked[statement.start].isspace()]
 
 
-def _statements(view: View) -> Iterator[InlineAsm]:
+def _statements(view: UnitView) -> Iterator[InlineAsm]:
     for block, offset in view.expansion.blocks_with_offsets():
         for start, literals_at, literals, complete in block.memo.once(_statements_in, block):
             yield InlineAsm(offset + start, offset + literals_at, literals, complete)
 
 
-def find(view: View, thorough: bool) -> Iterator[Site]:
+def find(view: UnitView, thorough: bool) -> Iterator[Site]:
     """Yields a site for each `asm` statement that could fail, or for every statement if `thorough`."""
     run = view.run
     text = view.expansion.text

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from kbuild.checking.analysis import syntax
-from kbuild.checking.analysis.detect.sites import Arrival, Claim, Site, View, When
+from kbuild.checking.analysis.detect.sites import Arrival, Claim, Site, UnitView, When
 from kbuild.checking.analysis.findings import Cause, Requirement
-from kbuild.checking.analysis.reach.definitions import Kind
+from kbuild.checking.analysis.reach.definitions import DefinitionKind
 from kbuild.checking.analysis.reach.values import Constant
 from kbuild.checking.analysis.segment import Segment
 from kbuild.cuda import targets
@@ -56,7 +56,7 @@ def is_versioned(text: str, position: int, constants: set[str]) -> bool:
     return bool(constants) and not constants.isdisjoint(_possible_constants(condition))
 
 
-def _assert_claims(view: View, position: int, paren: int, arrival: Arrival) -> Iterator[Claim]:
+def _assert_claims(view: UnitView, position: int, paren: int, arrival: Arrival) -> Iterator[Claim]:
     arguments = syntax.split_arguments(view.text[paren + 1 : syntax.closing(view.text, paren)])
     value = arrival.scope.value(arguments[0] if arguments else "")
     if isinstance(value, Constant) and value.number:
@@ -97,7 +97,7 @@ def _index_of(segment: Segment) -> _AssertIndex:
     return segment.memo.once(_AssertIndex, segment.masked)
 
 
-def _relevant_positions(view: View) -> Iterator[int]:
+def _relevant_positions(view: UnitView) -> Iterator[int]:
     indexes = [(_index_of(block), start) for block, start in view.expansion.blocks_with_offsets()]
     constants: set[str] = set()
     if any(index.by_name for index, _ in indexes):
@@ -107,7 +107,7 @@ def _relevant_positions(view: View) -> Iterator[int]:
             yield start + offset
 
 
-def find(view: View) -> Iterator[Site]:
+def find(view: UnitView) -> Iterator[Site]:
     """Yields a site for each `static_assert` that may fail on some releases or targets."""
     for position in _relevant_positions(view):
         if ALWAYS_FAILS.match(view.text, position) and not view.expansion.context_at(position).versioned:
@@ -115,6 +115,6 @@ def find(view: View) -> Iterator[Site]:
         paren = syntax.skip_space(view.text, position + len("static_assert"))
         claims = functools.partial(_assert_claims, view, position, paren)
         scope = view.scope_at(position)
-        is_known_to_hold = scope.definition.kind is not Kind.FUNCTION and not any(claims(Arrival(scope)))
+        is_known_to_hold = scope.definition.kind is not DefinitionKind.FUNCTION and not any(claims(Arrival(scope)))
         if not is_known_to_hold:
             yield Site(position, When.INSTANTIATED, view.names.available, claims)

@@ -182,12 +182,12 @@ class ToolkitCall:
         support = union(supports.values())
         target = self._names.target
         if supports and within - support:
-            reason = wording.of_name(support, target) + self._later_signature(support)
+            reason = wording.name_availability(support, target) + self._later_signature(support)
             yield Requirement(Cause.NAME, self._subject + suffix, reason, within - support)
         for overload in self._plausible:
             if failing := (within & support) - supports[overload]:
                 subject = f"{self._name}({', '.join(overload.types)}){suffix}"
-                reason = wording.of_name(supports[overload], target)
+                reason = wording.name_availability(supports[overload], target)
                 yield Requirement(Cause.NAME, subject, reason, failing, _UNKNOWN_ARGUMENT)
 
     def resolution_requirements(self) -> Iterator[Requirement]:
@@ -234,5 +234,7 @@ def specialisation_requirements(name: str, arguments: Sequence[Argument], names:
         if declared_on - support:
             doubt = "" if support == any_support else "its template arguments could not be worked out"
             subject = f"{name}<{', '.join(spellings)}>"
-            yield Requirement(Cause.NAME, subject, wording.of_name(support, names.target), declared_on - support, doubt)
+            yield Requirement(
+                Cause.NAME, subject, wording.name_availability(support, names.target), declared_on - support, doubt
+            )
             return

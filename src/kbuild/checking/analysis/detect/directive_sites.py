@@ -24,7 +24,7 @@ def _toolkit_header_requirements(header: Event, run: Pass) -> Iterator[Requireme
     if available - shipped:
         reason = wording.availability(shipped, available)
         yield Requirement(Cause.HEADER, subject, reason, available - shipped, doubt, place.location)
-    header_catalog = catalog.holding(name.removeprefix("cccl/"))
+    header_catalog = catalog.for_header(name.removeprefix("cccl/"))
     if not header_catalog:
         return
     if refusing := available & header_catalog.refusing(name.removeprefix("cccl/"), run.settings.dialect):
@@ -40,7 +40,7 @@ def _toolkit_header_requirements(header: Event, run: Pass) -> Iterator[Requireme
 def _missing_header_advice(name: str, run: Pass) -> str:
     if declared := owner_of(name, run.settings.dependencies):
         return declared.how_to_get
-    if undeclared := owner_of(name, known.PLAIN):
+    if undeclared := owner_of(name, known.DESCRIPTIONS):
         return f'it may hold anything; add "{undeclared.name}" to depends'
     return "it may hold anything; add its folder to the include folders"
 
@@ -50,7 +50,7 @@ def _skipped_asm_requirements(branch: Chunk, target: str) -> Iterator[Requiremen
     for statement in asm.find(branch.file.code, branch.start, branch.end):
         if not statement.complete:
             continue
-        for need in ptx_needs.of_asm(asm.template(statement.literals), {}, target):
+        for need in ptx_needs.asm_needs(asm.template(statement.literals), {}, target):
             if need.fails_on:
                 location = Place(branch.file, statement.start, statement.start + len("asm")).location
                 yield asm_sites.to_requirement(need)._replace(doubt=branch.context.doubt, location=location)

@@ -11,10 +11,10 @@ import re
 from collections.abc import Callable, Iterator
 
 from kbuild.checking.analysis import syntax
-from kbuild.checking.analysis.detect.sites import Claim, Site, View, When, fixed_site
+from kbuild.checking.analysis.detect.sites import Claim, Site, UnitView, When, fixed_site
 from kbuild.checking.analysis.findings import Cause, Requirement
-from kbuild.checking.analysis.reach.definitions import Definition, Kind
-from kbuild.checking.analysis.reach.grounds import Answers
+from kbuild.checking.analysis.reach.definitions import Definition, DefinitionKind
+from kbuild.checking.analysis.reach.grounds import AnswerCache
 from kbuild.checking.analysis.reach.sections import Section
 from kbuild.cuda import names, types, wording
 
@@ -64,20 +64,20 @@ def _argument_count(text: str, name_end: int) -> int | None:
     return len(_arguments(text, paren.end() - 1)) if paren else None
 
 
-def _claim(view: View, feature: str, subject: str, position: int, length: int, doubt: str = "") -> Claim:
+def _claim(view: UnitView, feature: str, subject: str, position: int, length: int, doubt: str = "") -> Claim:
     support = names.features(view.run.target)[feature]
-    reason = wording.of_name(support, view.run.target)
+    reason = wording.name_availability(support, view.run.target)
     return Claim(position, length, Requirement(Cause.NAME, subject, reason, view.names.available - support, doubt))
 
 
-def _attribute_sites(view: View, feature: str, position: int) -> Iterator[Site]:
+def _attribute_sites(view: UnitView, feature: str, position: int) -> Iterator[Site]:
     word, _, count = feature.partition("/")
     claim = _claim(view, feature, f"{word} with {count} arguments", position, len(word))
     arguments = _arguments(view.expansion.text, view.expansion.text.index("(", position))
     holder = view.outline.at(syntax.skip_space(view.text, position))
     # On a template, arguments that are not plain numbers may be checked only when it is instantiated. Until then,
     # only the releases that lack the attribute altogether fail.
-    if holder and holder.kind is Kind.FUNCTION and not all(map(str.isdigit, arguments)):
+    if holder and holder.kind is DefinitionKind.FUNCTION and not all(map(str.isdigit, arguments)):
         yield fixed_site(holder.body, When.DEFINED, claim, feature)
         undeclared_on = view.names.available - view.names.presence(word).declared
         claim = claim._replace(requirement=claim.requirement._replace(fails_on=undeclared_on))
@@ -85,7 +85,7 @@ def _attribute_sites(view: View, feature: str, position: int) -> Iterator[Site]:
         yield fixed_site(position, When.PARSED, claim)
 
 
-def _built_in_call_sites(view: View, feature: str, position: int) -> Iterator[Site]:
+def _built_in_call_sites(view: UnitView, feature: str, position: int) -> Iterator[Site]:
     word, _, count = feature.partition("/")
     if not view.outline.named(word):
         arguments = _arguments(view.expansion.text, view.expansion.text.index("(", position))
@@ -94,7 +94,7 @@ def _built_in_call_sites(view: View, feature: str, position: int) -> Iterator[Si
         yield fixed_site(position, When.INSTANTIATED, claim, feature)
 
 
-def _operator_positions(type_name: str, section: Section, view: View) -> list[int]:
+def _operator_positions(type_name: str, section: Section, view: UnitView) -> list[int]:
     """Returns the arithmetic operators whose left operand has this type, in the device functions that name the type."""
     text = view.text
     mentions = sorted(
@@ -114,18 +114,18 @@ def _operator_positions(type_name: str, section: Section, view: View) -> list[in
     return positions
 
 
-class _OperatorCache(dict[str, Answers[list[int]]]):
+class _OperatorCache(dict[str, AnswerCache[list[int]]]):
     """Maps each type to the positions where one section does arithmetic on it."""
 
 
-def _operator_sites(view: View, feature: str) -> Iterator[Site]:
+def _operator_sites(view: UnitView, feature: str) -> Iterator[Site]:
     type_name = feature.removesuffix(_OPERATORS)
     outline = view.outline
     positions: list[int] = []
     for section in outline.sections:
         if section.words.isdisjoint(types.spellings(type_name)):
             continue
-        answers = section.memo.part(_OperatorCache).setdefault(type_name, Answers())
+        answers = section.memo.part(_OperatorCache).setdefault(type_name, AnswerCache())
         search = functools.partial(_operator_positions, type_name, section, view)
         positions += view.cached_answer(answers, search, section)
     if not positions:
@@ -145,7 +145,7 @@ def _uses_except_operators(text: str, target: str) -> list[tuple[int, str]]:
 
 
 def _device_word_sites(
-    view: View, feature: str, position: int, searched: set[tuple[Definition, str]]
+    view: UnitView, feature: str, position: int, searched: set[tuple[Definition, str]]
 ) -> Iterator[Site]:
     """Yields a site for the first use of a word in each device function. `searched` records the earlier uses."""
     holder = view.outline.at(position)
@@ -157,7 +157,7 @@ def _device_word_sites(
         yield fixed_site(max(position, holder.body), When.EMITTED, claim)
 
 
-def find(view: View) -> Iterator[Site]:
+def find(view: UnitView) -> Iterator[Site]:
     """Yields a site for each use of a feature that one of the view's releases lacks."""
     supports = names.features(view.run.target)
     for feature, support in supports.items():

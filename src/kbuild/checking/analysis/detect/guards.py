@@ -7,13 +7,13 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kbuild.checking.analysis.detect.sites import View
+from kbuild.checking.analysis.detect.sites import UnitView
 from kbuild.checking.analysis.findings import Lint, Requirement
 from kbuild.checking.analysis.preprocess import environment
 from kbuild.checking.analysis.preprocess.conditions import ConditionResult
 from kbuild.checking.analysis.preprocess.directives import Pass
 from kbuild.checking.analysis.preprocess.trace import Place
-from kbuild.checking.analysis.reach.definitions import Definition, Kind
+from kbuild.checking.analysis.reach.definitions import Definition, DefinitionKind
 from kbuild.cuda import releases, targets
 
 _LOOKS_LIKE_A_VERSION = re.compile(
@@ -119,11 +119,11 @@ def too_wide_lint(requirement: Requirement, guard: Place) -> Lint:
     return Lint("guard-arch-too-wide", message, fix, guard.location)
 
 
-def _functions_named(view: View, name: str) -> list[Definition]:
-    return [definition for definition in view.outline.named(name) if definition.kind is Kind.FUNCTION]
+def _functions_named(view: UnitView, name: str) -> list[Definition]:
+    return [definition for definition in view.outline.named(name) if definition.kind is DefinitionKind.FUNCTION]
 
 
-def _may_have_effect(function: Definition, view: View, depth: int = 0) -> bool:
+def _may_have_effect(function: Definition, view: UnitView, depth: int = 0) -> bool:
     """Tells whether a function, or a function that it calls, may do anything."""
     body = view.text[function.body : function.end]
     if depth > 4 or _EFFECT.search(re.sub(r"\bfor\s*\([^()]*\)", "", body)):
@@ -152,7 +152,7 @@ def _other_tested_targets(run: Pass) -> dict[str, tuple[Place, str]]:
     return guards
 
 
-def _has_effect_in(view: View, kernel: Definition) -> bool:
+def _has_effect_in(view: UnitView, kernel: Definition) -> bool:
     """Tells whether the kernel with this name and signature may do anything in another target's view."""
     return any(
         function.signature == kernel.signature and function.is_kernel and _may_have_effect(function, view)
@@ -160,7 +160,7 @@ def _has_effect_in(view: View, kernel: Definition) -> bool:
     )
 
 
-def lint_emptied_kernels(run: Pass, view_for: Callable[[str], View]) -> Iterator[Lint]:
+def lint_emptied_kernels(run: Pass, view_for: Callable[[str], UnitView]) -> Iterator[Lint]:
     """Yields a lint if a guard for another chip leaves a kernel empty on this target.
 
     `view_for` returns the unit as a given target sees it.
@@ -170,7 +170,7 @@ def lint_emptied_kernels(run: Pass, view_for: Callable[[str], View]) -> Iterator
         return
     view = view_for(run.target)
     holders = filter(None, map(view.outline.at, view.outline.occurrences("__global__")))
-    kernels = [holder for holder in holders if holder.kind is Kind.FUNCTION and holder.is_kernel]
+    kernels = [holder for holder in holders if holder.kind is DefinitionKind.FUNCTION and holder.is_kernel]
     empty_kernels = [kernel for kernel in kernels if not _may_have_effect(kernel, view)]
     if not empty_kernels:
         return

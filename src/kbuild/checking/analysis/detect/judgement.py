@@ -10,11 +10,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from kbuild.checking.analysis import syntax
-from kbuild.checking.analysis.detect.sites import Arrival, Claim, Site, View, When
+from kbuild.checking.analysis.detect.sites import Arrival, Claim, Site, UnitView, When
 from kbuild.checking.analysis.findings import Cause, Requirement
-from kbuild.checking.analysis.reach.definitions import Kind
+from kbuild.checking.analysis.reach.definitions import DefinitionKind
 from kbuild.checking.analysis.reach.flow import CLOSED, Answer, Path
-from kbuild.checking.analysis.reach.grounds import Answers
+from kbuild.checking.analysis.reach.grounds import AnswerCache
 from kbuild.checking.analysis.reach.relevance import SMALL_UNIT, Visit
 from kbuild.checking.analysis.reach.scope import Scope
 from kbuild.cuda.releases import NONE, ReleaseSet, union
@@ -30,11 +30,11 @@ class WalkCache:
     def __init__(self) -> None:
         self.requirements: dict[_FilePosition, dict[Requirement, None]] = {}
         # Only a walk that found nothing is reused.
-        self.empty_walks: dict[Hashable, Answers[bool]] = defaultdict(lambda: Answers(is_kept=operator.not_))
+        self.empty_walks: dict[Hashable, AnswerCache[bool]] = defaultdict(lambda: AnswerCache(is_kept=operator.not_))
 
 
 def judge(
-    view: View, sites: Iterable[Site], ruled_out: ReleaseSet | None, cache: WalkCache
+    view: UnitView, sites: Iterable[Site], ruled_out: ReleaseSet | None, cache: WalkCache
 ) -> list[tuple[Requirement, int]]:
     """Returns the requirements of the sites that count, each with its offset in the expanded text.
 
@@ -47,7 +47,7 @@ def judge(
 class _Judge:
     """Judges the sites of one view."""
 
-    def __init__(self, view: View, ruled_out: ReleaseSet | None, cache: WalkCache) -> None:
+    def __init__(self, view: UnitView, ruled_out: ReleaseSet | None, cache: WalkCache) -> None:
         self._cache = cache
         self._view = view
         self._is_large = len(view.text) > SMALL_UNIT
@@ -98,7 +98,7 @@ class _Judge:
             holder = scope.definition
             needs_emission = site.when in _ON_THE_DEVICE
             needs_walk = needs_emission or holder.is_generic
-            is_in_body = holder.kind is Kind.FUNCTION and site.position >= holder.body
+            is_in_body = holder.kind is DefinitionKind.FUNCTION and site.position >= holder.body
             doubt = self._view.expansion.macro_doubt(site.position, site.position + 1)
             if site.when is When.PARSED or not needs_walk:
                 self._record(site, site.claims(Arrival(scope)), doubt)
@@ -174,7 +174,9 @@ class _Judge:
             if visit.path.doubt and position in reached and all(site.key is not None for site in sites):
                 return True
             branches_matter = any(site.when not in (When.DEFINED, When.CALLED) for site in sites)
-            path = walk.path_to(scope, position, visit, emitted=emitted).settled() if branches_matter else CLOSED
+            path = (
+                walk.path_to(scope, position, visit, emitted=emitted).check_for_witness() if branches_matter else CLOSED
+            )
             if path.answer is not Answer.NO:
                 reached.add(position)
             arrival = Arrival(scope, visit, walk)
@@ -232,15 +234,15 @@ def _claims_on_arrival(site: Site, arrival: Arrival, path: Path, visit: Visit) -
     return (), ""
 
 
-def _may_count(view: View, sites: list[Site]) -> bool:
+def _may_count(view: UnitView, sites: list[Site]) -> bool:
     """Tells whether any direct caller gives a template the arguments with which one of its sites makes a claim.
 
     Most templates get harmless arguments from every direct caller, however that is reached, and need no full walk.
     """
     position = sites[0].position
     walk = view.walk(for_emission=False)
-    for scope, visit in walk.last_steps_to(position):
-        path = walk.path_to(scope, position, visit, emitted=False).settled()
+    for scope, visit in walk.visits_from_direct_callers(position):
+        path = walk.path_to(scope, position, visit, emitted=False).check_for_witness()
         arrival = Arrival(scope, visit, walk)
         for site in sites:
             claims, _ = _claims_on_arrival(site, arrival, path, visit)

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 
 from kbuild.checking.analysis import syntax
 from kbuild.checking.analysis.detect import provenance
-from kbuild.checking.analysis.detect.sites import Arrival, Claim, Site, View, When
+from kbuild.checking.analysis.detect.sites import Arrival, Claim, Site, UnitView, When
 from kbuild.checking.analysis.findings import Cause, Requirement
 from kbuild.checking.analysis.reach import calls
 from kbuild.checking.analysis.reach.calls import Use
 from kbuild.checking.analysis.reach.scope import Scope
 from kbuild.checking.analysis.reach.typeset import Type
-from kbuild.cuda.names import absence
+from kbuild.cuda.names import describe_absence
 from kbuild.cuda.releases import union
 
 _LAST_MEMBER = re.compile(r"(.*?)\s*(\.|->)\s*([\w$]+)", re.S)
@@ -30,7 +30,7 @@ def _declaring_type(object_type: Type | None, member: str, scope: Scope) -> Type
     return _declaring_type(inner.type(bases[0], in_base_list=True), member, inner) if len(bases) == 1 else None
 
 
-def _member_path(use: Use, scope: Scope, view: View) -> tuple[bool, str]:
+def _member_path(use: Use, scope: Scope, view: UnitView) -> tuple[bool, str]:
     """Returns whether the object's type is known, and as much of the member's path as is known.
 
     The path is `Type.a.b` if it starts at a built-in or toolkit type, and `.a.b` otherwise.
@@ -51,7 +51,7 @@ def _member_path(use: Use, scope: Scope, view: View) -> tuple[bool, str]:
         path = f".{name}{path}"
 
 
-def _guess_member(view: View, use: Use, position: int, path: str, scope: Scope) -> str | None:
+def _guess_member(view: UnitView, use: Use, position: int, path: str, scope: Scope) -> str | None:
     """Returns a toolkit member that may be meant, where the type of the object is not known."""
     members = [
         member
@@ -65,7 +65,7 @@ def _guess_member(view: View, use: Use, position: int, path: str, scope: Scope) 
     return members[0] if provenance.may_involve(use.holder or statement, structs, scope) else None
 
 
-def _claims(view: View, use: Use, position: int, arrival: Arrival) -> Iterator[Claim]:
+def _claims(view: UnitView, use: Use, position: int, arrival: Arrival) -> Iterator[Claim]:
     names = view.names
     is_known, path = _member_path(use, arrival.scope, view)
     if is_known:
@@ -76,11 +76,11 @@ def _claims(view: View, use: Use, position: int, arrival: Arrival) -> Iterator[C
         return
     support = names.member(member)
     doubt = "" if is_known else "the type of the object could not be worked out"
-    reason = absence(member, support, names.target)
+    reason = describe_absence(member, support, names.target)
     yield Claim(position, len(use.name), Requirement(Cause.NAME, member, reason, names.available - support, doubt))
 
 
-def find(view: View, suspects: Iterable[str]) -> Iterator[Site]:
+def find(view: UnitView, suspects: Iterable[str]) -> Iterator[Site]:
     """Yields a site for each use of a member that one of the view's releases lacks."""
     names = view.names
     for word in sorted({member.rpartition(".")[2] for member in suspects}):

@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterable, Iterator, Set
 
 from kbuild.checking.analysis.detect import call_sites
 from kbuild.checking.analysis.detect.call_sites import ToolkitCall
-from kbuild.checking.analysis.detect.sites import Arrival, Claim, Site, View, When, fixed_site
+from kbuild.checking.analysis.detect.sites import Arrival, Claim, Site, UnitView, When, fixed_site
 from kbuild.checking.analysis.findings import Cause, Requirement
 from kbuild.checking.analysis.reach import calls, namespaces
 from kbuild.checking.analysis.reach.calls import Use
-from kbuild.checking.analysis.reach.definitions import CALLABLE, Definition, Kind
-from kbuild.checking.analysis.reach.grounds import Answers
+from kbuild.checking.analysis.reach.definitions import CALLABLE, Definition, DefinitionKind
+from kbuild.checking.analysis.reach.grounds import AnswerCache
 from kbuild.checking.analysis.reach.scope import Scope
 from kbuild.checking.analysis.reach.sections import Section
 from kbuild.checking.analysis.reach.statements import Construct
 from kbuild.checking.analysis.settings import Deprecations
 from kbuild.cuda import wording
-from kbuild.cuda.names import Names, absence
+from kbuild.cuda.names import Names, describe_absence
 from kbuild.cuda.releases import ReleaseSet, union
 from kbuild.project.sources.text import words
 
@@ -35,7 +35,7 @@ _CallCheck = Callable[[ToolkitCall], Iterable[Requirement]]
 class _Occurrence:
     """Makes the sites for one use of a toolkit name."""
 
-    def __init__(self, view: View, name: str, use: Use, scope: Scope, doubt: str) -> None:
+    def __init__(self, view: UnitView, name: str, use: Use, scope: Scope, doubt: str) -> None:
         """`scope` is at the second character of the name."""
         self._view = view
         self._names = view.names
@@ -45,7 +45,7 @@ class _Occurrence:
         self._doubt = doubt
         self._position = scope.position - 1
         self._holder = scope.definition
-        self._is_in_body = self._holder.kind is Kind.FUNCTION and self._position >= self._holder.body
+        self._is_in_body = self._holder.kind is DefinitionKind.FUNCTION and self._position >= self._holder.body
 
     def _claim(self, requirement: Requirement) -> Claim:
         return Claim(self._position, len(self._use.name), requirement._replace(doubt=requirement.doubt or self._doubt))
@@ -64,7 +64,7 @@ class _Occurrence:
         """
         if self._use.arguments is not None:
             return When.DEFINED if self._use.joint else self._when_called()
-        is_in_initialiser = self._holder.kind is Kind.VARIABLE and self._position > self._holder.body
+        is_in_initialiser = self._holder.kind is DefinitionKind.VARIABLE and self._position > self._holder.body
         return When.DEFINED if self._is_in_body or is_in_initialiser else When.PARSED
 
     def _when_called(self) -> When:
@@ -84,7 +84,7 @@ class _Occurrence:
         names = self._names
         name = self._name
         declared, surely_visible, maybe_visible = names.presence(name)
-        yield Requirement(Cause.NAME, name, absence(name, declared, names.target), names.available - declared)
+        yield Requirement(Cause.NAME, name, describe_absence(name, declared, names.target), names.available - declared)
         if unseen := declared - surely_visible:
             reason = f"is not declared by these includes in CUDA {unseen}"
             header = names.home(name, unseen)
@@ -176,7 +176,7 @@ class _Occurrence:
         assembles_on = names.assembles(name, len(use.arguments))
         visible_on = names.presence(name).maybe
         if failing := visible_on - assembles_on:
-            reason = wording.of_name(assembles_on & visible_on, names.target)
+            reason = wording.name_availability(assembles_on & visible_on, names.target)
             requirement = Requirement(Cause.NAME, name, reason, failing)
             yield fixed_site(self._position, When.EMITTED, self._claim(requirement), requirement)
 
@@ -198,7 +198,7 @@ def _is_declared_by_unit(use: Use, scope: Scope) -> bool:
     return set(namespaces.path_of(use.holder)).isdisjoint(namespaces.EXTERNAL)
 
 
-def _toolkit_name(use: Use, scope: Scope, view: View) -> str | None:
+def _toolkit_name(use: Use, scope: Scope, view: UnitView) -> str | None:
     """Returns the qualified toolkit name that a use refers to, or None if it refers to none or is ambiguous."""
     if use.joint in (".", "->") or "<" in use.holder or "(" in use.holder:
         return None
@@ -209,7 +209,7 @@ def _toolkit_name(use: Use, scope: Scope, view: View) -> str | None:
         return use.name if is_applied or not is_plain_word else None
     unit_namespaces = view.program.namespaces
     qualifier = namespaces.path_of(use.holder)
-    current = unit_namespaces.of(scope.definition)
+    current = unit_namespaces.namespace_of(scope.definition)
     if qualifier[:1] == ("std",) and current[:1] != ("cuda",):
         return None
     if use.joint:
@@ -227,7 +227,7 @@ def _toolkit_name(use: Use, scope: Scope, view: View) -> str | None:
     return matches[0] if len(matches) == 1 else None
 
 
-def _doubt_about(name: str, use: Use, view: View) -> str:
+def _doubt_about(name: str, use: Use, view: UnitView) -> str:
     """Returns why the compiler may find another declaration of the name than the tables have, or ""."""
     environment = view.run.environment
     for switch in sorted(view.names.switches(name)):
@@ -244,16 +244,16 @@ def _doubt_about(name: str, use: Use, view: View) -> str:
     return ""
 
 
-def _redefinition_sites(definition: Definition, view: View) -> Iterator[Site]:
+def _redefinition_sites(definition: Definition, view: UnitView) -> Iterator[Site]:
     """Yields a site if the unit defines a global function or struct that some releases define too."""
     is_scoped = definition.namespace or definition.record or definition.is_anonymous or definition.qualifier
     if is_scoped or definition.template is not None:
         return
     name = definition.name
     names = view.names
-    clashes_on = names.presence(name).surely & names.seen_headers.of_homes(names.seen_headers.homes(name)).surely
+    clashes_on = names.presence(name).surely & names.seen_headers.visibility(names.seen_headers.homes(name)).surely
     doubt = ""
-    if definition.kind is Kind.FUNCTION and "__device__" in definition.specifiers:
+    if definition.kind is DefinitionKind.FUNCTION and "__device__" in definition.specifiers:
         scope = view.scope_at(definition.name_at)
         signature = tuple(
             call_sites.canonical_type(scope.type(parameter.type), names) for parameter in definition.parameters
@@ -266,7 +266,7 @@ def _redefinition_sites(definition: Definition, view: View) -> Iterator[Site]:
         else:
             matching = (overload for overload in overloads if call_sites.parameter_types(overload, names) == signature)
             clashes_on &= union(overload.resolves for overload in matching)
-    elif definition.kind is not Kind.RECORD or names.meaning(name) not in ("struct", "class"):
+    elif definition.kind is not DefinitionKind.RECORD or names.meaning(name) not in ("struct", "class"):
         return
     if clashes_on:
         reason = f"is defined here, and by the toolkit too in CUDA {clashes_on}"
@@ -274,7 +274,7 @@ def _redefinition_sites(definition: Definition, view: View) -> Iterator[Site]:
         yield fixed_site(definition.name_at, When.PARSED, claim)
 
 
-def _candidate_uses(view: View, section: Section, suspects: Set[str]) -> Iterator[tuple[str, int]]:
+def _candidate_uses(view: UnitView, section: Section, suspects: Set[str]) -> Iterator[tuple[str, int]]:
     """Yields the last word of a suspect and its position, wherever the section may use one.
 
     Words such as `size` are everywhere. So unless the unit opens a namespace of the toolkit, a qualified name is looked
@@ -297,7 +297,7 @@ def _candidate_uses(view: View, section: Section, suspects: Set[str]) -> Iterato
                 position = step.end()
 
 
-def _sites_at(view: View, position: int, word: str, suspects: Set[str]) -> Iterator[Site]:
+def _sites_at(view: UnitView, position: int, word: str, suspects: Set[str]) -> Iterator[Site]:
     if view.text[position - 1] == ".":
         return
     use = calls.use_at(view.text, position, word)
@@ -305,22 +305,22 @@ def _sites_at(view: View, position: int, word: str, suspects: Set[str]) -> Itera
     name = _toolkit_name(use, scope, view)
     if name is None or name not in suspects:
         return
-    if scope.definition.name_at == position and scope.definition.kind is not Kind.USING:
+    if scope.definition.name_at == position and scope.definition.kind is not DefinitionKind.USING:
         yield from _redefinition_sites(scope.definition, view)
     elif not _is_declared_by_unit(use, scope):
         yield from _Occurrence(view, name, use, scope, _doubt_about(name, use, view)).sites()
 
 
-def _uses_with_sites(view: View, section: Section, suspects: Set[str]) -> list[tuple[str, int]]:
+def _uses_with_sites(view: UnitView, section: Section, suspects: Set[str]) -> list[tuple[str, int]]:
     candidates = sorted(_candidate_uses(view, section, suspects))
     return [(word, position) for word, position in candidates if any(_sites_at(view, position, word, suspects))]
 
 
-class _UseCache(dict[tuple[Names, ReleaseSet, frozenset[str]], Answers[list[tuple[str, int]]]]):
+class _UseCache(dict[tuple[Names, ReleaseSet, frozenset[str]], AnswerCache[list[tuple[str, int]]]]):
     """Remembers which uses of the suspects in one section give rise to a site."""
 
 
-def find(view: View, suspects: Set[str]) -> Iterator[Site]:
+def find(view: UnitView, suspects: Set[str]) -> Iterator[Site]:
     """Yields the sites of the suspect names.
 
     Nearly every use of a suspect is harmless, so the uses in a header are sorted out once for all the units.
@@ -333,7 +333,7 @@ def find(view: View, suspects: Set[str]) -> Iterator[Site]:
     for section in view.outline.sections:
         present = frozenset(name for word in wanted_words & section.words for name in suspects_by_word[word])
         if present:
-            answers = section.memo.part(_UseCache).setdefault((view.names, view.releases, present), Answers())
+            answers = section.memo.part(_UseCache).setdefault((view.names, view.releases, present), AnswerCache())
             uses += view.cached_answer(answers, functools.partial(_uses_with_sites, view, section, present), section)
     for word, position in sorted(uses):
         yield from _sites_at(view, position, word, suspects)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from kbuild.checking.analysis.reach.definitions import Kind
+from kbuild.checking.analysis.reach.definitions import DefinitionKind
 from kbuild.checking.analysis.reach.scope import Scope
 from kbuild.checking.analysis.reach.typeset import Type
 from kbuild.project.sources.text import words
@@ -28,9 +28,9 @@ def _type_sources(word: str, scope: Scope) -> list[str] | None:
         return None if declared.type.startswith(("typename", "class", "template")) else []
     sources = []
     for definition in scope.program.outline.named(word):
-        if definition.kind is not Kind.ALIAS and "auto" not in definition.specifiers:
+        if definition.kind is not DefinitionKind.ALIAS and "auto" not in definition.specifiers:
             sources.append(definition.head)
-        elif definition.kind is Kind.FUNCTION:
+        elif definition.kind is DefinitionKind.FUNCTION:
             sources.append(scope.program.text[definition.start : definition.end])
         else:
             sources.append(definition.signature)
@@ -46,7 +46,7 @@ def may_involve(expression: str, types: re.Pattern[str], scope: Scope) -> bool:
             return True
         sources = _type_sources(word, scope) if len(seen) < _MOST_WORDS else None
         if sources is None:
-            return scope.program.holds(types)
+            return scope.program.has_match(types)
         new_words = words(" ".join(sources)) - seen
         seen |= new_words
         pending += sorted(new_words)

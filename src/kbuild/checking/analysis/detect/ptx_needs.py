@@ -126,10 +126,10 @@ def _statement_needs(text: str, widths: Mapping[str, str], target: str, version:
         for word in words:
             if word in known_names and word not in widths:
                 offset = max(text.find(word.partition(" ")[0], statement.offset), statement.offset)
-                yield from _form_needs(instructions.bare(word), word, offset, target, version)
+                yield from _form_needs(instructions.form_without_features(word), word, offset, target, version)
 
 
-def of_asm(template: str, widths: Mapping[str, str], target: str) -> tuple[Need, ...]:
+def asm_needs(template: str, widths: Mapping[str, str], target: str) -> tuple[Need, ...]:
     """Returns the needs of an `asm` template. `widths` gives the width of each operand that is known."""
     return _asm_needs(template, tuple(widths.items()), target)
 
@@ -189,7 +189,7 @@ def _target_to_judge(header: Iterable[PtxStatement], default: str) -> str:
     return default
 
 
-def of_module(text: str, target: str) -> Iterator[Need]:
+def module_needs(text: str, target: str) -> Iterator[Need]:
     """Yields the needs of a `.ptx` file. Its own `.target`, not the one it is assembled for, limits what it may use."""
     first_statements = itertools.islice(ptx.statements(text), 8)
     header = [statement for statement in first_statements if statement.mnemonic.startswith((".version", ".target"))]

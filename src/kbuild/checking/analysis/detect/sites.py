@@ -18,8 +18,8 @@ from kbuild.checking.analysis.preprocess.expansion import Expansion
 from kbuild.checking.analysis.preprocess.macros import Macro
 from kbuild.checking.analysis.preprocess.predefined import HostMacro, OpaqueMacro
 from kbuild.checking.analysis.reach import evaluate
-from kbuild.checking.analysis.reach.definitions import Definition, Kind
-from kbuild.checking.analysis.reach.grounds import Answers
+from kbuild.checking.analysis.reach.definitions import Definition, DefinitionKind
+from kbuild.checking.analysis.reach.grounds import AnswerCache
 from kbuild.checking.analysis.reach.outline import Outline
 from kbuild.checking.analysis.reach.program import Program
 from kbuild.checking.analysis.reach.relevance import Visit
@@ -80,10 +80,12 @@ def fixed_site(position: int, when: When, claim: Claim, key: object = None) -> S
 
 def toolkit_names(run: Pass) -> names.Names:
     """Returns the toolkit's names as this pass sees them."""
-    return names.of(run.environment.seen_headers, run.target, run.settings.deprecations is not Deprecations.PASS)
+    return names.for_headers(
+        run.environment.seen_headers, run.target, run.settings.deprecations is not Deprecations.PASS
+    )
 
 
-class View:
+class UnitView:
     """Holds a pass that is ready for full analysis: its macros are expanded and its C++ definitions are indexed."""
 
     def __init__(self, expansion: Expansion) -> None:
@@ -103,7 +105,7 @@ class View:
             self.outline, self.expansion.text, evaluate, self._cached_macro_body, has_unread_kernels=has_unread_kernels
         )
 
-    def cached_answer(self, answers: Answers[T], ask: Callable[[], T], section: Section | None = None) -> T:
+    def cached_answer(self, answers: AnswerCache[T], ask: Callable[[], T], section: Section | None = None) -> T:
         """Returns another unit's answer if it holds here too, and otherwise calls `ask`.
 
         `ask` runs on a new `Program`, which records what the answer depends on. `section`, if given, is a section
@@ -156,6 +158,6 @@ class View:
         return Walk(self.program, self.run.settings, doubt_at, self.skipped_words, for_emission=for_emission)
 
     def runs_on_device(self, definition: Definition) -> bool:
-        if definition.kind is not Kind.FUNCTION:
+        if definition.kind is not DefinitionKind.FUNCTION:
             return False
         return bool(self.program.specifiers(definition) & {"__device__", "__global__"})

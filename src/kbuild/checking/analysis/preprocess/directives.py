@@ -236,13 +236,13 @@ class Pass(Trace):
         for library_header, toolkit_header in dependency.brings:
             if library_header == header:
                 environment.seen_headers = environment.seen_headers.plus(toolkit_header)
-        environment.seen_headers = environment.seen_headers.blurred()
+        environment.seen_headers = environment.seen_headers.plus_unread()
 
     def _record_missing(self, header: Event) -> None:
         self._history = None
         self.missing_headers.append(header)
         self.environment.missing_headers.append(header.text)
-        self.environment.seen_headers = self.environment.seen_headers.blurred(is_lost=True)
+        self.environment.seen_headers = self.environment.seen_headers.plus_unread(is_lost=True)
 
     def _include_directive(self, directive: Directive, place: Place, context: Context, depth: int) -> None:
         match = _HEADER_NAME.match(directive.rest)

@@ -62,7 +62,7 @@ class Environment:
             return self.predefined[name]
         if macro := predefined.toolkit_macro(name, self._target, self.seen_headers):
             return macro
-        if self.system_headers and (entry := headers.of_system_headers().get(name)):
+        if self.system_headers and (entry := headers.system_header_macros().get(name)):
             value, defining_headers = entry
             if not self.system_headers.isdisjoint(defining_headers):
                 return predefined.from_table(f"{name} {value}".strip())
@@ -89,7 +89,7 @@ class Environment:
         if self._unsure_pattern and re.match(self._unsure_pattern, name):
             return f"{name} depends on the host compiler and its flags"
         if homes := list(self.seen_headers.macro_homes(name)):
-            visibility = self.seen_headers.of_homes(homes)
+            visibility = self.seen_headers.visibility(homes)
             if visibility.maybe != visibility.surely:
                 return f"a header that was not read may include <{homes[0].file}>, which defines {name}"
         return "" if macro or homes else self._doubt_about_undefined(name)
@@ -102,7 +102,7 @@ class Environment:
         if has_cccl and _CCCL_MACRO.match(name):
             return f"a CCCL header may define {name}"
         has_system_headers = has_cccl or self.system_headers
-        if has_system_headers and name in headers.of_system_headers():
+        if has_system_headers and name in headers.system_header_macros():
             return f"a system header may define {name}"
         if any(name.startswith(dependency.macros) for dependency in self.dependencies):
             return f"a header of a dependency may define {name}"
@@ -123,7 +123,7 @@ def header_defining(macro: str) -> str | None:
     else:
         return None
     for part in parts:
-        if homes := catalog.of(part).macros.get(macro):
+        if homes := catalog.for_part(part).macros.get(macro):
             return "cuda/version" if "/__" in homes[-1].file else homes[-1].file
     return None
 

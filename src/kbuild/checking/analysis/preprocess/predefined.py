@@ -79,10 +79,10 @@ def _across_releases(name: str, definitions: tuple[tuple[str, ReleaseSet], ...],
 @functools.cache
 def compiler_macros(target: str) -> dict[str, Macro | None]:
     """Returns the macros that nvcc and the host compiler define before the unit's first line."""
-    result = {name: from_table(f"{name} {value}".strip()) for name, value in headers.of_host().items()}
+    result = {name: from_table(f"{name} {value}".strip()) for name, value in headers.host_macros().items()}
     result.update((name, from_table(name)) for name in _BUILT_IN)
     definitions = defaultdict(list)
-    for definition, where in headers.of_nvcc(target):
+    for definition, where in headers.nvcc_definitions(target):
         definitions[re.split(r"[ (]", definition)[0]].append((definition, where))
     for name, alternatives in definitions.items():
         result[name] = _across_releases(name, tuple(alternatives), target)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kbuild.checking.analysis import syntax
 from kbuild.checking.analysis.reach import values, variables
-from kbuild.checking.analysis.reach.definitions import Definition, Kind
+from kbuild.checking.analysis.reach.definitions import Definition, DefinitionKind
 from kbuild.checking.analysis.reach.scope import Scope
 from kbuild.checking.analysis.reach.statements import LOOPS, Construct, Statement
 from kbuild.checking.analysis.reach.values import POINTER, Constant, Value
@@ -74,7 +74,7 @@ def is_written_on_device(variable: Definition, scope: Scope) -> bool:
     program = scope.program
     users = {program.outline.at(position) for position in program.outline.occurrences(variable.name)}
     for user in users:
-        if user is None or user.kind is not Kind.FUNCTION:
+        if user is None or user.kind is not DefinitionKind.FUNCTION:
             continue
         if user.specifiers & {"__device__", "__global__"} and program.variables.changes(user, variable.name, None):
             return True

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kbuild.checking.analysis import syntax
 from kbuild.checking.analysis.reach import typeset, values
-from kbuild.checking.analysis.reach.definitions import CALLABLE, Definition, Kind, Parameter
+from kbuild.checking.analysis.reach.definitions import CALLABLE, Definition, DefinitionKind, Parameter
 from kbuild.checking.analysis.reach.program import same_parameters
 from kbuild.checking.analysis.reach.scope import Instance, LookupResult, Scope, as_argument
 from kbuild.checking.analysis.reach.typeset import Argument, Bindings, Fit, Type
@@ -159,7 +159,7 @@ def _own_template_parameter_count(function: Definition, scope: Scope) -> int:
 
 def _declare_same_function(first: Definition, second: Definition, scope: Scope) -> bool:
     """Tells whether one of the two is a prototype of the other. `first` must be a function or a prototype."""
-    if second.kind not in CALLABLE or Kind.PROTOTYPE not in (first.kind, second.kind):
+    if second.kind not in CALLABLE or DefinitionKind.PROTOTYPE not in (first.kind, second.kind):
         return False
     if not same_parameters(first, second):
         return False
@@ -168,7 +168,7 @@ def _declare_same_function(first: Definition, second: Definition, scope: Scope) 
         _own_template_parameter_count(first, scope) == _own_template_parameter_count(second, scope)
         and first.specialises == second.specialises
         and ("const" in first.tail) == ("const" in second.tail)
-        and resolver.of(first) == resolver.of(second)
+        and resolver.namespace_of(first) == resolver.namespace_of(second)
     )
 
 
@@ -176,7 +176,7 @@ def _distinct_functions(lookup: LookupResult, scope: Scope) -> list[tuple[Defini
     """Returns each function once, with parameters that have the default arguments of all its declarations."""
     declarations = [definition for definition in lookup.definitions if definition.kind in CALLABLE]
     # Prototypes go last, so that a function is represented by its body where it has one.
-    declarations.sort(key=lambda declaration: declaration.kind is Kind.PROTOTYPE)
+    declarations.sort(key=lambda declaration: declaration.kind is DefinitionKind.PROTOTYPE)
     functions: list[tuple[Definition, list[Parameter]]] = []
     for declaration in declarations:
         for function, parameters in functions:
@@ -404,11 +404,13 @@ def resolve_overloads(
     """
     if len(lookup.definitions) > _MOST_OVERLOADS or not scope.take_step():
         doubt = f"`{use.name}` has too many declarations to tell apart"
-        return [Callee(function, {}, doubt) for function in lookup.definitions if function.kind is Kind.FUNCTION]
+        return [
+            Callee(function, {}, doubt) for function in lookup.definitions if function.kind is DefinitionKind.FUNCTION
+        ]
     functions = _distinct_functions(lookup, scope)
     overloads, specialisations = _split_overloads(functions, use)
     arguments = use.arguments or ()
-    is_toolkit_name = not use.joint and use.name in catalog.of(catalog.Part.CORE).homes
+    is_toolkit_name = not use.joint and use.name in catalog.for_part(catalog.Part.CORE).homes
     has_other_meanings = is_toolkit_name or any(definition.kind not in CALLABLE for definition in lookup.definitions)
     if argument_types is None:
         needs_types = len(overloads) > 1 or has_other_meanings or any(function.template for function in overloads)

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 
 from kbuild.checking.analysis import syntax
-from kbuild.checking.analysis.reach.definitions import Definition, Kind
+from kbuild.checking.analysis.reach.definitions import Definition, DefinitionKind
 
 # A name in capitals before a keyword is a macro of a header that was not read.
 _NAMESPACE = re.compile(r'(?:[A-Z_]{4,}\s+)*(?:inline\s+)?namespace\b([\w\s:]*)|extern\s*"[^"]*"\s*')
@@ -32,7 +32,11 @@ _FORWARD = re.compile(r"(?:struct|class|union)\s+([\w$]+)\s*")
 _KEYWORD = re.compile(r"(?:extern\s+template|template|using\s+namespace|using|friend|static_assert|asm|__asm__)\b")
 _INITIALISERS = re.compile(r"(?<!:):(?!:)")
 _NOT_FUNCTIONS = {"decltype", "noexcept", "requires", "sizeof", "void", "explicit", "static_assert", "asm"}
-_KINDS_BY_KEYWORD = {"template": Kind.INSTANTIATION, "using": Kind.USING, "using namespace": Kind.DIRECTIVE}
+_KINDS_BY_KEYWORD = {
+    "template": DefinitionKind.INSTANTIATION,
+    "using": DefinitionKind.USING,
+    "using namespace": DefinitionKind.DIRECTIVE,
+}
 
 
 def _read_template_heads(text: str, definition: Definition, end: int) -> int:
@@ -95,7 +99,7 @@ def _read_function(definition: Definition, start: int, header: str, flat: str) -
 def _read_record(definition: Definition, start: int, header: str, flat: str, record: re.Match[str]) -> None:
     """Fills in a class from a match of `_RECORD`."""
     names = [name for name in syntax.NAME.finditer(flat, *record.span(1)) if name[0] != "final"]
-    definition.kind = Kind.RECORD
+    definition.kind = DefinitionKind.RECORD
     if names:
         definition.head = header[: names[-1].start()]
         definition.name = names[-1][0]
@@ -123,12 +127,12 @@ def read_block(text: str, definition: Definition, brace: int) -> bool:
         return False
     definition.body = brace
     if namespace := _NAMESPACE.fullmatch(header):
-        definition.kind = Kind.NAMESPACE
+        definition.kind = DefinitionKind.NAMESPACE
         definition.head = header
         definition.name = "".join((namespace[1] or "").split())
         return True
     if "enum" in header and (enum := _ENUM.fullmatch(header)):
-        definition.kind = Kind.ENUM
+        definition.kind = DefinitionKind.ENUM
         definition.name = enum[2]
         definition.name_at = start + enum.start(2)
         definition.head = header[: enum.start(2)]
@@ -146,7 +150,7 @@ def read_block(text: str, definition: Definition, brace: int) -> bool:
             return False  # the brace belongs to a member initialiser, as in `X() : x{0}`
         definition.body = start + initialisers.end()
         definition.tail = header[parameters_end : initialisers.start()]
-    definition.kind = Kind.FUNCTION
+    definition.kind = DefinitionKind.FUNCTION
     return True
 
 
@@ -166,7 +170,9 @@ def read_enumerators(text: str, enum: Definition, closer: int) -> Iterator[Defin
             base = item.partition("=")[2]
             distance = 0
         position = text.index(item, position)
-        enumerator = Definition(Kind.ENUMERATOR, name[0], enum.start, enum.end, enum.parent, position, of_type=enum)
+        enumerator = Definition(
+            DefinitionKind.ENUMERATOR, name[0], enum.start, enum.end, enum.parent, position, defined_type=enum
+        )
         enumerator.signature = base
         enumerator.tail = str(distance)
         enumerator.body = position
@@ -207,7 +213,7 @@ def read_declarators(text: str, blank: Definition, start: int, end: int) -> Iter
     position = start
     for declarator in syntax.split_arguments(text[start:end]):
         position = text.index(declarator, position)
-        definition = dataclasses.replace(blank, kind=Kind.VARIABLE)
+        definition = dataclasses.replace(blank, kind=DefinitionKind.VARIABLE)
         before_name = _read_declarator(definition, declarator, position)
         if before_name is None:
             return
@@ -219,7 +225,7 @@ def read_declarators(text: str, blank: Definition, start: int, end: int) -> Iter
         definition.body = definition.name_at + len(definition.name)
         _split_off_qualifier(definition)
         if "typedef" in definition.specifiers:
-            definition.kind = Kind.ALIAS
+            definition.kind = DefinitionKind.ALIAS
             definition.signature = definition.head.replace("typedef", "", 1) + definition.tail
         position += len(declarator)
         yield definition
@@ -233,7 +239,7 @@ def read_statement(text: str, definition: Definition, end: int) -> list[Definiti
     header = text[start:end]
     flat = syntax.flattened(header)
     if alias := _ALIAS.match(header):
-        definition.kind = Kind.ALIAS
+        definition.kind = DefinitionKind.ALIAS
         definition.name = alias[1]
         definition.name_at = start + alias.start(1)
         definition.head = header[: alias.start(1)]
@@ -241,18 +247,18 @@ def read_statement(text: str, definition: Definition, end: int) -> list[Definiti
     elif keyword := _KEYWORD.match(header):
         definition.head = " ".join(keyword[0].split())
         definition.signature = header[keyword.end() :].strip()
-        definition.kind = _KINDS_BY_KEYWORD.get(definition.head, Kind.OTHER)
-        if definition.kind is Kind.USING:
+        definition.kind = _KINDS_BY_KEYWORD.get(definition.head, DefinitionKind.OTHER)
+        if definition.kind is DefinitionKind.USING:
             definition.name, definition.name_at = syntax.name_before(text, end)
     elif forward := _FORWARD.fullmatch(header):
-        definition.kind = Kind.FORWARD
+        definition.kind = DefinitionKind.FORWARD
         definition.name = forward[1]
         definition.name_at = start + forward.start(1)
     elif _may_be_prototype(header, flat) and _read_function(definition, start, header, flat) is not None:
-        definition.kind = Kind.PROTOTYPE
+        definition.kind = DefinitionKind.PROTOTYPE
         definition.body = end
     else:
-        blank = Definition(Kind.OTHER, "", definition.start, definition.end, definition.parent)
+        blank = Definition(DefinitionKind.OTHER, "", definition.start, definition.end, definition.parent)
         blank.template = definition.template
         blank.body = definition.start
         return list(read_declarators(text, blank, start, end)) or [blank]

@@ -19,7 +19,7 @@ _POINTER_TO_FUNCTION = re.compile(r"\(\s*[*&]\s*([\w$]*)\s*\)")
 _CALLED_BY_SYNTAX = ("begin", "end", "get")
 
 
-class Kind(enum.Enum):
+class DefinitionKind(enum.Enum):
     """Tells what sort of entity a `Definition` declares."""
 
     NAMESPACE = enum.auto()  # or `extern "C" { }`
@@ -37,8 +37,8 @@ class Kind(enum.Enum):
     OTHER = enum.auto()
 
 
-SCOPES = (Kind.NAMESPACE, Kind.RECORD)
-CALLABLE = (Kind.FUNCTION, Kind.PROTOTYPE)
+SCOPES = (DefinitionKind.NAMESPACE, DefinitionKind.RECORD)
+CALLABLE = (DefinitionKind.FUNCTION, DefinitionKind.PROTOTYPE)
 
 
 class Parameter(NamedTuple):
@@ -80,7 +80,7 @@ def _parse_parameters(text: str) -> list[Parameter]:
 class Definition:
     """Describes one declared entity by its offsets in the unit's text and the pieces of its declaration."""
 
-    kind: Kind
+    kind: DefinitionKind
     name: str
     start: int
     end: int
@@ -93,7 +93,7 @@ class Definition:
     signature: str = ""  # a function's parameters; a class's bases; the value of a variable or an alias
     tail: str = ""  # what follows a function's parameters; a variable's array bounds
     body: int = 0  # where the code or the members start
-    of_type: Definition | None = None  # the class or the enum, if that is defined in the same declaration
+    defined_type: Definition | None = None  # the class or the enum, if that is defined in the same declaration
 
     @functools.cached_property
     def memo(self) -> Memo:
@@ -120,12 +120,12 @@ class Definition:
     @functools.cached_property
     def record(self) -> Definition | None:
         """Returns the class whose body directly contains this declaration, if any."""
-        return self.parent if self.parent and self.parent.kind is Kind.RECORD else None
+        return self.parent if self.parent and self.parent.kind is DefinitionKind.RECORD else None
 
     @functools.cached_property
     def is_transparent(self) -> bool:
         """Tells whether this is a namespace whose members are also visible in the enclosing namespace."""
-        return self.kind is Kind.NAMESPACE and (not self.name or "inline" in self.specifiers)
+        return self.kind is DefinitionKind.NAMESPACE and (not self.name or "inline" in self.specifiers)
 
     @functools.cached_property
     def namespace(self) -> tuple[str, ...]:
@@ -133,14 +133,14 @@ class Definition:
         parent = self.parent
         if parent is None:
             return ()
-        if parent.kind is Kind.RECORD or parent.is_transparent:
+        if parent.kind is DefinitionKind.RECORD or parent.is_transparent:
             return parent.namespace
         return (*parent.namespace, *parent.name.split("::"))
 
     @functools.cached_property
     def is_anonymous(self) -> bool:
         """Tells whether this is an anonymous namespace, or is inside one."""
-        if self.kind is Kind.NAMESPACE and not self.name and "extern" not in self.specifiers:
+        if self.kind is DefinitionKind.NAMESPACE and not self.name and "extern" not in self.specifiers:
             return True
         return self.parent is not None and self.parent.is_anonymous
 

@@ -6,7 +6,7 @@ import re
 
 from kbuild.checking.analysis import integers, syntax
 from kbuild.checking.analysis.reach import assignments, calls, expressions, typeset, values
-from kbuild.checking.analysis.reach.definitions import Definition, Kind
+from kbuild.checking.analysis.reach.definitions import Definition, DefinitionKind
 from kbuild.checking.analysis.reach.expression_types import (
     GEOMETRY,
     OPAQUE,
@@ -48,7 +48,7 @@ _SHARED_ADDRESS_LIMIT = 2048
 def _value_of_literal(text: str) -> Value:
     if text in ("nullptr", "NULL"):
         return Constant(0, POINTER)
-    kind = types.of_literal(text)
+    kind = types.literal_type(text)
     if kind in ("float", "double"):
         return Constant(float(text.rstrip("fF")), kind)
     number = int(text == "true") if kind == "bool" else integers.literal(text)
@@ -98,7 +98,7 @@ def _value_of_name(name: str, scope: Scope) -> Value:
     if declaration_scope is None:
         return None
     variable = declaration_scope.definition
-    if variable.kind is Kind.ENUMERATOR:
+    if variable.kind is DefinitionKind.ENUMERATOR:
         base = _constant_or_none(declaration_scope.value(variable.signature))
         return values.binary("+", base, Constant(int(variable.tail)))
     declared_type = type_of_variable(declaration_scope)
@@ -120,7 +120,7 @@ def _is_parenthesised(text: str) -> bool:
 def _declares_is_same(scope: Scope) -> bool:
     """Tells whether the unit has an `is_same` of its own, which may differ from the standard one."""
     for name in ("is_same", "is_same_v"):
-        if any(definition.kind is not Kind.USING for definition in scope.program.outline.named(name)):
+        if any(definition.kind is not DefinitionKind.USING for definition in scope.program.outline.named(name)):
             return True
     return False
 

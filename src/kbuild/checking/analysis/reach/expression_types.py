@@ -7,7 +7,7 @@ import re
 from kbuild.checking.analysis import integers, syntax
 from kbuild.checking.analysis.reach import calls, values
 from kbuild.checking.analysis.reach.calls import Callee, Use
-from kbuild.checking.analysis.reach.definitions import Definition, Kind
+from kbuild.checking.analysis.reach.definitions import Definition, DefinitionKind
 from kbuild.checking.analysis.reach.expressions import (
     Call,
     Cast,
@@ -44,7 +44,11 @@ def _sole_variable(lookup: LookupResult) -> Definition | None:
     """Returns the variable or the enumerator that a lookup found, if it certainly found exactly one."""
     not_extern = [definition for definition in lookup.definitions if "extern" not in definition.specifiers]
     candidates = not_extern or lookup.definitions
-    if lookup.is_sure and len(candidates) == 1 and candidates[0].kind in (Kind.VARIABLE, Kind.ENUMERATOR):
+    if (
+        lookup.is_sure
+        and len(candidates) == 1
+        and candidates[0].kind in (DefinitionKind.VARIABLE, DefinitionKind.ENUMERATOR)
+    ):
         return candidates[0]
     return None
 
@@ -61,7 +65,7 @@ def variable_scope(name: str, scope: Scope) -> Scope | None:
 
 def sole_return(function: Definition, scope: Scope) -> tuple[int, str] | None:
     """Returns the position and the expression of the function's `return`, if it has only one, outside any branch."""
-    if function.kind is not Kind.FUNCTION:
+    if function.kind is not DefinitionKind.FUNCTION:
         return None
     program = scope.program
     returns = program.variables.uses(function, "return")
@@ -123,13 +127,13 @@ def _type_of_name(name: str, scope: Scope) -> Type | None:
 def type_of_variable(declaration_scope: Scope) -> Type | None:
     """Returns the type of the variable, the field or the enumerator whose declaration the scope is inside."""
     variable = declaration_scope.definition
-    if variable.of_type:
+    if variable.defined_type:
         if variable.is_generic:
             return None
-        if variable.kind is Kind.ENUMERATOR:
-            return Type(variable.of_type.name, "", variable.of_type)
+        if variable.kind is DefinitionKind.ENUMERATOR:
+            return Type(variable.defined_type.name, "", variable.defined_type)
         suffix = "*" * variable.head.count("*") + "[]" * variable.tail.count("[")
-        return Type(variable.of_type.name, suffix, variable.of_type)
+        return Type(variable.defined_type.name, suffix, variable.defined_type)
     if "auto" in variable.specifiers:
         return declaration_scope.type_of(variable.signature)
     return declaration_scope.type(variable.head + variable.tail)
@@ -222,7 +226,7 @@ def _type_of_binary(node: Infix, scope: Scope) -> Type | None:
 def type_of_node(node: Node, scope: Scope) -> Type | None:
     match node:
         case Literal(text):
-            type_name = types.of_literal(text)
+            type_name = types.literal_type(text)
             return Type(type_name) if type_name else None
         case Name(text):
             return _type_of_name(text, scope)

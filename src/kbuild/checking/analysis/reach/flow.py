@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from kbuild.checking.analysis import syntax
 from kbuild.checking.analysis.reach import assignments, values
-from kbuild.checking.analysis.reach.definitions import Definition, Kind
+from kbuild.checking.analysis.reach.definitions import Definition, DefinitionKind
 from kbuild.checking.analysis.reach.program import Program
 from kbuild.checking.analysis.reach.scope import Scope
 from kbuild.checking.analysis.reach.statements import LOOPS, Construct, Statement, statement_at
@@ -75,7 +75,7 @@ class Path(NamedTuple):
         """Adds a doubt, unless the path has one already."""
         return self._replace(doubt=self.doubt or doubt)
 
-    def settled(self) -> Path:
+    def check_for_witness(self) -> Path:
         """Searches for inputs that satisfy the conditions, and adds a doubt if it finds none."""
         if self.is_closed or self.doubt or not self.conditions or values.has_witness(self.conditions):
             return self
@@ -127,7 +127,7 @@ class Flow:
         for trap in _DEVICE_TRAPS:
             for position in outline.occurrences(trap):
                 function = outline.at(position)
-                if function is None or function.kind is not Kind.FUNCTION or function.is_kernel:
+                if function is None or function.kind is not DefinitionKind.FUNCTION or function.is_kernel:
                     continue
                 body = self._text[function.body : function.end]
                 if "constexpr" in body or not _BRANCH_OR_LOOP.search(body):
@@ -317,7 +317,7 @@ class Flow:
     def path(self, scope: Scope, position: int, folding: Folding, depth: int = 0) -> Path:
         """Returns the path from the start of the scope's function to this position. `depth` counts lambdas."""
         function = scope.definition
-        if function.kind is not Kind.FUNCTION or position < function.body:
+        if function.kind is not DefinitionKind.FUNCTION or position < function.body:
             return OPEN
         drops_dead_code = folding is not Folding.NONE
         around = self._statements.around(function, position)

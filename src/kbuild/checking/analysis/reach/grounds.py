@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from kbuild.checking.analysis import syntax
-from kbuild.checking.analysis.reach.definitions import Kind
+from kbuild.checking.analysis.reach.definitions import DefinitionKind
 from kbuild.checking.analysis.reach.outline import Outline
 from kbuild.checking.analysis.reach.program import Program
 from kbuild.checking.analysis.reach.sections import Section
@@ -59,13 +59,13 @@ class _Lookups:
                 continue
             while definition.record:
                 definition = definition.record
-            end = position if definition.kind is Kind.NAMESPACE else definition.end
+            end = position if definition.kind is DefinitionKind.NAMESPACE else definition.end
             parent = definition.parent
             while parent:
                 yield sys.intern(parent.head)
                 parent = parent.parent
             # Include the attributes before the declaration. They are masked, and so look like white space.
-            start = syntax.skip_space_back(program.text, (definition.of_type or definition).start)
+            start = syntax.skip_space_back(program.text, (definition.defined_type or definition).start)
             yield sys.intern(program.unmasked[start:end].lstrip())
 
     def repeat(self, program: Program, common_section: Section | None) -> list[object] | None:
@@ -75,7 +75,7 @@ class _Lookups:
         """
         if list(map(program.look_up_macro, self._macros)) != list(self._macros.values()):
             return None
-        if any(program.holds(pattern) != did_match for pattern, did_match in self._searches.items()):
+        if any(program.has_match(pattern) != did_match for pattern, did_match in self._searches.items()):
             return None
         sections = program.outline.sections
         texts = self._texts_by_section
@@ -88,7 +88,7 @@ class _Lookups:
         return list(itertools.chain.from_iterable(map(texts.__getitem__, sections)))
 
 
-class Answers(Generic[T]):
+class AnswerCache(Generic[T]):
     """Caches the answers that different units gave to one question. `is_kept` selects the answers to cache."""
 
     def __init__(self, is_kept: Callable[[T], bool] = lambda _: True) -> None:

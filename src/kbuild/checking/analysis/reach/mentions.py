@@ -11,14 +11,14 @@ import re
 from collections.abc import Callable, Container, Iterator
 
 from kbuild.checking.analysis import syntax
-from kbuild.checking.analysis.reach.definitions import CALLABLE, Definition, Kind
+from kbuild.checking.analysis.reach.definitions import CALLABLE, Definition, DefinitionKind
 from kbuild.checking.analysis.reach.program import Program
 from kbuild.project.sources.text import words
 
 _DEEPEST = 120
 _CLASS_INSTANTIATION = re.compile(r"template\s+(?:struct|class)\s")
 # A name in one of these declarations is not a use of that name.
-NOT_USERS = (Kind.NAMESPACE, Kind.DIRECTIVE, Kind.USING, Kind.FORWARD)
+NOT_USERS = (DefinitionKind.NAMESPACE, DefinitionKind.DIRECTIVE, DefinitionKind.USING, DefinitionKind.FORWARD)
 
 # A definition is used if all of its prerequisites are. A name is used if any definition that mentions it is.
 Node = Definition | str
@@ -60,7 +60,7 @@ class Mentions:
                 continue
             user = self._outline.at(position)
             if user and user.name_at != position and user.kind not in NOT_USERS:
-                searched_from = user.start if user.kind is Kind.FUNCTION else position
+                searched_from = user.start if user.kind is DefinitionKind.FUNCTION else position
                 yield user, position
 
     def may_be_called_by_library(self, member: Definition) -> bool:
@@ -73,7 +73,7 @@ class Mentions:
         name = member.class_name
         if name not in self._named_by_the_host:
             self._named_by_the_host[name] = any(
-                user.kind in (Kind.FUNCTION, Kind.ALIAS)
+                user.kind in (DefinitionKind.FUNCTION, DefinitionKind.ALIAS)
                 and user.class_name != name
                 and self._program.specifiers(user).isdisjoint(("__device__", "__global__"))
                 for user, _ in self.users(name)
@@ -116,18 +116,19 @@ class Mentions:
             meanings = self._outline.named(name)
             # A constructor has the name of its class.
             if meanings and all(
-                meaning.kind in (Kind.RECORD, Kind.FORWARD) or meaning.class_name == name for meaning in meanings
+                meaning.kind in (DefinitionKind.RECORD, DefinitionKind.FORWARD) or meaning.class_name == name
+                for meaning in meanings
             ):
                 yield name
 
     def _prerequisites(self, definition: Definition) -> Iterator[Node]:
         """Yields the definitions and names that must all be used for this definition to be used."""
-        if definition.kind is Kind.FUNCTION and self._is_root(definition):
+        if definition.kind is DefinitionKind.FUNCTION and self._is_root(definition):
             return
         owner = self._program.owner(definition)
         if owner and "friend" not in definition.specifiers:
             yield owner
-        if definition.kind is Kind.RECORD:
+        if definition.kind is DefinitionKind.RECORD:
             yield from self._classes_in(definition.specialises or "", definition)
             # `struct X { } x;` is used through `x`, so the class's name is needed only if `;` follows its body.
             text = self._outline.text
@@ -143,12 +144,12 @@ class Mentions:
             elif not definition.class_name:
                 parameter_types = ", ".join(parameter.type for parameter in definition.parameters)
                 yield from self._classes_in(parameter_types, definition)
-        elif definition.kind is Kind.VARIABLE:
+        elif definition.kind is DefinitionKind.VARIABLE:
             if _is_dropped_unless_named(definition, owner):
                 yield definition.name
-        elif definition.kind in (Kind.ALIAS, Kind.ENUMERATOR):
+        elif definition.kind in (DefinitionKind.ALIAS, DefinitionKind.ENUMERATOR):
             yield definition.name
-        elif definition.kind is Kind.OTHER and words(definition.head) & {"static_assert", "extern", "friend"}:
+        elif definition.kind is DefinitionKind.OTHER and words(definition.head) & {"static_assert", "extern", "friend"}:
             yield _UNUSED_NAME
 
 

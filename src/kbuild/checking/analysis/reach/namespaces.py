@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kbuild.checking.analysis import syntax
-from kbuild.checking.analysis.reach.definitions import Definition, Kind
+from kbuild.checking.analysis.reach.definitions import Definition, DefinitionKind
 from kbuild.checking.analysis.reach.outline import Outline
 
 Path = tuple[str, ...]  # `a::b` is ("a", "b"), and `::a` is ("", "a")
@@ -52,9 +52,9 @@ def _in_force(references: Iterable[NamespaceReference], here: Path, position: in
 
 
 def _is_scoped_enumerator(definition: Definition) -> bool:
-    if definition.kind is not Kind.ENUMERATOR or definition.of_type is None:
+    if definition.kind is not DefinitionKind.ENUMERATOR or definition.defined_type is None:
         return False
-    return not definition.of_type.specifiers.isdisjoint(("class", "struct"))
+    return not definition.defined_type.specifiers.isdisjoint(("class", "struct"))
 
 
 class Namespaces:
@@ -90,11 +90,11 @@ class Namespaces:
 
     def _reference_at(self, position: int, target: str) -> NamespaceReference:
         holder = self._outline.at(position)
-        is_local = holder is not None and holder.kind is Kind.FUNCTION
+        is_local = holder is not None and holder.kind is DefinitionKind.FUNCTION
         block_end = self._outline.braces.closer(self._outline.braces.open_at(position)) if is_local else -1
-        return NamespaceReference(position, block_end, self.of(holder) if holder else (), target)
+        return NamespaceReference(position, block_end, self.namespace_of(holder) if holder else (), target)
 
-    def of(self, definition: Definition) -> Path:
+    def namespace_of(self, definition: Definition) -> Path:
         """Returns a definition's namespace. For `void a::f() {}` that is `a`, and for a member it is its class's."""
         if not definition.qualifier:
             return definition.namespace
@@ -102,7 +102,10 @@ class Namespaces:
         return (*definition.namespace, *(name for name in names if not self.is_class(name)))
 
     def is_class(self, name: str) -> bool:
-        return any(definition.kind in (Kind.RECORD, Kind.FORWARD) for definition in self._outline.named(name))
+        return any(
+            definition.kind in (DefinitionKind.RECORD, DefinitionKind.FORWARD)
+            for definition in self._outline.named(name)
+        )
 
     def meanings(self, qualifier: Path, here: Path, position: int, steps: int = _MOST_STEPS) -> list[Path]:
         """Returns the namespaces that a qualifier may name, the likeliest first."""
@@ -175,9 +178,9 @@ class Namespaces:
         """Returns the declarations of the name in these namespaces, with using-declarations resolved."""
         definitions = []
         for definition in self.non_members(name):
-            if self.of(definition) not in paths or _is_scoped_enumerator(definition):
+            if self.namespace_of(definition) not in paths or _is_scoped_enumerator(definition):
                 continue
-            if definition.kind is Kind.USING:
+            if definition.kind is DefinitionKind.USING:
                 targets = self.find(path_of(definition.signature), definition.namespace, definition.start, steps - 1)
                 definitions += targets or [definition]
             else:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from kbuild.checking.analysis import syntax
 from kbuild.checking.analysis.braces import Braces
 from kbuild.checking.analysis.reach import declarators, sections
-from kbuild.checking.analysis.reach.definitions import SCOPES, Definition, Kind
+from kbuild.checking.analysis.reach.definitions import SCOPES, Definition, DefinitionKind
 from kbuild.checking.analysis.reach.sections import ParsedRuns, Run, Section
 from kbuild.checking.analysis.segment import Segment
 from kbuild.errors import SourceError
@@ -161,7 +161,7 @@ class Outline:
             for definition in declared:
                 if definition.name_at == position and definition.name == name:
                     definitions.append(definition)
-            if declared[0].kind is Kind.FUNCTION and position >= declared[0].name_at:
+            if declared[0].kind is DefinitionKind.FUNCTION and position >= declared[0].name_at:
                 skip_until = declared[0].end
         return definitions
 
@@ -200,12 +200,12 @@ class Outline:
             self._members[parent] = members
         return self._members[parent]
 
-    def everything(self, parent: Definition | None = None, depth: int = 0) -> Iterator[Definition]:
+    def all_definitions(self, parent: Definition | None = None, depth: int = 0) -> Iterator[Definition]:
         """Yields every definition inside the parent, or in the unit, including the nested ones."""
         for definition in self.members(parent):
             yield definition
             if definition.kind in SCOPES and depth < MAX_SCOPE_DEPTH:
-                yield from self.everything(definition, depth + 1)
+                yield from self.all_definitions(definition, depth + 1)
 
     def _runs_of(self, section: Section, parent: Definition | None) -> ParsedRuns:
         if parent and parent not in section.scopes:
@@ -240,13 +240,13 @@ class Outline:
             position = self.braces.closer(stop.start()) + 1 if stop[0] == "{" else stop.end()
             if lead := _LEAD.match(text, start, stop.start()):
                 start = lead.end()
-            definition = Definition(Kind.OTHER, "", start, position, parent)
+            definition = Definition(DefinitionKind.OTHER, "", start, position, parent)
             if stop[0] == ";":
                 if open_type:
                     # `struct X { } x, *y;` is one declaration.
                     typedef = "typedef" if "typedef" in open_type.specifiers else ""
                     type_name = open_type.name or "__unnamed"
-                    blank = dataclasses.replace(definition, head=f"{typedef} {type_name}", of_type=open_type)
+                    blank = dataclasses.replace(definition, head=f"{typedef} {type_name}", defined_type=open_type)
                     definitions += declarators.read_declarators(text, blank, start, stop.start())
                 elif start < stop.start():
                     definitions += declarators.read_statement(text, definition, stop.start())
@@ -258,9 +258,9 @@ class Outline:
                 if not declarators.read_block(text, definition, stop.start()):
                     continue
                 definitions.append(definition)
-                if definition.kind is Kind.ENUM:
+                if definition.kind is DefinitionKind.ENUM:
                     definitions += declarators.read_enumerators(text, definition, position - 1)
-                open_type = definition if definition.kind in (Kind.RECORD, Kind.ENUM) else None
+                open_type = definition if definition.kind in (DefinitionKind.RECORD, DefinitionKind.ENUM) else None
             start = position
             brace_count = 0
         return definitions, end

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from kbuild.checking.analysis import syntax
-from kbuild.checking.analysis.reach.definitions import Definition, Kind, Parameter
+from kbuild.checking.analysis.reach.definitions import Definition, DefinitionKind, Parameter
 from kbuild.checking.analysis.reach.namespaces import Namespaces
 from kbuild.checking.analysis.reach.outline import Outline
 from kbuild.checking.analysis.reach.statements import Statements
@@ -78,7 +78,7 @@ class Program:
         self.macro_log = {}
         self.search_log = {}
 
-    def holds(self, pattern: re.Pattern[str]) -> bool:
+    def has_match(self, pattern: re.Pattern[str]) -> bool:
         """Tells whether the pattern matches anywhere in the unit."""
         if pattern not in self.search_log:
             outline = self.outline
@@ -95,7 +95,7 @@ class Program:
 
     def _class_named_by_qualifier(self, member: Definition) -> Definition | None:
         """Finds the class of `A<int>::member`: the specialisation that is spelled alike, or else the primary one."""
-        records = [record for record in self.outline.named(member.class_name) if record.kind is Kind.RECORD]
+        records = [record for record in self.outline.named(member.class_name) if record.kind is DefinitionKind.RECORD]
         last_qualifier = syntax.split_qualified(member.qualifier)[-1]
         arguments = _without_spaces(last_qualifier.partition("<")[2][:-1])
         candidates = [
@@ -104,7 +104,7 @@ class Program:
         if not candidates:
             candidates = [record for record in records if record.specialises is None and record is not member]
         if len(candidates) > 1:
-            candidates = [record for record in candidates if record.namespace == self.namespaces.of(member)]
+            candidates = [record for record in candidates if record.namespace == self.namespaces.namespace_of(member)]
         return candidates[0] if len(candidates) == 1 else None
 
     def enclosing(self, definition: Definition) -> list[Definition]:
@@ -137,7 +137,9 @@ class Program:
             return function.specifiers
         specifiers = set(function.specifiers)
         for declaration in self.outline.named(function.name):
-            is_prototype = declaration.kind is Kind.PROTOTYPE and declaration.class_name == function.class_name
+            is_prototype = (
+                declaration.kind is DefinitionKind.PROTOTYPE and declaration.class_name == function.class_name
+            )
             if is_prototype and same_parameters(declaration, function):
                 specifiers |= declaration.specifiers
         return specifiers

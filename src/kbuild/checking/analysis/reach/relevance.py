@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 from kbuild.checking.analysis.reach import calls
-from kbuild.checking.analysis.reach.definitions import Definition, Kind, Parameter
+from kbuild.checking.analysis.reach.definitions import Definition, DefinitionKind, Parameter
 from kbuild.checking.analysis.reach.flow import OPEN, Flow, Path
 from kbuild.checking.analysis.reach.mentions import NOT_USERS, Mentions
 from kbuild.checking.analysis.reach.program import Program
@@ -156,7 +156,7 @@ class Relevance:
             return
         for scope in self._uses_of(function):
             user = scope.definition
-            if user.kind is Kind.FUNCTION:
+            if user.kind is DefinitionKind.FUNCTION:
                 self.uses[user][scope.position] = function.name
                 yield user
             elif user.specifiers.isdisjoint(_UNEVALUATED) and not self._flow.is_unevaluated(scope.position):
@@ -174,8 +174,8 @@ class Relevance:
         self.follows_objects = True
         return [
             definition
-            for definition in self._program.outline.everything()
-            if definition.kind is Kind.FUNCTION and self.mentions.may_be_used(definition)
+            for definition in self._program.outline.all_definitions()
+            if definition.kind is DefinitionKind.FUNCTION and self.mentions.may_be_used(definition)
         ]
 
     def _add_roots_for_outside_use(self, function: Definition, scope: Scope) -> None:
@@ -187,7 +187,7 @@ class Relevance:
         use = calls.use_at(self._program.text, scope.position, function.name)
         is_table = use.arguments is None and _is_visible_device_variable(user)
         is_exported = self._settings.keeps_visible_functions and self.may_run_on_device(function)
-        is_plain_instantiation = user.kind is Kind.INSTANTIATION and not is_exported
+        is_plain_instantiation = user.kind is DefinitionKind.INSTANTIATION and not is_exported
         is_understood = is_table or is_plain_instantiation
         if user.is_generic or not is_understood:
             self._add_root(function, f"`{function.name}` is named outside any function")
@@ -204,7 +204,7 @@ class Relevance:
     def _add_roots_for_class_instantiations(self, function: Definition) -> None:
         """Adds a root for each `template struct X<1>;` of the function's class, which instantiates every member."""
         for user, position in self.mentions.users(function.class_name):
-            if user.kind is Kind.INSTANTIATION and re.match(r"(?:struct|class)\b", user.signature):
+            if user.kind is DefinitionKind.INSTANTIATION and re.match(r"(?:struct|class)\b", user.signature):
                 scope = Scope(self._program, user, {}, position)
                 instance = scope.instance(scope.type(user.signature))
                 if instance is None or function.qualifier or self._settings.keeps_visible_functions:
@@ -217,7 +217,7 @@ class Relevance:
 def _is_visible_device_variable(definition: Definition) -> bool:
     """Tells whether this is a `__device__` variable with external linkage, which the compiler must keep."""
     return (
-        definition.kind is Kind.VARIABLE
+        definition.kind is DefinitionKind.VARIABLE
         and "__device__" in definition.specifiers
         and definition.specifiers.isdisjoint(("static", "const", "constexpr"))
         and not definition.is_anonymous

@@ -91,7 +91,7 @@ def _has_outside_effect(position: int, scope: Scope, visit: Visit, path_to: Path
     statement = program.text[start:end]
     if innermost.branches or _MAY_IGNORE.search(statement):
         return False
-    if path_to(scope, position, visit).settled().answer is not Answer.YES:
+    if path_to(scope, position, visit).check_for_witness().answer is not Answer.YES:
         return False
     if _is_passed_to_unit_function(start, position, scope):
         return False

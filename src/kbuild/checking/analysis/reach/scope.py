@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from kbuild.checking.analysis import syntax
 from kbuild.checking.analysis.reach import namespaces, typeset
-from kbuild.checking.analysis.reach.definitions import Definition, Kind, Parameter
+from kbuild.checking.analysis.reach.definitions import Definition, DefinitionKind, Parameter
 from kbuild.checking.analysis.reach.program import Program, same_parameters
 from kbuild.checking.analysis.reach.typeset import Argument, Bindings, Type
 from kbuild.checking.analysis.reach.values import Constant, Value
@@ -21,7 +21,7 @@ T = TypeVar("T")
 MAX_DEPTH = 40
 # A pack expands to an unknown number of unknown arguments. This many stand for it.
 _PACK_ARGUMENTS = (None,) * 16
-_TYPE_KINDS = (Kind.RECORD, Kind.FORWARD, Kind.ENUM, Kind.ALIAS)
+_TYPE_KINDS = (DefinitionKind.RECORD, DefinitionKind.FORWARD, DefinitionKind.ENUM, DefinitionKind.ALIAS)
 _SPECIFIERS = re.compile(
     r"\b(?:static|inline|extern|typename|struct|class|enum|union|register|mutable|friend|virtual|explicit|typedef|public"
     r"|private|protected|thread_local|__(?:restrict|restrict__|shared__|device__|host__|constant__|managed__|global__"
@@ -87,7 +87,7 @@ class Scope(NamedTuple):
 
     def _cached(self, cache_class: type[dict[Hashable, T]], question: Hashable, compute: Callable[[], T]) -> T:
         """Calls `compute`. Outside a function the result depends only on the definition and bindings, and is cached."""
-        if self.definition.kind is Kind.FUNCTION:
+        if self.definition.kind is DefinitionKind.FUNCTION:
             return compute()
         key = (question, self.definition, *self.bindings.items())
         cache = self.program.memo.part(cache_class)
@@ -137,7 +137,7 @@ class Scope(NamedTuple):
                     is_explicit_specialisation = member.template == ""
                     if owner is None or is_explicit_specialisation:
                         is_sure = False
-        if any(member.kind is Kind.USING for member in members) or not self.take_step():
+        if any(member.kind is DefinitionKind.USING for member in members) or not self.take_step():
             return self.unresolved(name)
         if members:
             return LookupResult(members, bindings, is_sure)
@@ -170,9 +170,9 @@ class Scope(NamedTuple):
         resolver = self.program.namespaces
         if qualifier and self._may_be_a_type(qualifier):
             holder = self.type(qualifier)
-            if holder and holder.definition and holder.definition.kind is Kind.ENUM:
+            if holder and holder.definition and holder.definition.kind is DefinitionKind.ENUM:
                 candidates = self.program.outline.named(name)
-                enumerators = [candidate for candidate in candidates if candidate.of_type is holder.definition]
+                enumerators = [candidate for candidate in candidates if candidate.defined_type is holder.definition]
                 return LookupResult(enumerators, dict(holder.outer))
             instance = self.instance(holder)
             return self.members(instance, name) if instance else self.unresolved(name)
@@ -183,7 +183,7 @@ class Scope(NamedTuple):
                     return self.unresolved(name)  # the name may be a member of a class that was not identified
             searched = enclosing[1:] if in_base_list else enclosing
             for definition in searched:
-                if definition.kind is Kind.RECORD:
+                if definition.kind is DefinitionKind.RECORD:
                     result = self.members(Instance(definition, self.bindings), name, unqualified=True)
                     if result.definitions or not result.is_sure:
                         return result
@@ -194,7 +194,7 @@ class Scope(NamedTuple):
             path = namespaces.path_of(qualifier) or ("",)  # an empty qualifier is the global namespace
         elif name in self.program.variables.using_declarations(self.definition):
             return self.unresolved(name)
-        definitions = resolver.find((*path, name), resolver.of(self.definition), self.position)
+        definitions = resolver.find((*path, name), resolver.namespace_of(self.definition), self.position)
         if definitions or any(part in namespaces.EXTERNAL for part in path[:2]):
             return LookupResult(definitions, {})
         return LookupResult(resolver.non_members(name), {}, is_sure=False)
@@ -205,7 +205,7 @@ class Scope(NamedTuple):
             return True
         name = syntax.last_name(qualifier)
         for definition in self.program.outline.named(name):
-            may_declare_type = definition.kind in _TYPE_KINDS or definition.kind is Kind.USING
+            may_declare_type = definition.kind in _TYPE_KINDS or definition.kind is DefinitionKind.USING
             if may_declare_type and not definition.head.startswith("namespace"):
                 return True
         return self.is_template_parameter(name) or bool(self.local(name))
@@ -260,7 +260,7 @@ class Scope(NamedTuple):
             if definition.kind in _TYPE_KINDS and definition.specialises is None
         ]
         if not declarations:
-            if lookup.definitions and lookup.definitions[0].kind is not Kind.USING:
+            if lookup.definitions and lookup.definitions[0].kind is not DefinitionKind.USING:
                 return None
             return self._external_type(spelling, name, argument_text)
         declaration = _unambiguous_declaration(declarations)
@@ -273,7 +273,7 @@ class Scope(NamedTuple):
             if argument_text is None:
                 return None
             bindings = self.bind(declaration, self.arguments(argument_text), outer)
-        if declaration.kind is Kind.ALIAS and not declaration.of_type:
+        if declaration.kind is DefinitionKind.ALIAS and not declaration.defined_type:
             if "&" in declaration.signature:
                 return None
             return self.inside(declaration, bindings).type(declaration.signature)
@@ -282,7 +282,7 @@ class Scope(NamedTuple):
             for index, parameter in enumerate(declaration.template_parameters)
         )
         pointers = "*" * declaration.head.count("*")
-        return Type(name, pointers, declaration.of_type or declaration, arguments, tuple(outer.items()))
+        return Type(name, pointers, declaration.defined_type or declaration, arguments, tuple(outer.items()))
 
     def _external_type(self, spelling: str, name: str, argument_text: str | None) -> Type | None:
         """Resolves a type that the unit does not declare. Of such templates, only `conditional_t` is understood."""
@@ -334,7 +334,10 @@ class Scope(NamedTuple):
         """Returns the default that a forward declaration or a prototype gives a template parameter, or ""."""
         names = [parameter.name for parameter in template.template_parameters]
         for declaration in self.program.outline.named(template.name):
-            if declaration.kind not in (Kind.FORWARD, Kind.PROTOTYPE) or declaration.namespace != template.namespace:
+            if (
+                declaration.kind not in (DefinitionKind.FORWARD, DefinitionKind.PROTOTYPE)
+                or declaration.namespace != template.namespace
+            ):
                 continue
             declared_names = [parameter.name for parameter in declaration.template_parameters]
             if declared_names == names and same_parameters(declaration, template):
@@ -346,7 +349,7 @@ class Scope(NamedTuple):
         if class_type is None or class_type.plain.suffix:
             return None
         primary = class_type.definition
-        if primary is None or primary.kind not in (Kind.RECORD, Kind.FORWARD):
+        if primary is None or primary.kind not in (DefinitionKind.RECORD, DefinitionKind.FORWARD):
             return None
         class_scope = self.inside(primary, {})
         return class_scope._cached(_InstanceCache, class_type.plain, lambda: self._select_class(primary, class_type))
@@ -358,9 +361,12 @@ class Scope(NamedTuple):
         matches = []
         if primary.template:
             for record in program.outline.named(primary.name):
-                if record.kind is not Kind.RECORD or record.specialises is None:
+                if record.kind is not DefinitionKind.RECORD or record.specialises is None:
                     continue
-                if program.namespaces.of(record) != primary.namespace or program.owner(record) is not primary.record:
+                if (
+                    program.namespaces.namespace_of(record) != primary.namespace
+                    or program.owner(record) is not primary.record
+                ):
                     continue
                 is_match, bindings = self._match_specialisation(record, class_type.arguments, outer)
                 if is_match is None:
@@ -372,7 +378,7 @@ class Scope(NamedTuple):
                 return instance  # an explicit specialisation beats the partial ones
         if matches:
             return matches[0] if len(matches) == 1 else None
-        if primary.kind is Kind.FORWARD:
+        if primary.kind is DefinitionKind.FORWARD:
             return None
         names = (parameter.name for parameter in primary.template_parameters)
         return Instance(primary, {**outer, **dict(zip(names, class_type.arguments, strict=True))})
@@ -400,7 +406,7 @@ class Scope(NamedTuple):
 
 def scope_at(program: Program, position: int) -> Scope:
     """Returns the scope at a position, with no template or function arguments bound."""
-    placeholder = Definition(Kind.OTHER, "", position, position, None, body=position)
+    placeholder = Definition(DefinitionKind.OTHER, "", position, position, None, body=position)
     return Scope(program, program.outline.at(position) or placeholder, {}, position)
 
 
@@ -411,14 +417,16 @@ def as_argument(binding: Type | Value) -> Argument:
 
 def _may_be_defined_outside_class(member: Definition) -> bool:
     """Tells whether the member may have a definition or a specialisation outside its class."""
-    if member.kind is Kind.FUNCTION:
+    if member.kind is DefinitionKind.FUNCTION:
         return member.is_generic
-    return member.kind is Kind.PROTOTYPE
+    return member.kind is DefinitionKind.PROTOTYPE
 
 
 def _unambiguous_declaration(declarations: list[Definition]) -> Definition | None:
     """Picks the declaration that defines a type's name. Returns None if the declarations disagree."""
-    with_body = [declaration for declaration in declarations if declaration.kind in (Kind.RECORD, Kind.ENUM)]
+    with_body = [
+        declaration for declaration in declarations if declaration.kind in (DefinitionKind.RECORD, DefinitionKind.ENUM)
+    ]
     if with_body:
         return with_body[0] if len(with_body) == 1 else None
     targets = {declaration.signature for declaration in declarations}

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple, Union
 
-from kbuild.checking.analysis.reach.definitions import Definition, Kind
+from kbuild.checking.analysis.reach.definitions import Definition, DefinitionKind
 from kbuild.checking.analysis.reach.values import AGGREGATE, POINTER, Constant, Term, Value, convert
 from kbuild.cuda import types
 
@@ -68,7 +68,7 @@ class Type(NamedTuple):
             return POINTER
         if self.is_arithmetic:
             return self.name
-        if self.definition and self.definition.kind is Kind.ENUM:
+        if self.definition and self.definition.kind is DefinitionKind.ENUM:
             return types.built_in(self.definition.signature or "int") or AGGREGATE
         return AGGREGATE
 

@@ -8,7 +8,7 @@ import re
 from typing import NamedTuple
 
 from kbuild.checking.analysis import syntax
-from kbuild.checking.analysis.reach.definitions import CALLABLE, Definition, Kind
+from kbuild.checking.analysis.reach.definitions import CALLABLE, Definition, DefinitionKind
 from kbuild.checking.analysis.reach.outline import Outline
 from kbuild.checking.analysis.reach.statements import UNEXPANDED_MACRO, Construct, Statement, Statements
 from kbuild.project.sources.text import words
@@ -86,13 +86,13 @@ class Variables:
 
     def using_declarations(self, function: Definition) -> list[str]:
         """Returns the names that the using-declarations in the function's body bring in."""
-        if function.kind is not Kind.FUNCTION:
+        if function.kind is not DefinitionKind.FUNCTION:
             return []
         return [match[1] for use in self.uses(function, "using") if (match := _USING.match(self._text, use))]
 
     def local(self, function: Definition, name: str, position: int) -> Local | None:
         """Returns the local declaration of the name that is in scope at this position."""
-        if function.kind is not Kind.FUNCTION or not (uses := self.uses(function, name)):
+        if function.kind is not DefinitionKind.FUNCTION or not (uses := self.uses(function, name)):
             return None
         cache = function.memo.part(_DeclarationCache)
         declarations, examined_count = cache.get(name, ([], 0))

@@ -15,7 +15,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from kbuild.checking.analysis import syntax
 from kbuild.checking.analysis.reach import calls, values
 from kbuild.checking.analysis.reach.calls import Callee, Use
-from kbuild.checking.analysis.reach.definitions import Definition, Kind
+from kbuild.checking.analysis.reach.definitions import Definition, DefinitionKind
 from kbuild.checking.analysis.reach.flow import OPEN, Flow, Folding, Path
 from kbuild.checking.analysis.reach.program import Program
 from kbuild.checking.analysis.reach.relevance import SMALL_UNIT, Relevance, Visit
@@ -68,7 +68,7 @@ class Walk:
         if emitted and not visit.emitted:
             function = scope.definition
             statements = self._program.statements
-            if function.kind is not Kind.FUNCTION or not statements.is_in_device_lambda(function, position):
+            if function.kind is not DefinitionKind.FUNCTION or not statements.is_in_device_lambda(function, position):
                 return path._replace(is_closed=True)
             path = path.with_doubt("it is in a device lambda, which the host hands on")
         folding = Folding.FULL if self._settings.folds_constants else Folding.DEBUG
@@ -130,7 +130,7 @@ class Walk:
                 for place in places:
                     listener(place, Scope(self._program, function, {}, place), visit)
 
-    def last_steps_to(self, place: int) -> Iterator[tuple[Scope, Visit]]:
+    def visits_from_direct_callers(self, place: int) -> Iterator[tuple[Scope, Visit]]:
         """Yields the visits to a place from the direct callers of its function, with their own arguments unknown."""
         function = scope_at(self._program, place).definition
         callers = self._relevance.collect_direct_callers(function)
