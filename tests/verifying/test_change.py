@@ -26,7 +26,7 @@ def since(project, *options, status=0):
     """For each entry that it took, its trials and what was left."""
     entries = project.json("verify", "--since=HEAD", *options, status=status)["entries"]
     return {
-        one["name"].removesuffix("_sm_90"): {
+        entry["name"].removesuffix("_sm_90"): {
             **{trial["cuda"]: trial["status"] for trial in entry["trials"]},
             **dict.fromkeys(entry["left"], "left"),
         }
