@@ -23,7 +23,7 @@ from kbuild.nvcc.runner import CachingNvcc
 from kbuild.nvcc.step_context import Command
 from kbuild.system.processes import Processes
 
-EAGER = ProbePolicy(heavy=0, share=float("inf"))
+EAGER = ProbePolicy(min_compile_ratio=0, max_probe_share=float("inf"))
 HEADER = Template(r"""#pragma once
 $header_top
 $pack
@@ -64,7 +64,15 @@ $host_last
 """)
 TEXT_FACETS = {
     "header_top": ["", "// a comment", "\n" * 12, "/* two\nlines */", "#define UNUSED 1", "int declared(int);"],
-    "top": ["", "// a comment\n", "\n" * 20, "#pragma nv_diag_suppress 177", "#pragma nv_diag_error 177", "#line 900"],
+    "top": [
+        "",
+        "#include <cuda/std/utility>",
+        "// a comment\n",
+        "\n" * 20,
+        "#pragma nv_diag_suppress 177",
+        "#pragma nv_diag_error 177",
+        "#line 900",
+    ],
     "gap": ["", "\n", "/* a comment */", "\n" * 9],
     "indent": ["", "    ", "\t"],
     "remark": ["", "// one", "/* two */"],
@@ -165,6 +173,8 @@ TEXT_FACETS = {
         "#ifndef __CUDA_ARCH__\nint last() { return 3; }\n#endif",
         "#if __CUDA_ARCH__ == 900\n__device__ int only_here = 1;\n#endif",
         "#warning look here",
+        "const char* where() { return __FILE__; }",
+        "int length() { return sizeof __FILE__; }",
     ],
 }
 COMMAND_FACETS = {
@@ -182,7 +192,7 @@ COMMAND_FACETS = {
     "ptxas": ["", "", "-Xptxas=-O1", "-Xptxas=-dlcm=cg", "-Xptxas=-warn-lmem-usage", "-Xptxas=-warn-double-usage"],
     "host": ["", "-O2", "-Xcompiler=-fPIC", "-Xcompiler=-Wall", "-Xcompiler=-Wall,-Werror"],
     "warnings": ["", "", "-w", "-Werror=all-warnings", "-diag-suppress=177"],
-    "checkout": ["one", "one", "two"],
+    "checkout": ["one", "one", "two", "a third"],
 }
 FACETS = TEXT_FACETS | COMMAND_FACETS
 # These facets change only the layout, so they expose a cached result that is reused with stale line numbers.
@@ -268,7 +278,7 @@ class Unit:
             assert getattr(actual, name) == getattr(expected, name), (name, result.rung, self.words(), self.state)
         if actual.status:
             return "fails"
-        assert not result.unstored_reason or "launch stub" in result.unstored_reason, (
+        assert not result.unstored_reason or re.search("launch stub|may have moved", result.unstored_reason), (
             result.unstored_reason,
             self.words(),
         )
@@ -299,7 +309,9 @@ BUILD_FACETS = {
     "depfile": ["", "-MD", "-MMD -MP", "-MD -MT target -MF out/listed", "-MMD -MF listed"],
     "output": ["-o out/unit.x", "-o unit.o", ""],
     "threads": ["", "", "--threads=2"],
-    "spelling": ["directly", "in a file", "absolute"],
+    "spelling": ["directly", "in a file", "absolute", "absolute", "absolute, in a file"],
+    "build": ["", "", "build", "deeper/build"],
+    "keep": ["", "", "", "", "--keep", "--keep --keep-dir=out", "--objdir-as-tempdir", "-odir out"],
     "shadow": [None, None, "#include_next <cstdio>\n__device__ int shadowed;"],
 }
 _TEMPORARY = re.compile(rb"/\S*?(?:tmpxft_\w+-\d+_|kbuild-[\w-]+/)|tmpxft_\w+-\d+_")
@@ -325,30 +337,34 @@ class LaunchedUnit(Unit):
         self.state |= {name: values[0] for name, values in BUILD_FACETS.items()}
         self.log = root / "log"
 
+    @property
+    def cwd(self):
+        return self.folder / self.state["build"]
+
     def words(self):
         """Returns nvcc's command line, and writes the options file if the command uses one."""
         nvcc, *flags = super().words()[:-3]  # without the source and the output
-        prefix = f"{self.folder}/" if self.state["spelling"] == "absolute" else ""
-        flags.append(f"-I{prefix}first")
-        if self.state["spelling"] == "in a file":
-            (self.folder / "options").write_text(" ".join(flags[1:]))
+        source, generated = self.folder / "unit.cu", self.cwd / "first"
+        if "absolute" not in self.state["spelling"]:
+            source, generated = (os.path.relpath(path, self.cwd) for path in (source, generated))
+        flags.append(f"-I{generated}")
+        if "in a file" in self.state["spelling"]:
+            (self.cwd / "options").write_text(" ".join([*flags[1:-1], f'-I"{generated}"']))
             flags[1:] = ["--options-file", "options"]
-        for name in ("depfile", "output", "threads"):
+        for name in ("depfile", "output", "threads", "keep"):
             flags += self.state[name].split()
-        return [nvcc, *flags, f"{prefix}unit.cu"]
+        return [nvcc, *flags, str(source)]
 
     def _start(self, *launcher):
         """Starts a build in a clean folder, through the launcher if one is given."""
         shutil.rmtree(self.folder, ignore_errors=True)
         environment = {**self._prepare(), "KBUILD_CACHE_DIR": str(self.root / "cache"), "KBUILD_LOG": str(self.log)}
         for name in ("out", "first"):
-            (self.folder / name).mkdir()
+            (self.cwd / name).mkdir(parents=True)
         if self.state["shadow"]:
-            (self.folder / "first/cstdio").write_text(self.state["shadow"])
+            (self.cwd / "first/cstdio").write_text(self.state["shadow"])
         command = [*launcher, *self.words()]
-        return subprocess.Popen(
-            command, cwd=self.folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE
-        )
+        return subprocess.Popen(command, cwd=self.cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
     def _comparable_content(self, path):
         """Returns a file's bytes. A host object is stripped of temporary names, and paired with its line table."""
@@ -385,12 +401,16 @@ class LaunchedUnit(Unit):
         context = (self.words(), self.state, log)
         details = ((actual.status, actual.messages), (expected.status, expected.messages), context)
         assert actual.status == expected.status, details
+        if actual.status and self.state["threads"]:
+            # With threads, nvcc also reports the errors of whichever other steps had started.
+            assert set(actual.messages[1]) <= set(expected.messages[1]), details
+            return "fails"
         assert actual.messages == expected.messages, details
         assert sorted(actual.files) == sorted(expected.files), details
         assert not [name for name in stable_names if actual.files[name] != expected.files[name]], context
         if actual.status:
             return "fails"
-        assert "left to nvcc" not in log or "launch stub" in log, context
+        assert "left to nvcc" not in log or re.search("launch stub|may have moved|--keep leaves", log), context
         events = re.findall(r"hit by [\w-]+|left to nvcc", log)
         outcome = events[-1] if events else "compiled"
         return f"{outcome}, nvcc varies" if second_run.files != expected.files else outcome
@@ -415,12 +435,12 @@ class LaunchedUnit(Unit):
 
     def edit(self):
         """Takes one random action. Returns the name of the facet that it changed, or else the action's name."""
-        (action,) = self.rng.choices(["edit", "build", "kill", "damage", "nothing"], [10, 4, 1, 2, 1])
+        (action,) = self.rng.choices(["edit", "build", "move", "kill", "damage", "nothing"], [9, 3, 5, 1, 1, 1])
         if action == "edit":
             return super().edit()
-        if action == "build":
-            name = self.rng.choice(list(BUILD_FACETS))
-            self.state[name] = self.rng.choice(BUILD_FACETS[name])
+        if action in ("build", "move"):
+            name = self.rng.choice(list(BUILD_FACETS) if action == "build" else ["checkout", "build"])
+            self.state[name] = self.rng.choice((FACETS | BUILD_FACETS)[name])
             return name
         if action == "kill":
             super().edit()

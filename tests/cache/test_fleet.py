@@ -113,7 +113,7 @@ def test_a_store_in_trouble_costs_one_warning_and_shows_no_credentials(fault, pr
         done = project.run("compile", AWS_ENDPOINT_URL=f"http://127.0.0.1:{servers.free_port()}")
     else:
         done = project.run("compile", AWS_SECRET_ACCESS_KEY=servers.SECRET + "x")
-    assert (done.stderr.count("warning:"), done.stdout.splitlines()[-1]) == (1, "2 compiled.")
+    assert (done.stderr.count("warning:"), done.stdout.splitlines()[-1].partition(" Took")[0]) == (1, "2 compiled.")
     assert servers.SECRET not in done.stderr
     assert servers.KEY not in done.stderr
 

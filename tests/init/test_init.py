@@ -44,7 +44,7 @@ def test_a_cmake_project_needs_no_hand_edits(generator, project, toolkit):
         "two_words_sm_100a": "12.8",
     }
     for engine in ("nvcc", "nvrtc"):
-        assert project.run("compile", "--engine", engine).stdout.endswith("4 compiled.\n")
+        assert project.run("compile", "--engine", engine).stdout.splitlines()[-1].startswith("4 compiled. Took ")
 
 
 def test_init_from_loose_sources(project):
@@ -153,7 +153,7 @@ def test_a_virtual_target_sets_the_macro_and_the_ceiling(project, toolkit):
     ]
     assert "old on sm_86: max_cuda is 12.9: the target sm_70" in project.run("init", listing(project, *commands)).stdout
     assert project.codes("--strict", status=0) == []
-    assert project.run("compile", ".#k").stdout.endswith("1 compiled.\n")
+    assert project.run("compile", ".#k").stdout.splitlines()[-1].startswith("1 compiled. Took ")
     assert "NVRTC cannot build sm_86" in project.run("compile", ".#k", "--engine=nvrtc", status=1).stdout
 
 

@@ -29,7 +29,7 @@ def test_make_is_recorded_in_a_copy_and_what_it_said_compiles(project, toolkit):
     floors = {entry["name"]: entry["declared"] for entry in project.json("check", "--strict", status=0)["entries"]}
     assert floors == {"plain_sm_100f": "12.9", "wide_sm_100f": "13.0"}
     for engine in ("nvcc", "nvrtc"):
-        assert project.run("compile", "--engine", engine).stdout.endswith("2 compiled.\n")
+        assert project.run("compile", "--engine", engine).stdout.splitlines()[-1].startswith("2 compiled. Took ")
 
 
 def test_pip_installs_nothing(project):

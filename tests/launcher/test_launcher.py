@@ -132,8 +132,9 @@ def test_a_path_in_a_compressed_fatbin_binds_it_to_its_checkout(project):
     project.write("k.cu", f"namespace {{ __device__ int x; }}\n__global__ void other() {{ x++; }}\n{KERNEL}")
     flags = ("-fatbin", "-Xfatbin=-compress-all")
     assert [same_as_nvcc(checkout, *flags, output="k.fatbin") for checkout in (project, project.elsewhere())] == [
-        "miss"
-    ] * 2
+        "miss",
+        "tokens",
+    ]
 
 
 def test_a_remembered_hit_sees_a_new_header_and_imports_little(project):
@@ -152,7 +153,7 @@ def test_a_remembered_hit_sees_a_new_header_and_imports_little(project):
 @pytest.mark.parametrize(
     ("flags", "reason", "written"),
     [
-        (["--keep"], "the option --keep", "k.ptx"),
+        (["--time=times.csv"], "--time reports on this very run", "times.csv"),
         (["-Xcompiler=-fstack-usage"], "the preprocessor is given -fstack-usage", "k.su"),
     ],
 )

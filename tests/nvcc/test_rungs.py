@@ -62,6 +62,7 @@ def test_a_branch_that_only_the_optimiser_takes_counts(unit, start):
 
 def test_warnings_name_todays_lines_and_can_still_be_errors(unit):
     assert after(unit, local="int idle;") == "compiled"
+    assert after(unit, checkout="two") == "tokens"
     assert after(unit, top="\n" * 20) == "device-code"
     assert after(unit, warnings="-Werror=all-warnings", local="") == "compiled"
     assert after(unit, local="int idle;") == "fails"
@@ -105,7 +106,7 @@ def test_a_module_id_in_the_output_is_todays(unit):
     hidden = "namespace { __device__ int hidden; __global__ void touch() { hidden++; } }\n"
     after(unit, host_first=hidden + "void go() { touch<<<1, 1>>>(); }", inlining="static")
     assert after(unit, block="64") == "device-code"
-    assert after(unit, checkout="two") == "compiled"
+    assert after(unit, checkout="two") == "tokens"
     assert after(unit, top="int another_first() { return 1; }") == "compiled"
 
 

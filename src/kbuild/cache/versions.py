@@ -9,5 +9,5 @@ from kbuild.version import VERSION
 RESULTS = "kbuild-cache/1"
 PROOFS = "proof/2"
 # Steps and notes only save work, so a change simply makes them misses.
-STEPS = 2
-NOTES = f"{VERSION} 2"
+STEPS = 3
+NOTES = f"{VERSION} 3"

@@ -62,7 +62,10 @@ class Batch:
         """Records and returns the result of an entry whose jobs have finished. `paths` are its output files."""
         entry = self.entries[index]
         builder = self.builder
-        reasons = [self.last_builds.note(entry, product) for product in made.products]
+        reasons = [
+            self.last_builds.note(entry.manifest, f"{entry.name} {product.job.source}", product)
+            for product in made.products
+        ]
         why = "; ".join(dict.fromkeys(filter(None, reasons)))
         status = Status.CACHED if made.cached else Status.COMPILED
         built = BuildResult(

@@ -59,10 +59,6 @@ class Caches:
             seconds_saved=record.seconds,
         )
 
-    def _keys(self, job: Job) -> tuple[str, str]:
-        """Returns the keys to try: the one for any folder, then the one for results that contain this folder's path."""
-        return self._inputs.describe(job).key, self._inputs.path_bound_key(job)
-
     def _is_wanted(self, item: Item) -> bool:
         return item.record.ok or self._keep_failures
 
@@ -90,7 +86,7 @@ class Caches:
         if gap := self._inputs.gap(job):
             return gap
         stale_reason = ""
-        for item in filter(None, map(self.store.get, self._keys(job))):
+        for item in filter(None, map(self.store.get, self._inputs.keys(job).values())):
             if not self._is_wanted(item):
                 continue
             stale_reason = self._inputs.stale_reason(job, item.evidence)
@@ -102,7 +98,7 @@ class Caches:
         """Returns the job's result from the shared cache, if it has a valid one, and copies it to the local cache."""
         if self._inputs.gap(job):
             return None
-        for key in self._keys(job):
+        for key in self._inputs.keys(job).values():
             for item in remote.candidates(key):
                 if self._is_wanted(item) and not self._inputs.stale_reason(job, item.evidence):
                     # It can be fetched again, so it need not survive a power cut.
@@ -152,6 +148,7 @@ class Caches:
             control_error=outcome.control_error,
             rung=outcome.rung,
             seconds_saved=outcome.seconds_saved,
+            seconds_spent=outcome.seconds - outcome.seconds_saved,
         )
         if gap or gathered.evidence is None:
             return self._store_output_only(product, outcome)
@@ -163,7 +160,7 @@ class Caches:
             return self._store_output_only(product, outcome)
         evidence = inputs.to_store(job, outcome.read or (), gathered.evidence)
         record = Record(
-            key=inputs.path_bound_key(job) if gathered.holds_paths else description.key,
+            key=inputs.keys(job)[gathered.binding],
             recipe=description.recipe,
             suffix=job.emit.suffix,
             output=files.digest(output),
@@ -186,17 +183,20 @@ class Caches:
         """Adds a product to the cache statistics and to the debug log."""
         if product.never_started:
             return
+        reason = f" ({product.miss})" if product.miss else ""
         rung = Rung.FILES if product.cached else product.rung
-        if rung:
+        if rung and rung is not Rung.PTX:
             counts = Counts(hits={rung: 1})
-            message = f"hit by {rung}"
+            message = f"hit by {rung}{reason}"
         elif product.uncacheable:
             counts = Counts(not_cached={product.uncacheable: 1})
-            message = product.uncacheable
+            message = f"not cached: {product.uncacheable}"
         else:
-            counts = Counts(misses=1)
-            message = product.miss or "miss"
-        self._counts = self._counts.plus(counts._replace(seconds_saved=product.seconds_saved))
+            counts = Counts(misses=1, ptxas_spared=int(rung is Rung.PTX))
+            message = f"miss{reason}"
+        source = files.joined(product.job.root, product.job.source)
+        counts = counts._replace(seconds_saved=product.seconds_saved, seconds_by_source={source: product.seconds_spent})
+        self._counts = self._counts.plus(counts)
         debug.log(f"{product.job.source}: {message}")
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -31,17 +32,32 @@ class Emit(StrEnum):
         return self in (Emit.OBJECT, Emit.PROOF)
 
 
+class Binding(enum.IntEnum):
+    """Says how far a result depends on where things lie. Each member includes the ones before it."""
+
+    NONE = 0
+    SOURCE = 1  # it is valid in any build folder, while the source and the toolkit stay where they are
+    FOLDER = 2  # it is valid only in this working directory
+
+
 class NvccCall(NamedTuple):
     """Holds the parts of a launcher's command that a manifest's job does not have."""
 
     nvcc: str  # as the build spelled it
     mode: str  # such as -c
-    words: tuple[str, ...]  # as written, without the source, the mode and the options in `taken_over`
-    taken_over: tuple[str, ...]  # the options that kbuild serves itself, and that this nvcc must accept all the same
+    source: str  # as nvcc gets it. The job's own source and flags are those of the cache key
+    words: tuple[str, ...]  # as nvcc gets them, without the source, the mode and the options that kbuild serves itself
+    taken_over: tuple[str, ...]  # those of kbuild's options that this nvcc must accept all the same
     option_files: tuple[tuple[str, str | None], ...]  # with their digests
+    spelling: str  # what tells the job from others with the same source and flags
     output: str
-    suffix: str  # the suffix for the mode's kind of output
-    listing: tuple[str, ...]  # the options that make nvcc write only the depfile; empty if none is wanted
+    suffix: str  # the suffix for the mode's kind of output; empty if it only lists dependencies
+    depfile_mode: str  # such as -MD; empty if the compile writes no depfile
+    omits_system_headers: bool
+    keep_prefix: str | None  # for --keep, what stands before the name of each intermediate file
+    notices: str | None  # nvcc's own warnings, if `words` do not cause all of them
+    is_spelled_from_cwd: bool  # the job has a relative path where nvcc gets an absolute one
+    has_base_dir: bool
     threads: int
     uses_jobserver: bool
 
@@ -81,7 +97,7 @@ class Outcome(NamedTuple):
     rung: Rung | None = None  # the stage at which cached device code was reused
     seconds: float = 0.0  # the cost of all its steps, including those that the cache saved
     seconds_saved: float = 0.0
-    holds_paths: bool = False  # the output depends on paths in a way that searching it would not reveal
+    binding: Binding = Binding.NONE  # how it depends on paths, besides those that a search of the output finds
     device_code: bytes = b""  # as PTX, where the output holds it compressed
     gap: str = ""  # why the compile's inputs cannot all be tracked
     dated: tuple[str, ...] = ()  # the sources whose modification time the output records

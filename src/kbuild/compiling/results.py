@@ -37,6 +37,7 @@ class Product(NamedTuple):
     never_started: bool = False  # the job never started, because the deadline had passed
     key: str = ""  # the key under which it is stored
     seconds_saved: float = 0.0
+    seconds_spent: float = 0.0  # by the compilers, in this run
 
 
 class EntryProducts(NamedTuple):

@@ -7,8 +7,9 @@ from pathlib import Path
 from kbuild.cache import versions
 from kbuild.compiling.keys.description import Description
 from kbuild.compiling.results import Product
-from kbuild.project.manifest.model import Entry
 from kbuild.system.checksummed import Notes
+
+_MOST_CHANGES = 6
 
 
 def _differences(old: Description, new: Description) -> list[str]:
@@ -22,6 +23,8 @@ def _differences(old: Description, new: Description) -> list[str]:
     changes += [f"the flag {flag} was removed" for flag in old.flags if flag not in new.flags]
     if old.flags != new.flags and set(old.flags) == set(new.flags):
         changes.append("the flags were reordered")
+    if old.command[3:] != new.command[3:] and not changes:
+        changes.append("the command's other options changed")
     names = sorted({*old.environment, *new.environment})
     changes += [f"{name} changed" for name in names if old.environment.get(name) != new.environment.get(name)]
     if old.release != new.release:
@@ -35,29 +38,29 @@ def _differences(old: Description, new: Description) -> list[str]:
 
 
 class LastBuilds:
-    """Keeps the description of each source's last successful build, in one note for each manifest."""
+    """Keeps the description of each source's last successful build, in one note for each group, such as a manifest."""
 
     def __init__(self, cache: Path) -> None:
         self._notes = Notes(cache, "history", Description.to_json)
         self._histories: dict[str, dict[str, Description]] = {}
-        self._changed_manifests: set[str] = set()
+        self._changed_groups: set[str] = set()
 
-    def _history(self, manifest: str) -> dict[str, Description]:
-        if manifest not in self._histories:
-            stored = self._notes.recall(manifest, versions.NOTES) or {}
-            self._histories[manifest] = {name: Description(*fields) for name, fields in stored.items()}
-        return self._histories[manifest]
+    def _history(self, group: str) -> dict[str, Description]:
+        if group not in self._histories:
+            stored = self._notes.recall(group, versions.NOTES) or {}
+            self._histories[group] = {name: Description(*fields) for name, fields in stored.items()}
+        return self._histories[group]
 
-    def note(self, entry: Entry, product: Product) -> str:
+    def note(self, group: str, label: str, product: Product) -> str:
         """Records this build, and returns why it was needed. Returns an empty string for a cache hit."""
-        history = self._history(entry.manifest)
-        name = f"{entry.name} {product.job.source} {product.job.emit}"
+        history = self._history(group)
+        name = f"{label} {product.job.emit}"
         old = history.get(name)
         new = product.description
         has_new_key = old is None or old.key != new.key
         if product.ok and has_new_key:
             history[name] = new
-            self._changed_manifests.add(entry.manifest)
+            self._changed_groups.add(group)
         if product.cached:
             return ""
         if product.uncacheable:
@@ -65,9 +68,11 @@ class LastBuilds:
         if old is None:
             return product.miss or "it was not built before"
         if changes := _differences(old, new):
-            return "; ".join(changes)
+            return "; ".join(changes[:_MOST_CHANGES]) + ("; and more" if changes[_MOST_CHANGES:] else "")
+        if old.key == new.key and not product.miss and product.job.call:
+            return "it was built in another folder, or its cache entry is gone"
         return product.miss or "its cache entry was evicted or damaged, or it cannot be cached"
 
     def save(self) -> None:
-        for manifest in self._changed_manifests:
-            self._notes.remember(manifest, self._histories[manifest], versions.NOTES)
+        for group in self._changed_groups:
+            self._notes.remember(group, self._histories[group], versions.NOTES)

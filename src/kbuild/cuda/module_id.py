@@ -36,9 +36,14 @@ def is_random(module_id: bytes) -> bool:
     return fixed_part(module_id) != module_id
 
 
-def from_seed(module_id: bytes, seed: bytes) -> bytes:
-    """Replaces the random end of an id with one that is derived from the seed."""
-    return b"%s_%08x_%d" % (fixed_part(module_id), zlib.crc32(seed), zlib.adler32(seed) % 99991)
+def path_hash(source_path: str) -> bytes:
+    """Returns the start of the id of the source with this real path."""
+    return b"_%08x_" % zlib.crc32(os.fsencode(source_path))
+
+
+def random_end(seed: bytes) -> bytes:
+    """Derives an end for a random id from a seed. All have the same length, so one can replace another."""
+    return b"_%08x_%d" % (zlib.crc32(seed), 10000 + zlib.adler32(seed) % 90000)
 
 
 def without_prefix(symbol: str) -> str:

@@ -44,14 +44,15 @@ def _exec_nvcc(call: Call) -> NoReturn:
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def _build_through_cache(call: Call) -> None:
-    """Writes the command's outputs from the cache, compiling them first on a miss. Raises Bypass."""
+def _build_through_cache(call: Call) -> int:
+    """Writes the command's outputs, compiling them first on a miss, and returns its status. Raises Bypass."""
     if not os.access(call.environment.get("TMPDIR") or "/tmp", os.W_OK | os.X_OK):
         raise Bypass("the temporary folder cannot be written")
-    if not known_command.deliver(call):
-        from kbuild.launcher import compiling
+    if known_command.deliver(call):
+        return 0
+    from kbuild.launcher import compiling
 
-        compiling.deliver(call)
+    return compiling.deliver(call)
 
 
 def main() -> None:
@@ -66,19 +67,20 @@ def main() -> None:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)
     try:
-        _build_through_cache(call)
+        status = _build_through_cache(call)
         keep_to_the_limit()
     except _SignalReceived as received:
         number = received.args[0]
         signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
+        raise
     except Exception as error:
         # Whatever went wrong, the build gets nvcc's own result.
         debug.log(f"left to nvcc: {error!r}")
         with contextlib.suppress(Exception):
             reason = str(error) if isinstance(error, Bypass) else f"kbuild met a {type(error).__name__}"
-            stats.add(cache_dir(), stats.Counts(not_cached={reason: 1}))
+            stats.add(cache_dir(), stats.Counts(not_cached={reason: 1}, seconds_saved=-sum(os.times()[:4])))
             keep_to_the_limit()
         _exec_nvcc(call)
     # Everything is written and flushed, and shutting the interpreter down would add a tenth to the time of a hit.
-    os._exit(0)
+    os._exit(status)

@@ -31,16 +31,15 @@ class StepKind(enum.Enum):
     SPLIT = "cudafe++"
     DEVICE = "cicc"
     ASSEMBLE = "ptxas"
+    ASSEMBLE_TILE = "tileiras"
     PACK = "fatbinary"
     HOST = "the host compiler"
     OTHER = "a step that is not known"
 
 
 _KIND_BY_PROGRAM = {
-    "cudafe++": StepKind.SPLIT,
-    "cicc": StepKind.DEVICE,
-    "ptxas": StepKind.ASSEMBLE,
-    "fatbinary": StepKind.PACK,
+    kind.value: kind
+    for kind in (StepKind.SPLIT, StepKind.DEVICE, StepKind.ASSEMBLE, StepKind.ASSEMBLE_TILE, StepKind.PACK)
 }
 
 
@@ -93,6 +92,7 @@ class Script(NamedTuple):
     variables: dict[str, str]  # the environment variables that nvcc sets for its steps
     notices: bytes  # nvcc's own warnings
     steps: list[Step]
+    depfile_inputs: int = 0  # how many steps come before nvcc makes its depfile from their outputs
 
     def of_kind(self, *kinds: StepKind) -> list[Step]:
         return [step for step in self.steps if step.kind in kinds]
@@ -150,7 +150,8 @@ def parse(printed: bytes, *, is_strict: bool = True) -> Script:
     """
     variables = variables_in(printed)
     notices = []
-    steps = []
+    steps: list[Step] = []
+    depfile_inputs = 0
     for line in os.fsdecode(printed).removesuffix("\n").split("\n"):
         if _VARIABLE.fullmatch(line):
             continue
@@ -159,9 +160,11 @@ def parse(printed: bytes, *, is_strict: bool = True) -> Script:
         elif not line.startswith("#$ "):
             if is_strict:
                 raise NotUnderstood("nvcc printed something other than steps")
-        elif not line.startswith(f"#$ {_DEPFILE_STEP}"):
+        elif line.startswith(f"#$ {_DEPFILE_STEP}"):
+            depfile_inputs = len(steps)
+        else:
             words = _split_step(_REDIRECTED.sub("", line[3:]), variables, is_strict)
             steps.append(Step(_classify_step(words, is_strict), tuple(words)))
     if not steps:
         raise NotUnderstood("nvcc printed no steps")
-    return Script(variables, os.fsencode("".join(notices)), steps)
+    return Script(variables, os.fsencode("".join(notices)), steps, depfile_inputs)

@@ -1,11 +1,11 @@
-"""Runs and caches the steps of the host pass: cudafe++, and the host compiler on the source that cudafe++ wrote."""
+"""Runs the host compiler on the source that cudafe++ wrote, unless the object is in the cache."""
 
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
-from kbuild.cuda import module_id
 from kbuild.nvcc import host_reads, stub
 from kbuild.nvcc.dryrun import NotUnderstood, Step
 from kbuild.nvcc.host_reads import Reads
@@ -14,86 +14,96 @@ from kbuild.nvcc.rungs import Rung
 from kbuild.nvcc.step_context import StepContext, StepResult
 from kbuild.nvcc.step_options import records_lines
 from kbuild.system import files
-from kbuild.system.processes import Finished
+
+# The directives that cudafe++ adds, other than line markers and pragmas.
+_DIRECTIVE = re.compile(rb"\n#(?:if|el|endif|def|undef|inc)(?:\\\n|[^\n])*")
+_ANONYMOUS_NAMESPACE_MACRO = re.compile(rb"\n#define _NV_ANON_NAMESPACE \w+")
+_LINE_NUMBER = re.compile(rb'\n# \d+(?: "[^\n]*")?')
+_MACRO_OPTION = re.compile(r"-[DU](\w*)")
+# clang puts a lambda's place into `__PRETTY_FUNCTION__`.
+_PLACE_IN_A_NAME = re.compile(rb" at [^\0]*:\d+:\d+\)")
 
 
-def _run_with_repeatable_id(context: StepContext, step: Step, id_file: str) -> Finished:
-    """Runs cudafe++. If it draws a random module id, runs it again with an id that is the same each time.
-
-    A random id would make every later step a cache miss.
-    """
-    finished = context.run(step)
-    if finished.status:
-        return finished
-    generated_id = context.read(id_file)
-    if not module_id.is_random(generated_id):
-        return finished
-    Path(id_file).write_bytes(module_id.from_seed(generated_id, context.id_seed(step).encode()))
-    return context.run(step.without(module_id.GENERATE))
+def needs_lines(context: StepContext, step: Step, result: StepResult) -> bool:
+    """Tells whether a compile's messages or its object turned out to name lines."""
+    return not result.finished.is_silent or bool(_PLACE_IN_A_NAME.search(context.read(step.output)))
 
 
-def run_cudafe(context: StepContext, step: Step) -> StepResult:
-    """Runs cudafe++, which splits the host code from the device code, or restores its outputs from the cache."""
-    id_file = step.value(module_id.FILE)
-    reason = context.why_not_stored(step)
-    if reason or not id_file:
-        return StepResult(context.run(step), unstored_reason=reason)
-    outputs = [step.output, id_file]
-    key = context.key(step, files.digest(context.read(step.input(".ii"))), context.source_location(step))
-    # The plain key is for a unit whose module id comes from its own code, and the seeded key for a random id.
-    restored = context.restore([key], step, outputs)
-    if not restored:
-        restored = context.restore([context.seeded_key(key, step)], step, outputs)
-    if restored:
-        return StepResult(restored, Rung.TOKENS)
-    finished = _run_with_repeatable_id(context, step, id_file)
-    if finished.status == 0:
-        if module_id.is_random(context.read(id_file)):
-            key = context.seeded_key(key, step)
-        context.store(key, step, finished, outputs)
-    return StepResult(finished)
+class HostStep:
+    """Runs one step of the host compiler, or restores its object from the cache."""
 
+    def __init__(self, context: StepContext, step: Step) -> None:
+        self._context = context
+        self._step = step
+        self._source = PreprocessedText(context.read(step.source))
 
-def _preprocess_generated(context: StepContext, step: Step) -> tuple[PreprocessedText | None, Reads]:
-    """Returns the generated source's preprocessed text, or None if it cannot serve as a key, and the files read.
+    def _preprocess_additions(self) -> tuple[PreprocessedText | None, Reads]:
+        """Preprocesses what the source adds to the text of the first pass: the launch stubs, the fatbin, some headers.
 
-    The source includes the fatbin and some headers, so only its preprocessed text shows all that is compiled.
-    """
-    path = os.path.join(context.scratch, "host.ii")
-    finished, reads = host_reads.preprocess(context.run, host_reads.as_preprocessing(step, path))
-    if finished.status:
-        return None, Reads(None)
-    text = PreprocessedText(context.read(path).replace(os.fsencode(context.scratch), b""), with_names=False)
-    os.unlink(path)
-    if not context.has_gnu_assembler(step) and host_reads.may_embed_a_file(text.content):
-        return None, reads._replace(gap=host_reads.UNLISTED_READ_REASON)
-    if not finished.is_silent:
-        return None, reads
-    return text, reads
+        Returns that text, or None if it cannot serve as a key, and the files that were read.
+        """
+        context = self._context
+        step = self._step
+        additions = os.path.join(context.scratch, "kbuild-additions.cpp")
+        output = os.path.join(context.scratch, "kbuild-additions.i")
+        # A line inside a string may look like a directive.
+        if self._source.has_multiline_string:
+            Path(additions).write_bytes(self._source.content)
+        else:
+            Path(additions).write_bytes(b"".join(_DIRECTIVE.findall(self._source.content)) + b"\n")
+        on_additions = step._replace(words=tuple(additions if word == step.source else word for word in step.words))
+        finished, reads = host_reads.preprocess(context.run, host_reads.as_preprocessing(on_additions, output))
+        if finished.status:
+            return None, Reads(None)
+        text = PreprocessedText(context.read(output).replace(os.fsencode(context.scratch), b""), with_names=False)
+        if not context.has_gnu_assembler(step) and host_reads.may_embed_a_file(self._source.content + text.content):
+            return None, reads._replace(gap=host_reads.UNLISTED_READ_REASON)
+        return (text if finished.is_silent else None), reads
 
+    def _macro_options(self) -> list[str]:
+        """Returns the -D and -U options that could act on the source, although it has been preprocessed once."""
+        words = self._step.words
+        options = []
+        for word, next_word in zip(words, (*words[1:], ""), strict=True):
+            option = word + next_word if word in ("-D", "-U") else word
+            if (match := _MACRO_OPTION.match(option)) and os.fsencode(match[1]) in self._source.content:
+                options.append(option)
+        return options
 
-def _host_compiler_key(context: StepContext, step: Step, text: PreprocessedText) -> str:
-    if text.can_move and not records_lines(step):
-        return context.key(step, text.tokens, os.path.basename(step.input(".cpp")))
-    return context.key(step, files.digest(text.content), context.source_location(step))
+    def _key(self, additions: PreprocessedText) -> str:
+        context = self._context
+        step = self._step
+        # The additions show the macro's effect, if it has any.
+        source = _ANONYMOUS_NAMESPACE_MACRO.sub(b"", self._source.content)
+        common = [os.path.basename(step.source), self._macro_options()]
+        can_move = self._source.can_move and not self._source.has_multiline_string and additions.can_move
+        if can_move and not records_lines(step):
+            return context.key(step, common, files.digest(_LINE_NUMBER.sub(b"", source)), additions.tokens)
+        digests = [files.digest(source), files.digest(additions.content)]
+        return context.key(step, common, digests, context.source_location(step))
 
-
-def compile_generated(context: StepContext, step: Step) -> StepResult:
-    """Runs the host compiler on the source that cudafe++ generated, or restores the object from the cache."""
-    text, reads = _preprocess_generated(context, step)
-    reason = context.why_not_stored(step)
-    key = _host_compiler_key(context, step, text) if text and not reason else None
-    if key and (restored := context.restore([key], step, [step.output])):
-        return StepResult(restored, Rung.TOKENS, reads=reads)
-    if context.has_gnu_assembler(step):
-        finished, embedded = host_reads.assemble(context.run, step, context.cwd)
-    else:
-        finished = context.run(step)
-        embedded = Reads(())
-    if stub.UNPLACED_FILE_NAME in finished.stdout + finished.stderr:
-        raise NotUnderstood("the host compiler has something to say of a launch stub")
-    # Diagnostics quote the source files with their comments, which the key does not cover.
-    is_clean = finished.status == 0 and finished.is_silent
-    if key and is_clean and not embedded.paths:
-        context.store(key, step, finished, [step.output])
-    return StepResult(finished, unstored_reason=reason, reads=host_reads.joined(reads, embedded))
+    def run_cached(self, *, may_have_old_lines: bool) -> StepResult:
+        """Makes the object. Raises NotUnderstood if it would name the outdated lines of a restored input."""
+        context = self._context
+        step = self._step
+        additions, reads = self._preprocess_additions()
+        key = self._key(additions) if additions and context.is_cached(step) else None
+        if key and (restored := context.restore([key], step, [step.output])):
+            return StepResult(restored.finished, Rung.TOKENS, reads=reads)
+        if context.has_gnu_assembler(step):
+            finished, embedded = host_reads.assemble(context.run, step, context.cwd)
+        else:
+            finished = context.run(step)
+            embedded = Reads(())
+        result = StepResult(finished, None, context.why_not_stored(step), host_reads.joined(reads, embedded))
+        if finished.status:
+            return result
+        if stub.UNPLACED_FILE_NAME in finished.stdout + finished.stderr:
+            raise NotUnderstood("the host compiler has something to say of a launch stub")
+        # Diagnostics quote the source files with their comments, which the key does not cover.
+        if needs_lines(context, step, result):
+            if may_have_old_lines:
+                raise NotUnderstood("the host compiler names lines that may have moved")
+        elif key and not embedded.paths:
+            context.store(key, step, finished, [step.output])
+        return result

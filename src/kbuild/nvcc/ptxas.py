@@ -51,20 +51,25 @@ def assemble(context: StepContext, step: Step) -> StepResult:
     outputs = [step.output] if step.output else []
     source = _ptx_path(context, step)
     ptx = context.read(source)
-    digest = files.digest(ptx)
+    producers = [cicc for cicc in context.script.of_kind(StepKind.DEVICE) if cicc.output == source]
+    if all(map(context.can_replace_id, producers)):
+        digest = files.digest(context.without_id_parts(ptx))
+    else:
+        digest = files.digest(b"".join([*context.id_parts, ptx]))
     stamps = _source_stamps(context, ptx)
     plain_key = context.key(step, digest)
     stamped_key = context.key(step, digest, stamps)
     reason = context.why_not_stored(step)
-    if not reason:
+    is_cached = context.is_cached(step)
+    if is_cached:
         keys = [stamped_key, plain_key] if stamps else [plain_key]
         if restored := context.restore(keys, step, outputs):
-            return StepResult(restored, Rung.PTX, dated_sources=_dated_sources(context, ptx, outputs))
+            return StepResult(restored.finished, Rung.PTX, dated_sources=_dated_sources(context, ptx, outputs))
     finished = context.run(step)
     if finished.status:
         return StepResult(finished, unstored_reason=reason)
     dated = _dated_sources(context, ptx, outputs)
     # The PTX may be a source of the user's, who may have edited it while ptxas ran.
-    if not reason and _source_stamps(context, ptx) == stamps and context.read(source) == ptx:
+    if is_cached and _source_stamps(context, ptx) == stamps and context.read(source) == ptx:
         context.store(stamped_key if dated else plain_key, step, finished, outputs)
     return StepResult(finished, unstored_reason=reason, dated_sources=dated)

@@ -15,6 +15,7 @@ from kbuild.cache.steps import StepCache
 from kbuild.cuda import module_id
 from kbuild.nvcc import depfile, dryrun, host, host_reads, ptxas, step_options, stub
 from kbuild.nvcc.cicc import CiccStep, ProbePolicy
+from kbuild.nvcc.cudafe import CudafeStep
 from kbuild.nvcc.dryrun import NotUnderstood, Step, StepKind
 from kbuild.nvcc.host_reads import Reads
 from kbuild.nvcc.rungs import Rung, costliest
@@ -33,11 +34,11 @@ class CommandResult(NamedTuple):
     finished: Finished
     reads: Reads  # the files that any step read, outside the scratch folder
     rung: Rung | None = None  # the costliest rung that any target needed; None if a target was compiled
-    seconds_saved: float = 0.0  # the seconds that the skipped steps took when they ran
+    seconds_saved: float = 0.0  # what the skipped steps once took, less what any extra steps took
     unstored_reason: str = ""  # why a step could not be stored, or nvcc had to run the command
-    other_messages: tuple[bytes, bytes] = (b"", b"")  # nvcc's own warnings, and the stderr of all but preprocessors
     dated_sources: tuple[str, ...] = ()  # the sources whose time the output records
-    may_hide_a_location: bool = False  # the output may hold a path or a module id in a form that no search would find
+    succeeded_steps: int = 0
+    context: StepContext | None = None  # None if nvcc ran the command itself
 
 
 def _without_scratch_files(reads: Reads, scratch: str) -> Reads:
@@ -54,7 +55,7 @@ def _in_running_order(steps: Sequence[Step]) -> list[Step]:
 
 
 def _reads_output_of(step: Step, producer: Step) -> bool:
-    outputs = [producer.output, producer.value("-olto")]
+    outputs = [producer.output, producer.value("-olto"), producer.value("--tile_bc_file_name")]
     if module_id.GENERATE in producer.words:
         outputs.append(producer.value(module_id.FILE))
     suffixes = tuple(path for path in outputs if path)
@@ -84,6 +85,7 @@ class _StepRunner:
         self._context = context
         self._policy = policy
         self._cicc_steps: dict[Step, CiccStep] = {}
+        self._cudafe_step: CudafeStep | None = None
         self.results: dict[Step, StepResult] = {}
 
     def _run_step(self, step: Step) -> StepResult:
@@ -92,16 +94,19 @@ class _StepRunner:
             finished, reads = host_reads.preprocess(context.run, step)
             return StepResult(finished, reads=reads)
         if step.kind is StepKind.SPLIT:
-            return host.run_cudafe(context, step)
+            self._cudafe_step = CudafeStep(context, step)
+            return self._cudafe_step.run_cached()
         if step.kind is StepKind.DEVICE:
             self._cicc_steps[step] = CiccStep(context, step, self._policy)
             return self._cicc_steps[step].run_cached()
         if step.kind is StepKind.ASSEMBLE:
             return ptxas.assemble(context, step)
-        if step.kind is StepKind.PACK:
+        if step.kind in (StepKind.ASSEMBLE_TILE, StepKind.PACK):
             return StepResult(context.run(step))
-        if context.script.of_kind(StepKind.SPLIT):
-            return host.compile_generated(context, step)
+        if cudafe := self._cudafe_step:
+            result = host.HostStep(context, step).run_cached(may_have_old_lines=cudafe.may_have_old_lines)
+            cudafe.store(needs_lines=bool(result.finished.status) or host.needs_lines(context, step, result))
+            return result
         is_gnu = context.has_gnu_assembler(step)
         finished, reads = host_reads.compile_source(context.run, step, context.cwd, has_gnu_assembler=is_gnu)
         return StepResult(finished, reads=reads)
@@ -121,8 +126,10 @@ class _StepRunner:
         self.results[step] = result
         if result.rung:
             debug.log(f"{step.kind.value}: spared by {result.rung}")
+        elif result.unstored_reason:
+            debug.log(f"{step.kind.value}: ran, and was not stored: {result.unstored_reason}")
         else:
-            debug.log(f"{step.kind.value}: {result.unstored_reason or 'ran'}")
+            debug.log(f"{step.kind.value}: ran")
 
     def run(self) -> None:
         """Runs the steps. Each is submitted after its prerequisites, so the pool cannot deadlock."""
@@ -189,27 +196,17 @@ class _StepRunner:
             hit_timeout=any(result.finished.hit_timeout for result in results),
         )
         reads = functools.reduce(host_reads.joined, (result.reads for result in results), Reads(()))
-        later_steps = [step for step in reached_steps if step.kind is not StepKind.PREPROCESS]
         dated_sources = itertools.chain.from_iterable(result.dated_sources for result in results)
         return CommandResult(
             finished=finished,
             reads=_without_scratch_files(reads, self._context.scratch),
             rung=None if finished.status else costliest(map(self._target_rung, self._cicc_steps)),
-            seconds_saved=sum(result.finished.seconds for result in results if result.rung),
+            seconds_saved=finished.seconds - self._context.seconds_spent,
             unstored_reason=next((result.unstored_reason for result in results if result.unstored_reason), ""),
-            other_messages=(script.notices, b"".join(self.results[step].finished.stderr for step in later_steps)),
             dated_sources=tuple(dict.fromkeys(dated_sources)),
-            may_hide_a_location=any(map(_may_hide_a_location, script.steps)),
+            succeeded_steps=sum(not result.finished.status for result in results),
+            context=self._context,
         )
-
-
-def _may_hide_a_location(step: Step) -> bool:
-    """Tells whether the step's output may hold a path or a module id in a form that no search would find."""
-    if step.kind is StepKind.HOST:
-        return step_options.records_lines(step)
-    if step.kind is StepKind.DEVICE:
-        return step_options.records_lines(step) or step_options.is_debug(step) or step_options.is_relocatable(step)
-    return False
 
 
 def _entered_files(scratch: str) -> list[str]:

@@ -18,11 +18,14 @@ _FRONT_END = r"""
     | --diag_(suppress|warn|warning|error)(=[\w,]+)? | --(context_limit|pending_instantiations)=\d+ | --device-c
     | --brief_diagnostics | --partial-link | --host-stub-linkage-explicit | --static-host-stub | --simt-only
     | --device-hidden-visibility | --frandom-seed | --(un)?signed_chars | --no_exceptions | --arm
+    | --no_host_device_(initializer_list|move_forward) | --error_limit | --keep-device-functions
+    | --lossy_conversion_warning | --enable-tile | --tile-only
 """
 _DEVICE = r"""
     -arch | -o | -olto | -lto | --no-version-ident | -(ftz|prec_div|prec_sqrt|fmad)=\d | -tused | -generate-line-info
     | -O\d | -extra-device-vectorization | -kernel-params-are-restrict | -fast-math | --gen_div_approx_ftz | -maxreg
     | -jump-table-density=\d+ | -split-compile | --Ofast-compile=\w+ | -Werror | -keep-device-functions | -g
+    | -inline-info | -show-src | --device-syntax-only | --(tile_bc|include_alt)_file_name
 """
 _ASSEMBLE = r"""
     -o | -m64 | -[gwvc] | -O\d? | -ewp | -Werror | --?(arch|gpu-name|opt-level|maxrregcount|split-compile)(=\w+)?
@@ -30,7 +33,9 @@ _ASSEMBLE = r"""
     | --?([df][ls]cm|(def|force)-(load|store)-cache|maxntid)(=[\w,]+)? | --?(warn|suppress)-[a-z-]+ | -lineinfo
     | --(generate-line-info|dont-merge-basicblocks|return-at-end|warning-as-error|compile-only|verbose)
     | --(disable-warnings|disable-optimizer-constants|preserve-relocs|extensible-whole-program)
+    | --device-stack-protector=\w+ | -sanitize=\w+ | -pic=\w+ | --compile-as-tools-patch | -astoolspatch
 """
+_ASSEMBLE_TILE = r"-o | -O\d | -g | --?(host-arch|host-os|arch|opt-level|lineinfo|device-debug|sanitize)(=\w+)?"
 # With these, the object holds no line numbers.
 _HOST = r"""
     -[cxow] | -[DUI].* | -isystem.* | -W(?![ap],).* | -O\w* | -std=.* | -pthread | -pipe | -pedantic(-errors)? | -g0
@@ -41,12 +46,14 @@ _HOST = r"""
     | -f(no-)?(concepts|coroutines|char8_t|sized-deallocation|threadsafe-statics|(finite|unsafe)-math-\w+|tree-\w+)
     | -f(concepts-diagnostics-depth|constexpr-[a-z-]+|abi-version|tls-model|excess-precision|input-charset)=[\w-]+
     | -f(visibility|random-seed|template-|fp-contract|max-errors|cf-protection|message-length|(macro|file)-prefix-map).*
-    | -fdiagnostics-(color|show-).* | -rdynamic | -shared
+    | -fdiagnostics-(color|show-).* | -rdynamic | -shared | -pg | --sysroot(=.*)? | -stdlib=.* | --gcc-toolchain=.*
+    | --target=.* | -fno-canonical-system-headers | -no-canonical-prefixes | -fcolor-diagnostics
 """
 _DEBUGGING = r"-g[123]? | -ggdb | -gdwarf(-\d)? | -fdebug-prefix-map=.*"
 _KNOWN = {
     StepKind.PREPROCESS: f"{_HOST} | {_DEBUGGING} | -E | -include",
     StepKind.PACK: ".*",
+    StepKind.ASSEMBLE_TILE: _ASSEMBLE_TILE,
     StepKind.SPLIT: _FRONT_END,
     StepKind.DEVICE: f"{_FRONT_END} | {_DEVICE}",
     StepKind.ASSEMBLE: _ASSEMBLE,
@@ -65,9 +72,12 @@ def unknown_option_reason(step: Step) -> str:
     return f"{step.kind.value} is given {option.partition('=')[0]}" if option else ""
 
 
-def is_debug(step: Step) -> bool:
-    """Tells whether the step runs under -G, where no two runs of cicc are alike."""
-    return "-g" in step.words
+def is_opaque(step: Step) -> bool:
+    """Tells whether a front end's result is never cached by itself, and is valid only in the folder that made it.
+
+    Under -G no two runs of cicc are alike. With --source-in-ptx it reads the sources again. Tile IR cannot be searched.
+    """
+    return step.kind is StepKind.DEVICE and any(word in ("-g", "-show-src", "--enable-tile") for word in step.words)
 
 
 def is_lto(step: Step) -> bool:

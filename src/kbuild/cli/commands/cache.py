@@ -8,11 +8,10 @@ from kbuild.cache import archive, stats
 from kbuild.cache.remote import url_without_credentials
 from kbuild.cache.store import parse_size
 from kbuild.cli import options, output
-from kbuild.cli.render import machine
+from kbuild.cli.render import machine, statistics
 from kbuild.cli.render.style import plural
 from kbuild.cli.render.usage import describe, size
 from kbuild.compiling import cache_settings
-from kbuild.nvcc.rungs import Rung
 from kbuild.project import config
 from kbuild.system import scratch
 
@@ -61,21 +60,13 @@ def info(output_format: str) -> None:
 @click.option("--zero", is_flag=True, help="Start counting anew, after showing the counts.")
 @options.output_format()
 def stats_command(zero: bool, output_format: str) -> None:
-    """Count the hits by rung, the misses, the reasons for not caching, and the time saved."""
+    """Count the hits and the misses, and show the net time saved and the sources that cost most."""
     root = cache_settings.local(config.load()).root
     counts = stats.read(root)
-    hits = {str(rung): counts.hits.get(rung, 0) for rung in Rung}
-    reasons = dict(sorted(counts.not_cached.items(), key=lambda item: -item[1]))
     if output_format == "json":
-        fields = {"hits": hits, "misses": counts.misses, "not_cached": reasons}
-        output.show(machine.dumps({**fields, "seconds_saved": round(counts.seconds_saved, 2)}))
+        output.show(machine.dumps(statistics.fields(counts)))
     else:
-        rows = [(sum(hits.values()), "hits"), *((number, f"  by {rung}") for rung, number in hits.items())]
-        rows += [(counts.misses, "misses"), (sum(reasons.values()), "not cached")]
-        rows += [(number, f"  {reason}") for reason, number in reasons.items()]
-        output.show(
-            [f"{number:>8,}  {what}" for number, what in (*rows, (round(counts.seconds_saved), "seconds saved"))]
-        )
+        output.show(statistics.text(counts))
     if zero:
         stats.zero(root)
 

@@ -55,7 +55,7 @@ def _abridged(entries: Sequence[EntryResult], verbose: bool) -> str:
 def _count_in_cell(coverage: Coverage, cell: Cell) -> str:
     arch, release = cell
     count = str(coverage.counts[arch][release]) if release in targets.available(arch) else "-"
-    return f"[{count}]" if cell in coverage.cells else count
+    return f"[{count}]" if cell in coverage.cells else f"{count} "
 
 
 def _grid(coverage: Coverage, style: Style) -> Iterator[str]:
@@ -66,7 +66,7 @@ def _grid(coverage: Coverage, style: Style) -> Iterator[str]:
     per_band = max(((style.width or 200) - 8) // 8, 1)
     for start in range(0, len(columns), per_band):
         band = columns[start : start + per_band]
-        rows = [["", *(str(release) for release in band)]]
+        rows = [["", *(f"{release} " for release in band)]]
         for arch in coverage.counts:
             rows.append([arch, *(_count_in_cell(coverage, (arch, release)) for release in band)])
         yield from (*style.table(rows, frozenset(range(1, len(band) + 1))), "")

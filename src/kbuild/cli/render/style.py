@@ -20,6 +20,7 @@ _STYLE_OF_ROLE = {
     "frame": "blue",
     "dim": "dim",
 }
+_KEPT_BLANK = "\u2800"
 _NARROWEST = 30
 _UNLIMITED_WIDTH = 1_000_000
 
@@ -98,13 +99,17 @@ class Style(NamedTuple):
         from rich.table import Table
         from rich.text import Text
 
+        def cell(text: str) -> Text:
+            # rich would drop a blank at the end of a cell that is aligned right.
+            return Text(re.sub(" $", _KEPT_BLANK, safe(text)))
+
         heading, *body = rows
         table = Table(box=None, pad_edge=False)
         for index, title in enumerate(heading):
-            table.add_column(Text(safe(title)), justify="right" if index in right else "left", overflow="fold")
+            table.add_column(cell(title), justify="right" if index in right else "left", overflow="fold")
         for row in body:
-            table.add_row(*(Text(safe(cell)) for cell in row))
+            table.add_row(*map(cell, row))
         console = Console(width=self.width or _UNLIMITED_WIDTH, color_system=None)
         drawn = console.render_lines(table, pad=False)
-        lines = [safe("".join(segment.text for segment in line).rstrip()) for line in drawn]
+        lines = [safe("".join(segment.text for segment in line).replace(_KEPT_BLANK, " ").rstrip()) for line in drawn]
         return [self.paint(lines[0], "bold"), *lines[1:]]

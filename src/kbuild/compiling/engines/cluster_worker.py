@@ -18,7 +18,7 @@ from kbuild.compiling import cache_settings
 from kbuild.compiling.compilers import Compilers
 from kbuild.compiling.engines.local import MEMORY_PER_JOB, Engines, default_jobs
 from kbuild.compiling.environment import VARIABLES, include_dirs
-from kbuild.compiling.job import Job, Outcome
+from kbuild.compiling.job import Binding, Job, Outcome
 from kbuild.compiling.keys.inputs import Inputs
 from kbuild.errors import ToolchainError
 from kbuild.nvcc.toolkits import discover
@@ -174,7 +174,8 @@ def run(order_bytes: bytes, *contents: bytes) -> Reply | None:
         with _step_cache() as steps:
             outcome = engines.run(job, steps)
         inputs = Inputs(compilers)
-        evidence, _, has_paths = inputs.gather(job, outcome)
+        evidence, _, binding = inputs.gather(job, outcome)
+        has_paths = binding is not Binding.NONE
         if evidence is None or inputs.gap(job):
             return Reply(outcome, None, has_paths)
         stored = inputs.to_store(job, outcome.read or (), evidence._replace(links={}, times={}))

@@ -1,24 +1,35 @@
-"""Runs a launcher's command through the step cache. The output is all that nvcc would have written and printed."""
+"""Runs a launcher's command through the step cache. The output is all that nvcc would have written and printed.
+
+Its parts are stdout, stderr, the output file, and the intermediate files that --keep asks for. Its facts are the exit
+status, the names of those files, the depfile's prerequisites, and whether a failure removes an earlier output.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from kbuild.cache.item import MultipartOutput
 from kbuild.cache.steps import StepCache
-from kbuild.compiling.job import Job, NvccCall, Outcome
-from kbuild.nvcc.dryrun import NotUnderstood
-from kbuild.nvcc.runner import CachingNvcc
-from kbuild.nvcc.step_context import Command
+from kbuild.compiling.job import Binding, Job, NvccCall, Outcome
+from kbuild.compiling.keys.tools import NVCC_PLACE
+from kbuild.cuda import module_id
+from kbuild.nvcc import step_options
+from kbuild.nvcc.dryrun import NotUnderstood, StepKind
+from kbuild.nvcc.runner import CachingNvcc, CommandResult
+from kbuild.nvcc.step_context import Command, StepContext
 from kbuild.system import files, jobserver, scratch
 from kbuild.system.processes import Processes
 
-_NVCC_MESSAGES = re.compile(rb"\A(?:nvcc .*\n)*")
 DOES_NOT_COMPILE = "it does not compile"
+_ENTERED_FILE = re.compile(rb'\n# 1 "([^<\n][^\n]*)" 1( 3)?')
+# The files in the scratch folder that are kbuild's, and not nvcc's.
+_OWN_FILE = re.compile(r"\.owner|kbuild-.*|.*\.(?:deps|assembled)")
+# Whether this is still in the output file after a failure shows what nvcc would have done to an earlier output.
+_EARLIER_OUTPUT = b"an earlier output"
 
 
 def is_a_stream(path: str) -> bool:
@@ -29,61 +40,140 @@ def is_a_stream(path: str) -> bool:
     return False
 
 
-def _refuse_streams(paths: Iterable[str]) -> None:
-    if any(map(is_a_stream, paths)):
+def _prerequisites(job: Job, call: NvccCall, result: CommandResult, context: StepContext) -> list[str]:
+    """Lists what nvcc puts in its depfile: the files that the line markers enter. Folders that move get their names."""
+    script = context.script
+    steps = script.steps[: script.depfile_inputs]
+    if not steps and (call.depfile_mode or not call.suffix):
+        raise NotUnderstood("nvcc makes the depfile in a way that is not known")
+    if not steps or result.succeeded_steps < len(steps):
+        return []
+    paths = {call.source: None}
+    for step in steps:
+        for path, is_system in _ENTERED_FILE.findall(context.text(step.output).content):
+            if not (is_system and call.omits_system_headers):
+                paths[os.fsdecode(path)] = None
+    if any("\\" in path for path in paths):
+        raise NotUnderstood("a file's name has a character that nvcc's depfile respells")
+    places = {}
+    nvcc_home = script.variables.get("_HERE_", "") + "/.."
+    if os.path.isabs(nvcc_home) and not any(nvcc_home in word for word in job.flags):
+        places[nvcc_home] = NVCC_PLACE
+    if call.is_spelled_from_cwd:
+        places[job.root] = "<cwd>"
+
+    def portable(path: str) -> str:
+        folder = next((folder for folder in places if path.startswith(f"{folder}/")), None)
+        return places[folder] + path.removeprefix(folder) if folder else path
+
+    return list(map(portable, paths))
+
+
+def _kept_files(call: NvccCall, folder: str) -> dict[str, bytes]:
+    """Returns the intermediate files as they would be in the folder that --keep asks for."""
+    kept: dict[str, bytes] = {}
+    if call.keep_prefix is None:
+        return kept
+    scratch_prefix = os.fsencode(os.path.join(folder, ""))
+    for path in sorted(Path(folder).iterdir()):
+        if path.is_file() and not _OWN_FILE.fullmatch(path.name):
+            content = path.read_bytes()
+            if b"\0" in content and scratch_prefix[:-1] in content:
+                raise NotUnderstood("a binary that --keep leaves records its folder")
+            kept[path.name] = content.replace(scratch_prefix, os.fsencode(call.keep_prefix))
+    return kept
+
+
+def _binding(job: Job, call: NvccCall, context: StepContext, code: bytes) -> Binding:
+    """Tells what the result depends on that a search for paths would miss. `code` has the output and the PTX."""
+    script = context.script
+    front_ends = script.of_kind(StepKind.SPLIT, StepKind.DEVICE)
+    if any(step_options.is_opaque(step) or step_options.is_lto(step) for step in front_ends):
+        return Binding.FOLDER
+    if any(map(step_options.records_lines, script.of_kind(StepKind.HOST))):
+        return Binding.FOLDER
+    if call.is_spelled_from_cwd:
+        # `__FILE__` can change the output without being in it.
+        texts = [context.text(step.output) for step in script.of_kind(StepKind.PREPROCESS)]
+        if not texts or any(not text.can_move or os.fsencode(job.root) in text.code for text in texts):
+            return Binding.FOLDER
+    if not front_ends:
+        return Binding.NONE
+    used_id = module_id.read(front_ends[0].value(module_id.FILE) or "")
+    is_relocatable = step_options.is_relocatable(front_ends[0])
+    # Two objects with the same random id cannot be linked together if they export a name with it.
+    exports_id = is_relocatable or re.search(rb"__device_stub_\w*%s" % re.escape(used_id), code)
+    if module_id.is_random(used_id) and exports_id:
+        return Binding.FOLDER
+    return Binding.SOURCE if is_relocatable or module_id.is_in(code, used_id) else Binding.NONE
+
+
+def _run_steps(command: Command, call: NvccCall, steps: StepCache, processes: Processes) -> CommandResult:
+    make_flags = command.environment.get("MAKEFLAGS", "") if call.uses_jobserver else ""
+    with jobserver.slots(call.threads, make_flags) as threads:
+        result = CachingNvcc(steps, processes).run_cached(command._replace(threads=threads))
+    if any(map(is_a_stream, result.reads.paths or ())):
         raise NotUnderstood("it reads a pipe or its standard input")
-
-
-def _depfile(command: Command, job: Job, call: NvccCall, processes: Processes) -> tuple[bytes, bytes]:
-    """Returns the depfile, and the messages of the preprocessor passes that made it.
-
-    nvcc itself writes the depfile, since the format and the choice of passes are its own.
-    """
-    path = os.path.join(command.scratch, "listed")
-    words = [call.nvcc, *call.words, job.source, *call.listing, "-MF", path]
-    finished = processes.run(words, job.root, command.environment)
-    if finished.status:
-        raise NotUnderstood(DOES_NOT_COMPILE)
-    depfile = files.read_file(path, limit=None)
-    if not depfile.endswith(b"\n") or not scratch.has_room(command.scratch):
+    if any(files.digest_of(name) != digest for name, digest in call.option_files):
+        raise NotUnderstood("a file of options changed while it compiled")
+    status = result.finished.status
+    if status < 0 or 128 <= status < 255:
+        raise NotUnderstood("a step was ended by a signal")
+    if not scratch.has_room(command.scratch):
         raise NotUnderstood("the temporary folder is full")
-    return depfile, _NVCC_MESSAGES.sub(b"", finished.stderr)
+    return result
 
 
 def _run(
     job: Job, call: NvccCall, environment: Mapping[str, str], steps: StepCache, processes: Processes, folder: str
 ) -> Outcome:
     """Runs the command in the scratch `folder`. Raises NotUnderstood if nvcc must be run directly instead."""
-    output = os.path.join(folder, f"output{call.suffix}")
-    words = [call.nvcc, *call.words, job.source, call.mode, "-o", output]
-    make_flags = environment.get("MAKEFLAGS", "") if call.uses_jobserver else ""
-    with jobserver.slots(call.threads, make_flags) as threads:
-        command = Command(
-            words, job.root, {**environment, "TMPDIR": folder}, folder, threads, call.output, is_strict=True
-        )
-        result = CachingNvcc(steps, processes).run_cached(command)
-    if result.finished.status:
-        raise NotUnderstood(DOES_NOT_COMPILE)
-    _refuse_streams(result.reads.paths or ())
-    content = files.read_file(output, limit=None)
-    if call.listing:
-        # Asked for a depfile, nvcc preprocesses as it does for the listing: in another order, and for the host too.
-        depfile, preprocessor_messages = _depfile(command, job, call, processes)
-        notices, later_messages = result.other_messages
-        parts = [result.finished.stdout, notices + preprocessor_messages + later_messages, content, depfile]
-    else:
-        parts = [result.finished.stdout, result.finished.stderr, content]
-    if any(files.digest_of(name) != digest for name, digest in call.option_files):
-        raise NotUnderstood("a file of options changed while it compiled")
+    output_path = Path(folder, f"kbuild-output{call.suffix}")
+    output_path.write_bytes(_EARLIER_OUTPUT)
+    words = [call.nvcc, *call.words, call.source, call.mode, "-o", str(output_path)]
+    if call.depfile_mode:
+        words += [call.depfile_mode, "-MF", os.path.join(folder, "kbuild-depfile")]
+    command = Command(
+        words,
+        job.root,
+        {**environment, "TMPDIR": folder},
+        folder,
+        destination=call.output,
+        is_strict=True,
+        runs_every_step=call.keep_prefix is not None,
+    )
+    result = _run_steps(command, call, steps, processes)
+    context = result.context
+    assert context
+    status, stdout, stderr, *_ = result.finished
+    if call.notices is not None:
+        stderr = os.fsencode(call.notices) + stderr.removeprefix(context.script.notices)
+    output = output_path.read_bytes() if output_path.exists() else None
+    kept = _kept_files(call, folder)
+    if call.keep_prefix is not None:
+        if os.fsencode(folder) in (output or b""):
+            raise NotUnderstood("a binary that --keep leaves records its folder")
+        stderr = stderr.replace(os.fsencode(os.path.join(folder, "")), os.fsencode(call.keep_prefix))
+    facts = {
+        "status": status,
+        "kept": list(kept),
+        "prerequisites": _prerequisites(job, call, result, context),
+        "removes_output": not output,
+    }
+    new_output = output if output and output != _EARLIER_OUTPUT else b""
+    packed = MultipartOutput(facts, [stdout, stderr, new_output, *kept.values()]).packed()
+    if status:
+        return Outcome(packed, "", None, transient=True, gap=DOES_NOT_COMPILE, seconds_saved=result.seconds_saved)
+    ptx = b"".join(path.read_bytes() for path in Path(folder).glob("*.ptx"))
     return Outcome(
-        MultipartOutput({}, parts).packed(),
+        packed,
         "",
         result.reads.paths,
         rung=result.rung,
         seconds=result.finished.seconds,
         seconds_saved=result.seconds_saved,
-        holds_paths=result.may_hide_a_location,
-        device_code=b"".join(path.read_bytes() for path in Path(folder).glob("*.ptx")),
+        binding=_binding(job, call, context, b"".join([new_output, ptx, *kept.values()])),
+        device_code=ptx,
         gap=result.reads.gap or result.unstored_reason,
         dated=result.dated_sources,
     )

@@ -17,7 +17,7 @@ from kbuild.cuda.releases import Release
 from kbuild.nvcc.toolkits.variables import FOR_MESSAGES, values_of
 from kbuild.project.dependencies.known import IMPLICIT
 from kbuild.project.sources.includes import Closure, Scanner
-from kbuild.system.files import digest, digest_of, is_within, joined, relative
+from kbuild.system.files import digest, digest_of, is_within, joined, relative, relative_inside
 from kbuild.system.privacy import project_of
 
 
@@ -82,7 +82,9 @@ def describe(
     """Collects the parts of a job's key. `toolchain` and `setup` may be omitted if only the recipe is needed."""
     reader = scanner.reader
     closure = closure_of(job, scanner, paths)
-    digests = {relative(path, job.root): reader.digest(path) for path in closure.files}
+    # A command that names its source by an absolute path can be the same in a build folder at another depth.
+    name_of = relative_inside if job.call and os.path.isabs(job.source) else relative
+    digests = {name_of(path, job.root): reader.digest(path) for path in closure.files}
     digests |= {
         name: reader.digest(os.path.join(job.root, name)) or digest_of(os.path.join(job.root, name))
         for name in paths.named
@@ -95,7 +97,9 @@ def describe(
     if job.instances:
         command.append(list(job.instances))
     if job.call:
-        command.append([job.call.mode, job.call.listing, job.call.option_files, values_of(FOR_MESSAGES, environment)])
+        call = job.call
+        command.append([call.mode, call.depfile_mode, call.spelling, call.keep_prefix, call.notices])
+        command.append(values_of(FOR_MESSAGES, environment))
     return Description(
         command, list(job.flags), variables.key_variables(job.engine, environment), digests, toolchain, setup
     )

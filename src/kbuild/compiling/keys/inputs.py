@@ -11,7 +11,7 @@ from kbuild.cache import evidence
 from kbuild.cache.evidence import Evidence, Observer, Site, StoredEvidence
 from kbuild.compiling import environment as variables
 from kbuild.compiling.compilers import Compilers
-from kbuild.compiling.job import Emit, Job, Outcome
+from kbuild.compiling.job import Binding, Emit, Job, Outcome
 from kbuild.compiling.keys import gathering, lookups, migration, search_paths, tools
 from kbuild.compiling.keys.description import Description, closure_of, describe
 from kbuild.compiling.keys.gathering import EvidenceGatherer, Search, UncacheableError
@@ -31,7 +31,7 @@ class GatherResult(NamedTuple):
 
     evidence: Evidence | None
     gap: str = ""  # why there is no evidence
-    holds_paths: bool = False  # the output contains paths, so it is valid only in this folder
+    binding: Binding = Binding.NONE
 
 
 class _JobSetup(NamedTuple):
@@ -40,6 +40,10 @@ class _JobSetup(NamedTuple):
     search_paths: SearchPaths
     tools: Tools
     site: Site
+
+
+def _digest(parts: object) -> str:
+    return files.digest(json.dumps(parts).encode())
 
 
 def _contains_path(output: bytes, path: str) -> bool:
@@ -114,8 +118,6 @@ class Inputs:
         if job not in self._descriptions:
             compilers = self._compilers
             job_tools = self.tools(job)
-            # Two relocatable objects of one source may be linked together, and then need module ids of their own.
-            output = job.call.output if job.call and job_tools.is_relocatable else ""
             self._descriptions[job] = describe(
                 job,
                 compilers.toolkit.release,
@@ -123,7 +125,7 @@ class Inputs:
                 compilers.environment,
                 self.search_paths(job),
                 compilers.identity(job),
-                files.digest(json.dumps([job_tools.identity, output]).encode()),
+                _digest([job_tools.identity]),
             )
         return self._descriptions[job]
 
@@ -133,11 +135,20 @@ class Inputs:
         is_the_same = os.path.isabs(logical) and os.path.realpath(logical) == os.path.realpath(job.root)
         return [logical if is_the_same else job.root, os.path.realpath(job.root)]
 
-    def path_bound_key(self, job: Job) -> str:
-        """Returns the key for a result that contains paths, as it does with `-lineinfo` or an anonymous namespace."""
-        return files.digest(
-            json.dumps([self.describe(job).key, self._root_spellings(job), self.site(job).places]).encode()
-        )
+    def keys(self, job: Job) -> dict[Binding, str]:
+        """Returns the job's cache key for each binding that its result can have, the least bound first."""
+        key = self.describe(job).key
+        places = self.site(job).places
+        folder_parts = [key, self._root_spellings(job), places]
+        if not job.call:
+            return {Binding.NONE: key, Binding.FOLDER: _digest(folder_parts)}
+        # As with ccache, a base directory lets a module id be that of the checkout which compiled the source first.
+        real_source = "" if job.call.has_base_dir else os.path.realpath(os.path.join(job.root, job.source))
+        return {
+            Binding.NONE: key,
+            Binding.SOURCE: _digest([key, real_source, places]),
+            Binding.FOLDER: _digest([*folder_parts, real_source, job.call.output]),
+        }
 
     def legacy_keys(self, job: Job) -> list[str]:
         """Returns the keys under which an earlier kbuild stored the job's result, if such a result can be trusted."""
@@ -147,15 +158,29 @@ class Inputs:
         folders = self._compilers.places(job).folders
         return [key, files.digest(json.dumps([key, job.root, os.path.realpath(job.root), folders]).encode())]
 
-    def depends_on_paths(self, job: Job, output: bytes) -> bool:
+    def _place_paths(self, job: Job) -> set[str]:
+        folders = [folder for _, folder in self.site(job).places]
+        return {*folders, *map(os.path.realpath, folders)}
+
+    def _depends_on_paths(self, job: Job, output: bytes) -> bool:
         """Tells whether the output may depend on where the project or the toolkit lies."""
         if job.emit is Emit.OBJECT and job.line.records_paths:
             return True  # its cubin is compressed, so the paths in it cannot be seen
         if job.engine is Engine.NVCC and module_id.is_in(output):
             return True
-        places = [folder for _, folder in self.site(job).places]
-        paths = {*self._root_spellings(job), *places, *map(os.path.realpath, places)}
+        paths = {*self._root_spellings(job), *self._place_paths(job)}
         return any(_contains_path(output, path) for path in paths)
+
+    def _visible_binding(self, job: Job, job_evidence: Evidence, output: bytes) -> Binding:
+        """Returns the binding that the paths in the output and in the evidence call for."""
+        if not job.call:
+            return Binding.FOLDER if self._depends_on_paths(job, output) else Binding.NONE
+        if any(_contains_path(output, folder) for folder in self._root_spellings(job)):
+            return Binding.FOLDER
+        # The depfile spells every path in the working directory from there, also one that would not move with it.
+        if job.call.is_spelled_from_cwd and any(path.startswith(f"{job.root}/") for path in job_evidence.files):
+            return Binding.FOLDER
+        return Binding.SOURCE if any(_contains_path(output, path) for path in self._place_paths(job)) else Binding.NONE
 
     def stale_reason(self, job: Job, stored: StoredEvidence) -> str:
         """Returns why a result with this evidence is stale, or an empty string if it is still valid."""
@@ -241,7 +266,7 @@ class Inputs:
         except (UncacheableError, OSError) as reason:
             return GatherResult(None, str(reason))
         output = (outcome.output or b"") + outcome.device_code
-        holds_paths = outcome.holds_paths or self.depends_on_paths(job, output)
+        binding = max(outcome.binding, self._visible_binding(job, job_evidence, output))
         named_files = {}
         for name in self.search_paths(job).named:
             if digest := self.describe(job).files.get(name):
@@ -252,10 +277,10 @@ class Inputs:
         job_evidence = job_evidence._replace(
             files=read_files,
             unread={**named_files, **job_evidence.unread},
-            links=self._link_targets(job, job_evidence, output, holds_paths),
+            links=self._link_targets(job, job_evidence, output, binding is Binding.FOLDER),
             times={path: evidence.modified_at(search.site.locate(path)) or 0 for path in outcome.dated},
         )
-        return GatherResult(job_evidence, "", holds_paths)
+        return GatherResult(job_evidence, "", binding)
 
     def _source_digest(self, job: Job) -> str:
         return self.reader.digest(files.joined(job.root, job.source)) or ""

@@ -15,7 +15,7 @@ from kbuild.cache.evidence import Evidence, Site
 from kbuild.compiling.compilers import Compilers
 from kbuild.compiling.environment import effective_line
 from kbuild.compiling.job import Job
-from kbuild.nvcc import dryrun, step_options, toolset
+from kbuild.nvcc import dryrun, toolset
 from kbuild.nvcc.dryrun import NotUnderstood, Script, StepKind
 from kbuild.nvcc.toolkits import host_driver, programs, variables
 from kbuild.nvcc.toolkits.engines import Engine
@@ -35,7 +35,6 @@ class Tools(NamedTuple):
     home: str = ""  # the toolkit's folder, as nvcc spells it, unless that is a relative path
     folders: Sequence[str] | None = ()  # as `SearchPath` has them; None if the compiler did not say
     forced: Sequence[str] = ()
-    is_relocatable: bool = False
     is_wrapped: bool = False  # nvcc is behind a wrapper
     gap: str = ""  # why no stored result from these tools can be trusted
     evidence: Evidence = Evidence()  # what the fields above depend on; it must stay the last field
@@ -156,7 +155,6 @@ def _identify_nvcc(probe: _Probe) -> Tools:
         home=home if os.path.isabs(home) else "",
         folders=search.folders if search else None,
         forced=search.forced if search else (),
-        is_relocatable=any(map(step_options.is_relocatable, script.steps)),
         is_wrapped=nvcc.is_wrapper,
         gap=gap,
         evidence=evidence.merged(evidence_parts),

@@ -71,6 +71,19 @@ def _exec_target(head: bytes) -> str | None:
     return shlex.split(match[1])[0]
 
 
+def _script_chain(path: str, site: Site) -> list[str]:
+    """Returns the files that lead from a path, through any `exec` scripts, to the real program."""
+    chain = [path]
+    while len(chain) <= _MAX_SCRIPTS and (target := _exec_target(_read_head(site.locate(chain[-1])))):
+        chain.append(target)
+    return chain
+
+
+def behind_scripts(path: str) -> str:
+    """Returns the program that a script only hands over to, or else the path itself."""
+    return _script_chain(path, Site(os.getcwd()))[-1]
+
+
 def _paths_tried(name: str, site: Site, environment: Mapping[str, str]) -> Iterator[str]:
     """Yields the paths that a shell tries for the name, up to the one that it runs."""
     folders = [""] if os.sep in name else os.get_exec_path(environment)
@@ -85,10 +98,7 @@ def _examine(name: str, cwd: str, environment: Mapping[str, str]) -> tuple[tuple
     """Returns the program's identity and whether it is a wrapper, with the evidence for both."""
     site = Site(cwd)
     tried_paths = list(_paths_tried(name, site, environment))
-    # The chain leads from the file that the name starts, through any `exec` scripts, to the real program.
-    chain = [tried_paths[-1]]
-    while len(chain) <= _MAX_SCRIPTS and (target := _exec_target(_read_head(site.locate(chain[-1])))):
-        chain.append(target)
+    chain = _script_chain(tried_paths[-1], site)
     # The files are digested first, so that a program which changes while it runs is examined again next time.
     program_files = evidence.observe([*tried_paths, *chain, *_LOADERS_FILES], site)
     program_path = site.locate(chain[-1])
