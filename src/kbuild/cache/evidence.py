@@ -177,6 +177,7 @@ class Observer:
         self._states: dict[str, files.State | None] = {}
         self._digests: dict[str, str | None] = {}
         self._listings: dict[str, frozenset[str] | None] = {}
+        self._stops_a_search = functools.cache(stops_a_search)
         self._answers: dict[str, str] = {}
         self._stale_reasons: dict[tuple[bytes, Site], str] = {}
 
@@ -213,7 +214,7 @@ class Observer:
             first_parts = names_by_first_part if listing is None else listing.intersection(names_by_first_part)
             for first_part in sorted(first_parts):
                 for name in names_by_first_part[first_part]:
-                    if stops_a_search(site.locate(join_as_preprocessor(folder, name))):
+                    if self._stops_a_search(site.locate(join_as_preprocessor(folder, name))):
                         matches.append((folder, name))
         return matches
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from kbuild.system import files
 
-MARKER = re.compile(rb'\n# (\d+) "([^\n]*)"((?: \d)*)(?=\n)')
+# A line marker, with its line, and with its path and flags.
+_MARKER = re.compile(rb'\n# (\d+) ("[^\n]*)')
 # The matches may overlap, since a string that ends in R can stand just before a raw one: "VECTOR",R"(
 _RAW_STRING = re.compile(rb'R"(?=([^\s()\\]{0,16})\()')
 # The front end evaluates these, so the text does not show their values.
@@ -17,23 +18,37 @@ _LOCATION_BUILTIN = re.compile(rb"__builtin_(?:LINE|COLUMN|FILE|source_location)
 _NEWLINE_IN_A_STRING = b"\0"
 
 
-class _Section(NamedTuple):
-    """Holds consecutive lines of one file. Its markers keep their flags, since warnings depend on the kind of file."""
+class _Heading(NamedTuple):
+    """Holds what follows the line number in a marker. The flags stay, since warnings depend on the kind of file."""
 
-    opening: bytes  # the line marker that starts the section
-    marker: bytes  # the same marker, without the flags for entering a file or returning to one
-    chunks: list[bytes]  # each line in them starts with a newline
+    path: bytes
+    flags: bytes
+
+    @classmethod
+    def parse(cls, text: bytes) -> _Heading:
+        path, _, flags = text[1:].rpartition(b'"')
+        return cls(path, flags)
+
+    def marker(self, name: bytes) -> bytes:
+        return b'\n# 1 "%s"%s' % (name, self.flags)
+
+    @property
+    def staying(self) -> _Heading:
+        """Returns the heading without the flags for entering a file or returning to one."""
+        return self._replace(flags=self.flags.replace(b" 1", b"").replace(b" 2", b""))
 
 
 def _with_raw_strings_on_one_line(text: bytes) -> bytes:
     """Replaces the newlines in raw strings, so that their blank lines and indentation are not stripped.
 
-    Anything that looks like a raw string counts as one, since a line that is kept as it is does no harm.
+    Anything that looks like a raw string counts as one, since a line that is kept as it is does no harm. The result
+    starts with a newline, as every other line marker does.
     """
-    joined = bytearray(text)
+    joined = bytearray(b"\n")
+    joined += text
     for match in _RAW_STRING.finditer(text):
-        start = match.end(1)
-        end = text.find(b')%s"' % match[1], start)
+        start = match.end(1) + 1
+        end = joined.find(b')%s"' % match[1], start)
         if end > start:
             joined[start:end] = joined[start:end].replace(b"\n", _NEWLINE_IN_A_STRING)
     return bytes(joined)
@@ -58,7 +73,7 @@ class PreprocessedText:
     @functools.cached_property
     def _guarded(self) -> bytes:
         """Returns the text in a form in which every line that looks like a marker is one."""
-        return b"\n" + _with_raw_strings_on_one_line(self.content)
+        return _with_raw_strings_on_one_line(self.content)
 
     @property
     def has_multiline_string(self) -> bool:
@@ -66,47 +81,42 @@ class PreprocessedText:
 
     @functools.cached_property
     def _parts(self) -> list[bytes]:
-        """Returns the text before the first marker, and then each marker's line, path, flags and following text."""
-        return MARKER.split(self._guarded)
+        """Returns the text before the first marker, and then each marker's line, its heading and the following text."""
+        return _MARKER.split(self._guarded)
+
+    @functools.cached_property
+    def _headings(self) -> dict[bytes, _Heading]:
+        """Parses each distinct heading. There are tens of thousands of markers, and few headings."""
+        return {text: _Heading.parse(text) for text in dict.fromkeys(self._parts[2::3])}
 
     @functools.cached_property
     def paths(self) -> list[bytes]:
         """Returns the paths that the line markers name, in order of appearance."""
-        return list(dict.fromkeys(self._parts[2::4]))
+        return list(dict.fromkeys(heading.path for heading in self._headings.values()))
 
     @functools.cached_property
     def layout(self) -> str:
         """Returns a digest of the text with all its lines and columns, but without the folders of its files."""
         names = {path: b"%d %s" % (index, path.rpartition(b"/")[2]) for index, path in enumerate(self.paths)}
+        markers = {text: heading.marker(names[heading.path]) for text, heading in self._headings.items()}
         parts = list(self._parts)
-        parts[2::4] = [names[path] for path in parts[2::4]]
+        parts[2::3] = map(markers.__getitem__, parts[2::3])
         return files.digest(b"\1".join(parts))
 
-    @functools.cached_property
-    def _sections(self) -> list[_Section]:
-        """Splits the text at its line markers, and drops the markers that only change the line number."""
-        paths = [b"", *self._parts[2::4]]
-        marker_flags = [b"", *self._parts[3::4]]
-        sections: list[_Section] = []
-        for path, flags, chunk in zip(paths, marker_flags, self._parts[::4], strict=True):
-            lines = b"\n".join([b"", *filter(None, map(bytes.strip, chunk.split(b"\n")))])
-            name = path.rpartition(b"/")[2] if self._with_names else b""
-            start = b'\n# 1 "%s"' % name
-            opening = start + flags
-            if sections and sections[-1].marker == opening:
-                sections[-1].chunks.append(lines)
-                continue
-            marker = start + flags.replace(b" 1", b"").replace(b" 2", b"")
-            enters_or_returns = opening != marker
-            names_the_main_file = bool(path) and not sections
-            if lines or enters_or_returns or names_the_main_file:
-                sections.append(_Section(opening, marker, [lines]))
-        return sections
+    def _name(self, heading: _Heading) -> bytes:
+        return heading.path.rpartition(b"/")[2] if self._with_names else b""
 
     @functools.cached_property
     def code(self) -> bytes:
-        """Returns the text without its layout and its folders."""
-        return b"".join([part for section in self._sections for part in (section.opening, *section.chunks)])
+        """Returns the text without its layout and its folders, and without the markers that only change the line."""
+        markers = {text: heading.marker(self._name(heading)) for text, heading in self._headings.items()}
+        staying = {text: heading.staying.marker(self._name(heading)) for text, heading in self._headings.items()}
+        texts = self._parts[2::3]
+        parts = self._parts[:]
+        parts[1::3] = [b""] * len(texts)
+        in_force = [b"", *map(staying.__getitem__, texts)]
+        parts[2::3] = [b"" if markers[text] == old else markers[text] for text, old in zip(texts, in_force, strict=False)]
+        return b"\n".join(filter(None, map(bytes.strip, b"".join(parts).split(b"\n"))))
 
     @functools.cached_property
     def tokens(self) -> str:
@@ -115,8 +125,12 @@ class PreprocessedText:
 
     def on_line_one(self) -> bytes:
         """Returns the text with each line marked as the first of its file, and starting in the first column."""
-        parts = []
-        for section in self._sections:
-            lines = b"".join(section.chunks).removeprefix(b"\n")
-            parts.append(b"%s\n%s" % (section.opening, lines.replace(b"\n", section.marker + b"\n")))
-        return b"".join(parts).replace(_NEWLINE_IN_A_STRING, b"\n").lstrip(b"\n") + b"\n"
+        preamble, *parts = _MARKER.split(b"\n" + self.code)
+        pieces = [preamble]
+        for text, lines in zip(parts[1::3], parts[2::3], strict=True):
+            heading = _Heading.parse(text)
+            first_line, *other_lines = lines[1:].split(b"\n")
+            pieces += (heading.marker(heading.path), b"\n", first_line)
+            staying = heading.staying.marker(heading.path) + b"\n"
+            pieces += (staying + line for line in other_lines)
+        return b"".join(pieces).replace(_NEWLINE_IN_A_STRING, b"\n").lstrip(b"\n") + b"\n"

@@ -51,24 +51,24 @@ _HOST = r"""
 """
 _DEBUGGING = r"-g[123]? | -ggdb | -gdwarf(-\d)? | -fdebug-prefix-map=.*"
 _KNOWN = {
-    StepKind.PREPROCESS: f"{_HOST} | {_DEBUGGING} | -E | -include",
-    StepKind.PACK: ".*",
-    StepKind.ASSEMBLE_TILE: _ASSEMBLE_TILE,
-    StepKind.SPLIT: _FRONT_END,
-    StepKind.DEVICE: f"{_FRONT_END} | {_DEVICE}",
-    StepKind.ASSEMBLE: _ASSEMBLE,
-    StepKind.HOST: f"{_HOST} | {_DEBUGGING} | -include",
+    StepKind.PREPROCESS: (_HOST, _DEBUGGING, "-E | -include"),
+    StepKind.PACK: (".*",),
+    StepKind.ASSEMBLE_TILE: (_ASSEMBLE_TILE,),
+    StepKind.SPLIT: (_FRONT_END,),
+    StepKind.DEVICE: (_FRONT_END, _DEVICE),
+    StepKind.ASSEMBLE: (_ASSEMBLE,),
+    StepKind.HOST: (_HOST, _DEBUGGING, "-include"),
 }
 
 
-def _options_not_matching(step: Step, pattern: str) -> Iterator[str]:
+def _options_not_matching(step: Step, *patterns: str) -> Iterator[str]:
     options = (word for word in step.words[1:] if word.startswith(("-", "@")))
-    return (word for word in options if not re.fullmatch(pattern, word, re.X))
+    return (word for word in options if not any(re.fullmatch(pattern, word, re.X) for pattern in patterns))
 
 
 def unknown_option_reason(step: Step) -> str:
     """Names the step's first unknown option as a reason not to store its result. Returns "" if there is none."""
-    option = next(_options_not_matching(step, _KNOWN[step.kind]), None)
+    option = next(_options_not_matching(step, *_KNOWN[step.kind]), None)
     return f"{step.kind.value} is given {option.partition('=')[0]}" if option else ""
 
 

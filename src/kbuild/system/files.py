@@ -165,7 +165,7 @@ def joiner(folder: str) -> Callable[[str], str]:
         parent, last = os.path.split(name)
         return join(name) if last in ("", ".", "..") else os.path.join(join(parent), last)
 
-    return join_name
+    return functools.cache(join_name)
 
 
 def from_utf8(text: str) -> str:

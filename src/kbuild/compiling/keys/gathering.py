@@ -59,11 +59,12 @@ class EvidenceGatherer:
     """Gathers the evidence of one compile."""
 
     def __init__(
-        self, search: Search, read: Iterable[str], reader: Reader, lookups_of: Callable[[str], Lookups]
+        self, search: Search, read: Iterable[str], reader: Reader, lookups_of: Callable[[str], Lookups], joined: Callable[[str], str]
     ) -> None:
         self._search = search
         self._locate = search.site.locate
-        self._joined = files.joiner(search.site.root)
+        self._joined = joined
+        self._is_there = functools.cache(lambda path: stops_a_search(self._locate(path)))
         self._system_prefixes = tuple(os.path.join(folder, "") for folder in search.system_dirs)
         self._reader = reader
         self._lookups_of = lookups_of
@@ -99,7 +100,7 @@ class EvidenceGatherer:
         """Returns the existing files that each name leads to."""
         paths_by_name = {}
         for name, extra_paths in self._names.items():
-            paths_by_name[name] = [path for path in extra_paths if stops_a_search(self._locate(path))]
+            paths_by_name[name] = [path for path in extra_paths if self._is_there(path)]
         for folder, name in self._observer.search(self._folders, self._names, self._search.site):
             paths_by_name[name].append(join_as_preprocessor(folder, name))
         return paths_by_name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,7 @@ from kbuild.compiling.job import Binding, Emit, Job, Outcome
 from kbuild.compiling.keys import gathering, lookups, migration, search_paths, tools
 from kbuild.compiling.keys.description import Description, closure_of, describe
 from kbuild.compiling.keys.gathering import EvidenceGatherer, Search, UncacheableError
-from kbuild.compiling.keys.lookups import Lookups
+from kbuild.compiling.keys.lookups import KnownLookups, Lookups
 from kbuild.compiling.keys.search_paths import SearchPaths
 from kbuild.compiling.keys.snapshot import Snapshot
 from kbuild.compiling.keys.tools import Tools
@@ -67,6 +68,8 @@ class Inputs:
         self._setups: dict[Job, _JobSetup] = {}
         self._descriptions: dict[Job, Description] = {}
         self._lookups: dict[str, Lookups] = {}
+        self._known_lookups = KnownLookups(compilers.toolkit.version)
+        self._joiner = functools.cache(files.joiner)
 
     def _identify_tools(self, job: Job) -> Tools:
         """Identifies the job's tools, asking the compilers only once for jobs with similar flags."""
@@ -193,7 +196,7 @@ class Inputs:
     def lookups_of(self, path: str) -> Lookups:
         """Returns the header names that a file includes or tests for."""
         if path not in self._lookups:
-            self._lookups[path] = lookups.scan(files.read_file(path))
+            self._lookups[path] = self._known_lookups.of_file(path, self.reader.digest(path))
         return self._lookups[path]
 
     def _portable_folder(self, job: Job, folder: str) -> str:
@@ -262,9 +265,10 @@ class Inputs:
         if search.flags.gap:
             return GatherResult(None, f"a flag {search.flags.gap}")
         try:
-            job_evidence = EvidenceGatherer(search, outcome.read, self.reader, self.lookups_of).gather(job.flags)
+            job_evidence = EvidenceGatherer(search, outcome.read, self.reader, self.lookups_of, self._joiner(job.root)).gather(job.flags)
         except (UncacheableError, OSError) as reason:
             return GatherResult(None, str(reason))
+        self._known_lookups.save()
         output = (outcome.output or b"") + outcome.device_code
         binding = max(outcome.binding, self._visible_binding(job, job_evidence, output))
         named_files = {}
@@ -328,7 +332,7 @@ class Inputs:
         """Records the state of the job's inputs before a compile. `extra_paths` are others that it is known to use."""
         site = self.site(job)
         paths = [*(files.joined(job.root, name) for name in self.describe(job).files), *extra_paths]
-        for path in map(files.joiner(job.root), extra_paths):
+        for path in map(self._joiner(job.root), extra_paths):
             self.reader.digest(path)
         folders = {job.root, *map(site.locate, self._folders(job)), *map(os.path.dirname, self.closure(job).files)}
         return Snapshot(folders, [*paths, site.locate(job.source)])
@@ -341,7 +345,7 @@ class Inputs:
         present = list(map(site.locate, names))
         # Only probed names matter. Had an included name led to a file for a while, the compiler would have listed it.
         probed: set[str] = set()
-        for path in map(files.joiner(job.root), present):
+        for path in map(self._joiner(job.root), present):
             if file_lookups := self._lookups.get(path):
                 probed.update(file_lookups.probed)
         absent = [evidence.join_as_preprocessor(folder, name) for folder in job_evidence.folders for name in probed]
@@ -351,7 +355,7 @@ class Inputs:
     def changed_during_compile(self, job: Job, before: Snapshot, present: Sequence[str], absent: Sequence[str]) -> bool:
         """Tells whether the compiler might have seen anything other than what the key and the evidence say."""
         tools_evidence = self.tools(job).evidence._replace(questions=())
-        paths = dict.fromkeys(map(files.joiner(job.root), present))
+        paths = dict.fromkeys(map(self._joiner(job.root), present))
         rewritten_files = (path for path in paths if self.reader.may_have_changed(path, before.started))
         change = (
             next(rewritten_files, None)
