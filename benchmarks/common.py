@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import compileall
+import ctypes
 import json
 import os
 import random
@@ -26,6 +27,10 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 # An installed package has bytecode, so compile it here even if PYTHONDONTWRITEBYTECODE is set.
 compileall.compile_dir(Path(kbuild.__file__).parent, quiet=2)
+
+# Daemons, such as paused compilers and sccache's server, then become this process's children, and their time counts.
+_PR_SET_CHILD_SUBREAPER = 36
+ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 KBUILD = [sys.executable, "-m", "kbuild"]
 WORK = Path(os.environ.get("KBUILD_BENCH_DIR") or Path(__file__).with_name(".work")).absolute()
@@ -140,11 +145,21 @@ def children_cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
+def total_cpu_seconds() -> float:
+    """Returns the CPU time of every process that this one has started, also of those that left it and still run."""
+    seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    for task in Path("/proc/self/task").iterdir():
+        for pid in (task / "children").read_text().split():
+            fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+            seconds += sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+    return seconds
+
+
 def cpu_seconds(command: Sequence[object], cwd: Path, cache: Path, ok: Sequence[int] = (0,)) -> float:
-    """Runs a command with `cache` as kbuild's cache, and returns the CPU time that it took."""
-    before = children_cpu_seconds()
+    """Runs a command with this cache folder, and returns the CPU time of all the processes that worked for it."""
+    before = total_cpu_seconds()
     timed(command, cwd, {"KBUILD_CACHE_DIR": cache}, ok)
-    return children_cpu_seconds() - before
+    return total_cpu_seconds() - before
 
 
 def released(commit: str) -> list[str]:

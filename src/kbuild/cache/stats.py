@@ -25,6 +25,8 @@ class Counts(NamedTuple):
     seconds_saved: float = 0.0  # less the cache's own work, so it may be negative
     ptxas_spared: int = 0  # the misses in which cicc gave the same PTX as before
     seconds_by_source: Mapping[str, float] = {}  # spent in compiling, for the costliest sources
+    resumed: int = 0  # the steps that started after their headers
+    not_resumed: Mapping[str, int] = {}  # the steps that would have, by reason
 
     def plus(self, added: Counts) -> Counts:
         seconds_by_source = Counter(self.seconds_by_source) + Counter(added.seconds_by_source)
@@ -35,6 +37,8 @@ class Counts(NamedTuple):
             self.seconds_saved + added.seconds_saved,
             self.ptxas_spared + added.ptxas_spared,
             dict(seconds_by_source.most_common(_SOURCES_KEPT)),
+            self.resumed + added.resumed,
+            Counter(self.not_resumed) + Counter(added.not_resumed),
         )
 
 

@@ -33,6 +33,7 @@ class StepCache:
     def __init__(self, store: Store, remote: Callable[[], Remote | None] = lambda: None) -> None:
         self._store = store
         self._remote = remote
+        self.root = store.root
 
     def _store_locally(self, item: Item) -> None:
         with contextlib.suppress(OSError):

@@ -20,9 +20,9 @@ from typing import NamedTuple
 
 from kbuild.cache import item as items
 from kbuild.cache.item import STEP, Item, Record
-from kbuild.errors import KbuildError
 from kbuild.system import checksummed, files, tally
 from kbuild.system.folders import cache_dir, make_cache_folder
+from kbuild.system.limits import parse_size
 from kbuild.system.locks import locked
 
 DEFAULT_MAX_BYTES = 10 << 30
@@ -55,15 +55,6 @@ class Usage(NamedTuple):
     entries: int
     files: int
     size: int
-
-
-def parse_size(text: str) -> int:
-    """Converts a size such as "500M" or "5G" to bytes."""
-    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([KMGT]?)(?:i?B)?\s*", text, re.I)
-    if match is None:
-        raise KbuildError(f"{text!r} is not a size; write one such as 500M or 5G")
-    exponent = ("", "K", "M", "G", "T").index(match[2].upper())
-    return int(float(match[1]) * 1024**exponent)
 
 
 def limit(configured: str | None = None) -> int:

@@ -221,7 +221,7 @@ class CiccStep:
                 self._cache.store(finished, holds_id=self._outputs_hold_id())
                 return StepResult(finished, Rung.DEVICE_CODE)
 
-        finished = context.run(step)
+        finished = context.run_front_end(step)
         if finished.status == 0:
             self._compile_result = finished
             self._stored_key = self._cache.store(finished, holds_id=self._outputs_hold_id())

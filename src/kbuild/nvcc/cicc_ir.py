@@ -11,6 +11,7 @@ from typing import NamedTuple
 from kbuild.cuda import module_id
 from kbuild.nvcc import stub
 from kbuild.nvcc.dryrun import Step
+from kbuild.nvcc.preprocessed import PreprocessedText
 from kbuild.nvcc.step_context import StepContext
 from kbuild.system import files, scratch
 from kbuild.system.processes import Finished
@@ -79,7 +80,7 @@ def probe(context: StepContext, step: Step, text: bytes, given_id: bytes | None,
             Path(id_file).write_bytes(given_id)
             step = step.without(module_id.GENERATE)
         no_pass = _NO_PASS_FROM_100 if re.search(r"\d{3}", step.value("-arch") or "") else _NO_PASS_BEFORE_100
-        finished = context.run(step.adding(*_STOP_AT_THE_IR, *no_pass), cwd)
+        finished = context.run_front_end(step.adding(*_STOP_AT_THE_IR, *no_pass), PreprocessedText(text), cwd)
         finished = finished._replace(stderr=_SKIPPED_PASS_MESSAGE.sub(b"", finished.stderr))
         ir_digest = files.digest_of(step.output) if finished.status == 0 else None
         if not ir_digest or not scratch.has_room(folder):

@@ -38,7 +38,7 @@ class CudafeStep:
         A random id would make every later step a cache miss.
         """
         context = self._context
-        finished = context.run(self._step)
+        finished = context.run_front_end(self._step)
         if finished.status:
             return finished
         generated_id = context.read(self._id_file)
@@ -51,7 +51,7 @@ class CudafeStep:
             # The id stands only in the macro that names the anonymous namespace.
             Path(self._step.output).write_bytes(output.replace(generated_id, repeatable_id))
             return finished
-        return context.run(self._step.without(module_id.GENERATE))
+        return context.run_front_end(self._step.without(module_id.GENERATE))
 
     def run_cached(self) -> StepResult:
         context = self._context

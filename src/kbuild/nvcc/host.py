@@ -7,13 +7,14 @@ import re
 from pathlib import Path
 
 from kbuild.nvcc import host_reads, stub
-from kbuild.nvcc.dryrun import NotUnderstood, Step
+from kbuild.nvcc.dryrun import NotUnderstood, Step, StepKind
 from kbuild.nvcc.host_reads import Reads
 from kbuild.nvcc.preprocessed import PreprocessedText
 from kbuild.nvcc.rungs import Rung
 from kbuild.nvcc.step_context import StepContext, StepResult
 from kbuild.nvcc.step_options import records_lines
 from kbuild.system import files
+from kbuild.system.processes import Finished
 
 # The directives that cudafe++ adds, other than line markers and pragmas.
 _DIRECTIVE = re.compile(rb"\n#(?:if|el|endif|def|undef|inc)(?:\\\n|[^\n])*")
@@ -35,6 +36,7 @@ class HostStep:
     def __init__(self, context: StepContext, step: Step) -> None:
         self._context = context
         self._step = step
+        self._headers: list[str | None] = []  # the digests of the headers that the source includes
         self._source = PreprocessedText(context.read(step.source))
 
     def _preprocess_additions(self) -> tuple[PreprocessedText | None, Reads]:
@@ -55,6 +57,9 @@ class HostStep:
         finished, reads = host_reads.preprocess(context.run, host_reads.as_preprocessing(on_additions, output))
         if finished.status:
             return None, Reads(None)
+        # Their macros act on the source too.
+        headers = (path for path in reads.paths or () if not path.startswith(context.scratch))
+        self._headers = [files.digest_of(os.path.join(context.cwd, path)) for path in headers]
         text = PreprocessedText(context.read(output).replace(os.fsencode(context.scratch), b""), with_names=False)
         if not context.has_gnu_assembler(step) and host_reads.may_embed_a_file(self._source.content + text.content):
             return None, reads._replace(gap=host_reads.UNLISTED_READ_REASON)
@@ -75,12 +80,29 @@ class HostStep:
         step = self._step
         # The additions show the macro's effect, if it has any.
         source = _ANONYMOUS_NAMESPACE_MACRO.sub(b"", self._source.content)
-        common = [os.path.basename(step.source), self._macro_options()]
+        common = [os.path.basename(step.source), self._macro_options(), self._headers]
         can_move = self._source.can_move and not self._source.has_multiline_string and additions.can_move
         if can_move and not records_lines(step):
             return context.key(step, common, files.digest(_LINE_NUMBER.sub(b"", source)), additions.tokens)
         digests = [files.digest(source), files.digest(additions.content)]
         return context.key(step, common, digests, context.source_location(step))
+
+    def _compile(self) -> tuple[Finished, Reads]:
+        """Runs the compiler. Returns how it ended, and the files that its assembler read."""
+        context = self._context
+        step = self._step
+        if not context.has_gnu_assembler(step):
+            return context.run(step), Reads(())
+        is_clang = "--clang" in context.script.of_kind(StepKind.SPLIT)[0].words
+        if is_clang or records_lines(step) or not context.is_cached(step) or self._source.has_multiline_string:
+            return host_reads.assemble(context.run, step, context.cwd)
+        macros = [word for word in step.words if _MACRO_OPTION.match(word)]
+
+        def run(with_listing: Step) -> Finished:
+            key = context.key(step, macros, self._macro_options(), self._headers)
+            return context.executor.compile_host(step, with_listing, key, self._source.content, context.cwd)
+
+        return host_reads.assemble(run, step, context.cwd)
 
     def run_cached(self, *, may_have_old_lines: bool) -> StepResult:
         """Makes the object. Raises NotUnderstood if it would name the outdated lines of a restored input."""
@@ -90,11 +112,7 @@ class HostStep:
         key = self._key(additions) if additions and context.is_cached(step) else None
         if key and (restored := context.restore([key], step, [step.output])):
             return StepResult(restored.finished, Rung.TOKENS, reads=reads)
-        if context.has_gnu_assembler(step):
-            finished, embedded = host_reads.assemble(context.run, step, context.cwd)
-        else:
-            finished = context.run(step)
-            embedded = Reads(())
+        finished, embedded = self._compile()
         result = StepResult(finished, None, context.why_not_stored(step), host_reads.joined(reads, embedded))
         if finished.status:
             return result

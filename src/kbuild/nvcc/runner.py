@@ -201,7 +201,7 @@ class _StepRunner:
             finished=finished,
             reads=_without_scratch_files(reads, self._context.scratch),
             rung=None if finished.status else costliest(map(self._target_rung, self._cicc_steps)),
-            seconds_saved=finished.seconds - self._context.seconds_spent,
+            seconds_saved=finished.seconds - self._context.executor.seconds_spent,
             unstored_reason=next((result.unstored_reason for result in results if result.unstored_reason), ""),
             dated_sources=tuple(dict.fromkeys(dated_sources)),
             succeeded_steps=sum(not result.finished.status for result in results),
@@ -249,6 +249,8 @@ class CachingNvcc:
             runner.run()
         except OSError as error:
             raise NotUnderstood(f"a step's file could not be handled: {error.strerror}") from None
+        finally:
+            context.executor.save_counts()
         result = runner.result()
         has_failed = result.finished.status != 0 and not result.finished.hit_timeout
         if has_failed and any(step_result.rung for step_result in runner.results.values()):

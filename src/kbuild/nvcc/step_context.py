@@ -6,7 +6,6 @@ import functools
 import itertools
 import json
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -18,9 +17,11 @@ from kbuild.cache.steps import StepCache
 from kbuild.cuda import module_id
 from kbuild.nvcc import relocation, step_options, stub, toolset, validation
 from kbuild.nvcc.dryrun import NotUnderstood, Script, Step, StepKind
+from kbuild.nvcc.executor import Executor
 from kbuild.nvcc.host_reads import Reads
 from kbuild.nvcc.preprocessed import PreprocessedText
 from kbuild.nvcc.relocation import Location
+from kbuild.nvcc.resume.paused import Setting
 from kbuild.nvcc.rungs import Rung
 from kbuild.nvcc.toolkits import variables
 from kbuild.system import files, scratch
@@ -81,8 +82,7 @@ class StepContext:
         self._runs_every_step = command.runs_every_step
         self._environment = {**command.environment, **script.variables}
         self._texts: dict[str, PreprocessedText] = {}
-        self._lock = threading.Lock()
-        self.seconds_spent = 0.0  # by every process, including those that only serve the cache
+        self.executor = Executor(Setting(script, self._environment, self.scratch, cache.root, processes))
         self._tools = toolset.identify(script, self.cwd, self._environment)
 
     def why_not_stored(self, step: Step) -> str:
@@ -99,10 +99,15 @@ class StepContext:
         return self._tools[step].has_gnu_assembler
 
     def run(self, step: Step, cwd: str = "") -> Finished:
-        finished = self.processes.run(step.words, cwd or self.cwd, self._environment)
-        with self._lock:
-            self.seconds_spent += finished.seconds
-        return finished
+        return self.executor.run(step, cwd or self.cwd)
+
+    def run_front_end(self, step: Step, text: PreprocessedText | None = None, cwd: str = "") -> Finished:
+        """Runs cudafe++ or cicc, after a pause if it can. `text` is the step's input, unless a step made that."""
+        original = next(known for known in self.script.steps if known.kind is step.kind)
+        if not self.is_cached(original):
+            return self.run(step, cwd)
+        tool = self._tools[original].program.identity
+        return self.executor.resume(step, tool, text or self.text(step.input(".ii")), cwd or self.cwd)
 
     def read(self, path: str) -> bytes:
         return files.read_file(os.path.join(self.cwd, path), limit=None)

@@ -4,8 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
+
+from kbuild.errors import KbuildError
+
+# The rest is left to the system, the build tool and kbuild's own processes.
+_SHARE_FOR_COMPILES = 0.85
+
+
+def parse_size(text: str) -> int:
+    """Converts a size such as "500M" or "5G" to bytes."""
+    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([KMGT]?)(?:i?B)?\s*", text, re.I)
+    if match is None:
+        raise KbuildError(f"{text!r} is not a size; write one such as 500M or 5G")
+    exponent = ("", "K", "M", "G", "T").index(match[2].upper())
+    return int(float(match[1]) * 1024**exponent)
 
 
 def _cpu_quotas(root: str) -> Iterator[tuple[str, str]]:
@@ -35,6 +50,25 @@ def usable_memory(root: str = "/") -> int:
     for name in ("memory.max", "memory.limit_in_bytes"):
         limits += [int(limit) for limit in cgroup_values(name, root) if limit.isdigit()]
     return min(limits)
+
+
+def memory_budget(root: str = "/") -> int:
+    """Returns the bytes that all of a user's compiles may take together: KBUILD_MEMORY, or most of what there is."""
+    if setting := os.environ.get("KBUILD_MEMORY"):
+        return parse_size(setting)
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory.limit_in_bytes"):
+        limits += [int(limit) for limit in cgroup_values(name, root) if limit.isdigit()]
+    return int(min(limits) * _SHARE_FOR_COMPILES)
+
+
+def resident_bytes(pid: int) -> int:
+    """Returns the memory that a process has resident, other than its program's files, or 0 if it is gone."""
+    try:
+        _, resident, file_backed, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
+    except (OSError, ValueError):
+        return 0
+    return (resident - file_backed) * os.sysconf("SC_PAGE_SIZE")
 
 
 def has_size_limit() -> bool:

@@ -28,6 +28,7 @@ class Finished(NamedTuple):
     stderr: bytes = b""
     seconds: float = 0.0  # CPU time, including that of its children
     hit_timeout: bool = False  # it was stopped at the timeout
+    peak_bytes: int = 0  # the most memory that it, or one of its children, had resident
 
     @property
     def is_silent(self) -> bool:
@@ -62,7 +63,9 @@ def _collect(process: subprocess.Popen[bytes]) -> Finished:
     with contextlib.suppress(ChildProcessError):
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
-        return Finished(process.returncode, stdout, stderr, usage.ru_utime + usage.ru_stime)
+        return Finished(
+            process.returncode, stdout, stderr, usage.ru_utime + usage.ru_stime, peak_bytes=usage.ru_maxrss << 10
+        )
     return Finished(process.wait(), stdout, stderr)
 
 

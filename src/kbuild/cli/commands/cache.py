@@ -6,7 +6,6 @@ import click
 
 from kbuild.cache import archive, stats
 from kbuild.cache.remote import url_without_credentials
-from kbuild.cache.store import parse_size
 from kbuild.cli import options, output
 from kbuild.cli.render import machine, statistics
 from kbuild.cli.render.style import plural
@@ -14,6 +13,7 @@ from kbuild.cli.render.usage import describe, size
 from kbuild.compiling import cache_settings
 from kbuild.project import config
 from kbuild.system import scratch
+from kbuild.system.limits import parse_size
 
 _SECONDS_PER_DAY = 86400
 

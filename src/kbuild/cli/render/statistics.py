@@ -25,6 +25,8 @@ def fields(counts: Counts) -> dict[str, Any]:
         "misses": counts.misses,
         "ptxas_spared": counts.ptxas_spared,
         "not_cached": dict(Counter(counts.not_cached).most_common()),
+        "resumed": counts.resumed,
+        "not_resumed": dict(Counter(counts.not_resumed).most_common()),
         "seconds_saved": round(counts.seconds_saved, 2),
         "costliest": [{"source": path, "seconds": round(seconds, 2)} for path, seconds in _costliest(counts)],
     }
@@ -44,6 +46,10 @@ def text(counts: Counts) -> Iterator[str]:
     yield _row(sum(counts.not_cached.values()), "not cached")
     for reason, count in Counter(counts.not_cached).most_common():
         yield _row(count, f"  {reason}")
+    if counts.resumed:
+        yield _row(counts.resumed, "steps resumed after their headers")
+    for reason, count in Counter(counts.not_resumed).most_common():
+        yield _row(count, f"steps not resumed: {reason}")
     verb = "Saved" if counts.seconds_saved >= 0 else "Lost"
     yield f"\n{verb} {duration(abs(counts.seconds_saved))} of CPU time against plain nvcc, kbuild's own work included."
     if costliest := _costliest(counts):

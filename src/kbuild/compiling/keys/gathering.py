@@ -59,7 +59,12 @@ class EvidenceGatherer:
     """Gathers the evidence of one compile."""
 
     def __init__(
-        self, search: Search, read: Iterable[str], reader: Reader, lookups_of: Callable[[str], Lookups], joined: Callable[[str], str]
+        self,
+        search: Search,
+        read: Iterable[str],
+        reader: Reader,
+        lookups_of: Callable[[str], Lookups],
+        joined: Callable[[str], str],
     ) -> None:
         self._search = search
         self._locate = search.site.locate

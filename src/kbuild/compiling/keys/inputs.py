@@ -265,7 +265,9 @@ class Inputs:
         if search.flags.gap:
             return GatherResult(None, f"a flag {search.flags.gap}")
         try:
-            job_evidence = EvidenceGatherer(search, outcome.read, self.reader, self.lookups_of, self._joiner(job.root)).gather(job.flags)
+            job_evidence = EvidenceGatherer(
+                search, outcome.read, self.reader, self.lookups_of, self._joiner(job.root)
+            ).gather(job.flags)
         except (UncacheableError, OSError) as reason:
             return GatherResult(None, str(reason))
         self._known_lookups.save()
