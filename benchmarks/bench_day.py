@@ -13,7 +13,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,11 +91,11 @@ class Day:
         timed(["cmake", "-GNinja", "-B", folder, *settings], tree, self._environment)
         return tree / folder
 
-    def _build(self, title: str, folder: Path, status: int = 0, **variables: object) -> None:
+    def _build(self, title: str, folder: Path, statuses: Sequence[int] = (0,), **variables: object) -> None:
         # No cache trusts a file that was written a moment ago.
         time.sleep(2)
         before = total_cpu_seconds()
-        timed(["ninja", "-j2", *self._project.targets], folder, {**self._environment, **variables}, ok=[status])
+        timed(["ninja", "-j2", *self._project.targets], folder, {**self._environment, **variables}, ok=statuses)
         self.seconds[title] = total_cpu_seconds() - before
         if "base folder" not in title:
             self.objects |= {(title, path.name): _stripped(path) for path in folder.rglob("*.cu.o")}
@@ -108,7 +108,7 @@ class Day:
         self._build("an edit of a kernel", first)
         text = source.read_text()
         source.write_text(f"{text}int typo = nope;\n")
-        self._build("a typo", first, status=1)
+        self._build("a typo", first, statuses=(1, 2))
         shutil.copy(self._project.tree / self._project.source, source)
         self._build("(the edit undone)", first)
         if not self._launcher:

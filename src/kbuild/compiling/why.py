@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
 from kbuild.cache import versions
@@ -23,7 +24,7 @@ def _differences(old: Description, new: Description) -> list[str]:
     changes += [f"the flag {flag} was removed" for flag in old.flags if flag not in new.flags]
     if old.flags != new.flags and set(old.flags) == set(new.flags):
         changes.append("the flags were reordered")
-    if old.command[3:] != new.command[3:] and not changes:
+    if json.dumps(old.command[4:]) != json.dumps(new.command[4:]) and not changes:
         changes.append("the command's other options changed")
     names = sorted({*old.environment, *new.environment})
     changes += [f"{name} changed" for name in names if old.environment.get(name) != new.environment.get(name)]

@@ -33,7 +33,9 @@ def needs_lines(context: StepContext, step: Step, result: StepResult) -> bool:
 class HostStep:
     """Runs one step of the host compiler, or restores its object from the cache."""
 
-    def __init__(self, context: StepContext, step: Step) -> None:
+    def __init__(self, context: StepContext, step: Step, *, follows_lines: bool) -> None:
+        """Takes whether cudafe++ runs again whenever a line moves, as it does if it has warnings."""
+        self._follows_lines = follows_lines
         self._context = context
         self._step = step
         self._headers: list[str | None] = []  # the digests of the headers that the source includes
@@ -81,11 +83,12 @@ class HostStep:
         # The additions show the macro's effect, if it has any.
         source = _ANONYMOUS_NAMESPACE_MACRO.sub(b"", self._source.content)
         common = [os.path.basename(step.source), self._macro_options(), self._headers]
-        can_move = self._source.can_move and not self._source.has_multiline_string and additions.can_move
-        if can_move and not records_lines(step):
-            return context.key(step, common, files.digest(_LINE_NUMBER.sub(b"", source)), additions.tokens)
-        digests = [files.digest(source), files.digest(additions.content)]
-        return context.key(step, common, digests, context.source_location(step))
+        if records_lines(step) or not additions.can_move:
+            return context.key(step, common, files.digest(source), additions.digest, context.source_location(step))
+        # A result of cudafe++ that ignores lines is the same text after they move. Any other needs them removed.
+        if self._follows_lines and self._source.can_move and not self._source.has_multiline_string:
+            source = _LINE_NUMBER.sub(b"", source)
+        return context.key(step, common, files.digest(source), additions.tokens)
 
     def _compile(self) -> tuple[Finished, Reads]:
         """Runs the compiler. Returns how it ended, and the files that its assembler read."""

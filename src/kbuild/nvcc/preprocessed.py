@@ -80,14 +80,14 @@ class PreprocessedText:
         return _NEWLINE_IN_A_STRING in self._guarded
 
     @functools.cached_property
-    def parts(self) -> list[bytes]:
+    def _parts(self) -> list[bytes]:
         """Returns the text before the first marker, and then each marker's line, its heading and the following text."""
         return _MARKER.split(self._guarded)
 
     @functools.cached_property
     def _headings(self) -> dict[bytes, _Heading]:
         """Parses each distinct heading. There are tens of thousands of markers, and few headings."""
-        return {text: _Heading.parse(text) for text in dict.fromkeys(self.parts[2::3])}
+        return {text: _Heading.parse(text) for text in dict.fromkeys(self._parts[2::3])}
 
     @functools.cached_property
     def paths(self) -> list[bytes]:
@@ -99,7 +99,7 @@ class PreprocessedText:
         """Returns a digest of the text with all its lines and columns, but without the folders of its files."""
         names = {path: b"%d %s" % (index, path.rpartition(b"/")[2]) for index, path in enumerate(self.paths)}
         markers = {text: heading.marker(names[heading.path]) for text, heading in self._headings.items()}
-        parts = list(self.parts)
+        parts = list(self._parts)
         parts[2::3] = map(markers.__getitem__, parts[2::3])
         return files.digest(b"\1".join(parts))
 
@@ -111,8 +111,8 @@ class PreprocessedText:
         """Returns the text without its layout and its folders, and without the markers that only change the line."""
         markers = {text: heading.marker(self._name(heading)) for text, heading in self._headings.items()}
         staying = {text: heading.staying.marker(self._name(heading)) for text, heading in self._headings.items()}
-        texts = self.parts[2::3]
-        parts = self.parts[:]
+        texts = self._parts[2::3]
+        parts = self._parts[:]
         parts[1::3] = [b""] * len(texts)
         in_force = [b"", *map(staying.__getitem__, texts)]
         parts[2::3] = [

@@ -104,7 +104,9 @@ class _StepRunner:
         if step.kind in (StepKind.ASSEMBLE_TILE, StepKind.PACK):
             return StepResult(context.run(step))
         if cudafe := self._cudafe_step:
-            result = host.HostStep(context, step).run_cached(may_have_old_lines=cudafe.may_have_old_lines)
+            follows_lines = not self.results[context.script.of_kind(StepKind.SPLIT)[0]].finished.is_silent
+            host_step = host.HostStep(context, step, follows_lines=follows_lines)
+            result = host_step.run_cached(may_have_old_lines=cudafe.may_have_old_lines)
             cudafe.store(needs_lines=bool(result.finished.status) or host.needs_lines(context, step, result))
             return result
         is_gnu = context.has_gnu_assembler(step)

@@ -165,10 +165,13 @@ def _run(
     if status:
         return Outcome(packed, "", None, transient=True, gap=DOES_NOT_COMPILE, seconds_saved=result.seconds_saved)
     ptx = b"".join(path.read_bytes() for path in Path(folder).glob("*.ptx"))
+    read = result.reads.paths
+    if read and call.is_spelled_from_cwd:
+        read = tuple(path.removeprefix(f"{job.root}/") for path in read)
     return Outcome(
         packed,
         "",
-        result.reads.paths,
+        read,
         rung=result.rung,
         seconds=result.finished.seconds,
         seconds_saved=result.seconds_saved,

@@ -22,7 +22,7 @@ from kbuild.nvcc.resume import prefixes, shelf
 from kbuild.nvcc.resume.prefixes import History, Prefix
 from kbuild.nvcc.resume.shelf import Surprise
 from kbuild.nvcc.toolkits import variables
-from kbuild.system import files
+from kbuild.system import debug, files
 from kbuild.system.limits import has_size_limit
 from kbuild.system.processes import CancelledError, Finished, Processes
 
@@ -279,7 +279,7 @@ class PausableStep:
         """
         if len(self._text.content) < _WORTH_PAUSING or not self._text.paths:
             return None
-        candidates = prefixes.of_preprocessed(self._text.parts, self._salt)
+        candidates = prefixes.of_preprocessed(self._text.content, self._text.paths[0], self._salt)
         prefix = self._choose([candidate for candidate in candidates if candidate.size >= _WORTH_PAUSING])
         if prefix is None:
             return None
@@ -302,4 +302,5 @@ class PausableStep:
             if isinstance(error, Surprise):
                 raise
             raise Surprise("the paused compiler is gone") from None
+        debug.log(f"{prefix.size:,} bytes took {prefix_seconds:.2f} s, the rest {finished.seconds - prefix_seconds:.2f} s")
         return Resumed(finished, 0.0 if new_entry else prefix_seconds)

@@ -17,11 +17,13 @@ from kbuild.nvcc.resume.shelf import Surprise
 from kbuild.system import files
 from kbuild.system.processes import Finished
 
-# Making the header costs more than a compile, so the prefix must be long, and most of the source.
+# Making the header costs about three times the parsing that it spares, so its prefix must be long and in demand.
+_USES_BEFORE_PRECOMPILING = 2
+_WORTH_ANOTHER = 2.5
 _WORTH_PRECOMPILING = 700 << 10
-_LEAST_SHARE = 0.6
+_LEAST_SHARE = 0.3
 # About this much of the time to make the header is the parsing, which it then spares. Only the statistics use it.
-_PARSING_SHARE = 0.4
+_PARSING_SHARE = 0.3
 _LITERAL = re.compile(rb""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.){1,4}'""")
 _DIAGNOSTIC_PRAGMA = re.compile(rb"\n#pragma GCC diagnostic [^\n]*")
 # g++ forgets diagnostic pragmas in a precompiled header. That can only add messages, unless a pragma turns one on.
@@ -65,38 +67,37 @@ class PrecompilableStep:
         words = tuple(source if word == self._step.source else word for word in self._step.words)
         return self._step._replace(words=words).replaced("-o", output)
 
-    def _precompile(self, entry: Path, prefix: Prefix, run: Callable[[Step], Finished]) -> bool:
+    def _precompile(self, entry: Path, prefix: Prefix, run: Callable[[Step], Finished]) -> None:
         """Makes the header. If that fails, the empty entry keeps others from trying."""
         text = self._source[: prefix.size]
         if _ENABLES_A_DIAGNOSTIC.search(text):
-            return False
+            return
         (entry / "prefix.h").write_bytes(text)
         finished = run(self._with_files(str(entry / "prefix.h"), str(entry / "unready")).replaced("-x", "c++-header"))
         if finished.status or not finished.is_silent:
             (entry / "unready").unlink(missing_ok=True)
-            return False
+            return
         (entry / "seconds").write_text(str(finished.seconds * _PARSING_SHARE))
         (entry / "unready").rename(entry / "prefix.h.gch")
-        return True
 
     def _find_or_make(self, run: Callable[[Step], Finished]) -> Prefix | None:
         least = max(_WORTH_PRECOMPILING, _LEAST_SHARE * len(self._source))
         candidates = [prefix for prefix in prefixes.of_generated(self._source, self._salt) if prefix.size >= least]
         on_shelf = shelf.names()
-        if claimed := [prefix for prefix in candidates if prefix.digest in on_shelf]:
-            is_ready = (shelf.location() / claimed[-1].digest / "prefix.h.gch").exists()
-            return claimed[-1] if is_ready else None
+        claimed = [prefix for prefix in candidates if prefix.digest in on_shelf]
         history = History(self._setting.cache, self._salt)
-        shared = history.shared(candidates, within_seconds=self._idle)
+        shared = history.shared(candidates, texts=_USES_BEFORE_PRECOMPILING, within_seconds=self._idle)
         history.add(candidates)
-        if not shared:
-            return None
-        # Two texts may agree into their own code by chance, so the last part of what they share is left out.
-        end = 0.98 * shared[-1].size
-        shorter = [prefix for prefix in candidates if prefix.size <= end]
-        prefix = _last_at_top_level(self._source, shorter) if shorter else None
-        entry = shelf.claim(prefix.digest, self._idle) if prefix else None
-        return prefix if prefix and entry and self._precompile(entry, prefix, run) else None
+        # Texts may agree into their own code by chance, so the last part of what they share is left out.
+        shorter = [prefix for prefix in candidates if shared and prefix.size <= 0.98 * shared[-1].size]
+        size_to_beat = _WORTH_ANOTHER * claimed[-1].size if claimed else 0
+        if shorter and shorter[-1].size > size_to_beat:
+            prefix = _last_at_top_level(self._source, shorter)
+            if prefix and prefix.size > size_to_beat and (entry := shelf.claim(prefix.digest, self._idle)):
+                self._precompile(entry, prefix, run)
+                claimed.append(prefix)
+        ready = (prefix for prefix in reversed(claimed) if (shelf.location() / prefix.digest / "prefix.h.gch").exists())
+        return next(ready, None)
 
     def prepare(self, run: Callable[[Step], Finished]) -> Step | None:
         """Returns a step that makes the same object, or None if no header would pay. Raises Surprise or OSError."""

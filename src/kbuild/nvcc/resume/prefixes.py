@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
+import math
 import re
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +15,10 @@ from typing import NamedTuple
 from kbuild.cache import versions
 from kbuild.system.checksummed import Notes
 
-_NAMED_MARKER = re.compile(rb'\n# \d+ "')
+_RETURN_MARKER = re.compile(rb'" 2(?: 3)?(?: 4)?\n')
+_MARKER_WITHOUT_CODE = re.compile(rb'^# \d+ "[^\n]*"((?: \d)*)\n\s*(?=# \d|\Z)', re.M)
+# Only a place after a whole declaration can end a precompiled header.
+_MARKER_AFTER_A_DECLARATION = re.compile(rb'[;}] *\n(?=# \d+ ")')
 # Of the places within this many bytes of each other, few are worth remembering.
 _SPACING = 32 << 10
 _TEXTS_REMEMBERED = 12
@@ -30,26 +36,25 @@ def _digest(hasher: hashlib._Hash) -> str:
     return hasher.hexdigest()[:32]
 
 
-def of_preprocessed(parts: Sequence[bytes], salt: str) -> list[Prefix]:
-    """Returns a prefix for each return from an included file. `parts` are those of `PreprocessedText`.
+def of_preprocessed(text: bytes, main_file: bytes, salt: str) -> list[Prefix]:
+    """Returns a prefix for each return from an included file.
 
-    Where a marker has no code after it, its file and line do not count. Two sources can then share a prefix although
-    each reaches the same headers through a header of its own.
+    Outside the system's headers, the file and line of a marker with no code after it do not count. Two sources can then
+    share a prefix although each reaches the same headers through a header of its own.
     """
-    hasher = hashlib.sha256(salt.encode() + parts[0])
+    hasher = hashlib.sha256(salt.encode())
     prefixes = []
-    size = len(parts[0])
-    depth = 0
-    for line, heading, code in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
-        flags = heading[heading.rfind(b'"') + 1 :]
-        if flags.startswith(b" 1"):
-            depth += 1
-        elif flags.startswith(b" 2"):
-            depth -= 1
-            # `parts` start with one more newline than the text has, and that belongs to the prefix.
-            prefixes.append(Prefix(_digest(hasher), size, depth == 0))
-        hasher.update(b"\0%s %s%s" % (line, heading, code) if code and not code.isspace() else b"\0" + flags)
-        size += len(b"\n#  ") + len(line) + len(heading) + len(code)
+    hashed = 0
+    is_in_system_header = False
+    for marker in _RETURN_MARKER.finditer(text):
+        start = text.rfind(b"\n", 0, marker.start()) + 1
+        if not text.startswith(b"# ", start):
+            continue
+        stretch = text[hashed:start]
+        hasher.update(stretch if is_in_system_header else _MARKER_WITHOUT_CODE.sub(rb"#\1\n", stretch))
+        hashed = start
+        is_in_system_header = b" 3" in marker[0]
+        prefixes.append(Prefix(_digest(hasher), start, text.endswith(b'"' + main_file, 0, marker.start())))
     return prefixes
 
 
@@ -58,13 +63,11 @@ def of_generated(source: bytes, salt: str) -> list[Prefix]:
     hasher = hashlib.sha256(salt.encode())
     prefixes = []
     hashed = source.find(b"\n")
-    end = source.rfind(b"\n#include")  # of the launch stubs
-    while marker := _NAMED_MARKER.search(source, hashed + 1, max(end, 0)):
-        hasher.update(source[hashed : marker.start()])
-        hashed = marker.start()
-        # Only a place after a whole declaration can end a precompiled header.
-        if source[hashed - 4 : hashed].rstrip().endswith((b";", b"}")):
-            prefixes.append(Prefix(_digest(hasher), hashed + 1))
+    end = max(source.rfind(b"\n#include"), 0)  # of the launch stubs
+    while marker := _MARKER_AFTER_A_DECLARATION.search(source, hashed + _SPACING // 4, end):
+        hasher.update(source[hashed : marker.end()])
+        hashed = marker.end()
+        prefixes.append(Prefix(_digest(hasher), hashed))
     return prefixes
 
 
@@ -76,11 +79,12 @@ class History:
         self._subject = f"prefixes {salt}"
         self._texts: list[tuple[float, list[str]]] = self._notes.recall(self._subject, versions.NOTES) or []
 
-    def shared(self, prefixes: Sequence[Prefix], *, within_seconds: float = float("inf")) -> list[Prefix]:
-        """Returns the prefixes that an earlier text had too."""
+    def shared(self, prefixes: Sequence[Prefix], *, texts: int = 1, within_seconds: float = math.inf) -> list[Prefix]:
+        """Returns the prefixes that at least this many earlier texts had too."""
         now = time.time()
-        known = {digest for seen_at, digests in self._texts if now - seen_at < within_seconds for digest in digests}
-        return [prefix for prefix in prefixes if prefix.digest in known]
+        recent = (digests for seen_at, digests in self._texts if now - seen_at < within_seconds)
+        counts = Counter(itertools.chain.from_iterable(recent))
+        return [prefix for prefix in prefixes if counts[prefix.digest] >= texts]
 
     def add(self, prefixes: Sequence[Prefix]) -> None:
         last_of_each_stretch = {prefix.size // _SPACING: prefix for prefix in prefixes}
