@@ -78,6 +78,7 @@ def _isolated(tmp_path_factory):
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "AWS_EC2_METADATA_DISABLED": "true",
+        "KBUILD_RESUME_IDLE": 6,
         "PIP_COMPILE": "false",
     }
     with pytest.MonkeyPatch.context() as patch:

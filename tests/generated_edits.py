@@ -85,6 +85,8 @@ TEXT_FACETS = {
         "__device__ int visible(int x) { for (int i = 0; i < x; i++) x ^= i; return x; }",
         "static __device__ int idle = 3;",
         "__device__ int exported = 3;",
+        "inline __device__ void warns_in_the_header() { int idle; }",
+        "namespace { __device__ int hidden_in_the_header; }",
         "inline int on_the_host(int x) { return x * 2; }",
     ],
     "pack": ["", "#pragma pack(1)", "#pragma pack(2)"],
@@ -192,6 +194,7 @@ COMMAND_FACETS = {
     "ptxas": ["", "", "-Xptxas=-O1", "-Xptxas=-dlcm=cg", "-Xptxas=-warn-lmem-usage", "-Xptxas=-warn-double-usage"],
     "host": ["", "-O2", "-Xcompiler=-fPIC", "-Xcompiler=-Wall", "-Xcompiler=-Wall,-Werror"],
     "warnings": ["", "", "-w", "-Werror=all-warnings", "-diag-suppress=177"],
+    "file": ["unit.cu", "unit.cu", "a-longer_name.cu"],
     "checkout": ["one", "one", "two", "a third"],
 }
 FACETS = TEXT_FACETS | COMMAND_FACETS
@@ -233,17 +236,17 @@ class Unit:
 
     def words(self):
         """Returns nvcc's command line."""
-        flags = {name: self.state[name] for name in COMMAND_FACETS if name != "checkout"}
+        flags = {name: self.state[name] for name in COMMAND_FACETS if name not in ("file", "checkout")}
         if flags["mode"] in ("-cubin", "-ptx"):
             flags["targets"] = flags["targets"].split()[0]
-        return [self.nvcc, *" ".join(flags.values()).split(), "unit.cu", "-o", str(self.scratch / "output")]
+        return [self.nvcc, *" ".join(flags.values()).split(), self.state["file"], "-o", str(self.scratch / "output")]
 
     def _prepare(self):
         """Writes the source and the header, empties the scratch folder, and returns the environment for a build."""
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(parents=True)
         self.folder.mkdir(exist_ok=True)
-        for name, template in (("shared.cuh", HEADER), ("unit.cu", SOURCE)):
+        for name, template in (("shared.cuh", HEADER), (self.state["file"], SOURCE)):
             text = template.substitute(self.state)
             (self.folder / name).write_text(text)
             # Under -lineinfo a cubin may hold this time, so it has to be the same for both sides.
@@ -344,7 +347,7 @@ class LaunchedUnit(Unit):
     def words(self):
         """Returns nvcc's command line, and writes the options file if the command uses one."""
         nvcc, *flags = super().words()[:-3]  # without the source and the output
-        source, generated = self.folder / "unit.cu", self.cwd / "first"
+        source, generated = self.folder / self.state["file"], self.cwd / "first"
         if "absolute" not in self.state["spelling"]:
             source, generated = (os.path.relpath(path, self.cwd) for path in (source, generated))
         flags.append(f"-I{generated}")
@@ -374,7 +377,7 @@ class LaunchedUnit(Unit):
             return content
         table = subprocess.run(["readelf", "--debug-dump=decodedline", path], capture_output=True).stdout
         subprocess.run(["objcopy", "--strip-unneeded", path], check=True)
-        return path.read_bytes(), re.findall(rb"^unit.cu +\d+", table, re.M)
+        return path.read_bytes(), re.findall(rb"^(?:unit|a-longer_name).cu +\d+", table, re.M)
 
     def _build(self, *launcher):
         """Runs a build to its end, through the launcher if one is given."""
@@ -439,7 +442,7 @@ class LaunchedUnit(Unit):
         if action == "edit":
             return super().edit()
         if action in ("build", "move"):
-            name = self.rng.choice(list(BUILD_FACETS) if action == "build" else ["checkout", "build"])
+            name = self.rng.choice(list(BUILD_FACETS) if action == "build" else ["checkout", "build", "file"])
             self.state[name] = self.rng.choice((FACETS | BUILD_FACETS)[name])
             return name
         if action == "kill":

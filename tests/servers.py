@@ -154,15 +154,20 @@ class Dask:
 
 
 @contextlib.contextmanager
-def dask(folder, workers, environment=None):
-    """Runs a Dask scheduler with that many single-threaded workers. `environment` applies only to the workers."""
+def dask(folder, workers, environment=None, *, tls=None, worker_prefix=()):
+    """Runs a Dask scheduler with that many single-threaded workers. `environment` applies only to the workers.
+
+    `tls` is a file with a certificate and its key. `worker_prefix` is a command to run each worker under.
+    """
     port = free_port()
-    address = f"tcp://127.0.0.1:{port}"
+    address = f"{'tls' if tls else 'tcp'}://127.0.0.1:{port}"
     dask_command = [sys.executable, "-m", "dask"]
     local_options = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    if tls:
+        local_options += ["--protocol", "tls", "--tls-ca-file", tls, "--tls-cert", tls, "--tls-key", tls]
     with contextlib.ExitStack() as stack:
         scheduler = stack.enter_context(running([*dask_command, "scheduler", "--port", port, *local_options], folder))
-        command = [*dask_command, "worker", address, "--nthreads", 1, "--no-nanny", *local_options]
+        command = [*worker_prefix, *dask_command, "worker", address, "--nthreads", 1, "--no-nanny", *local_options]
         processes = [stack.enter_context(running(command, folder, environment)) for _ in range(workers)]
         wait_until(lambda: (folder / "server.log").read_text().count("Registered to") == workers, "the workers")
         yield Dask(address, scheduler, processes)

@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 from generated_edits import LaunchedUnit
 
-from kbuild.system import jobserver
-
 KERNEL = '#include "shared.h"\n__global__ void k(int* p) { *p = VALUE; }\nvoid go(int* p) { k<<<1, 1>>>(p); }\n'
 SLOW = "__global__ void k(float* p) { float x = *p;\n#pragma unroll\nfor (int i = 0; i < 3000; i++) x = sinf(x + i); *p = x; }"
 TWO_TARGETS = ("-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=sm_90")
@@ -29,7 +27,7 @@ def launch(project, *arguments, **options):
 
 
 def outcome(project):
-    """Of the one compile since this was last asked."""
+    """Returns what became of the one compile since the last call."""
     counts = project.json("cache", "stats", "--zero", status=0)
     (found,) = [*(rung for rung, n in counts["hits"].items() if n), *counts["not_cached"], *["miss"] * counts["misses"]]
     return found
@@ -105,8 +103,8 @@ def test_module_ids_agree_between_spared_and_compiled_steps(project, toolkit):
         launch(project, "-rdc=true", "main.cu", "one.o", "two.o", *libraries, "-o", "program")
     counts = project.json("cache", "stats")
     assert (counts["misses"], sum(counts["hits"].values()), counts["not_cached"]) == (
-        2,
-        2,
+        1,
+        3,
         {"it is a link, or no compile": 2},
     )
 
@@ -120,9 +118,9 @@ def test_under_device_debug_a_moved_line_is_compiled(project):
 
 def test_another_checkout_hits_with_absolute_paths_through_the_shared_cache(project, tmp_path):
     project.environment["KBUILD_REMOTE_CACHE"] = f"file://{tmp_path}/shared"
-    for one, rung in ((project, "miss"), (project.elsewhere(own_cache=True), "tokens")):
-        launch(one, "-c", f"-I{one.root}", one.root / "k.cu")
-        assert outcome(one) == rung
+    for checkout, rung in ((project, "miss"), (project.elsewhere(own_cache=True), "files")):
+        launch(checkout, "-c", f"-I{checkout.root}", checkout.root / "k.cu")
+        assert outcome(checkout) == rung
     launch(project, "-cubin", "k.cu")
     launch(other := project.elsewhere("third", own_cache=True), "-cubin", "k.cu")
     assert outcome(other) == "files"
@@ -226,17 +224,6 @@ def test_sixty_four_at_once(project):
     assert len({(n % 4, project.read(f"{n}.o")) for n in range(64)}) == 4
     counts = project.json("cache", "stats")
     assert (counts["misses"] + counts["hits"]["files"], counts["not_cached"]) == (64, {})
-
-
-def test_it_takes_only_the_free_slots_of_a_jobserver_and_gives_them_back(tmp_path):
-    os.mkfifo(tmp_path / "fifo")
-    pipe = os.open(tmp_path / "fifo", os.O_RDWR | os.O_NONBLOCK)
-    os.write(pipe, b"+-")
-    for flags in (f"-j3 --jobserver-auth=fifo:{tmp_path}/fifo", f"--jobserver-auth={pipe},{pipe}"):
-        with jobserver.slots(8, flags) as first, jobserver.slots(8, flags) as second:
-            assert (first, second) == (3, 1)
-    assert os.read(pipe, 9) == b"+-"
-    os.close(pipe)
 
 
 def test_the_log_and_init_hear_a_hit(project):

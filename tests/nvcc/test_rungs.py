@@ -12,6 +12,7 @@ from kbuild.cache.store import Store
 from kbuild.nvcc import dryrun
 from kbuild.nvcc.runner import CachingNvcc
 from kbuild.nvcc.step_context import Command
+from kbuild.system.cores import Lanes
 from kbuild.system.processes import Processes
 
 TWO_TARGETS = "-gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90"
@@ -123,11 +124,11 @@ def test_generated_edits(name, tmp_path, release):
     assert len({unit.step()[1] for _ in range(8)}) > 1
 
 
-def climb(project, nvcc, *flags, threads=1):
+def run_steps(project, nvcc, *flags, threads=1):
     (scratch := project.root / f"scratch-{os.urandom(4).hex()}").mkdir()
     words = [str(nvcc), *flags, "k.cu", "-o", f"{scratch}/output"]
     ladder = CachingNvcc(StepCache(Store(project.cache)), Processes(60))
-    result = ladder.run(Command(words, str(project.root), os.environ, str(scratch), threads))
+    result = ladder.run(Command(words, str(project.root), os.environ, str(scratch), "k.cu", Lanes({}, threads=threads)))
     return result, scratch / "output"
 
 
@@ -140,7 +141,7 @@ def test_an_object_is_plain_nvccs_but_for_a_temporary_name(project, toolkit):
     flags = ("-c", *TWO_TARGETS.split(), "--threads=2")
     project.run(*flags, "k.cu", "-o", "plain.o", command=[toolkit.nvcc])
     for rung in (None, "tokens"):
-        result, output = climb(project, toolkit.nvcc, *flags, threads=2)
+        result, output = run_steps(project, toolkit.nvcc, *flags, threads=2)
         assert (result.rung, result.unstored_reason, contents(output)) == (rung, "", contents(project.root / "plain.o"))
 
 
@@ -152,33 +153,33 @@ def test_every_pass_says_what_it_read(project, toolkit):
     project.write("b.h", "")
     wrapper = project.script("nvcc", f'exec {toolkit.nvcc} $MORE "$@"')
     for nvcc, reason in ((toolkit.nvcc, ""), (wrapper, "nvcc is a wrapper")):
-        result, _ = climb(project, nvcc, "-c", *TWO_TARGETS.split())
+        result, _ = run_steps(project, nvcc, "-c", *TWO_TARGETS.split())
         assert ({"k.cu", "a.h", "b.h"} - set(result.reads.paths), result.unstored_reason) == (set(), reason)
 
 
 def test_a_step_with_an_unknown_option_runs_every_time(project, toolkit):
     project.write("k.cu", "__global__ void k() {}")
     project.write("options", "-O1")
-    climb(project, toolkit.nvcc, "-cubin", "-Xptxas=--options-file=options")
+    run_steps(project, toolkit.nvcc, "-cubin", "-Xptxas=--options-file=options")
     project.write("options", "-O2")
-    result, output = climb(project, toolkit.nvcc, "-cubin", "-Xptxas=--options-file=options")
+    result, output = run_steps(project, toolkit.nvcc, "-cubin", "-Xptxas=--options-file=options")
     project.run("-cubin", "-Xptxas=--options-file=options", "k.cu", command=[toolkit.nvcc])
     assert (result.unstored_reason, output.read_bytes()) == ("ptxas is given --options-file", project.read("k.cubin"))
 
 
 def test_a_failure_after_a_spared_step_is_nvccs_own(project, toolkit):
     project.write("k.cu", '__global__ void k() { asm("nope;"); }')
-    first, second = (climb(project, toolkit.nvcc, "-cubin")[0] for _ in range(2))
+    first, second = (run_steps(project, toolkit.nvcc, "-cubin")[0] for _ in range(2))
     assert (first.finished.status, first.unstored_reason) == (255, "")
     assert (second.finished.status, second.unstored_reason) == (255, "it failed after a step was spared")
 
 
 def test_a_damaged_step_is_a_miss(project, toolkit):
     project.write("k.cu", "__global__ void k() {}")
-    expected = climb(project, toolkit.nvcc, "-cubin")[1].read_bytes()
+    expected = run_steps(project, toolkit.nvcc, "-cubin")[1].read_bytes()
     for path in project.cache.glob("objects/*/*.step"):
         path.write_bytes(path.read_bytes()[:-9] + b"\0" * 9)
-    result, output = climb(project, toolkit.nvcc, "-cubin")
+    result, output = run_steps(project, toolkit.nvcc, "-cubin")
     assert (result.rung, output.read_bytes()) == (None, expected)
 
 

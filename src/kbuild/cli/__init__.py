@@ -21,7 +21,7 @@ from kbuild.version import VERSION
 
 _SECTIONS = {
     "Read sources (needs no toolkit)": ("check", "explain", "scan", "matrix", "select"),
-    "Run the compilers": ("verify", "compile"),
+    "Run the compilers": ("verify", "compile", "profile"),
     "Read binaries": ("audit",),
     "Set up": ("init", "doctor", "toolchain", "cache"),
 }

@@ -44,7 +44,7 @@ def common(function: options.F) -> options.F:
             "--jobs",
             type=click.IntRange(1),
             metavar="N",
-            help="Compilers at a time. Default: what cores and memory allow.",
+            help="Compilers at a time. Default: one for each core.",
         ),
         click.option("--nvcc", metavar="PATH", help="Use this compiler."),
     ):

@@ -58,7 +58,7 @@ class NvccCall(NamedTuple):
     notices: str | None  # nvcc's own warnings, if `words` do not cause all of them
     is_spelled_from_cwd: bool  # the job has a relative path where nvcc gets an absolute one
     has_base_dir: bool
-    threads: int
+    threads: int | None  # None without --threads
     uses_jobserver: bool
 
     @property

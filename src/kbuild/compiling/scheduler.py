@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 
 from kbuild.compiling.caches import Caches
 from kbuild.compiling.compilers import Compilers
-from kbuild.compiling.engines.local import Engines, default_jobs
+from kbuild.compiling.engines.local import Engines
+from kbuild.compiling.engines.step_sender import StepSender
 from kbuild.compiling.job import Job, Outcome
 from kbuild.compiling.keys.inputs import GatherResult, Inputs
 from kbuild.compiling.options import Options
@@ -21,6 +22,7 @@ from kbuild.compiling.results import Product
 from kbuild.nvcc.rungs import costliest
 from kbuild.nvcc.toolkits.engines import Engine
 from kbuild.system import progress
+from kbuild.system.limits import usable_cores
 from kbuild.system.locks import work_locked
 from kbuild.system.processes import Processes
 
@@ -80,8 +82,11 @@ class _Scheduler:
         self._inputs = inputs
         self._caches = caches
         self._options = options
-        self._slots = options.jobs or default_jobs()
-        self._engines = Engines(compilers, self._slots, options.processes or Processes(options.timeout))
+        self._slots = options.jobs or usable_cores()
+        processes = options.processes or Processes(options.timeout)
+        address = compilers.environment.get("KBUILD_CLUSTER")
+        sender = StepSender(address, compilers, processes) if address else None
+        self._engines = Engines(compilers, self._slots, processes, sender)
         self._cluster: Cluster | None = None
 
     def _run_engine(self, job: Job, inputs: Inputs) -> Outcome:
@@ -138,8 +143,9 @@ class _Scheduler:
             if options.cluster:
                 from kbuild.compiling.engines.cluster import Cluster
 
-                self._cluster = Cluster(options.cluster, self._compilers, options.timeout, jobs)
+                self._cluster = Cluster(options.cluster, self._compilers, options.timeout)
                 stack.callback(self._cluster.close)
+                self._cluster.ask_for_job_workers(jobs)
             lookups = {}
             if remote := self._caches.connect():
                 search = functools.partial(self._caches.look_up_remotely, remote)

@@ -71,9 +71,11 @@ def _with_parallel_options_inline(call: Call) -> tuple[tuple[str, ...], dict[str
     return (*moved["NVCC_PREPEND_FLAGS"], *call.arguments, *moved["NVCC_APPEND_FLAGS"]), environment
 
 
-def _thread_count(line: CommandLine) -> int:
+def _thread_count(line: CommandLine) -> int | None:
     """Returns the value of --threads, where 0 stands for every core."""
-    value = line.last("--threads") or "1"
+    value = line.last("--threads")
+    if value is None:
+        return None
     if not value.isdecimal():
         raise Bypass("--threads is not a number")
     return int(value) or usable_cores()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
 import re
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,9 +22,13 @@ from kbuild.nvcc.host_reads import Reads
 from kbuild.nvcc.rungs import Rung, costliest
 from kbuild.nvcc.step_context import Command, StepContext, StepResult
 from kbuild.nvcc.toolkits import programs, variables
-from kbuild.system import debug
+from kbuild.system import debug, memory
+from kbuild.system.cores import Lanes
 from kbuild.system.processes import Finished, Processes
 
+_GUESSED_SECONDS = {StepKind.SPLIT: 1.0, StepKind.DEVICE: 2.0, StepKind.ASSEMBLE: 1.0}
+_SECONDS_BETWEEN_LOOKS = 0.2  # for a core that has fallen idle
+_BYTES_FOR_A_WHOLE_COMMAND = 400 << 20
 _FATBIN_OUTPUT_OPTIONS = ("--create=", "--embedded-fatbin=")
 _ENTERED_FILE = re.compile(rb'\n# 1 "([^<\n][^\n]*)" 1\b')
 
@@ -86,6 +91,8 @@ class _StepRunner:
         self._policy = policy
         self._cicc_steps: dict[Step, CiccStep] = {}
         self._cudafe_step: CudafeStep | None = None
+        steps = _in_running_order(context.script.steps)
+        self._prerequisites = {step: _prerequisites(step, steps[:index]) for index, step in enumerate(steps)}
         self.results: dict[Step, StepResult] = {}
 
     def _run_step(self, step: Step) -> StepResult:
@@ -119,11 +126,7 @@ class _StepRunner:
         earlier_steps = steps[: steps.index(step)]
         return any(self.results[earlier].finished.status for earlier in earlier_steps if earlier in self.results)
 
-    def _run_after(self, step: Step, prerequisites: Sequence[Future[None]]) -> None:
-        for future in prerequisites:
-            future.result()
-        if self._follows_a_failure(step):
-            return
+    def _run_and_log(self, step: Step) -> None:
         result = self._run_step(step)
         self.results[step] = result
         if result.rung:
@@ -133,23 +136,51 @@ class _StepRunner:
         else:
             debug.log(f"{step.kind.value}: ran")
 
+    def _longest_first(self, steps: Sequence[Step]) -> list[Step]:
+        """Orders steps by the time that they and the steps which wait for them took before."""
+        seconds: dict[Step, float] = {}
+        for step in reversed(steps):
+            followers = [later for later in seconds if step in self._prerequisites[later]]
+            own_seconds = self._context.executor.costs.expected(step).seconds or _GUESSED_SECONDS.get(step.kind, 0.1)
+            seconds[step] = own_seconds + max(map(seconds.__getitem__, followers), default=0.0)
+        return sorted(steps, key=lambda step: -seconds[step])
+
+    def _dispatch(self, pool: ThreadPoolExecutor, lanes: Lanes) -> None:
+        """Starts each step once those that it reads from are done, and a lane is free."""
+        in_order = list(self._prerequisites)
+        longest_first = self._longest_first(in_order)
+        # Until the first front end has succeeded, a typo is likely, and nvcc's own order finds it soonest.
+        first_front_end = self._context.script.of_kind(StepKind.SPLIT, StepKind.DEVICE)[:1]
+        unstarted = set(in_order)
+        running: set[Future[None]] = set()
+        while True:
+            is_past_typos = all(step in self.results for step in first_front_end)
+            for step in longest_first if is_past_typos and lanes.most > 1 else in_order:
+                is_ready = step in unstarted and all(map(self.results.__contains__, self._prerequisites[step]))
+                if is_ready and not self._follows_a_failure(step):
+                    if not lanes.try_to_add(len(running)):
+                        break
+                    unstarted.remove(step)
+                    running.add(pool.submit(self._run_and_log, step))
+            if not running:
+                return
+            done, running = wait(running, _SECONDS_BETWEEN_LOOKS if lanes.most > 1 else None, FIRST_COMPLETED)
+            lanes.give_back(len(running))
+            for future in done:
+                future.result()
+
     def run(self) -> None:
-        """Runs the steps. Each is submitted after its prerequisites, so the pool cannot deadlock."""
-        steps = _in_running_order(self._context.script.steps)
-        futures: dict[Step, Future[None]] = {}
-        with ThreadPoolExecutor(self._command.threads) as pool:
+        lanes = self._command.lanes or Lanes({}, threads=1)
+        with contextlib.closing(lanes), ThreadPoolExecutor(lanes.most) as pool:
             try:
-                for index, step in enumerate(steps):
-                    prerequisites = [futures[earlier] for earlier in _prerequisites(step, steps[:index])]
-                    futures[step] = pool.submit(self._run_after, step, prerequisites)
-                for future in futures.values():
-                    future.result()
-                if not any(result.finished.status for result in self.results.values()):
-                    self._refuse_truncated_outputs()
-                    list(pool.map(self._store_by_device_code, self._cicc_steps))
+                self._dispatch(pool, lanes)
             except KeyboardInterrupt:
                 self._context.processes.cancel()
                 raise
+        if not any(result.finished.status for result in self.results.values()):
+            self._refuse_truncated_outputs()
+            for step in self._cicc_steps:
+                self._store_by_device_code(step)
 
     def _refuse_truncated_outputs(self) -> None:
         """Raises NotUnderstood if any step's output is cut short.
@@ -227,9 +258,9 @@ class CachingNvcc:
         self._processes = processes
         self._policy = policy or ProbePolicy()
 
-    def _run_nvcc(self, command: Command, *extra_options: str) -> Finished:
+    def _run_nvcc(self, command: Command, *extra_options: str, watch: Callable[[int], None] | None = None) -> Finished:
         words = [*command.words, "--keep", "--keep-dir", command.scratch, *extra_options]
-        return self._processes.run(words, command.cwd, command.environment)
+        return self._processes.run(words, command.cwd, command.environment, watch)
 
     def run_cached(self, command: Command) -> CommandResult:
         """Runs the command step by step. Raises NotUnderstood if only nvcc's own run can give the result."""
@@ -252,7 +283,7 @@ class CachingNvcc:
         except OSError as error:
             raise NotUnderstood(f"a step's file could not be handled: {error.strerror}") from None
         finally:
-            context.executor.save_counts()
+            context.executor.save_accounts()
         result = runner.result()
         has_failed = result.finished.status != 0 and not result.finished.hit_timeout
         if has_failed and any(step_result.rung for step_result in runner.results.values()):
@@ -265,7 +296,11 @@ class CachingNvcc:
             return self.run_cached(command)
         except NotUnderstood as reason:
             depfile_path = os.path.join(command.scratch, "nvcc.deps")
-            finished = self._run_nvcc(command, "-MD", "-MF", depfile_path)
+            finished = memory.run_within_budget(
+                lambda watch: self._run_nvcc(command, "-MD", "-MF", depfile_path, watch=watch),
+                _BYTES_FOR_A_WHOLE_COMMAND,
+                lambda: self._processes.cancelled,
+            )
             paths = depfile.read(depfile_path)
             if paths:
                 paths = tuple(dict.fromkeys([*paths, *_entered_files(command.scratch)]))

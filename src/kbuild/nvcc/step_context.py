@@ -21,10 +21,12 @@ from kbuild.nvcc.executor import Executor
 from kbuild.nvcc.host_reads import Reads
 from kbuild.nvcc.preprocessed import PreprocessedText
 from kbuild.nvcc.relocation import Location
+from kbuild.nvcc.remote_steps import Sender
 from kbuild.nvcc.resume.paused import Setting
 from kbuild.nvcc.rungs import Rung
 from kbuild.nvcc.toolkits import variables
 from kbuild.system import files, scratch
+from kbuild.system.cores import Lanes
 from kbuild.system.processes import Finished, Processes
 
 _SOURCE_NAME_OPTIONS = ("--orig_src_file_name", "--orig_src_path_name")
@@ -40,7 +42,9 @@ class Command(NamedTuple):
     cwd: str
     environment: Mapping[str, str]
     scratch: str  # a folder of its own, in which the files of every step are left
-    threads: int = 1
+    source: str = ""
+    lanes: Lanes | None = None  # None to run the steps one after another
+    sender: Sender | None = None
     destination: str = ""  # where the output will go, which tells it from an equal command's
     is_strict: bool = False  # leave the command to nvcc if it has an unknown option, which may write a file
     runs_every_step: bool = False  # the caller wants every intermediate file, which the cache does not hold
@@ -82,7 +86,11 @@ class StepContext:
         self._runs_every_step = command.runs_every_step
         self._environment = {**command.environment, **script.variables}
         self._texts: dict[str, PreprocessedText] = {}
-        self.executor = Executor(Setting(script, self._environment, self.scratch, cache.root, processes))
+        self.executor = Executor(
+            Setting(script, self._environment, self.scratch, cache.root, processes),
+            files.joined(self.cwd, command.source),
+            command.sender,
+        )
         self._tools = toolset.identify(script, self.cwd, self._environment)
 
     def why_not_stored(self, step: Step) -> str:
@@ -99,7 +107,7 @@ class StepContext:
         return self._tools[step].has_gnu_assembler
 
     def run(self, step: Step, cwd: str = "") -> Finished:
-        return self.executor.run(step, cwd or self.cwd)
+        return self.executor.run(step, cwd or self.cwd, may_send=step in self._tools and self.is_cached(step))
 
     def run_front_end(self, step: Step, text: PreprocessedText | None = None, cwd: str = "") -> Finished:
         """Runs cudafe++ or cicc, after a pause if it can. `text` is the step's input, unless a step made that."""
@@ -107,7 +115,9 @@ class StepContext:
         if not self.is_cached(original):
             return self.run(step, cwd)
         tool = self._tools[original].program.identity
-        return self.executor.resume(step, tool, text or self.text(step.input(".ii")), cwd or self.cwd)
+        return self.executor.resume(
+            step, tool, text or self.text(step.input(".ii")), cwd or self.cwd, may_send=text is None
+        )
 
     def read(self, path: str) -> bytes:
         return files.read_file(os.path.join(self.cwd, path), limit=None)

@@ -12,6 +12,9 @@ from kbuild.errors import KbuildError
 
 # The rest is left to the system, the build tool and kbuild's own processes.
 _SHARE_FOR_COMPILES = 0.85
+# The control files and the statistics of cgroup v2, and then of v1.
+_MEMORY_LIMITS = ("memory.max", "memory.limit_in_bytes")
+_UNRECLAIMABLE = re.compile(r"^(?:anon|shmem|total_rss|total_shmem) (\d+)$", re.M)
 
 
 def parse_size(text: str) -> int:
@@ -41,34 +44,34 @@ def usable_cores(root: str = "/") -> int:
     return max(cores, 1)
 
 
-def usable_memory(root: str = "/") -> int:
-    """Returns the bytes that new processes may take, within the machine's free memory and the cgroup's limit."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+def free_memory(root: str = "/") -> int:
+    """Returns the bytes that the machine and the cgroup could still give, if they dropped their cached files."""
+    amounts = [_physical_memory()]
     with contextlib.suppress(OSError):
         lines = Path(root, "proc/meminfo").read_text().splitlines()
-        limits += [int(line.split()[1]) << 10 for line in lines if line.startswith("MemAvailable:")]
-    for name in ("memory.max", "memory.limit_in_bytes"):
-        limits += [int(limit) for limit in cgroup_values(name, root) if limit.isdigit()]
-    return min(limits)
+        amounts += [int(line.split()[1]) << 10 for line in lines if line.startswith("MemAvailable:")]
+    for name in _MEMORY_LIMITS:
+        for limit, statistics in zip(cgroup_values(name, root), cgroup_values("memory.stat", root), strict=False):
+            if limit.isdigit():
+                amounts.append(int(limit) - sum(map(int, _UNRECLAIMABLE.findall(statistics))))
+    return min(amounts)
+
+
+def _physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def memory_budget(root: str = "/") -> int:
     """Returns the bytes that all of a user's compiles may take together: KBUILD_MEMORY, or most of what there is."""
     if setting := os.environ.get("KBUILD_MEMORY"):
-        return parse_size(setting)
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("memory.max", "memory.limit_in_bytes"):
+        try:
+            return parse_size(setting)
+        except KbuildError as error:
+            raise KbuildError(f"KBUILD_MEMORY: {error}") from None
+    limits = [_physical_memory()]
+    for name in _MEMORY_LIMITS:
         limits += [int(limit) for limit in cgroup_values(name, root) if limit.isdigit()]
     return int(min(limits) * _SHARE_FOR_COMPILES)
-
-
-def resident_bytes(pid: int) -> int:
-    """Returns the memory that a process has resident, other than its program's files, or 0 if it is gone."""
-    try:
-        _, resident, file_backed, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
-    except (OSError, ValueError):
-        return 0
-    return (resident - file_backed) * os.sysconf("SC_PAGE_SIZE")
 
 
 def has_size_limit() -> bool:

@@ -18,6 +18,7 @@ if sys.platform != "win32":
 _HEARTBEAT_SECONDS = 1.0
 # A holder that has not touched the lock file for this long counts as stopped.
 _STOPPED_AFTER_SECONDS = 8.0
+_LONGEST_MOMENT = 1.0
 
 
 def take(stream: BinaryIO) -> bool:
@@ -32,6 +33,31 @@ def take(stream: BinaryIO) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def is_held(stream: BinaryIO) -> bool:
+    """Tells whether someone has taken the lock of an open file."""
+    try:
+        fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def briefly_locked(folder: Path) -> Iterator[None]:
+    """Locks a folder that nobody holds for more than a moment. A holder that was stopped is waited for only briefly."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        deadline = time.monotonic() + _LONGEST_MOMENT
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.002)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import selectors
 import signal
 import subprocess
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.system import debug
@@ -28,7 +28,8 @@ class Finished(NamedTuple):
     stderr: bytes = b""
     seconds: float = 0.0  # CPU time, including that of its children
     hit_timeout: bool = False  # it was stopped at the timeout
-    peak_bytes: int = 0  # the most memory that it, or one of its children, had resident
+    peak_bytes: int = 0  # the most memory that it and its children had resident, if that was watched
+    seconds_spared: float = 0.0  # the part of `seconds` that another process spent for it, and for others
 
     @property
     def is_silent(self) -> bool:
@@ -63,9 +64,7 @@ def _collect(process: subprocess.Popen[bytes]) -> Finished:
     with contextlib.suppress(ChildProcessError):
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
-        return Finished(
-            process.returncode, stdout, stderr, usage.ru_utime + usage.ru_stime, peak_bytes=usage.ru_maxrss << 10
-        )
+        return Finished(process.returncode, stdout, stderr, usage.ru_utime + usage.ru_stime)
     return Finished(process.wait(), stdout, stderr)
 
 
@@ -168,8 +167,17 @@ class Processes:
         """Returns the error message for a process that was stopped at the timeout."""
         return f"error: the compiler was stopped after {self.timeout:g} s; --timeout allows more"
 
-    def run(self, command: Sequence[str], cwd: str, environment: Mapping[str, str]) -> Finished:
-        """Runs a command to its end. A failure to start, a timeout or a signal gives a negative status."""
+    def run(
+        self,
+        command: Sequence[str],
+        cwd: str,
+        environment: Mapping[str, str],
+        on_start: Callable[[int], None] | None = None,
+    ) -> Finished:
+        """Runs a command to its end. A failure to start, a timeout or a signal gives a negative status.
+
+        `on_start` hears the process's id.
+        """
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         try:
             process = self.start(command, cwd=cwd, env=environment, **streams)
@@ -177,6 +185,8 @@ class Processes:
             reason = error.strerror if isinstance(error, OSError) else error
             return Finished(-1, stderr=os.fsencode(f"error: {command[0]} could not be started: {reason}"))
         try:
+            if on_start:
+                on_start(process.pid)
             with self.deadline(process) as expired:
                 finished = _collect(process)
         finally:

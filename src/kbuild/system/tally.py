@@ -23,8 +23,12 @@ def write(cache: Path, path: str, content: bytes, *, sync: bool) -> None:
     old_state = files.state(path)
     old_size = old_state.size if old_state else 0
     files.write_atomically(path, content, sync=sync)
+    add(cache, max(len(content) - old_size, 0))
+
+
+def add(cache: Path, byte_count: int) -> None:
     with _lock:
-        _added_bytes[cache] += max(len(content) - old_size, 0)
+        _added_bytes[cache] += byte_count
 
 
 def take(cache: Path) -> int:

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from kbuild.checking.assess import Assessor
-from kbuild.compiling.engines.local import default_jobs
 from kbuild.compiling.options import Options
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release, ReleaseSet
 from kbuild.project.lock.fingerprint import Fingerprinter
 from kbuild.project.manifest.model import Entry
 from kbuild.project.ranking import ChangeRanker
+from kbuild.system.limits import usable_cores
 from kbuild.system.processes import Processes
 from kbuild.verifying.case import Case
 from kbuild.verifying.cells import Cell, CellRanker
@@ -88,7 +88,7 @@ class ChangePlan:
             options.config, 1, options.timeout, options.cluster, warn=options.warn, processes=processes
         )
         toolkits = self._toolkits.with_options(cell_options)
-        jobs = options.jobs or default_jobs()
+        jobs = options.jobs or usable_cores()
         slots = threading.Semaphore(jobs)
         with ThreadPoolExecutor(jobs) as executor:
             try:

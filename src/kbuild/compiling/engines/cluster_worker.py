@@ -1,4 +1,4 @@
-"""Runs on a Dask worker: advertises the worker's toolchains, and compiles jobs in scratch folders."""
+"""Runs on a Dask worker: advertises the worker's toolchains, and runs jobs and steps in scratch folders."""
 
 from __future__ import annotations
 
@@ -9,24 +9,29 @@ import functools
 import logging
 import os
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kbuild.cache.evidence import StoredEvidence
 from kbuild.cache.steps import StepCache
 from kbuild.compiling import cache_settings
 from kbuild.compiling.compilers import Compilers
-from kbuild.compiling.engines.local import MEMORY_PER_JOB, Engines, default_jobs
+from kbuild.compiling.engines.local import Engines
 from kbuild.compiling.environment import VARIABLES, include_dirs
 from kbuild.compiling.job import Binding, Job, Outcome
 from kbuild.compiling.keys.inputs import Inputs
 from kbuild.errors import ToolchainError
+from kbuild.nvcc import remote_steps
+from kbuild.nvcc.remote_steps import StepOrder, StepReply
 from kbuild.nvcc.toolkits import discover
+from kbuild.nvcc.toolkits.engines import Engine
+from kbuild.nvcc.toolkits.identity import engine_identity
 from kbuild.nvcc.toolkits.toolkit import Toolkit
 from kbuild.project.config import Config
 from kbuild.project.dependencies.known import Resolver
 from kbuild.system import files
 from kbuild.system import scratch as scratches
+from kbuild.system.limits import usable_cores
 from kbuild.system.processes import Processes
 from kbuild.version import VERSION
 
@@ -59,7 +64,7 @@ def tag(identity: str) -> str:
     return f"kbuild-{identity[:24]}"
 
 
-def pickled(order: Order) -> bytes:
+def pickled(order: Order | StepOrder) -> bytes:
     """Pickles an order, because Dask would otherwise search its tuples and strings for the keys of other tasks."""
     return pickle.dumps(order)
 
@@ -77,7 +82,7 @@ def _has_identity(toolkit: Toolkit, environment: Mapping[str, str], job: Job, id
         return False
 
 
-def _matching_toolkits(
+def toolkits_for_jobs(
     client_version: str, version: str, samples: Mapping[str, Job], environment: Mapping[str, str]
 ) -> dict[str, Toolkit]:
     """Maps each of the client's toolchain identities to the first toolkit on this worker that has it.
@@ -95,24 +100,33 @@ def _matching_toolkits(
     return matches
 
 
-def slots(threads: int, memory_limit: int | None) -> int:
-    """Returns how many compilers a worker may run at once. Dask's memory monitor does not see child processes."""
-    jobs_in_memory = memory_limit // MEMORY_PER_JOB if memory_limit else _UNLIMITED
-    return max(min(threads, default_jobs(), jobs_in_memory), 1)
+def step_identity(toolkit: Toolkit) -> str:
+    """Identifies a toolkit for single steps, which need no host compiler."""
+    return files.digest(f"steps {VERSION} {engine_identity(toolkit, Engine.NVCC)}".encode())
 
 
-def plugin(client_version: str, version: str, samples: dict[str, Job], environment: dict[str, str]) -> Any:
-    """Returns a Dask plugin that makes each worker offer its slots and its matching toolchains as resources."""
+def toolkits_for_steps(identity: str, version: str) -> dict[str, Toolkit]:
+    """Maps the client's `step_identity` to a toolkit on this worker that has it, if one does."""
+    for toolkit in discover.candidates():
+        if toolkit and toolkit.version == version and step_identity(toolkit) == identity:
+            return {identity: toolkit}
+    return {}
+
+
+def plugin(find_toolkits: Callable[[], dict[str, Toolkit]]) -> Any:
+    """Returns a Dask plugin that makes each worker offer its slots, and the toolkits that it finds, as resources."""
     import distributed
 
     class Offer(distributed.WorkerPlugin):  # type: ignore[misc,unused-ignore]
         """Sets a worker's resources when the worker joins."""
 
+        idempotent = True
+
         async def setup(self, worker: Any) -> None:
-            toolkits = await asyncio.to_thread(_matching_toolkits, client_version, version, samples, environment)
+            toolkits = await asyncio.to_thread(find_toolkits)
             worker.extensions.setdefault(_TOOLKITS, {}).update(toolkits)
             offer = dict.fromkeys(map(tag, toolkits), _UNLIMITED)
-            offer[SLOT] = slots(worker.state.nthreads, worker.memory_manager.memory_limit)
+            offer[SLOT] = min(worker.state.nthreads, usable_cores())
             # An operator's own `--resources kbuild-slot=N` takes precedence.
             await worker.set_resources(
                 **{name: amount for name, amount in offer.items() if name not in worker.state.total_resources}
@@ -147,6 +161,15 @@ def _step_cache() -> Iterator[StepCache]:
         if remote:
             remote.close()
         store.trim()
+
+
+def run_step(order_bytes: bytes, identity: str, timeout: float) -> StepReply | None:
+    """Runs one step. Returns None if this worker's toolkit has changed since it was offered."""
+    toolkit = _toolkit(identity)
+    if step_identity(toolkit) != identity:
+        return None
+    with contextlib.closing(Processes(timeout)) as processes:
+        return remote_steps.carry_out(pickle.loads(order_bytes), toolkit, processes)
 
 
 def run(order_bytes: bytes, *contents: bytes) -> Reply | None:

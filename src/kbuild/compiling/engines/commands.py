@@ -7,7 +7,7 @@ import os
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,16 +18,19 @@ from kbuild.compiling.proved import ProofOutput
 from kbuild.cuda import instances, signatures, symbols
 from kbuild.nvcc import depfile, dryrun, host_reads, validation
 from kbuild.nvcc.host_reads import Reads
+from kbuild.nvcc.resume import shelf
 from kbuild.nvcc.runner import CachingNvcc
 from kbuild.nvcc.step_context import Command
 from kbuild.nvcc.toolkits import host_driver
 from kbuild.nvcc.toolkits.engines import Engine
-from kbuild.system import encoding, files
+from kbuild.system import encoding, files, memory
 from kbuild.system import scratch as scratches
+from kbuild.system.cores import Lanes
 from kbuild.system.processes import Finished, Processes
 
 _NVCC_MODES = {Emit.CUBIN: "-cubin", Emit.PTX: "-ptx", Emit.OBJECT: "-c", Emit.PROOF: "-c"}
 _WARN_ON_DATE_TIME = ("-Wdate-time", "-Wno-error=date-time")
+_EXPECTED_BYTES = 300 << 20  # for ptxas or the host compiler, until it is seen to take more
 _INLINE_PTX = re.compile(r"// begin inline asm.*?// end inline asm", re.S)
 
 
@@ -127,7 +130,8 @@ class _PrecompiledHeader(NamedTuple):
 class Commands:
     """Runs jobs with nvcc, ptxas or the host compiler, each in its own scratch folder."""
 
-    def __init__(self, compilers: Compilers, processes: Processes) -> None:
+    def __init__(self, compilers: Compilers, processes: Processes, jobs: int) -> None:
+        self._jobs = jobs
         self._compilers = compilers
         self._processes = processes
         self._cleanup = contextlib.ExitStack()
@@ -147,8 +151,16 @@ class Commands:
         return {**self._compilers.environment, "TMPDIR": scratch, "PWD": job.root}
 
     def _run(self, command: Sequence[str], job: Job, scratch: str) -> Finished:
-        return self._processes.run(
+        return self._run_within_budget(
             [*command, *_file_arguments(job, scratch)], job.root, self._environment(job, scratch)
+        )
+
+    def _run_within_budget(self, command: Sequence[str], cwd: str, environment: Mapping[str, str]) -> Finished:
+        return memory.run_within_budget(
+            lambda watch: self._processes.run(command, cwd, environment, watch),
+            _EXPECTED_BYTES,
+            lambda: self._processes.cancelled,
+            reclaim=shelf.give_way,
         )
 
     def _includes(self, job: Job) -> list[str]:
@@ -164,7 +176,14 @@ class Commands:
             *_file_arguments(job, scratch),
         ]
         result = CachingNvcc(steps, self._processes).run(
-            Command(words, job.root, self._environment(job, scratch), scratch)
+            Command(
+                words,
+                job.root,
+                self._environment(job, scratch),
+                scratch,
+                job.source,
+                Lanes(self._compilers.environment, jobs=self._jobs),
+            )
         )
         reads = result.reads._replace(paths=(job.source,)) if job.source.endswith(".ptx") else result.reads
         return _outcome(job, result.finished, reads, scratch)._replace(
@@ -181,7 +200,7 @@ class Commands:
         Path(header).write_text("".join(f"#include <{name}>\n" for name in prelude.headers), encoding="utf-8")
         command = [self._compilers.host("g++").program, *prelude.flags, *self._includes(job)]
         command += ["-x", "c++-header", header, "-MD", "-MF", f"{header}.d"]
-        if self._processes.run(command, folder, self._compilers.environment).status:
+        if self._run_within_budget(command, folder, self._compilers.environment).status:
             return None
         return _PrecompiledHeader(header, tuple(path for path in depfile.read(f"{header}.d") or () if path != header))
 
@@ -216,7 +235,7 @@ class Commands:
         environment = self._environment(job, scratch)
         driver_command = [compiler, *host_driver.tool_selecting_options(job.flags, job.source)]
         finished, reads = host_reads.compile_source(
-            lambda step: self._processes.run(step.words, job.root, environment),
+            lambda step: self._run_within_budget(step.words, job.root, environment),
             dryrun.Step(dryrun.StepKind.HOST, tuple(command)),
             job.root,
             has_gnu_assembler=host_driver.identify(driver_command, language, job.root, environment).has_gnu_assembler,

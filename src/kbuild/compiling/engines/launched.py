@@ -13,16 +13,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kbuild.cache.item import MultipartOutput
-from kbuild.cache.steps import StepCache
 from kbuild.compiling.job import Binding, Job, NvccCall, Outcome
 from kbuild.compiling.keys.tools import NVCC_PLACE
 from kbuild.cuda import module_id
 from kbuild.nvcc import step_options
 from kbuild.nvcc.dryrun import NotUnderstood, StepKind
+from kbuild.nvcc.remote_steps import Sender
 from kbuild.nvcc.runner import CachingNvcc, CommandResult
 from kbuild.nvcc.step_context import Command, StepContext
-from kbuild.system import files, jobserver, scratch
-from kbuild.system.processes import Processes
+from kbuild.system import files, scratch
+from kbuild.system.cores import Lanes
 
 DOES_NOT_COMPILE = "it does not compile"
 _ENTERED_FILE = re.compile(rb'\n# 1 "([^<\n][^\n]*)" 1( 3)?')
@@ -108,10 +108,14 @@ def _binding(job: Job, call: NvccCall, context: StepContext, code: bytes) -> Bin
     return Binding.SOURCE if is_relocatable or module_id.is_in(code, used_id) else Binding.NONE
 
 
-def _run_steps(command: Command, call: NvccCall, steps: StepCache, processes: Processes) -> CommandResult:
-    make_flags = command.environment.get("MAKEFLAGS", "") if call.uses_jobserver else ""
-    with jobserver.slots(call.threads, make_flags) as threads:
-        result = CachingNvcc(steps, processes).run_cached(command._replace(threads=threads))
+def _lanes(call: NvccCall, environment: Mapping[str, str]) -> Lanes:
+    # nvcc takes its --threads without asking make, unless it is told to.
+    ignores_make = call.threads and not call.uses_jobserver
+    return Lanes({} if ignores_make else environment, threads=call.threads)
+
+
+def _run_steps(command: Command, call: NvccCall, nvcc: CachingNvcc) -> CommandResult:
+    result = nvcc.run_cached(command)
     if any(map(is_a_stream, result.reads.paths or ())):
         raise NotUnderstood("it reads a pipe or its standard input")
     if any(files.digest_of(name) != digest for name, digest in call.option_files):
@@ -125,7 +129,7 @@ def _run_steps(command: Command, call: NvccCall, steps: StepCache, processes: Pr
 
 
 def _run(
-    job: Job, call: NvccCall, environment: Mapping[str, str], steps: StepCache, processes: Processes, folder: str
+    job: Job, call: NvccCall, environment: Mapping[str, str], nvcc: CachingNvcc, sender: Sender | None, folder: str
 ) -> Outcome:
     """Runs the command in the scratch `folder`. Raises NotUnderstood if nvcc must be run directly instead."""
     output_path = Path(folder, f"kbuild-output{call.suffix}")
@@ -138,11 +142,14 @@ def _run(
         job.root,
         {**environment, "TMPDIR": folder},
         folder,
+        source=call.source,
+        lanes=_lanes(call, environment),
+        sender=sender,
         destination=call.output,
         is_strict=True,
         runs_every_step=call.keep_prefix is not None,
     )
-    result = _run_steps(command, call, steps, processes)
+    result = _run_steps(command, call, nvcc)
     context = result.context
     assert context
     status, stdout, stderr, *_ = result.finished
@@ -182,10 +189,10 @@ def _run(
     )
 
 
-def run(job: Job, call: NvccCall, environment: Mapping[str, str], steps: StepCache, processes: Processes) -> Outcome:
+def run(job: Job, call: NvccCall, environment: Mapping[str, str], nvcc: CachingNvcc, sender: Sender | None) -> Outcome:
     """Runs the command. If only a direct run of nvcc can give the result, the outcome has a gap and no output."""
     try:
         with scratch.folder() as folder:
-            return _run(job, call, environment, steps, processes, folder)
+            return _run(job, call, environment, nvcc, sender, folder)
     except NotUnderstood as reason:
         return Outcome(None, "", None, transient=True, gap=str(reason))

@@ -11,26 +11,21 @@ from kbuild.compiling.engines import launched, nvrtc
 from kbuild.compiling.engines.blame import FailureClassifier
 from kbuild.compiling.engines.commands import Commands
 from kbuild.compiling.job import Job, Outcome
+from kbuild.nvcc.remote_steps import Sender
+from kbuild.nvcc.runner import CachingNvcc
 from kbuild.nvcc.toolkits.engines import Engine
-from kbuild.system.limits import usable_cores, usable_memory
 from kbuild.system.processes import Processes
-
-# cicc peaks at a few hundred MiB on generated kernels, and at more than this on CUTLASS.
-MEMORY_PER_JOB = 1 << 30
-
-
-def default_jobs(root: str = "/") -> int:
-    """Returns how many compiles this machine can run at once, given its cores and its memory."""
-    return max(min(usable_cores(root), usable_memory(root) // MEMORY_PER_JOB), 1)
 
 
 class Engines:
     """Hands each job to its engine, and runs at most `slots` jobs at once."""
 
-    def __init__(self, compilers: Compilers, slots: int, processes: Processes) -> None:
+    def __init__(self, compilers: Compilers, slots: int, processes: Processes, sender: Sender | None = None) -> None:
+        """Takes a `sender` for the heavy steps of the launcher's jobs."""
+        self._sender = sender
         self.processes = processes
         self._compilers = compilers
-        self._commands = Commands(compilers, self.processes)
+        self._commands = Commands(compilers, self.processes, slots)
         self._classifier = FailureClassifier(compilers, self.processes)
         self._nvrtc = nvrtc.Workers(compilers, self.processes)
         self._slots = threading.Semaphore(slots)
@@ -45,7 +40,8 @@ class Engines:
                 if job.engine is Engine.NVRTC:
                     return self._nvrtc.run(job)
                 if job.call:
-                    return launched.run(job, job.call, self._compilers.environment, steps, self.processes)
+                    nvcc = CachingNvcc(steps, self.processes)
+                    return launched.run(job, job.call, self._compilers.environment, nvcc, self._sender)
                 return self._classifier.run_and_classify(job, lambda: self._commands.run(job, steps))
             except OSError as error:
                 return Outcome(None, f"error: {error}", None, transient=True)

@@ -11,15 +11,19 @@ import pickle
 import queue
 import subprocess
 import sys
+from collections.abc import Callable
 
 from kbuild.compiling.compilers import Compilers
 from kbuild.compiling.job import Job, Outcome
 from kbuild.cuda import instances, signatures
 from kbuild.cuda.releases import Release
+from kbuild.nvcc.resume import shelf
 from kbuild.nvcc.toolkits import identity
-from kbuild.system.processes import Processes
+from kbuild.system import memory
+from kbuild.system.processes import Finished, Processes
 
 _WORKER = os.path.join(os.path.dirname(__file__), "nvrtc_worker.py")
+_EXPECTED_BYTES = 300 << 20  # until it is seen to take more
 _FIRST_WITH_OWN_CACHE = Release(12, 9)
 
 
@@ -44,7 +48,20 @@ class Workers:
         options = [*job.flags, *(f"-I{folder}" for folder in folders)]
         if self._compilers.toolkit.release >= _FIRST_WITH_OWN_CACHE:
             options.append("--no-cache")
-        worker = self._worker()
+        outcomes = []
+
+        def attempt(watch: Callable[[int], None]) -> Finished:
+            worker = self._worker()
+            watch(worker.pid)
+            outcome, finished = self._compile(worker, job, options)
+            outcomes.append(outcome)
+            return finished
+
+        memory.run_within_budget(attempt, _EXPECTED_BYTES, lambda: self._processes.cancelled, reclaim=shelf.give_way)
+        return outcomes[-1]
+
+    def _compile(self, worker: subprocess.Popen[bytes], job: Job, options: list[str]) -> tuple[Outcome, Finished]:
+        """Returns the job's outcome, and how the worker ended, if it did."""
         assert worker.stdin and worker.stdout
         with self._processes.deadline(worker) as timed_out:
             try:
@@ -58,9 +75,10 @@ class Workers:
                     problem = self._processes.timeout_message()
                 else:
                     problem = f"error: NVRTC crashed (status {worker.returncode})"
-                return Outcome(None, problem, None, transient=True)
+                finished = Finished(worker.returncode, hit_timeout=timed_out.is_set())
+                return Outcome(None, problem, None, transient=True), finished
         self._idle.put(worker)
-        return Outcome(output, log, read, transient, signatures.from_ptx(ptx))
+        return Outcome(output, log, read, transient, signatures.from_ptx(ptx)), Finished(0)
 
     def close(self) -> None:
         while not self._idle.empty():

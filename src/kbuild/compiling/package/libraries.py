@@ -11,7 +11,6 @@ from pathlib import Path
 
 from kbuild.compiling import logs, outputs
 from kbuild.compiling.batch import Batch
-from kbuild.compiling.engines.local import default_jobs
 from kbuild.compiling.job import Refusal, Step, missing_dependency
 from kbuild.compiling.package import link
 from kbuild.compiling.package.folder import Package
@@ -27,6 +26,7 @@ from kbuild.project.manifest.load import ForeignFileError, load
 from kbuild.project.manifest.model import Entry
 from kbuild.project.manifest.search import MANIFEST_NAMES
 from kbuild.system import files
+from kbuild.system.limits import usable_cores
 from kbuild.system.locks import locked
 from kbuild.system.processes import Processes
 
@@ -162,7 +162,7 @@ class _Libraries:
             cubin = next((product.output for step, product in parts if step.embedded), None)
             return link.link(self._batch.entries[index], objects, cubin, self._builder.compilers, processes)
 
-        with contextlib.closing(processes), ThreadPoolExecutor(self._builder.options.jobs or default_jobs()) as pool:
+        with contextlib.closing(processes), ThreadPoolExecutor(self._builder.options.jobs or usable_cores()) as pool:
             try:
                 for index, outcome in zip(planned, pool.map(link_entry, planned), strict=True):
                     self._install(index, planned[index], made[index], outcome)

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -40,6 +41,7 @@ _WORTH_A_GUESS = 1500 << 10
 _GUESSED_SHARE = 0.97
 # A second compiler is paused only if it would have this much more behind it.
 _WORTH_ANOTHER = 1.25
+_BYTES_PER_PREFIX_BYTE = 150
 _SECONDS_TO_APPEAR = 2.0
 
 
@@ -51,13 +53,6 @@ class Setting(NamedTuple):
     scratch: str
     cache: Path
     processes: Processes
-
-
-class Resumed(NamedTuple):
-    """Describes a step that was resumed."""
-
-    finished: Finished  # its time includes the prefix, as a plain run's would
-    seconds_spared: float
 
 
 def _slot(index: int) -> str:
@@ -242,7 +237,7 @@ class PausableStep:
         for path, content in outputs.items():
             Path(path).write_bytes(content)
 
-    def _run_job(self, entry: Path, prefix: Prefix, on_start: Callable[[int], object]) -> tuple[Finished, float]:
+    def _run_job(self, entry: Path, prefix: Prefix, on_start: Callable[[int], None]) -> tuple[Finished, float]:
         """Returns how the fork ended, and the time that the prefix took."""
         processes = self._setting.processes
         deadline = time.monotonic() + processes.timeout
@@ -253,13 +248,13 @@ class PausableStep:
             job_folder = stack.enter_context(tempfile.TemporaryDirectory(dir=self._setting.scratch))
             self._request(connection, prefix, job_folder)
             try:
-                if pid := shelf.process_of(entry):
-                    on_start(pid)
                 on_start(int(self._receive(connection, deadline)))
                 wait_status, prefix_seconds, seconds, peak_kib = self._receive(connection, deadline).split()
             except TimeoutError:
                 return Finished(-1, stderr=processes.timeout_message().encode(), hit_timeout=True), 0.0
             status = os.waitstatus_to_exitcode(int(wait_status))
+            if status == -signal.SIGKILL:
+                return Finished(status), 0.0
             stdout, stderr = (
                 self._with_real_paths(log.read() + Path(job_folder, name).read_bytes()) for name, log in logs.items()
             )
@@ -272,10 +267,10 @@ class PausableStep:
                 prefix_seconds
             )
 
-    def run(self, on_start: Callable[[int], object]) -> Resumed | None:
+    def run(self, on_start: Callable[[int], None]) -> Finished | None:
         """Runs the step after a pause, or returns None if that would not pay. Raises Surprise or OSError.
 
-        `on_start` hears of each process that works for the step.
+        `on_start` hears the fork's id. The result's time includes the prefix, as a plain run's would.
         """
         if len(self._text.content) < _WORTH_PAUSING or not self._text.paths:
             return None
@@ -284,6 +279,8 @@ class PausableStep:
         if prefix is None:
             return None
         _refuse_if_unsuited(self._setting)
+        if prefix.size * _BYTES_PER_PREFIX_BYTE > shelf.capacity():
+            raise Surprise("the memory budget has no room for a paused compiler")
         if any(len(os.fsencode(value)) >= _SLOT_BYTES for value in self._slots) or "\\" in self._slots[0]:
             raise Surprise("the source's name does not fit")
         refusal = f"refused-{self._salt[:32]}"
@@ -302,5 +299,7 @@ class PausableStep:
             if isinstance(error, Surprise):
                 raise
             raise Surprise("the paused compiler is gone") from None
-        debug.log(f"{prefix.size:,} bytes took {prefix_seconds:.2f} s, the rest {finished.seconds - prefix_seconds:.2f} s")
-        return Resumed(finished, 0.0 if new_entry else prefix_seconds)
+        debug.log(
+            f"{prefix.size:,} bytes took {prefix_seconds:.2f} s, the rest {finished.seconds - prefix_seconds:.2f} s"
+        )
+        return finished if new_entry else finished._replace(seconds_spared=prefix_seconds)

@@ -7,12 +7,10 @@ has been idle, and the least recently used of whatever exceeds its share of the 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import shutil
 import signal
 import socket
-import stat
 import subprocess
 import sys
 import tempfile
@@ -20,9 +18,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from kbuild.system import files, locks
-from kbuild.system.limits import memory_budget, resident_bytes
-from kbuild.version import VERSION
+from kbuild.system import locks, procfs
+from kbuild.system.limits import memory_budget
 
 _DEFAULT_IDLE_SECONDS = 600
 _SHARE_OF_MEMORY = 0.3
@@ -42,31 +39,28 @@ def idle_seconds(environment: Mapping[str, str]) -> int:
     return int(setting) if setting.isdecimal() else _DEFAULT_IDLE_SECONDS
 
 
-@functools.cache
 def location() -> Path:
-    """Returns the shelf's path, which differs between users, containers, boots and versions of kbuild."""
-    namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "mnt", "user")]
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    identity = files.digest(repr([VERSION, namespaces, boot]).encode())[:12]
-    return Path(tempfile.gettempdir(), f"kbuild-shelf-{os.getuid()}-{identity}")
+    return procfs.private_path(tempfile.gettempdir(), "shelf")
 
 
 def names() -> set[str]:
     """Lists the entries. Raises Surprise if the shelf is not this user's alone."""
     try:
-        status = os.lstat(location())
-        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-            raise Surprise("its folder is not private")
+        procfs.require_private(location())
         return set(os.listdir(location())) - {_JANITOR_LOCK}
     except FileNotFoundError:
         return set()
+    except PermissionError:
+        raise Surprise("its folder is not private") from None
+
+
+def capacity() -> int:
+    return int(memory_budget() * _SHARE_OF_MEMORY)
 
 
 def claim(name: str, idle: int) -> Path | None:
     """Makes an entry's folder and returns it, or returns None if another process has made it."""
-    location().mkdir(stat.S_IRWXU, exist_ok=True)
-    names()
-    entry = location() / name
+    entry = procfs.private_folder(tempfile.gettempdir(), "shelf") / name
     try:
         entry.mkdir()
     except FileExistsError:
@@ -106,10 +100,7 @@ def process_of(entry: Path) -> int | None:
 
 def _is_busy(pid: int | None) -> bool:
     """Tells whether a compiler is still parsing its prefix, or has forked for a job."""
-    with contextlib.suppress(OSError):
-        is_running = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "R"
-        return is_running or bool(Path(f"/proc/{pid}/task/{pid}/children").read_text())
-    return False
+    return pid is not None and (procfs.is_running(pid) or bool(procfs.children(pid)))
 
 
 def size_of(entry: Path) -> int:
@@ -118,7 +109,7 @@ def size_of(entry: Path) -> int:
     with contextlib.suppress(OSError):
         size = sum(path.lstat().st_size for path in entry.iterdir())
     pid = process_of(entry)
-    return size + (resident_bytes(pid) if pid else 0)
+    return size + (procfs.resident_bytes(pid) if pid else 0)
 
 
 def remove(entry: Path) -> None:
@@ -138,7 +129,7 @@ def _by_last_use() -> list[tuple[float, Path]]:
     return sorted(entries)
 
 
-def shrink_to(limit: int) -> int:
+def _shrink_to(limit: int) -> int:
     """Removes the least recently used entries that no job is using until the rest fit, and returns their size."""
     sizes = {entry: size_of(entry) for _, entry in _by_last_use()}
     total = sum(sizes.values())
@@ -147,6 +138,14 @@ def shrink_to(limit: int) -> int:
             remove(entry)
             total -= size
     return total
+
+
+def give_way(limit: int) -> int:
+    """Makes room for a step that needs memory. Returns the bytes that the shelf still takes."""
+    try:
+        return _shrink_to(limit)
+    except Surprise:
+        return 0
 
 
 def _remove_idle() -> None:
@@ -184,7 +183,7 @@ def keep_tidy() -> None:
     while True:
         time.sleep(_SECONDS_BETWEEN_ROUNDS)
         _remove_idle()
-        shrink_to(int(memory_budget() * _SHARE_OF_MEMORY))
+        _shrink_to(capacity())
         if not names():
             # Whoever adds an entry from now on makes a new lock, and starts a new janitor.
             (location() / _JANITOR_LOCK).unlink(missing_ok=True)

@@ -1,0 +1,70 @@
+"""Compilers that resume after their headers write what plain ones do, and nothing of them lingers."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from launching import compare
+
+from kbuild.nvcc.resume import shelf
+
+HEADER = "#include <map>\n#include <string>\n#include <vector>\ninline __device__ void warns() { int idle; }\n"
+SOURCE = '#include "{name}.h"\nnamespace {{ __global__ void k(int* p) {{ *p = {value}; }} }}\nvoid go_{name}(int* p) {{ k<<<1, 1>>>(p); }}\n'
+
+
+@pytest.fixture
+def project(project, toolkit, tmp_path):
+    (tmp_path / "tmp").mkdir()
+    project.environment |= {
+        "KBUILD_NVCC": str(toolkit.nvcc),
+        "TMPDIR": str(tmp_path / "tmp"),
+        "KBUILD_RESUME_IDLE": "60",
+    }
+    project.write("w/common.h", HEADER)
+    yield project
+    for pid in paused(project):
+        os.kill(pid, signal.SIGKILL)
+
+
+def build(project, name, *flags, value="1", **environment):
+    project.write(f"w/{name}.h", "\n" * len(name) + '#include "common.h"\n')
+    project.write(f"w/{name}.cu", SOURCE.format(name=name, value=value))
+    return compare(project, "w", "-c", *flags, f"{name}.cu", **environment)
+
+
+def paused(project):
+    return list(filter(None, map(shelf.process_of, Path(project.environment["TMPDIR"]).glob("kbuild-shelf-*/*"))))
+
+
+@pytest.mark.parametrize("name", ["12.1", "13.5"])
+def test_sources_with_other_names_share_the_paused_compilers_and_a_header(project, release, name):
+    project.environment["KBUILD_NVCC"] = str(release(name, nvcc=True).nvcc)
+    logs = [build(project, source, "-lineinfo") for source in ("a", "second", "the_third")]
+    for tool in ("cudafe++", "cicc", "the host compiler"):
+        assert f"{tool}: resumed" in logs[-1]
+    assert len(paused(project)) == 2
+    assert "cudafe++: resumed" in build(project, "typo", "-lineinfo", value="nope")
+
+
+def test_a_killed_compiler_costs_only_time_and_an_idle_one_ends(project):
+    project.environment["KBUILD_RESUME_IDLE"] = "8"
+    build(project, "a")
+    build(project, "b")
+    for pid in paused(project):
+        os.kill(pid, signal.SIGKILL)
+    assert "cicc: not resumed" in build(project, "c")
+    assert project.json("cache", "stats")["not_resumed"] == {"the paused compiler is gone": 2}
+    assert "cicc: resumed" in build(project, "d")
+    deadline = time.monotonic() + 60
+    while os.listdir(project.environment["TMPDIR"]) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert (os.listdir(project.environment["TMPDIR"]), paused(project)) == ([], [])
+
+
+@pytest.mark.parametrize("setting", [{"KBUILD_RESUME": "0"}, {"KBUILD_MEMORY": "300M"}])
+def test_nothing_is_paused_if_that_is_off_or_has_no_room(project, setting):
+    for name in "ab":
+        assert "cicc: resumed" not in build(project, name, **setting)
+    assert paused(project) == []
