@@ -22,6 +22,8 @@ from kbuild.project.manifest.validate import schema
 from kbuild.system.limits import usable_cores
 from kbuild.system.locks import locked
 
+pytest.register_assert_rewrite("launching")
+
 REPOSITORY = Path(__file__).parent.parent
 # Downloads are kept here between runs.
 TOOLS = Path(os.environ.get("KBUILD_TESTS_TOOLS") or REPOSITORY / ".toolchains")

@@ -22,10 +22,12 @@ def _run_and_clean(project, folder, command, environment):
     finished = project.run(command=["env", "-C", folder, *map(str, command)], status=None, **environment)
     after = [path for path in folder.rglob("*") if path.is_file()]
     contents = {str(path.relative_to(folder)): _comparable(path) for path in after}
-    for path in after:
+    for path in set(after) - before.keys():
         path.unlink()
+    # A line table may hold a source's time, so a file that is as it was is left alone.
     for path, content in before.items():
-        path.write_bytes(content)
+        if contents.get(str(path.relative_to(folder))) != content:
+            path.write_bytes(content)
     return finished.returncode, finished.stdout, _TEMPORARY_NAME.sub("", finished.stderr), contents
 
 

@@ -20,10 +20,11 @@
 #include <unistd.h>
 
 /* The tool's file names all start with /proc/self/fd/200, so a fork moves them by reopening that descriptor. */
-enum { FOLDER = 200, LISTENER = 201, MAX_JOBS = 512, MAX_PLACES = 1024, SLOTS = 10, SLOT_BYTES = 512 };
+enum { FOLDER = 200, LISTENER = 201, MAX_JOBS = 512, MAX_PLACES = 1024, SLOTS = 10, SLOT_BYTES = 512, ODD_END = 99 };
 static const char SLOT_PREFIX[] = "kbuild-slot-";
 
-static int is_a_job;
+static int job_text = -1; /* in a fork, the whole text of its job */
+static off_t job_shift;    /* how much later the prefix ends in that text than in stdin */
 static char *places[MAX_PLACES]; /* where the tool keeps a string that differs between jobs */
 static int place_count, descriptors_at_start;
 
@@ -68,7 +69,7 @@ static void find_slots(void) {
 
 static void reopen(int descriptor, const char *name, int flags) {
   int opened = openat(FOLDER, name, flags, 0600);
-  if (opened < 0 || dup2(opened, descriptor) < 0) raise(SIGKILL);
+  if (opened < 0 || dup2(opened, descriptor) < 0) _exit(ODD_END);
   close(opened);
 }
 
@@ -79,13 +80,13 @@ static void become_job(int connection) {
   struct iovec buffer = {strings, sizeof strings - SLOTS - 2};
   struct msghdr request = {.msg_iov = &buffer, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
   int folders[2];
-  if (recvmsg(connection, &request, 0) <= 0 || request.msg_flags || !CMSG_FIRSTHDR(&request)) raise(SIGKILL);
+  if (recvmsg(connection, &request, 0) <= 0 || request.msg_flags || !CMSG_FIRSTHDR(&request)) _exit(ODD_END);
   memcpy(folders, CMSG_DATA(&control.header), sizeof folders);
-  if (dup2(folders[0], FOLDER) < 0 || fchdir(folders[1])) raise(SIGKILL);
-  reopen(0, "input.ii", O_RDONLY);
+  if (dup2(folders[0], FOLDER) < 0 || fchdir(folders[1])) _exit(ODD_END);
+  if ((job_text = openat(FOLDER, "input.ii", O_RDONLY)) < 0) _exit(ODD_END);
   reopen(1, "stdout", O_WRONLY | O_CREAT);
   reopen(2, "stderr", O_WRONLY | O_CREAT);
-  lseek(0, atol(strings), SEEK_SET);
+  job_shift = atol(strings) - lseek(0, 0, SEEK_END);
   char *pwd = strchr(strings, 0) + 1, *values[SLOTS];
   setenv("PWD", pwd, 1);
   for (int slot = 0; slot < SLOTS; slot++) values[slot] = strchr(slot ? values[slot - 1] : pwd, 0) + 1;
@@ -94,7 +95,6 @@ static void become_job(int connection) {
     if (slot < SLOTS) strncpy(places[place], values[slot], SLOT_BYTES);
   }
   dprintf(connection, "%d", getpid());
-  is_a_job = 1;
 }
 
 static double seconds(struct timeval time) { return time.tv_sec + time.tv_usec / 1e6; }
@@ -145,7 +145,7 @@ static void serve(void) {
     pid_t job = connection >= 0 && count <= MAX_JOBS ? fork() : -1;
     if (job == 0) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
-      if (getppid() != server) raise(SIGKILL);
+      if (getppid() != server) _exit(ODD_END);
       signal(SIGCHLD, usual_handler);
       sigprocmask(SIG_SETMASK, &usual, 0);
       for (int index = 0; index < count; index++) close(watched[index].fd);
@@ -162,16 +162,30 @@ static void serve(void) {
   }
 }
 
+/* A stream reads the prefix and then the job's text. The tool opens more streams to quote lines in its messages. */
+struct stream { off64_t position; int is_the_parser; };
+
 static ssize_t read_input(void *cookie, char *buffer, size_t size) {
-  (void)cookie;
-  ssize_t length = read(0, buffer, size);
-  if (length != 0 || is_a_job) return length;
-  serve();
-  return read(0, buffer, size);
+  struct stream *stream = cookie;
+  ssize_t length = pread(0, buffer, size, stream->position);
+  if (length == 0 && stream->is_the_parser && job_text < 0) serve();
+  if (length == 0 && job_text >= 0) length = pread(job_text, buffer, size, stream->position + job_shift);
+  if (length > 0) stream->position += length;
+  return length;
+}
+
+static int seek_input(void *cookie, off64_t *offset, int whence) {
+  struct stream *stream = cookie;
+  if (whence == SEEK_END) _exit(ODD_END);
+  *offset = stream->position = *offset + (whence == SEEK_CUR ? stream->position : 0);
+  return 0;
 }
 
 FILE *fopen(const char *path, const char *mode) {
-  if (!strcmp(path, "/proc/self/fd/200/input.ii")) return fopencookie(0, "r", (cookie_io_functions_t){.read = read_input});
+  static int streams;
   FILE *(*real_fopen)(const char *, const char *) = dlsym(RTLD_NEXT, "fopen");
-  return real_fopen(path, mode);
+  if (strcmp(path, "/proc/self/fd/200/input.ii")) return real_fopen(path, mode);
+  struct stream *stream = calloc(1, sizeof *stream);
+  stream->is_the_parser = streams++ == 0;
+  return fopencookie(stream, "r", (cookie_io_functions_t){.read = read_input, .seek = seek_input});
 }

@@ -21,6 +21,7 @@ _MARKER_WITHOUT_CODE = re.compile(rb'^# \d+ "[^\n]*"((?: \d)*)\n\s*(?=# \d|\Z)',
 _MARKER_AFTER_A_DECLARATION = re.compile(rb'[;}] *\n(?=# \d+ ")')
 # Of the places within this many bytes of each other, few are worth remembering.
 _SPACING = 32 << 10
+_PREAMBLE_BYTES = 4 << 10
 _TEXTS_REMEMBERED = 12
 
 
@@ -59,10 +60,11 @@ def of_preprocessed(text: bytes, main_file: bytes, salt: str) -> list[Prefix]:
 
 
 def of_generated(source: bytes, salt: str) -> list[Prefix]:
-    """Returns prefixes of the C++ that cudafe++ wrote. Its first line, which names the source, does not count."""
-    hasher = hashlib.sha256(salt.encode())
+    """Returns prefixes of the C++ that cudafe++ wrote. The markers in its preamble that name the source do not count."""
+    main_marker = source[: source.find(b"\n") + 1]
+    hashed = source.rfind(main_marker, 0, _PREAMBLE_BYTES) + len(main_marker)
+    hasher = hashlib.sha256(salt.encode() + source[:hashed].replace(main_marker, b""))
     prefixes = []
-    hashed = source.find(b"\n")
     end = max(source.rfind(b"\n#include"), 0)  # of the launch stubs
     while marker := _MARKER_AFTER_A_DECLARATION.search(source, hashed + _SPACING // 4, end):
         hasher.update(source[hashed : marker.end()])
