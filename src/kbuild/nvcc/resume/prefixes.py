@@ -52,7 +52,7 @@ def of_preprocessed(text: bytes, main_file: bytes, salt: str) -> list[Prefix]:
         if not text.startswith(b"# ", start):
             continue
         stretch = text[hashed:start]
-        hasher.update(stretch if is_in_system_header else _MARKER_WITHOUT_CODE.sub(rb"#\1\n", stretch))
+        hasher.update(stretch if is_in_system_header else _MARKER_WITHOUT_CODE.sub(rb"\1", stretch))
         hashed = start
         is_in_system_header = b" 3" in marker[0]
         prefixes.append(Prefix(_digest(hasher), start, text.endswith(b'"' + main_file, 0, marker.start())))
