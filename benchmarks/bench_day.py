@@ -82,7 +82,7 @@ class Day:
         self.seconds: dict[str, float] = {}
         self.objects: dict[tuple[str, str], bytes] = {}
 
-    def _configure(self, checkout: str, folder: str = "build") -> Path:
+    def configure(self, checkout: str, folder: str = "build") -> Path:
         tree = self._root / checkout
         if not tree.exists():
             shutil.copytree(self._project.tree, tree, ignore=shutil.ignore_patterns(".git"))
@@ -91,7 +91,7 @@ class Day:
         timed(["cmake", "-GNinja", "-B", folder, *settings], tree, self._environment)
         return tree / folder
 
-    def _build(self, title: str, folder: Path, statuses: Sequence[int] = (0,), **variables: object) -> None:
+    def build(self, title: str, folder: Path, statuses: Sequence[int] = (0,), **variables: object) -> None:
         # No cache trusts a file that was written a moment ago.
         time.sleep(2)
         before = total_cpu_seconds()
@@ -101,28 +101,28 @@ class Day:
             self.objects |= {(title, path.name): _stripped(path) for path in folder.rglob("*.cu.o")}
 
     def run(self) -> None:
-        first = self._configure("first")
+        first = self.configure("first")
         header, source = (first.parent / name for name in (self._project.header, self._project.source))
-        self._build("cold", first)
+        self.build("cold", first)
         source.write_text(source.read_text() + _NEW_KERNEL.format(1))
-        self._build("an edit of a kernel", first)
+        self.build("an edit of a kernel", first)
         text = source.read_text()
         source.write_text(f"{text}int typo = nope;\n")
-        self._build("a typo", first, statuses=(1, 2))
+        self.build("a typo", first, statuses=range(1, 256))
         shutil.copy(self._project.tree / self._project.source, source)
-        self._build("(the edit undone)", first)
+        self.build("(the edit undone)", first)
         if not self._launcher:
             # Plain nvcc does all of its work again in each of the other steps.
             self.seconds["a new build folder"] = self.seconds["with a base folder"] = self.seconds["cold"]
         else:
-            self._build("a new build folder", self._configure("first", "another-build"))
-        self._build("a second checkout", self._configure("second"))
+            self.build("a new build folder", self.configure("first", "another-build"))
+        self.build("a second checkout", self.configure("second"))
         header.write_text(f"// A comment.\n{header.read_text()}")
-        self._build("a comment in a shared header", first)
+        self.build("a comment in a shared header", first)
         if self._launcher:
             base = {"KBUILD_BASE_DIR": self._root}
-            self._build("(the first build with a base folder)", self._configure("third"), **base)
-            self._build("with a base folder", self._configure("fourth"), **base)
+            self.build("(the first build with a base folder)", self.configure("third"), **base)
+            self.build("with a base folder", self.configure("fourth"), **base)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ import random
 import subprocess
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from common import cpu_seconds, fresh, report
 from servers import free_port
@@ -25,12 +24,6 @@ from kbuild.nvcc.toolkits.discover import toolkit_from_nvcc_option
 
 _TARGETS = ("sm_80", "sm_86", "sm_89")
 _TOOLS = ("kbuild-nvcc", "ccache", "sccache")
-
-
-def _seconds_of(process: subprocess.Popen[bytes]) -> float:
-    """Returns the CPU time of a process, and of the children that it has waited for."""
-    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
-    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def _pair(project: Project, nvcc: str, commit: str, unit: Unit) -> Iterator[tuple[str, str, float]]:
@@ -54,10 +47,9 @@ def _pair(project: Project, nvcc: str, commit: str, unit: Unit) -> Iterator[tupl
                     # No cache trusts a file that was written a moment ago.
                     time.sleep(2)
                 for tool in (*_TOOLS, "nvcc") if stage == "cold" else _TOOLS:
-                    before = _seconds_of(server)
                     launcher = [] if tool == "nvcc" else [tool]
                     seconds = cpu_seconds([*launcher, *words], tree, caches["kbuild-nvcc"])
-                    yield stage, tool, seconds + _seconds_of(server) - before
+                    yield stage, tool, seconds
         finally:
             server.terminate()
 

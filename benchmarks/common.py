@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import kbuild
 from kbuild.cuda import releases, targets
 from kbuild.project.manifest.model import Entry
+from kbuild.system import procfs
 
 # The benchmarks use the tests' servers and generators.
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -145,14 +146,16 @@ def children_cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
+def seconds_of(pid: int) -> float:
+    """Returns the CPU time of a process, and of the children that it has waited for."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
 def total_cpu_seconds() -> float:
     """Returns the CPU time of every process that this one has started, also of those that left it and still run."""
     seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    for task in Path("/proc/self/task").iterdir():
-        for pid in (task / "children").read_text().split():
-            fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-            seconds += sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
-    return seconds
+    return seconds + sum(map(seconds_of, procfs.children(os.getpid())))
 
 
 def cpu_seconds(command: Sequence[object], cwd: Path, cache: Path, ok: Sequence[int] = (0,)) -> float:

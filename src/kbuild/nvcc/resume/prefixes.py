@@ -60,7 +60,7 @@ def of_preprocessed(text: bytes, main_file: bytes, salt: str) -> list[Prefix]:
 
 
 def of_generated(source: bytes, salt: str) -> list[Prefix]:
-    """Returns prefixes of the C++ that cudafe++ wrote. The markers in its preamble that name the source do not count."""
+    """Returns prefixes of the C++ that cudafe++ wrote, whatever source the markers in its preamble name."""
     main_marker = source[: source.find(b"\n") + 1]
     hashed = source.rfind(main_marker, 0, _PREAMBLE_BYTES) + len(main_marker)
     hasher = hashlib.sha256(salt.encode() + source[:hashed].replace(main_marker, b""))
