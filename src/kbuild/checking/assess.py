@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from kbuild.checking import lock_verdicts
 from kbuild.checking.analysis.findings import Cause, Findings, Ignore, Requirement
+from kbuild.checking.entry_result import EntryResult
 from kbuild.checking.reading import workers
 from kbuild.checking.reading.budget import UNLIMITED, Budget
 from kbuild.checking.reading.findings_cache import Reading
 from kbuild.checking.reading.units import UnitFactory
-from kbuild.checking.results import EntryResult
 from kbuild.checking.rules import structural, support
 from kbuild.checking.rules.diagnostic import Diagnostic, location_of
 from kbuild.checking.rules.support import Support
@@ -43,6 +43,14 @@ def _has_valid_declaration(entry: Entry) -> bool:
     """Tells whether the entry's target exists, and its min_cuda and max_cuda, where given, are releases."""
     bounds = [bound for bound in (entry.min_cuda, entry.max_cuda) if bound]
     return targets.is_known(entry.arch) and all(map(structural.is_release, bounds))
+
+
+def _awaits_generation(entry: Entry, all_findings: Sequence[Findings]) -> bool:
+    """Tells whether a source or a header of the entry is absent only because the project's build has not run."""
+    if not entry.generated:
+        return False
+    requirements = [requirement for findings in all_findings for requirement in findings.requirements]
+    return bool(entry.generation_pending_reason or support.absent_generated_path(entry, requirements))
 
 
 class _ManifestAssessor:
@@ -105,7 +113,8 @@ class _ManifestAssessor:
         comments = IgnoreComments(ignore for findings in all_findings for ignore in findings.ignores)
         is_fully_analysed = bool(all_findings) and all(map(self._was_analysed, all_findings)) and not is_unread
         is_fully_proved = proof is not None and not proof.untried(entry.arch)
-        is_complete = is_fully_analysed or is_fully_proved
+        awaits_generation = not proof and _awaits_generation(entry, all_findings)
+        is_complete = (is_fully_analysed or is_fully_proved) and not awaits_generation
 
         diagnostics = []
         if _has_valid_declaration(entry):
@@ -133,6 +142,11 @@ class _ManifestAssessor:
             proved=proof.tried if proof else NONE,
             is_floor_proved=proof is not None and proof.proves_floor_of(entry),
             is_unread=is_unread,
+            doubtful=doubtful if is_complete else builds_on - (proof.tried if proof else NONE),
+            left_out_on=entry.left_out_on,
+            sources=[source.path for source in entry.sources],
+            by_host=entry.by_host,
+            awaits_generation=awaits_generation,
         )
         paths = self._unit_factory.named_files(entry).union(*(findings.dependencies for findings in all_findings))
         return Assessment(entry, result, requirements, diagnostics, comments.used, all_findings, paths, lock_status)

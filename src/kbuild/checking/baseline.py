@@ -98,7 +98,7 @@ def apply(report: Report, path: str) -> Report:
     hidden_count = len(report.diagnostics) - len(visible)
     if hidden_by_code:
         visible.append(_outdated_note(path, hidden_by_code[0].manifest))
-    return Report(report.entries, visible, hidden_count)
+    return report._replace(diagnostics=visible, baselined=hidden_count)
 
 
 def _read_before_rewrite(path: str) -> Counter[Key]:

@@ -6,16 +6,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from kbuild.checking.libraries import Library, Obstacle
 from kbuild.checking.results import Report
 from kbuild.checking.rules.diagnostic import Diagnostic
+from kbuild.cuda import releases
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.project.manifest.model import COMMAND_LINE
 from kbuild.system import files
 
 
 @functools.cache
-def _release_names(releases: ReleaseSet) -> list[str]:
-    return list(map(str, releases))
+def _release_names(members: ReleaseSet) -> list[str]:
+    return list(map(str, members))
 
 
 def _manifest_name(path: str, display_path: Callable[[str], str]) -> str | None:
@@ -40,6 +42,32 @@ def diagnostic_fields(
     }
 
 
+def _obstacle_fields(obstacle: Obstacle, display_path: Callable[[str], str]) -> dict[str, Any]:
+    places = [
+        {"path": display_path(place.path), "line": place.line, "column": place.column} for place in obstacle.places
+    ]
+    return {"cause": obstacle.cause, "entries": obstacle.entries, "places": places}
+
+
+def _library_fields(library: Library, display_path: Callable[[str], str]) -> dict[str, Any]:
+    obstacles = [
+        (obstacle.fails_on, _obstacle_fields(obstacle, display_path))
+        for obstacle in library.obstacles
+        if not obstacle.doubt
+    ]
+    return {
+        "manifest": _manifest_name(library.manifest, display_path),
+        "name": library.name,
+        "builds_on": _release_names(library.builds_on),
+        "certain": library.certain,
+        "with_fewer_targets": _release_names(library.with_fewer_targets),
+        "blocked_by": {
+            str(release): [fields for fails_on, fields in obstacles if release in fails_on]
+            for release in releases.everything() - library.builds_on
+        },
+    }
+
+
 def report_fields(report: Report) -> dict[str, Any]:
     display_path = functools.cache(files.display_path)
     entries = [
@@ -57,4 +85,5 @@ def report_fields(report: Report) -> dict[str, Any]:
         for entry in report.entries
     ]
     diagnostics = [diagnostic_fields(diagnostic, display_path) for diagnostic in report.diagnostics]
-    return {"entries": entries, "diagnostics": diagnostics}
+    libraries = [_library_fields(library, display_path) for library in report.libraries]
+    return {"entries": entries, "diagnostics": diagnostics, "libraries": libraries}

@@ -20,6 +20,7 @@ def plan(diagnostics: Iterable[Diagnostic], *, digests: bool = False, write: boo
     `digests` also updates the stale digests of sources, and `write` applies the edits.
     """
     floors: dict[str, dict[str, Release]] = defaultdict(dict)
+    ceilings: dict[str, dict[str, Release]] = defaultdict(dict)
     stale_digests: dict[str, set[str]] = defaultdict(set)
     for diagnostic in diagnostics:
         if needs := diagnostic.needs:
@@ -27,13 +28,15 @@ def plan(diagnostics: Iterable[Diagnostic], *, digests: bool = False, write: boo
             entry_floors = floors[diagnostic.manifest]
             if diagnostic.entry:
                 entry_floors[diagnostic.entry] = max(needs, entry_floors.get(diagnostic.entry, needs))
+        elif diagnostic.allows and diagnostic.entry:
+            ceilings[diagnostic.manifest][diagnostic.entry] = diagnostic.allows
         elif digests and diagnostic.code == "digest-mismatch" and diagnostic.entry:
             stale_digests[diagnostic.manifest].add(diagnostic.entry)
     edits = []
-    for path in sorted({*floors, *stale_digests}):
+    for path in sorted({*floors, *ceilings, *stale_digests}):
         # Another run may be fixing other entries of the same file, so it is read and written under one lock.
         with folder_locked(os.path.dirname(os.path.realpath(path))):
-            manifest_edit = edit.plan(load(path), floors[path], frozenset(stale_digests[path]))
+            manifest_edit = edit.plan(load(path), floors[path], frozenset(stale_digests[path]), ceilings[path])
             if manifest_edit.changes:
                 edits.append(manifest_edit)
                 if write:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from kbuild.checking.analysis.findings import Cause, Requirement
-from kbuild.checking.results import EntryResult
+from kbuild.checking.entry_result import EntryResult
 from kbuild.checking.rules.diagnostic import Diagnostic
 from kbuild.cuda import flags, releases, targets
 from kbuild.cuda.releases import ReleaseSet
@@ -122,7 +122,8 @@ def report_damage(manifest: str, lock: Lock | None) -> Iterator[Diagnostic]:
 
 def report_stale_proofs(results: Sequence[EntryResult]) -> Iterator[Diagnostic]:
     """Reports the stale and the missing proofs, in one diagnostic for the whole run."""
-    stale = [result for result in results if result.freshness in (Freshness.STALE, Freshness.ABSENT)]
+    judged = (result for result in results if not result.awaits_generation)
+    stale = [result for result in judged if result.freshness in (Freshness.STALE, Freshness.ABSENT)]
     if stale:
         count = f"{len(stale):,} proofs are" if len(stale) > 1 else "1 proof is"
         headline = f"{count} stale or missing in {file.NAME}; {_RENEW}"
@@ -131,6 +132,8 @@ def report_stale_proofs(results: Sequence[EntryResult]) -> Iterator[Diagnostic]:
 
 def _why_not_locked(result: EntryResult) -> tuple[str, str]:
     """Returns the reason why the entry has no fresh proof on its floor, and the fix."""
+    if result.awaits_generation:
+        return "the build has yet to generate files that it needs", "configure the build"
     if result.freshness is Freshness.STALE:
         return "its inputs have changed", _RENEW
     if result.freshness is not Freshness.FRESH:

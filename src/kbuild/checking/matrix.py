@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from kbuild.checking.results import EntryResult
+from kbuild.checking.entry_result import EntryResult
+from kbuild.checking.libraries import Library
 from kbuild.cuda import flags, gpus, releases, targets
 from kbuild.cuda.releases import ReleaseSet
 from kbuild.project.config import Cell
@@ -62,6 +63,36 @@ def _releases_by_target(cells: Iterable[Cell]) -> dict[str, ReleaseSet]:
     return result
 
 
+def _buildable_cells(library: Library) -> dict[str, ReleaseSet]:
+    """Returns, for each target, the releases on which all the library's entries for that target build."""
+    by_target: dict[str, ReleaseSet] = defaultdict(releases.everything)
+    for entry in library.entries:
+        by_target[entry.arch] &= entry.builds_on | entry.left_out_on
+    # Host code is built whatever the target, though it is listed for one or two.
+    host_code = releases.intersection(entry.builds_on | entry.left_out_on for entry in library.entries if entry.by_host)
+    return {arch: buildable & host_code for arch, buildable in by_target.items()}
+
+
+def _narrowed_to_libraries(entries: Sequence[EntryResult], libraries: Iterable[Library]) -> list[EntryResult]:
+    """Cuts each entry's declared range down to the releases on which a library that holds it builds."""
+    allowed: dict[tuple[str, str], ReleaseSet] = {}
+    for library in libraries:
+        if library.is_loose:
+            continue
+        by_target = _buildable_cells(library)
+        for entry in library.entries:
+            # Kernels that no link joins, and that never build together, are taken to be alternatives.
+            if by_target[entry.arch] or library.link_name:
+                key = (entry.manifest, entry.name)
+                allowed[key] = allowed.get(key, releases.NONE) | by_target[entry.arch]
+    return [
+        entry._replace(
+            declared_range=entry.declared_range & allowed.get((entry.manifest, entry.name), entry.declared_range)
+        )
+        for entry in entries
+    ]
+
+
 def _cells_for_unbuilt_entries(entries: Sequence[EntryResult], cells: Iterable[Cell]) -> list[Cell]:
     """Returns the fewest cells to add to `cells`, so that every entry that can be built is built at least once."""
     tested = _releases_by_target(cells)
@@ -76,13 +107,18 @@ def _cells_for_unbuilt_entries(entries: Sequence[EntryResult], cells: Iterable[C
     return new_cells
 
 
-def coverage(entries: Sequence[EntryResult], cells: Sequence[Cell]) -> Coverage:
-    """Works out which entries and floors the cells test, and proposes cells for the rest."""
+def coverage(entries: Sequence[EntryResult], cells: Sequence[Cell], libraries: Iterable[Library] = ()) -> Coverage:
+    """Works out which entries and floors the cells test, and proposes cells for the rest.
+
+    It proposes only cells on which an entry's whole library builds.
+    """
     counts: dict[str, Counter[releases.Release]] = {}
     untested_floors = defaultdict(list)
     newest_cells = []
     for entry in sorted(entries, key=lambda entry: gpus.preference(entry.arch)):
         counts.setdefault(entry.arch, Counter()).update(usable_releases(entry))
+    entries = _narrowed_to_libraries(entries, libraries)
+    for entry in entries:
         # A floor that is older than its target cannot be a cell. `check` reports such a floor.
         testable = entry.declared_range & targets.available(entry.arch)
         if not testable:

@@ -2,49 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from kbuild.checking.entry_result import EntryResult
+from kbuild.checking.libraries import Library
 from kbuild.checking.rules.catalog import Severity
 from kbuild.checking.rules.diagnostic import Diagnostic
-from kbuild.cuda import releases
-from kbuild.cuda.releases import NONE, Release, ReleaseSet
-from kbuild.project.lock.freshness import Freshness
-
-
-class EntryResult(NamedTuple):
-    """Says which releases one entry builds on, and how sure that verdict is."""
-
-    manifest: str
-    name: str
-    arch: str
-    declared: str | None
-    builds_on: ReleaseSet
-    certain: bool
-    declared_range: ReleaseSet
-    freshness: Freshness = Freshness.NO_LOCK
-    proved: ReleaseSet = NONE  # the releases whose verdict comes from a compiler
-    is_floor_proved: bool = False
-    is_unread: bool = False  # the budget ran out before all its sources were analysed
-
-    @property
-    def floor(self) -> Release | None:
-        return self.builds_on.oldest if self.builds_on else None
-
-    @classmethod
-    def from_json(cls, manifest: str, value: Any) -> EntryResult:
-        name, arch, declared, builds_on, certain, declared_range, freshness, proved, is_floor_proved, _ = value
-        return cls(
-            manifest,
-            name,
-            arch,
-            declared,
-            releases.decode(builds_on),
-            certain,
-            releases.decode(declared_range),
-            Freshness(freshness),
-            releases.decode(proved),
-            is_floor_proved,
-        )
 
 
 class Report(NamedTuple):
@@ -53,6 +17,7 @@ class Report(NamedTuple):
     entries: list[EntryResult]
     diagnostics: list[Diagnostic]
     baselined: int = 0  # how many diagnostics the baseline hid
+    libraries: Sequence[Library] = ()  # those whose entries were all selected
 
     @property
     def unread_count(self) -> int:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from kbuild.checking import lock_verdicts, unlisted
+from kbuild.checking import blockers, lock_verdicts, porting, unlisted
 from kbuild.checking.analysis.findings import Ignore
-from kbuild.checking.assess import Assessor
+from kbuild.checking.assess import Assessment, Assessor
 from kbuild.checking.commit import Commit
+from kbuild.checking.libraries import Blocker, Library
 from kbuild.checking.priority import reading_order
 from kbuild.checking.reading.budget import UNLIMITED, Budget
 from kbuild.checking.reading.findings_cache import Reading
@@ -16,6 +18,7 @@ from kbuild.checking.results import Report
 from kbuild.checking.rules import suppress
 from kbuild.checking.rules.diagnostic import Diagnostic
 from kbuild.checking.summary import Summary, recall_summary, summarise
+from kbuild.cuda.releases import Release
 from kbuild.project.config import Config
 from kbuild.project.lock.freshness import Locks
 from kbuild.project.manifest import search
@@ -28,6 +31,21 @@ from kbuild.project.sources.location import Location
 from kbuild.project.sources.reader import Reader
 from kbuild.system import files
 from kbuild.system.privacy import Boundary
+
+
+class Question(NamedTuple):
+    """Says what a check is to find out, beyond whether the declared ranges hold."""
+
+    locked: bool = False  # whether each floor has a fresh proof
+    with_obstacles: bool = False  # all that blocks each library
+    release: Release | None = None  # what blocks this release, in the place of the declared ranges
+
+    @property
+    def needs_blockers(self) -> bool:
+        return self.with_obstacles or self.release is not None
+
+
+_ORDINARY = Question()
 
 
 class _Batch:
@@ -43,7 +61,22 @@ class _Batch:
         self._lock_statuses = {entry: self._locks.status(entry) for entry in entries}
         self.reading = Reading(lock_verdicts.entries_to_read(self._lock_statuses), self.reader)
 
-    def summarise(self) -> dict[str, Summary]:
+    def _blockers(self, assessments: Sequence[Assessment], assessor: Assessor, budget: Budget) -> list[Blocker]:
+        """Lists all that blocks the entries. The first reading stops at one cause, so those with one are read again."""
+        blocked = [
+            assessment.entry
+            for assessment in assessments
+            if any(not requirement.doubt for findings in assessment.findings for requirement in findings.requirements)
+        ]
+        reading = Reading(blocked, self.reader, every_cause=True)
+        reading.read(reading.unread(), budget)
+        in_full = {
+            entry: assessor.assess(entry, reading.findings(entry), self._lock_statuses[entry])
+            for entry in set(blocked).difference(reading.unread())
+        }
+        return blockers.collect(in_full.get(assessment.entry, assessment) for assessment in assessments)
+
+    def summarise(self, budget: Budget, *, with_blockers: bool) -> dict[str, Summary]:
         """Assesses the entries by what has been read, and returns a summary of each manifest."""
         documents = {manifest.path: manifest.document for manifest, _ in self._manifests}
         assessor = Assessor(documents, self.reader, self.reading.unit_factory)
@@ -55,16 +88,17 @@ class _Batch:
                 for entry in loaded.manifest.entries
                 if entry in self._lock_statuses
             ]
-            summaries[path] = summarise(loaded, assessments, self._locks.lock_for(path), self.reader)
+            manifest_blockers = self._blockers(assessments, assessor, budget) if with_blockers else None
+            summaries[path] = summarise(loaded, assessments, manifest_blockers, self._locks.lock_for(path), self.reader)
         return summaries
 
 
-def _recall_or_load(paths: Iterable[str], config: Config) -> tuple[dict[str, Summary], Manifests]:
+def _recall_or_load(paths: Iterable[str], config: Config, with_blockers: bool) -> tuple[dict[str, Summary], Manifests]:
     """Returns the stored summaries that are still valid, and loads only the other manifests."""
     manifests = Manifests(config)
     stored_summaries = {}
     for path in paths:
-        if summary := recall_summary(path, manifests.resolve):
+        if summary := recall_summary(path, manifests.resolve, with_blockers=with_blockers):
             stored_summaries[path] = summary
         else:
             manifests.load([path])
@@ -76,9 +110,24 @@ def _foreign_file_note(path: str) -> Diagnostic:
     return Diagnostic.create("foreign-file", message, path, None, Location(path, 1, 1, 0))
 
 
+def _libraries(path: str, summary: Summary, selection: Selection) -> Iterator[Library]:
+    """Yields the manifest's libraries, unless the selection cuts the manifest in a way other than by target."""
+
+    def is_wanted(arch: str) -> bool:
+        return not selection.arches or arch in selection.arches
+
+    names = {entry.name for entry in summary.entries if is_wanted(entry.arch)}
+    if any(map(is_wanted, summary.unassessed_arches)) or names.difference(selection.names.get(path, ())):
+        return
+    for name, indexes in summary.libraries.items():
+        if entries := [summary.entries[index] for index in indexes if summary.entries[index].name in names]:
+            yield Library(path, name, entries, summary.blockers or (), is_loose=summary.is_loose)
+
+
 def _build_report(summaries: Mapping[str, Summary], selection: Selection) -> Report:
     """Collects the results and the diagnostics of the selected entries, and reports unused suppression comments."""
-    report = Report([], [])
+    libraries = [library for path in sorted(summaries) for library in _libraries(path, summaries[path], selection)]
+    report = Report([], [], libraries=libraries)
     unused_ignores: dict[Ignore, str] = {}
     needed_ignores: set[Ignore] = set()
     for path, summary in sorted(summaries.items()):
@@ -110,17 +159,22 @@ def _without_repeated_lock_damage(diagnostics: Iterable[Diagnostic]) -> list[Dia
     return list(unique.values())
 
 
-def _finish_report(report: Report, config: Config, fully_checked: Sequence[str], locked: bool) -> Report:
+def _finish_report(
+    report: Report, summaries: Mapping[str, Summary], config: Config, fully_checked: Sequence[str], question: Question
+) -> Report:
     """Adds the diagnostics about stale proofs, and applies the configuration's suppressions and severities."""
     diagnostics = _without_repeated_lock_damage(report.diagnostics)
-    if locked:
+    if question.release:
+        all_blockers = {path: summary.blockers or () for path, summary in summaries.items()}
+        diagnostics = porting.to_do(question.release, report.entries, diagnostics, all_blockers)
+    if question.locked:
         diagnostics += lock_verdicts.report_unproved_floors(report.entries)
     else:
         diagnostics += lock_verdicts.report_stale_proofs(report.entries)
-    if report.unread_count:
+    if report.unread_count or question.release:
         fully_checked = []
     diagnostics = suppress.apply_config_ignores(config, diagnostics, fully_checked)
-    return Report(report.entries, suppress.with_severities(diagnostics, config.rules))
+    return report._replace(diagnostics=suppress.with_severities(diagnostics, config.rules))
 
 
 def _is_whole_project(arguments: Sequence[str], config: Config) -> bool:
@@ -130,12 +184,16 @@ def _is_whole_project(arguments: Sequence[str], config: Config) -> bool:
 
 
 def check(
-    arguments: Sequence[str], arches: Sequence[str], config: Config, *, locked: bool = False, budget: Budget = UNLIMITED
+    arguments: Sequence[str],
+    arches: Sequence[str],
+    config: Config,
+    question: Question = _ORDINARY,
+    budget: Budget = UNLIMITED,
 ) -> Report:
     """Checks the entries that the arguments select."""
     suppress.check_codes(config)
     request = Request.parse(arguments, arches, config)
-    stored_summaries, manifests = _recall_or_load(request.manifests, config)
+    stored_summaries, manifests = _recall_or_load(request.manifests, config, question.needs_blockers)
     stored_listings = {path: summary.listing(request.files) for path, summary in stored_summaries.items()}
     listings = manifests.listings(request.files) | stored_listings
     selection = choose.select(request, listings, manifests.foreign)
@@ -145,7 +203,7 @@ def check(
     if to_read and budget.deadline is not None:
         to_read = reading_order(to_read, Commit((), config), batch.reader, manifests.resolve)
     batch.reading.read(to_read, budget)
-    new_summaries = batch.summarise()
+    new_summaries = batch.summarise(budget, with_blockers=question.needs_blockers)
 
     if request.files:
         # Scanning finds every entry that could use a file. The analysis shows which of them do.
@@ -160,17 +218,21 @@ def check(
     fully_checked = list(selection.whole_manifests)
     if not arches and _is_whole_project(arguments, config):
         fully_checked.append(config.root)
-    return _finish_report(report, config, fully_checked, locked)
+    return _finish_report(report, summaries, config, fully_checked, question)
 
 
 def check_commit(
-    changed: Sequence[str], arches: Sequence[str], config: Config, *, locked: bool = False, budget: Budget = UNLIMITED
+    changed: Sequence[str],
+    arches: Sequence[str],
+    config: Config,
+    question: Question = _ORDINARY,
+    budget: Budget = UNLIMITED,
 ) -> Report:
     """Checks the entries that a commit affects. `changed` are its files; files that no entry uses are ignored."""
     suppress.check_codes(config)
     arches = valid_arches(arches)
     manifest_paths = (path for root in choose.roots_of(config) for path in search.manifests_under(root, config.exclude))
-    stored_summaries, manifests = _recall_or_load(dict.fromkeys(manifest_paths), config)
+    stored_summaries, manifests = _recall_or_load(dict.fromkeys(manifest_paths), config, question.needs_blockers)
     commit = Commit(changed, config)
 
     batch = _Batch(list(manifests.loaded.values()))
@@ -180,7 +242,7 @@ def check_commit(
             to_read = [entry for entry in to_read if entry.arch in arches]
         to_read = reading_order(to_read, commit, batch.reader, manifests.resolve, affected_only=True)
     batch.reading.read(to_read, budget)
-    summaries = stored_summaries | batch.summarise()
+    summaries = stored_summaries | batch.summarise(budget, with_blockers=question.needs_blockers)
 
     selection = commit.affected(summaries, arches)
     # An entry that the budget did not reach counts as affected, because only its analysis could show otherwise.
@@ -191,4 +253,4 @@ def check_commit(
         for diagnostic in unlisted.find_unlisted_sources(summaries, config):
             if diagnostic.location and commit.includes(diagnostic.location.path):
                 report.diagnostics.append(diagnostic)
-    return _finish_report(report, config, list(selection.whole_manifests), locked)
+    return _finish_report(report, summaries, config, list(selection.whole_manifests), question)

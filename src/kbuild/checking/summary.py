@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from kbuild.checking import lock_verdicts
+from kbuild.checking import libraries, lock_verdicts
 from kbuild.checking.analysis.findings import Ignore
 from kbuild.checking.assess import Assessment
+from kbuild.checking.entry_result import EntryResult
+from kbuild.checking.libraries import Blocker
 from kbuild.checking.reading import notes
-from kbuild.checking.results import EntryResult
-from kbuild.checking.rules import structural
-from kbuild.checking.rules.diagnostic import Diagnostic
+from kbuild.checking.rules import ceilings, structural
+from kbuild.checking.rules.diagnostic import Diagnostic, location_of
 from kbuild.checking.rules.suppress import apply_entry_ignores
 from kbuild.project.dependencies.dependency import Dependency
 from kbuild.project.dependencies.known import Resolver
 from kbuild.project.lock.file import Lock, path_for
+from kbuild.project.manifest import build_folder
 from kbuild.project.manifest.model import Entry, Manifest
 from kbuild.project.selection.manifests import Listing, Loaded
 from kbuild.project.sources.location import Location
@@ -36,6 +39,10 @@ class Summary(NamedTuple):
     users: dict[str, list[int]]  # for the real path of each file read or looked for, the entries' indexes
     ignores: dict[Ignore, bool]  # for each suppression comment, whether it hid something
     source_dirs: list[str]  # the folders of its .cu files; empty for a generated manifest
+    libraries: dict[str, list[int]]  # the indexes of the entries of each library
+    unassessed_arches: set[str]  # the targets of the entries that it leaves out
+    is_loose: bool  # each entry is built and loaded alone
+    blockers: list[Blocker] | None  # None unless every cause was looked for
 
     @property
     def is_fully_read(self) -> bool:
@@ -66,17 +73,19 @@ def _state_when_read(seen: FileRecord) -> str | None:
 
 def _context_dirs(manifest: str) -> list[str]:
     """Returns the folders that a summary depends on: they decide how it spells paths, and which text it quotes."""
-    return [os.getcwd(), project_of(manifest), *trusted_dirs()]
+    return [os.getcwd(), project_of(manifest), os.environ.get(build_folder.VARIABLE, ""), *trusted_dirs()]
 
 
 def _dependency_digest(dependency: Dependency | None) -> str:
     return files.digest(repr(dependency).encode(errors="surrogatepass"))
 
 
-def recall_summary(manifest: str, resolve: Resolver) -> Summary | None:
-    """Returns the manifest's stored summary, or None if there is none or it is stale."""
+def recall_summary(manifest: str, resolve: Resolver, *, with_blockers: bool = False) -> Summary | None:
+    """Returns the manifest's stored summary, or None if there is none, it is stale or it lacks the wanted blockers."""
     stored = notes.recall("summary", manifest)
     if not stored or stored["seen_from"] != _context_dirs(manifest):
+        return None
+    if with_blockers and stored["blockers"] is None:
         return None
     if any(state is None or _current_state(path) != state for path, state in stored["states"].items()):
         return None
@@ -92,6 +101,10 @@ def recall_summary(manifest: str, resolve: Resolver) -> Summary | None:
         stored["users"],
         ignores,
         stored["source_dirs"],
+        stored["libraries"],
+        set(),
+        stored["is_loose"],
+        list(map(Blocker.from_json, stored["blockers"])) if with_blockers else None,
     )
 
 
@@ -110,8 +123,29 @@ def _used_paths(assessment: Assessment) -> set[str]:
     return assessment.paths
 
 
+def _report_ungenerated(manifest: Manifest, results: Sequence[EntryResult]) -> Iterator[Diagnostic]:
+    """Reports, in one note, the entries that wait for the project's build to generate files."""
+    count = sum(result.awaits_generation for result in results)
+    if not count:
+        return
+    entry = manifest.entries[0]
+    absent = next(filter(entry.is_yet_to_be_generated, entry.generated), "their sources")
+    subject = "1 entry was" if count == 1 else f"{count:,} entries were"
+    message = f"{subject} not checked in full, because the build has yet to generate {absent}"
+    folder = build_folder.folder_of(entry)
+    command = manifest.generated_by
+    if not command and folder and os.path.isfile(entry.locate("CMakeLists.txt")):
+        command = shlex.join(["cmake", "-B", folder])
+    fix = f"run `{command}`" if command else "configure the build"
+    if folder and entry.is_yet_to_be_generated(folder):
+        fix += f", or name your build folder with --build-dir or {build_folder.VARIABLE}"
+    place = location_of(manifest.document, ("generated",))
+    yield Diagnostic.create("not-generated", message, manifest.path, None, place, fix=fix)
+
+
 def _build_summary(manifest: Manifest, assessments: Sequence[Assessment], reader: Reader) -> Summary:
     entries = [assessment.entry for assessment in assessments]
+    assessed_names = {entry.name for entry in entries}
     boundary = Boundary.around(manifest.path)
     summary = Summary(
         entries=[],
@@ -119,6 +153,10 @@ def _build_summary(manifest: Manifest, assessments: Sequence[Assessment], reader
         users=defaultdict(list),
         ignores={},
         source_dirs=_source_dirs(manifest, entries),
+        libraries=libraries.members(manifest, entries),
+        unassessed_arches={entry.arch for entry in manifest.entries if entry.name not in assessed_names},
+        is_loose=manifest.format.links_each_entry_alone,
+        blockers=None,
     )
     for index, assessment in enumerate(assessments):
         summary.entries.append(assessment.result)
@@ -127,6 +165,8 @@ def _build_summary(manifest: Manifest, assessments: Sequence[Assessment], reader
             summary.ignores[ignore] = is_used or summary.ignores.get(ignore, False)
         for path in _used_paths(assessment):
             summary.users[boundary.real_path(path)].append(index)
+    summary.diagnostics.extend(ceilings.report_unneeded(manifest, {result.name: result for result in summary.entries}))
+    summary.diagnostics.extend(_report_ungenerated(manifest, summary.entries))
     is_fully_checked = summary.is_fully_read and len(entries) == len(manifest.entries)
     return summary._replace(diagnostics=apply_entry_ignores(manifest, entries, summary.diagnostics, is_fully_checked))
 
@@ -144,6 +184,9 @@ def _store(
         "states": {manifest: stamp, **states},
         "dependencies": dependencies,
         "source_dirs": summary.source_dirs,
+        "libraries": summary.libraries,
+        "is_loose": summary.is_loose,
+        "blockers": summary.blockers,
         "entries": [result[1:] for result in summary.entries],  # without the manifest's path
         "diagnostics": summary.diagnostics,
         "users": summary.users,
@@ -160,13 +203,16 @@ def _dependency_digests(manifest: Manifest) -> dict[str, str]:
     return {name: _dependency_digest(resolved.get(name)) for name in declared_names.union(resolved)}
 
 
-def summarise(loaded: Loaded, assessments: Sequence[Assessment], lock: Lock | None, reader: Reader) -> Summary:
+def summarise(
+    loaded: Loaded, assessments: Sequence[Assessment], blockers: list[Blocker] | None, lock: Lock | None, reader: Reader
+) -> Summary:
     """Sums up the assessments of a manifest's entries, and stores the summary if it covers them all."""
     manifest = loaded.manifest
-    summary = _build_summary(manifest, assessments, reader)
+    summary = _build_summary(manifest, assessments, reader)._replace(blockers=blockers)
     summary.diagnostics.extend(lock_verdicts.report_damage(manifest.path, lock))
     if len(assessments) == len(manifest.entries) and summary.is_fully_read:
         paths = {path_for(manifest.path), *manifest.searched}
+        paths.update(entry.locate(place) for entry in manifest.entries[:1] for place in entry.generated)
         for assessment in assessments:
             paths.update(assessment.paths, assessment.lock_status.paths)
         inputs = {path: reader.look(path) for path in paths}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import click
 
 from kbuild.cuda import drivers, releases, targets
 from kbuild.cuda.releases import Release
+from kbuild.project.manifest import build_folder
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -72,6 +74,19 @@ def arch(text: str = "Only the entries for this target. Repeatable.", *, require
     )
 
 
+def _set_build_dir(_context: click.Context, _parameter: click.Parameter, folder: str | None) -> None:
+    """Passes the folder on through the environment, where every manifest that is loaded looks for it."""
+    if folder:
+        os.environ[build_folder.VARIABLE] = folder
+
+
+build_dir = click.option(
+    "--build-dir",
+    type=click.Path(exists=True, file_okay=False),
+    expose_value=False,
+    callback=_set_build_dir,
+    help="Your build folder, if it is not the one that the manifest names first under `generated`.",
+)
 paths = click.argument("paths", nargs=-1, type=click.Path(), metavar="[PATH[#ENTRY]]...")
 verbose = click.option("-v", "--verbose", is_flag=True, help="Show everything that is otherwise summarised.")
 driver = click.option(

@@ -56,6 +56,10 @@ def show_report(report: Report, output_format: str, verbose: bool) -> None:
         show(sarif.render(report))
     elif output_format == "json":
         show(machine.dumps(report_fields(report)))
+    elif output_format == "markdown":
+        from kbuild.cli.render import libraries
+
+        show(libraries.markdown(report))
     elif output_format == "github":
         show(github.render(report))
     else:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 from kbuild.cuda import catalog, headers, releases, targets
@@ -30,7 +32,7 @@ class GeneratedFiles(NamedTuple):
         copy = self.mirror_dir + path[len(self.project) :]
         return copy if os.path.isdir(copy) or os.path.isfile(copy) else None
 
-    def _readable_path(self, path: str) -> str:
+    def readable_path(self, path: str) -> str:
         if os.path.exists(path):
             return path
         return self.mirror_of(path) or path
@@ -39,7 +41,7 @@ class GeneratedFiles(NamedTuple):
         """Returns the compilation with paths at which all its files, the generated ones too, can be read."""
         if not self.mirror_dir:
             return compilation
-        source = self._readable_path(compilation.source)
+        source = self.readable_path(compilation.source)
         include_dirs: list[str | None] = []
         for folder in compilation.searched_dirs:
             include_dirs += (folder, self.mirror_of(folder))
@@ -49,7 +51,7 @@ class GeneratedFiles(NamedTuple):
         return compilation._replace(
             source=source,
             include_dirs=tuple(filter(None, include_dirs)),
-            path_flags=tuple((flag, self._readable_path(path)) for flag, path in compilation.path_flags),
+            path_flags=tuple((flag, self.readable_path(path)) for flag, path in compilation.path_flags),
         )
 
 
@@ -143,8 +145,32 @@ def _is_tracked(name: str, tracked: set[str]) -> bool:
     return name.endswith("/") and any(path.startswith(name) for path in tracked)
 
 
+def cmake_source_dir(folder: str, generated: GeneratedFiles) -> str | None:
+    """Returns the source folder that CMake configured this folder for, or None if it is no build folder of CMake's."""
+    try:
+        cache = files.read_file(generated.readable_path(os.path.join(folder, "CMakeCache.txt")))
+    except OSError:
+        return None
+    match = re.search(r"^CMAKE_HOME_DIRECTORY:\w+=(.*\S)", os.fsdecode(cache), re.M)
+    return match[1] if match and files.is_within(match[1], generated.project) else generated.project
+
+
+def _cmake_build_dirs(paths: Iterable[str], generated: GeneratedFiles) -> list[str]:
+    """Returns the outermost build folders of CMake's that hold any of the paths, unless they hold the project too."""
+    folders = {str(folder) for path in paths for folder in (path, *PurePath(path).parents)}
+    build_dirs: list[str] = []
+    for folder in sorted(folders):
+        is_covered = any(files.is_within(folder, earlier) for earlier in build_dirs)
+        if not is_covered and not files.is_within(generated.project, folder) and cmake_source_dir(folder, generated):
+            build_dirs.append(folder)
+    return build_dirs
+
+
 def generated_paths(compilations: Iterable[Compilation], generated: GeneratedFiles) -> list[str]:
-    """Returns the outermost files and folders that hold the build's inputs, and that a fresh clone would lack."""
+    """Returns the outermost files and folders that hold the build's inputs, and that a fresh clone would lack.
+
+    The build folder comes first.
+    """
     project = generated.project
     inputs: set[str] = set()
     for compilation in compilations:
@@ -156,14 +182,14 @@ def generated_paths(compilations: Iterable[Compilation], generated: GeneratedFil
     all_prefixes = {prefix for prefixes in prefix_lists for prefix in prefixes}
     ignored = git.ignored(project, all_prefixes)
     tracked = git.tracked(project)
+    build_dirs = _cmake_build_dirs(inputs, generated)
 
     def is_generated(prefix: str) -> bool:
         if _is_tracked(prefix, tracked):
             return False
         path = os.path.normpath(os.path.join(project, prefix))
-        is_cmake_build_dir = os.path.isfile(os.path.join(path, "CMakeCache.txt"))
         is_only_in_mirror = not os.path.lexists(path) and generated.mirror_of(path) is not None
-        return prefix in ignored or is_cmake_build_dir or is_only_in_mirror
+        return prefix in ignored or path in build_dirs or is_only_in_mirror
 
     generated_prefixes = set(filter(is_generated, all_prefixes))
     outermost = set()
@@ -172,4 +198,6 @@ def generated_paths(compilations: Iterable[Compilation], generated: GeneratedFil
             if prefix in generated_prefixes:
                 outermost.add(prefix)
                 break
-    return sorted(os.path.normpath(os.path.join(project, prefix)) for prefix in outermost)
+    folders_first = sorted(outermost, key=lambda prefix: (not prefix.endswith("/"), prefix))
+    paths = (os.path.normpath(os.path.join(project, prefix)) for prefix in folders_first)
+    return list(dict.fromkeys([*build_dirs, *paths]))

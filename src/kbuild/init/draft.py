@@ -5,21 +5,25 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.cuda import gencode
 from kbuild.init import merge, settings
-from kbuild.init.build import Build, GeneratedFiles, generated_paths
+from kbuild.init.build import Build, GeneratedFiles, cmake_source_dir, generated_paths
 from kbuild.init.compilation import Compilation
 from kbuild.init.floors import BoundsCalculator
 from kbuild.init.settings import Table
 from kbuild.project.dependencies import known
 from kbuild.project.dependencies.dependency import owner_of
 from kbuild.project.dependencies.known import Resolver
-from kbuild.project.manifest import toml
+from kbuild.project.manifest import build_folder, toml
 from kbuild.project.sources.includes import Scanner
 from kbuild.system import files
+
+_MOST_KERNEL_TABLES = 4  # more kernels than this get one line each
+_MOST_REASONS = 3  # for a bound at the top; `explain` lists them all
 
 
 class DraftKernel(NamedTuple):
@@ -31,41 +35,49 @@ class DraftKernel(NamedTuple):
     reasons: Sequence[str] = ()  # for its bounds
 
 
-def kernel_toml(table: Mapping[str, Any], reasons: Sequence[str]) -> str:
-    """Returns a kernel's TOML, with the reasons for its bounds as comments above `min_cuda`."""
-    lines = ["[[kernels]]\n"]
-    for key, value in table.items():
-        if key == "min_cuda":
-            lines += (f"# {' '.join(reason.split())}\n" for reason in reasons)
-        lines.append(toml.assignment(key, value))
-    return "".join(lines)
+def comments_on_bounds(reasons: Iterable[str]) -> dict[str, list[str]]:
+    """Returns the distinct reasons, under the key that each one explains."""
+    comments: dict[str, list[str]] = {}
+    for reason in dict.fromkeys(reasons):
+        comments.setdefault("max_cuda" if ": max_cuda is " in reason else "min_cuda", []).append(reason)
+    return comments
 
 
 def without_empty(table: Mapping[str, Any]) -> Table:
     return {key: value for key, value in table.items() if value}
 
 
+def _toml_text(top: Table, tables: Sequence[Table], kernels: Sequence[DraftKernel]) -> str:
+    """Formats a manifest. The reasons for a bound stand above it."""
+    comments = [comments_on_bounds(kernel.reasons) for kernel in kernels]
+    inherited_reasons = []
+    for table, kernel_comments in zip(tables, comments, strict=True):
+        inherited_reasons += [reason for key in kernel_comments if key not in table for reason in kernel_comments[key]]
+    top_comments = {key: reasons[:_MOST_REASONS] for key, reasons in comments_on_bounds(inherited_reasons).items()}
+    top_comments[merge.KEY] = ["Digests of what the build said. `kbuild init --update` tells hand edits by them."]
+    text = toml.table(top, top_comments)
+    if len(tables) <= _MOST_KERNEL_TABLES:
+        return text + "".join(f"\n[[kernels]]\n{toml.table(*kernel)}" for kernel in zip(tables, comments, strict=True))
+    items = "".join(f"{toml.list_item(*kernel)},\n" for kernel in zip(tables, comments, strict=True))
+    return f"{text}kernels = [\n{items}]\n"
+
+
 def manifest_text(project_settings: Table, kernels: Sequence[DraftKernel], *, as_toml: bool) -> str:
-    """Returns the text of a new manifest, in TOML or JSON. The settings that all kernels share go to the top level."""
-    common = settings.in_common([kernel.table for kernel in kernels])
+    """Returns the text of a new manifest, in TOML or JSON. The settings that the kernels share go to the top level."""
+    effective = [kernel.table for kernel in kernels]
+    common = settings.defaults(effective) | settings.in_common(effective)
     top_marks, kernel_marks = merge.divide_marks(
-        merge.marks(project_settings, keys=project_settings),
+        merge.marks(project_settings, keys=[key for key in settings.PROJECT_KEYS if key in project_settings]),
         [(merge.shared_key(kernel.table), kernel.marks) for kernel in kernels],
     )
     tables = [
-        without_empty({**settings.without_inherited(common, kernel.table), merge.KEY: marks})
-        for kernel, marks in zip(kernels, kernel_marks, strict=True)
+        settings.own_table(common, {**table, merge.KEY: marks})
+        for table, marks in zip(effective, kernel_marks, strict=True)
     ]
     top = without_empty({"schema": "kbuild/1", **common, **project_settings, **top_marks})
-    if not as_toml:
-        return json.dumps({**top, "kernels": tables}, indent=2, ensure_ascii=False) + "\n"
-    top_lines = []
-    for key, value in top.items():
-        if key == merge.KEY:
-            top_lines.append("# Digests of what the build said. `kbuild init --update` tells hand edits by them.\n")
-        top_lines.append(toml.assignment(key, value))
-    sections = [kernel_toml(table, kernel.reasons) for table, kernel in zip(tables, kernels, strict=True)]
-    return "\n".join(["".join(top_lines), *sections])
+    if as_toml:
+        return _toml_text(top, tables, kernels)
+    return json.dumps({**top, "kernels": tables}, indent=2, ensure_ascii=False) + "\n"
 
 
 def _combine_alike(compilations: Sequence[Compilation]) -> list[Compilation]:
@@ -112,11 +124,13 @@ class Drafter:
         generated: GeneratedFiles,
         floors: BoundsCalculator,
         warn: Callable[[str], object],
+        declared_build_folder: str | None = None,
     ) -> None:
-        """`path` is that of the manifest."""
+        """`path` is that of the manifest. If that has a build folder already, the user's own is spelled like it."""
         self.floors = floors
         self._root = os.path.dirname(path)
         self._resolve = resolve
+        self._declared_build_folder = declared_build_folder
         self._generated = generated
         self._warn = warn
         self._scanner = Scanner()
@@ -130,6 +144,13 @@ class Drafter:
         if not os.path.isabs(path):
             return path
         relative = files.relative(path, self._root)
+        chosen_folder = build_folder.chosen(self._root)
+        if (
+            chosen_folder
+            and self._declared_build_folder
+            and files.is_within(path, files.joined(self._root, chosen_folder))
+        ):
+            return build_folder.renamed(files.portable(relative), chosen_folder, self._declared_build_folder)
         if os.path.isabs(relative) or self._shares_only_the_root_folder(path):
             self._warn(f"{path} is of this machine; name it under [tool.kbuild.dependencies], and list that in depends")
             return files.portable(path)
@@ -186,10 +207,22 @@ class Drafter:
             kernels.append(DraftKernel(table, _path_settings(readable_compilation, str), marks))
         return kernels
 
-    def project_settings(self, build: Build) -> Table:
-        """Returns the settings of the project as a whole: its generated paths and its links."""
+    def _generating_command(self, path: str, command: Sequence[str]) -> str:
+        """Returns the command that makes a generated path, without the recorded one's settings and absolute paths."""
+        if source_dir := cmake_source_dir(path, self._generated):
+            source = self.manifest_path(source_dir)
+            return shlex.join(["cmake", *(["-S", source] if source != "." else []), "-B", self.manifest_path(path)])
+        arguments = [word for word in command[1:] if "=" not in word and not os.path.isabs(word)]
+        return shlex.join([os.path.basename(command[0]), *arguments]) if command else ""
+
+    def project_settings(self, build: Build, command: Sequence[str]) -> Table:
+        """Returns the settings of the project as a whole. `command` is the recorded build, if there is one."""
         paths = generated_paths(build.compilations, self._generated)
-        return {"generated": list(map(self.manifest_path, paths)), "links": dict(build.links)}
+        return {
+            "generated": list(map(self.manifest_path, paths)),
+            "generated_by": self._generating_command(paths[0], command) if paths else "",
+            "links": dict(build.links),
+        }
 
     def with_bounds(self, kernels: Sequence[DraftKernel], flags_if: Sequence[Any] = ()) -> list[DraftKernel]:
         """Adds the bounds, and drops each target that builds nowhere and each kernel that is then left with none."""

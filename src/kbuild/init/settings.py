@@ -5,11 +5,13 @@ A kernel's *effective* settings are those in its own table together with those t
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.cuda import commandline, targets
 from kbuild.cuda.commandline import Option
+from kbuild.project.manifest.native import DEFAULTED_KEYS
 
 Table = dict[str, Any]
 # The keys that a build determines for each source, and for the project as a whole.
@@ -93,8 +95,9 @@ def _inherits(kernel: Mapping[str, Any], top_key: str) -> bool:
 
 
 def with_inherited(top: Mapping[str, Any], kernel: Mapping[str, Any]) -> Table:
-    """Returns a kernel's effective settings. Its own `gencode` replaces the top level's, and other keys add to it."""
+    """Returns a kernel's effective settings. Its `gencode` and its `DEFAULTED_KEYS` replace the top level's."""
     effective: Table = {key: [] for key in KERNEL_KEYS}
+    effective.update({key: top[key] for key in DEFAULTED_KEYS if key in top})
     effective.update(kernel)
     for top_key, key in INHERITED_KEYS.items():
         is_overridden = key == "gencode" and kernel.get(key)
@@ -111,6 +114,40 @@ def without_inherited(top: Mapping[str, Any], effective: Mapping[str, Any]) -> T
             inherited = {item.text for item in to_items(key, top.get(top_key, ()))}
             table[key] = to_value(key, (item for item in to_items(key, effective[key]) if item.text not in inherited))
     return table
+
+
+def own_table(top: Mapping[str, Any], effective: Mapping[str, Any], pinned: Collection[str] = ()) -> Table:
+    """Returns a kernel's table as it is written. It keeps the `pinned` keys, even where the top level says the same."""
+    table = {}
+    for key, value in without_inherited(top, effective).items():
+        has_default = key in DEFAULTED_KEYS and bool(top.get(key))
+        if has_default and value == top[key] and key not in pinned:
+            continue
+        if value or has_default:
+            table[key] = value
+    return table
+
+
+def commonest(kernels: Sequence[Mapping[str, Any]], key: str) -> Any:
+    """Returns the value of a key that most of the kernels have."""
+    values = [kernel.get(key) for kernel in kernels]
+    counts = Counter(map(repr, values))
+    return max(values, key=lambda value: counts[repr(value)])
+
+
+def defaults(kernels: Sequence[Mapping[str, Any]]) -> Table:
+    """Returns the top level's values of the `DEFAULTED_KEYS`: those that most kernels have.
+
+    A ceiling stays with its kernel unless all have one, so that it shows which sources hold the library back.
+    """
+    top = {}
+    for key in DEFAULTED_KEYS:
+        value = commonest(kernels, key)
+        count = sum(kernel.get(key) == value for kernel in kernels)
+        is_shared = count > 1 or len(kernels) == 1
+        if is_shared and (key != "max_cuda" or all(kernel.get(key) for kernel in kernels)):
+            top[key] = value
+    return top
 
 
 def _common_flags(item_lists: Sequence[list[Item]], candidates: Sequence[Item]) -> list[Item]:

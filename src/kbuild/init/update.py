@@ -43,6 +43,11 @@ def _entries_by_kernel(manifest: Manifest) -> dict[Pointer, list[Entry]]:
     return by_kernel
 
 
+def declared_build_folder(manifest: Manifest | None) -> str | None:
+    """Returns the build folder as the manifest spells it, whatever folder the user has named."""
+    return next(iter(manifest.document.data.get("generated", ())), None) if manifest else None
+
+
 def most_common_targets(manifest: Manifest) -> tuple[str, ...]:
     """Returns the list of targets that most of the manifest's kernels have."""
     counts = Counter(tuple(entry.arch for entry in entries) for entries in _entries_by_kernel(manifest).values())
@@ -62,13 +67,11 @@ def oldest_supported(manifest: Manifest) -> Release | None:
 def _is_same_value(key: str, old: Any, new: Any) -> bool:
     """Tells whether two values of a key differ at most in their spelling, so that the text can stay."""
     if key in INHERITED_KEYS or key == "targets":
-        old_texts = [item.text for item in settings.to_items(key, old or ())]
+        old_texts = [item.text for item in settings.to_items(key, old)]
         new_texts = [item.text for item in settings.to_items(key, new)]
         return old_texts == new_texts
     if key.endswith(merge.KEY):
-        return sorted((old or "").split()) == sorted(new.split())
-    if not old and not new:
-        return True
+        return sorted(old.split()) == sorted(new.split())
     return bool(old == new)
 
 
@@ -82,6 +85,7 @@ class _ExistingKernel:
         self.written = written  # its table in the file, which is never changed
         self.effective = settings.with_inherited(top, written)  # the update edits this
         self.effective["sources"] = list(written["sources"])
+        self.old_targets = self.effective["targets"]
         self.paths = [entries[0].locate(source.path) for source in entries[0].sources]
         self.marks: list[str] = []  # none if it was written by hand
         if kernel_marks := written.get(merge.KEY, "").split():
@@ -112,6 +116,7 @@ class Update:
         self._dropped: list[_ExistingKernel] = []
         self._recorded_marks = {mark for kernel in self._kernels for mark in kernel.marks}
         self._is_partial = False
+        self._knows_links = False
 
     def _report(self, text: str, kernel_name: str = "", *, is_change: bool = True) -> None:
         names = self.differences.setdefault(Difference(text, is_change), [])
@@ -175,7 +180,11 @@ class Update:
             name = draft.unused_name(drafted.table["sources"][0], taken_names)
             taken_names.add(name)
             named_drafts.append(drafted._replace(table={**drafted.table, "name": name}))
-        self.added += self._drafter.with_bounds(named_drafts, self._top.get("flags_if", ()))
+        for drafted in self._drafter.with_bounds(named_drafts, self._top.get("flags_if", ())):
+            # A ceiling at the top is meant for all, and so are the links unless the build says otherwise.
+            for key in ("max_cuda",) if self._knows_links else ("max_cuda", "linked_into"):
+                drafted.table[key] = drafted.table[key] or self._top.get(key, drafted.table[key])
+            self.added.append(drafted)
         for kernel in self.added:
             self._report(f"added {kernel.table['sources'][0]}, for {', '.join(kernel.table['targets'])}")
         if self.added:
@@ -276,7 +285,7 @@ class Update:
 
         A declared floor is the maintainer's promise, and stays. `check` says if it no longer holds.
         """
-        retargeted = [kernel for kernel in readable_paths if kernel.effective["targets"] != kernel.written["targets"]]
+        retargeted = [kernel for kernel in readable_paths if kernel.effective["targets"] != kernel.old_targets]
         new_bounds = self._bounds_of_new_targets(retargeted, readable_paths)
         for kernel in retargeted:
             bounds = new_bounds.get(kernel, Bounds({}, {}, []))
@@ -304,6 +313,7 @@ class Update:
     def follow_build(self, drafts: Sequence[DraftKernel], project_settings: Table, *, is_partial: bool) -> None:
         """Takes over the build's settings and its sources. With `is_partial`, it may have more than were seen."""
         self._is_partial = is_partial
+        self._knows_links = any(drafted.table["linked_into"] for drafted in drafts)
         kernel_keys = list(KERNEL_KEYS)
         project_keys = list(PROJECT_KEYS)
         if self._top.get("links") and not project_settings["links"]:
@@ -340,6 +350,12 @@ class Update:
             table[key] = Merge(key, manual_value, table[key], recorded_marks=()).value
         return drafted._replace(table=table)
 
+    def _replace_unused_defaults(self, tables: Sequence[Table]) -> None:
+        """Gives the top level the commonest value of each key whose old value no kernel has any more."""
+        for key in native.DEFAULTED_KEYS:
+            if key in self._top and tables and all(table.get(key) != self._top[key] for table in tables):
+                self._top[key] = settings.commonest(tables, key)
+
     def _redivide(self, project_marks: Sequence[str]) -> None:
         """Divides the settings and the marks between the top level and the kernels again.
 
@@ -349,6 +365,7 @@ class Update:
         common = settings.in_common(tables, settings.pinned_items(kernel.written for kernel in self._kernels))
         if any(difference.is_change for difference in self.differences):
             self._top |= common
+            self._replace_unused_defaults(tables)
         mark_lists = [*(kernel.marks for kernel in self._kernels), *(kernel.marks for kernel in self.added)]
         keyed_marks = [(merge.shared_key(table), marks) for table, marks in zip(tables, mark_lists, strict=True)]
         top_marks, kernel_marks = merge.divide_marks(project_marks, keyed_marks)
@@ -358,13 +375,17 @@ class Update:
 
     def _text_with_new_values(self) -> str:
         rewriter = Rewriter(self._manifest.document)
-        edits: list[tuple[Pointer, Table, Table]] = [((), self._written_top, self._top)]
+        edits: list[tuple[Pointer, Table, Table]] = [((), self._written_top, draft.without_empty(self._top))]
         for kernel in self._kernels:
-            edits.append((kernel.at, kernel.written, settings.without_inherited(self._top, kernel.effective)))
+            pinned = [key for key, value in kernel.written.items() if value == kernel.effective[key]]
+            edits.append((kernel.at, kernel.written, settings.own_table(self._top, kernel.effective, pinned)))
         for at, old_table, new_table in edits:
             for key, value in new_table.items():
-                if not _is_same_value(key, old_table.get(key), value):
+                if key not in old_table or not _is_same_value(key, old_table[key], value):
                     rewriter.set(at, key, value)
+            for key, value in old_table.items():
+                if value and key not in new_table:
+                    rewriter.remove(at, key)
         return rewriter.text
 
     def _rewriter_for(self, text: str) -> Rewriter:
@@ -377,11 +398,12 @@ class Update:
         text = self._text_with_new_values()
         if self.added:
             rewriter = self._rewriter_for(text)
-            new_kernels = []
-            for kernel in self.added:
-                table = draft.without_empty(settings.without_inherited(self._top, kernel.table))
-                new_kernels.append((table, draft.kernel_toml(table, kernel.reasons)))
-            rewriter.add_kernels(new_kernels)
+            rewriter.add_kernels(
+                [
+                    (settings.own_table(self._top, kernel.table), draft.comments_on_bounds(kernel.reasons))
+                    for kernel in self.added
+                ]
+            )
             text = rewriter.text
         if self._dropped:
             rewriter = self._rewriter_for(text)

@@ -107,11 +107,20 @@ class _Comparison:
         return None
 
     @functools.cached_property
-    def rewritten_proofs(self) -> set[Key]:
+    def _rewritten_proofs(self) -> set[Key]:
         """Returns the keys of the lock's lines that are new or have changed."""
         new_lock = file.read(self._lock_path) or Lock({})
         old_lock = file.parse(self._revision.content(os.path.realpath(self._lock_path)) or b"")
         return {key for key, line in new_lock.records.items() if old_lock.records.get(key) != line}
+
+    def has_new_proof(self, entry: Entry) -> bool:
+        """Tells whether the entry's line in the lock has changed, or a link line that may vouch for it."""
+        key = Key.for_entry(entry)
+        return key in self._rewritten_proofs or (key.manifest, entry.arch) in self._relinked
+
+    @functools.cached_property
+    def _relinked(self) -> set[tuple[str, str | None]]:
+        return {(key.manifest, key.linked_target) for key in self._rewritten_proofs}
 
     def _kernels_declared_in(self, path: str) -> set[str]:
         """Returns the names in the file's `__global__` prototypes."""
@@ -151,7 +160,7 @@ def affected(
     changes = {}
     for entry, change in compile_changes.items():
         comparison = comparisons[entry.manifest]
-        has_new_proof = with_proofs and Key.for_entry(entry) in comparison.rewritten_proofs
+        has_new_proof = with_proofs and comparison.has_new_proof(entry)
         if change or has_new_proof or comparison.may_fail_to_link(entry):
             changes[entry] = change or Change(False, {})
     return changes

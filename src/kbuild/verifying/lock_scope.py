@@ -36,6 +36,12 @@ class LockScope:
             return _known_among(self._search.only) & (entry.declared_releases | to_recheck)
         return self._default_releases(entry) | to_recheck
 
+    def at_hand(self, candidates: ReleaseSet) -> ReleaseSet:
+        """Returns the candidates that the user named or, if they named none, whose nvcc is within reach."""
+        if self.requested:
+            return candidates & _known_among(self.requested)
+        return candidates & self._toolkits.with_nvcc & self._toolkits.within_reach
+
     def _default_releases(self, entry: Entry) -> ReleaseSet:
         """Returns the releases to try when `--cuda` names none. They include the oldest declared one with an nvcc."""
         if self._search.all_releases:

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from kbuild.checking.assess import Assessor, assess_all
 from kbuild.checking.lock_verdicts import fault_location
+from kbuild.checking.rules import ceilings
 from kbuild.compiling import logs
 from kbuild.cuda import releases, targets
 from kbuild.cuda.releases import Release, ReleaseSet
@@ -21,17 +22,18 @@ from kbuild.project.dependencies.known import Resolver
 from kbuild.project.lock import file
 from kbuild.project.lock.file import Key
 from kbuild.project.lock.freshness import Freshness, Locks, LockStatus
-from kbuild.project.lock.record import EVERY_KERNEL, Basis, Fault, LockRecord
+from kbuild.project.lock.link_proofs import LinkProofs
+from kbuild.project.lock.record import EVERY_KERNEL, Basis, Fault, LockRecord, merge_bases
 from kbuild.project.manifest.linking import Links
 from kbuild.project.manifest.load import load
 from kbuild.project.manifest.model import Entry
 from kbuild.system import files
 from kbuild.system.locks import folder_locked
-from kbuild.verifying import recording
+from kbuild.verifying import link_lines, recording
 from kbuild.verifying.case import Case
 from kbuild.verifying.driver import Driver
 from kbuild.verifying.lock_scope import LockScope, oldest_and_newest
-from kbuild.verifying.reads import merge_reads
+from kbuild.verifying.reads import Reads, merge_reads
 from kbuild.verifying.trials import Trial, Verdict
 
 _COMPILED_VERDICTS = (Verdict.BUILDS, Verdict.FAILS, Verdict.PARTIAL)
@@ -67,6 +69,10 @@ def _reusable_trials(entry: Entry, proofs: Iterable[LockRecord]) -> dict[Release
     return trials
 
 
+def _is_among(record: LockRecord, others: Iterable[LockRecord]) -> bool:
+    return any(record.to_table() == other.to_table() for other in others)
+
+
 def _read_records(folder: str, merge_paths: Sequence[str]) -> dict[Key, list[LockRecord]]:
     """Reads the records of the folder's lock file, and of the files to merge into it.
 
@@ -95,32 +101,66 @@ class LockRun:
         self._fresh_records: dict[Entry, list[LockRecord]] = {}
         self._recorded_trials: dict[Entry, dict[Release, Trial]] = {entry: {} for entry in entries}
         self._proved_cases: dict[Entry, Case] = {}
+        self._link_proofs: dict[str, LinkProofs] = {}  # by folder
+        self._linked_apart: dict[Entry, LockRecord] = {}  # the proofs that take an entry's line and a link line
         self.locks = Locks(driver.scanner, driver.manifests.values())
         self.proofs: dict[Entry, LockRecord] = {}
         self.scope = LockScope(driver.search, driver.options.config.releases, driver.toolkits)
         for manifest in driver.manifests:
             file.refuse_if_newer(file.path_for(manifest))
 
+    def _basis_of_reads(self, case: Case, reads: Reads, linked_entries: Sequence[Entry]) -> Basis:
+        """Returns what scanning would miss of the files that the compilers read."""
+        fingerprinter = self.locks.fingerprinter
+        paths = reads.paths
+        if reads.has_gaps and fingerprinter.scanned(case.entry).computed:
+            # A compiler does not list the files that it failed to find. For a computed include, the analysis does.
+            paths |= case.assessment.paths
+        return Basis(tuple(fingerprinter.unscanned([case.entry, *linked_entries], paths)), tuple(reads.outside))
+
     def _basis(self, case: Case) -> Basis:
         """Works out what the case's proof depends on, from its trials and from the fresh records that it reuses."""
         entry = case.entry
-        fingerprinter = self.locks.fingerprinter
-        old_bases = [record.basis for record in self._fresh_records.get(entry, ())]
-        needs: set[str] = set()
-        needs.update(*(trial.needs for trial in case.trials.values()))
-        needs.update(*(old_basis.needs for old_basis in old_bases))
-        basis = Basis(needs=(EVERY_KERNEL,) if EVERY_KERNEL in needs else tuple(sorted(needs)))
-
+        bases = [record.basis for record in self._fresh_records.get(entry, ())]
+        bases += [Basis(needs=tuple(trial.needs)) for trial in case.trials.values()]
+        linked = self.locks.fingerprinter.linked_entries(entry, merge_bases(bases), self.locks.links[entry.manifest])
         reads = merge_reads(trial.reads for trial in case.trials.values())
-        paths = reads.paths
-        if reads.has_gaps and fingerprinter.scanned(entry).computed:
-            # A compiler does not list the files that it failed to find. For a computed include, the analysis does.
-            paths |= case.assessment.paths
-        linked_entries = [entry, *fingerprinter.linked_entries(entry, basis, self.locks.links[entry.manifest])]
-        unscanned_files = fingerprinter.unscanned(linked_entries, paths)
-        return basis._replace(
-            also=tuple(sorted(unscanned_files.union(*(old_basis.also for old_basis in old_bases)))),
-            outside=tuple(sorted(reads.outside.union(*(old_basis.outside for old_basis in old_bases)))),
+        return merge_bases([*bases, self._basis_of_reads(case, reads, linked)])
+
+    def _is_own_failure(self, entry: Entry, release: Release, own_lines: Sequence[LockRecord]) -> bool:
+        """Tells whether the entry is known to fail on the release before any link."""
+        if release in self._recorded_trials[entry]:
+            return any(release in line.failing for line in own_lines)
+        trial = self._proved_cases[entry].trials.get(release)
+        return trial is not None and not trial.needs
+
+    def _unlinked_line(self, entry: Entry, proof: LockRecord) -> LockRecord | None:
+        """Returns the entry's line if its link is to have a line of its own, or else None.
+
+        A line that already says as much is kept as it is. A failed link stays in the entry's line.
+        """
+        if EVERY_KERNEL not in proof.basis.needs or not proof.built:
+            return None
+        fingerprinter = self.locks.fingerprinter
+        own_lines = [
+            line
+            for line in self._records[entry]
+            if line.unlinked and fingerprinter.own_fingerprint(entry, line.basis).matches(line)
+        ]
+        if not all(self._is_own_failure(entry, release, own_lines) for release in proof.failing):
+            return None
+        for line in own_lines:
+            if not (proof.built - line.built) and not (proof.failing - line.failing):
+                return line
+        bases = [Basis(needs=(EVERY_KERNEL,)), *(line.basis for line in own_lines)]
+        bases += [record.basis for record in self._fresh_records[entry] if not record.unlinked]
+        if case := self._proved_cases.get(entry):
+            reads = merge_reads(trial.own_reads for trial in case.trials.values())
+            bases.append(self._basis_of_reads(case, reads, ()))
+        basis = merge_bases(bases)
+        fingerprint = fingerprinter.own_fingerprint(entry, basis)
+        return proof._replace(
+            inputs=fingerprint.digest, basis=basis, versions=fingerprint.versions, unlinked=True, written={}
         )
 
     def _make_record(self, case: Case) -> LockRecord | None:
@@ -175,7 +215,7 @@ class LockRun:
 
     def _fresh_among(self, entry: Entry, records: Iterable[LockRecord]) -> list[LockRecord]:
         """Returns the records that hold for the entry's current inputs."""
-        statuses = (self.locks.judge(entry, record) for record in records)
+        statuses = (self.locks.judge(entry, record, self._link_proofs[entry.root]) for record in records)
         return [status.fresh for status in statuses if status.fresh]
 
     def _load_entries(self, folder: str, manifest_name: str) -> dict[Key, Entry] | None:
@@ -203,9 +243,12 @@ class LockRun:
         """
         path = os.path.join(folder, file.NAME)
         with folder_locked(folder):
-            records_by_key = _read_records(folder, ()) | {key: [record] for key, record in new_records.items()}
+            old_records = _read_records(folder, ())
+            records_by_key = old_records | {key: [record] for key, record in new_records.items()}
             manifest_names = {key.manifest for key in records_by_key}
             entries_by_manifest = {name: self._load_entries(folder, name) for name in manifest_names}
+            all_entries = [entry for entries in entries_by_manifest.values() for entry in (entries or {}).values()]
+            tables = {table for key in map(Key.for_entry, all_entries) for table in (key.kernel, f"{key.manifest}#")}
             final_records = {}
             for key, records in records_by_key.items():
                 entries = entries_by_manifest[key.manifest]
@@ -213,6 +256,11 @@ class LockRun:
                     final_records[key] = self._resolve_conflict(None, records)
                 elif key in entries:
                     final_records[key] = self._resolve_conflict(entries[key], records)
+                elif key.linked_target and key.kernel in tables:
+                    final_records[key] = records[0]
+            changed = [key for key, record in new_records.items() if not _is_among(record, old_records.get(key, ()))]
+            proofs = {entry: proof for entry, proof in self._linked_apart.items() if entry.root == folder}
+            link_lines.update(final_records, changed, proofs, all_entries, self.locks)
             content = file.format_lock(final_records)
             with contextlib.suppress(OSError):
                 if files.read_file(path).replace(b"\r\n", b"\n") == content:
@@ -235,6 +283,25 @@ class LockRun:
         if fresh_records:
             self.proofs[entry] = max(fresh_records, key=lambda record: len(record.tried))
 
+    def _beyond_ceilings(self) -> dict[Entry, ReleaseSet]:
+        """Returns the releases to try above each max_cuda that reading finds no reason for."""
+        capped = [
+            entry
+            for entry in self._entries
+            if ceilings.has_declared_ceiling(entry) and ceilings.CODE not in entry.ignore
+        ]
+        if self._options.config.rules.get(ceilings.CODE) == "off":
+            return {}
+        return {
+            assessment.entry: self.scope.at_hand(ceilings.run_above(assessment.entry, assessment.result.builds_on))
+            for assessment in assess_all(capped, {}, self._driver.reader)
+        }
+
+    def _with_current_digest(self, entry: Entry, proof: LockRecord) -> LockRecord:
+        """Returns the proof with a digest that does not rest on the name of the build folder."""
+        digest = self.locks.fingerprinter.fingerprint(entry, proof.basis, self.locks.links[entry.manifest]).digest
+        return proof if digest == proof.inputs else proof._replace(inputs=digest, unlinked=False, written={})
+
     def renew(self, merge_paths: Sequence[str]) -> list[str]:
         """Proves what the lock files lack, and writes them. Returns the paths of the files that changed."""
         for path in merge_paths:
@@ -242,17 +309,25 @@ class LockRun:
                 raise SelectionError(f"--merge {path}: no such file or folder")
         folders = map(os.path.dirname, self._driver.manifests)
         records_by_folder = {folder: _read_records(folder, merge_paths) for folder in folders}
+        for folder, by_key in records_by_folder.items():
+            lines = ((key, record) for key, records in by_key.items() for record in records)
+            self._link_proofs[folder] = LinkProofs(lines, self.locks.fingerprinter)
+        beyond_ceilings = self._beyond_ceilings()
         wanted = {}
         for entry in self._entries:
             self._reuse_records(entry, records_by_folder[entry.root][Key.for_entry(entry)])
             if targets.is_known(entry.arch):
                 faults = _recorded_faults(self._records[entry], entry.declared_releases & self._toolkits.within_reach)
                 wanted[entry] = self.scope.wanted(entry, releases.union(fault.on for fault in faults))
+                wanted[entry] |= beyond_ceilings.get(entry, releases.NONE)
         self._prove({entry: wanted[entry] for entry in wanted if not self._is_complete(entry, wanted[entry])})
 
         new_records: dict[str, dict[Key, LockRecord]] = {folder: {} for folder in records_by_folder}
         for entry, proof in self.proofs.items():
-            new_records[entry.root][Key.for_entry(entry)] = proof
+            unlinked_line = self._unlinked_line(entry, proof)
+            if unlinked_line:
+                self._linked_apart[entry] = proof
+            new_records[entry.root][Key.for_entry(entry)] = unlinked_line or self._with_current_digest(entry, proof)
         changed_files = []
         for folder, records in new_records.items():
             if self._write(folder, records):

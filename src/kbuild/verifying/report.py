@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from kbuild.checking import lock_verdicts
-from kbuild.checking.results import EntryResult, Report
+from kbuild.checking.entry_result import EntryResult
+from kbuild.checking.results import Report
 from kbuild.checking.rules import suppress
 from kbuild.checking.rules.diagnostic import Diagnostic
 from kbuild.cuda.releases import Release

@@ -70,7 +70,8 @@ class Trial(NamedTuple):
     missing: Missing | None = None
     missing_library: str = ""  # the CUDA library whose headers were not installed
     asm: str | None = None  # the inline PTX that it emitted, if all of that was seen
-    reads: Reads = Reads()
+    reads: Reads = Reads()  # with those of the kernels that it needs
+    own_reads: Reads = Reads()
     needs: frozenset[str] = frozenset()  # the other kernels that its link depends on
     warning: CompilerWarning | None = None
     is_ptxas_error: bool = False
@@ -230,7 +231,7 @@ class Prover:
     def _judge_compiles(self, entry: Entry, plan: _TrialPlan, made: EntryProducts) -> Trial:
         """Turns the results of an entry's compile steps into a trial."""
         reads = merge_reads(self._read_collector.collect(entry, product) for product in made.products)
-        trial = Trial(Verdict.BUILDS, cached=made.cached, reads=reads)
+        trial = Trial(Verdict.BUILDS, cached=made.cached, reads=reads, own_reads=reads)
         if warning := logs.link_warning(made.log):
             location = _location_in_project(warning, entry, self._builder)
             trial = trial._replace(warning=CompilerWarning(warning.message, location))

@@ -140,7 +140,8 @@ class _LazyViews:
 class _Analysis:
     """Collects the findings of one unit, one class of releases at a time."""
 
-    def __init__(self, reader: Reader, path: str, root: str, target: str, thorough: bool) -> None:
+    def __init__(self, reader: Reader, path: str, root: str, target: str, thorough: bool, every_cause: bool) -> None:
+        self._every_cause = every_cause
         self._reader = reader
         self._path = path
         self._root = root
@@ -166,7 +167,7 @@ class _Analysis:
         views = _LazyViews(run, lambda target: self._preprocess(settings, target, targets.available(target)))
         requirements = [*directive_sites.requirements(run), *standard_names.requirements(run)]
         ruled_out: ReleaseSet | None
-        if self._thorough or self.ignores:
+        if self._thorough or self._every_cause or self.ignores:
             # A suppression must not hide a second cause, so a unit that has one needs every cause.
             ruled_out = None
         else:
@@ -224,13 +225,14 @@ def analyse(
     variants: Sequence[tuple[Settings, ReleaseSet]],
     *,
     thorough: bool = False,
+    every_cause: bool = False,
 ) -> Findings:
     """Returns the findings of one source on one target.
 
     `variants` pairs each distinct `Settings` with the releases that use it. `thorough` skips the cheap pass, and also
-    keeps the requirements that every release meets.
+    keeps the requirements that every release meets. `every_cause` keeps those that add nothing to the others.
     """
-    analysis = _Analysis(reader, path, root, target, thorough)
+    analysis = _Analysis(reader, path, root, target, thorough, every_cause)
     problem = ""
     try:
         if path.lower().endswith(".ptx"):
@@ -246,7 +248,7 @@ def analyse(
     except RecursionError:
         problem = "it nests too deeply to analyse"
     return Findings(
-        _merge_requirements(analysis.requirements, by_location=bool(analysis.ignores)),
+        _merge_requirements(analysis.requirements, by_location=every_cause or bool(analysis.ignores)),
         _distinct_lints(analysis.lints),
         tuple(analysis.ignores),
         _dependencies(path, analysis.passes),

@@ -88,9 +88,9 @@ class _FolderCache:
 class Reading:
     """Collects the findings of some entries' sources: first from the cache, then from the analyses that `read` runs."""
 
-    def __init__(self, entries: Iterable[Entry], reader: Reader) -> None:
+    def __init__(self, entries: Iterable[Entry], reader: Reader, *, every_cause: bool = False) -> None:
         self._reader = reader
-        self.unit_factory = UnitFactory(reader)
+        self.unit_factory = UnitFactory(reader, every_cause=every_cause)
         self._units_by_entry = {entry: self.unit_factory.units_of(entry) for entry in entries}
         self._units_by_folder: dict[str, list[Unit]] = defaultdict(list)
         for unit in dict.fromkeys(itertools.chain.from_iterable(self._units_by_entry.values())):

@@ -34,6 +34,7 @@ class Unit(NamedTuple):
     compiler: Compiler
     dependencies: tuple[Dependency, ...]
     quotable: tuple[str, ...]  # the folders whose text its findings may quote
+    every_cause: bool = False  # its findings list each place, even where another rules out the same releases
 
     @property
     def key(self) -> str:
@@ -64,8 +65,9 @@ def _command_lines(flags: Flags, arch: str) -> Variants:
 class UnitFactory:
     """Makes the units of the entries of one run."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, *, every_cause: bool = False) -> None:
         self._reader = reader
+        self._every_cause = every_cause
         self._boundaries: dict[tuple[str, tuple[str, ...]], Boundary] = {}
 
     def _boundary(self, entry: Entry) -> Boundary:
@@ -119,6 +121,7 @@ class UnitFactory:
             compiler=Compiler.HOST if entry.by_host else Compiler.NVCC,
             dependencies=dependencies,
             quotable=self._boundary(entry).folders,
+            every_cause=self._every_cause,
         )
         units = []
         for source in entry.sources:

@@ -50,7 +50,9 @@ def analyse(unit: Unit, reader: Reader, *, thorough: bool = False) -> Findings:
     # A run that finds every unit in the cache takes less time than this import does.
     from kbuild.checking.analysis.unit import analyse
 
-    findings = analyse(reader, unit.path, unit.root, unit.target, unit.settings(), thorough=thorough)
+    findings = analyse(
+        reader, unit.path, unit.root, unit.target, unit.settings(), thorough=thorough, every_cause=unit.every_cause
+    )
     # The analysis leaves reference cycles that hold megabytes of text in few objects. The garbage collector counts
     # objects, so by itself it would run too late.
     gc.collect(0)

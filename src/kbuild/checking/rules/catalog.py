@@ -60,6 +60,22 @@ RULES = {
         "That may be deliberate, to avoid a compiler bug for instance, so it is shown only with "
         "`--high-floors`, and `--fix` never lowers a floor.",
     ),
+    "unneeded-ceiling": Rule(
+        Severity.NOTE,
+        "Nothing in the entry calls for its max_cuda any more.",
+        "`kbuild verify --lock` then tries the later releases too, and once one of them has built it, `kbuild check "
+        "--fix` lifts the ceiling. If you keep it for a reason that no compiler sees, add this code to `ignore`.",
+    ),
+    "blocked": Rule(
+        Severity.ERROR,
+        "The entry does not build on the release that `check --cuda` names.",
+        "Each cause is listed with all its places, whatever min_cuda and max_cuda say.",
+    ),
+    "missing-target": Rule(
+        Severity.NOTE,
+        "The release that `check --cuda` names lacks some entries' targets.",
+        "Those entries are not checked. It is a warning if no entry is left.",
+    ),
     "fails-to-build": Rule(
         Severity.ERROR,
         "A real compiler rejected the entry on a release inside its declared range.",
@@ -164,7 +180,7 @@ RULES = {
     ),
     "not-generated": Rule(
         Severity.NOTE,
-        "Some sources are made by the project's build, and are not there yet.",
+        "Some sources or headers are made by the project's build, and are not there yet.",
         "The manifest lists them, or their folder, under `generated`. Their entries are uncertain until the build has "
         "been configured. Make the rule an error in a CI job that does configure it.",
     ),

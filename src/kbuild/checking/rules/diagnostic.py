@@ -29,6 +29,7 @@ class Diagnostic(NamedTuple):
     kind: Cause | None = None
     quotable: tuple[str, ...] = ()  # folders outside the project whose lines may be shown
     cause_ids: tuple[str, ...] = ()  # each of its causes, as a baseline lists it
+    allows: Release | None = None  # the max_cuda that fixes it; the newest release stands for none
 
     @property
     def message(self) -> str:
@@ -53,7 +54,7 @@ class Diagnostic(NamedTuple):
     @classmethod
     def from_json(cls, value: Any) -> Diagnostic:
         code, severity, headline, manifest, entry, location, cause, fix, *details = value
-        declared_at, chain, needs, kind, quotable, cause_ids = details
+        declared_at, chain, needs, kind, quotable, cause_ids, allows = details
         return cls(
             code,
             Severity(severity),
@@ -69,6 +70,7 @@ class Diagnostic(NamedTuple):
             Cause(kind) if kind else None,
             tuple(quotable),
             tuple(cause_ids),
+            Release(*allows) if allows else None,
         )
 
 

@@ -9,6 +9,7 @@ from kbuild.checking.rules.diagnostic import Diagnostic, location_of
 from kbuild.cuda import commandline, releases, targets
 from kbuild.errors import near_misses
 from kbuild.project.dependencies import known
+from kbuild.project.manifest import native
 from kbuild.project.manifest.globs import is_glob
 from kbuild.project.manifest.model import Bound, Entry, Manifest
 from kbuild.project.manifest.spans import Pointer, Span
@@ -57,8 +58,9 @@ def _unknown_target(manifest: Manifest, entry: Entry) -> Diagnostic:
     newest = releases.known()[-1]
     message = f"no release up to {newest} has the target {entry.arch!r}"
     suggestion = " or ".join(near_misses(entry.arch, targets.known())) or "a target such as sm_90a"
-    key = "targets" if entry.at[:1] == ("kernels",) else "arch"
-    diagnostic = _diagnostic(manifest, "unknown-target", entry, (*entry.at, key), message, f"write {suggestion}")
+    is_native = entry.at[:1] == ("kernels",)
+    at = native.place_of(manifest.document, entry.at, "targets") if is_native else (*entry.at, "arch")
+    diagnostic = _diagnostic(manifest, "unknown-target", entry, at, message, f"write {suggestion}")
     may_be_newer_than_tables = targets.parse(entry.arch) and entry.floor and entry.floor > newest
     return diagnostic._replace(severity=Severity.WARNING) if may_be_newer_than_tables else diagnostic
 
@@ -131,16 +133,6 @@ def _check_sources(manifest: Manifest, entry: Entry, reader: Reader) -> Iterator
             yield _diagnostic(manifest, "digest-mismatch", entry, source.sha256_at, message, fix)
 
 
-def _check_generated_sources(manifest: Manifest, entries: Sequence[Entry]) -> Iterator[Diagnostic]:
-    """Reports how many entries have sources that the build has yet to generate."""
-    waiting_entries = [entry for entry in entries if entry.generation_pending_reason]
-    if waiting_entries:
-        count = "1 entry was" if len(waiting_entries) == 1 else f"{len(waiting_entries):,} entries were"
-        message = f"{count} not checked, because the build has yet to generate their sources"
-        fix = "configure the build, and check again"
-        yield _diagnostic(manifest, "not-generated", None, ("generated",), message, fix)
-
-
 def _check_toolkit_min(manifest: Manifest, toolkit_min: Bound) -> Iterator[Diagnostic]:
     """Reports a requires.cuda_toolkit.min that is not a release, or is not the lowest min_cuda."""
     for diagnostic in _check_bound(manifest, None, toolkit_min):
@@ -175,7 +167,6 @@ def check_manifest(manifest: Manifest, entries: Sequence[Entry], reader: Reader)
     yield from _check_format_rules(manifest, entries)
     if manifest.toolkit_min:
         yield from _check_toolkit_min(manifest, manifest.toolkit_min)
-    yield from _check_generated_sources(manifest, entries)
     paths = _expected_sources(manifest)
     lacks_every_source = len(paths) > 1 and all(reader.look(path).is_absent for path in paths)
     if lacks_every_source:

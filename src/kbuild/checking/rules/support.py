@@ -41,7 +41,7 @@ class Support(NamedTuple):
 
 
 @functools.cache
-def _target_requirement(arch: str) -> Requirement:
+def target_requirement(arch: str) -> Requirement:
     available = targets.available(arch)
     return Requirement(
         Cause.TARGET, f"the target {arch}", wording.availability(available), releases.everything() - available
@@ -50,9 +50,9 @@ def _target_requirement(arch: str) -> Requirement:
 
 def target_requirements(entry: Entry) -> list[Requirement]:
     """Returns the requirements of the entry's target, and of the virtual target whose PTX it is assembled from."""
-    requirements = [_target_requirement(entry.arch)]
+    requirements = [target_requirement(entry.arch)]
     if entry.virtual_arch != entry.arch and targets.is_known(entry.virtual_arch):
-        requirements.append(_target_requirement(entry.virtual_arch))
+        requirements.append(target_requirement(entry.virtual_arch))
     return requirements
 
 
@@ -125,22 +125,28 @@ def _is_about_cccl(requirement: Requirement) -> bool:
     return requirement.kind in (Cause.NAME, Cause.HEADER) and bool(_CCCL_NAME.match(requirement.subject))
 
 
+def absent_generated_path(entry: Entry, requirements: Sequence[Requirement]) -> str:
+    """Returns a folder or a header that the entry lacks only because the build has yet to generate it, or ""."""
+    if not may_lack_generated_header(entry, requirements):
+        return ""
+    line = commandline.parse(entry.flags.on(releases.known()[-1]))
+    paths = (*entry.include_dirs, *line.searched_dirs, *line.forced_includes, *entry.generated)
+    return next(filter(entry.is_yet_to_be_generated, paths), "")
+
+
 def with_absent_headers_in_doubt(entry: Entry, requirements: list[Requirement]) -> list[Requirement]:
     """Turns requirements into doubts if headers that a fresh clone lacks could change them.
 
-    A generated header may define any macro, and a submodule may bring its own copy of CCCL.
+    A generated header may define any macro, and a submodule may bring its own copy of CCCL. What was in doubt anyway is
+    dropped until the header is there.
     """
-    uses_cccl = any(map(_is_about_cccl, requirements))
-    lacks_a_header = entry.generated and any(requirement.kind is Cause.MISSING_HEADER for requirement in requirements)
-    if not (uses_cccl or lacks_a_header):
+    if absent_path := absent_generated_path(entry, requirements):
+        doubt = f"the build has yet to generate {absent_path}"
+        return [requirement._replace(doubt=doubt) for requirement in requirements if not requirement.doubt]
+    if not any(map(_is_about_cccl, requirements)):
         return requirements
     line = commandline.parse(entry.flags.on(releases.known()[-1]))
     search_dirs = (*entry.include_dirs, *line.searched_dirs)
-    if lacks_a_header:
-        absent_path = next(filter(entry.is_yet_to_be_generated, (*search_dirs, *line.forced_includes)), "")
-        if absent_path:
-            doubt = f"the build has yet to generate {absent_path}"
-            return [requirement._replace(doubt=doubt) for requirement in requirements]
     absent_dir = next((folder for folder in search_dirs if _is_in_an_empty_submodule(entry.locate(folder))), "")
     if absent_dir:
         doubt = f"{absent_dir} may have its own; run `git submodule update --init`"

@@ -12,14 +12,17 @@ from kbuild.checking.reading.budget import Budget
 from kbuild.checking.results import Report
 from kbuild.cli import fixing, options, output
 from kbuild.cli.render.style import plural
+from kbuild.cuda.releases import Release
 from kbuild.project import config
 from kbuild.system import files
 
 
 @click.command("check")
 @options.paths
+@options.build_dir
 @options.arch()
-@click.option("--fix", is_flag=True, help="Raise the floors that are too low.")
+@click.option("--cuda", type=options.RELEASE, help="List all that blocks this release, whatever the entries declare.")
+@click.option("--fix", is_flag=True, help="Raise the floors that are too low, and lift the ceilings that can go.")
 @click.option("--diff", is_flag=True, help="Show what --fix would change, and change nothing.")
 @click.option("--update-digests", is_flag=True, help="With --fix or --diff, also record the sources' new digests.")
 @click.option("--high-floors", is_flag=True, help="Also note floors that are higher than needed.")
@@ -32,11 +35,12 @@ from kbuild.system import files
 @options.budget("Stop reading after this long. The entries that a change most likely breaks come first.")
 @options.reading_jobs
 @options.strict
-@options.output_format(*output.REPORT_FORMATS)
+@options.output_format(*output.REPORT_FORMATS, "markdown")
 @options.verbose
 def command(
     paths: tuple[str, ...],
     arches: tuple[str, ...],
+    cuda: Release | None,
     fix: bool,
     diff: bool,
     update_digests: bool,
@@ -59,6 +63,7 @@ def command(
     \b
     Examples:
       kbuild check
+      kbuild check --cuda 13.0
       kbuild check pkg/build.json#051de8b4
       kbuild check pkg --arch sm_100a --diff
       kbuild check --format sarif > kbuild.sarif
@@ -69,16 +74,23 @@ def command(
         raise click.UsageError("--diff prints a patch, so it takes no --format")
     if write_baseline and deadline is not None:
         raise click.UsageError("a baseline needs every entry read, so --write-baseline takes no --budget")
+    if cuda and (fix or diff or write_baseline):
+        raise click.UsageError(
+            "--cuda asks about one release, so it goes with none of --fix, --diff and --write-baseline"
+        )
     settings = config.load()
     if high_floors:
         settings = settings._replace(rules={**settings.rules, "floor-too-high": "note"})
     baseline_path = os.path.abspath(baseline) if baseline else settings.baseline
+    if cuda and not baseline:
+        baseline_path = None
     if write_baseline and not baseline_path:
         baseline_path = settings.absolute(config.DEFAULT_BASELINE)
 
     def make_report(*, final: bool) -> Report:
         check = run.check_commit if changed else run.check
-        report = check(paths, arches, settings, locked=locked, budget=Budget(jobs, deadline))
+        question = run.Question(locked, with_obstacles=output_format == "json", release=cuda)
+        report = check(paths, arches, settings, question, Budget(jobs, deadline))
         # What is about to be fixed belongs in no baseline, not even in the old one.
         if baseline_path is None or (write_baseline and not final):
             return report

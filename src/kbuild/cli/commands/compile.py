@@ -21,6 +21,7 @@ from kbuild.project.selection.choose import pick
 
 @click.command("compile")
 @options.paths
+@options.build_dir
 @options.arch()
 @click.option(
     "--engine",

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from kbuild.checking import run
 from kbuild.cli import options, output
+from kbuild.cli.render import libraries
 from kbuild.cli.render.style import plural, safe
 from kbuild.cuda.releases import Release
 from kbuild.errors import KbuildError, ManifestError, SelectionError
@@ -86,7 +88,13 @@ def _write_new(path: str, kernels: Sequence[DraftKernel], top_level: Table, lowe
         output.show(
             safe(f"A fresh clone lacks {_abridged(generated)}: `check` reads what is generated there once it exists.")
         )
-    output.show("Next: kbuild check")
+
+
+def _show_answer(path: str, settings: config.Config) -> None:
+    """Says which releases the manifest's libraries build on."""
+    name = files.display_path(path)
+    output.show(f"Next: `kbuild explain {name}` says what blocks the other releases; `kbuild check` keeps watch.")
+    output.show(libraries.answers(run.check([path], (), settings).libraries))
 
 
 def _write_update(manifest: Manifest, text: str, resolve: Resolver) -> None:
@@ -195,13 +203,16 @@ def command(
         lowest = min_cuda
     with Gatherer(request, project, settings.exclude, output.warn).gather(default_targets) as gathered:
         floors = BoundsCalculator(path, resolve, lowest, output.warn, jobs)
-        drafter = Drafter(path, resolve, gathered.generated, floors, output.warn)
+        drafter = Drafter(
+            path, resolve, gathered.generated, floors, output.warn, update.declared_build_folder(existing)
+        )
         kernels = drafter.kernels(gathered.build.compilations, is_built=gathered.is_built, infer_depends=not build)
-        top_level = drafter.project_settings(gathered.build) if gathered.is_built else {}
+        top_level = drafter.project_settings(gathered.build, build) if gathered.is_built else {}
         if existing is None:
             if not gathered.build.compilations:
                 raise SelectionError(f"no CUDA source or nvcc command is in {', '.join(sources) or '.'}")
             _write_new(path, drafter.with_bounds(kernels), top_level, lowest)
+            _show_answer(path, settings)
             return
         planned = Update(existing, drafter)
         planned.follow_sources(kernels)

@@ -7,10 +7,10 @@ import re
 import click
 
 from kbuild.checking import run
-from kbuild.checking.matrix import coverage
+from kbuild.checking.matrix import coverage, usable_releases
 from kbuild.cli import options, output
 from kbuild.cli.render import machine, matrix
-from kbuild.cli.render.style import Style
+from kbuild.cli.render.style import Style, plural
 from kbuild.init import loose
 from kbuild.project import config
 from kbuild.project.config import Cell
@@ -27,6 +27,7 @@ def _parse_cells(context: click.Context, parameter: click.Parameter, values: tup
 
 @click.command("matrix")
 @options.paths
+@options.build_dir
 @options.arch()
 @click.option(
     "--cell",
@@ -63,7 +64,10 @@ def command(
       kbuild matrix --cell sm_100a:13.0 --cell sm_90a:12.8 --strict
     """
     settings = config.load()
-    result = coverage(run.check(paths, arches, settings).entries, cells or settings.matrix)
+    report = run.check(paths, arches, settings)
+    result = coverage(report.entries, cells or settings.matrix, report.libraries)
+    if count := sum(not usable_releases(entry) for entry in result.unbuilt):
+        output.warn(f"no cell can build {plural(count, 'entry', 'entries')}; `kbuild explain .` says why")
     if output_format == "text":
         output.show(matrix.text(result, Style.of_stdout(), verbose))
     elif output_format == "github":

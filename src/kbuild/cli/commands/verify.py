@@ -17,6 +17,7 @@ from kbuild.verifying.search import SearchOptions
 
 @click.command("verify")
 @options.paths
+@options.build_dir
 @options.arch()
 @click.option("--all-releases", is_flag=True, help="Try every release that has the target.")
 @click.option("--cuda", type=options.RELEASE, multiple=True, help="Try just this release. Repeatable.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.checking.analysis.findings import Cause, Requirement
@@ -66,20 +66,29 @@ def verdict(support: Support) -> str:
     return f"builds on CUDA {builds_on - doubtful}" + (f"; may also on {doubtful}" if doubtful else "")
 
 
-def _strip(rows: dict[_Row, list[str]], style: Style) -> Iterator[str]:
-    """Yields the releases side by side, in as many bands as the terminal needs."""
-    labels = [arches[0] if len(arches) == 1 else f"{arches[0]} +{len(arches) - 1}" for arches in rows.values()]
-    width = max(map(len, (*labels, _DECLARED)))
+def strip(
+    rows: Mapping[str, Mapping[Release, tuple[str, str]]], style: Style, declared: ReleaseSet = releases.NONE
+) -> Iterator[str]:
+    """Yields the releases side by side, with each row's marks and their roles, in bands that fit the terminal."""
+    width = max(map(len, (*rows, _DECLARED if any(rows) else "CUDA")))
     known = releases.known()
     per_band = max(((style.width or 200) - width - 2) // _CELL, 1)
     for band in (known[start : start + per_band] for start in range(0, len(known), per_band)):
         yield f"  {'CUDA':<{width}}" + "".join(f"{release!s:>{_CELL}}" for release in band)
-        for label, row in zip(labels, rows, strict=True):
-            marks = map(row.mark, band)
-            yield f"  {label:<{width}}" + "".join(style.paint(f"{mark:>{_CELL}}", role) for mark, role in marks)
-            if any(release in row.declared for release in band) and len(rows) == 1:
-                cells = (" ====" if release in row.declared else " " * _CELL for release in band)
-                yield f"  {_DECLARED:<{width}}{''.join(cells)}".rstrip()
+        for label, marks in rows.items():
+            cells = (style.paint(f"{mark:>{_CELL}}", role) for mark, role in (marks[release] for release in band))
+            yield f"  {label:<{width}}{''.join(cells)}"
+        if any(release in declared for release in band):
+            cells = (" ====" if release in declared else " " * _CELL for release in band)
+            yield f"  {_DECLARED:<{width}}{''.join(cells)}".rstrip()
+
+
+def _strip(rows: dict[_Row, list[str]], style: Style) -> Iterator[str]:
+    marks = {}
+    for row, arches in rows.items():
+        label = arches[0] if len(arches) == 1 else f"{arches[0]} +{len(arches) - 1}"
+        marks[label] = {release: row.mark(release) for release in releases.known()}
+    return strip(marks, style, next(iter(rows)).declared if len(rows) == 1 else releases.NONE)
 
 
 def _targets_by_requirement(pairs: Iterable[tuple[Requirement, str]]) -> dict[Requirement, list[str]]:

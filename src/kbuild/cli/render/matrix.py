@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from kbuild.checking.entry_result import EntryResult
 from kbuild.checking.matrix import Coverage, cell_for_floor, usable_releases
-from kbuild.checking.results import EntryResult
 from kbuild.cli.render.style import Style, plural
 from kbuild.cuda import releases, targets
 from kbuild.project.config import Cell

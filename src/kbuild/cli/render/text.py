@@ -126,6 +126,14 @@ def _others(group: Sequence[Diagnostic], style: Style, verbose: bool) -> Iterato
     yield from style.wrap("   = the same in ", f"{text} (--verbose lists them)", "frame")
 
 
+def _other_places(first: Diagnostic, others: Sequence[Diagnostic], style: Style) -> Iterator[str]:
+    """Lists every other place of one cause, since each has to be edited, and counts the entries."""
+    for place in sorted({other.location for other in others if other.location and other.location != first.location}):
+        yield from style.wrap("   = also: ", where(place), "frame")
+    if count := len({selector(other) for other in others} - {selector(first)}):
+        yield from style.wrap("   = the same in ", plural(count, "more entry", "more entries"), "frame")
+
+
 def grouped(findings: Sequence[Diagnostic]) -> list[list[Diagnostic]]:
     """Groups the findings by cause: the most severe first, and then the commonest."""
     groups = defaultdict(list)
@@ -137,14 +145,17 @@ def grouped(findings: Sequence[Diagnostic]) -> list[list[Diagnostic]]:
 def diagnostics(findings: Sequence[Diagnostic], style: Style, verbose: bool = False) -> Iterator[str]:
     for first, *others in grouped(findings):
         yield from _finding(first, style)
-        yield from _others(others, style, verbose)
+        if first.code == "blocked":
+            yield from _other_places(first, others, style)
+        else:
+            yield from _others(others, style, verbose)
         yield ""
 
 
 def closing_line(report: Report) -> str:
     manifests = len({entry.manifest for entry in report.entries if not entry.manifest.endswith(COMMAND_LINE)})
     counts = [plural(count, severity) for severity in _ORDER if (count := report.count(severity))]
-    fixable = sum(bool(diagnostic.needs) for diagnostic in report.diagnostics)
+    fixable = sum(bool(diagnostic.needs or diagnostic.allows) for diagnostic in report.diagnostics)
     line = f"Checked {plural(len(report.entries) - report.unread_count, 'entry', 'entries')}"
     line += f" in {plural(manifests, 'manifest')}: " if manifests else ": "
     line += ", ".join(counts) or "no findings"

@@ -23,11 +23,12 @@ SCHEMA = "kbuild-lock/1"
 _START = f'# Written by `kbuild verify --lock`, and checked by `kbuild verify --locked`.\nschema = "{SCHEMA}"\n\n'
 _END = "# end\n"
 _NEWER_FORMAT = re.compile(r"""^\s*schema\s*=\s*["']kbuild-lock/(?!1["'])([\w.]{1,9})""", re.M)
+_LINK_LINE = re.compile(r"link (\S+) #\d+")
 _CONFLICT = re.compile(r"^(?:<{7}|={7}|>{7})(?: |\r?$)", re.M)
 
 
 class Key(NamedTuple):
-    """Identifies an entry's line in the lock."""
+    """Identifies a line of the lock: an entry's, or a link line."""
 
     kernel: str  # the manifest's file name, `#`, and the kernel's name
     entry: str
@@ -35,6 +36,16 @@ class Key(NamedTuple):
     @classmethod
     def for_entry(cls, entry: Entry) -> Key:
         return cls(f"{os.path.basename(entry.manifest)}#{entry.program}", entry.name)
+
+    @classmethod
+    def for_link(cls, table: str, arch: str, number: int) -> Key:
+        return cls(table, f"link {arch} #{number}")
+
+    @property
+    def linked_target(self) -> str | None:
+        """Returns the target of a link line, or None for an entry's line."""
+        match = _LINK_LINE.fullmatch(self.entry)
+        return match[1] if match else None
 
     @property
     def manifest(self) -> str:

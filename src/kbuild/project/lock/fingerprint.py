@@ -13,13 +13,15 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kbuild.cuda import commandline
 from kbuild.project.dependencies.dependency import Dependency, owner_of
 from kbuild.project.lock.outside_names import OutsideNames
-from kbuild.project.lock.record import EVERY_KERNEL, FINGERPRINT_DIGITS, Basis
+from kbuild.project.lock.record import EVERY_KERNEL, FINGERPRINT_DIGITS, Basis, LockRecord
+from kbuild.project.manifest import build_folder
 from kbuild.project.manifest.linking import Links
 from kbuild.project.manifest.model import Entry
 from kbuild.project.sources import layout
@@ -29,6 +31,9 @@ from kbuild.system import encoding, files
 from kbuild.system.files import joined
 
 _LAYOUT_SENSITIVE_FLAG = re.compile("Werror|warning-as-error|promote_warnings|pedantic-errors|traditional")
+# A proof does not rest on the name of the build folder, so a fingerprint calls every one by the commonest name.
+_USUAL_BUILD_FOLDER = "build"
+_BUILD_FOLDER_IN_BASIS = "$BUILD"
 
 
 class Fingerprint(NamedTuple):
@@ -37,6 +42,15 @@ class Fingerprint(NamedTuple):
     digest: str
     paths: set[str]  # the fingerprint cannot change unless one of these files or folders does
     versions: dict[str, str]  # of the dependencies that the entry uses and this machine has
+    digest_as_spelled: str = ""  # with the build folder's own name, as locks of the format's first releases have it
+
+    def matches(self, record: LockRecord) -> bool:
+        """Tells whether the record is for these inputs.
+
+        A dependency that is not installed, as in a hook's bare environment, is assumed to have the recorded version.
+        """
+        has_new_version = any(self.versions.get(name, version) != version for name, version in record.versions.items())
+        return record.inputs in (self.digest, self.digest_as_spelled) and not has_new_version
 
 
 class FlagInputs(NamedTuple):
@@ -95,6 +109,50 @@ def _portable_name(path: str, root: str) -> str:
     A file outside `root` goes by its base name, because it may be at any distance from `root` in another checkout.
     """
     return files.portable(files.relative(path, root)) if files.is_within(path, root) else os.path.basename(path)
+
+
+def _name_in_any_build(path: str, entry: Entry, stand_in: str) -> str | None:
+    """Returns the path of a file in the entry's build folder with `stand_in` for that folder, or None if it is not."""
+    folder = build_folder.folder_of(entry)
+    if folder and files.is_within(path, entry.locate(folder)):
+        return f"{stand_in}/{files.portable(files.relative(path, entry.locate(folder)))}"
+    return None
+
+
+def _inputs_digest(entry: Entry, named_contents: Sequence[tuple[str, str | None]]) -> str:
+    dependency_names = sorted({name for name, _ in entry.depends})
+    settings = [*compile_settings(entry), entry.by_host, entry.command, dependency_names]
+    return digest([settings, named_contents], FINGERPRINT_DIGITS)
+
+
+def _digest_in_any_build(entry: Entry, contents: Sequence[tuple[str, str | None]]) -> str:
+    """Returns the digest of an entry's inputs that is the same wherever its build folder is."""
+    named_contents = [
+        (_name_in_any_build(path, entry, _USUAL_BUILD_FOLDER) or _portable_name(path, entry.root), value)
+        for path, value in contents
+    ]
+    return _inputs_digest(build_folder.moved(entry, _USUAL_BUILD_FOLDER), named_contents)
+
+
+def _combined(parts: Sequence[tuple[object, Fingerprint | None]], first: Fingerprint | None = None) -> Fingerprint:
+    """Returns one fingerprint for an entry's own, if there is one, and the roles and fingerprints of a link's."""
+    leading = [first] if first else []
+    fingerprints = [*leading, *(fingerprint for _, fingerprint in parts if fingerprint)]
+    versions_by_name = defaultdict(set)
+    for fingerprint in fingerprints:
+        for name, version in fingerprint.versions.items():
+            versions_by_name[name].add(version)
+
+    def digest_of_all(digest_of: Callable[[Fingerprint], str]) -> str:
+        roles = ([role, digest_of(fingerprint) if fingerprint else ""] for role, fingerprint in parts)
+        return digest([*map(digest_of, leading), *roles], FINGERPRINT_DIGITS)
+
+    return Fingerprint(
+        digest_of_all(lambda fingerprint: fingerprint.digest),
+        set[str]().union(*(fingerprint.paths for fingerprint in fingerprints)),
+        {name: min(found) if len(found) == 1 else digest(sorted(found), 8) for name, found in versions_by_name.items()},
+        digest_of_all(lambda fingerprint: fingerprint.digest_as_spelled),
+    )
 
 
 class Fingerprinter:
@@ -215,7 +273,8 @@ class Fingerprinter:
             if name.startswith("<"):
                 external_files += (joined(folder, name[1:-1]) for folder in external_dirs)
             else:
-                project_files.append(entry.locate(name))
+                folder = build_folder.folder_of(entry) or _BUILD_FOLDER_IN_BASIS
+                project_files.append(entry.locate(build_folder.renamed(name, _BUILD_FOLDER_IN_BASIS, folder)))
         project_closure = self._closure(entry, basis, project_dirs, project_files)
         full_closure = project_closure
         if external_dirs:
@@ -225,7 +284,7 @@ class Fingerprinter:
         return project_closure, full_closure
 
     def _file_digests(self, entry: Entry, paths: Sequence[str]) -> list[tuple[str, str | None]]:
-        """Returns the portable name and the digest of each of these files, and of each file that the flags name."""
+        """Returns the path and the digest of each of these files, and of each file that the flags name."""
         if self._minds_layout(entry, paths):
             digests = {path: self.content_digest(path) for path in paths}
         else:
@@ -233,7 +292,7 @@ class Fingerprinter:
         flag_files = [
             (path, self.content_digest(path)) for path in self.flag_inputs(entry).files if path not in digests
         ]
-        return [(_portable_name(path, entry.root), value) for path, value in (*digests.items(), *flag_files)]
+        return [*digests.items(), *flag_files]
 
     def _dependency_versions(self, entry: Entry, closure: Closure) -> dict[str, str]:
         """Returns each dependency's version. For external folders, that is a digest of the closure's files there."""
@@ -251,10 +310,10 @@ class Fingerprinter:
         if (entry, basis) not in self._unlinked_fingerprints:
             project_closure, full_closure = self._closures(entry, basis)
             contents = self._file_digests(entry, project_closure.files)
-            dependency_names = sorted({name for name, _ in entry.depends})
-            settings = [*compile_settings(entry), entry.by_host, entry.command, dependency_names]
+            as_spelled = _inputs_digest(entry, [(_portable_name(path, entry.root), value) for path, value in contents])
             self._unlinked_fingerprints[entry, basis] = Fingerprint(
-                digest=digest([settings, contents], FINGERPRINT_DIGITS),
+                digest=_digest_in_any_build(entry, contents) if entry.generated else as_spelled,
+                digest_as_spelled=as_spelled,
                 paths={*project_closure.tried, *full_closure.tried, *self.flag_inputs(entry).files},
                 versions=self._dependency_versions(entry, full_closure),
             )
@@ -282,24 +341,26 @@ class Fingerprinter:
     def fingerprint(self, entry: Entry, basis: Basis, links: Links) -> Fingerprint:
         """Returns the fingerprint of the entry, together with the linked entries that its verdict depends on."""
         unlinked_basis = basis._replace(needs=())
-        fingerprint = self._unlinked_fingerprint(entry, unlinked_basis)
-        parts: list[object] = [fingerprint.digest]
-        paths = set(fingerprint.paths)
-        versions_by_name = {name: {version} for name, version in fingerprint.versions.items()}
-        for role, linked_entry in self._link_roles(entry, basis, links):
-            if linked_entry is None:
-                parts.append([role, ""])
-                continue
-            linked_fingerprint = self._unlinked_fingerprint(linked_entry, unlinked_basis)
-            parts.append([role, linked_fingerprint.digest])
-            paths |= linked_fingerprint.paths
-            for name, version in linked_fingerprint.versions.items():
-                versions_by_name.setdefault(name, set()).add(version)
-        merged_versions = {
-            name: min(versions) if len(versions) == 1 else digest(sorted(versions), 8)
-            for name, versions in versions_by_name.items()
-        }
-        return Fingerprint(digest(parts, FINGERPRINT_DIGITS), paths, merged_versions)
+        parts = [
+            (role, self._unlinked_fingerprint(linked_entry, unlinked_basis) if linked_entry else None)
+            for role, linked_entry in self._link_roles(entry, basis, links)
+        ]
+        return _combined(parts, self._unlinked_fingerprint(entry, unlinked_basis))
+
+    def own_fingerprint(self, entry: Entry, basis: Basis) -> Fingerprint:
+        """Returns the fingerprint for a line that leaves the link to a link line."""
+        return self._unlinked_fingerprint(entry, basis._replace(needs=()))
+
+    def link_fingerprint(self, entry: Entry, basis: Basis, links: Links) -> Fingerprint:
+        """Returns the fingerprint of all the kernels in the entry's links, which is the same for each of them."""
+        parts: list[tuple[object, Fingerprint | None]] = []
+        for link in links.links_for(entry):
+            parts.append(([link.name, link.is_open], None))
+            for name in sorted(link.kernels):
+                member = links.entry_of(name, entry.arch)
+                role = [name, name in link.objects, name in link.shared]
+                parts.append((role, self.own_fingerprint(member, basis) if member else None))
+        return _combined(parts)
 
     def scanned(self, entry: Entry) -> Closure:
         """Returns the files that scanning alone finds for the entry, in the project and in external folders."""
@@ -330,5 +391,6 @@ class Fingerprinter:
                 if path not in tried_paths:
                     names.add(f"<{_portable_name(path, external_dir)}>")
             elif path in all_files or path not in tried_paths:
-                names.add(files.portable(files.relative(path, entries[0].root)))
+                name = _name_in_any_build(path, entries[0], _BUILD_FOLDER_IN_BASIS)
+                names.add(name or files.portable(files.relative(path, entries[0].root)))
         return names

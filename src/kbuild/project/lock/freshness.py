@@ -8,7 +8,8 @@ from typing import NamedTuple
 from kbuild.project.lock import file
 from kbuild.project.lock.file import Key, Lock
 from kbuild.project.lock.fingerprint import Fingerprinter
-from kbuild.project.lock.record import Fault, LockRecord
+from kbuild.project.lock.link_proofs import LinkProofs
+from kbuild.project.lock.record import Fault, LockRecord, merge_bases
 from kbuild.project.manifest.linking import Links
 from kbuild.project.manifest.model import Entry, Manifest
 from kbuild.project.sources import layout
@@ -49,6 +50,7 @@ class Locks:
         self.links = {manifest.path: Links(manifest) for manifest in manifests}
         self._reader = scanner.reader
         self._files: dict[str, Lock | None] = {}
+        self._link_proofs: dict[str, LinkProofs] = {}
 
     def lock_for(self, manifest: str) -> Lock | None:
         """Returns the lock in the manifest's folder, or None if there is none."""
@@ -77,18 +79,32 @@ class Locks:
         line, column = position
         return fault._replace(at=fault.at._replace(line=line, column=column))
 
-    def judge(self, entry: Entry, recorded: LockRecord) -> LockStatus:
-        """Compares a record with the entry's current inputs.
+    def _with_link(
+        self, entry: Entry, recorded: LockRecord, link_proofs: LinkProofs
+    ) -> tuple[LockRecord, frozenset[str]]:
+        """Cuts an unlinked record's builds down to those that were linked too. Also returns the paths that decide."""
+        fresh_links = link_proofs.fresh_for(entry, self.links[entry.manifest])
+        built = recorded.built & fresh_links.releases_of(entry.program)
+        basis = merge_bases([recorded.basis, *(line.basis for line in fresh_links.lines)])
+        return recorded._replace(built=built, basis=basis), fresh_links.paths
 
-        A dependency that is not installed, as in a hook's bare environment, is assumed to have the recorded version.
-        """
-        fingerprint = self.fingerprinter.fingerprint(entry, recorded.basis, self.links[entry.manifest])
-        installed = fingerprint.versions
-        has_new_version = any(installed.get(name, version) != version for name, version in recorded.versions.items())
-        is_fresh = fingerprint.digest == recorded.inputs and not has_new_version
-        if is_fresh:
-            recorded = recorded._replace(faults=tuple(self._relocate(entry, fault) for fault in recorded.faults))
-        return LockStatus(Freshness.FRESH if is_fresh else Freshness.STALE, recorded, frozenset(fingerprint.paths))
+    def judge(self, entry: Entry, recorded: LockRecord, link_proofs: LinkProofs) -> LockStatus:
+        """Compares a record with the entry's current inputs."""
+        if recorded.unlinked:
+            fingerprint = self.fingerprinter.own_fingerprint(entry, recorded.basis)
+        else:
+            fingerprint = self.fingerprinter.fingerprint(entry, recorded.basis, self.links[entry.manifest])
+        paths = frozenset(fingerprint.paths)
+        if not fingerprint.matches(recorded):
+            return LockStatus(Freshness.STALE, recorded, paths)
+        proof = recorded
+        if recorded.unlinked:
+            proof, link_paths = self._with_link(entry, recorded, link_proofs)
+            paths |= link_paths
+            if not proof.built:
+                return LockStatus(Freshness.STALE, recorded, paths)
+        faults = tuple(self._relocate(entry, fault) for fault in proof.faults)
+        return LockStatus(Freshness.FRESH, proof._replace(faults=faults), paths)
 
     def status(self, entry: Entry) -> LockStatus:
         """Looks the entry up in its lock, and judges the record. A damaged lock counts as no lock."""
@@ -96,4 +112,8 @@ class Locks:
         if lock is None or lock.damage:
             return UNLOCKED
         recorded = lock.records.get(Key.for_entry(entry))
-        return self.judge(entry, recorded) if recorded else LockStatus(Freshness.ABSENT)
+        if recorded is None:
+            return LockStatus(Freshness.ABSENT)
+        if entry.root not in self._link_proofs:
+            self._link_proofs[entry.root] = LinkProofs(lock.records.items(), self.fingerprinter)
+        return self.judge(entry, recorded, self._link_proofs[entry.root])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.cuda import flags, releases, targets
@@ -73,6 +73,16 @@ class Basis(NamedTuple):
     needs: tuple[str, ...] = ()  # the kernels that the entry was linked with
 
 
+def merge_bases(bases: Sequence[Basis]) -> Basis:
+    """Returns the basis that covers all of these."""
+    needs = sorted({kernel for basis in bases for kernel in basis.needs})
+    return Basis(
+        tuple(sorted({name for basis in bases for name in basis.also})),
+        tuple(sorted({name for basis in bases for name in basis.outside})),
+        (EVERY_KERNEL,) if EVERY_KERNEL in needs else tuple(needs),
+    )
+
+
 def _read_strings(table: Mapping[str, Any], key: str) -> tuple[str, ...]:
     items = table.get(key, [])
     if not isinstance(items, list) or not all(isinstance(text, str) and "\0" not in text for text in items):
@@ -97,6 +107,8 @@ class LockRecord(NamedTuple):
     settled: frozenset[str] = frozenset()  # the tags of the uncertain findings of `check` that the proof settles
     read: bool = False  # `check` must still analyse the sources, for a lint or a suppression
     earlier: tuple[Fault, ...] = ()  # failures with other inputs, on releases that have not been tried since
+    unlinked: bool = False  # `inputs` leaves out the linked kernels, so it is a proof only together with a link line
+    but: tuple[str, ...] = ()  # in a link line, the kernels that it does not vouch for
     written: Mapping[str, Any] = {}  # the table as it was read, including keys that only a newer kbuild knows
 
     @property
@@ -130,6 +142,8 @@ class LockRecord(NamedTuple):
             "with": dict(sorted(self.versions.items())),
             "settled": " ".join(sorted(self.settled)),
             "read": self.read,
+            "unlinked": self.unlinked,
+            "but": list(self.but),
         }
         return self.written or {key: value for key, value in table.items() if value}
 
@@ -150,5 +164,7 @@ class LockRecord(NamedTuple):
             settled=frozenset(_read_string(table, "settled").split()),
             read=table.get("read") is True,
             earlier=_read_faults(table, "failed"),
+            unlinked=table.get("unlinked") is True,
+            but=_read_strings(table, "but"),
             written=table,
         )

@@ -1,61 +1,29 @@
-"""Rewrites floors and digests in a manifest's text, and keeps every other byte."""
+"""Rewrites floors, ceilings and digests in a manifest's text, and keeps every other byte."""
 
 from __future__ import annotations
 
-import bisect
-import itertools
 import json
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
 from kbuild.errors import ManifestError
 from kbuild.project.dependencies import cake_loader
+from kbuild.project.manifest import toml
 from kbuild.project.manifest.document import Document
 from kbuild.project.manifest.load import parse
-from kbuild.project.manifest.model import Entry, Manifest
+from kbuild.project.manifest.model import Bound, Entry, Manifest
+from kbuild.project.manifest.rewrite import Rewriter
 from kbuild.project.manifest.spans import Pointer, Span
+from kbuild.project.manifest.splices import Splice, apply_splices, diff_hunks
 from kbuild.system import files
 
-_CONTEXT_LINES = 3
 _PACKAGE_FLOOR = ("general", "cuda", "minver")
-
-
-class Splice(NamedTuple):
-    """Replaces a span of text with new text. An empty span makes it an insertion."""
-
-    span: Span
-    text: str
-
-
-def apply_splices(text: str, splices: Iterable[Splice]) -> str:
-    """Returns the text with the splices applied. They must not overlap."""
-    parts = []
-    copied_to = 0
-    for span, replacement in sorted(splices):
-        parts += [text[copied_to : span.start], replacement]
-        copied_to = span.end
-    return "".join([*parts, text[copied_to:]])
-
-
-def _diff_lines(text: str) -> list[str]:
-    """Splits text into lines for a unified diff, which marks a last line that has no newline."""
-    *complete_lines, last_line = text.split("\n")
-    lines = [f"{line}\n" for line in complete_lines]
-    if last_line:
-        lines.append(f"{last_line}\n\\ No newline at end of file\n")
-    return lines
-
-
-def _group_into_hunks(line_numbers: Iterable[int]) -> list[list[int]]:
-    """Groups changed lines whose context lines touch or overlap."""
-    hunks: list[list[int]] = []
-    for number in sorted(line_numbers):
-        if not hunks or number - hunks[-1][-1] > 2 * _CONTEXT_LINES + 1:
-            hunks.append([])
-        hunks[-1].append(number)
-    return hunks
+# The comment in which `init` gives its reason for a ceiling.
+_REASON_FOR_CEILING = re.compile(r"^[ \t]*# (?:sm_\w+(?:, )?)+: max_cuda is .*\n", re.M)
 
 
 class Edit(NamedTuple):
@@ -64,44 +32,12 @@ class Edit(NamedTuple):
     manifest: Manifest
     text: str
     splices: Sequence[Splice]
-
-    @property
-    def changes(self) -> int:
-        """Returns the number of values that change."""
-        return len(self.splices)
+    changes: int  # the number of values that change
 
     def diff(self) -> str:
-        """Returns the edit as a unified diff.
-
-        It is built from the splices. Comparing the two texts would take quadratic time, since their lines are so alike.
-        """
-        text = self.manifest.document.text
+        """Returns the edit as a unified diff."""
         name = files.portable(files.display_path(self.manifest.path))
-        old_lines = _diff_lines(text)
-        line_starts = [0, *itertools.accumulate(len(line) + 1 for line in text.split("\n"))]
-        splices_by_line = defaultdict(list)  # with spans relative to the start of the line
-        for span, replacement in self.splices:
-            number = min(bisect.bisect_right(line_starts, span.start), len(old_lines)) - 1
-            start = line_starts[number]
-            splices_by_line[number].append(Splice(Span(span.start - start, span.end - start), replacement))
-        parts = [f"--- a/{name}\n+++ b/{name}\n"]
-        shift = 0  # the number of lines that earlier hunks added
-        for hunk in _group_into_hunks(splices_by_line):
-            first = max(hunk[0] - _CONTEXT_LINES, 0)
-            last = min(hunk[-1] + _CONTEXT_LINES + 1, len(old_lines))
-            body = []
-            growth = 0
-            for number in range(first, last):
-                if number not in splices_by_line:
-                    body.append(f" {old_lines[number]}")
-                    continue
-                old_line = text[line_starts[number] : line_starts[number + 1]]
-                new_lines = _diff_lines(apply_splices(old_line, splices_by_line[number]))
-                body += [f"-{old_lines[number]}", *(f"+{line}" for line in new_lines)]
-                growth += len(new_lines) - 1
-            parts += [f"@@ -{first + 1},{last - first} +{first + 1 + shift},{last - first + growth} @@\n", *body]
-            shift += growth
-        return "".join(parts)
+        return "".join([f"--- a/{name}\n+++ b/{name}\n", *diff_hunks(self.manifest.document.text, self.splices)])
 
     def write(self) -> None:
         """Writes the new text, or raises ManifestError if the file has changed since it was read."""
@@ -118,6 +54,32 @@ def _quoted(document: Document, at: Pointer, value: object) -> str:
     """Returns the value in the kind of quotes that the manifest uses at this place."""
     quote = "'" if document.text.startswith("'", document.span(at).start) else '"'
     return f"{quote}{value}{quote}"
+
+
+def _spelled(document: Document, by_target: Mapping[str, str]) -> str:
+    """Returns the text of a table of floors."""
+    return toml.value(by_target) if document.is_toml else json.dumps(by_target)
+
+
+def _own_floors(manifest: Manifest, floors: Mapping[str, Release]) -> dict[Pointer, dict[str, str]]:
+    """Returns the floors, by target, of each kernel that can no longer share the top level's min_cuda.
+
+    The top level's value is raised only if all the kernels that take it need the same.
+    """
+    wanted: dict[Pointer, dict[str, str]] = defaultdict(dict)
+    distinct: dict[str, set[str]] = defaultdict(set)
+    raised = set()
+    for entry in manifest.entries:
+        if entry.min_cuda and entry.min_cuda.at[0] == "min_cuda":
+            new_floor = floors.get(entry.name)
+            is_raised = new_floor and entry.floor and new_floor > entry.floor
+            wanted[entry.at][entry.arch] = str(new_floor) if is_raised else entry.min_cuda.text
+            distinct[entry.arch].add(wanted[entry.at][entry.arch])
+            if is_raised:
+                raised.add(entry.at)
+    if all(len(texts) == 1 for texts in distinct.values()):
+        return {}
+    return {at: wanted[at] for at in sorted(raised)}
 
 
 def _floor_values(manifest: Manifest, floors: Mapping[str, Release]) -> dict[Pointer, str]:
@@ -147,11 +109,9 @@ def _floor_values(manifest: Manifest, floors: Mapping[str, Release]) -> dict[Poi
             values[at] = _quoted(document, at, max(floors[name] for name in names if name in floors))
         elif len(distinct_floors := set(by_target.values())) == 1:
             values[at] = _quoted(document, at, distinct_floors.pop())
-        elif document.is_toml:
-            # One value served several targets, and only some of them need more.
-            values[at] = "{ " + ", ".join(f'{arch} = "{text}"' for arch, text in by_target.items()) + " }"
         else:
-            values[at] = json.dumps(by_target)
+            # One value served several targets, and only some of them need more.
+            values[at] = _spelled(document, by_target)
     toolkit_min = manifest.toolkit_min
     if toolkit_min and toolkit_min.release and resulting_floors and toolkit_min.release < min(resulting_floors):
         values[toolkit_min.at] = _quoted(document, toolkit_min.at, min(resulting_floors))
@@ -186,17 +146,81 @@ def _digest_values(entry: Entry) -> dict[Pointer, str]:
     return values
 
 
-def plan(manifest: Manifest, floors: Mapping[str, Release], refresh_digests_of: frozenset[str] = frozenset()) -> Edit:
-    """Plans an edit that raises each named entry to its floor, and refreshes digests. It never lowers a floor."""
+def _new_ceilings(manifest: Manifest, ceilings: Mapping[str, Release]) -> dict[Pointer, Release]:
+    """Returns the new value of each max_cuda that all the entries that share it can do without."""
+    sharers = defaultdict(list)
+    for entry in manifest.entries:
+        if entry.max_cuda and "max_cuda" in entry.max_cuda.at:
+            sharers[entry.max_cuda.at].append(entry.name)
+    return {
+        at: min(ceilings[name] for name in names)
+        for at, names in sharers.items()
+        if all(name in ceilings for name in names)
+    }
+
+
+def _remove_reasons(document: Document, table: Pointer) -> list[Splice]:
+    """Returns the splices that remove the reasons that `init` gave for the max_cuda of a kernel, or of the top."""
+    index = int(table[1]) if table else 0
+    start = document.span(("kernels", index - 1, "sources")).end if index else 0
+    end = document.span((*table, "max_cuda")).start
+    if table and document.text[document.span(table).start] != "{":
+        start = document.span(table).start
+    return [Splice(Span(*match.span()), "") for match in _REASON_FOR_CEILING.finditer(document.text, start, end)]
+
+
+def _ceiling_splices(document: Document, new_ceilings: Mapping[Pointer, Release]) -> list[Splice]:
+    """Returns the splices that raise these ceilings. One that reaches the newest release is removed."""
+    rewriter = Rewriter(document)
+    splices = []
+    by_table: dict[Pointer, dict[Pointer, Release]] = defaultdict(dict)
+    for at, ceiling in new_ceilings.items():
+        position = at.index("max_cuda")
+        by_table[at[:position]][at[position + 1 :]] = ceiling
+    for table, changes in by_table.items():
+        old_value = (document.data["kernels"][table[1]] if table else document.data)["max_cuda"]
+        texts = {key: str(ceiling) if ceiling < releases.known()[-1] else "" for key, ceiling in changes.items()}
+        value: str | dict[str, str]
+        if isinstance(old_value, dict):
+            by_target = {arch: texts.get((arch,), Bound.from_value(old, ()).text) for arch, old in old_value.items()}
+            value = {arch: text for arch, text in by_target.items() if text}
+        else:
+            value = texts[()]
+        overrides_the_top = bool(table) and "max_cuda" in document.data
+        if value or overrides_the_top:
+            rewriter.set(table, "max_cuda", value or {})
+        else:
+            rewriter.remove(table, "max_cuda")
+        if document.is_toml and not (value and isinstance(value, dict)):
+            splices += _remove_reasons(document, table)
+    return splices + rewriter.splices
+
+
+def plan(
+    manifest: Manifest,
+    floors: Mapping[str, Release],
+    refresh_digests_of: frozenset[str] = frozenset(),
+    ceilings: Mapping[str, Release] = {},
+) -> Edit:
+    """Plans an edit that raises each named entry's floor and ceiling, and refreshes digests. It lowers nothing."""
     document = manifest.document
-    values = _floor_values(manifest, floors)
+    own_floors = _own_floors(manifest, floors)
+    set_apart = {entry.name for entry in manifest.entries if entry.at in own_floors}
+    values = _floor_values(manifest, {name: floor for name, floor in floors.items() if name not in set_apart})
     for entry in manifest.entries:
         if entry.name in refresh_digests_of:
             values.update(_digest_values(entry))
     splices = [Splice(document.span(at), text) for at, text in values.items() if document.has(at)]
     if _PACKAGE_FLOOR in values and not document.has(_PACKAGE_FLOOR):
         splices.append(_new_package_floor(document, values[_PACKAGE_FLOOR]))
+    new_ceilings = _new_ceilings(manifest, ceilings)
+    change_count = len(splices) + len(own_floors) + len(new_ceilings)
+    rewriter = Rewriter(document)
+    for at, by_target in own_floors.items():
+        distinct_floors = set(by_target.values())
+        rewriter.set(at, "min_cuda", distinct_floors.pop() if len(distinct_floors) == 1 else by_target)
+    splices += [*rewriter.splices, *_ceiling_splices(document, new_ceilings)]
     text = apply_splices(document.text, splices)
     if splices:
         parse(Document(document.path, document.encode(text)))  # raises if the edit broke the manifest
-    return Edit(manifest, text, splices)
+    return Edit(manifest, text, splices, change_count)

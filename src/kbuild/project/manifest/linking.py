@@ -62,6 +62,15 @@ class Links:
             links.append(Link(name, objects, frozenset(archived), frozenset(shared - archived), is_open))
         return links
 
+    def kernels_by_library(self) -> dict[str, frozenset[str]]:
+        """Returns the kernels that each link needs, and those of each static library that no link takes."""
+        taken = {library for libraries in self._manifest.links.values() for library in libraries}
+        kernels = {link.name: link.kernels for link in self._declared_links}
+        for name, members in self._members.items():
+            if name not in taken:
+                kernels.setdefault(name, frozenset(members))
+        return kernels
+
     def links_for(self, entry: Entry) -> list[Link]:
         """Lists the links that the entry is part of."""
         objects = frozenset([entry.program])

@@ -116,6 +116,7 @@ class Entry(NamedTuple):
     asks_for_ptx: bool = False  # its target is spelled like 8.0+PTX
     linked_into: tuple[str, ...] = ()
     generated: tuple[str, ...] = ()  # the files and folders that the build makes, relative to the manifest
+    left_out_on: ReleaseSet = releases.NONE  # the build does without it there, as when `all` skips its target
     has_complete_flags: bool = False  # `flags` holds every flag of the project's build, so dependencies add none
 
     @property
@@ -221,6 +222,7 @@ class Manifest(NamedTuple):
     toolkit_min: Bound | None = None
     searched: tuple[str, ...] = ()  # the folders whose contents its entries depend on, as through a glob
     links: Mapping[str, Sequence[str]] = {}  # for each program or shared library, the libraries that it takes
+    generated_by: str = ""  # the command that makes its generated files, for messages only
 
     @property
     def path(self) -> str:

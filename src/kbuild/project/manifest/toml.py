@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 _MAX_WIDTH = 120
@@ -18,6 +18,8 @@ def key(name: str) -> str:
 def value(data: Any) -> str:
     """Formats a value on one line."""
     if isinstance(data, Mapping):
+        if not data:
+            return "{}"
         return "{ " + ", ".join(f"{key(name)} = {value(item)}" for name, item in data.items()) + " }"
     if isinstance(data, list | tuple):
         return f"[{', '.join(map(value, data))}]"
@@ -42,3 +44,17 @@ def assignment(name: str, data: Any) -> str:
     if is_long_table and isinstance(next(iter(data.values())), list):
         return "".join(f"{key(name)}.{assignment(inner_name, item)}" for inner_name, item in data.items())
     return f"{start}{_wrap(data, len(start), '')}\n"
+
+
+def _comment_lines(comments: Iterable[str], indent: str = "") -> str:
+    return "".join(f"{indent}# {' '.join(comment.split())}\n" for comment in comments)
+
+
+def table(data: Mapping[str, Any], comments: Mapping[str, Sequence[str]]) -> str:
+    """Formats a table's keys, each on its own line and below its comments."""
+    return "".join(_comment_lines(comments.get(name, ())) + assignment(name, item) for name, item in data.items())
+
+
+def list_item(data: Mapping[str, Any], comments: Mapping[str, Sequence[str]]) -> str:
+    """Formats a table as one line of a list, below the comments on its keys."""
+    return _comment_lines((comment for name in data for comment in comments.get(name, ())), "  ") + f"  {value(data)}"
