@@ -48,9 +48,11 @@ class Obstacle(NamedTuple):
 
 
 def members(manifest: Manifest, entries: Sequence[Entry]) -> dict[str, list[int]]:
-    """Returns the indexes in `entries` of each library's. The name is empty for a whole manifest that has no links."""
+    """Returns the indexes in `entries` of each library's. The name is empty for a manifest that names none."""
     if not manifest.links:
-        return {"": list(range(len(entries)))}
+        shared_names = {entry.linked_into for entry in manifest.entries}
+        name = ", ".join(shared_names.pop()) if len(shared_names) == 1 else ""
+        return {name: list(range(len(entries)))}
     indexes = defaultdict(list)
     for index, entry in enumerate(entries):
         indexes[entry.program].append(index)
@@ -123,14 +125,31 @@ class Library:
             if lacking:
                 yield Obstacle(str(target_requirement(arch)), Cause.TARGET, lacking, "", [], entry_names, [])
 
+    def _own_blockers(self) -> Iterator[tuple[Requirement, Blocker]]:
+        """Yields the library's blockers, each with the wording of the widest requirement about that subject and place.
+
+        The wording names releases, so it differs between targets that exist on different ones.
+        """
+        own_names = {entry.name for entry in self.entries}
+        blockers = [blocker for blocker in self._blockers if not own_names.isdisjoint(blocker.entries)]
+        alike = defaultdict(list)
+        for blocker in sorted(blockers, key=lambda blocker: -len(blocker.requirement.fails_on)):
+            requirement = blocker.requirement
+            earlier = alike[requirement.subject, requirement.location, requirement.doubt]
+            earlier.append(requirement)
+            covering = (
+                other
+                for other in earlier
+                if other is requirement or (other.kind is not Cause.PTX and not requirement.fails_on - other.fails_on)
+            )
+            yield next(covering), blocker
+
     def _grouped_blockers(self) -> Iterator[Obstacle]:
         """Joins the blockers that say the same thing in different places."""
-        own_names = {entry.name for entry in self.entries}
         groups = defaultdict(list)
-        for blocker in self._blockers:
-            if not own_names.isdisjoint(blocker.entries):
-                requirement = blocker.requirement
-                groups[str(requirement), requirement.kind, requirement.doubt].append(blocker)
+        for requirement, blocker in self._own_blockers():
+            groups[str(requirement), requirement.kind, requirement.doubt].append(blocker)
+        own_names = {entry.name for entry in self.entries}
         own_sources = {source for entry in self.entries for source in entry.sources}
         for (cause, kind, doubt), blockers in groups.items():
             fails_on = releases.union(blocker.requirement.fails_on for blocker in blockers)

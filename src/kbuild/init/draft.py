@@ -48,11 +48,15 @@ def without_empty(table: Mapping[str, Any]) -> Table:
 
 
 def _toml_text(top: Table, tables: Sequence[Table], kernels: Sequence[DraftKernel]) -> str:
-    """Formats a manifest. The reasons for a bound stand above it."""
-    comments = [comments_on_bounds(kernel.reasons) for kernel in kernels]
+    """Formats a manifest. Each reason stands once, above the first bound that it explains."""
+    comments = []
     inherited_reasons = []
-    for table, kernel_comments in zip(tables, comments, strict=True):
-        inherited_reasons += [reason for key in kernel_comments if key not in table for reason in kernel_comments[key]]
+    given_reasons: set[str] = set()
+    for table, kernel in zip(tables, kernels, strict=True):
+        by_key = comments_on_bounds(reason for reason in kernel.reasons if reason not in given_reasons)
+        comments.append(by_key)
+        given_reasons.update(kernel.reasons)
+        inherited_reasons += [reason for key in by_key if key not in table for reason in by_key[key]]
     top_comments = {key: reasons[:_MOST_REASONS] for key, reasons in comments_on_bounds(inherited_reasons).items()}
     top_comments[merge.KEY] = ["Digests of what the build said. `kbuild init --update` tells hand edits by them."]
     text = toml.table(top, top_comments)

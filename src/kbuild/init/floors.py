@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kbuild.checking.assess import Assessment, assess_all
+from kbuild.checking.entry_result import EntryResult
 from kbuild.checking.reading.budget import Budget
 from kbuild.checking.rules.declaration import main_cause
 from kbuild.cuda import releases, targets
@@ -50,6 +51,7 @@ class BoundsCalculator:
         self._lowest = lowest or releases.known()[0]
         self._warn = warn
         self._budget = Budget(jobs)
+        self.results: dict[str, EntryResult] = {}  # of every entry that was assessed, by name
 
     def _failure_reason(self, assessment: Assessment, release: Release) -> str:
         """Says why the entry fails on a release just beyond a bound. Returns "" if that only lacks the target."""
@@ -100,6 +102,7 @@ class BoundsCalculator:
         by_kernel = defaultdict(list)
         uncertain_count = 0
         for assessment in assess_all(manifest.entries, {}, budget=self._budget):
+            self.results[assessment.entry.name] = assessment.result
             by_kernel[assessment.entry.at[1]].append(assessment)
             if assessment.result.builds_on and not assessment.result.certain:
                 uncertain_count += 1

@@ -116,12 +116,22 @@ def without_inherited(top: Mapping[str, Any], effective: Mapping[str, Any]) -> T
     return table
 
 
+def is_default(top: Mapping[str, Any], kernel: Mapping[str, Any], key: str) -> bool:
+    """Tells whether the top level's value of one of the `DEFAULTED_KEYS` says for the kernel what its own does."""
+    default = top.get(key)
+    if not (isinstance(default, dict) and default):
+        return bool(default == kernel.get(key))
+    arches = [item.text for item in to_items("targets", kernel["targets"])]
+    own = kernel.get(key) or {}
+    return all(default.get(arch) == (own.get(arch) if isinstance(own, dict) else own) for arch in arches)
+
+
 def own_table(top: Mapping[str, Any], effective: Mapping[str, Any], pinned: Collection[str] = ()) -> Table:
     """Returns a kernel's table as it is written. It keeps the `pinned` keys, even where the top level says the same."""
     table = {}
     for key, value in without_inherited(top, effective).items():
         has_default = key in DEFAULTED_KEYS and bool(top.get(key))
-        if has_default and value == top[key] and key not in pinned:
+        if has_default and is_default(top, effective, key) and key not in pinned:
             continue
         if value or has_default:
             table[key] = value
@@ -136,16 +146,16 @@ def commonest(kernels: Sequence[Mapping[str, Any]], key: str) -> Any:
 
 
 def defaults(kernels: Sequence[Mapping[str, Any]]) -> Table:
-    """Returns the top level's values of the `DEFAULTED_KEYS`: those that most kernels have.
+    """Returns the top level's values of the `DEFAULTED_KEYS`: the commonest ones.
 
-    A ceiling stays with its kernel unless all have one, so that it shows which sources hold the library back.
+    A ceiling stays with its kernels unless most have it, so that it shows which sources hold the library back.
     """
     top = {}
     for key in DEFAULTED_KEYS:
         value = commonest(kernels, key)
         count = sum(kernel.get(key) == value for kernel in kernels)
-        is_shared = count > 1 or len(kernels) == 1
-        if is_shared and (key != "max_cuda" or all(kernel.get(key) for kernel in kernels)):
+        fewest = len(kernels) // 2 + 1 if key == "max_cuda" else min(2, len(kernels))
+        if value and count >= fewest:
             top[key] = value
     return top
 

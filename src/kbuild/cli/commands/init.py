@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import click
 
-from kbuild.checking import run
+from kbuild.checking.entry_result import EntryResult
+from kbuild.checking.libraries import Library, members
 from kbuild.cli import options, output
 from kbuild.cli.render import libraries
 from kbuild.cli.render.style import plural, safe
@@ -90,11 +91,15 @@ def _write_new(path: str, kernels: Sequence[DraftKernel], top_level: Table, lowe
         )
 
 
-def _show_answer(path: str, settings: config.Config) -> None:
-    """Says which releases the manifest's libraries build on."""
-    name = files.display_path(path)
-    output.show(f"Next: `kbuild explain {name}` says what blocks the other releases; `kbuild check` keeps watch.")
-    output.show(libraries.answers(run.check([path], (), settings).libraries))
+def _show_answer(manifest: Manifest, results: Mapping[str, EntryResult]) -> None:
+    """Says which releases the new manifest's libraries build on, given the verdict on each entry."""
+    name = files.display_path(manifest.path)
+    output.show(safe(f"Next: `kbuild explain {name}` says what blocks the other releases; `kbuild check` keeps watch."))
+    verdicts = []
+    for link_name, indexes in members(manifest, manifest.entries).items():
+        if entries := [results[manifest.entries[index].name] for index in indexes]:
+            verdicts.append(Library(manifest.path, link_name, entries, (), is_loose=False))
+    output.show(libraries.answers(verdicts))
 
 
 def _write_update(manifest: Manifest, text: str, resolve: Resolver) -> None:
@@ -212,7 +217,7 @@ def command(
             if not gathered.build.compilations:
                 raise SelectionError(f"no CUDA source or nvcc command is in {', '.join(sources) or '.'}")
             _write_new(path, drafter.with_bounds(kernels), top_level, lowest)
-            _show_answer(path, settings)
+            _show_answer(load.load(path, resolve), floors.results)
             return
         planned = Update(existing, drafter)
         planned.follow_sources(kernels)
