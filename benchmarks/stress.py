@@ -160,7 +160,7 @@ class Scenario:
         """
         entries = json.loads(self.start(*options, cache=cache).communicate()[0])["entries"]
         if not entries or not entries[0]["outputs"]:
-            return "failed", None
+            return f"failed ({entries[0].get('reason') if entries else 'no entry'})", None
         status = entries[0]["status"]
         path = self.root / entries[0]["outputs"][0]
         if self.mode != "library":

@@ -26,8 +26,8 @@ def test_a_damaged_history_is_no_history(project, toolkit):
     project.write("k.cu", PLAIN)
     project.manifest()
     project.build()
-    (book,) = project.cache.glob("history/*")
-    book.write_text('{"k_sm_100a k.cu cubin": [1, 2, 3, 4, 5]}')
+    for book in project.cache.glob("history/*"):
+        book.write_text('{"k_sm_100a k.cu cubin": [1, 2, 3, 4, 5]}')
     project.write("k.cu", PLAIN + "\n__global__ void other() {}")
     assert project.json("compile", "--why", status=0)["entries"][0]["why"] == "it was not built before"
 

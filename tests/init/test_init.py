@@ -140,7 +140,7 @@ def test_every_spelling_of_the_targets_means_the_same_to_nvcc(spelled, arches, p
     project.write("k.cu", PLAIN)
     project.run("init", listing(project, f"nvcc {spelled} -c k.cu"))
     manifest = tomli.loads(project.read("kbuild.toml").decode())
-    assert manifest["kernels"][0]["targets"] == arches.split()
+    assert manifest["targets"] == arches.split()
     assert images(toolkit, project, manifest["gencode"][0]) == images(toolkit, project, shlex.split(spelled))
 
 

@@ -132,7 +132,7 @@ class Library:
         """
         own_names = {entry.name for entry in self.entries}
         blockers = [blocker for blocker in self._blockers if not own_names.isdisjoint(blocker.entries)]
-        alike = defaultdict(list)
+        alike: dict[object, list[Requirement]] = defaultdict(list)
         for blocker in sorted(blockers, key=lambda blocker: -len(blocker.requirement.fails_on)):
             requirement = blocker.requirement
             earlier = alike[requirement.subject, requirement.location, requirement.doubt]

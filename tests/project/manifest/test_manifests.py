@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from samples import NEEDS_12_9, PLAIN, cake
 
 from kbuild.cuda import releases
-from kbuild.init import draft
-from kbuild.project.manifest import edit, validate
+from kbuild.project.manifest import edit, toml, validate
 from kbuild.project.manifest.document import Document
 from kbuild.project.manifest.load import load, parse
 
@@ -145,7 +144,7 @@ def test_fix_is_idempotent_and_touches_nothing_else(items, layout):
         ]
         manifest = {"schema": "kbuild/1", "kernels": kernels}
         return (
-            "\n".join(['schema = "kbuild/1"', *(draft.kernel_toml(kernel, []) for kernel in kernels)])
+            "\n".join(['schema = "kbuild/1"', *(f"[[kernels]]\n{toml.table(kernel, {})}" for kernel in kernels)])
             if layout == "toml"
             else json.dumps(manifest, indent=layout, ensure_ascii=False)
         )

@@ -197,7 +197,8 @@ class Cluster:
             return None
         if reply.evidence is None:
             # Without a list of the files read, a failure may be due to a file that was not sent.
-            return reply.outcome if reply.outcome.transient else None
+            # That can make the worker's control compile fail too.
+            return reply.outcome if reply.outcome.transient and not reply.outcome.control_error else None
         # The worker had only the files that were sent. Here, another might have been found first.
         if inputs.stale_reason(job, reply.evidence):
             return None
