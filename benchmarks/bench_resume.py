@@ -2,6 +2,7 @@
 
 corpus: 100 of FlashInfer's kernels to cubins, through `kbuild compile`.
 torch: eight generated sources of a PyTorch extension, and then an edit of one. HEADERS is torch's include folder.
+light: the small sources of a project, and then an edit of one. Give its checkout and compile_commands.json.
 single: one small source, and one heavy CUTLASS unit. HEADERS is CUTLASS's include folder.
 """
 
@@ -11,13 +12,17 @@ import argparse
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 
 import peers
-from common import KBUILD, cpu_seconds, fresh, report, sample, total_cpu_seconds
+from common import KBUILD, SMALL, cpu_seconds, fresh, report, sample, total_cpu_seconds
+from user_project import Project
 
+from kbuild.nvcc.toolkits import libraries
 from kbuild.nvcc.toolkits.discover import toolkit_from_nvcc_option
 
+_LIBRARIES = ("cublas", "cufft", "curand", "cusolver", "cusparse")
 _TORCH_SOURCE = """#include <torch/extension.h>
 __global__ void scale_{index}(float* p, int n) {{ if (threadIdx.x < n) p[threadIdx.x] *= {factor}.0f; }}
 void launch_{index}(torch::Tensor t) {{ scale_{index}<<<1, 256>>>(t.data_ptr<float>(), t.numel()); }}
@@ -83,6 +88,23 @@ def torch(nvcc: str, headers: Path) -> bool:
     return _objects("after an edit", folder, names[3:4], [nvcc, *flags], cache) and is_same
 
 
+def light(nvcc: str, checkout: Path, compile_commands: Path) -> bool:
+    project = Project(checkout, compile_commands)
+    release = toolkit_from_nvcc_option(nvcc).release
+    libraries.install(release, _LIBRARIES, print)
+    # A source that only instantiates templates is small too, but it is not light.
+    units = [unit for unit in project.units() if "__global__" in (project.tree / unit.source).read_text()]
+    units = [unit for unit in units if (project.tree / unit.source).stat().st_size < SMALL]
+    flags = ["-c", "-MD", "-arch=sm_80", *units[0].flags, *(f"-I{folder}" for folder in units[0].include_dirs)]
+    flags.append(f"-isystem={libraries.include_dir(release)}")
+    names = [unit.source for unit in units]
+    cache = _warm_cache(nvcc, project.tree, flags)
+    is_same = _objects(f"{len(names)} sources", project.tree, names, [nvcc, *flags], cache)
+    with (project.tree / names[3]).open("a") as source:
+        source.write("\nstatic __global__ void added(int* p) { *p = 1; }\nstatic auto kept [[gnu::used]] = added;\n")
+    return _objects("after an edit", project.tree, names[3:4], [nvcc, *flags], cache) and is_same
+
+
 def single(nvcc: str, headers: Path) -> bool:
     folder = fresh("resume")
     flags = ["-c", "-MD", "-arch=sm_80", "-O3", "--expt-relaxed-constexpr", f"-I{headers}"]
@@ -95,10 +117,9 @@ def single(nvcc: str, headers: Path) -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("job", choices=("corpus", "torch", "single"))
+    jobs: dict[str, Callable[..., bool]] = {"corpus": corpus, "torch": torch, "light": light, "single": single}
+    parser.add_argument("job", choices=jobs)
     parser.add_argument("nvcc")
-    parser.add_argument("headers", nargs="?", type=Path)
+    parser.add_argument("paths", nargs="*", type=lambda path: Path(path).absolute(), help="what the job takes")
     arguments = parser.parse_args()
-    if arguments.job == "corpus":
-        sys.exit(not corpus(arguments.nvcc))
-    sys.exit(not (torch if arguments.job == "torch" else single)(arguments.nvcc, arguments.headers.absolute()))
+    sys.exit(not jobs[arguments.job](arguments.nvcc, *arguments.paths))

@@ -6,6 +6,7 @@ The launcher starts once for every source, so a cache hit imports as few modules
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -56,6 +57,7 @@ def _build_through_cache(call: Call) -> int:
 
 
 def main() -> None:
+    gc.disable()  # the process is short-lived, and collecting would add a tenth to its own time
     if (call := parse_call()) is None:
         print(
             "kbuild-nvcc: no nvcc was found; name it first, set CUDA_HOME, or run `kbuild toolchain install X.Y`",

@@ -60,6 +60,7 @@ class PreprocessedText:
     def __init__(self, content: bytes, *, with_names: bool = True) -> None:
         self.content = content
         self._with_names = with_names  # whether the names of the source files count as part of the text
+        self.has_code = functools.cache(lambda fragment: fragment in self.code)
 
     @functools.cached_property
     def digest(self) -> str:

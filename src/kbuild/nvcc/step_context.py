@@ -205,8 +205,8 @@ class StepContext:
 
     def can_replace_id(self, step: Step) -> bool:
         """Tells whether a front end's outputs can be given another checkout's id, and only the id would change."""
-        code = self.text(step.input(".ii")).code
-        return not step_options.is_lto(step) and not any(part.strip(b"_") in code for part in self.id_parts)
+        text = self.text(step.input(".ii"))
+        return not step_options.is_lto(step) and not any(text.has_code(part.strip(b"_")) for part in self.id_parts)
 
     def location(self, text: PreprocessedText | None = None) -> Location:
         """Returns this checkout's location. It includes the paths of the text, if one is given."""
