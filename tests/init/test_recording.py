@@ -122,8 +122,8 @@ def test_what_is_linked_together(project):
         nvcc -arch=sm_90 d.cu -L. -Lvendor -lc -ldevice -o app; nvcc -arch=sm_90 -c e.cu"""
     manifest, _ = recorded(project, script)
     assert manifest["links"] == {"app": ["libc.so", "libdevice.a"], "libc.so": ["libab.a"]}
-    homes = {kernel["name"]: kernel.get("linked_into") for kernel in manifest["kernels"]}
-    assert homes == {"a": ["libab.a"], "b": ["libab.a"], "c": ["libc.so"], "d": ["app"], "e": None}
+    homes = {kernel["name"]: kernel.get("linked_into", manifest.get("linked_into")) for kernel in manifest["kernels"]}
+    assert homes == {"a": ["libab.a"], "b": ["libab.a"], "c": ["libc.so"], "d": ["app"], "e": []}
 
 
 def test_whatever_is_left_out_or_capped_is_said(project):

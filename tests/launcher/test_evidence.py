@@ -62,9 +62,10 @@ def test_a_link_to_another_toolkit(project, release):
         assert [as_nvcc(project, "-arch=sm_80") for _ in "12"] == [False, True]
 
 
-def test_a_link_to_equal_system_headers_shows_in_the_depfile(project):
+@pytest.mark.parametrize("names", ["ab", "äö"])
+def test_a_link_to_equal_system_headers_shows_in_the_depfile(project, names):
     project.write("k.cu", "#include <vendor.h>\n" + KERNEL)
-    for name in ("a", "b"):
+    for name in names:
         project.write(f"{name}/vendor.h", "#define VALUE 1\n")
         project.link("a-long-name", name)
         assert [as_nvcc(project, "-isystem", project.root / "a-long-name") for _ in "12"] == [False, True]

@@ -99,7 +99,7 @@ def test_every_declared_release_is_tried_and_none_below_the_floor(project, relea
     for name in ("12.6", "13.0"):
         release(name, nvcc=True)
     project.write("k.cu", f"#include <cooperative_groups.h>\n{PLAIN}\nint refused() {{ return EINVAL; }}\n")
-    project.manifest({"targets": ["sm_90"], "min_cuda": "12.8", "max_cuda": "13.0"})
+    project.manifest({"targets": ["sm_90"], "min_cuda": "12.8", "max_cuda": "13.0", "ignore": ["unneeded-ceiling"]})
     said = project.run("verify", "--lock", status=1).stderr
     assert said.startswith("up to 3 compiles")
     assert re.findall(r"trying 1 on CUDA (\d+\.\d+)", said) == ["12.8", "13.0", "12.9"]
@@ -304,7 +304,7 @@ def test_a_recorded_failure_stays_in_view_until_a_compiler_clears_it(project, ne
 def test_a_floor_without_nvcc_is_untried_and_the_oldest_nvcc_stands_for_it(project, release):
     for name in ("12.1", "12.2"):
         release(name, nvcc=True)
-    project.manifest({"targets": ["sm_80"], "min_cuda": "11.8", "max_cuda": "12.2"})
+    project.manifest({"targets": ["sm_80"], "min_cuda": "11.8", "max_cuda": "12.2", "ignore": ["unneeded-ceiling"]})
     project.run("verify", "--lock", "--cuda=12.2")
     assert "CUDA 12.1, the oldest release" in project.json("check", "--locked", status=1)["diagnostics"][0]["message"]
     assert "the floor of k_sm_80 is untried" in project.run("verify", "--lock").stdout

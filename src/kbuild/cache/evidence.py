@@ -21,6 +21,7 @@ from kbuild.system import files, memo
 from kbuild.system.checksummed import Notes
 from kbuild.system.folders import cache_dir
 
+CWD_PLACE = "<cwd>"  # stands for the working directory in a path that is spelled absolutely
 _NANOSECONDS = 10**9
 # With fewer files than this, digesting them costs less than keeping a note that they are unchanged.
 _MANY_FILES = 16

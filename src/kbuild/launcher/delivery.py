@@ -7,7 +7,7 @@ import os
 import sys
 from typing import NamedTuple
 
-from kbuild.cache.evidence import Site
+from kbuild.cache.evidence import CWD_PLACE, Site
 from kbuild.cache.item import MultipartOutput
 from kbuild.launcher import depfile
 from kbuild.launcher.call import Bypass
@@ -33,7 +33,7 @@ def _is_link_or_special(path: str) -> bool:
 
 
 def _depfile(prerequisites: list[str], destination: Destination, site: Site) -> bytes:
-    site = site._replace(places=(*site.places, ("<cwd>", site.root)))
+    site = site._replace(places=(*site.places, (CWD_PLACE, site.root)))
     paths = [os.fsencode(site.locate(path) if path.startswith("<") else path) for path in prerequisites]
     return depfile.render(os.fsencode(destination.depfile_target), paths, phony=destination.has_phony_targets)
 

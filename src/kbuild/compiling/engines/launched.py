@@ -12,6 +12,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from kbuild.cache.evidence import CWD_PLACE
 from kbuild.cache.item import MultipartOutput
 from kbuild.compiling.job import Binding, Job, NvccCall, Outcome
 from kbuild.compiling.keys.tools import NVCC_PLACE
@@ -60,7 +61,7 @@ def _prerequisites(job: Job, call: NvccCall, result: CommandResult, context: Ste
     if os.path.isabs(nvcc_home) and not any(nvcc_home in word for word in job.flags):
         places[nvcc_home] = NVCC_PLACE
     if call.is_spelled_from_cwd:
-        places[job.root] = "<cwd>"
+        places[job.root] = CWD_PLACE
 
     def portable(path: str) -> str:
         folder = next((folder for folder in places if path.startswith(f"{folder}/")), None)

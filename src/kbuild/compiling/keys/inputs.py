@@ -48,9 +48,10 @@ def _digest(parts: object) -> str:
 
 
 def _contains_path(output: bytes, path: str) -> bool:
-    """Tells whether the path occurs in the output, as text or as the list of numbers that PTX writes for a string."""
+    """Tells whether the path occurs in the output: as text, in JSON, or as the numbers that PTX writes for a string."""
     encoded = os.fsencode(path)
-    return encoded in output or ", ".join(map(str, encoded)).encode() in output
+    spellings = {encoded, json.dumps(path)[1:-1].encode(), ", ".join(map(str, encoded)).encode()}
+    return any(spelling in output for spelling in spellings)
 
 
 class Inputs:
@@ -244,7 +245,11 @@ class Inputs:
         def may_appear(path: str) -> bool:
             if holds_paths:
                 return True
-            return os.path.isabs(path) and _contains_path(output, path)
+            if not os.path.isabs(path):
+                return False
+            # A launcher's depfile is stored with a place's name for the working directory.
+            from_cwd = evidence.CWD_PLACE + path.removeprefix(job.root)
+            return _contains_path(output, path) or _contains_path(output, from_cwd)
 
         site = self.site(job)
         folders = {*job_evidence.folders, *map(os.path.dirname, job_evidence.files)} - {""}

@@ -37,13 +37,13 @@ static int count_descriptors(void) {
 /* Leaves the process that started the tool, so that nobody has to wait for it. */
 __attribute__((constructor)) static void detach(void) {
   int folder, listener;
-  const char *descriptors = getenv("KBUILD_PAUSE");
+  const char *descriptors = getenv("_KBUILD_PAUSE");
   if (!descriptors || sscanf(descriptors, "%d %d", &folder, &listener) != 2) return;
   if (fork()) _exit(0);
   if (dup2(folder, FOLDER) < 0 || dup2(listener, LISTENER) < 0) _exit(1);
   close(folder);
   close(listener);
-  unsetenv("KBUILD_PAUSE");
+  unsetenv("_KBUILD_PAUSE");
   int pid_file = open("pid", O_WRONLY | O_CREAT, 0600);
   dprintf(pid_file, "%d", getpid());
   close(pid_file);
@@ -136,7 +136,7 @@ static void serve(void) {
     }
     if (count > 1) last_used = time(0);
     /* The janitor removes an idle tool's socket. The tool's own clock is for the case that the janitor was killed. */
-    int is_unwanted = stat("socket", &file) || time(0) - last_used > atol(getenv("KBUILD_PAUSE_SECONDS"));
+    int is_unwanted = stat("socket", &file) || time(0) - last_used > atol(getenv("_KBUILD_PAUSE_SECONDS"));
     if (!watched[0].revents) {
       if (count == 1 && is_unwanted) _exit(0);
       continue;

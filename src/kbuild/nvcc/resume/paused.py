@@ -30,7 +30,7 @@ from kbuild.system.processes import CancelledError, Finished, Processes
 # These agree with pause.c.
 _FOLDER = "/proc/self/fd/200"
 _SLOT_BYTES = 512
-_SLOT = re.compile(rb"kbuild[-_]slot[-_]")
+_SLOT = re.compile(rb"kbuild(?:-slot-|_slot_)")
 # The tools hold these options' values as plain strings, which a job overwrites. Slot 0 is the main file's name.
 _NAME_OPTIONS = ("--orig_src_file_name", "--orig_src_path_name", "--include_file_name", "--stub_file_name")
 # A shorter prefix is parsed in less time than a fork takes.
@@ -166,8 +166,8 @@ class PausableStep:
                 **self._environment,
                 "TMPDIR": _FOLDER,
                 "LD_PRELOAD": f"/proc/self/fd/{library}",
-                "KBUILD_PAUSE": f"{folder} {listener.fileno()}",
-                "KBUILD_PAUSE_SECONDS": str(self._idle + 5),
+                "_KBUILD_PAUSE": f"{folder} {listener.fileno()}",
+                "_KBUILD_PAUSE_SECONDS": str(self._idle + 5),
             }
             subprocess.run(
                 [os.path.join(self._cwd, program), *self._words],
