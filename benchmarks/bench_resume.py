@@ -2,7 +2,7 @@
 
 corpus: 100 of FlashInfer's kernels to cubins, through `kbuild compile`.
 torch: eight generated sources of a PyTorch extension, and then an edit of one. HEADERS is torch's include folder.
-light: the small sources of a project, and then an edit of one. Give its checkout and compile_commands.json.
+light: the small sources of a project, and then an edit of every fourth. Give its checkout and compile_commands.json.
 single: one small source, and one heavy CUTLASS unit. HEADERS is CUTLASS's include folder.
 """
 
@@ -28,6 +28,7 @@ __global__ void scale_{index}(float* p, int n) {{ if (threadIdx.x < n) p[threadI
 void launch_{index}(torch::Tensor t) {{ scale_{index}<<<1, 256>>>(t.data_ptr<float>(), t.numel()); }}
 """
 _SMALL_SOURCE = "__global__ void k(float* p) { *p = 1; }\nvoid go(float* p) { k<<<1, 1>>>(p); }\n"
+_NEW_KERNEL = "\nstatic __global__ void added(int* p) { *p = 1; }\nstatic auto kept [[gnu::used]] = added;\n"
 _CUTLASS_SOURCE = """#include <cutlass/gemm/device/gemm.h>
 template <class T, class A, class B> using Gemm = cutlass::gemm::device::Gemm<
     T, A, T, B, T, cutlass::layout::RowMajor, float, cutlass::arch::OpClassTensorOp, cutlass::arch::Sm80>;
@@ -100,9 +101,11 @@ def light(nvcc: str, checkout: Path, compile_commands: Path) -> bool:
     names = [unit.source for unit in units]
     cache = _warm_cache(nvcc, project.tree, flags)
     is_same = _objects(f"{len(names)} sources", project.tree, names, [nvcc, *flags], cache)
-    with (project.tree / names[3]).open("a") as source:
-        source.write("\nstatic __global__ void added(int* p) { *p = 1; }\nstatic auto kept [[gnu::used]] = added;\n")
-    return _objects("after an edit", project.tree, names[3:4], [nvcc, *flags], cache) and is_same
+    edited = names[3::4]
+    for name in edited:
+        with (project.tree / name).open("a") as source:
+            source.write(_NEW_KERNEL)
+    return _objects(f"after an edit of {len(edited)}", project.tree, edited, [nvcc, *flags], cache) and is_same
 
 
 def single(nvcc: str, headers: Path) -> bool:

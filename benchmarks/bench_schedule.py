@@ -50,7 +50,7 @@ def _watching_memory() -> Iterator[list[int]]:
     is_done = threading.Event()
 
     def watch() -> None:
-        while not is_done.wait(0.1):
+        while not is_done.wait(0.25):
             samples.append(sum(map(_proportional_bytes, procfs.with_descendants([os.getpid()])[1:])))
 
     thread = threading.Thread(target=watch)

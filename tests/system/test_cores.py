@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -39,10 +41,21 @@ def test_it_takes_only_the_free_slots_of_a_jobserver_and_gives_them_back(tmp_pat
     os.mkfifo(tmp_path / "fifo")
     pipe = os.open(tmp_path / "fifo", os.O_RDWR | os.O_NONBLOCK)
     os.write(pipe, b"+-")
-    for flags in (f"-j5 --jobserver-auth=fifo:{tmp_path}/fifo", f"--jobserver-auth={pipe},{pipe}"):
-        first, second = Lanes({"MAKEFLAGS": flags}), Lanes({"MAKEFLAGS": flags})
-        assert (granted(first), granted(second)) == (3, 1)
-        first.close()
-        second.close()
+    flags = f"-j5 --jobserver-auth=fifo:{tmp_path}/fifo"
+    first, second = Lanes({"MAKEFLAGS": flags}), Lanes({"MAKEFLAGS": flags})
+    assert (granted(first), granted(second)) == (3, 1)
+    first.close()
+    second.close()
     assert sorted(os.read(pipe, 9)) == sorted(b"+-")
     os.close(pipe)
+
+
+@pytest.mark.parametrize("mark", ["", "+"])
+def test_a_recipe_of_make_gets_the_free_slots(tmp_path, mark):
+    (tmp_path / "ask.py").write_text(
+        "import os\nfrom kbuild.system.cores import Lanes\nlanes = Lanes(os.environ, threads=8)\n"
+        "print([lanes.try_to_add(count) for count in range(5)].count(True))\nlanes.close()\n"
+    )
+    (tmp_path / "Makefile").write_text(f"all:\n\t{mark}@{sys.executable} ask.py\n")
+    made = subprocess.run(["make", "-j3"], cwd=tmp_path, capture_output=True, text=True)
+    assert (made.stdout, made.stderr) == ("3\n", "")

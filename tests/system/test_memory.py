@@ -80,3 +80,18 @@ memory.run_within_budget(lambda watch: time.sleep(100), 1 << 30, lambda: False)"
         assert run(1, 400).status == 0
         assert holder.poll() in (None, -signal.SIGKILL)
         holder.kill()
+
+
+def test_commands_wait_until_the_budget_has_room_for_them(monkeypatch):
+    monkeypatch.setenv("KBUILD_MEMORY", "1200M")
+
+    def command(index):
+        time.sleep(0.1 * index)
+        with memory.room_for_a_command():
+            start = time.time()
+            time.sleep(1)
+            return start, time.time()
+
+    with ThreadPoolExecutor(5) as pool:
+        spans = list(pool.map(command, range(5)))
+    assert max(sum(start <= moment < end for start, end in spans) for moment, _ in spans) == 3

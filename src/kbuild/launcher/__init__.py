@@ -51,9 +51,12 @@ def _build_through_cache(call: Call) -> int:
         raise Bypass("the temporary folder cannot be written")
     if known_command.deliver(call):
         return 0
-    from kbuild.launcher import compiling
+    from kbuild.system import memory
 
-    return compiling.deliver(call)
+    with memory.room_for_a_command():
+        from kbuild.launcher import compiling
+
+        return compiling.deliver(call)
 
 
 def main() -> None:

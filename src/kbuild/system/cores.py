@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from kbuild.system import memory, procfs
 from kbuild.system.limits import usable_cores
 
-_JOBSERVER_OPTION = re.compile(r"--jobserver-(?:auth|fds)=(?:fifo:(\S+)|(\d+),\d+)")
+_JOBSERVER_OPTION = re.compile(r"--jobserver-(?:auth|fds)=(?:fifo:(\S+)|(\d+),(\d+))")
 _JOBS_OPTION = re.compile(r"(?:^| )(?:-j|--jobs[ =]) ?([1-9]\d*)\b")
 
 
@@ -20,6 +20,21 @@ def _stated_limit(makeflags: str) -> int | None:
     ninjas = (" ".join(words) for words in procfs.ancestors_commands() if os.path.basename(words[0]) == "ninja")
     match = _JOBS_OPTION.search(makeflags) or _JOBS_OPTION.search(next(ninjas, ""))
     return int(match[1]) if match else None
+
+
+def _jobserver_path(fifo: str, read_end: str, write_end: str) -> str:
+    """Returns a path to the jobserver's pipe, or "" if there is none.
+
+    Before 4.4, make names two descriptors, and closes them for any recipe that is not another make. It still has them.
+    """
+    if fifo:
+        return fifo
+    for pid in procfs.ancestors():
+        path = f"/proc/{pid}/fd/{read_end}"
+        with contextlib.suppress(OSError):
+            if stat.S_ISFIFO(os.stat(path).st_mode) and os.path.samefile(path, f"/proc/{pid}/fd/{write_end}"):
+                return path
+    return ""
 
 
 class Lanes:
@@ -36,10 +51,8 @@ class Lanes:
         self.most = threads or usable_cores()
 
     def _take_token(self) -> bool:
-        fifo, descriptor = self._jobservers[-1]
-        path = fifo or f"/proc/self/fd/{descriptor}"
         with contextlib.suppress(OSError):
-            if self._pipe is None and stat.S_ISFIFO(os.stat(path).st_mode):
+            if self._pipe is None and stat.S_ISFIFO(os.stat(path := _jobserver_path(*self._jobservers[-1])).st_mode):
                 # The pipe is opened anew, because O_NONBLOCK on the inherited descriptor would affect make too.
                 self._pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK)
             if self._pipe is not None and (token := os.read(self._pipe, 1)):

@@ -8,6 +8,7 @@ and kills the youngest step if the claims then do not fit. Whoever is killed, by
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -23,6 +24,7 @@ from kbuild.system.processes import CancelledError, Finished
 
 _WAITING = ".waiting"
 _RUNNING = ".running"
+_COMMAND = ".command"
 _POLL_SECONDS = 0.03
 _SAMPLE_SECONDS = 0.05
 _RECORD_BYTES = 256
@@ -30,6 +32,8 @@ _RECORD_BYTES = 256
 _GROWTH = 1.15
 _TOLERANCE = 1.08
 _ATTEMPTS = 6
+# About what a light compile takes, together with the launcher that runs it.
+_BYTES_FOR_A_COMMAND = 400 << 20
 # A process that uses kbuild as a library is counted only for about what kbuild adds to it.
 _MOST_FOR_AN_OWNER = 150 << 20
 # A compiler driver does not end by a signal when its subprogram does. These words only cause another attempt.
@@ -91,13 +95,13 @@ class Share:
     def _become(self, suffix: str) -> None:
         self._path = self._path.rename(self._path.with_suffix(suffix))
 
-    def enter(self, stack: contextlib.ExitStack) -> None:
+    def enter(self, stack: contextlib.ExitStack, queue: str = _WAITING) -> None:
         """Joins the queue until the stack is closed."""
         self._stream = stack.enter_context(self._path.open("xb"))
         stack.callback(lambda: self._path.unlink(missing_ok=True))
         locks.take(self._stream)
         self._publish()
-        self._become(_WAITING)
+        self._become(queue)
 
     def _names(self, suffix: str) -> list[str]:
         return sorted(name for name in os.listdir(self._folder) if name.endswith(suffix))
@@ -118,8 +122,9 @@ class Share:
 
     def _room(self, running: dict[str, _Record], extra_claim: int = 0) -> int:
         """Returns the bytes for the steps' claims, once what can be spared has given way to them."""
-        owners = {record.owner for record in (*running.values(), *self._records(_WAITING).values())}
-        budget = limits.memory_budget() - sum(min(procfs.resident_bytes(pid), _MOST_FOR_AN_OWNER) for pid in owners)
+        records = (*running.values(), *self._records(_WAITING).values(), *self._records(_COMMAND).values())
+        owners = {record.owner for record in records}
+        budget = limits.memory_budget() - sum(min(procfs.private_bytes(pid), _MOST_FOR_AN_OWNER) for pid in owners)
         claims = sum(record.claim for record in running.values()) + extra_claim
         # Other programs may have taken some of the budget.
         obtainable = limits.free_memory() + sum(record.resident for record in running.values())
@@ -146,6 +151,16 @@ class Share:
                 raise CancelledError
             time.sleep(_POLL_SECONDS * (1 + min(ahead, 10)))
 
+    def wait_for_older_commands(self, most: int) -> None:
+        """Returns when fewer than `most` older commands are under way. Those of a stopped process do not count."""
+        while True:
+            older = [name for name in self._names(_COMMAND) if name < self._path.name]
+            records = (_read_if_alive(self._folder / name) for name in older)
+            active = (record for record in records if record and not procfs.is_stopped(record.owner))
+            if len(list(itertools.islice(active, most))) < most:
+                return
+            time.sleep(_POLL_SECONDS * (1 + min(len(older) - most, 30)))
+
     def _raise_claim(self, resident: int) -> None:
         with locks.briefly_locked(self._folder):
             self._publish(claim=int(resident * _GROWTH))
@@ -163,6 +178,21 @@ class Share:
         self._publish(resident=resident, pids=tuple(self._pids))
         if resident > self._record.claim:
             self._raise_claim(resident)
+
+
+@contextlib.contextmanager
+def room_for_a_command() -> Iterator[None]:
+    """Holds a launcher back, while it is still small, until the budget has room for one more.
+
+    A launcher grows as it works. Under `make -j`, those that wait for their next step would fill the budget.
+    """
+    most = max(limits.memory_budget() // _BYTES_FOR_A_COMMAND, 2)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            share = Share(_folder(), time.time_ns(), 0, lambda _: 0)
+            share.enter(stack, _COMMAND)
+            share.wait_for_older_commands(most)
+        yield
 
 
 @contextlib.contextmanager

@@ -47,12 +47,22 @@ def with_descendants(pids: Iterable[int]) -> list[int]:
     return family
 
 
-def ancestors_commands() -> Iterator[list[str]]:
-    """Yields the command lines of this process's parent, its grandparent, and so on."""
+def ancestors() -> Iterator[int]:
+    """Yields this process's parent, its grandparent, and so on."""
     pid = os.getppid()
-    while pid > 1:
-        yield _read(f"/proc/{pid}/cmdline").split("\0")
+    while pid > 0:
+        yield pid
         pid = int(_status_fields(pid)[1])
+
+
+def ancestors_commands() -> Iterator[list[str]]:
+    return (_read(f"/proc/{pid}/cmdline").split("\0") for pid in ancestors())
+
+
+def private_bytes(pid: int) -> int:
+    """Returns the resident memory of a process, less the files that it maps, which others share."""
+    fields = _read(f"/proc/{pid}/statm").split()
+    return (int(fields[1]) - int(fields[2])) * os.sysconf("SC_PAGE_SIZE") if fields else 0
 
 
 def resident_bytes(pid: int) -> int:
