@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import kbuild
+from kbuild.jit.kernel import Kernel
 
 LAUNCHES = 2_000
 ROUNDS = 101
@@ -35,6 +36,7 @@ launches = {
     "torch tensors": lambda: kbuild_kernel(1, 32, *tensors, 32, 1e-5),
     "CuPy arrays": lambda: kbuild_kernel(1, 32, *arrays, 32, 1e-5),
     "CuPy arrays, tuples and NumPy scalars": lambda: kbuild_kernel((1,), (32,), *arrays, *numbers),
+    "torch tensors, with no generated code": lambda: Kernel.__call__(kbuild_kernel, 1, 32, *tensors, 32, 1e-5),
 }
 rounds = [[microseconds_per_launch(launch) for launch in launches.values()] for _ in range(ROUNDS)]
 for index, name in enumerate(launches):

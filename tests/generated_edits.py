@@ -39,6 +39,8 @@ template <int N> __device__ int pick(int x) { return $constant_test; }
 SOURCE = Template(r"""#include <cassert>
 #include <cstdio>
 #include "shared.cuh"
+#define PLACED(test) \
+  (test ? void(0) : __assert_fail (#test, __builtin_FILE (), __builtin_LINE (), __extension__ __PRETTY_FUNCTION__))
 $top
 $host_first
 $table int table[4] = {$numbers};
@@ -133,6 +135,7 @@ TEXT_FACETS = {
         "",
         "",
         "assert(n > 0);",
+        "PLACED(n);",
         "out[2] = __LINE__;",
         "out[2] = __builtin_LINE();",
         "out[2] = __COUNTER__;",
@@ -174,6 +177,7 @@ TEXT_FACETS = {
         "int last(unsigned x, int y) { return x < y; } // two",
         "#ifndef __CUDA_ARCH__\nint last() { return 3; }\n#endif",
         "#if __CUDA_ARCH__ == 900\n__device__ int only_here = 1;\n#endif",
+        *(f"void checks(int x) {{{start}x++,{end}PLACED(x); }}" for start, end in (("\n", ""), ("", "\n"))),
         "#warning look here",
         "const char* where() { return __FILE__; }",
         "int length() { return sizeof __FILE__; }",

@@ -65,4 +65,58 @@ def test_a_program_of_cached_objects_runs(project, toolkit):
         project.run("caller.o", "callee.o", *(f"-L{folder}" for folder in toolkit.library_dirs), command=launcher)
         assert int(project.run(command=[project.root / "a.out"]).stdout) == 100 * 100 + added
     counts = project.json("cache", "stats")
-    assert (counts["misses"], counts["hits"]["files"], sum(counts["hits"].values())) == (2, 2, 4)
+    assert (counts["misses"], counts["hits"]["files"], sum(counts["hits"].values())) == (3, 2, 3)
+
+
+PART = """#include <cuda/std/utility>
+namespace {{
+__device__ int factor = {factor};
+__global__ void scale(int* p) {{ *p *= factor; }}
+}}
+{shared}
+void run_{name}(int* p) {{ scale<<<1, 1>>>(p); }}
+"""
+MAIN = """#include <cstdio>
+namespace { __device__ int factor = 7; }
+__device__ int shared_function(int);
+namespace { __global__ void scale(int* p) { *p = CALL(*p) * factor; } }
+void run_a(int*);
+void run_b(int*);
+int main() {
+  int* p;
+  int value = 1;
+  cudaMalloc(&p, sizeof value);
+  cudaMemcpy(p, &value, sizeof value, cudaMemcpyHostToDevice);
+  run_a(p);
+  run_b(p);
+  scale<<<1, 1>>>(p);
+  int status = cudaMemcpy(&value, p, sizeof value, cudaMemcpyDeviceToHost);
+  printf("%d %d", value, status | cudaGetLastError());
+}
+"""
+
+
+@pytest.mark.parametrize("has_base_dir", [False, True])
+@pytest.mark.parametrize("flags", [["-rdc=true"], ["-rdc=true", "-lineinfo"], ["-rdc=false"]])
+def test_objects_from_another_checkout_link_and_run(project, toolkit, flags, has_base_dir):
+    """Two sources have the same name and the same anonymous names, and one object is compiled afresh."""
+    is_relocatable = "-rdc=true" in flags
+    flags = ["-arch=sm_90", *flags, "-DCALL=shared_function" if is_relocatable else "-DCALL=1+"]
+    settings = {"KBUILD_BASE_DIR": project.root} if has_base_dir else {}
+    for checkout, factor in (("one", 5), ("another", 11)):
+        shared = "__device__ int shared_function(int x) { return x + 1; }"
+        sources = [
+            project.write(f"{checkout}/a/k.cu", PART.format(name="a", factor=3, shared=shared)),
+            project.write(f"{checkout}/b/k.cu", PART.format(name="b", factor=factor, shared="")),
+            project.write(f"{checkout}/main.cu", MAIN),
+        ]
+        log = project.write(f"{checkout}.log", "")
+        in_checkout = ["env", "-C", project.root / checkout]
+        for index, source in enumerate(sources):
+            words = [toolkit.nvcc, *flags, "-c", source, "-o", f"{index}.o"]
+            project.run("kbuild-nvcc", *words, command=in_checkout, KBUILD_LOG=log, **settings)
+        libraries = [f"-L{folder}" for folder in toolkit.library_dirs]
+        project.run(toolkit.nvcc, *flags, *libraries, "0.o", "1.o", "2.o", "-o", "app", command=in_checkout)
+        expected = (3 * factor + 1) * 7 if is_relocatable else 1 + 3 * factor * 7
+        assert project.run("./app", command=in_checkout).stdout == f"{expected} 0"
+    assert log.read_text().count("cicc: ran") == 1

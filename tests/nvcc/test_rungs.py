@@ -76,6 +76,15 @@ def test_lines_count_where_they_reach_the_output(unit, start):
     assert after(unit, host_last="int last();") == "device-code"
 
 
+def test_an_assert_of_a_newer_glibc_binds_only_its_own_line(unit):
+    assert after(unit, check="PLACED(n);", mode="-c") == "compiled"
+    assert after(unit, header_top="\n" * 12, checkout="two") == "tokens"
+    assert after(unit, block="64") == "device-code"
+    assert after(unit, gap="\n") == "compiled"
+    for start, end in (("\n", ""), ("", "\n")):
+        after(unit, host_last=f"void checks(int x) {{{start}x++,{end}PLACED(x); }}")
+
+
 def test_a_cubin_that_holds_its_sources_time_is_assembled_again(tmp_path, release):
     unit = Unit(tmp_path, release("12.8", nvcc=True).nvcc, None)
     after(unit, debugging="-lineinfo")

@@ -21,12 +21,13 @@ class CudafeStep:
         self._step = step
         self._id_file = step.value(module_id.FILE) or ""
         host_steps = context.script.of_kind(StepKind.HOST)
+        has_placed_asserts = context.text(step.input(".ii")).has_placed_asserts
         # Whether the line numbers matter depends on whether the host compiler warns, and so on its options.
         self._cache = FrontEndCache(
             context,
             step,
             [step.output, self._id_file],
-            records_lines=any(map(step_options.records_lines, host_steps)),
+            records_lines=has_placed_asserts or any(map(step_options.records_lines, host_steps)),
             extra=list(map(context.key, host_steps)),
         )
         self._unstored_result: Finished | None = None

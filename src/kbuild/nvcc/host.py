@@ -86,7 +86,8 @@ class HostStep:
         if records_lines(step) or not additions.can_move:
             return context.key(step, common, files.digest(source), additions.digest, context.source_location(step))
         # A result of cudafe++ that ignores lines is the same text after they move. Any other needs them removed.
-        if self._follows_lines and self._source.can_move and not self._source.has_multiline_string:
+        can_move = self._source.can_move and not self._source.has_placed_asserts
+        if self._follows_lines and can_move and not self._source.has_multiline_string:
             source = _LINE_NUMBER.sub(b"", source)
         return context.key(step, common, files.digest(source), additions.tokens)
 

@@ -14,6 +14,8 @@ _MARKER = re.compile(rb'\n# (\d+) ("[^\n]*)')
 _RAW_STRING = re.compile(rb'R"(?=([^\s()\\]{0,16})\()')
 # The front end evaluates these, so the text does not show their values.
 _LOCATION_BUILTIN = re.compile(rb"__builtin_(?:LINE|COLUMN|FILE|source_location)")
+# Newer releases of glibc end an `assert` with these words, where older ones have `__FILE__` and `__LINE__`.
+_PLACE_OF_AN_ASSERT = b"__builtin_FILE (), __builtin_LINE (), __extension__ __PRETTY_FUNCTION__)"
 # This byte stands in for a newline inside a raw string.
 _NEWLINE_IN_A_STRING = b"\0"
 
@@ -54,6 +56,17 @@ def _with_raw_strings_on_one_line(text: bytes) -> bytes:
     return bytes(joined)
 
 
+def _with_places_spelled_out(lines: bytes, path: bytes, first_line: int) -> bytes:
+    """Writes the path and the line into each `assert`. `lines` follow a marker, and so start with a newline."""
+    start, *rests = lines.split(_PLACE_OF_AN_ASSERT)
+    pieces = [start]
+    line = first_line - 1
+    for rest in rests:
+        line += pieces[-1].count(b"\n") + pieces[-1].count(_NEWLINE_IN_A_STRING)
+        pieces += (b'"%s", %d, __extension__ __PRETTY_FUNCTION__)' % (path, line), rest)
+    return b"".join(pieces)
+
+
 class PreprocessedText:
     """Holds a preprocessor's output, and gives forms of it that do not depend on its layout or its checkout."""
 
@@ -68,8 +81,15 @@ class PreprocessedText:
 
     @functools.cached_property
     def can_move(self) -> bool:
-        """Tells whether the text would mean the same on other lines, and in files with other paths."""
-        return _NEWLINE_IN_A_STRING not in self.content and not _LOCATION_BUILTIN.search(self.content)
+        """Tells whether `code` would mean the same on other lines, and in files with other paths."""
+        if _NEWLINE_IN_A_STRING in self.content:
+            return False
+        return not _LOCATION_BUILTIN.search(self.content.replace(_PLACE_OF_AN_ASSERT, b""))
+
+    @functools.cached_property
+    def has_placed_asserts(self) -> bool:
+        """Tells whether an `assert` leaves its line to the compiler. cudafe++ may move it to its statement's first."""
+        return _PLACE_OF_AN_ASSERT in self.content
 
     @functools.cached_property
     def _guarded(self) -> bytes:
@@ -83,7 +103,13 @@ class PreprocessedText:
     @functools.cached_property
     def _parts(self) -> list[bytes]:
         """Returns the text before the first marker, and then each marker's line, its heading and the following text."""
-        return _MARKER.split(self._guarded)
+        parts = _MARKER.split(self._guarded)
+        if self.has_placed_asserts:
+            for index in range(3, len(parts), 3):
+                line, heading, lines = parts[index - 2 : index + 1]
+                if _PLACE_OF_AN_ASSERT in lines:
+                    parts[index] = _with_places_spelled_out(lines, _Heading.parse(heading).path, int(line))
+        return parts
 
     @functools.cached_property
     def _headings(self) -> dict[bytes, _Heading]:
