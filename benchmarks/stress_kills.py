@@ -67,6 +67,8 @@ class Stress:
         (self._folder / f"k{index}.o").unlink(missing_ok=True)
         environment = {**os.environ, "KBUILD_CACHE_DIR": str(self._cache), "TMPDIR": str(self._scratch), **settings}
         environment["KBUILD_RESUME_IDLE"] = str(_IDLE_SECONDS)
+        environment["KBUILD_LOG"] = f"k{index}.log"
+        (self._folder / f"k{index}.log").write_text("")
         command = [*launcher, self._nvcc, "-c", f"k{index}.cu"]
         return subprocess.Popen(command, cwd=self._folder, env=environment, stderr=subprocess.PIPE)
 
@@ -97,7 +99,11 @@ class Stress:
                 self.kills[kind] += _kill(pids, self._chance)
         for index, process in builds.items():
             result = _result(process, self._folder / f"k{index}.o")
-            if result != self._expected[index] and result[0] != -signal.SIGKILL:
+            was_left_to_nvcc = "left to nvcc" in (self._folder / f"k{index}.log").read_text()
+            if result[0] and was_left_to_nvcc:
+                # After one kill the launcher became nvcc, which does not survive another.
+                self.kills["plain nvcc"] += 1
+            elif result != self._expected[index] and result[0] != -signal.SIGKILL:
                 sys.exit(f"k{index}.cu is not as nvcc builds it: {result[:2]}")
 
     def leftovers(self) -> list[str]:

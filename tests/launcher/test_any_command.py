@@ -62,6 +62,12 @@ def test_a_failure_is_compiled_once_and_treats_the_old_output_as_nvcc_does(proje
     assert "the preprocessor" in tools_that_ran(log)
 
 
+@pytest.mark.parametrize("threads", ["-t1", "-t2"])
+def test_a_failure_has_nvccs_status_with_and_without_threads(project, threads):
+    project.write("w/k.cu", "int x = nope;")
+    assert "left to nvcc" not in compare(project, "w", "-cubin", threads, "k.cu")
+
+
 def test_each_option_of_the_newest_nvcc_is_cached_or_has_a_reason(project, release):
     text = project.run("--help", command=[release("13.5", nvcc=True).nvcc]).stdout
     options = set(re.findall(r"^--[\w-]+", text, re.M))

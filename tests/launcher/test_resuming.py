@@ -63,6 +63,14 @@ def test_a_killed_compiler_costs_only_time_and_an_idle_one_ends(project):
     assert (os.listdir(project.environment["TMPDIR"]), paused(project)) == ([], [])
 
 
+def test_pruning_leaves_nothing_in_the_temporary_folder(project):
+    build(project, "a")
+    build(project, "b")
+    assert paused(project)
+    project.run("cache", "prune")
+    assert os.listdir(project.environment["TMPDIR"]) == []
+
+
 @pytest.mark.parametrize("setting", [{"KBUILD_RESUME": "0"}, {"KBUILD_MEMORY": "300M"}])
 def test_nothing_is_paused_if_that_is_off_or_has_no_room(project, setting):
     for name in "ab":

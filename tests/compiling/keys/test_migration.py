@@ -10,6 +10,7 @@ from kbuild.cache.store import Store
 from kbuild.compiling.builder import Builder
 from kbuild.compiling.job import Emit
 from kbuild.compiling.options import Options
+from kbuild.compiling.package.provenance import Provenance
 from kbuild.nvcc import depfile
 from kbuild.nvcc.toolkits.choose import Choice
 from kbuild.nvcc.toolkits.engines import Engine
@@ -67,3 +68,22 @@ def test_a_cubin_that_was_stored_cut_is_a_miss(project, toolkit):
 def test_a_result_that_missed_a_new_header_is_a_miss(project, toolkit):
     import_as_first_stored(project, toolkit, lambda: project.write("first/value.h", "#define VALUE 2"))
     assert project.build() == ("compiled", project.by_hand(toolkit, *FLAGS))
+
+
+def test_a_library_with_the_first_kind_of_record_stays_until_its_source_changes(project, toolkit):
+    project.write("other.cu", 'extern "C" __global__ void other() {}')
+    project.manifest({}, {"name": "other", "sources": ["other.cu"]}, include_dirs=["second"])
+    project.run("compile", "--emit=so")
+    entry = load(str(project.root / "build.json")).entries[0]
+    with Builder(Choice(toolkit, Engine.NVCC), Options()) as builder:
+        keys = [builder.inputs.describe(step.job).legacy_key for step in builder.planner.library_steps(entry)]
+        recipe = Provenance(builder)._recipe(entry, keys)
+    state = json.loads(project.read("aot/.kbuild.json"))
+    record = state["libraries"][entry.library]
+    state["libraries"][entry.library] = {name: record[name] for name in ("arch", "digest", "inputs", "systems")}
+    state["libraries"][entry.library]["recipe"] = recipe
+    project.write("aot/.kbuild.json", json.dumps(state))
+    for value in (1, 2):
+        project.write("second/value.h", f"#define VALUE {value}")
+        project.run("compile", ".#other", "--emit=so")
+        assert (project.root / entry.library).exists() == (value == 1)

@@ -11,8 +11,9 @@ from kbuild.cli.render import machine, statistics
 from kbuild.cli.render.style import plural
 from kbuild.cli.render.usage import describe, size
 from kbuild.compiling import cache_settings
+from kbuild.nvcc.resume import shelf
 from kbuild.project import config
-from kbuild.system import scratch
+from kbuild.system import locks, scratch
 from kbuild.system.limits import parse_size
 
 _SECONDS_PER_DAY = 86400
@@ -77,8 +78,10 @@ def stats_command(zero: bool, output_format: str) -> None:
     "--older-than", type=click.FloatRange(0), metavar="DAYS", help="Also remove what has not been used for this long."
 )
 def prune(max_size: str | None, older_than: float | None) -> None:
-    """Remove the least recently used entries, and the temporary folders of killed runs."""
+    """Remove the least recently used entries, the paused compilers, and the temporary folders of killed runs."""
     scratch.clear_abandoned()
+    if locks.ARE_AVAILABLE:
+        shelf.clear()
     store = cache_settings.local(config.load())
     limit = store.max_bytes if max_size is None else parse_size(max_size)
     max_age = None if older_than is None else older_than * _SECONDS_PER_DAY

@@ -26,6 +26,8 @@ from kbuild.system import files, scratch
 from kbuild.system.cores import Lanes
 
 DOES_NOT_COMPILE = "it does not compile"
+# With more than one thread, nvcc ends with this, and not with the status of the step that failed.
+_FAILURE_WITH_THREADS = 255
 _ENTERED_FILE = re.compile(rb'\n# 1 "([^<\n][^\n]*)" 1( 3)?')
 # The files in the scratch folder that are kbuild's, and not nvcc's.
 _OWN_FILE = re.compile(r"\.owner|kbuild-.*|.*\.(?:deps|assembled)")
@@ -154,6 +156,8 @@ def _run(
     context = result.context
     assert context
     status, stdout, stderr, *_ = result.finished
+    if status and (call.threads or 1) > 1:
+        status = _FAILURE_WITH_THREADS
     if call.notices is not None:
         stderr = os.fsencode(call.notices) + stderr.removeprefix(context.script.notices)
     output = output_path.read_bytes() if output_path.exists() else None

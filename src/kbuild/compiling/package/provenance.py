@@ -85,6 +85,9 @@ class Provenance:
         """Checks a record that an earlier kbuild wrote, by as much evidence as it has."""
         if record["recipe"] != self._recipe(entry, [self._inputs.describe(job).legacy_key for job in _jobs(steps)]):
             return False
+        if "steps" not in record:
+            digests = record["inputs"].items()
+            return all(self._inputs.reader.digest(entry.locate(name)) == digest for name, digest in digests)
         evidence_by_job = self._evidence(package, steps, record)
         link_evidence = migration.link_evidence(package.shared_text(record["linked"]), link.VARIABLES)
         if any(self._inputs.legacy_files_read(job, stored) is None for job, stored in evidence_by_job.items()):

@@ -148,6 +148,24 @@ def give_way(limit: int) -> int:
         return 0
 
 
+def clear() -> None:
+    """Removes all that no job is using, and then the shelf itself if it is empty."""
+    give_way(-1)
+    with contextlib.suppress(Surprise):
+        _remove_if_empty()
+
+
+def _remove_if_empty() -> bool:
+    """Removes the shelf if it has no entries, and tells whether it has none."""
+    if names():
+        return False
+    # Whoever adds an entry from now on makes a new lock, and starts a new janitor.
+    (location() / _JANITOR_LOCK).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        location().rmdir()
+    return not names()
+
+
 def _remove_idle() -> None:
     for last_use, entry in _by_last_use():
         idle = _DEFAULT_IDLE_SECONDS
@@ -184,10 +202,5 @@ def keep_tidy() -> None:
         time.sleep(_SECONDS_BETWEEN_ROUNDS)
         _remove_idle()
         _shrink_to(capacity())
-        if not names():
-            # Whoever adds an entry from now on makes a new lock, and starts a new janitor.
-            (location() / _JANITOR_LOCK).unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                location().rmdir()
-            if not names():
-                return
+        if _remove_if_empty():
+            return
