@@ -90,8 +90,12 @@ class Cluster:
         toolkit = self._compilers.toolkit
         identity = cluster_worker.step_identity(toolkit)
         self._identities = [identity]
+        if self._slots():
+            return
+        # Another launcher may be asking too. Each waits for the offers, since Dask would leave an earlier task unrun.
         plugin = cluster_worker.plugin(functools.partial(cluster_worker.toolkits_for_steps, identity, toolkit.version))
         self._client.register_plugin(plugin, name=cluster_worker.tag(identity))
+        self._last_seen = time.monotonic()
 
     def _slots(self) -> int:
         """Returns the number of job slots on offer for the build's least available toolchain."""

@@ -120,7 +120,7 @@ def plugin(find_toolkits: Callable[[], dict[str, Toolkit]]) -> Any:
     class Offer(distributed.WorkerPlugin):  # type: ignore[misc,unused-ignore]
         """Sets a worker's resources when the worker joins."""
 
-        idempotent = True
+        idempotent = False
 
         async def setup(self, worker: Any) -> None:
             toolkits = await asyncio.to_thread(find_toolkits)
