@@ -49,8 +49,14 @@ def corpus(nvcc: str) -> bool:
     report("100 corpus entries", cpu_seconds(command, root, fresh("resume-cache")), "nvcc", plain_seconds)
     expected = {path.read_bytes() for path in (root / "ninja-out").glob("*.cubin")}
     differing = [path.name for path in (root / "out").rglob("*.cubin") if path.read_bytes() not in expected]
-    print(f"{len(differing)} cubins differ from nvcc's", *differing)
-    return not differing
+    # ptxas does not repeat itself on a few large kernels, so each difference gets a second run of nvcc.
+    redone = [path for name in differing for path in (root / "ninja-out").glob(f"*-{name}")]
+    for path in redone:
+        path.unlink()
+    peers.ninja(root, toolkit_from_nvcc_option(nvcc), 2)
+    varying = [path.name for path in redone if path.read_bytes() not in expected]
+    print(f"{len(differing)} cubins differ from nvcc's; on {len(varying)} of them, so do two runs of nvcc", *differing)
+    return len(varying) == len(differing)
 
 
 def _objects(title: str, folder: Path, names: list[str], command: list[str], cache: Path) -> bool:

@@ -143,8 +143,9 @@ class PausableStep:
 
     def _prefix_text(self, prefix: Prefix) -> bytes:
         """Returns the prefix with a slot for the main file's name, in each marker that has no code after it."""
-        marker = re.compile(rb'^(# \d+ ")%s(?="[ \d]*\n\s*(?:# \d|\Z))' % re.escape(os.fsencode(self._slots[0])), re.M)
-        return marker.sub(rb"\1" + _slot(0).encode(), self._text.content[: prefix.size])
+        name = re.escape(os.fsencode(self._slots[0]))
+        marker = re.compile(prefixes.START_OF_A_MARKER + rb'(\d+ ")%s(?="[ \d]*\n\s*(?:# \d|\Z))' % name)
+        return marker.sub(rb"# \1" + _slot(0).encode(), self._text.content[: prefix.size])
 
     def _start(self, entry: Path, prefix: Prefix) -> None:
         """Starts a compiler that parses the prefix and then waits. Jobs can queue at its socket at once."""

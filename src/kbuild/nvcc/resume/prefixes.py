@@ -16,7 +16,9 @@ from kbuild.cache import versions
 from kbuild.system.checksummed import Notes
 
 _RETURN_MARKER = re.compile(rb'" 2(?: 3)?(?: 4)?\n')
-_MARKER_WITHOUT_CODE = re.compile(rb'^# \d+ "[^\n]*"((?: \d)*)\n\s*(?=# \d|\Z)', re.M)
+# This stands for `^# `. A pattern that starts with a literal is found many times as fast.
+START_OF_A_MARKER = rb"#(?<![^\n]#) "
+_MARKER_WITHOUT_CODE = re.compile(START_OF_A_MARKER + rb'\d+ "[^\n]*"((?: \d)*)\n\s*(?=# \d|\Z)')
 # Only a place after a whole declaration can end a precompiled header.
 _MARKER_AFTER_A_DECLARATION = re.compile(rb'[;}] *\n(?=# \d+ ")')
 # Of the places within this many bytes of each other, few are worth remembering.
