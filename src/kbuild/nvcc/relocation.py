@@ -58,7 +58,11 @@ def _replace_numbers(content: bytes, old: bytes, new: bytes, number_format: byte
         separators = (*match.groups(), b"")
         return b"".join(number_format % code + separator for code, separator in zip(new, separators, strict=True))
 
-    return re.sub(_NUMBER_SEPARATOR.join(number_format % code for code in old), respell, content)
+    numbers = [number_format % code for code in old]
+    # Each source has its own pattern, and compiling it takes longer than this test.
+    if not all(number in content for number in numbers):
+        return content
+    return re.sub(_NUMBER_SEPARATOR.join(numbers), respell, content)
 
 
 def replace_id_parts(content: bytes, old_parts: Sequence[bytes], new_parts: Sequence[bytes]) -> bytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -82,15 +83,24 @@ def has_size_limit() -> bool:
     return any(resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in kinds)
 
 
-def cgroup_values(name: str, root: str = "/") -> Iterator[str]:
-    """Yields the content of the control file `name` in this process's cgroup and in each cgroup above it."""
+@functools.cache
+def _control_files(name: str, root: str) -> list[Path]:
+    """Lists the control files with this name, in this process's cgroup and in each cgroup above it."""
     try:
         lines = Path(root, "proc/self/cgroup").read_text().splitlines()
     except OSError:
-        return
+        return []
+    paths: list[Path] = []
     for line in lines:
         _, controller, group = line.split(":", 2)
         if not controller or name.partition(".")[0] in controller.split(","):
-            for folder in (Path(group), *Path(group).parents):
-                with contextlib.suppress(OSError):
-                    yield Path(root, f"sys/fs/cgroup/{controller}/{folder}", name).read_text().strip()
+            folders = (Path(group), *Path(group).parents)
+            paths += (Path(root, f"sys/fs/cgroup/{controller}/{folder}", name) for folder in folders)
+    return list(filter(os.path.exists, paths))
+
+
+def cgroup_values(name: str, root: str = "/") -> Iterator[str]:
+    """Yields the content of the control file `name` in this process's cgroup and in each cgroup above it."""
+    for path in _control_files(name, root):
+        with contextlib.suppress(OSError):
+            yield path.read_text().strip()
