@@ -32,6 +32,16 @@ def test_make_is_recorded_in_a_copy_and_what_it_said_compiles(project, toolkit):
         assert project.run("compile", "--engine", engine).stdout.splitlines()[-1].startswith("2 compiled. Took ")
 
 
+def test_a_folder_with_the_name_of_the_build_tool_does_not_hide_the_command(project):
+    if not shutil.which("make"):
+        pytest.skip("it needs make")
+    project.write("Makefile", "include make/rules.mk\n")
+    project.write("make/rules.mk", "k.o: k.cu\n\tnvcc -c -arch=sm_90a k.cu\n")
+    project.write("k.cu", PLAIN)
+    project.run("init", "--", "make")
+    assert [entry["name"] for entry in project.json("check", status=0)["entries"]] == ["k_sm_90a"]
+
+
 def test_pip_installs_nothing(project):
     project.write("setup.py", SETUP)
     project.write("k.cu", PLAIN)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 
 import click
@@ -34,13 +35,19 @@ _REASONS_SHOWN = 12
 _NAMES_SHOWN = 3
 
 
+def _names_sources(word: str) -> bool:
+    """Tells sources from a program. Many projects have a folder `cmake`, and then the word means the program."""
+    if word.lower().endswith((".cu", ".ptx", ".json")):
+        return True
+    return os.path.isdir(word) and not shutil.which(word)
+
+
 class _CommandWithBuild(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Takes what follows `--` as a build command, unless it starts with a source, a folder or a JSON file."""
         if "--" in args[:-1]:
             split = args.index("--")
-            first = args[split + 1]
-            if not os.path.isdir(first) and not first.lower().endswith((".cu", ".ptx", ".json")):
+            if not _names_sources(args[split + 1]):
                 ctx.meta["build"] = args[split + 1 :]
                 args = args[:split]
         return super().parse_args(ctx, args)
