@@ -10,6 +10,7 @@ from generated_edits import Unit
 from kbuild.cache.steps import StepCache
 from kbuild.cache.store import Store
 from kbuild.nvcc import dryrun
+from kbuild.nvcc.cicc import ProbePolicy
 from kbuild.nvcc.runner import CachingNvcc
 from kbuild.nvcc.step_context import Command
 from kbuild.system.cores import Lanes
@@ -103,6 +104,13 @@ def test_a_host_edit_or_a_new_target_compiles_no_other_device_code(unit):
     unit.state["targets"] = TWO_TARGETS
     assert unit.by_ladder()[1].seconds_saved > 0
     assert unit.compare() == "tokens"
+
+
+def test_no_probe_is_tried_where_cudafe_shows_that_the_front_end_is_most_of_the_work(unit, tmp_path):
+    policy = ProbePolicy(min_compile_ratio=0, max_probe_share=0.001)
+    unit.ladder = CachingNvcc(StepCache(Store(tmp_path / "cache")), Processes(600), policy)
+    after(unit, mode="-c", host_first="int first() { return 1; }")
+    assert after(unit, host_last="int last(int x) { return x + 1; }") == "ptx"
 
 
 @pytest.mark.parametrize("debugging", ["", "-g"])

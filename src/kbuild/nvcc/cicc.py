@@ -232,8 +232,11 @@ class CiccStep:
             return True
         return history.probe_seconds <= self._policy.max_probe_share * history.compile_seconds
 
-    def store_by_device_code(self, preprocessor_seconds: float, ptxas_seconds: float) -> None:
-        """Prepares the result of a real compile for the `device-code` rung, if that is likely to save time later."""
+    def store_by_device_code(self, preprocessor_seconds: float, cudafe_seconds: float, ptxas_seconds: float) -> None:
+        """Prepares the result of a real compile for the `device-code` rung, if that is likely to save time later.
+
+        `cudafe_seconds` is 0 if the command has no host pass.
+        """
         if self._compile_result is None or self._is_lto:
             return
         context = self._context
@@ -249,7 +252,9 @@ class CiccStep:
         if self._history:
             is_worthwhile = self._is_probe_worthwhile(history._replace(probe_seconds=self._history.probe_seconds))
         else:
-            is_worthwhile = history.compile_seconds >= self._policy.min_compile_ratio * preprocessor_seconds
+            is_heavy = history.compile_seconds >= self._policy.min_compile_ratio * preprocessor_seconds
+            # cudafe++ is a front end too, so a probe would take about as long as it did.
+            is_worthwhile = is_heavy and self._is_probe_worthwhile(history._replace(probe_seconds=cudafe_seconds))
         if is_worthwhile:
             unprobed = _Unprobed(self._stored_key, scope, printed_lines)
             context.cache.put(self._key("unprobed"), MultipartOutput(unprobed._asdict(), [self._text.content]))

@@ -203,8 +203,11 @@ class _StepRunner:
         def seconds(kind: StepKind, path: str) -> float:
             return sum(result.finished.seconds for result in self._results_naming(kind, path))
 
+        cudafe_steps = self._context.script.of_kind(StepKind.SPLIT)
         self._cicc_steps[step].store_by_device_code(
-            seconds(StepKind.PREPROCESS, step.input(".ii")), seconds(StepKind.ASSEMBLE, step.output)
+            preprocessor_seconds=seconds(StepKind.PREPROCESS, step.input(".ii")),
+            cudafe_seconds=sum(self.results[cudafe_step].finished.seconds for cudafe_step in cudafe_steps),
+            ptxas_seconds=seconds(StepKind.ASSEMBLE, step.output),
         )
 
     def _target_rung(self, cicc_step: Step) -> Rung | None:
