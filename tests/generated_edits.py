@@ -248,7 +248,7 @@ class Unit:
     def _prepare(self):
         """Writes the source and the header, empties the scratch folder, and returns the environment for a build."""
         shutil.rmtree(self.scratch, ignore_errors=True)
-        self.scratch.mkdir(parents=True)
+        self.scratch.mkdir(parents=True, exist_ok=True)  # a paused compiler may still write there
         self.folder.mkdir(exist_ok=True)
         for name, template in (("shared.cuh", HEADER), (self.state["file"], SOURCE)):
             text = template.substitute(self.state)

@@ -9,6 +9,7 @@ so that it can change those too and leave the machine as it was.
 
 import collections
 import contextlib
+import errno
 import itertools
 import json
 import os
@@ -64,6 +65,17 @@ def links_on_the_way(path):
                 links.append(link)
                 pending.append(link.parent / link.readlink())
     return links
+
+
+def _overwrite(path, content):
+    """Writes a file in place. A paused compiler's program is busy, so that is replaced, as a package manager would."""
+    try:
+        path.write_bytes(content)
+    except OSError as error:
+        if error.errno != errno.ETXTBSY:
+            raise
+        path.unlink()
+        path.write_bytes(content)
 
 
 class Machine:
@@ -241,7 +253,7 @@ class Machine:
             content = self.rng.choice([Path("/usr/bin/false").read_bytes(), b"#!/bin/sh\nexit 3\n"])
         else:
             content += MARKED_HEADER.format(mark=self.mark).encode()
-        Path(path).write_bytes(content)
+        _overwrite(Path(path), content)
         os.chmod(path, 0o755)
 
     @contextlib.contextmanager
@@ -262,7 +274,7 @@ class Machine:
         with contextlib.suppress(FileNotFoundError):
             os.utime(real, ns=(status.st_atime_ns, mtime_ns))
         yield
-        real.write_bytes(content)
+        _overwrite(real, content)
         real.chmod(status.st_mode)
         os.utime(real, ns=(status.st_atime_ns, status.st_mtime_ns))
 

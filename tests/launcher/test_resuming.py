@@ -76,3 +76,11 @@ def test_nothing_is_paused_if_that_is_off_or_has_no_room(project, setting):
     for name in "ab":
         assert "cicc: resumed" not in build(project, name, **setting)
     assert paused(project) == []
+
+
+def test_a_pause_after_the_module_id_is_made_is_refused_before_the_job_and_not_tried_for_ever(project):
+    # Some of ggml's headers make the tool derive an id from the slot. This name looks the same in its memory.
+    project.write("w/common.h", "extern int id_kbuild_slot_1;\n" + HEADER)
+    logs = [build(project, name) for name in "abcd"]
+    assert "".join(logs).count("cicc: not resumed: the module id is made within the headers") == 2
+    assert "cicc: not resumed" not in logs[-1]

@@ -21,7 +21,7 @@
 
 /* The tool's file names all start with /proc/self/fd/200, so a fork moves them by reopening that descriptor. */
 enum { FOLDER = 200, LISTENER = 201, MAX_JOBS = 512, MAX_PLACES = 1024, SLOTS = 10, SLOT_BYTES = 512, ODD_END = 99 };
-static const char SLOT_PREFIX[] = "kbuild-slot-";
+static const char SLOT_PREFIX[] = "kbuild-slot-", SLOT_IN_A_MODULE_ID[] = "_kbuild_slot_";
 
 static int job_text = -1; /* in a fork, the whole text of its job */
 static off_t job_shift;    /* how much later the prefix ends in that text than in stdin */
@@ -50,6 +50,13 @@ __attribute__((constructor)) static void detach(void) {
   descriptors_at_start = count_descriptors();
 }
 
+/* Some headers make the tool derive its module id from a slot. No job could change that id, so the pause is too late. */
+static void refuse_if_id_is_made(const char *start, const char *end) {
+  if (!memmem(start, end - start, SLOT_IN_A_MODULE_ID, strlen(SLOT_IN_A_MODULE_ID))) return;
+  close(open("too-late", O_WRONLY | O_CREAT, 0600));
+  _exit(1);
+}
+
 /* Finds the slots. A slot is "kbuild-slot-N", padded to SLOT_BYTES, and stands for a job's Nth string. */
 static void find_slots(void) {
   char line[4352], access[5];
@@ -57,6 +64,7 @@ static void find_slots(void) {
   FILE *maps = fopen("/proc/self/maps", "r");
   while (maps && fgets(line, sizeof line, maps)) {
     if (sscanf(line, "%lx-%lx %4s", &start, &end, access) != 3 || strncmp(access, "rw", 2)) continue;
+    refuse_if_id_is_made((char *)start, (char *)end);
     for (char *at = (char *)start; (at = memmem(at, (char *)end - at, SLOT_PREFIX, strlen(SLOT_PREFIX))); at++) {
       if ((char *)end - at <= SLOT_BYTES || strnlen(at, SLOT_BYTES + 1) != SLOT_BYTES) continue;
       if (place_count == MAX_PLACES) _exit(1);

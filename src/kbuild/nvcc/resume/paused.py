@@ -30,6 +30,7 @@ from kbuild.system.processes import CancelledError, Finished, Processes
 # These agree with pause.c.
 _FOLDER = "/proc/self/fd/200"
 _SLOT_BYTES = 512
+_TOO_LATE = "too-late"  # this file is in the entry of a prefix in which the tool made its module id
 _SLOT = re.compile(rb"kbuild(?:-slot-|_slot_)")
 # The tools hold these options' values as plain strings, which a job overwrites. Slot 0 is the main file's name.
 _NAME_OPTIONS = ("--orig_src_file_name", "--orig_src_path_name", "--include_file_name", "--stub_file_name")
@@ -41,6 +42,8 @@ _WORTH_A_GUESS = 1500 << 10
 _GUESSED_SHARE = 0.97
 # A second compiler is paused only if it would have this much more behind it.
 _WORTH_ANOTHER = 1.25
+# After a pause that came too late, one more is tried, within this share of its prefix.
+_SHARE_AFTER_A_LATE_PAUSE = 0.95
 _BYTES_PER_PREFIX_BYTE = 150
 _SECONDS_TO_APPEAR = 2.0
 
@@ -71,6 +74,23 @@ def _refuse_if_unsuited(setting: Setting) -> None:
     # A tracer would wait for the paused compiler to end.
     if "\nTracerPid:\t0\n" not in Path("/proc/self/status").read_text():
         raise Surprise("the build is being traced")
+
+
+def _is_too_late(entry_name: str) -> bool:
+    return (shelf.location() / entry_name / _TOO_LATE).exists()
+
+
+def _early_enough(candidates: Sequence[Prefix]) -> Sequence[Prefix]:
+    """Drops the prefixes in which the tool is known or likely to make its module id."""
+    on_shelf = shelf.names()
+    late = [prefix for prefix in candidates if prefix.digest in on_shelf and _is_too_late(prefix.digest)]
+    if not late:
+        return candidates
+    earlier = [prefix for prefix in candidates if prefix.size < late[0].size]
+    working = [prefix for prefix in earlier if prefix.digest in on_shelf]
+    if working or len(late) > 1:
+        return working
+    return [prefix for prefix in earlier if prefix.size <= _SHARE_AFTER_A_LATE_PAUSE * late[0].size]
 
 
 def _library(setting: Setting, idle: int) -> Path:
@@ -125,12 +145,13 @@ class PausableStep:
     def _choose(self, candidates: Sequence[Prefix]) -> Prefix | None:
         """Returns the prefix to resume after, whether or not a compiler is paused there yet."""
         history = History(self._setting.cache, self._salt)
-        shared = history.shared(candidates)
+        usable = _early_enough(candidates)
+        shared = history.shared(usable)
         history.add(candidates)
         on_shelf = shelf.names()
-        paused = [prefix for prefix in candidates if prefix.digest in on_shelf]
+        paused = [prefix for prefix in usable if prefix.digest in on_shelf]
         end_of_headers = max((prefix.size for prefix in candidates if prefix.is_in_main_file), default=0)
-        guess = next((prefix for prefix in candidates if prefix.size >= _GUESSED_SHARE * end_of_headers), None)
+        guess = next((prefix for prefix in usable if prefix.size >= _GUESSED_SHARE * end_of_headers), None)
         wanted = shared[-1] if shared else None
         if guess and wanted and wanted.size > guess.size:
             wanted = guess
@@ -294,6 +315,8 @@ class PausableStep:
                 self._start(entry, prefix)
             finished, prefix_seconds = self._run_job(entry, prefix, on_start)
         except (Surprise, OSError, ValueError) as error:
+            if _is_too_late(prefix.digest):
+                raise Surprise("the module id is made within the headers") from None
             shelf.remove(entry)
             if new_entry:
                 shelf.claim(refusal, min(self._idle, 60))
