@@ -45,8 +45,13 @@ class Rewriter:
     def _line_start(self, position: int) -> int:
         return self._text.rfind("\n", 0, position) + 1
 
+    def _skip(self, pattern: re.Pattern[str], position: int) -> int:
+        """Returns the position after what the pattern matches there."""
+        match = pattern.match(self._text, position)
+        return match.end() if match else position
+
     def _line_end(self, position: int) -> int:
-        return position + len(_REST_OF_LINE.findall(self._text, position)[0])
+        return self._skip(_REST_OF_LINE, position)
 
     def _is_block_table(self, at: Pointer) -> bool:
         """Tells whether the value is a TOML table with a line for each key: under a header or dotted, not inline."""
@@ -207,7 +212,7 @@ class Rewriter:
         lines = list(self._line_spans(at))
         start = lines[0].start
         end = self._line_end(max(line.end for line in lines))
-        self._replace(self._above_comments(start), end + len(_BLANK_LINES.findall(self._text, end)[0]))
+        self._replace(self._above_comments(start), self._skip(_BLANK_LINES, end))
 
     def _remove_item(self, start: int, end: int) -> None:
         """Removes a list item's text. If nothing else is on its line, the line goes too, with the comments above it."""
