@@ -51,6 +51,7 @@ __asm__(".ident \\"mark {mark}\\"");
 #endif
 """
 FILE_SYSCALL = re.compile(r'^\d+ +(\w+)\((?:AT_FDCWD, )?"([^"]+)"(.*)$', re.M)
+TIMINGS = re.compile(rb"total=[\d.]+ ms, user=[\d.]+ ms, mem=\d+ Kb")  # clang prints these under CC_PRINT_PROC_STAT
 TEMPORARY = re.compile(rb"/\S*?(?:tmpxft_\w+-\d+_?|kbuild-[\w-]+/|cc\w{6}\.)|tmpxft_\w+-\d+_")
 
 
@@ -166,7 +167,7 @@ class Machine:
         outputs = self._take_outputs()
         if process.returncode:
             return "fails"
-        return TEMPORARY.sub(b"", process.stdout + process.stderr), outputs
+        return TIMINGS.sub(b"", TEMPORARY.sub(b"", process.stdout + process.stderr)), outputs
 
     def cubin_by_nvcc(self):
         real = self.project_link.resolve()
