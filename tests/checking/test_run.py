@@ -1,8 +1,10 @@
 """`check`, `explain` and `scan` as commands: selecting, reporting, configuring."""
 
+import json
 import os
 import time
 
+import pytest
 from samples import NEEDS_12_9, PLAIN, kernel
 
 
@@ -47,3 +49,16 @@ def test_many_sources_are_analysed_in_parallel_and_grouped_by_cause(project):
         f"k{n}_sm_100a" for n in range(1, 120, 2)
     ]
     assert len(project.run("check", status=1).stdout.splitlines()) < 20
+
+
+@pytest.mark.parametrize("option", ["-I", "-isystem="])
+def test_a_toolkits_own_include_folder_changes_no_verdict(project, toolkit, option):
+    includes = "#include <cuda_runtime.h>\n#include <cuda_bf16.h>\n#include <cub/block/block_reduce.cuh>\n"
+    project.write("k.cu", includes + "__global__ void k(double4_32a* p) {}\n")
+    table = {"name": "plain", "sources": ["k.cu"], "targets": ["sm_80"], "min_cuda": "13.0"}
+    flags = [f"{option}{folder}" for folder in toolkit.include_dirs]
+    kernels = [table, {**table, "name": "with_folders", "flags": flags}]
+    project.write("build.json", json.dumps({"schema": "kbuild/1", "kernels": kernels}))
+    plain, with_folders = project.json("check", "--strict", status=0)["entries"]
+    assert with_folders["builds_on"] == plain["builds_on"]
+    assert plain["builds_on"][0] == "13.0"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -44,6 +45,17 @@ class MacroEffect(NamedTuple):
 def is_system(name: str) -> bool:
     """Tells whether the header belongs to C, C++, POSIX, Linux or the host compiler."""
     return name in _SYSTEM or _SYSTEM_FAMILIES.fullmatch(name) is not None
+
+
+@functools.cache
+def is_toolkit_folder(folder: str) -> bool:
+    """Tells whether an include folder on this machine holds the headers of a CUDA toolkit."""
+    base = os.path.dirname(folder) if os.path.basename(folder) == "cccl" else folder
+    # A project's own stand-in for cuda_runtime.h does not make a toolkit.
+    if all(os.path.isfile(os.path.join(base, name)) for name in ("cuda_runtime.h", "driver_types.h")):
+        return True
+    # conda keeps only CCCL beside bin/, and the runtime's headers under targets/.
+    return os.path.basename(base) == "include" and os.path.isfile(f"{os.path.dirname(base)}/bin/nvcc")
 
 
 def c_name(header: str) -> str:

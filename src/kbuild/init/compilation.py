@@ -11,6 +11,7 @@ from typing import NamedTuple
 from kbuild.compiling import environment as variables
 from kbuild.cuda import gencode
 from kbuild.cuda.commandline import HOST_SUFFIXES, Option
+from kbuild.cuda.headers import is_toolkit_folder
 from kbuild.cuda.options import Role, with_role
 from kbuild.errors import ManifestError
 from kbuild.init.call import CUDA_SUFFIXES, Call, Tool, host_options
@@ -48,9 +49,7 @@ class Compilation(NamedTuple):
 def _is_machine_include_dir(folder: str) -> bool:
     """Tells whether an include folder belongs to the toolkit, a virtual environment or the system."""
     base = os.path.dirname(folder) if os.path.basename(folder) == "cccl" else folder
-    is_in_toolkit = os.path.isfile(os.path.join(base, "cuda_runtime.h")) or "NVIDIA GPU Computing Toolkit" in folder
-    # conda keeps only CCCL beside bin/, and the runtime's headers under targets/.
-    is_in_toolkit |= os.path.basename(base) == "include" and os.path.isfile(f"{os.path.dirname(base)}/bin/nvcc")
+    is_in_toolkit = is_toolkit_folder(folder) or "NVIDIA GPU Computing Toolkit" in folder
     is_in_venv = os.path.isfile(os.path.join(os.path.dirname(folder), "pyvenv.cfg"))
     is_named_like_toolkit = bool(re.search(r"/cuda[-\d.]*/(?:targets/[^/]+/)?include$", base))
     is_in_missing_toolkit = is_named_like_toolkit and not os.path.isdir(folder)

@@ -159,6 +159,9 @@ class Pass(Trace):
             name = encoding.to_path(name)
         folders = (os.sep,) if os.path.isabs(name) else self._search_folders(local_dir, after_path)
         for folder in folders:
+            # An installed toolkit has only one release's headers, and the tables have every release's.
+            if headers.is_toolkit_folder(folder) and catalog.shipped(name):
+                continue
             if source := self._open(joined(folder, name)):
                 return source
         return None
