@@ -110,13 +110,18 @@ class Share:
         records = {name: _read_if_alive(self._folder / name) for name in self._names(suffix)}
         return {name: record for name, record in records.items() if record}
 
+    def _older_names(self, suffix: str) -> list[str]:
+        return [name for name in self._names(suffix) if name < self._path.name]
+
+    def _is_active(self, name: str) -> bool:
+        """Tells whether a share's owner is alive and not stopped."""
+        record = _read_if_alive(self._folder / name)
+        return record is not None and not procfs.is_stopped(record.owner)
+
     def _steps_ahead(self) -> int:
         """Returns about how many steps wait before this one. Those of a stopped or dead process do not count."""
-        ahead = [name for name in self._names(_WAITING) if name < self._path.name]
-        while ahead:
-            record = _read_if_alive(self._folder / ahead[-1])
-            if record and not procfs.is_stopped(record.owner):
-                break
+        ahead = self._older_names(_WAITING)
+        while ahead and not self._is_active(ahead[-1]):
             ahead.pop()
         return len(ahead)
 
@@ -154,9 +159,8 @@ class Share:
     def wait_for_older_commands(self, most: int) -> None:
         """Returns when fewer than `most` older commands are under way. Those of a stopped process do not count."""
         while True:
-            older = [name for name in self._names(_COMMAND) if name < self._path.name]
-            records = (_read_if_alive(self._folder / name) for name in older)
-            active = (record for record in records if record and not procfs.is_stopped(record.owner))
+            older = self._older_names(_COMMAND)
+            active = filter(self._is_active, older)
             if len(list(itertools.islice(active, most))) < most:
                 return
             time.sleep(_POLL_SECONDS * (1 + min(len(older) - most, 30)))

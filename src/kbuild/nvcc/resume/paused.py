@@ -12,7 +12,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,9 +80,8 @@ def _is_too_late(entry_name: str) -> bool:
     return (shelf.location() / entry_name / _TOO_LATE).exists()
 
 
-def _early_enough(candidates: Sequence[Prefix]) -> Sequence[Prefix]:
+def _early_enough(candidates: Sequence[Prefix], on_shelf: Container[str]) -> Sequence[Prefix]:
     """Drops the prefixes in which the tool is known or likely to make its module id."""
-    on_shelf = shelf.names()
     late = [prefix for prefix in candidates if prefix.digest in on_shelf and _is_too_late(prefix.digest)]
     if not late:
         return candidates
@@ -145,10 +144,10 @@ class PausableStep:
     def _choose(self, candidates: Sequence[Prefix]) -> Prefix | None:
         """Returns the prefix to resume after, whether or not a compiler is paused there yet."""
         history = History(self._setting.cache, self._salt)
-        usable = _early_enough(candidates)
+        on_shelf = shelf.names()
+        usable = _early_enough(candidates, on_shelf)
         shared = history.shared(usable)
         history.add(candidates)
-        on_shelf = shelf.names()
         paused = [prefix for prefix in usable if prefix.digest in on_shelf]
         end_of_headers = max((prefix.size for prefix in candidates if prefix.is_in_main_file), default=0)
         guess = next((prefix for prefix in usable if prefix.size >= _GUESSED_SHARE * end_of_headers), None)
