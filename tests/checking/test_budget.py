@@ -58,6 +58,16 @@ def test_changed_sources_come_first_and_then_the_users_of_what_changed(project):
     assert [entry.program for entry in order] == ["k7", "k5", "k0", "k1", "k2", "k3", "k4", "k6"]
 
 
+def test_the_budget_is_not_spent_on_a_toolkits_own_headers(project, toolkit):
+    source = project.write("k0.cu", "#include <cuda_runtime.h>\n" + PLAIN)
+    flags = [f"-isystem={folder}" for folder in toolkit.include_dirs]
+    project.manifest({"name": "k0", "sources": ["k0.cu"], "flags": flags})
+    reader = Reader()
+    reading_order(load(str(project.root / "build.json")).entries, Commit([str(source)], config.Config()), reader)
+    assert str(source) in reader.seen
+    assert all(path.startswith(str(project.root)) for path in reader.seen)
+
+
 @pytest.mark.parametrize("edit", [{"min_cuda": "12.9"}, {"flags": ["-DX"]}, {"name": "new"}])
 def test_a_kernel_that_was_edited_in_the_manifest_comes_first(project, edit):
     project.manifest(*({"name": f"k{n}", "sources": [f"k{n}.cu"], **(edit if n == 6 else {})} for n in range(8)))

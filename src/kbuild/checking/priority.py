@@ -52,7 +52,8 @@ def reading_order(
     affected_only: bool = False,
 ) -> list[Entry]:
     """Returns the entries in the order to read them. `affected_only` drops entries that the commit cannot affect."""
-    fingerprinter = Fingerprinter(Scanner(reader))
+    # `check` takes CUDA's headers from the tables, so no file in a toolkit can change its result.
+    fingerprinter = Fingerprinter(Scanner(reader), scans_toolkits=False)
 
     @functools.cache
     def finder_for(repository: str) -> ChangeFinder:

@@ -18,6 +18,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kbuild.cuda import commandline
+from kbuild.cuda.headers import is_toolkit_folder
 from kbuild.project.dependencies.dependency import Dependency, owner_of
 from kbuild.project.lock.outside_names import OutsideNames
 from kbuild.project.lock.record import EVERY_KERNEL, FINGERPRINT_DIGITS, Basis, LockRecord
@@ -158,8 +159,10 @@ def _combined(parts: Sequence[tuple[object, Fingerprint | None]], first: Fingerp
 class Fingerprinter:
     """Computes the fingerprints of entries, and caches the work that they share. Make one for each run."""
 
-    def __init__(self, scanner: Scanner) -> None:
+    def __init__(self, scanner: Scanner, *, scans_toolkits: bool = True) -> None:
+        """Takes whether to scan a toolkit's own include folder if the flags name one. That takes seconds."""
         self.scanner = scanner
+        self._scans_toolkits = scans_toolkits
         self._reader = scanner.reader
         self._shadowing = Shadowing()
         self._outside = OutsideNames(scanner.reader)
@@ -225,6 +228,9 @@ class Fingerprinter:
         folders = [*line.searched_dirs, *entry.include_dirs]
         return FlagInputs(named_files, folders, line.forced_includes, is_relocatable, minds_layout)
 
+    def _is_scanned(self, external_dir: str) -> bool:
+        return self._scans_toolkits or not is_toolkit_folder(external_dir)
+
     def _include_folders(self, entry: Entry) -> tuple[list[str], dict[str, Sequence[str]]]:
         """Returns the project's include folders, and the external ones by their spelling or their dependency's name."""
         project_dirs = []
@@ -232,7 +238,7 @@ class Fingerprinter:
         for folder in self.flag_inputs(entry).folders:
             if not os.path.isabs(folder):
                 project_dirs.append(entry.locate(folder))
-            elif os.path.isdir(path := os.path.normpath(folder)):
+            elif os.path.isdir(path := os.path.normpath(folder)) and self._is_scanned(path):
                 external[folder] = [path]
         for dependency in entry.dependencies:
             if is_known_by_contents(dependency):
