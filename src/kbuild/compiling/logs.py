@@ -25,7 +25,6 @@ _SEVERITY = re.compile(
 )
 _LINK_WARNING = re.compile(r"warning #2028[01]-D: ")
 _MISSING_HEADER = re.compile(r"error: (\S+): No such file or directory|cannot open source file \"([^\"]+)\"")
-_UNDEFINED = re.compile(r'identifier "(\w+)" is undefined|\W(\w+)\W was not declared in this scope')
 _WARNING = re.compile(r"\bwarning\b\s*(?:#\S+)?\s*:")
 _WARNING_BLOCK = re.compile(r"^(?:.*\bwarning\b\s*(?:#\S+)?\s*:|Remark: ).*\n(?:[ \t].*\n|\n)*", re.M)
 _HINTS = {
@@ -77,12 +76,6 @@ class Failure(NamedTuple):
     def missing_header(self) -> str | None:
         """Returns the name of the header that was not found, if that is the error."""
         match = _MISSING_HEADER.search(self.line)
-        return (match[1] or match[2]) if match else None
-
-    @property
-    def undefined_name(self) -> str | None:
-        """Returns the identifier that was not declared, if that is the error."""
-        match = _UNDEFINED.search(self.line)
         return (match[1] or match[2]) if match else None
 
 
