@@ -36,8 +36,9 @@ ${indent}__device__ __forceinline__ int lane() {
 __device__ __forceinline__ void twice(float* $aliasing to, float* $aliasing from) { to[4] = *from; to[5] = *from; }
 template <int N> __device__ int pick(int x) { return $constant_test; }
 """)
-SOURCE = Template(r"""#include <cassert>
-#include <cstdio>
+# The source reaches the same system headers at any depth, so a paused compiler has read them through other files.
+WRAPPERS = {"inner.h": Template("#include <cassert>\n#include <cstdio>\n"), "outer.h": Template('#include "inner.h"\n')}
+SOURCE = Template(r"""$includes
 #include "shared.cuh"
 #define PLACED(test) \
   (test ? void(0) : __assert_fail (#test, __builtin_FILE (), __builtin_LINE (), __extension__ __PRETTY_FUNCTION__))
@@ -65,6 +66,7 @@ $plain
 $host_last
 """)
 TEXT_FACETS = {
+    "includes": ["#include <cassert>\n#include <cstdio>", '#include "inner.h"', '#include "outer.h"'],
     "header_top": ["", "// a comment", "\n" * 12, "/* two\nlines */", "#define UNUSED 1", "int declared(int);"],
     "top": [
         "",
@@ -250,7 +252,7 @@ class Unit:
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(parents=True, exist_ok=True)  # a paused compiler may still write there
         self.folder.mkdir(exist_ok=True)
-        for name, template in (("shared.cuh", HEADER), (self.state["file"], SOURCE)):
+        for name, template in {**WRAPPERS, "shared.cuh": HEADER, self.state["file"]: SOURCE}.items():
             text = template.substitute(self.state)
             (self.folder / name).write_text(text)
             # Under -lineinfo a cubin may hold this time, so it has to be the same for both sides.

@@ -1,6 +1,8 @@
 """Compilers that resume after their headers write what plain ones do, and nothing of them lingers."""
 
+import itertools
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -28,8 +30,11 @@ def project(project, toolkit, tmp_path):
         os.kill(pid, signal.SIGKILL)
 
 
-def build(project, name, *flags, value="1", **environment):
-    project.write(f"w/{name}.h", "\n" * len(name) + '#include "common.h"\n')
+def build(project, name, *flags, value="1", depth=0, **environment):
+    """Compares a source that reaches the common header through its own, and `depth` further ones."""
+    headers = [f"{name}.h", *(f"{name}_{level}.h" for level in range(depth)), "common.h"]
+    for header, included in itertools.pairwise(headers):
+        project.write(f"w/{header}", "\n" * len(name) + f'#include "{included}"\n')
     project.write(f"w/{name}.cu", SOURCE.format(name=name, value=value))
     return compare(project, "w", "-c", *flags, f"{name}.cu", **environment)
 
@@ -46,6 +51,25 @@ def test_sources_with_other_names_share_the_paused_compilers_and_a_header(projec
         assert f"{tool}: resumed" in logs[-1]
     assert len(paused(project)) == 2
     assert "cudafe++: resumed" in build(project, "typo", "-lineinfo", value="nope")
+
+
+@pytest.mark.parametrize("flags", [["-lineinfo"], ["-Xcompiler=-g"]])
+def test_sources_that_nest_their_headers_differently_share_the_paused_compilers(project, flags):
+    logs = [build(project, f"depth{depth}", *flags, depth=depth) for depth in (1, 0, 3, 2)]
+    sizes = [int(size.replace(",", "")) for log in logs[1:] for size in re.findall(r"([\d,]+) bytes took", log)]
+    assert len(paused(project)) == 2
+    assert len(sizes) == 6
+    assert max(sizes) < 1.1 * min(sizes)
+
+
+def test_an_edited_source_keeps_its_precompiled_header(project):
+    functions = [f"int function_{index}(int value) {{ return value + {index}; }}\n" for index in range(2000)]
+    for edited in (1999, 1998, 1997, 0):
+        functions[edited] = functions[edited].replace("+", "-")
+        project.write("w/long.cu", '#include "common.h"\n' + "".join(functions))
+        log = compare(project, "w", "-c", "long.cu")
+    assert "the host compiler: resumed" in log
+    assert "c++-header" not in log
 
 
 def test_a_killed_compiler_costs_only_time_and_an_idle_one_ends(project):

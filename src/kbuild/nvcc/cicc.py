@@ -31,7 +31,8 @@ class ProbePolicy(NamedTuple):
     # A unit that has not been timed is worth a probe if its compile took this many times as long as its preprocessing.
     min_compile_ratio: float = 14
     # A unit that has been timed is probed if the probe took at most this share of the compile's time.
-    max_probe_share: float = 0.6
+    # In ggml's history, about this share of the probes spare the compile.
+    max_probe_share: float = 0.4
 
 
 class _History(NamedTuple):

@@ -9,7 +9,7 @@ from kbuild.system import files
 
 
 def _unescape(word: str) -> str:
-    return re.sub(r"\\([ #])", r"\1", word).replace("$$", "$")
+    return word.replace("\\ ", " ").replace("\\#", "#").replace("$$", "$")
 
 
 def read(path: str) -> tuple[str, ...] | None:
@@ -20,5 +20,5 @@ def read(path: str) -> tuple[str, ...] | None:
         return None
     first_rule = text.replace("\\\n", " ").partition("\n")[0]
     prerequisites = first_rule.partition(": ")[2]
-    words = re.findall(r"(?:\\[ #]|\S)+", prerequisites)
+    words = re.findall(r"(?:[^\s\\]+|\\[ #]?)+", prerequisites)
     return tuple(map(_unescape, words)) or None

@@ -81,18 +81,20 @@ class PrecompilableStep:
         (entry / "unready").rename(entry / "prefix.h.gch")
 
     def _find_or_make(self, run: Callable[[Step], Finished]) -> Prefix | None:
-        least = max(_WORTH_PRECOMPILING, _LEAST_SHARE * len(self._source))
-        candidates = [prefix for prefix in prefixes.of_generated(self._source, self._salt) if prefix.size >= least]
+        # A source that is being edited agrees with its earlier texts into its own code, which is about to change.
+        candidates = [
+            prefix
+            for prefix in prefixes.of_generated(self._source, self._salt)
+            if prefix.size >= _WORTH_PRECOMPILING and not prefix.is_in_main_file
+        ]
         on_shelf = shelf.names()
         claimed = [prefix for prefix in candidates if prefix.digest in on_shelf]
         history = History(self._setting.cache, self._salt)
         shared = history.shared(candidates, texts=_USES_BEFORE_PRECOMPILING, within_seconds=self._idle)
         history.add(candidates)
-        # Texts may agree into their own code by chance, so the last part of what they share is left out.
-        shorter = [prefix for prefix in candidates if shared and prefix.size <= 0.98 * shared[-1].size]
-        size_to_beat = _WORTH_ANOTHER * claimed[-1].size if claimed else 0
-        if shorter and shorter[-1].size > size_to_beat:
-            prefix = _last_at_top_level(self._source, shorter)
+        size_to_beat = max(_LEAST_SHARE * len(self._source), _WORTH_ANOTHER * claimed[-1].size if claimed else 0)
+        if shared and shared[-1].size > size_to_beat:
+            prefix = _last_at_top_level(self._source, candidates[: candidates.index(shared[-1]) + 1])
             if prefix and prefix.size > size_to_beat and (entry := shelf.claim(prefix.digest, self._idle)):
                 self._precompile(entry, prefix, run)
                 claimed.append(prefix)

@@ -18,7 +18,8 @@ from kbuild.system.checksummed import Notes
 _RETURN_MARKER = re.compile(rb'" 2(?: 3)?(?: 4)?\n')
 # This stands for `^# `. A pattern that starts with a literal is found many times as fast.
 START_OF_A_MARKER = rb"#(?<![^\n]#) "
-_MARKER_WITHOUT_CODE = re.compile(START_OF_A_MARKER + rb'\d+ "[^\n]*"((?: \d)*)\n\s*(?=# \d|\Z)')
+# The group has the flags that mark a system header.
+_MARKER_WITHOUT_CODE = re.compile(START_OF_A_MARKER + rb'\d+ "[^\n]*"(?: [12])?((?: [34])*)\n\s*(?=# \d|\Z)')
 # Only a place after a whole declaration can end a precompiled header.
 _MARKER_AFTER_A_DECLARATION = re.compile(rb'[;}] *\n(?=# \d+ ")')
 # Of the places within this many bytes of each other, few are worth remembering.
@@ -32,7 +33,7 @@ class Prefix(NamedTuple):
 
     digest: str  # it also covers the tool and its options
     size: int  # where that marker starts
-    is_in_main_file: bool = False
+    is_in_main_file: bool  # and not in a header
 
 
 def _digest(hasher: hashlib._Hash) -> str:
@@ -42,8 +43,8 @@ def _digest(hasher: hashlib._Hash) -> str:
 def of_preprocessed(text: bytes, main_file: bytes, salt: str) -> list[Prefix]:
     """Returns a prefix for each return from an included file.
 
-    Outside the system's headers, the file and line of a marker with no code after it do not count. Two sources can then
-    share a prefix although each reaches the same headers through a header of its own.
+    Outside the system's headers, a marker with no code after it does not count, since the front ends keep no stack of
+    included files. Two sources can then share a prefix although one reaches the headers through a header of its own.
     """
     hasher = hashlib.sha256(salt.encode())
     prefixes = []
@@ -66,12 +67,14 @@ def of_generated(source: bytes, salt: str) -> list[Prefix]:
     main_marker = source[: source.find(b"\n") + 1]
     hashed = source.rfind(main_marker, 0, _PREAMBLE_BYTES) + len(main_marker)
     hasher = hashlib.sha256(salt.encode() + source[:hashed].replace(main_marker, b""))
+    main_file = main_marker[main_marker.find(b'"') :]
     prefixes = []
     end = max(source.rfind(b"\n#include"), 0)  # of the launch stubs
     while marker := _MARKER_AFTER_A_DECLARATION.search(source, hashed + _SPACING // 4, end):
-        hasher.update(source[hashed : marker.end()])
+        stretch = source[hashed : marker.end()]
+        hasher.update(stretch)
         hashed = marker.end()
-        prefixes.append(Prefix(_digest(hasher), hashed))
+        prefixes.append(Prefix(_digest(hasher), hashed, main_file in stretch))
     return prefixes
 
 

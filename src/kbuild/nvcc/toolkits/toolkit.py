@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from kbuild.cuda import releases
 from kbuild.cuda.releases import Release
@@ -16,8 +15,7 @@ from kbuild.system import processes
 from kbuild.system.memo import remembered
 
 
-@dataclass(frozen=True)
-class Toolkit:
+class Toolkit(NamedTuple):
     """Holds the paths of a toolkit's tools, headers and libraries. A tool that is not installed is None."""
 
     version: str  # with the patch level where the tools report one: "13.4.92"
@@ -44,7 +42,7 @@ class Toolkit:
         """Tells whether CCCL is there. PyTorch's wheels bring NVRTC without it, and cuda_bf16.h and others need it."""
         return any((folder / "nv/target").exists() for folder in self.include_dirs)
 
-    @functools.cached_property
+    @property
     def cudart_version(self) -> int:
         """Returns the runtime's version as the toolkit's headers define it."""
         for folder in self.include_dirs:
@@ -60,7 +58,8 @@ class Toolkit:
 
         It is empty if they agree.
         """
-        headers = Release(self.cudart_version // 1000, self.cudart_version % 1000 // 10)
+        major, rest = divmod(self.cudart_version, 1000)
+        headers = Release(major, rest // 10)
         if headers == self.release:
             return ""
         return (
