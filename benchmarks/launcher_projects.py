@@ -2,9 +2,10 @@
 
 usage: launcher_projects.py FOLDER COMMAND...
 
-COMMAND runs in FOLDER, and must have the launcher set. It exits 1 unless the second build is all hits with the same
-bytes. Where FOLDER is CMake's for Ninja, with a compile_commands.json, each dependency list that Ninja recorded must be
-that of `nvcc -M`, so that touching a header rebuilds what it would without the launcher.
+COMMAND runs in FOLDER, which is configured and not yet built, and must have the launcher set. It exits 1 unless the
+second build is all hits with the same bytes. Where FOLDER is CMake's for Ninja, with a compile_commands.json, each
+dependency list that Ninja recorded must be that of `nvcc -M`, so that touching a header rebuilds what it would without
+the launcher.
 """
 
 import json
@@ -19,13 +20,16 @@ from common import KBUILD, timed
 
 def build(folder: Path, command: list[str]) -> tuple[dict[Path, bytes], int]:
     """Runs the build. Returns the objects, and the number of compiles that were not cache hits."""
+    # Configuring leaves objects that the build does not make, such as those that identify CMake's compilers.
+    earlier_objects = set(folder.rglob("*.o"))
     stats = [*KBUILD, "cache", "stats", "--zero", "--format=json"]
     subprocess.check_output(stats)
     seconds = timed(command, folder).seconds
     counts = json.loads(subprocess.check_output(stats))
     print(f"{seconds:.0f} s: {counts}", flush=True)
     left_to_nvcc = sum(count for reason, count in counts["not_cached"].items() if "link" not in reason)
-    return {path: path.read_bytes() for path in folder.rglob("*.o")}, counts["misses"] + left_to_nvcc
+    objects = {path: path.read_bytes() for path in set(folder.rglob("*.o")) - earlier_objects}
+    return objects, counts["misses"] + left_to_nvcc
 
 
 def count_differing_lists(folder: Path) -> int:
