@@ -1,4 +1,4 @@
-"""Runs a project's own build through `kbuild-nvcc`, and again after its objects are deleted.
+"""Runs a project's own build through `kbuild-nvcc`, and again after its CUDA objects are deleted.
 
 usage: launcher_projects.py FOLDER COMMAND...
 
@@ -19,7 +19,7 @@ from common import KBUILD, timed
 
 
 def build(folder: Path, command: list[str]) -> tuple[dict[Path, bytes], int]:
-    """Runs the build. Returns the objects, and the number of compiles that were not cache hits."""
+    """Runs the build. Returns the CUDA objects, and the number of compiles that were not cache hits."""
     # Configuring leaves objects that the build does not make, such as those that identify CMake's compilers.
     earlier_objects = set(folder.rglob("*.o"))
     stats = [*KBUILD, "cache", "stats", "--zero", "--format=json"]
@@ -29,7 +29,9 @@ def build(folder: Path, command: list[str]) -> tuple[dict[Path, bytes], int]:
     print(f"{seconds:.0f} s: {counts}", flush=True)
     left_to_nvcc = sum(count for reason, count in counts["not_cached"].items() if "link" not in reason)
     objects = {path: path.read_bytes() for path in set(folder.rglob("*.o")) - earlier_objects}
-    return objects, counts["misses"] + left_to_nvcc
+    # The other objects are not the launcher's, and may hold the time of day.
+    cuda_objects = {path: content for path, content in objects.items() if b".nv_fatbin" in content}
+    return cuda_objects, counts["misses"] + left_to_nvcc
 
 
 def count_differing_lists(folder: Path) -> int:

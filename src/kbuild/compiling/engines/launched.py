@@ -126,6 +126,9 @@ def _run_steps(command: Command, call: NvccCall, nvcc: CachingNvcc) -> CommandRe
     status = result.finished.status
     if status < 0 or 128 <= status < 255:
         raise NotUnderstood("a step was ended by a signal")
+    # The folder then has the tool's temporary files too, and the outputs of steps that nvcc would not have reached.
+    if status and call.keep_prefix is not None:
+        raise NotUnderstood("it failed under --keep")
     if not scratch.has_room(command.scratch):
         raise NotUnderstood("the temporary folder is full")
     return result
