@@ -40,6 +40,13 @@ def test_the_second_run_hits(project, flags, environment):
     assert ["hit by files" in log for log in logs] == [False, True], logs[0]
 
 
+def test_a_failure_keeps_only_the_files_that_nvcc_keeps(project, release):
+    # When this release's cicc fails, it leaves a temporary file behind.
+    project.environment["KBUILD_NVCC"] = str(release("12.4", nvcc=True).nvcc)
+    project.write("w/typo.cu", "__global__ void k() { nope; }\n")
+    assert "it failed under --keep" in compare(project, "w", "-cubin", "--keep", "typo.cu")
+
+
 def test_an_nvcc_behind_an_exec_script_is_cached(project, toolkit):
     project.environment["KBUILD_NVCC"] = str(project.script("nvcc", f'exec {toolkit.nvcc} "$@"'))
     assert ["hit by files" in compare(project, "w", "-cubin", "k.cu") for _ in range(2)] == [False, True]
