@@ -218,6 +218,12 @@ class BuildResult(NamedTuple):
     output: bytes | None
 
 
+def _write_dated(path, text):
+    """Writes a file with a time that follows from its text, since a cubin with line numbers may hold that time."""
+    path.write_text(text)
+    os.utime(path, (0, 10**9 + zlib.crc32(text.encode()) % 10**8))
+
+
 class Unit:
     """Holds a source with its header and its command. `state` has the current value of each facet."""
 
@@ -253,10 +259,7 @@ class Unit:
         self.scratch.mkdir(parents=True, exist_ok=True)  # a paused compiler may still write there
         self.folder.mkdir(exist_ok=True)
         for name, template in {**WRAPPERS, "shared.cuh": HEADER, self.state["file"]: SOURCE}.items():
-            text = template.substitute(self.state)
-            (self.folder / name).write_text(text)
-            # Under -lineinfo a cubin may hold this time, so it has to be the same for both sides.
-            os.utime(self.folder / name, (0, 10**9 + zlib.crc32(text.encode()) % 10**8))
+            _write_dated(self.folder / name, template.substitute(self.state))
         return {**os.environ, "TMPDIR": str(self.scratch)}
 
     def _collect_result(self, status, stdout, stderr):
@@ -371,7 +374,7 @@ class LaunchedUnit(Unit):
         for name in ("out", "first"):
             (self.cwd / name).mkdir(parents=True)
         if self.state["shadow"]:
-            (self.cwd / "first/cstdio").write_text(self.state["shadow"])
+            _write_dated(self.cwd / "first/cstdio", self.state["shadow"])
         command = [*launcher, *self.words()]
         return subprocess.Popen(command, cwd=self.cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
