@@ -47,6 +47,13 @@ def test_a_failure_keeps_only_the_files_that_nvcc_keeps(project, release):
     assert "it failed under --keep" in compare(project, "w", "-cubin", "--keep", "typo.cu")
 
 
+def test_a_preprocessor_that_fails_under_threads_gives_nvccs_status(project, toolkit):
+    project.write("w/stop.cu", "#error stop\n")
+    for depfile, status in (([], 255), (["-MD"], 1)):
+        for command in ([toolkit.nvcc], ["kbuild-nvcc"]):
+            project.run("-c", "--threads=2", *depfile, "w/stop.cu", command=command, status=status)
+
+
 def test_an_nvcc_behind_an_exec_script_is_cached(project, toolkit):
     project.environment["KBUILD_NVCC"] = str(project.script("nvcc", f'exec {toolkit.nvcc} "$@"'))
     assert ["hit by files" in compare(project, "w", "-cubin", "k.cu") for _ in range(2)] == [False, True]

@@ -160,6 +160,10 @@ def _run(
     assert context
     status, stdout, stderr, *_ = result.finished
     if status and (call.threads or 1) > 1:
+        # With threads, nvcc goes on to the depfile after a preprocessor has failed, and ends with that step's error.
+        depfile_steps = context.script.steps[: context.script.depfile_inputs]
+        if not all(os.path.exists(step.output) for step in depfile_steps):
+            raise NotUnderstood("the preprocessor failed under --threads")
         status = _FAILURE_WITH_THREADS
     if call.notices is not None:
         stderr = os.fsencode(call.notices) + stderr.removeprefix(context.script.notices)
