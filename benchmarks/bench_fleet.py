@@ -22,8 +22,13 @@ from kbuild.nvcc.toolkits.engines import Engine
 toolkit = choose(Engine.NVCC, None, releases.named(sys.argv[1])).toolkit
 FAKE_NVCC = """#!/bin/sh
 case "$*" in *-cubin*) ;; *) exec {nvcc} "$@";; esac
-for word; do case $word in -Xcompiler=-MD*) deps=${{word##*,}};; *.cu) source=$word;; esac; output=$word; done
-echo "o: $source" > "$deps"; echo "$source" > "$output"
+for word; do
+    case $previous in -MF) depfile=$word;; -o) output=$word;; esac
+    case $word in *.cu) source=$word;; esac
+    previous=$word
+done
+echo "o: $source" > "$depfile"
+echo "$source" > "$output"
 """
 
 
