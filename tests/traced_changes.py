@@ -52,7 +52,7 @@ __asm__(".ident \\"mark {mark}\\"");
 """
 FILE_SYSCALL = re.compile(r'^\d+ +(\w+)\((?:AT_FDCWD, )?"([^"]+)"(.*)$', re.M)
 TIMINGS = re.compile(rb"total=[\d.]+ ms, user=[\d.]+ ms, mem=\d+ Kb")  # clang prints these under CC_PRINT_PROC_STAT
-TEMPORARY = re.compile(rb"/\S*?(?:tmpxft_\w+-\d+_?|kbuild-[\w-]+/|cc\w{6}\.)|tmpxft_\w+-\d+_")
+TEMPORARY = re.compile(rb"/\S*?(?:tmpxft_\w+-\d+_?|kbuild-[\w-]+/|cc\w{6}\.)|tmpxft_\w+-\d+_?")
 
 
 def links_on_the_way(path):
